@@ -1,0 +1,3 @@
+from ray_eval.cli.main import app
+
+app(prog_name="ray-eval")

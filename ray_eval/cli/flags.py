@@ -1,0 +1,119 @@
+"""The flags that describe a job, and the job that they make."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ray_eval.errors import InputError
+
+if TYPE_CHECKING:
+    from ray_eval.job import Job
+
+
+def _flag(panel: str, metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+_what = functools.partial(_flag, "What to score")
+_how = functools.partial(_flag, "How to run it")
+
+_PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-cpp, lm-eval, paloma"
+
+Out = Annotated[str | None, _how("FOLDER_OR_URL", "The store. Default: ray-eval-out.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON array.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and the engines' logs.")]
+
+
+def job_from_flags(
+    job_file: Annotated[
+        Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file. Flags override it.")
+    ] = None,
+    model: Annotated[
+        list[str] | None, _what("M", "A hub name[@revision], folder or URL. Repeatable.")
+    ] = None,
+    corpus: Annotated[
+        list[str] | None, _what("PATH", "Text, JSON Lines or Parquet. Repeatable.")
+    ] = None,
+    protocol: Annotated[list[str] | None, _what("NAME", f"{_PROTOCOLS}. Repeatable.")] = None,
+    context: Annotated[int | None, _what("N", "Tokens in a window.")] = None,
+    stride: Annotated[int | None, _what("N", "Tokens between windows (sliding, hf).")] = None,
+    text_field: Annotated[
+        str | None, _what("NAME", "The field of the text. Default: text.")
+    ] = None,
+    id_field: Annotated[str | None, _what("NAME", "The field of the id. Default: id.")] = None,
+    domain_field: Annotated[
+        str | None, _what("NAME", "The field to break results down by.")
+    ] = None,
+    max_documents: Annotated[int | None, _what("N", "Keep the first documents.")] = None,
+    max_windows: Annotated[int | None, _what("N", "Keep the first windows.")] = None,
+    engine: Annotated[str | None, _how("NAME", "auto, vllm or torch.")] = None,
+    dtype: Annotated[str | None, _how("NAME", "auto, float32, bfloat16 or float16.")] = None,
+    device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
+    workers: Annotated[int | None, _how("N", "Workers at one time. Default: all that fit.")] = None,
+    threads: Annotated[int | None, _how("N", "CPU threads of each worker.")] = None,
+    address: Annotated[str | None, _how("RAY_ADDRESS", "Join this cluster, or 'auto'.")] = None,
+    out: Out = None,
+    keep_tokens: Annotated[
+        bool, typer.Option("--keep-tokens", help="Also store every token's loss.")
+    ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the models' own code run.")
+    ] = False,
+) -> "Job":
+    from ray_eval.jobfile import make_job, read_job
+    from ray_eval.windows import RULES
+
+    lists = _given(
+        models=model and [{"source": source} for source in model],
+        corpora=corpus and [{"source": source} for source in corpus],
+        protocols=protocol and [{"name": name} for name in protocol],
+    )
+    if not job_file and not (model and corpus):
+        raise InputError("Give a job file, or both --model and --corpus.")
+    job = read_job(job_file, defaults=lists).model_dump() if job_file else {"protocols": [{}]}
+    job |= lists | _given(
+        engine=engine,
+        dtype=dtype,
+        device=device,
+        workers=workers,
+        threads=threads,
+        address=address,
+        out=out,
+        keep_tokens=keep_tokens or None,
+    )
+    for entry in job["models"]:
+        entry |= _given(trust_remote_code=trust_remote_code or None)
+        entry |= dict.fromkeys(_given(engine=engine, dtype=dtype))  # so that the flag holds for all
+    for entry in job["corpora"]:
+        entry |= _given(text_field=text_field, id_field=id_field, domain_field=domain_field)
+        entry |= _given(max_documents=max_documents)
+    for entry in job["protocols"]:
+        entry |= _given(context=context, max_windows=max_windows)
+    strided = [
+        p for p in job["protocols"] if getattr(RULES.get(p.get("name")), "has_stride", False)
+    ]
+    for entry in strided or job["protocols"]:
+        entry |= _given(stride=stride)
+    return make_job(job)
+
+
+def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags above, in place of its first parameter: the job."""
+    flags = inspect.signature(job_from_flags).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    def with_flags(**arguments: Any) -> None:
+        job = job_from_flags(**{name: arguments.pop(name) for name in flags})
+        command(job, **arguments)
+
+    with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+    with_flags.__signature__ = inspect.Signature([*flags.values(), *own])  # type: ignore[attr-defined]
+    return with_flags
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

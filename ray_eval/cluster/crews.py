@@ -1,0 +1,191 @@
+"""The scheduler's books and its policy: who scores what, who is hired, and when one is late."""
+
+import statistics
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any
+
+from ray_eval.cluster.resources import Needs, Resources
+from ray_eval.engines import options
+from ray_eval.engines.base import EngineSpec
+from ray_eval.evaluation import Evaluation
+from ray_eval.fingerprints import digest
+from ray_eval.models import FolderSource, Source
+from ray_eval.scoring import Assignment
+from ray_eval.shards import FLOPS, Plan, Shard
+
+MAX_TRIES = 3
+MAX_LOAD_TRIES = 2
+MAX_HALVINGS = 6
+
+# A deadline is there to end a hang, so it leaves room for slow hardware.
+GRACE_SECONDS = 120
+SLOWEST = 30  # times the nominal time of a shard
+LOAD_SECONDS = 900
+SLOWEST_DOWNLOAD = 2e6  # bytes a second
+
+# A shard is given to a second worker too when it takes this much longer than is usual.
+STRAGGLING = 3
+STRAGGLING_SECONDS = 5
+
+
+@dataclass(eq=False)
+class Task:
+    """An evaluation that is under way."""
+
+    evaluation: Evaluation
+    assignment: Assignment
+    plan: Plan
+    left: set[Shard]
+    replaces: datetime | None
+    """When the result that it will replace was made."""
+    tries: Counter[Shard] = field(default_factory=Counter)
+    reductions: int = 0
+    is_over: bool = False
+    error: str | None = None
+    shared: Any = None
+    """The assignment in Ray's object store."""
+
+
+Work = tuple[Task, Shard]
+
+
+@dataclass(eq=False)
+class Hand:
+    """The driver's view of one worker."""
+
+    crew: "Crew"
+    actor: Any
+    spec: EngineSpec
+    node: str | None = None
+    is_loaded: bool = False
+    work: Work | None = None
+    since: float = 0
+    deadline: float = float("inf")
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_loaded and self.work is None
+
+    def begin(self, work: Work | None, seconds: float) -> None:
+        self.work, self.since = work, time.monotonic()
+        self.deadline = self.since + seconds
+
+
+@dataclass(eq=False)
+class Crew:
+    """The workers that hold one model, and all that it has to score."""
+
+    spec: EngineSpec
+    weights: Source
+    needs: Needs
+    flops_per_token: int
+    tasks: list[Task]
+    queue: deque[Work]
+    hands: set[Hand] = field(default_factory=set)
+    load_failures: int = 0
+    load_error: str = ""
+    in_doubt: int = 0
+    """Workers that were lost, and of which it is not yet known why."""
+    seconds_per_token: deque[float] = field(default_factory=lambda: deque(maxlen=25))
+    follows: Hand | None = None
+    """The worker whose node has been given this crew's checkpoint ahead of time."""
+
+    @property
+    def name(self) -> str:
+        return self.tasks[0].evaluation.checkpoint.name
+
+    @property
+    def wants_more(self) -> bool:
+        free = sum(hand.work is None for hand in self.hands)
+        can_load = self.load_failures < MAX_LOAD_TRIES
+        # Until the cause of a loss is known, a new worker might be set up to fail the same way.
+        return len(self.queue) > free and can_load and not self.in_doubt
+
+    @property
+    def wants_prefetch(self) -> bool:
+        in_bucket = isinstance(self.weights, FolderSource) and not self.weights.folder.is_local
+        return in_bucket and bool(self.queue) and not self.hands and self.follows is None
+
+    def hands_on(self, work: Work) -> list[Hand]:
+        return [hand for hand in self.hands if hand.work == work]
+
+    def load_seconds(self) -> float:
+        # A forward pass takes two operations a parameter, and a parameter four bytes at most.
+        return LOAD_SECONDS + 2 * self.flops_per_token / SLOWEST_DOWNLOAD
+
+    def score_seconds(self, work: Work) -> float:
+        task, shard = work
+        nominal = shard.fed * self.flops_per_token / FLOPS[self.spec.device]
+        return (GRACE_SECONDS + SLOWEST * nominal) * (1 + task.tries[shard])
+
+    def straggler(self) -> Work | None:
+        """A shard that one worker alone has had for too long."""
+        if not self.seconds_per_token:
+            return None
+        usual, now = statistics.median(self.seconds_per_token), time.monotonic()
+        for hand in self.hands:
+            if hand.work:
+                allowed = max(STRAGGLING_SECONDS, STRAGGLING * usual * hand.work[1].fed)
+                if now - hand.since > allowed and len(self.hands_on(hand.work)) == 1:
+                    return hand.work
+        return None
+
+
+def form_crews(tasks: list[Task], resources: Resources) -> list[Crew]:
+    """A crew for each engine that has to be loaded, however many corpora it scores."""
+    groups: dict[str, list[Task]] = {}
+    for task in tasks:
+        e = task.evaluation
+        # vLLM settles LongRoPE by the longest window, so a long one must not share with a short.
+        settings = e.engine, e.dtype, e.options, e.checkpoint.given.trust_remote_code
+        key = digest([e.checkpoint.weights.fingerprint, settings, e.crosses_long_rope])
+        groups.setdefault(key, []).append(task)
+
+    crews = []
+    for group in groups.values():
+        first = group[0].evaluation
+        longest = max(task.evaluation.windowing.size for task in group)
+        crews.append(
+            Crew(
+                replace(first.spec(resources.device, resources.threads), longest_window=longest),
+                first.checkpoint.weights,
+                resources.worker_needs(options.width(first.options)),
+                first.checkpoint.flops_per_token(longest),
+                group,
+                deque((task, shard) for task in group for shard in sorted(task.left)),
+            )
+        )
+    return crews
+
+
+def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> Crew | None:
+    """Loading is the cost, so every model gets one worker before any gets a second."""
+    room = {needs: resources.room_for(needs) for needs in {crew.needs for crew in crews}}
+    for crew in crews:
+        # A worker that no node can hold takes nothing from the others, and tells an autoscaler.
+        if not room[crew.needs] and crew.wants_more and len(crew.hands) < (limit or 1):
+            return crew
+
+    placeable = [crew for crew in crews if room[crew.needs]]
+    if limit:
+        has_place = sum(len(crew.hands) for crew in placeable) < limit
+        fitting = placeable if has_place else []
+    else:
+        totals = map(sum, zip(*resources.nodes.values(), strict=True))
+        taken = [sum(c.needs[kind] * len(c.hands) for c in placeable) for kind in range(2)]
+        free = Needs(*(total - used for total, used in zip(totals, taken, strict=True)))
+        fitting = [
+            c for c in placeable if c.needs.times_in(free) > 0 and len(c.hands) < room[c.needs]
+        ]
+    return max((crew for crew in fitting if crew.wants_more), key=_urgency, default=None)
+
+
+def _urgency(crew: Crew) -> tuple[bool, bool, Needs, float]:
+    if crew.hands:
+        return False, False, Needs(), len(crew.queue) / len(crew.hands)
+    its_node_is_free = crew.follows is not None and crew.follows not in crew.follows.crew.hands
+    # Wide workers first, while whole nodes are still free. Ties go by the job's order.
+    return True, its_node_is_free, crew.needs, 0

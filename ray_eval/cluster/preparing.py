@@ -1,0 +1,170 @@
+"""Ray tasks tokenize corpora and plan shards. The driver gets only descriptions back."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+import ray
+
+from ray_eval import shards
+from ray_eval.checkpoint_cache import on_this_node
+from ray_eval.cluster.resources import Needs, Resources
+from ray_eval.corpus import listing, tokens
+from ray_eval.corpus.listing import CorpusFiles, Piece
+from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
+from ray_eval.corpus.tokens import Part, TokenizedCorpus
+from ray_eval.errors import InputError, summarize
+from ray_eval.evaluation import Evaluation
+from ray_eval.fingerprints import digest
+from ray_eval.job import Corpus, Job
+from ray_eval.models import FolderSource, Source
+from ray_eval.progress import Progress
+from ray_eval.scoring import Assignment
+from ray_eval.shards import Plan
+from ray_eval.store.store import Store
+from ray_eval.windows import Reading
+
+_CACHE_VERSION = 1
+_PARTS_PER_PLAN = 64
+_ONE_CPU = Needs(cpus=1)
+_RETRIES = 10  # for lost nodes; an exception is not retried
+
+
+def tokenize_corpora(
+    evaluations: list[Evaluation], job: Job, store: Store, resources: Resources, progress: Progress
+) -> tuple[dict[str, TokenizedCorpus], dict[str, str]]:
+    """By evaluation id: its tokens, or else why its tokenizer did not load."""
+    progress.status("Loading tokenizers")
+    tokenizers = _load_tokenizers(evaluations, job, resources)
+    keys, failures = {}, {}
+    corpora: dict[str, TokenizedCorpus] = {}
+    started: dict[str, tuple[CorpusFiles, Tokenizer, list[Any]]] = {}
+    for evaluation in evaluations:
+        tokenizer = tokenizers[_tokenizer_key(evaluation)]
+        if isinstance(tokenizer, str):
+            failures[evaluation.id] = f"its tokenizer did not load: {tokenizer}"
+            continue
+        files, reading = evaluation.corpus, evaluation.windowing.rule.reading
+        layout = _CACHE_VERSION, listing.PIECE_BYTES, tokens.PART_CHARS
+        key = digest([layout, files.fingerprint, tokenizer.fingerprint, asdict(reading)])
+        keys[evaluation.id] = key
+        if key not in corpora and key not in started:
+            if cached := store.load_corpus(key):
+                corpora[key] = cached
+            else:
+                started[key] = files, tokenizer, _start(store, key, files, reading, tokenizer)
+
+    for key, (files, tokenizer, calls) in started.items():
+        parts: list[Part] = []
+        progress.status(f"Tokenizing {files.name}")
+        for done, more in enumerate(resources.gather(calls, _ONE_CPU), start=1):
+            parts += more
+            progress.status(f"Tokenizing {files.name}: {done / len(calls):.0%}")
+        if files.has_changed():
+            raise InputError(f"{files.location} changed while it was read. Run the job again.")
+        corpora[key] = TokenizedCorpus(key, tokenizer.fingerprint, tokenizer.specials, tuple(parts))
+        store.save_corpus(corpora[key])
+
+    for evaluation in evaluations:
+        if evaluation.id in keys:
+            _check_tokens(evaluation, corpora[keys[evaluation.id]])
+    return {evaluation_id: corpora[key] for evaluation_id, key in keys.items()}, failures
+
+
+def plan_shards(
+    assignments: list[Assignment], store: Store, resources: Resources
+) -> Iterator[Plan]:
+    """A plan for each. Checkpoints of one shape and tokenizer share theirs."""
+    keys = [(a.corpus.key, a.windowing, a.shard_tokens) for a in assignments]
+    calls = {}
+    for key, assignment in dict(zip(keys, assignments, strict=True)).items():
+        shared, parts = ray.put(assignment), range(len(assignment.corpus.parts))
+        step = len(parts) if assignment.windowing.max_windows else _PARTS_PER_PLAN
+        calls[key] = [_plan.remote(store, shared, parts[at : at + step]) for at in parts[::step]]
+    plans = {key: shards.merge(list(resources.gather(c, _ONE_CPU))) for key, c in calls.items()}
+    return (plans[key] for key in keys)
+
+
+def _tokenizer_key(evaluation: Evaluation) -> tuple[str, bool]:
+    checkpoint = evaluation.checkpoint
+    return checkpoint.tokenizer.fingerprint, checkpoint.given.trust_remote_code
+
+
+def _load_tokenizers(
+    evaluations: list[Evaluation], job: Job, resources: Resources
+) -> dict[tuple[str, bool], Tokenizer | str]:
+    sources = {_tokenizer_key(e): e.checkpoint.tokenizer for e in evaluations}
+    limit = job.checkpoint_cache_bytes
+    calls = [_load_tokenizer.remote(source, key[1], limit) for key, source in sources.items()]
+    distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
+    loaded = (distinct.setdefault(one, one) for one in resources.gather(calls, _ONE_CPU))
+    return dict(zip(sources, loaded, strict=True))
+
+
+def _start(
+    store: Store, key: str, files: CorpusFiles, reading: Reading, tokenizer: Tokenizer
+) -> list[Any]:
+    batches = list(files.batches())
+    if reading.is_one_document or files.given.max_documents:  # these must be read in order
+        batches = [[piece for batch in batches for piece in batch]]
+    shared = ray.put(tokenizer)
+    return [
+        _tokenize.remote(store, key, number, batch, files.given, reading, shared)
+        for number, batch in enumerate(batches)
+    ]
+
+
+def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
+    checkpoint = evaluation.checkpoint
+    if not corpus.tokens:
+        raise InputError(
+            f"{evaluation.corpus.location} has no text: its documents are all empty. Check the "
+            "file and its text field."
+        )
+    prefix = evaluation.windowing.prefix(corpus.specials) or 0
+    highest = max(prefix, *(part.highest_id for part in corpus.parts))
+    if checkpoint.vocabulary and highest >= checkpoint.vocabulary:
+        raise InputError(
+            f"{checkpoint.name} knows {checkpoint.vocabulary} tokens, but its tokenizer gives the "
+            f"id {highest}. Name the right one with the model's 'tokenizer' key."
+        )
+
+
+@ray.remote(max_retries=_RETRIES)
+def _load_tokenizer(source: Source, trust_remote_code: bool, cache_bytes: int) -> Tokenizer | str:
+    try:
+        with on_this_node(source, cache_bytes) as (name, revision):
+            tokenizer = load_tokenizer(name, revision, trust_remote_code)
+    except Exception as error:  # Transformers reports a broken file with errors of many types
+        return summarize(error)
+    if isinstance(source, FolderSource) and source.has_changed():
+        return "its files changed while the job ran. Run the job again."
+    return tokenizer
+
+
+@ray.remote(max_retries=_RETRIES)
+def _tokenize(
+    store: Store,
+    key: str,
+    batch: int,
+    pieces: list[Piece],
+    corpus: Corpus,
+    reading: Reading,
+    tokenizer: Tokenizer,
+) -> list[Part]:
+    parts: list[Part] = []
+    for records, table in tokens.tokenize(pieces, corpus, reading, tokenizer):
+        name = f"{batch:06}-{len(parts):06}.parquet"
+        ids = pc.list_flatten(table["ids"]).to_numpy()
+        size = store.write_part(key, name, table)
+        parts.append(Part(name, size, records, len(table), len(ids), int(np.max(ids, initial=0))))
+    return parts
+
+
+@ray.remote(max_retries=_RETRIES)
+def _plan(store: Store, assignment: Assignment, parts: range) -> Plan:
+    corpus = assignment.corpus
+    lengths = ((p, store.read_part(corpus, p, ["length"])["length"].to_numpy()) for p in parts)
+    return shards.plan_parts(corpus, lengths, assignment.windowing, assignment.shard_tokens)

@@ -1,0 +1,277 @@
+"""Keeps workers busy with shards, and puts right what breaks. See docs/architecture.md."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_eval import scoring
+from ray_eval.checkpoint_cache import prefetch
+from ray_eval.cluster import crews
+from ray_eval.cluster.calls import Calls
+from ray_eval.cluster.crews import Crew, Hand, Task, Work
+from ray_eval.cluster.metrics import Metrics
+from ray_eval.cluster.resources import Resources, on_node
+from ray_eval.cluster.visibility import Landmarks
+from ray_eval.cluster.worker import Failure, Worker
+from ray_eval.engines.base import load_engine
+from ray_eval.errors import EvaluationError
+from ray_eval.job import Job
+from ray_eval.models import FolderSource
+from ray_eval.progress import Progress
+from ray_eval.shards import Shard
+from ray_eval.store.store import Store
+
+_ROUND_SECONDS = 0.5
+
+# It takes no CPU of its own, since the workers may hold them all.
+_finish = ray.remote(num_cpus=0, max_retries=10)(scoring.finish)
+_prefetch = ray.remote(prefetch)
+_ping = ray.remote(max_retries=0)(lambda: None)
+
+
+class Scheduler:
+    def __init__(
+        self, job: Job, store: Store, resources: Resources, landmarks: Landmarks, progress: Progress
+    ) -> None:
+        self._job, self._store, self._resources = job, store, resources
+        self._landmarks, self._progress = landmarks, progress
+        self._calls, self._metrics = Calls(), Metrics()
+        self._crews: list[Crew] = []
+        self._next_round = 0.0
+
+    def run(self, tasks: list[Task]) -> None:
+        """Returns when each task has a result in the store, or an error."""
+        self._crews = crews.form_crews(tasks, self._resources)
+        for crew in self._crews:
+            for task in crew.tasks:
+                task.shared = ray.put(task.assignment)
+                self._finish_if_scored(crew, task)
+        try:
+            while self._crews:
+                self._calls.attend(timeout=max(self._next_round - time.monotonic(), 0))
+                if time.monotonic() >= self._next_round:
+                    self._next_round = time.monotonic() + _ROUND_SECONDS
+                    self._do_round()
+        finally:
+            for hand in self._hands():
+                self._dismiss(hand)
+            self._metrics.rate(0)
+
+    def _hands(self) -> list[Hand]:
+        return [hand for crew in self._crews for hand in crew.hands]
+
+    def _do_round(self) -> None:
+        self._resources.refresh()
+        for hand in self._hands():
+            if time.monotonic() > hand.deadline:
+                silence = f"no answer in {hand.deadline - hand.since:.0f} s"
+                self._lose(hand, Failure("hang", silence))
+        for crew in self._crews:
+            self._tend(crew)
+        self._crews = [c for c in self._crews if not all(task.is_over for task in c.tasks)]
+        while next_crew := crews.next_to_hire(self._crews, self._resources, self._job.workers):
+            self._hire(next_crew)
+        self._fetch_ahead()
+        hands = self._hands()
+        placed = sum(hand.node is not None for hand in hands)
+        loaded = sum(hand.is_loaded for hand in hands)
+        self._progress.workers(loaded, loading=placed - loaded, waiting=len(hands) - placed)
+        self._metrics.rate(self._progress.rate)
+
+    def _tend(self, crew: Crew) -> None:
+        if crew.queue:
+            try:
+                self._resources.check_room(crew.needs)
+            except EvaluationError as error:
+                self._fail_crew(crew, str(error))
+        for hand in [hand for hand in crew.hands if hand.is_idle]:
+            self._give_work(hand)
+        if not crew.queue:
+            # One worker stays while shards are out, to take over from one that lags or dies.
+            spares = sorted((h for h in crew.hands if not h.work), key=lambda h: not h.is_loaded)
+            keeps_one = any(hand.work for hand in crew.hands) and any(h.is_loaded for h in spares)
+            for hand in spares[keeps_one:]:
+                self._dismiss(hand)
+
+    # A worker's life: hired, placed on a node, loaded, given shards, dismissed.
+
+    def _hire(self, crew: Crew) -> None:
+        placing: dict[str, Any] = {}
+        if crew.follows and crew.follows.node and not crew.hands:
+            placing["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
+                crew.follows.node, soft=True, _spill_on_unavailable=True
+            )
+        hand = Hand(crew, Worker.options(**crew.needs.options, **placing).remote(), crew.spec)
+        crew.hands.add(hand)
+        self._await(hand, hand.actor.arrive.remote(self._landmarks), self._placed)
+
+    def _placed(self, hand: Hand, node: str) -> None:
+        crew, hand.node = hand.crew, node
+        hand.begin(None, crew.load_seconds())
+        versions, cache = crew.tasks[0].assignment.versions, self._job.checkpoint_cache_bytes
+        call = hand.actor.load.remote(
+            load_engine, hand.spec, crew.weights, versions, self._store, cache
+        )
+        self._await(hand, call, self._loaded)
+
+    def _loaded(self, hand: Hand, _: None) -> None:
+        weights = hand.crew.weights
+        if isinstance(weights, FolderSource) and weights.folder.is_local and weights.has_changed():
+            self._fail_crew(hand.crew, "its files changed while the job ran. Run the job again.")
+            return
+        hand.is_loaded, hand.crew.load_failures = True, 0
+        self._progress.start_clock()
+        self._give_work(hand)
+
+    def _give_work(self, hand: Hand) -> None:
+        crew = hand.crew
+        work = crew.queue.popleft() if crew.queue else crew.straggler()
+        if work is None:
+            hand.begin(None, float("inf"))
+            return
+        task, shard = work
+        # The worker may have to wait for the store before it can answer.
+        hand.begin(work, crew.score_seconds(work) + self._store.patience)
+        is_last_try = task.tries[shard] == crews.MAX_TRIES - 1
+        self._await(hand, hand.actor.score.remote(task.shared, shard, is_last_try), self._scored)
+
+    def _scored(self, hand: Hand, _: None) -> None:
+        assert hand.work
+        crew, (task, shard) = hand.crew, hand.work
+        crew.seconds_per_token.append((time.monotonic() - hand.since) / shard.fed)
+        work, hand.work = hand.work, None
+        for overtaken in [] if crew.queue else crew.hands_on(work):
+            self._dismiss(overtaken)
+        if shard in task.left:
+            task.left.remove(shard)
+            self._progress.advance(shard.targets)
+            self._metrics.shard_done(crew.name, shard.targets)
+            self._finish_if_scored(crew, task)
+        self._give_work(hand)
+
+    def _dismiss(self, hand: Hand) -> None:
+        hand.crew.hands.discard(hand)
+        ray.kill(hand.actor)
+
+    def _await(self, hand: Hand, call: Any, then: Callable[[Hand, Any], None]) -> None:
+        def answered(outcome: Any) -> None:
+            if hand in hand.crew.hands:
+                (self._lose if isinstance(outcome, Failure) else then)(hand, outcome)
+
+        self._calls.when_done(call, answered)
+
+    def _fetch_ahead(self) -> None:
+        """Downloads each waiting checkpoint to the node of a worker whose place it can take."""
+        followed = {crew.follows for crew in self._crews}
+        hosts = (hand for hand in self._hands() if hand.is_loaded and hand not in followed)
+        for crew, hand in zip((c for c in self._crews if c.wants_prefetch), hosts, strict=False):
+            assert hand.node
+            crew.follows = hand
+            fetch = _prefetch.options(**on_node(hand.node))
+            # If it fails, the worker that needs the checkpoint will meet the same error.
+            call = fetch.remote(crew.weights, self._job.checkpoint_cache_bytes)
+            self._calls.when_done(call, lambda _: None)
+
+    # What breaks.
+
+    def _lose(self, hand: Hand, failure: Failure) -> None:
+        if failure.kind == "job":
+            raise EvaluationError(failure.message)
+        if failure.kind == "scores":
+            assert hand.work
+            task, hand.work = hand.work[0], None
+            self._fail(hand.crew, task, failure.message)
+            self._give_work(hand)
+            return
+        self._dismiss(hand)  # an actor outlives its dead engine
+        hand.crew.in_doubt += 1
+        judge = partial(self._judge, hand, failure)
+        if hand.node is None:
+            judge(None)
+        else:
+            # Ray reports a lost node in many ways, some before it knows. A task sent there tells.
+            self._calls.when_done(_ping.options(**on_node(hand.node)).remote(), judge)
+
+    def _judge(self, hand: Hand, failure: Failure, answer_of_node: object) -> None:
+        crew = hand.crew
+        crew.in_doubt -= 1
+        if isinstance(answer_of_node, Failure):
+            crew.load_failures = 0
+            self._retry(crew, hand.work, "preemption", "a node has left")
+        elif (
+            failure.kind == "memory" and hand.is_loaded and hand.spec.halvings < crews.MAX_HALVINGS
+        ):
+            crew.spec = replace(crew.spec, halvings=max(crew.spec.halvings, hand.spec.halvings + 1))
+            self._retry(crew, hand.work, "memory", "out of memory, so its batches are halved")
+        elif hand.work:
+            self._count_try(crew, hand.work, failure)
+        elif hand.node or self._resources.is_one_machine:
+            crew.load_failures += 1
+            crew.load_error = failure.message
+        is_hopeless = crew.load_failures >= crews.MAX_LOAD_TRIES and not crew.in_doubt
+        if is_hopeless and not any(other.node for other in crew.hands):
+            self._fail_crew(
+                crew, f"the model did not load on {crew.spec.engine}: {crew.load_error}"
+            )
+
+    def _count_try(self, crew: Crew, work: Work, failure: Failure) -> None:
+        task, shard = work
+        task.tries[shard] += 1
+        if task.tries[shard] < crews.MAX_TRIES:
+            self._retry(crew, work, failure.kind, f"a worker failed: {failure.message}")
+        elif shard in task.left:
+            suspect = self._store.suspect(task.assignment.folder, shard.name) or "one shard"
+            self._fail(
+                crew, task, f"{crews.MAX_TRIES} workers failed on {suspect}: {failure.message}"
+            )
+
+    def _retry(self, crew: Crew, work: Work | None, reason: str, remark: str) -> None:
+        if work and work[1] in work[0].left and not crew.hands_on(work) and work not in crew.queue:
+            crew.queue.appendleft(work)
+            self._metrics.retry(crew.name, reason)
+            self._progress.note(f"{crew.name}: {remark.rstrip('.')}. Its shard is tried again.")
+
+    def _fail_crew(self, crew: Crew, error: str) -> None:
+        for task in crew.tasks:
+            if task.left:
+                self._fail(crew, task, error)
+
+    def _fail(self, crew: Crew, task: Task, error: str) -> None:
+        if not task.is_over:
+            self._progress.advance_total(-sum(shard.targets for shard in task.left))
+            self._progress.note(f"{task.evaluation} has failed.")
+            task.is_over, task.error, task.left = True, error, set()
+            crew.queue = deque(work for work in crew.queue if work[0] is not task)
+            for hand in [hand for hand in crew.hands if hand.work and hand.work[0] is task]:
+                self._dismiss(hand)
+
+    # An evaluation's end.
+
+    def _finish_if_scored(self, crew: Crew, task: Task) -> None:
+        if not task.left:
+            task.reductions += 1
+            record = task.evaluation.record()
+            call = _finish.remote(self._store, task.shared, task.plan, record, task.replaces)
+            self._calls.when_done(call, partial(self._finished, crew, task))
+
+    def _finished(self, crew: Crew, task: Task, lost: list[Shard] | Failure) -> None:
+        if isinstance(lost, Failure):
+            if lost.kind == "job":
+                raise EvaluationError(lost.message)
+            self._fail(crew, task, f"its shards are scored, but adding them failed: {lost.message}")
+        elif not lost:
+            task.is_over, self._next_round = True, 0
+        elif task.reductions >= crews.MAX_TRIES:
+            self._fail(crew, task, "its shards keep being lost or damaged. Check the store.")
+        else:
+            self._progress.note(f"{task.evaluation}: scoring {len(lost)} damaged shard(s) again.")
+            self._progress.advance_total(sum(shard.targets for shard in lost))
+            self._metrics.retry(crew.name, "damage")
+            task.left = set(lost)
+            crew.queue.extend((task, shard) for shard in lost)

@@ -1,0 +1,126 @@
+"""Starts a private Ray, joins a cluster, or leaves alone the Ray that the caller has."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+
+import ray_eval
+from ray_eval.errors import InputError, summarize
+
+_OBJECT_STORE_BYTES = 2**28  # it carries only descriptions and tokenizers
+
+
+@contextmanager
+def connected(address: str | None, verbose: bool = False) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    chatter = {
+        "log_to_driver": verbose,
+        "logging_level": logging.INFO if verbose else logging.ERROR,
+    }
+    with (
+        # Under `uv run`, Ray would upload this folder and build an environment for each worker.
+        patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        _joined(address, chatter) if address else _embedded(chatter),
+    ):
+        yield
+
+
+@contextmanager
+def quiet_settings() -> Iterator[dict[str, str]]:
+    """Keeps a Ray that is started inside the block on loopback, and from contacting anything.
+
+    Yields more variables, to be set only while its head starts.
+    """
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    with (
+        # Not under TMPDIR, since the path of a socket has at most 107 bytes.
+        tempfile.TemporaryDirectory(
+            prefix="ray-eval-", dir="/tmp", ignore_cleanup_errors=True
+        ) as home,
+        _environment(settings),
+        # This process read the first setting when it imported Ray.
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        # Without this file in HOME, the head asks cloud metadata addresses which cloud it is on.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        AuthenticationTokenLoader.instance().reset_cache()
+        try:
+            yield {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase()}
+        finally:
+            AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _embedded(chatter: dict[str, Any]) -> Iterator[None]:
+    real_home = str(Path.home())
+    with quiet_settings() as while_starting:
+        try:
+            with _environment(while_starting):
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                    **chatter,
+                )
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextmanager
+def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
+    if "://" in address:
+        raise InputError(
+            "run takes the head's HOST:PORT or 'auto', on a node of the cluster. From outside, "
+            "use `ray-eval submit` with the dashboard's URL."
+        )
+    # Workers run the driver's copy of this package. A submitted job has brought it already.
+    is_submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    environment = None if is_submitted else {"py_modules": list(ray_eval.__path__)}
+    try:
+        try:
+            ray.init(address=address, runtime_env=environment, **chatter)
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"Cannot join Ray at {address} ({summarize(error)}). Check the address and "
+                "RAY_AUTH_TOKEN."
+            ) from None
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,75 @@
+"""The Ray actor that holds one engine."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import ray
+
+from ray_eval.checkpoint_cache import on_this_node
+from ray_eval.cluster.survey import Versions, versions_here
+from ray_eval.cluster.visibility import Landmarks, check_visible
+from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
+from ray_eval.errors import EvaluationError, InputError, summarize
+from ray_eval.models import Source
+from ray_eval.scoring import Assignment, BadScores, Scorer
+from ray_eval.shards import Shard
+from ray_eval.store.store import Store, StoreError
+
+
+class Failure(NamedTuple):
+    """An error as a plain value: unpickling the engine's own would load torch in the driver."""
+
+    kind: Literal["crash", "hang", "memory", "scores", "job"]
+    """`job` is one that no other worker would escape."""
+    message: str
+
+
+# The scheduler replaces a worker itself, so that it knows what was lost.
+@ray.remote(max_restarts=0, max_task_retries=0)
+class Worker:
+    def arrive(self, landmarks: Landmarks) -> str | Failure:
+        """The id of its node."""
+        try:
+            check_visible(landmarks)
+        except InputError as error:
+            return Failure("job", str(error))
+        return str(ray.get_runtime_context().get_node_id())
+
+    def load(
+        self,
+        load_engine: Callable[[EngineSpec], Engine],
+        spec: EngineSpec,
+        weights: Source,
+        versions: Versions,
+        store: Store,
+        cache_bytes: int,
+    ) -> Failure | None:
+        try:
+            if (here := versions_here().get(spec.engine)) != versions:
+                raise EvaluationError(
+                    f"one node has {here} and another {versions}. Install the same on all."
+                )
+            with on_this_node(weights, cache_bytes) as (model, revision):
+                engine = load_engine(replace(spec, model=model, revision=revision))
+        except Exception as error:
+            return _failure(error)
+        self._scorer = Scorer(engine, store)
+        return None
+
+    def score(self, assignment: Assignment, shard: Shard, one_by_one: bool) -> Failure | None:
+        try:
+            self._scorer.score(assignment, shard, one_by_one)
+        except Exception as error:
+            return _failure(error)
+        return None
+
+
+def _failure(error: Exception) -> Failure:
+    traceback.print_exception(error)  # to the worker's log, which --verbose shows
+    if isinstance(error, StoreError):
+        return Failure("job", str(error))
+    if isinstance(error, BadScores):
+        return Failure("scores", str(error))
+    return Failure("memory" if is_out_of_memory(error) else "crash", summarize(error))

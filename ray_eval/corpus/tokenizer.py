@@ -1,0 +1,152 @@
+"""Text becomes token ids, and each token gets its share of the text's bytes and characters."""
+
+import functools
+import itertools
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import tokenizers
+
+from ray_eval.errors import EvaluationError
+from ray_eval.fingerprints import digest
+from ray_eval.windows import Ints, Specials
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The tokens of several texts, end to end."""
+
+    lengths: Ints
+    ids: Ints
+    bytes: Ints
+    chars: Ints
+
+    def framed(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Encoded":
+        """With tokens that own no bytes put round each text that has any."""
+        ends = np.cumsum(self.lengths)[self.lengths > 0]
+        starts = ends - self.lengths[self.lengths > 0]
+        places = np.column_stack([starts] * len(before) + [ends] * len(after)).ravel()
+        added = np.tile(before + after, len(ends))
+        return Encoded(
+            self.lengths + (self.lengths > 0) * len(before + after),
+            np.insert(self.ids, places, added),
+            np.insert(self.bytes, places, 0),
+            np.insert(self.chars, places, 0),
+        )
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A tokenizer as Transformers sets it up, in a form that runs without Transformers."""
+
+    definition: str
+    specials: Specials
+    adds_before: tuple[int, ...]
+    """The special tokens that it adds by default, other than BOS."""
+    adds_after: tuple[int, ...]
+    fingerprint: str
+
+    def encode(self, texts: list[str], *, parse_special_tokens: bool) -> Encoded:
+        """Adds no special token."""
+        backend, vocabulary = _load(self)
+        backend.encode_special_tokens = not parse_special_tokens
+        encodings = backend.encode_batch(texts, add_special_tokens=False)
+        lengths = np.array([len(encoding) for encoding in encodings], np.int64)
+        flatten = itertools.chain.from_iterable
+        ids = np.fromiter(flatten(e.ids for e in encodings), np.int64)
+        offsets = np.fromiter(flatten(flatten(e.offsets for e in encodings)), np.int64)
+        del encodings
+        # A text that yields no token has no bytes to hand out.
+        kept = [text for text, length in zip(texts, lengths, strict=True) if length]
+        shares = _share_out(kept, lengths[lengths > 0], offsets.reshape(-1, 2), vocabulary[:, ids])
+        return Encoded(lengths, ids, *shares)
+
+
+def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    loaded = AutoTokenizer.from_pretrained(
+        name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
+    )
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise EvaluationError(
+            f"{type(loaded).__name__} cannot say which bytes a token stands for. Name a tokenizer "
+            "that has a tokenizer.json with the model's 'tokenizer' key."
+        )
+    backend = loaded.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    sample = backend.encode("a")
+    own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    if not own:
+        raise EvaluationError("it makes no token of the text 'a'. Check its vocabulary files.")
+    before, after = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+    specials = Specials(
+        loaded.bos_token_id, loaded.eos_token_id, before[:1] == (loaded.bos_token_id,)
+    )
+    # Post-processing adds the special tokens noted above, and trims spaces from the offsets.
+    definition = json.loads(backend.to_str()) | {"post_processor": None}
+    fingerprint = digest([definition, vars(specials), before, after])
+    return Tokenizer(
+        json.dumps(definition), specials, before[specials.adds_bos :], after, fingerprint
+    )
+
+
+def _share_out(texts: list[str], lengths: Ints, offsets: Ints, facts: Ints) -> tuple[Ints, Ints]:
+    """Each token's bytes and characters. Together, a text's tokens own all of both."""
+    raw = np.frombuffer("".join(texts).encode(), np.uint8)
+    char_starts = np.append(np.flatnonzero(raw & 0xC0 != 0x80), len(raw))
+    text_chars = np.array([len(text) for text in texts], np.int64)
+    text_ends = np.cumsum(text_chars)
+    starts, ends = char_starts[offsets + np.repeat(text_ends - text_chars, lengths)[:, None]].T
+
+    # Offsets count whole characters, so a token that stops inside one gives back the bytes that
+    # the next tokens continue it with. There are three of those at most.
+    size, continuing = facts
+    continued = continuing.copy()
+    for _ in range(2):
+        continued[:-1] = (
+            continuing[:-1] + (continuing == size)[:-1] * (size > 0)[:-1] * continued[1:]
+        )
+    ends[:-1] -= continued[1:]
+    # Nor does it reach into a byte token's own bytes, as a space that the tokenizer added would.
+    opens_character = (size > 0) & (continuing == 0)
+    ends[:-1] = np.where(opens_character[1:], np.minimum(ends[:-1], starts[1:]), ends[:-1])
+
+    ends[np.cumsum(lengths) - 1] = char_starts[text_ends]
+    ends = np.maximum.accumulate(np.maximum(ends, 0))
+    # A character counts with its last byte.
+    chars = np.searchsorted(char_starts[1:], ends, side="right")
+    return np.diff(ends, prepend=0), np.diff(chars, prepend=0)
+
+
+@functools.lru_cache(maxsize=2)
+def _load(tokenizer: Tokenizer) -> tuple[tokenizers.Tokenizer, Ints]:
+    """The tokenizer, and two facts by token id that are zero unless the token is raw bytes:
+    how many it has, and how many of its first ones continue a character."""
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    definition = json.loads(tokenizer.definition)
+    steps = json.dumps([definition["normalizer"], definition["pre_tokenizer"]])
+    is_byte_level = '"type": "ByteLevel"' in steps
+    added = backend.get_added_tokens_decoder()
+    vocabulary = backend.get_vocab()
+    facts = np.zeros((2, max(vocabulary.values()) + 1), np.int64)
+    for token, token_id in vocabulary.items():
+        if is_byte_level and token_id not in added:
+            raw = bytes(_BYTE_OF_LETTER.get(letter, 0) for letter in token)
+        elif definition["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            raw = bytes.fromhex(token[3:5])
+        else:
+            continue
+        facts[:, token_id] = len(raw), len(raw) - len(raw.lstrip(_CONTINUATION_BYTES))
+    return backend, facts
+
+
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+# A byte-level vocabulary spells a printable byte as itself, and the others from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in range(256)} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
+}

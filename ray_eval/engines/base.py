@@ -1,0 +1,66 @@
+"""The interface that both engines keep."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Window(NamedTuple):
+    ids: NDArray[np.int64]
+    targets: NDArray[np.bool_]
+    """Which tokens to score. Never the first."""
+
+
+Scores = Mapping[str, NDArray[np.float32]]
+"""Named arrays with an entry for each target of a window. Every engine gives `logprob`."""
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """All that it takes to load an engine."""
+
+    engine: str
+    model: str
+    """A folder, or a name on the hub."""
+    dtype: str
+    device: str
+    longest_window: int
+    vocabulary: int | None = None
+    revision: str | None = None
+    threads: int = 1
+    trust_remote_code: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    halvings: int = 0
+    """How often the batch has been halved for want of memory."""
+
+    def batch_tokens(self, default: int) -> int:
+        return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
+
+
+class Engine(Protocol):
+    method: str
+    """How it comes by the log-probs, for the record."""
+    hardware: str
+
+    def score(self, windows: Sequence[Window]) -> list[Scores]: ...
+
+
+def load_engine(spec: EngineSpec) -> Engine:
+    if spec.engine == "vllm":
+        from ray_eval.engines.vllm_engine import VllmEngine
+
+        return VllmEngine(spec)
+    from ray_eval.engines.torch_engine import TorchEngine
+
+    return TorchEngine(spec)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Allocators and engines report it with different types, and wrap each other's errors."""
+    words = f"{type(error).__name__} {error}".lower()
+    if any(sign in words for sign in ("memoryerror", "out of memory", "allocate memory")):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

@@ -1,0 +1,160 @@
+"""One model, one corpus, one protocol: checked, settled and given an identity."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ray_eval.corpus.listing import CorpusFiles, find_corpus
+from ray_eval.engines import options
+from ray_eval.engines.base import EngineSpec
+from ray_eval.errors import InputError, suggest, summarize
+from ray_eval.fingerprints import digest
+from ray_eval.job import Job, Protocol
+from ray_eval.models import Checkpoint, find_checkpoint
+from ray_eval.windows import RULES, Windowing
+
+# Raising this makes every stored result stale. Do so only when results were wrong.
+IDENTITY_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    checkpoint: Checkpoint
+    corpus: CorpusFiles
+    windowing: Windowing
+    engine: str
+    dtype: str
+    """This and the engine may be `auto` until the cluster is known."""
+
+    def __str__(self) -> str:
+        return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.checkpoint.given.engine_options
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of all that can change the answer, and of nothing else."""
+        assert "auto" not in (self.engine, self.dtype)
+        sources = self.checkpoint.weights, self.checkpoint.tokenizer, self.corpus
+        cut = self.windowing
+        return digest(
+            [
+                IDENTITY_VERSION,
+                [source.fingerprint for source in sources],
+                [cut.protocol, cut.context, cut.stride, cut.max_windows],
+                [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
+                options.significant(self.options),
+            ]
+        )[:16]
+
+    @property
+    def crosses_long_rope(self) -> bool:
+        threshold = self.checkpoint.long_rope_from
+        return threshold is not None and self.windowing.size > threshold
+
+    def spec(self, device: str, threads: int) -> EngineSpec:
+        return EngineSpec(
+            engine=self.engine,
+            model=str(self.checkpoint.weights),
+            dtype=self.dtype,
+            device=device,
+            longest_window=self.windowing.size,
+            vocabulary=self.checkpoint.vocabulary,
+            threads=threads,
+            trust_remote_code=self.checkpoint.given.trust_remote_code,
+            options=self.options,
+        )
+
+    def names(self) -> dict[str, str]:
+        """The columns of `results` that differ when equal files go by other names."""
+        return {
+            "model": self.checkpoint.name,
+            "corpus": self.corpus.name,
+            "model_source": str(self.checkpoint.weights),
+            "tokenizer": str(self.checkpoint.tokenizer),
+            "corpus_source": str(self.corpus.location),
+        }
+
+    def record(self) -> dict[str, Any]:
+        """The columns of `results` that say how to repeat it."""
+        fields = {"text_field", "id_field", "domain_field", "max_documents"}
+        return {
+            "evaluation_id": self.id,
+            **self.names(),
+            **asdict(self.windowing),
+            **self.corpus.given.model_dump(include=fields),
+            "corpus_fingerprint": self.corpus.fingerprint,
+            "join": self.windowing.rule.reading.join,
+            "revision": self.checkpoint.weights.fingerprint,
+            "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
+            "engine": self.engine,
+            "dtype": self.dtype,
+            "quantization": self.checkpoint.quantization,
+            "engine_options": json.dumps(self.options, sort_keys=True),
+            "trust_remote_code": self.checkpoint.given.trust_remote_code,
+        }
+
+
+def expand(job: Job) -> list[Evaluation]:
+    """Every combination in the job. Refuses all that can be seen to be wrong without a cluster."""
+    for model in job.models:
+        if fault := options.fault(model.engine_options):
+            raise InputError(f"{model.name or model.source}: {fault}")
+        if (model.engine or job.engine) == "torch":
+            check_torch_options(model.name or model.source, model.engine_options)
+    try:
+        corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
+        checkpoints = [find_checkpoint(model) for model in job.models]
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."
+        ) from None
+    return [
+        Evaluation(
+            checkpoint,
+            corpus,
+            _settle(protocol, checkpoint),
+            checkpoint.given.engine or job.engine,
+            checkpoint.given.dtype or job.dtype,
+        )
+        for checkpoint in checkpoints
+        for corpus in corpora
+        for protocol in job.protocols
+    ]
+
+
+def check_torch_options(model: str, given: dict[str, Any], why_torch: str = "") -> None:
+    for key in options.beyond_torch(given):
+        cure = "" if key in options.TORCH else suggest(key, options.TORCH)
+        raise InputError(
+            f"{model}: the torch engine cannot honour the engine option {key!r}{why_torch}. "
+            + (cure if cure.startswith("Did") else "Remove it, or use vLLM.")
+        )
+
+
+def _settle(protocol: Protocol, checkpoint: Checkpoint) -> Windowing:
+    rule, limit = RULES[protocol.name], checkpoint.context_limit
+    context = protocol.context or min(rule.default_context, limit or rule.default_context)
+    if limit and context > limit:
+        raise InputError(
+            f"{checkpoint.name} has a limit of {limit} tokens, below the context of {context}. "
+            f"Use a context of at most {limit}."
+        )
+    stride = (protocol.stride or context // 2) if rule.has_stride else None
+    rule.check_stride(stride, context)
+    return Windowing(protocol.name, context, stride, protocol.max_windows)
+
+
+def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
+    """Two files called test.jsonl go by their whole paths."""
+    uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
+    return [
+        replace(corpus, name=corpus.given.name or str(corpus.location))
+        if uses[corpus.name] > 1
+        else corpus
+        for corpus in corpora
+    ]

@@ -1,0 +1,122 @@
+"""Files on a disk or in a bucket, behind one small interface."""
+
+import functools
+import os
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ray_eval.errors import InputError
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """An absolute path, or an s3:// or gs:// URL."""
+
+    url: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        scheme, is_url, rest = text.partition("://")
+        if not is_url:
+            return cls(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (keeps links)
+        if scheme not in ("s3", "gs"):
+            raise InputError(f"{scheme}:// is not supported. Give a path, s3:// or gs://.")
+        if not re.fullmatch(r"[\w.-]+(/.*)?", rest) or re.search(r"\?\w+=", rest):
+            # The URL is not repeated, since it may hold a password.
+            raise InputError(
+                f"Write a URL as {scheme}://BUCKET/PATH, and give credentials and the endpoint "
+                "in the environment."
+            )
+        return cls(text.rstrip("/"))
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("/")
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def path(self) -> str:
+        """The path within the file system."""
+        return self.url if self.is_local else self.url.partition("://")[2]
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _filesystem("/" if self.is_local else "/".join(self.url.split("/")[:3]))
+
+    def size(self) -> int | None:
+        """The size of the file, or None if there is no file here."""
+        info = self.filesystem.get_file_info(self.path)
+        return int(info.size) if info.is_file else None
+
+    def is_folder(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
+
+    def files(self, *, recursive: bool = False) -> dict[str, int]:
+        """The sizes of the files in this folder, by relative name and in order of it."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        found = {
+            info.path[len(self.path) :].lstrip("/"): info.size
+            for info in self.filesystem.get_file_info(selector)
+            if info.is_file
+        }
+        return dict(sorted(found.items()))
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        """Readers see all of the content or none of it."""
+        if not self.is_local:
+            with self.filesystem.open_output_stream(self.path, compression=None) as upload:
+                upload.write(content)
+            return
+        target = Path(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def delete(self) -> None:
+        """Deletes the file or folder, if it is there."""
+        try:
+            if self.is_folder():
+                self.filesystem.delete_dir(self.path)
+            else:
+                self.filesystem.delete_file(self.path)
+        except FileNotFoundError:
+            pass
+
+
+def cache_folder() -> Path:
+    """Where this machine keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ray-eval"
+
+
+@functools.cache
+def _filesystem(root: str) -> fs.FileSystem:
+    # Unlike S3FileSystem(), from_uri honours AWS_ENDPOINT_URL.
+    return fs.LocalFileSystem() if root == "/" else fs.FileSystem.from_uri(root)[0]

@@ -1,0 +1,50 @@
+"""Hashes that say whether two things are the same."""
+
+import contextlib
+import hashlib
+import json
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ray_eval.files import Location, cache_folder
+
+# File times are coarse, so a file this fresh could change again and keep its times.
+_SETTLING_SECONDS = 2
+
+
+def digest(value: object) -> str:
+    """A short hash of any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def checksums(files: Iterable[Location]) -> list[str]:
+    """One for each file's content: the bucket's own, or a SHA-256 that is remembered."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(lambda file: (_hash if file.is_local else _ask)(file), files))
+
+
+def _ask(file: Location) -> str:
+    with file.open() as opened:
+        facts = opened.metadata()
+    # S3 gives an ETag. Google gives an MD5, or only a CRC for a composed object.
+    checksum = facts.get("ETag") or facts.get("md5Hash") or facts["crc32c"]
+    return str(checksum.decode().strip('"'))
+
+
+def _hash(file: Location) -> str:
+    path = Path(file.path).resolve()
+    stat = path.stat()
+    # The change time catches a copy that keeps the size and the modification time.
+    key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    memo = Location(str(cache_folder().absolute() / "hashes" / key))
+    with contextlib.suppress(OSError):
+        return memo.read().decode()
+    settled = time.time() - stat.st_ctime > _SETTLING_SECONDS
+    with path.open("rb") as opened:
+        checksum = hashlib.file_digest(opened, "sha256").hexdigest()
+    if settled:
+        with contextlib.suppress(OSError):  # a read-only home costs only time
+            memo.write(checksum.encode())
+    return checksum

@@ -1,0 +1,202 @@
+"""Finds a model's files and reads its config, without loading weights or importing torch."""
+
+import json
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ray_eval.errors import InputError, summarize
+from ray_eval.files import Location
+from ray_eval.fingerprints import checksums, digest
+from ray_eval.job import Model
+
+# What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
+_SHARED = ("config.json", "*.py")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.index.json", "*quant*.json", "adapter_*")
+_VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json")
+
+_LIMIT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
+
+
+@dataclass(frozen=True)
+class HubSource:
+    """Files on the Hugging Face hub, known by their commit."""
+
+    repository: str
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return self.repository
+
+
+@dataclass(frozen=True)
+class FolderSource:
+    """Files in a folder, on disk or in a bucket, known by their content."""
+
+    folder: Location
+    sizes: tuple[tuple[str, int], ...]
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    def has_changed(self) -> bool:
+        try:
+            return _fingerprint(self.folder, dict(self.sizes)) != self.fingerprint
+        except FileNotFoundError:
+            return True
+
+
+Source = HubSource | FolderSource
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model of the job, found."""
+
+    name: str
+    given: Model
+    weights: Source
+    tokenizer: Source
+    outline: Source
+    """The config without the weights."""
+    config: dict[str, Any]
+    """config.json with the job's overrides; for a multimodal model, its text part on top."""
+
+    def _number(self, *keys: str) -> int | None:
+        values = (self.config.get(key) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    @property
+    def context_limit(self) -> int | None:
+        return self._number(*_LIMIT_KEYS)
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self._number("vocab_size")
+
+    @property
+    def own_dtype(self) -> str:
+        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
+        return dtype if dtype in ("bfloat16", "float16") else "float32"
+
+    @property
+    def quantization(self) -> str | None:
+        stored = (self.config.get("quantization_config") or {}).get("quant_method")
+        method = self.given.engine_options.get("quantization") or stored
+        return str(method) if method else None
+
+    @property
+    def long_rope_from(self) -> int | None:
+        """The length past which a LongRoPE model changes its rotary frequencies."""
+        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+            return None
+        key = "original_max_position_embeddings"
+        return self._number(key) or rope.get(key)
+
+    def flops_per_token(self, context: int) -> int:
+        """A rough figure, for sizing shards and deadlines."""
+        width = self._number("hidden_size", "n_embd", "d_model") or 4096
+        layers = self._number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 32
+        return 2 * width * (layers * (12 * width + context) + (self.vocabulary or 50_000))
+
+
+def find_checkpoint(model: Model) -> Checkpoint:
+    weights = _find(model.source, model.revision, _WEIGHTS)
+    config = _read_config(weights)
+    overrides = model.engine_options.get("hf_overrides") or {}
+    if not isinstance(overrides, dict):
+        raise InputError(f"{weights}: hf_overrides must hold keys of config.json with values.")
+    config |= overrides
+
+    on_hub = isinstance(weights, HubSource)
+    outline = weights if on_hub else _find(model.source, None, _TOKENIZER)
+    tokenizer = _find(model.tokenizer, None, _TOKENIZER) if model.tokenizer else outline
+    # Transformers makes an empty tokenizer from a folder that has none, and says nothing.
+    if isinstance(tokenizer, FolderSource) and not any(
+        _matches(name, _VOCABULARY) for name, _ in tokenizer.sizes
+    ):
+        raise InputError(
+            f"{tokenizer} holds no tokenizer. Save one there, or name one with the model's "
+            "'tokenizer' key."
+        )
+    name = model.source.rstrip("/") + (f"@{model.revision}" if model.revision else "")
+    config |= config.get("text_config") or {}
+    return Checkpoint(model.name or name, model, weights, tokenizer, outline, config)
+
+
+def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Source:
+    folder = Location.parse(source)
+    if folder.is_local and not Path(folder.path).exists() and source[0] not in "./~":
+        return _find_on_hub(source, revision)
+    if not folder.is_folder():
+        raise InputError(f"{folder} is not a folder. Give the folder that holds config.json.")
+    if revision:
+        raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
+    sizes = {n: size for n, size in folder.files().items() if _matches(n, patterns + _SHARED)}
+    return FolderSource(folder, tuple(sizes.items()), _fingerprint(folder, sizes))
+
+
+def _find_on_hub(source: str, revision: str | None) -> HubSource:
+    repository, _, named = source.partition("@")
+    if named and revision and named != revision:
+        raise InputError(f"{source} also has the revision {revision!r}. Give one of the two.")
+    revision = named or revision
+    try:
+        commit = huggingface_hub.resolve_revision(
+            repository, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
+        ).resolved
+    except hub_errors.RevisionNotFoundError:
+        raise InputError(f"{repository} has no revision {revision!r}. Check the name.") from None
+    except hub_errors.RevisionResolutionError:
+        raise InputError(
+            f"{source} is not a folder or a cached model, and the hub is out of reach. Check the "
+            "name, or run once with a network and without HF_HUB_OFFLINE."
+        ) from None
+    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError):
+        raise InputError(
+            f"{source} is neither a folder nor a model that you can read on the hub. Check the "
+            "name. For a private or gated model, set HF_TOKEN."
+        ) from None
+    return HubSource(repository, commit)
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    try:
+        if isinstance(source, FolderSource):
+            file = source.folder / "config.json"
+        else:
+            file = Location.parse(
+                huggingface_hub.hf_hub_download(
+                    source.repository, "config.json", revision=source.fingerprint
+                )
+            )
+        return dict(json.loads(file.read()))
+    except hub_errors.GatedRepoError:
+        raise InputError(f"{source} is gated. Accept its terms, and set HF_TOKEN.") from None
+    except (OSError, ValueError, TypeError, hub_errors.EntryNotFoundError) as error:
+        raise InputError(
+            f"{source} has no readable config.json ({summarize(error)}). Give a model as "
+            "Transformers saves it."
+        ) from None
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _fingerprint(folder: Location, sizes: dict[str, int]) -> str:
+    return digest(dict(zip(sizes, checksums(folder / name for name in sizes), strict=True)))

@@ -1,0 +1,150 @@
+"""Results and plans as tables that fit 100 columns."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ray_eval.errors import printable
+
+WIDTH = 100
+_MOST_DOMAINS = 12
+
+Row = Mapping[str, Any]
+
+_HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
+
+
+def print_results(results: Sequence[Row], domains: Iterable[Row], *, whole: bool = False) -> None:
+    """`whole` shows every domain, and each result's full record."""
+    console = _console()
+    by_evaluation: dict[str, list[Row]] = {}
+    for domain in domains:
+        by_evaluation.setdefault(domain["evaluation_id"], []).append(domain)
+
+    for title, rows in _groups(results):
+        console.print(Text(title, "bold"))
+        headline = ([_name(row), _short_id(row), *_headline(row)] for row in rows)
+        console.print(_table(["model", "id", *_HEADLINE], headline, left=2))
+        details = ("bits/token", "bits/char", "word ppl", "nats/token", "± SE", "iid SE")
+        console.print(_table(["model", "engine", *details], map(_details, rows), left=2))
+        for row in rows:
+            own = by_evaluation.get(row["evaluation_id"], [])
+            if len(own) > 1 and (whole or len(rows) == 1):
+                console.print(_domains(row, own, None if whole else _MOST_DOMAINS))
+        for remark in dict.fromkeys(remark for row in rows for remark in _remarks(row)):
+            console.print(Text(printable(remark), "dim"))
+        for row in rows if whole else ():
+            fields = ([name, "–" if value is None else str(value)] for name, value in row.items())
+            console.print(_table(["column", "value"], fields, left=2, folding=1))
+        console.print()
+
+
+def print_plan(plan: Sequence[Row]) -> None:
+    console = _console()
+    counts = "windows", "tokens", "tokens_to_score"
+    for title, rows in _groups(plan):
+        console.print(Text(title, "bold"))
+        cells = ([_name(r), _short_id(r), _engine(r), *(f"{r[n]:,}" for n in counts)] for r in rows)
+        console.print(
+            _table(["model", "id", "engine", "windows", "tokens", "to score"], cells, left=3)
+        )
+    console.print(f"{sum(row['tokens_to_score'] for row in plan):,} tokens to score in all.")
+
+
+def _console() -> Console:
+    console = Console(highlight=False)
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    return console
+
+
+def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+    """Rows side by side only where the text and the way of cutting it are the same."""
+    groups: dict[tuple[str, object], list[Row]] = {}
+    for row in rows:
+        settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
+        title = f"{row['corpus']} · {row['protocol']}"
+        title += "".join(f", {name.replace('_', ' ')} {row[name]}" for name in settings)
+        groups.setdefault((printable(title), row.get("corpus_fingerprint")), []).append(row)
+    return ((title, members) for (title, _), members in groups.items())
+
+
+def _table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], left: int, folding: int = 0
+) -> Table:
+    """The first `left` columns hold names. Only the column `folding` gives way when it is tight."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0, header_style="dim")
+    table.show_edge = False
+    table.padding, table.collapse_padding = (0, 1, 0, 0), False
+    for index, header in enumerate(headers):
+        justify: Any = "left" if index < left else "right"
+        table.add_column(header, justify=justify, no_wrap=index != folding, overflow="fold")
+    for cells in rows:
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    table.caption = " "  # a blank line below
+    return table
+
+
+def _domains(result: Row, domains: list[Row], most: int | None) -> Table:
+    largest = sorted(domains, key=lambda domain: -domain["tokens"])[:most]
+    rows = [[d["domain"] or "(none)", f"{d['documents']:,}", *_headline(d)] for d in largest]
+    if len(largest) < len(domains):
+        rows.append([f"and {len(domains) - len(largest):,} more"])
+    macro_ppl, macro_bpb = _number(result["macro_ppl"], 2), _number(result["macro_bpb"], 4)
+    rows.append(["macro average", "", "", macro_ppl, "", macro_bpb])
+    return _table(["domain", "documents", *_HEADLINE], rows, left=1)
+
+
+def _headline(row: Row) -> list[str]:
+    cells = [f"{row['tokens']:,}"]
+    for measure, digits in ("ppl", 2), ("bpb", 4):
+        low, high = (_number(row[f"{measure}_{end}"], digits) for end in ("low", "high"))
+        cells += [_number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"]
+    return cells
+
+
+def _details(row: Row) -> list[str]:
+    return [
+        _name(row),
+        _engine(row),
+        _number(row["bits_per_token"], 4),
+        _number(row["bpc"], 4),
+        _number(row["word_ppl"], 2),
+        *(_number(v, 4) for v in (row["nll"] / row["tokens"], row["nll_se"], row["nll_se_iid"])),
+    ]
+
+
+def _remarks(row: Row) -> Iterator[str]:
+    if row["nll_se"] is None:
+        yield "There is too little text for an interval."
+    elif row["cluster_unit"] == "document":
+        yield f"Intervals and SE are clustered by document ({row['clusters']:,})."
+    else:
+        yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
+    if row["documents_skipped"]:
+        yield f"Empty documents skipped: {row['documents_skipped']:,}."
+    if row["tokens_left_out"]:
+        yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
+    if row["protocol"] == "paloma" and row["domain_field"]:
+        yield f"{row['model']}: macro average perplexity {_number(row['macro_ppl'], 2)}."
+
+
+def _name(row: Row) -> str:
+    return str(row["model"])
+
+
+def _short_id(row: Row) -> str:
+    return str(row["evaluation_id"][:6])
+
+
+def _engine(row: Row) -> str:
+    return f"{row['engine']} {row['dtype']}"
+
+
+def _number(value: float | None, digits: int) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.{digits}f}" if abs(value) < 10 ** (7 - digits) else f"{value:.2e}"

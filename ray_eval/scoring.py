@@ -1,0 +1,219 @@
+"""What happens to shards, wherever they run: scored, committed, and at last reduced."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ray_eval.corpus.tokens import TokenizedCorpus, Tokens
+from ray_eval.engines.base import Engine, Window
+from ray_eval.errors import EvaluationError
+from ray_eval.fingerprints import digest
+from ray_eval.shards import Plan, Shard, windows_of
+from ray_eval.stats.intervals import Floats
+from ray_eval.stats.reduce import Reduction, token_rows
+from ray_eval.stats.sums import Losses, sum_shard
+from ray_eval.store.store import Store
+from ray_eval.windows import Windowing, Windows
+
+_TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
+_SHARDS_PER_READ = 1024
+
+
+class BadScores(EvaluationError):
+    """The engine's answer cannot be used, and asking again would not help."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What workers need to know of an evaluation."""
+
+    evaluation_id: str
+    corpus: TokenizedCorpus
+    windowing: Windowing
+    shard_tokens: int
+    versions: dict[str, str]
+    keep_tokens: bool
+
+    @property
+    def folder(self) -> str:
+        """Shards that were made in different ways never meet."""
+        way = digest([self.corpus.key, self.shard_tokens, self.versions])[:16]
+        return f"{self.evaluation_id}{'-tokens' if self.keep_tokens else ''}/{way}"
+
+
+class Scorer:
+    """Takes shards from token ids to committed sums."""
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self._engine, self._store = engine, store
+        # Neighbouring shards share their part, so the last of each is kept.
+        self._windows: tuple[object, Windows] | None = None
+        self._tokens: tuple[object, Tokens] | None = None
+
+    def score(self, assignment: Assignment, shard: Shard, one_by_one: bool = False) -> None:
+        """`one_by_one` notes each window before it is scored, to find the one that is fatal."""
+        if self._store.is_committed(assignment.folder, shard.name):
+            return  # by another driver, or by a worker that was given up on
+        began = time.monotonic()
+        cut = self._cut(assignment, shard.part)[shard.start : shard.stop]
+        tokens = self._load(assignment.corpus, int(cut.start.min()), int(cut.end.max()))
+        cut = cut.moved(-tokens.offset)
+        windows = _fill(cut, tokens, assignment.windowing.prefix(assignment.corpus.specials))
+
+        if one_by_one:
+            scores = []
+            for window, first in zip(windows, cut.first_target, strict=True):
+                self._store.note_suspect(assignment.folder, shard.name, _name(tokens, first))
+                scores += self._engine.score([window])
+        else:
+            scores = self._engine.score(windows)
+
+        losses = _losses(
+            cut, tokens, [np.asarray(score["logprob"], np.float64) for score in scores]
+        )
+        facts = {
+            "hardware": self._engine.hardware,
+            "method": self._engine.method,
+            "seconds": time.monotonic() - began,
+        }
+        sums = sum_shard(tokens, losses, assignment.keep_tokens, facts)
+        self._store.commit(assignment.folder, shard.name, sums)
+
+    def _cut(self, assignment: Assignment, part: int) -> Windows:
+        corpus, key = assignment.corpus, (assignment.folder, part)
+        if self._windows is None or self._windows[0] != key:
+            lengths = self._store.read_part(corpus, part, ["length"])["length"].to_numpy()
+            self._windows = key, windows_of(corpus, part, lengths, assignment.windowing)
+        return self._windows[1]
+
+    def _load(self, corpus: TokenizedCorpus, start: int, end: int) -> Tokens:
+        parts = corpus.parts_holding(start, end)
+        if self._tokens is None or self._tokens[0] != (corpus.key, parts):
+            tables = [self._store.read_part(corpus, part) for part in parts]
+            self._tokens = (corpus.key, parts), Tokens(corpus, parts, tables)
+        return self._tokens[1]
+
+
+def _fill(cut: Windows, tokens: Tokens, prefix: int | None) -> list[Window]:
+    windows = []
+    for start, first, end, has_prefix in zip(
+        *(c.tolist() for c in vars(cut).values()), strict=True
+    ):
+        ids = np.empty(end - start + has_prefix, np.int64)
+        ids[int(has_prefix) :] = tokens.ids[start:end]
+        if has_prefix:
+            ids[0] = prefix
+        targets = np.zeros(len(ids), bool)
+        targets[first - end :] = True
+        windows.append(Window(ids, targets))
+    return windows
+
+
+def _losses(cut: Windows, tokens: Tokens, logprobs: list[Floats]) -> Losses:
+    wanted = cut.targets
+    for first, count, given in itertools.zip_longest(cut.first_target, wanted, logprobs):
+        if given is None or given.shape != (count,):
+            size = 0 if given is None else given.size
+            raise BadScores(
+                f"the engine gave {size} of {count} log-probs for {_name(tokens, first)}."
+            )
+    window = np.repeat(np.arange(len(cut)), wanted)
+    within = np.arange(len(window)) - (np.cumsum(wanted) - wanted)[window]
+    places, nll = cut.first_target[window] + within, -np.concatenate(logprobs)
+    for bad in np.flatnonzero(~np.isfinite(nll))[:1]:
+        raise BadScores(
+            f"the log-prob of {tokens.describe(places[bad])} is {-nll[bad]}. Check the weights, "
+            "or try a wider dtype."
+        )
+    return Losses(places, (cut.lengths - wanted)[window] + within, nll)
+
+
+def _name(tokens: Tokens, first_target: int) -> str:
+    return f"the window that scores from {tokens.describe(first_target)}"
+
+
+def finish(
+    store: Store,
+    assignment: Assignment,
+    plan: Plan,
+    record: dict[str, Any],
+    replaces: datetime | None,
+) -> list[Shard]:
+    """Writes the tables, then the result, and only then deletes the shards.
+
+    Returns the shards that are missing or damaged, if any, in place of all that. `replaces` is
+    the time of the result that was in the store when the job began.
+    """
+
+    def is_finished() -> bool:  # perhaps by another driver
+        row = store.result(assignment.evaluation_id)
+        return bool(
+            row and row["created_at"] != replaces and row["has_tokens"] >= assignment.keep_tokens
+        )
+
+    if not is_finished():
+        lost = _reduce(store, assignment, plan, record)
+        if lost and not is_finished():
+            for shard in lost:
+                store.discard_shards(f"{assignment.folder}/{shard.name}")
+            return lost
+    for path in {assignment.evaluation_id, assignment.folder.partition("/")[0]}:
+        store.discard_shards(path)
+    return []
+
+
+def _reduce(
+    store: Store, assignment: Assignment, plan: Plan, record: dict[str, Any]
+) -> list[Shard]:
+    lost: list[Shard] = []
+    reduction, corpus = Reduction(), assignment.corpus
+    for shards in _read(store, assignment.folder, plan.shards, lost):
+        reduction.add(shards)
+    if assignment.keep_tokens and not lost:
+        groups = _read(store, assignment.folder, plan.shards, lost)
+        store.write_table("tokens", assignment.evaluation_id, map(token_rows, groups))
+    if lost:
+        return lost
+
+    measured, tables = reduction.finish(corpus.tokens)
+    for name, table in tables.items():
+        store.write_table(name, assignment.evaluation_id, [table])
+    store.write_result(
+        record
+        | measured
+        | {
+            "windows": plan.windows,
+            "documents_skipped": sum(part.records - part.documents for part in corpus.parts),
+            "full_context_share": plan.full_sequences / plan.sequences,
+            "prefix_token": assignment.windowing.prefix(corpus.specials),
+            "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
+            "versions": json.dumps(assignment.versions),
+            "has_tokens": assignment.keep_tokens,
+            "created_at": datetime.now(UTC),
+        }
+    )
+    return []
+
+
+def _read(
+    store: Store, folder: str, shards: list[Shard], lost: list[Shard]
+) -> Iterator[list[pa.Table]]:
+    """Shards in order, a group at a time. Adds to `lost` those that do not hold their targets."""
+    size = max(1, min(_SHARDS_PER_READ, _TOKENS_PER_READ // max(shard.targets for shard in shards)))
+    with ThreadPoolExecutor(2 if store.root.is_local else 32) as pool:
+        for start in range(0, len(shards), size):
+            group = shards[start : start + size]
+            tables = list(pool.map(lambda shard: store.read_shard(folder, shard.name), group))
+            for shard, table in zip(group, tables, strict=True):
+                if table is None or table["tokens"].to_numpy().sum() != shard.targets:
+                    lost.append(shard)
+            if not lost:
+                yield tables

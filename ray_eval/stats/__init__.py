@@ -1,0 +1,1 @@
+"""Losses become sums, and sums become estimates."""

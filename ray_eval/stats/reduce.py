@@ -1,0 +1,115 @@
+"""Adds shards' sums, in float64 and in the corpus's order, and divides once."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from ray_eval.stats.intervals import measures
+from ray_eval.stats.sums import LOSS_BIN_NATS, LOSS_BINS, TOKEN_COLUMNS, tallies_of
+
+_SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
+_CONTEXT_BINS = 63
+
+
+class Reduction:
+    """Takes an evaluation's shards in order, and gives its tables."""
+
+    def __init__(self) -> None:
+        self._spans: list[pl.DataFrame] = []
+        self._tallies = {
+            "tokens_by_context": np.zeros(_CONTEXT_BINS, np.int64),
+            "nll_by_context": np.zeros(_CONTEXT_BINS),
+            "tokens_by_loss": np.zeros(LOSS_BINS, np.int64),
+        }
+        self._facts: dict[str, set[str]] = {"hardware": set(), "method": set()}
+        self._seconds = 0.0
+
+    def add(self, shards: list[pa.Table]) -> None:
+        for tallies in map(tallies_of, shards):
+            for name, total in self._tallies.items():
+                total[: len(tallies[name])] += tallies[name]
+            for name, seen in self._facts.items():
+                seen.add(tallies[name])
+            self._seconds += tallies["seconds"]
+        sums = [name for name in shards[0].column_names if name not in TOKEN_COLUMNS]
+        self._spans.append(_frame(shards, sums))
+
+    def finish(self, corpus_tokens: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
+        """The measured columns of `results`, and the other tables."""
+        spans = _add_runs(pl.concat(self._spans), ["document", "span"])
+        left_out = pl.col("document_tokens") - pl.col("tokens")
+        documents = _add_runs(spans, ["document"]).with_columns(
+            tokens_left_out=left_out, words=pl.when(left_out == 0).then("document_words")
+        )
+        words = pl.when(pl.col("words").null_count() == 0).then(pl.col("words").sum())
+        words_by_domain = dict(documents.group_by("domain").agg(words=words).iter_rows())
+        domains = [
+            {"domain": domain} | _measures(rows, words_by_domain[domain])
+            for (domain,), rows in spans.group_by("domain", maintain_order=True)
+        ]
+        tokens_left_out = corpus_tokens - int(spans["tokens"].sum())
+        result = _measures(spans, None if tokens_left_out else int(documents["words"].sum())) | {
+            "macro_ppl": _mean(domain["ppl"] for domain in domains),
+            "macro_bpb": _mean(domain["bpb"] for domain in domains),
+            "tokens_left_out": tokens_left_out,
+            "worker_seconds": self._seconds,
+            **{name: "; ".join(sorted(seen)) for name, seen in self._facts.items()},
+        }
+        return result, {
+            "domains": pl.DataFrame(domains, infer_schema_length=None),
+            "documents": documents,
+            "spans": spans,
+            "positions": self._positions(documents),
+            "histogram": self._histogram(),
+        }
+
+    def _positions(self, documents: pl.DataFrame) -> pl.DataFrame:
+        bins = np.flatnonzero(self._tallies["tokens_by_context"])
+        reached = documents["context_bins"].to_numpy()
+        return pl.DataFrame(
+            {
+                "context_from": 1 << bins,
+                "context_to": 2 << bins,
+                "documents": [np.count_nonzero(reached & (1 << bin_)) for bin_ in bins],
+                "tokens": self._tallies["tokens_by_context"][bins],
+                "nll": self._tallies["nll_by_context"][bins],
+            }
+        )
+
+    def _histogram(self) -> pl.DataFrame:
+        edges = (np.arange(LOSS_BINS) * LOSS_BIN_NATS).tolist()
+        tokens = self._tallies["tokens_by_loss"]
+        return pl.DataFrame({"nll_from": edges, "nll_to": [*edges[1:], None], "tokens": tokens})
+
+
+def token_rows(shards: list[pa.Table]) -> pl.DataFrame:
+    lists = _frame(shards, ["document", "document_id", *TOKEN_COLUMNS])
+    return lists.explode(*TOKEN_COLUMNS).rename(TOKEN_COLUMNS)
+
+
+def _frame(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
+    return pl.DataFrame(pa.concat_tables(shards).select(columns).combine_chunks())
+
+
+def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    """Adds up neighbouring rows with equal keys. A group_by would not promise an order."""
+    changes = np.any([np.diff(rows[key].to_numpy(), prepend=-1) != 0 for key in keys], axis=0)
+    starts = np.flatnonzero(changes)
+    return rows[starts].with_columns(
+        **{name: np.add.reduceat(rows[name].to_numpy(), starts) for name in _SUMS},
+        context_bins=np.bitwise_or.reduceat(rows["context_bins"].to_numpy(), starts),
+    )
+
+
+def _measures(spans: pl.DataFrame, words: int | None) -> dict[str, Any]:
+    return measures({name: spans[name].to_numpy() for name in ("document", *_SUMS)}, words)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    listed = list(values)
+    known = [value for value in listed if value is not None]
+    return statistics.fmean(known) if len(known) == len(listed) else None

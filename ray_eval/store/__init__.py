@@ -1,0 +1,1 @@
+"""Where results and checkpoints of progress are kept."""

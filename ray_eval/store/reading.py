@@ -1,0 +1,64 @@
+"""A store's tables as polars LazyFrames."""
+
+import os
+
+import polars as pl
+import pyarrow.dataset
+
+from ray_eval.job import DEFAULT_OUT
+from ray_eval.store.schemas import TABLES
+from ray_eval.store.store import Store
+
+
+class Tables:
+    """Each table, with the files that it has when it is asked for. See docs/tables.md."""
+
+    def __init__(self, store: Store) -> None:
+        self._root = store.root
+
+    def __repr__(self) -> str:
+        return f"<the tables {', '.join(TABLES)} in {self._root}>"
+
+    @property
+    def results(self) -> pl.LazyFrame:
+        return self._scan("results")
+
+    @property
+    def domains(self) -> pl.LazyFrame:
+        return self._scan("domains")
+
+    @property
+    def documents(self) -> pl.LazyFrame:
+        return self._scan("documents")
+
+    @property
+    def spans(self) -> pl.LazyFrame:
+        return self._scan("spans")
+
+    @property
+    def positions(self) -> pl.LazyFrame:
+        return self._scan("positions")
+
+    @property
+    def histogram(self) -> pl.LazyFrame:
+        return self._scan("histogram")
+
+    @property
+    def tokens(self) -> pl.LazyFrame:
+        return self._scan("tokens")
+
+    def _scan(self, table: str) -> pl.LazyFrame:
+        folder = self._root / table
+        names = folder.files(recursive=True)
+        paths = [(folder / name).path for name in names if name.endswith(".parquet")]
+        if not paths:
+            return pl.LazyFrame(schema=TABLES[table])
+        if folder.is_local:
+            return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
+        # Through pyarrow, so that the credentials that wrote the store also read it.
+        return pl.scan_pyarrow_dataset(pyarrow.dataset.dataset(paths, filesystem=folder.filesystem))
+
+
+def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:
+    """Opens the store in a folder or at a URL."""
+    return Tables(Store.open(os.fspath(out)))
