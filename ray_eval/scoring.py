@@ -90,7 +90,7 @@ class Scorer:
     def _cut(self, assignment: Assignment, part: int) -> Windows:
         corpus, key = assignment.corpus, (assignment.folder, part)
         if self._windows is None or self._windows[0] != key:
-            lengths = self._store.read_part(corpus, part, ["length"])["length"].to_numpy()
+            lengths = self._store.read_lengths(corpus, part)
             self._windows = key, windows_of(corpus, part, lengths, assignment.windowing)
         return self._windows[1]
 

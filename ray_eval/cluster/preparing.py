@@ -4,21 +4,19 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
 import ray
 
 from ray_eval import shards
 from ray_eval.checkpoint_cache import on_this_node
 from ray_eval.cluster.resources import Needs, Resources
 from ray_eval.corpus import listing, tokens
-from ray_eval.corpus.listing import CorpusFiles, Piece
+from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
 from ray_eval.errors import InputError, summarize
 from ray_eval.evaluation import Evaluation
 from ray_eval.fingerprints import digest
-from ray_eval.job import Corpus, Job
+from ray_eval.job import Job
 from ray_eval.models import FolderSource, Source
 from ray_eval.progress import Progress
 from ray_eval.scoring import Assignment
@@ -30,6 +28,8 @@ _CACHE_VERSION = 1
 _PARTS_PER_PLAN = 64
 _ONE_CPU = Needs(cpus=1)
 _RETRIES = 10  # for lost nodes; an exception is not retried
+
+_tokenize = ray.remote(max_retries=_RETRIES)(tokens.write_parts)
 
 
 def tokenize_corpora(
@@ -111,7 +111,7 @@ def _start(
         batches = [[piece for batch in batches for piece in batch]]
     shared = ray.put(tokenizer)
     return [
-        _tokenize.remote(store, key, number, batch, files.given, reading, shared)
+        _tokenize.remote(store.part_writer(key, number), batch, files.given, reading, shared)
         for number, batch in enumerate(batches)
     ]
 
@@ -145,26 +145,7 @@ def _load_tokenizer(source: Source, trust_remote_code: bool, cache_bytes: int) -
 
 
 @ray.remote(max_retries=_RETRIES)
-def _tokenize(
-    store: Store,
-    key: str,
-    batch: int,
-    pieces: list[Piece],
-    corpus: Corpus,
-    reading: Reading,
-    tokenizer: Tokenizer,
-) -> list[Part]:
-    parts: list[Part] = []
-    for records, table in tokens.tokenize(pieces, corpus, reading, tokenizer):
-        name = f"{batch:06}-{len(parts):06}.parquet"
-        ids = pc.list_flatten(table["ids"]).to_numpy()
-        size = store.write_part(key, name, table)
-        parts.append(Part(name, size, records, len(table), len(ids), int(np.max(ids, initial=0))))
-    return parts
-
-
-@ray.remote(max_retries=_RETRIES)
 def _plan(store: Store, assignment: Assignment, parts: range) -> Plan:
     corpus = assignment.corpus
-    lengths = ((p, store.read_part(corpus, p, ["length"])["length"].to_numpy()) for p in parts)
+    lengths = ((p, store.read_lengths(corpus, p)) for p in parts)
     return shards.plan_parts(corpus, lengths, assignment.windowing, assignment.shard_tokens)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -59,7 +59,22 @@ class TokenizedCorpus:
         return range(first, last + 1)
 
 
-def tokenize(
+def write_parts(
+    write: Callable[[pa.Table], tuple[str, int]],
+    pieces: list[Piece],
+    corpus: Corpus,
+    reading: Reading,
+    tokenizer: Tokenizer,
+) -> list[Part]:
+    """Tokenizes the pieces. `write` stores a part, and gives its file's name and size."""
+    parts = []
+    for records, table in _tokenize(pieces, corpus, reading, tokenizer):
+        ids = table["ids"].combine_chunks().flatten().to_numpy()
+        parts.append(Part(*write(table), records, len(table), len(ids), int(ids.max(initial=0))))
+    return parts
+
+
+def _tokenize(
     pieces: list[Piece], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
 ) -> Iterator[tuple[int, pa.Table]]:
     """For each part, the records that it covers and a row for each that has tokens."""

@@ -13,7 +13,7 @@ from ray_eval.engines.base import EngineSpec, Scores, Window
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, target_logprobs
 
-_BATCH_TOKENS = {"cpu": 2048, "gpu": 16384}
+_BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
 _SHORTEST_IN_BATCH = 0.8  # of the longest, which bounds the padding
 _ROWS_AT_ONCE = 256  # of the ordinary forward pass's logits, when copied to float32
 

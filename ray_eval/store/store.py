@@ -1,6 +1,7 @@
 """The store's layout, and every write to it. docs/tables.md draws the folders."""
 
 import io
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +17,7 @@ from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.files import Location
 from ray_eval.fingerprints import digest
 from ray_eval.store.schemas import FORMAT_VERSION, TABLES
-from ray_eval.windows import Specials
+from ray_eval.windows import Ints, Specials
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -72,10 +73,20 @@ class Store:
         content = json.dumps(asdict(corpus)).encode()
         self._write(self._corpus_folder(corpus.key) / "corpus.json", content)
 
-    def write_part(self, key: str, name: str, table: pa.Table) -> int:
-        content = _to_parquet(table)
-        self._write(self._corpus_folder(key) / name, content)
-        return len(content)
+    def part_writer(self, key: str, batch: int) -> Callable[[pa.Table], tuple[str, int]]:
+        numbers = itertools.count()
+
+        def write(table: pa.Table) -> tuple[str, int]:
+            name, content = f"{batch:06}-{next(numbers):06}.parquet", _to_parquet(table)
+            self._write(self._corpus_folder(key) / name, content)
+            return name, len(content)
+
+        return write
+
+    def read_lengths(self, corpus: TokenizedCorpus, part: int) -> Ints:
+        """The number of tokens in each of the part's documents."""
+        lengths: Ints = self.read_part(corpus, part, ["length"])["length"].to_numpy()
+        return lengths
 
     def read_part(
         self, corpus: TokenizedCorpus, part: int, columns: list[str] | None = None

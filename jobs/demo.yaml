@@ -1,0 +1,9 @@
+# What `make demo` runs: a small model on 27 short documents of prose, code and German.
+models:
+  - HuggingFaceTB/SmolLM2-135M
+corpora:
+  - source: sample.jsonl
+    domain_field: domain
+protocols:
+  - name: sliding
+    context: 64  # the documents are short; leave this out for real text

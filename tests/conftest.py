@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+REPOSITORY = Path(__file__).parent.parent
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# Cloud clients ask a metadata address for whatever they are not given.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Ray's workers import the stand-in engines from here.
+os.environ["PYTHONPATH"] = str(REPOSITORY)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests' files out of the user's cache, and shares the user's downloads."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(cache / "vllm"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def reference_corpora():
+    folder = Path(os.environ.get("RAY_EVAL_TEST_DATA", "absent"))
+    if not (folder / "udhr-13-scripts.jsonl").exists():
+        pytest.skip("the reference corpora are absent; see docs/validation.md")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny random Llama with a limit of 32 tokens, whose byte tokenizer adds BOS."""
+    from tests.support import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("llama"), "llama", tiny.byte_tokenizer("adds-bos"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """A tiny random GPT-2, which has no position past its limit, and a tokenizer with EOS alone."""
+    from tests.support import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("gpt2"), "gpt2", tiny.byte_tokenizer("eos"))

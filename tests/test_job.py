@@ -1,0 +1,198 @@
+"""Jobs that are refused, and what makes two evaluations the same. Nothing here starts Ray."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+from ray_eval import Corpus, InputError, Job, Model, Protocol, fingerprints
+from ray_eval.evaluation import expand
+from ray_eval.jobfile import make_job, read_job
+from tests.conftest import REPOSITORY
+from tests.support import tiny
+from tests.support.corpora import write_jsonl
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_jsonl(tmp_path / "corpus.jsonl", [{"text": "one", "body": "two"}])
+
+
+@pytest.fixture
+def identify(llama, corpus):
+    def identify(model=(), text=(), protocol=(), **job):
+        given = {
+            "models": [{"source": llama, **dict(model)}],
+            "corpora": [{"source": corpus, **dict(text)}],
+            "protocols": [dict(protocol)],
+        }
+        (evaluation,) = expand(make_job(given | {"engine": "vllm", "dtype": "float32"} | job))
+        return evaluation.id
+
+    return identify
+
+
+def test_a_file_and_objects_describe_the_same_job(tmp_path, llama):
+    shutil.copytree(llama, tmp_path / "tiny")
+    text = "\ufeffmodels: [tiny, org/name@v1]\r\ncorpora: c.txt\r\nprotocols: [hf]\r\nout: ~/o\r\n"
+    (tmp_path / "job.yaml").write_bytes(text.encode())
+    assert read_job(tmp_path / "job.yaml") == Job(
+        models=[
+            Model(source=tmp_path / "tiny", name="tiny"),
+            Model(source="org/name@v1", name="org/name@v1"),
+        ],
+        corpora=[Corpus(source=tmp_path / "c.txt")],
+        protocols=[Protocol(name="hf")],
+        out=f"{os.environ['HOME']}/o",
+    )
+
+
+@pytest.mark.parametrize("file", sorted(REPOSITORY.glob("jobs/*.yaml")), ids=lambda file: file.name)
+def test_shipped_jobs_are_sound(file):
+    assert expand(read_job(file))
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("modles: [m]", "line 3: unknown key 'modles'. Did you mean 'models'?"),
+        (
+            "protocols:\n- name: hf\n  strid: 4",
+            "line 5: protocols[0]: unknown key 'strid'. Did you",
+        ),
+        ("protocols: [lmeval]", "unknown protocol 'lmeval'. Did you mean 'lm-eval'?"),
+        ("protocols: [{context: 8, stride: 8}]", "Use a stride of at most 7"),
+        ("protocols: [{name: hf, context: 8, stride: 9}]", "Use a stride of at most 8"),
+        ("protocols: [{name: gptq, stride: 4}]", "gptq has no stride"),
+        ("protocols: []", "line 3: protocols: expected one or more"),
+        ("workers: yes", "line 3: workers: Input should be a valid integer"),
+        ("engine: sglang", "'auto', 'vllm' or 'torch'"),
+        ("models: [n]", "line 3: the key 'models' is given twice"),
+        ("protocols:\n\t- hf", "Indent with spaces"),
+    ],
+)
+def test_a_bad_job_file_gets_its_line_and_a_cure(tmp_path, lines, message):
+    (tmp_path / "job.yaml").write_text(f"models: [m]\ncorpora: [c]\n{lines}\n")
+    with pytest.raises(InputError, match=r"job\.yaml, line") as refusal:
+        read_job(tmp_path / "job.yaml")
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"protocol": {"context": 33}}, "Use a context of at most 32"),
+        ({"protocol": {"stride": 32}}, "Use a stride of at most 31"),
+        ({"text": {"source": "absent.jsonl"}}, "no such corpus file"),
+        ({"model": {"source": "./absent"}}, "is not a folder"),
+        ({"model": {"source": "a/b/c"}}, "neither a folder nor a model"),
+        ({"model": {"revision": "main"}}, "has no revisions"),
+        ({"model": {"engine_options": {"speculative_config": {}}}}, "speculative decoding"),
+        ({"model": {"engine_options": {"tensor_parallel_size": 0}}}, "1 or more"),
+        ({"model": {"engine_options": {"quantization": "fp8"}}, "engine": "torch"}, "use vLLM"),
+        ({"model": {"engine_options": {"hf_override": {}}}, "engine": "torch"}, "Did you mean"),
+    ],
+)
+def test_what_cannot_work_is_refused(identify, change, message):
+    with pytest.raises(InputError, match=message):
+        identify(**change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model": {"engine_options": {"hf_token": "hush"}}},
+        {"text": {"source": "s3://me:hush@bucket/c.txt"}},
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(identify, change):
+    with pytest.raises(InputError) as refusal:
+        identify(**change)
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_folder_without_a_tokenizer_needs_one_named(identify, tmp_path, llama):
+    tiny.model("llama").save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match="holds no tokenizer"):
+        identify({"source": tmp_path / "bare"})
+    assert identify({"source": tmp_path / "bare", "tokenizer": llama}) == identify()
+
+
+@pytest.mark.parametrize(
+    ("limit", "protocol", "settled"),
+    [
+        (32, "sliding", (32, 16)),
+        (9000, "hf", (2048, 1024)),
+        (9000, "llama-cpp", (512, None)),
+        (None, "gptq", (2048, None)),
+    ],
+)
+def test_default_context_and_stride(tmp_path, corpus, limit, protocol, settled):
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": {"n_positions": limit}}))
+    (tmp_path / "tokenizer.json").touch()
+    (evaluation,) = expand(Job(models=tmp_path, corpora=corpus, protocols=protocol))
+    assert (evaluation.windowing.context, evaluation.windowing.stride) == settled
+
+
+def test_whatever_can_change_the_answer_changes_the_id(identify, gpt2):
+    changes = [
+        {},
+        {"engine": "torch"},
+        {"dtype": "bfloat16"},
+        {"model": {"source": gpt2}},
+        {"model": {"tokenizer": gpt2}},
+        {"model": {"engine_options": {"kv_cache_dtype": "fp8"}}},
+        {"model": {"engine_options": {"hf_overrides": {"rope_theta": 5}}}},
+        {"model": {"engine_options": {"quantization": "fp8"}}},
+        {"model": {"engine_options": {"an_option_of_next_year": 1}}},
+        {"text": {"text_field": "body"}},
+        {"text": {"id_field": "body"}},
+        {"text": {"domain_field": "body"}},
+        {"text": {"max_documents": 1}},
+        {"protocol": {"name": "hf"}},
+        {"protocol": {"context": 30, "stride": 16}},
+        {"protocol": {"stride": 3}},
+        {"protocol": {"max_windows": 3}},
+    ]
+    assert len({identify(**change) for change in changes}) == len(changes)
+
+
+def test_names_paths_and_batch_sizes_do_not(identify, tmp_path, llama, corpus):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    (copy / "optimizer.pt").write_text("a trainer's state")
+    neutral = {
+        "max_num_batched_tokens": 64,
+        "gpu_memory_utilization": 0.5,
+        "tensor_parallel_size": 1,
+    }
+    assert identify() == identify(
+        {"source": copy, "name": "other", "engine_options": neutral},
+        {"source": shutil.copy(corpus, tmp_path / "other.jsonl")},
+        {"context": 32, "stride": 16},
+        workers=3,
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "corpus.jsonl"]
+)
+def test_one_changed_byte_is_noticed_even_with_the_old_size_and_time(
+    identify, tmp_path, llama, monkeypatch, name
+):
+    monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", 0.02)
+    shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    time.sleep(0.05)
+    before, file = identify({"source": tmp_path}), tmp_path / name
+    stat = file.stat()
+    file.write_bytes(file.read_bytes().replace(b"e", b"f", 1))
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert identify({"source": tmp_path}) != before
+
+
+def test_a_file_is_hashed_once(identify, monkeypatch):
+    monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", -1)
+    before = identify()
+    monkeypatch.delattr("hashlib.file_digest")
+    assert identify() == before
