@@ -102,8 +102,6 @@ class Evaluation:
 def expand(job: Job) -> list[Evaluation]:
     """Every combination in the job. Refuses all that can be seen to be wrong without a cluster."""
     for model in job.models:
-        if fault := options.fault(model.engine_options):
-            raise InputError(f"{model.name or model.source}: {fault}")
         if (model.engine or job.engine) == "torch":
             check_torch_options(model.name or model.source, model.engine_options)
     try:

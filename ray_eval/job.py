@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from ray_eval.engines import options
 from ray_eval.errors import suggest
 from ray_eval.windows import RULES
 
@@ -67,6 +68,13 @@ class Model(_Strict):
     """Arguments for the engine, under vLLM's names."""
     trust_remote_code: bool = False
     """Lets the Python files that come with the model run."""
+
+    @field_validator("engine_options")
+    @classmethod
+    def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if fault := options.fault(given):
+            raise ValueError(fault)
+        return given
 
 
 class Corpus(_Strict):

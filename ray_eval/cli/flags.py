@@ -25,6 +25,7 @@ _PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-c
 
 Out = Annotated[str | None, _how("FOLDER_OR_URL", "The store. Default: ray-eval-out.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON array.")]
+Rescore = Annotated[bool, typer.Option("--rescore", help="Score stored results afresh.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and the engines' logs.")]
 
 

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
+import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ray_eval.cli.flags import Json, Out, Verbose, takes_job
+from ray_eval.cli.flags import Json, Out, Rescore, Verbose, takes_job
 from ray_eval.errors import EvaluationError, InputError, printable
 
 if TYPE_CHECKING:
@@ -33,9 +35,9 @@ def _command(function: Callable[..., None]) -> None:
         except (InputError, EvaluationError) as error:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit) as stop:  # Ray turns SIGTERM into SystemExit(15)
             print("Interrupted. The same command resumes.", file=sys.stderr)
-            raise typer.Exit(130) from None
+            raise typer.Exit(128 + getattr(stop, "code", signal.SIGINT)) from None
 
     app.command()(guarded)
 
@@ -44,9 +46,7 @@ def _command(function: Callable[..., None]) -> None:
 @takes_job
 def run(
     job: "Job",
-    rescore: Annotated[
-        bool, typer.Option("--rescore", help="Score stored results afresh.")
-    ] = False,
+    rescore: Rescore = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -109,6 +109,49 @@ def show(
     if not rows and not as_json:
         print(f"{out} has no finished evaluation yet.")
     _print_results(rows, out, as_json, whole=bool(which))
+
+
+def _by_id(text: str) -> Any:
+    return typer.Option(metavar="ID", help=text, show_default=False)
+
+
+@_command
+def submit(
+    address: Annotated[
+        str, typer.Option(metavar="URL", help="The dashboard. Its token goes in RAY_AUTH_TOKEN.")
+    ],
+    job_file: Annotated[Path | None, typer.Argument(metavar="[JOB.yaml]")] = None,
+    out: Out = None,
+    rescore: Rescore = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Print its id, and return.")] = False,
+    attach: Annotated[str | None, _by_id("Follow a job that was submitted before.")] = None,
+    status: Annotated[str | None, _by_id("Print a job's status.")] = None,
+    stop: Annotated[str | None, _by_id("Stop a job. Submitting it again resumes.")] = None,
+) -> None:
+    """Send a job to a cluster, follow its log, and return its exit status."""
+    from ray_eval.jobfile import read_job
+
+    if sum(map(bool, (job_file, attach, status, stop))) != 1:
+        raise InputError("Give one of a job file, --attach, --status and --stop.")
+    job = read_job(job_file) if job_file else None
+
+    from ray_eval.cluster.submission import Head
+
+    head = Head(address)
+    if job:
+        submission = head.submit(job.model_copy(update={"out": out or job.out}), rescore=rescore)
+        print(submission, flush=True)
+        attach = None if detach else submission
+    if status:
+        print(head.status(status))
+    if stop:
+        print("stopping" if head.stop(stop) else "it had ended already")
+    if attach:
+        try:
+            raise typer.Exit(head.follow(attach))
+        except KeyboardInterrupt:
+            print(f"The job runs on. Use --attach or --stop with {attach}.", file=sys.stderr)
+            raise typer.Exit(128 + signal.SIGINT) from None
 
 
 def _print_results(

@@ -38,6 +38,11 @@ def connected(address: str | None, verbose: bool = False) -> Iterator[None]:
         yield
 
 
+def own_code() -> dict[str, Any]:
+    """The runtime environment in which workers run this copy of the package, and need no other."""
+    return {"py_modules": list(ray_eval.__path__), "excludes": ["__pycache__"]}
+
+
 @contextmanager
 def quiet_settings() -> Iterator[dict[str, str]]:
     """Keeps a Ray that is started inside the block on loopback, and from contacting anything.
@@ -58,7 +63,7 @@ def quiet_settings() -> Iterator[dict[str, str]]:
         tempfile.TemporaryDirectory(
             prefix="ray-eval-", dir="/tmp", ignore_cleanup_errors=True
         ) as home,
-        _environment(settings),
+        environment(settings),
         # This process read the first setting when it imported Ray.
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
@@ -76,7 +81,7 @@ def _embedded(chatter: dict[str, Any]) -> Iterator[None]:
     real_home = str(Path.home())
     with quiet_settings() as while_starting:
         try:
-            with _environment(while_starting):
+            with environment(while_starting):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -96,12 +101,11 @@ def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
             "run takes the head's HOST:PORT or 'auto', on a node of the cluster. From outside, "
             "use `ray-eval submit` with the dashboard's URL."
         )
-    # Workers run the driver's copy of this package. A submitted job has brought it already.
+    # A submitted job has brought this package already.
     is_submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
-    environment = None if is_submitted else {"py_modules": list(ray_eval.__path__)}
     try:
         try:
-            ray.init(address=address, runtime_env=environment, **chatter)
+            ray.init(address=address, runtime_env=None if is_submitted else own_code(), **chatter)
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"Cannot join Ray at {address} ({summarize(error)}). Check the address and "
@@ -113,14 +117,19 @@ def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in settings}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
+def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets variables inside the block. None unsets one."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in settings}
+    apply(settings)
+    try:
+        yield
+    finally:
+        apply(before)

@@ -35,7 +35,7 @@ class Reduction:
             for name, seen in self._facts.items():
                 seen.add(tallies[name])
             self._seconds += tallies["seconds"]
-        sums = [name for name in shards[0].column_names if name not in TOKEN_COLUMNS]
+        sums = [name for name in shards[0].column_names if name not in (*TOKEN_COLUMNS, "tallies")]
         self._spans.append(_frame(shards, sums))
 
     def finish(self, corpus_tokens: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:

@@ -1,4 +1,4 @@
-"""The sums of one shard: a row for each span, with the small tallies as metadata."""
+"""The sums of one shard: a row for each span, and a few small tallies."""
 
 import json
 from dataclasses import dataclass
@@ -67,8 +67,10 @@ def sum_shard(tokens: Tokens, losses: Losses, keep_tokens: bool, facts: dict[str
     }
     documents = tokens.documents.take(document[starts])
     described = dict(zip(documents.column_names, documents.columns, strict=True))
-    return pa.table(described | columns, metadata={"tallies": json.dumps(tallies)})
+    # In the first row rather than in the file's metadata, which has no checksum.
+    first_row = pa.array([json.dumps(tallies)] + [None] * (len(starts) - 1))
+    return pa.table(described | columns | {"tallies": first_row})
 
 
 def tallies_of(shard: pa.Table) -> dict[str, Any]:
-    return dict(json.loads(shard.schema.metadata[b"tallies"]))
+    return dict(json.loads(shard["tallies"][0].as_py()))

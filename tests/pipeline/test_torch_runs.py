@@ -1,0 +1,170 @@
+import shutil
+
+import polars as pl
+import pytest
+import torch
+
+import ray_eval
+from ray_eval import pipeline, shards
+from ray_eval.cluster import scheduler
+from ray_eval.store.schemas import TABLES
+from tests.pipeline.conftest import TEXTS
+from tests.support import reference, tiny
+from tests.support.corpora import letters, write_jsonl
+
+
+@pytest.fixture
+def forbid_workers(monkeypatch):
+    return lambda: monkeypatch.delattr(scheduler, "Worker")
+
+
+def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
+    protocols = [*reference.PROTOCOLS, {"name": "hf", "stride": tiny.LIMIT}]
+    results = ray_eval.run(
+        job | {"models": [llama, gpt2], "protocols": protocols, "keep_tokens": True}
+    )
+    assert len(results) == 20
+
+    tables = {name: pl.read_parquet(f"{job['out']}/{name}/**/*.parquet") for name in TABLES}
+    assert tables["results"].sort("evaluation_id").equals(results.sort("evaluation_id"))
+    for row in results.iter_rows(named=True):
+        expected = reference.evaluate(
+            row["model"], row["protocol"], TEXTS, tiny.LIMIT, row["stride"]
+        )
+        own = {
+            name: table.filter(evaluation_id=row["evaluation_id"]) for name, table in tables.items()
+        }
+        assert own["tokens"]["nll"].to_list() == pytest.approx(expected, abs=1e-4)
+        for name in "results", "domains", "documents", "spans", "positions":
+            assert own[name]["tokens"].sum() == own["histogram"]["tokens"].sum() == len(expected)
+            assert own[name]["nll"].sum() == pytest.approx(sum(expected), rel=1e-6)
+
+    assert not list((job["out"] / "shards").rglob("*.parquet"))
+    record = results.filter(model=str(llama), protocol="packed").row(0, named=True)
+    assert (record["join"], record["prefix_token"], record["dtype"]) == ("eos", 257, "float32")
+    assert f'"torch": "{torch.__version__}"' in record["versions"]
+    assert "thread" in record["hardware"]
+
+
+def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 200)
+    write_jsonl(job["corpora"][0], ["ab", letters(60_000), *TEXTS])
+    spans, results = [], []
+    for workers in 1, 2, 3:
+        out = tmp_path / f"by-{workers}"
+        row = ray_eval.run(job | {"workers": workers, "threads": 1, "out": out})
+        results.append(row.drop("created_at", "worker_seconds"))
+        spans.append(ray_eval.open(out).spans.collect())
+    assert all(results[0].equals(other) for other in results[1:])
+    assert all(spans[0].equals(other) for other in spans[1:])
+
+
+def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_workers):
+    (planned,) = pipeline.plan(ray_eval.Job(**job))
+    first = ray_eval.run(job)
+    assert (planned["windows"], planned["tokens_to_score"]) == first.select(
+        "windows", "tokens"
+    ).row(0)
+
+    forbid_workers()
+    assert ray_eval.run(job).equals(first)
+    assert pipeline.plan(ray_eval.Job(**job))[0]["tokens_to_score"] == 0
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    both = ray_eval.run(job | {"models": [llama, copy]})
+    assert both["model"].to_list() == [str(llama), str(copy)]
+    assert both.select("evaluation_id", "nll", "created_at").n_unique() == 1
+    assert len(ray_eval.open(job["out"]).results.collect()) == 2
+
+
+def test_asking_for_tokens_or_a_rescore_scores_again(job, llama):
+    job["models"] = [{"source": llama, "name": name} for name in ("a", "b")]
+    first = ray_eval.run(job)
+    assert ray_eval.open(job["out"]).tokens.collect().is_empty()
+    with_tokens = ray_eval.run(job | {"keep_tokens": True})
+    again = ray_eval.run(job | {"models": job["models"][:1]}, rescore=True)
+
+    assert first["created_at"][0] < with_tokens["created_at"][0] < again["created_at"][0]
+    stored = ray_eval.open(job["out"])
+    assert stored.results.collect()["created_at"].to_list() == [again["created_at"][0]] * 2
+    assert len(stored.tokens.collect()) == first["tokens"][0]
+
+
+def test_broken_models_fail_alone_and_are_tried_again(job, llama, tmp_path):
+    half, poisoned, mute = (
+        shutil.copytree(llama, tmp_path / name) for name in ("half", "nan", "mute")
+    )
+    weights = half / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:5000])
+    (mute / "tokenizer.json").write_text("{")
+    model = tiny.model("llama")
+    model.model.embed_tokens.weight.data[ord("n")] = torch.nan
+    model.save_pretrained(poisoned)
+
+    with pytest.raises(ray_eval.EvaluationError) as failure:
+        ray_eval.run(job | {"models": [half, poisoned, mute, llama], "workers": 2})
+    of_half, of_poisoned, of_mute = str(failure.value).splitlines()
+    assert "did not load" in of_half
+    assert f"of document '{len(TEXTS) - 1}' is nan" in of_poisoned
+    assert "tokenizer did not load" in of_mute
+    assert failure.value.results["model"].to_list() == [str(llama)]
+    assert ray_eval.open(job["out"]).results.collect()["model"].to_list() == [str(llama)]
+
+    tiny.model("llama", seed=1).save_pretrained(half)
+    expected = reference.evaluate(half, "sliding", TEXTS, tiny.LIMIT)
+    assert ray_eval.run(job | {"models": [half]})["nll"][0] == pytest.approx(
+        sum(expected), rel=1e-6
+    )
+
+
+def test_a_models_own_code_runs_only_on_request(job, llama, tmp_path):
+    folder, trace = shutil.copytree(llama, tmp_path / "custom"), tmp_path / "ran"
+    (folder / "custom.py").write_text(
+        "import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\n"
+        f"pathlib.Path({str(trace)!r}).touch()\n"
+        "class Config(LlamaConfig):\n    model_type = 'custom'\n"
+        "class Custom(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = '{"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Custom"}'
+    config = (folder / "config.json").read_text()
+    (folder / "config.json").write_text(
+        config.replace('"llama"', f'"custom", "auto_map": {classes}')
+    )
+
+    with pytest.raises(ray_eval.EvaluationError, match="trust_remote_code"):
+        ray_eval.run(job | {"models": [folder]})
+    assert not trace.exists()
+    result = ray_eval.run(job | {"models": [{"source": folder, "trust_remote_code": True}]})
+    assert trace.exists()
+    assert result["nll"][0] == pytest.approx(
+        sum(reference.evaluate(llama, "sliding", TEXTS, tiny.LIMIT))
+    )
+
+
+@pytest.mark.parametrize(
+    ("records", "change", "message"),
+    [
+        (["", ""], {}, "all empty"),
+        (["", ""], {"protocols": ["hf"]}, "all empty"),
+        (["short"], {"protocols": ["gptq"]}, "nothing to score at a context of 32"),
+        (["fine", {"body": "b"}], {}, "line 2: there is no field 'text'"),
+    ],
+)
+def test_bad_input_is_refused_before_any_worker_starts(
+    job, forbid_workers, records, change, message
+):
+    forbid_workers()
+    write_jsonl(job["corpora"][0], records)
+    with pytest.raises(ray_eval.InputError, match=message):
+        ray_eval.run(job | change)
+
+
+def test_the_wrong_tokenizer_is_refused(job, llama, forbid_workers):
+    forbid_workers()
+    with pytest.raises(ray_eval.InputError, match="knows 258 tokens, but its tokenizer gives"):
+        ray_eval.run(job | {"models": [{"source": llama, "tokenizer": "openai-community/gpt2"}]})
+
+
+def test_more_gpus_than_this_machine_has_are_refused_at_once(job, llama):
+    wide = {"source": llama, "engine_options": {"tensor_parallel_size": 64}}
+    with pytest.raises(ray_eval.InputError, match=r"needs a node with \d+ GPU"):
+        ray_eval.run(job | {"models": [wide], "engine": "vllm", "device": "gpu"})

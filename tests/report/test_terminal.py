@@ -1,0 +1,72 @@
+import io
+
+import pytest
+from rich.console import Console
+
+from ray_eval import progress
+from ray_eval.report.terminal import print_results
+from ray_eval.report.warnings import warnings_about
+from tests.support import direct, tiny
+from tests.support.corpora import letters
+from tests.support.engines import Formula, scrambled_loss
+
+
+@pytest.fixture(scope="module")
+def evaluate(tmp_path_factory):
+    tokenizer = direct.converted(tiny.byte_tokenizer("eos"))
+    names = {
+        "model": "m",
+        "corpus": "c",
+        "protocol": "sliding",
+        "context": 16,
+        "engine": "torch",
+        "dtype": "bfloat16",
+    }
+
+    def evaluate(texts):
+        folder = tmp_path_factory.mktemp("run")
+        return direct.evaluate(folder, texts, tokenizer, Formula(scrambled_loss))["result"] | names
+
+    return evaluate
+
+
+def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, capsys):
+    huge = {
+        "tokens": 123_456_789_012,
+        "ppl": 98765.43,
+        "ppl_low": 87654.32,
+        "ppl_high": 1e40,
+        "word_ppl": 1e200,
+    }
+    name = "[bold]\x1b[2J" + "runs/a-long-name/" * 8
+    print_results([evaluate(["abc", "de"]) | huge | {"model": name}], [])
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100
+    assert "123,456,789,012" in printed
+    assert "87654.32 – 1.00e+40" in printed
+    assert "[bold]\\x1b[2J" in printed
+
+
+@pytest.mark.parametrize(("long_ones", "warnings"), [(1, 1), (2, 0)])
+def test_few_documents_that_fill_the_context_are_warned_of(evaluate, long_ones, warnings):
+    texts = [letters(15)] * long_ones + [letters(14)] * (8 - long_ones)
+    assert len(warnings_about([evaluate(texts)])) == warnings
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_gives_the_rate_and_the_time_left(monkeypatch, is_terminal):
+    now = [0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    console = Console(
+        file=io.StringIO(), force_terminal=is_terminal, force_interactive=is_terminal, width=100
+    )
+    with progress.Progress(console) as shown:
+        shown.begin(10_000, done=1000)
+        now[0] = 100  # loading is not part of the rate
+        shown.start_clock()
+        now[0] = 120
+        shown.advance(3000)
+        shown.workers(2, loading=0, waiting=0)
+    printed = console.file.getvalue()
+    assert "40% of 10,000 tokens · 150 tokens/s · 0:00:40 left · workers: 2 scoring" in printed
+    assert ("━" in printed) == is_terminal

@@ -1,0 +1,91 @@
+"""An engine that keeps a log, and misbehaves on cue inside a real worker."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ray_eval.engines.base import load_engine
+from tests.support.engines import Formula, scrambled_loss
+from tests.support.processes import wait_until
+
+
+@dataclass
+class Script:
+    """Stands in for `load_engine`. Its folder is how the workers and the test talk."""
+
+    folder: Path
+    cues: dict = field(default_factory=dict)
+    """What to do at the n-th call of the whole job, counted from 0."""
+    poison: str | None = None
+    """What to do at any window that holds a '!'."""
+    least_halvings: int = 0
+    seconds: float = 0.05
+    is_real: bool = False
+
+    def __call__(self, spec):
+        self.note("load", model=spec.model)
+        return _Scripted(self, spec, load_engine(spec) if self.is_real else Formula(scrambled_loss))
+
+    def note(self, event, **facts):
+        facts |= {
+            "event": event,
+            "pid": os.getpid(),
+            "node": os.environ.get("TEST_NODE"),
+            "at": time.time(),
+        }
+        self.folder.mkdir(exist_ok=True)
+        with (self.folder / "log").open("a") as log:
+            log.write(json.dumps(facts) + "\n")
+
+    def events(self, event):
+        log = self.folder / "log"
+        entries = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [entry for entry in entries if entry["event"] == event]
+
+    def scored_again(self):
+        shards = [entry["shard"] for entry in self.events("score")]
+        return len(shards) - len(set(shards))
+
+    def wait_for_hold(self, count=1):
+        return wait_until(lambda: self.events("hold")[count - 1 :])[0]
+
+    def release(self):
+        (self.folder / "released").touch()
+
+
+class _Scripted:
+    def __init__(self, script, spec, engine):
+        self.script, self.spec, self.engine, self.is_dead = script, spec, engine, False
+        self.method, self.hardware = engine.method, engine.hardware
+
+    def score(self, windows):
+        script, ids = self.script, np.concatenate([window.ids for window in windows])
+        script.note("score", shard=zlib.crc32(ids), model=self.spec.model)
+        action = script.poison if ord("!") in ids else script.cues.get(self._next_call())
+        self.is_dead |= action == "die"
+        if self.is_dead:
+            raise RuntimeError("the engine is dead")
+        if self.spec.halvings < script.least_halvings:
+            np.empty(2**60, np.uint8)
+        if action == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if action == "hold":
+            script.note("hold")
+            wait_until((script.folder / "released").exists, seconds=600)
+        time.sleep(script.seconds)
+        return self.engine.score(windows)
+
+    def _next_call(self):
+        for number in itertools.count():
+            with contextlib.suppress(FileExistsError):
+                (self.script.folder / f"call-{number}").touch(exist_ok=False)
+                break
+        return number

@@ -1,0 +1,96 @@
+"""A Ray of several nodes on loopback, with the product's quiet settings."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from ray_eval.cluster import session
+from tests.support.processes import wait_until
+
+# So that a lost node is noticed in seconds.
+_IMPATIENT = {
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_failure_threshold": "4",
+    "RAY_metrics_report_interval_ms": "500",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def end(process):
+    """Kills a process that a test started, and all below it."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+    process.wait()
+
+
+class Cluster:
+    def __init__(self, folder, quiet, bin_folder):
+        self.folder, self._bin, self._nodes = folder, bin_folder, []
+        self._environment = quiet | _IMPATIENT | {"PATH": f"{bin_folder}:{os.environ['PATH']}"}
+        self.port, self.dashboard_port, self.metrics_port = free_port(), free_port(), free_port()
+        self.address = f"127.0.0.1:{self.port}"
+
+    def add(self, cpus=1, gpus=0, *, through=(), flags=None):
+        """The GPUs are only numbers to Ray. Each node has a cache of its own."""
+        name = f"node-{len(self._nodes)}"
+        line = [self._bin / "python", "-m", "ray.scripts.scripts", "start", "--block"]
+        line += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={10**8}"]
+        line += [
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            f"--dashboard-agent-listen-port={free_port()}",
+        ]
+        line += flags or [f"--address={self.address}"]
+        own = {
+            "XDG_CACHE_HOME": str(self.folder / name),
+            "TEST_NODE": name,
+            "PYTHONUNBUFFERED": "1",
+        }
+        log = self.folder / f"{name}.log"
+        with log.open("w") as output:
+            node = psutil.Popen(
+                [*through, *line],
+                env=os.environ | self._environment | own,
+                cwd=self.folder,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        node.label = name
+        self._nodes.append(node)
+        wait_until(lambda: "runtime started" in log.read_text() or node.poll() is not None)
+        assert node.poll() is None, log.read_text()
+        return node
+
+    def remove(self, label):
+        end(next(node for node in self._nodes if node.label == label))
+
+    def stop(self):
+        for node in reversed(self._nodes):
+            end(node)
+
+
+@contextlib.contextmanager
+def cluster(folder, cpus=1, *, dashboard=False, bin_folder=Path(sys.executable).parent):
+    with session.quiet_settings() as quiet:
+        started = Cluster(folder, quiet, bin_folder)
+        head = ["--head", f"--port={started.port}", f"--metrics-export-port={started.metrics_port}"]
+        head += [f"--include-dashboard={dashboard}", f"--dashboard-port={started.dashboard_port}"]
+        head += ["--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"]
+        try:
+            started.add(cpus, flags=head)
+            with session.environment({"RAY_TMPDIR": quiet["RAY_TMPDIR"]}):
+                yield started
+        finally:
+            started.stop()
