@@ -35,8 +35,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """Another library's exception in one line."""
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 500, placeholder=" …")
+    """An exception in one line."""
+    is_ours = isinstance(error, InputError | EvaluationError)
+    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    return textwrap.shorten(text, 500, placeholder=" …")
 
 
 def printable(text: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -37,14 +37,22 @@ def _hash(file: Location) -> str:
     path = Path(file.path).resolve()
     stat = path.stat()
     # The change time catches a copy that keeps the size and the modification time.
-    key = digest([str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
-    memo = Location(str(cache_folder().absolute() / "hashes" / key))
+    key = [str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+    def compute() -> str:
+        with path.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+
+    is_settled = time.time() - stat.st_ctime > _SETTLING_SECONDS
+    return remembered("hashes", key, compute) if is_settled else compute()
+
+
+def remembered(kind: str, key: object, compute: Callable[[], str]) -> str:
+    """Computes a text once on this machine. The key must hold all that it depends on."""
+    memo = Location(str(cache_folder().absolute() / kind / digest(key)))
     with contextlib.suppress(OSError):
         return memo.read().decode()
-    settled = time.time() - stat.st_ctime > _SETTLING_SECONDS
-    with path.open("rb") as opened:
-        checksum = hashlib.file_digest(opened, "sha256").hexdigest()
-    if settled:
-        with contextlib.suppress(OSError):  # a read-only home costs only time
-            memo.write(checksum.encode())
-    return checksum
+    text = compute()
+    with contextlib.suppress(OSError):  # a read-only home costs only time
+        memo.write(text.encode())
+    return text

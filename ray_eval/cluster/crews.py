@@ -18,12 +18,14 @@ from ray_eval.shards import FLOPS, Plan, Shard
 
 MAX_TRIES = 3
 MAX_LOAD_TRIES = 2
+MAX_FAILED_STARTS = 10  # more, since these cannot be told from preemptions
 MAX_HALVINGS = 6
 
 # A deadline is there to end a hang, so it leaves room for slow hardware.
 GRACE_SECONDS = 120
 SLOWEST = 30  # times the nominal time of a shard
 LOAD_SECONDS = 900
+PREPARED_NODE_SECONDS = 30
 SLOWEST_DOWNLOAD = 2e6  # bytes a second
 
 # A shard is given to a second worker too when it takes this much longer than is usual.
@@ -47,6 +49,10 @@ class Task:
     error: str | None = None
     shared: Any = None
     """The assignment in Ray's object store."""
+
+    @property
+    def tokens_left(self) -> int:
+        return sum(shard.targets for shard in self.left)
 
 
 Work = tuple[Task, Shard]
@@ -86,6 +92,7 @@ class Crew:
     queue: deque[Work]
     hands: set[Hand] = field(default_factory=set)
     load_failures: int = 0
+    failed_starts: int = 0
     load_error: str = ""
     in_doubt: int = 0
     """Workers that were lost, and of which it is not yet known why."""
@@ -100,9 +107,22 @@ class Crew:
     @property
     def wants_more(self) -> bool:
         free = sum(hand.work is None for hand in self.hands)
-        can_load = self.load_failures < MAX_LOAD_TRIES
         # Until the cause of a loss is known, a new worker might be set up to fail the same way.
-        return len(self.queue) > free and can_load and not self.in_doubt
+        return len(self.queue) > free and self.can_load and not self.in_doubt
+
+    @property
+    def can_load(self) -> bool:
+        return self.load_failures < MAX_LOAD_TRIES and self.failed_starts < MAX_FAILED_STARTS
+
+    @property
+    def prepared_node_is_free(self) -> bool:
+        return self.follows is not None and self.follows not in self.follows.crew.hands
+
+    def claim_prepared_node(self) -> str | None:
+        """The node that has its checkpoint, if the worker that it follows has just left it."""
+        node = self.follows.node if self.follows and self.prepared_node_is_free else None
+        self.follows = None
+        return node
 
     @property
     def wants_prefetch(self) -> bool:
@@ -186,6 +206,5 @@ def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> 
 def _urgency(crew: Crew) -> tuple[bool, bool, Needs, float]:
     if crew.hands:
         return False, False, Needs(), len(crew.queue) / len(crew.hands)
-    its_node_is_free = crew.follows is not None and crew.follows not in crew.follows.crew.hands
     # Wide workers first, while whole nodes are still free. Ties go by the job's order.
-    return True, its_node_is_free, crew.needs, 0
+    return True, crew.prepared_node_is_free, crew.needs, 0

@@ -1,6 +1,5 @@
 """Ray tasks tokenize corpora and plan shards. The driver gets only descriptions back."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,13 +8,14 @@ import ray
 from ray_eval import shards
 from ray_eval.checkpoint_cache import on_this_node
 from ray_eval.cluster.resources import Needs, Resources
+from ray_eval.cluster.survey import versions_here
 from ray_eval.corpus import listing, tokens
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
-from ray_eval.errors import InputError, summarize
+from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.evaluation import Evaluation
-from ray_eval.fingerprints import digest
+from ray_eval.fingerprints import digest, remembered
 from ray_eval.job import Job
 from ray_eval.models import FolderSource, Source
 from ray_eval.progress import Progress
@@ -74,17 +74,24 @@ def tokenize_corpora(
 
 
 def plan_shards(
-    assignments: list[Assignment], store: Store, resources: Resources
-) -> Iterator[Plan]:
+    work: list[tuple[Evaluation, Assignment]], store: Store, resources: Resources
+) -> list[Plan]:
     """A plan for each. Checkpoints of one shape and tokenizer share theirs."""
-    keys = [(a.corpus.key, a.windowing, a.shard_tokens) for a in assignments]
+    keys = [(a.corpus.key, a.windowing, a.shard_tokens) for _, a in work]
     calls = {}
-    for key, assignment in dict(zip(keys, assignments, strict=True)).items():
+    for key, (_, assignment) in dict(zip(keys, work, strict=True)).items():
         shared, parts = ray.put(assignment), range(len(assignment.corpus.parts))
         step = len(parts) if assignment.windowing.max_windows else _PARTS_PER_PLAN
         calls[key] = [_plan.remote(store, shared, parts[at : at + step]) for at in parts[::step]]
     plans = {key: shards.merge(list(resources.gather(c, _ONE_CPU))) for key, c in calls.items()}
-    return (plans[key] for key in keys)
+    for key, (evaluation, assignment) in zip(keys, work, strict=True):
+        if not plans[key].shards:
+            raise InputError(
+                f"{evaluation}: {assignment.corpus.tokens:,} token(s) leave nothing to score at a "
+                f"context of {evaluation.windowing.context}. Give more text, or use a shorter "
+                "context or another protocol."
+            )
+    return [plans[key] for key in keys]
 
 
 def _tokenizer_key(evaluation: Evaluation) -> tuple[str, bool]:
@@ -134,14 +141,19 @@ def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
 
 @ray.remote(max_retries=_RETRIES)
 def _load_tokenizer(source: Source, trust_remote_code: bool, cache_bytes: int) -> Tokenizer | str:
-    try:
+    def load() -> str:
         with on_this_node(source, cache_bytes) as (name, revision):
             tokenizer = load_tokenizer(name, revision, trust_remote_code)
+        if isinstance(source, FolderSource) and source.has_changed():
+            raise EvaluationError("its files changed while the job ran. Run the job again.")
+        return tokenizer.to_json()
+
+    # Remembered, since importing Transformers takes longer than tokenizing a small corpus.
+    key = [_CACHE_VERSION, source.fingerprint, trust_remote_code, versions_here()["torch"]]
+    try:
+        return Tokenizer.from_json(remembered("tokenizers", key, load))
     except Exception as error:  # Transformers reports a broken file with errors of many types
         return summarize(error)
-    if isinstance(source, FolderSource) and source.has_changed():
-        return "its files changed while the job ran. Run the job again."
-    return tokenizer
 
 
 @ray.remote(max_retries=_RETRIES)

@@ -29,6 +29,8 @@ from ray_eval.store.store import Store
 
 _ROUND_SECONDS = 0.5
 
+# The scheduler replaces a worker itself, so that it knows what was lost.
+_Worker: Any = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
 # It takes no CPU of its own, since the workers may hold them all.
 _finish = ray.remote(num_cpus=0, max_retries=10)(scoring.finish)
 _prefetch = ray.remote(prefetch)
@@ -102,17 +104,18 @@ class Scheduler:
     # A worker's life: hired, placed on a node, loaded, given shards, dismissed.
 
     def _hire(self, crew: Crew) -> None:
-        placing: dict[str, Any] = {}
-        if crew.follows and crew.follows.node and not crew.hands:
-            placing["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
-                crew.follows.node, soft=True, _spill_on_unavailable=True
-            )
-        hand = Hand(crew, Worker.options(**crew.needs.options, **placing).remote(), crew.spec)
+        options: dict[str, Any] = dict(crew.needs.options)
+        node = None if self._resources.is_one_machine else crew.claim_prepared_node()
+        if node:
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+        hand = Hand(crew, _Worker.options(**options).remote(), crew.spec)
+        if node:  # someone else may take the place first, and then any node will do
+            hand.begin(None, crews.PREPARED_NODE_SECONDS)
         crew.hands.add(hand)
         self._await(hand, hand.actor.arrive.remote(self._landmarks), self._placed)
 
     def _placed(self, hand: Hand, node: str) -> None:
-        crew, hand.node = hand.crew, node
+        crew, hand.node, hand.crew.failed_starts = hand.crew, node, 0
         hand.begin(None, crew.load_seconds())
         versions, cache = crew.tasks[0].assignment.versions, self._job.checkpoint_cache_bytes
         call = hand.actor.load.remote(
@@ -211,10 +214,11 @@ class Scheduler:
             self._retry(crew, hand.work, "memory", "out of memory, so its batches are halved")
         elif hand.work:
             self._count_try(crew, hand.work, failure)
-        elif hand.node or self._resources.is_one_machine:
-            crew.load_failures += 1
+        else:
+            crew.load_failures += hand.node is not None
+            crew.failed_starts += hand.node is None
             crew.load_error = failure.message
-        is_hopeless = crew.load_failures >= crews.MAX_LOAD_TRIES and not crew.in_doubt
+        is_hopeless = not crew.can_load and not crew.in_doubt
         if is_hopeless and not any(other.node for other in crew.hands):
             self._fail_crew(
                 crew, f"the model did not load on {crew.spec.engine}: {crew.load_error}"
@@ -244,7 +248,7 @@ class Scheduler:
 
     def _fail(self, crew: Crew, task: Task, error: str) -> None:
         if not task.is_over:
-            self._progress.advance_total(-sum(shard.targets for shard in task.left))
+            self._progress.advance_total(-task.tokens_left)
             self._progress.note(f"{task.evaluation} has failed.")
             task.is_over, task.error, task.left = True, error, set()
             crew.queue = deque(work for work in crew.queue if work[0] is not task)

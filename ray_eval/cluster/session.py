@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 import ray_eval
 from ray_eval.errors import InputError, summarize
@@ -33,6 +33,8 @@ def connected(address: str | None, verbose: bool = False) -> Iterator[None]:
     with (
         # Under `uv run`, Ray would upload this folder and build an environment for each worker.
         patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Ray prints each worker's death, even with its logs turned off.
+        patch.object(ray._private.worker, "_worker_logs_enabled", verbose),
         _joined(address, chatter) if address else _embedded(chatter),
     ):
         yield

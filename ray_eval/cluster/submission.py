@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -126,7 +127,7 @@ class Head:
 
 def _pack(job: Job, folder: Path) -> None:
     """Writes the job file, beside copies of the corpus files that are here and are small."""
-    described = job.model_dump(mode="json") | {"out": Location.parse(job.out).url}
+    described: dict[str, Any] = job.model_dump(mode="json") | {"out": Location.parse(job.out).url}
     for model in job.models:
         for source in filter(None, (model.source, model.tokenizer)):
             Location.parse(source)  # a URL with a password in it must not leave this machine

@@ -26,8 +26,6 @@ class Failure(NamedTuple):
     message: str
 
 
-# The scheduler replaces a worker itself, so that it knows what was lost.
-@ray.remote(max_restarts=0, max_task_retries=0)
 class Worker:
     def arrive(self, landmarks: Landmarks) -> str | Failure:
         """The id of its node."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import tokenizers
@@ -62,6 +62,15 @@ class Tokenizer:
         kept = [text for text, length in zip(texts, lengths, strict=True) if length]
         shares = _share_out(kept, lengths[lengths > 0], offsets.reshape(-1, 2), vocabulary[:, ids])
         return Encoded(lengths, ids, *shares)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Tokenizer":
+        saved = json.loads(text)
+        frame = tuple(saved["adds_before"]), tuple(saved["adds_after"])
+        return cls(saved["definition"], Specials(**saved["specials"]), *frame, saved["fingerprint"])
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:

@@ -50,7 +50,7 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
     """The measures that `results` and `domains` share."""
     unit, cluster = clusters_of(spans["document"])
     nll_by, tokens_by, bytes_by = (
-        np.bincount(cluster, spans[c]) for c in ("nll", "tokens", "bytes")
+        np.bincount(cluster, spans[c]).astype(float) for c in ("nll", "tokens", "bytes")
     )
     per_token = ratio_of_sums(nll_by, tokens_by)
     per_byte = ratio_of_sums(nll_by / math.log(2), bytes_by)

@@ -20,7 +20,7 @@ class Reduction:
 
     def __init__(self) -> None:
         self._spans: list[pl.DataFrame] = []
-        self._tallies = {
+        self._tallies: dict[str, Any] = {
             "tokens_by_context": np.zeros(_CONTEXT_BINS, np.int64),
             "nll_by_context": np.zeros(_CONTEXT_BINS),
             "tokens_by_loss": np.zeros(LOSS_BINS, np.int64),

@@ -15,7 +15,7 @@ from tests.support.corpora import letters, write_jsonl
 
 @pytest.fixture
 def forbid_workers(monkeypatch):
-    return lambda: monkeypatch.delattr(scheduler, "Worker")
+    return lambda: monkeypatch.delattr(scheduler, "_Worker")
 
 
 def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import psutil
@@ -25,6 +26,11 @@ def free_port():
         return server.getsockname()[1]
 
 
+def get(url):
+    token = {"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"}
+    return urllib.request.urlopen(urllib.request.Request(url, headers=token))
+
+
 def end(process):
     """Kills a process that a test started, and all below it."""
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -36,22 +42,20 @@ def end(process):
 
 class Cluster:
     def __init__(self, folder, quiet, bin_folder):
-        self.folder, self._bin, self._nodes = folder, bin_folder, []
+        self.folder, self._nodes = folder, []
         self._environment = quiet | _IMPATIENT | {"PATH": f"{bin_folder}:{os.environ['PATH']}"}
         self.port, self.dashboard_port, self.metrics_port = free_port(), free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
 
-    def add(self, cpus=1, gpus=0, *, through=(), flags=None):
-        """The GPUs are only numbers to Ray. Each node has a cache of its own."""
+    def add(self, cpus=1, gpus=0, *, through=()):
+        """The GPUs are only numbers to Ray."""
+        return self.launch(
+            *through, sys.executable, "-m", "tests.support.node", self.address, cpus, gpus
+        )
+
+    def launch(self, *line):
+        """Each node has a cache of its own."""
         name = f"node-{len(self._nodes)}"
-        line = [self._bin / "python", "-m", "ray.scripts.scripts", "start", "--block"]
-        line += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--object-store-memory={10**8}"]
-        line += [
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-            f"--dashboard-agent-listen-port={free_port()}",
-        ]
-        line += flags or [f"--address={self.address}"]
         own = {
             "XDG_CACHE_HOME": str(self.folder / name),
             "TEST_NODE": name,
@@ -60,7 +64,7 @@ class Cluster:
         log = self.folder / f"{name}.log"
         with log.open("w") as output:
             node = psutil.Popen(
-                [*through, *line],
+                list(map(str, line)),
                 env=os.environ | self._environment | own,
                 cwd=self.folder,
                 stdout=output,
@@ -72,9 +76,6 @@ class Cluster:
         wait_until(lambda: "runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
         return node
-
-    def remove(self, label):
-        end(next(node for node in self._nodes if node.label == label))
 
     def stop(self):
         for node in reversed(self._nodes):
@@ -88,8 +89,16 @@ def cluster(folder, cpus=1, *, dashboard=False, bin_folder=Path(sys.executable).
         head = ["--head", f"--port={started.port}", f"--metrics-export-port={started.metrics_port}"]
         head += [f"--include-dashboard={dashboard}", f"--dashboard-port={started.dashboard_port}"]
         head += ["--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"]
+        head += [f"--num-cpus={cpus}", "--num-gpus=0", f"--object-store-memory={10**8}"]
+        head += [
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+            f"--dashboard-agent-listen-port={free_port()}",
+        ]
         try:
-            started.add(cpus, flags=head)
+            started.launch(
+                bin_folder / "python", "-m", "ray.scripts.scripts", "start", "--block", *head
+            )
             with session.environment({"RAY_TMPDIR": quiet["RAY_TMPDIR"]}):
                 yield started
         finally:

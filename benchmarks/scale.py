@@ -1,0 +1,165 @@
+"""Measures everything but the model, with an engine that costs nothing. See docs/scale.md."""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from ray_eval import Job, pipeline, shards
+from ray_eval.cluster import scheduler
+from ray_eval.progress import Progress
+
+CORES = len(os.sched_getaffinity(0))
+MODEL = "openai-community/gpt2"  # for its tokenizer
+GPU_SHARD_TOKENS = 125_000  # what an 8B model gets
+
+
+class FreeEngine:
+    method = hardware = "none"
+
+    def __init__(self, spec):
+        pass
+
+    def score(self, windows):
+        return [{"logprob": np.full(np.count_nonzero(w.targets), -3, np.float32)} for w in windows]
+
+
+def write_corpus(folder, size, files):
+    """Documents of about 4 KB and uneven length, made of the sample's English words."""
+    rng = np.random.default_rng(0)
+    sample = map(
+        json.loads, (Path(__file__).parents[1] / "jobs/sample.jsonl").read_bytes().splitlines()
+    )
+    words = [
+        word for record in sample if record["domain"] == "prose" for word in record["text"].split()
+    ]
+    pool = " ".join(rng.choice(words, 10**6))
+    folder.mkdir()
+    for number in range(files):
+        with (folder / f"{number:04}.jsonl").open("w") as file:
+            written = 0
+            while written < size // files:
+                start, length = rng.integers(len(pool) // 2), int(rng.lognormal(8, 0.8))
+                written += file.write(json.dumps({"text": pool[start : start + length]}) + "\n")
+
+
+def timed(function, *arguments):
+    began = time.perf_counter()
+    return function(*arguments), time.perf_counter() - began
+
+
+def job_in(folder, **protocol):
+    corpus, out = folder / "corpus", folder / "out"
+    return Job(
+        models=MODEL,
+        corpora=corpus,
+        protocols=protocol,
+        engine="torch",
+        device="cpu",
+        workers=CORES,
+        out=out,
+    )
+
+
+def whole_job(folder):
+    began = time.perf_counter()
+    with (
+        patch.object(shards, "shard_tokens", lambda *_: GPU_SHARD_TOKENS),
+        pipeline._driver(job_in(folder, name="sliding"), Progress(), False) as driver,
+    ):
+        tasks, _ = timed(driver.prepare_and_plan, False)
+        tokenized = next(folder.glob("out/cache/tokenized/*/corpus.json"))
+        planning = time.time() - tokenized.stat().st_mtime
+        _, scoring = timed(driver.score_and_reduce, tasks)
+    assert not driver.failures, driver.failures
+    parts = tasks[0].assignment.corpus.parts
+    return {
+        "seconds": time.perf_counter() - began,
+        "tokens": tasks[0].plan.targets,
+        "tokenizing_tasks": len({part.name.partition("-")[0] for part in parts}),
+        "tokens_per_core_second": tasks[0].plan.targets / (planning + scoring) / CORES,
+        "driver_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    }
+
+
+def many_shards(folder, count):
+    """One window a shard. The first pass stops short of reducing, as if its driver had died."""
+
+    def leave_unreduced(self, crew, task):
+        task.is_over = not task.left
+
+    job = job_in(folder, name="chunked", context=128, max_windows=count)
+    with (
+        patch.object(shards, "shard_tokens", lambda *_: 1),
+        pipeline._driver(job, Progress(), False) as driver,
+    ):
+        (task,) = driver.prepare_and_plan(False)
+        with patch.object(scheduler.Scheduler, "_finish_if_scored", leave_unreduced):
+            _, scoring = timed(driver.score_and_reduce, [task])
+        (task,), finding = timed(driver.prepare_and_plan, False)
+        assert (len(task.plan.shards), len(task.left)) == (count, 0)
+        _, reducing = timed(driver.score_and_reduce, [task])
+    assert not driver.failures, driver.failures
+    return {"per_second": count / scoring, "finding": finding, "reducing": reducing}
+
+
+def in_own_driver(megabytes, files, shard_count=0):
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(Path(folder, "corpus"), megabytes * 10**6, files)
+        line = [sys.executable, __file__, "--one", folder, "--shards", str(shard_count)]
+        measured = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
+    print(f"{megabytes} MB in {files} file(s): {measured}", flush=True)
+    return measured
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=1000, help="of the large corpus")
+    parser.add_argument("--shards", type=int, default=100_000)
+    parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.one:
+        with patch.object(scheduler, "load_engine", FreeEngine):
+            measured = (
+                many_shards(given.one, given.shards) if given.shards else whole_job(given.one)
+            )
+        print(json.dumps(measured))
+        return
+
+    many = in_own_driver(given.shards // 1500 + 1, 1, given.shards)
+    small = in_own_driver(given.megabytes // 10, 1)
+    large, split = (in_own_driver(given.megabytes, files) for files in (1, 1000))
+    rows = [
+        ("Tokenizing tasks, one file", large["tokenizing_tasks"], ">", 1),
+        ("Tokenizing tasks, 1,000 files", split["tokenizing_tasks"], ">", 1),
+        ("The driver's peak memory, MB", max(large["driver_mb"], split["driver_mb"]), "<", 1000),
+        ("The same, large over small", large["driver_mb"] / small["driver_mb"], "<", 1.15),
+        ("Time, large over small", large["seconds"] / small["seconds"], "<", 11),
+        (
+            "All but tokenizing, million tokens/s/core",
+            large["tokens_per_core_second"] / 1e6,
+            ">",
+            2,
+        ),
+        ("Finding what is left, s", many["finding"], "<", 30),
+        ("Reducing, s", many["reducing"], "<", 120),
+        ("Shards handed out a second", many["per_second"], ">", 200),
+    ]
+    misses = 0
+    for name, value, sense, target in rows:
+        holds = value > target if sense == ">" else value < target
+        misses += not holds
+        print(f"| {name} | {value:.3g}{'' if holds else ' MISS'} | {sense} {target} |")
+    sys.exit(f"{misses} target(s) missed." if misses else 0)
+
+
+if __name__ == "__main__":
+    main()
