@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -56,6 +56,11 @@ def timed(function, *arguments):
     return function(*arguments), time.perf_counter() - began
 
 
+def peak_megabytes():
+    # Unlike getrusage's, this peak is not inherited from the parent process.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def job_in(folder, **protocol):
     corpus, out = folder / "corpus", folder / "out"
     return Job(
@@ -75,7 +80,7 @@ def whole_job(folder):
         patch.object(shards, "shard_tokens", lambda *_: GPU_SHARD_TOKENS),
         pipeline._driver(job_in(folder, name="sliding"), Progress(), False) as driver,
     ):
-        tasks, _ = timed(driver.prepare_and_plan, False)
+        tasks = driver.prepare_and_plan(False)
         tokenized = next(folder.glob("out/cache/tokenized/*/corpus.json"))
         planning = time.time() - tokenized.stat().st_mtime
         _, scoring = timed(driver.score_and_reduce, tasks)
@@ -86,7 +91,7 @@ def whole_job(folder):
         "tokens": tasks[0].plan.targets,
         "tokenizing_tasks": len({part.name.partition("-")[0] for part in parts}),
         "tokens_per_core_second": tasks[0].plan.targets / (planning + scoring) / CORES,
-        "driver_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "driver_mb": peak_megabytes(),
     }
 
 
@@ -103,12 +108,19 @@ def many_shards(folder, count):
     ):
         (task,) = driver.prepare_and_plan(False)
         with patch.object(scheduler.Scheduler, "_finish_if_scored", leave_unreduced):
+            driver_seconds = -time.process_time()
             _, scoring = timed(driver.score_and_reduce, [task])
+            driver_seconds += time.process_time()
         (task,), finding = timed(driver.prepare_and_plan, False)
         assert (len(task.plan.shards), len(task.left)) == (count, 0)
         _, reducing = timed(driver.score_and_reduce, [task])
     assert not driver.failures, driver.failures
-    return {"per_second": count / scoring, "finding": finding, "reducing": reducing}
+    return {
+        "per_second": count / scoring,
+        "per_driver_second": count / driver_seconds,
+        "finding": finding,
+        "reducing": reducing,
+    }
 
 
 def in_own_driver(megabytes, files, shard_count=0):
@@ -152,6 +164,7 @@ def main():
         ("Finding what is left, s", many["finding"], "<", 30),
         ("Reducing, s", many["reducing"], "<", 120),
         ("Shards handed out a second", many["per_second"], ">", 200),
+        ("The same, a second of the driver's CPU", many["per_driver_second"], ">", 200),
     ]
     misses = 0
     for name, value, sense, target in rows:

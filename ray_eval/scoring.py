@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Assignment:
     versions: dict[str, str]
     keep_tokens: bool
 
-    @property
+    @cached_property
     def folder(self) -> str:
         """Shards that were made in different ways never meet."""
         way = digest([self.corpus.key, self.shard_tokens, self.versions])[:16]
