@@ -5,40 +5,48 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyarrow import fs
 
 from ray_eval.errors import EvaluationError
-from ray_eval.files import cache_folder
+from ray_eval.files import cache_folder, patiently, unseen
 from ray_eval.models import FolderSource, HubSource, Source
 
 
-@contextmanager
-def on_this_node(source: Source, limit_bytes: int) -> Iterator[tuple[str, str | None]]:
-    """The name and revision to give to a loader. A copy is not evicted inside the block."""
-    if isinstance(source, HubSource):
-        yield source.repository, source.fingerprint
-        return
-    if source.folder.is_local:
-        yield source.folder.path, None
-        return
-    root = cache_folder() / "checkpoints"
-    root.mkdir(parents=True, exist_ok=True)
-    copy = root / source.fingerprint
-    with _locked(copy.with_suffix(".in-use"), fcntl.LOCK_SH):
+@dataclass(frozen=True)
+class CheckpointCache:
+    limit_gb: float
+    patience: float = 0
+
+    @contextmanager
+    def hold(self, source: Source) -> Iterator[tuple[str, str | None]]:
+        """The name and revision to give to a loader. A copy is not evicted inside the block."""
+        if isinstance(source, HubSource):
+            yield source.repository, source.fingerprint
+        elif source.folder.is_local:
+            if not source.folder.is_folder():
+                raise EvaluationError(unseen(source.folder))
+            yield source.folder.path, None
+        else:
+            copy = cache_folder() / "checkpoints" / source.fingerprint
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with _locked(copy.with_suffix(".in-use"), fcntl.LOCK_SH):
+                self._fetch(copy, source)
+                yield str(copy), None
+
+    def prefetch(self, source: Source) -> None:
+        with self.hold(source):
+            pass
+
+    def _fetch(self, copy: Path, source: FolderSource) -> None:
         with _locked(copy.with_suffix(".download"), fcntl.LOCK_EX):
             if not copy.exists():
-                while not _reserve(copy, source, limit_bytes):
+                while not _reserve(copy, source, round(self.limit_gb * 1e9)):
                     time.sleep(1)  # until the copies that fill the cache have been loaded
-                _download(copy, source)
+                patiently(lambda: _download(copy, source), self.patience)
         copy.with_suffix(".size").touch()
-        yield str(copy), None
-
-
-def prefetch(source: Source, limit_bytes: int) -> None:
-    with on_this_node(source, limit_bytes):
-        pass
 
 
 @contextmanager

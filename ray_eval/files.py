@@ -3,14 +3,20 @@
 import functools
 import os
 import re
+import socket
+import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from ray_eval.errors import InputError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, order=True)
@@ -109,6 +115,26 @@ class Location:
                 self.filesystem.delete_file(self.path)
         except FileNotFoundError:
             pass
+
+
+def patiently(operation: Callable[[], T], seconds: float) -> T:
+    """Tries again through a full disk or an outage, and raises the last error after `seconds`."""
+    give_up, pause = time.monotonic() + seconds, 0.1
+    while True:
+        try:
+            return operation()
+        except OSError:
+            if time.monotonic() >= give_up:
+                raise
+        time.sleep(pause := min(2 * pause, 5))
+
+
+def unseen(path: Location) -> str:
+    """What to say of a local path that this node lacks."""
+    return (
+        f"The node {socket.gethostname()} does not see {path} as the driver did. Put it on storage "
+        "that every node mounts at that path, or in a bucket (s3:// or gs://)."
+    )
 
 
 def cache_folder() -> Path:

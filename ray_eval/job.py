@@ -148,10 +148,6 @@ class Job(_Strict):
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
     """The most that each node keeps of checkpoints from buckets."""
 
-    @property
-    def checkpoint_cache_bytes(self) -> int:
-        return int(self.checkpoint_cache_gb * 1e9)
-
     @field_validator("models", "corpora", "protocols", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:

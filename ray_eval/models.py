@@ -16,7 +16,8 @@ from ray_eval.job import Model
 
 # What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
 _SHARED = ("config.json", "*.py")
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.index.json", "*quant*.json", "adapter_*")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*quant*.json", "adapter_*")
+_TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json")
 
@@ -146,7 +147,11 @@ def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Sourc
         raise InputError(f"{folder} is not a folder. Give the folder that holds config.json.")
     if revision:
         raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
-    sizes = {n: size for n, size in folder.files().items() if _matches(n, patterns + _SHARED)}
+    sizes = {
+        n: size
+        for n, size in folder.files().items()
+        if _matches(n, patterns + _SHARED) and not _matches(n, _TRAINER)
+    }
     return FolderSource(folder, tuple(sizes.items()), _fingerprint(folder, sizes))
 
 

@@ -42,7 +42,7 @@ def run(
         tasks = driver.prepare_and_plan(rescore)
         driver.score_and_reduce(tasks)
         finished = (e for e in driver.evaluations if e.id not in driver.failures)
-        rows = [driver.store.list_under(e.id, e.names()) for e in finished]
+        rows = [driver.context.store.list_under(e.id, e.names()) for e in finished]
         for warning in warnings_about(rows):
             progress.note(warning)
 

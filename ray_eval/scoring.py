@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,7 @@ from ray_eval.shards import Plan, Shard, windows_of
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.reduce import Reduction, token_rows
 from ray_eval.stats.sums import Losses, sum_shard
-from ray_eval.store.store import Store
+from ray_eval.store.store import Row, Store
 from ray_eval.windows import Windowing, Windows
 
 _TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
@@ -42,12 +41,26 @@ class Assignment:
     shard_tokens: int
     versions: dict[str, str]
     keep_tokens: bool
+    replaces: datetime | None = None
+    """When the result was made that was in the store as the job began."""
 
     @cached_property
     def folder(self) -> str:
-        """Shards that were made in different ways never meet."""
+        """Shards that were made in different ways, or for an earlier result, never meet."""
+        generation = f"after-{self.replaces:%Y%m%d-%H%M%S-%f}" if self.replaces else "first"
         way = digest([self.corpus.key, self.shard_tokens, self.versions])[:16]
-        return f"{self.evaluation_id}{'-tokens' if self.keep_tokens else ''}/{way}"
+        return f"{_shard_roots(self.evaluation_id, self.keep_tokens)[-1]}/{generation}/{way}"
+
+
+def _shard_roots(evaluation_id: str, has_tokens: bool) -> list[str]:
+    """Where the shards are that such a result makes needless."""
+    return [evaluation_id, f"{evaluation_id}-tokens"] if has_tokens else [evaluation_id]
+
+
+def discard_leftovers(store: Store, result: Row) -> None:
+    """A job that was killed just after it wrote a result has left that result's shards."""
+    for root in _shard_roots(result["evaluation_id"], result["has_tokens"]):
+        store.discard_shards(f"{root}/first")
 
 
 class Scorer:
@@ -141,48 +154,43 @@ def _name(tokens: Tokens, first_target: int) -> str:
     return f"the window that scores from {tokens.describe(first_target)}"
 
 
-def finish(
-    store: Store,
-    assignment: Assignment,
-    plan: Plan,
-    record: dict[str, Any],
-    replaces: datetime | None,
-) -> list[Shard]:
+def finish(store: Store, assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     """Writes the tables, then the result, and only then deletes the shards.
 
-    Returns the shards that are missing or damaged, if any, in place of all that. `replaces` is
-    the time of the result that was in the store when the job began.
+    Returns the shards that are missing or damaged, if any, in place of all that.
     """
 
     def is_finished() -> bool:  # perhaps by another driver
         row = store.result(assignment.evaluation_id)
-        return bool(
-            row and row["created_at"] != replaces and row["has_tokens"] >= assignment.keep_tokens
-        )
+        if row is None or row["created_at"] == assignment.replaces:
+            return False
+        return row["has_tokens"] or not assignment.keep_tokens
 
-    if not is_finished():
-        lost = _reduce(store, assignment, plan, record)
-        if lost and not is_finished():
-            for shard in lost:
+    try:
+        if not is_finished():
+            _reduce(store, assignment, plan, record)
+    except _Lost as lost:
+        if not is_finished():
+            for shard in lost.shards:
                 store.discard_shards(f"{assignment.folder}/{shard.name}")
-            return lost
-    for path in {assignment.evaluation_id, assignment.folder.partition("/")[0]}:
-        store.discard_shards(path)
+            return lost.shards
+    for root in _shard_roots(assignment.evaluation_id, assignment.keep_tokens):
+        store.discard_shards(root)
     return []
 
 
-def _reduce(
-    store: Store, assignment: Assignment, plan: Plan, record: dict[str, Any]
-) -> list[Shard]:
-    lost: list[Shard] = []
+@dataclass
+class _Lost(Exception):
+    shards: list[Shard]
+
+
+def _reduce(store: Store, assignment: Assignment, plan: Plan, record: Row) -> None:
     reduction, corpus = Reduction(), assignment.corpus
-    for shards in _read(store, assignment.folder, plan.shards, lost):
+    for shards in _read(store, assignment.folder, plan.shards):
         reduction.add(shards)
-    if assignment.keep_tokens and not lost:
-        groups = _read(store, assignment.folder, plan.shards, lost)
+    if assignment.keep_tokens:
+        groups = _read(store, assignment.folder, plan.shards)
         store.write_table("tokens", assignment.evaluation_id, map(token_rows, groups))
-    if lost:
-        return lost
 
     measured, tables = reduction.finish(corpus.tokens)
     for name, table in tables.items():
@@ -201,13 +209,11 @@ def _reduce(
             "created_at": datetime.now(UTC),
         }
     )
-    return []
 
 
-def _read(
-    store: Store, folder: str, shards: list[Shard], lost: list[Shard]
-) -> Iterator[list[pa.Table]]:
-    """Shards in order, a group at a time. Adds to `lost` those that do not hold their targets."""
+def _read(store: Store, folder: str, shards: list[Shard]) -> Iterator[list[pa.Table]]:
+    """Shards in order, a group at a time. Raises at the end with any that lack their targets."""
+    lost = []
     size = max(1, min(_SHARDS_PER_READ, _TOKENS_PER_READ // max(shard.targets for shard in shards)))
     with ThreadPoolExecutor(2 if store.root.is_local else 32) as pool:
         for start in range(0, len(shards), size):
@@ -218,3 +224,5 @@ def _read(
                     lost.append(shard)
             if not lost:
                 yield tables
+    if lost:
+        raise _Lost(lost)

@@ -176,13 +176,14 @@ def test_names_paths_and_batch_sizes_do_not(identify, tmp_path, llama, corpus):
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "config.json", "tokenizer.json", "corpus.jsonl"]
+    "name", ["model.safetensors", "model.pt", "config.json", "tokenizer.json", "corpus.jsonl"]
 )
 def test_one_changed_byte_is_noticed_even_with_the_old_size_and_time(
     identify, tmp_path, llama, monkeypatch, name
 ):
     monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", 0.02)
     shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.pt").write_text("weights that vLLM would load")
     time.sleep(0.05)
     before, file = identify({"source": tmp_path}), tmp_path / name
     stat = file.stat()

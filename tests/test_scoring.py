@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 import pytest
 
+from ray_eval import scoring
 from ray_eval.corpus import tokens
 from ray_eval.scoring import BadScores
+from ray_eval.store.store import Store
 from tests.support import direct, reference, tiny
 from tests.support.corpora import letters, round_the_limit
 from tests.support.engines import Formula, scrambled_loss, uniform
@@ -180,3 +182,20 @@ def test_missing_logprobs_name_the_window(evaluate, spoil, got):
     engine.score = lambda windows: spoil(uniform().score(windows))
     with pytest.raises(BadScores, match=f"{got} of 3 log-probs for the window .* document '1'"):
         evaluate(["ab", "abc"], engine)
+
+
+def test_a_driver_that_is_overtaken_while_it_reduces_spoils_nothing(evaluate, monkeypatch):
+    """The other one finishes, and deletes the shards, just before this one copies their tokens."""
+    finish, write_table = scoring.finish, Store.write_table
+
+    def finish_second(*arguments):
+        def after_the_other(*table):
+            monkeypatch.setattr(Store, "write_table", write_table)
+            assert finish(*arguments) == []
+            write_table(*table)
+
+        monkeypatch.setattr(Store, "write_table", after_the_other)
+        return finish(*arguments)
+
+    monkeypatch.setattr(scoring, "finish", finish_second)
+    assert len(evaluate([letters(300)], uniform())["tokens"]) == 300

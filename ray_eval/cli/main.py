@@ -35,9 +35,10 @@ def _command(function: Callable[..., None]) -> None:
         except (InputError, EvaluationError) as error:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-        except (KeyboardInterrupt, SystemExit) as stop:  # Ray turns SIGTERM into SystemExit(15)
-            print("Interrupted. The same command resumes.", file=sys.stderr)
-            raise typer.Exit(128 + getattr(stop, "code", signal.SIGINT)) from None
+        except (KeyboardInterrupt, SystemExit) as stop:  # the second comes of SIGTERM
+            print("Interrupted. Running the job again resumes.", file=sys.stderr)
+            number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
+            raise typer.Exit(128 + number) from None
 
     app.command()(guarded)
 

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from typing import Any
 
 from ray_eval.cluster.resources import Needs, Resources
@@ -12,7 +11,7 @@ from ray_eval.engines import options
 from ray_eval.engines.base import EngineSpec
 from ray_eval.evaluation import Evaluation
 from ray_eval.fingerprints import digest
-from ray_eval.models import FolderSource, Source
+from ray_eval.models import FolderSource, HubSource, Source
 from ray_eval.scoring import Assignment
 from ray_eval.shards import FLOPS, Plan, Shard
 
@@ -26,7 +25,8 @@ GRACE_SECONDS = 120
 SLOWEST = 30  # times the nominal time of a shard
 LOAD_SECONDS = 900
 PREPARED_NODE_SECONDS = 30
-SLOWEST_DOWNLOAD = 2e6  # bytes a second
+SLOWEST_HUB, SLOWEST_FOLDER = 2e6, 2e7  # bytes a second
+RELOAD_SECONDS = 300
 
 # A shard is given to a second worker too when it takes this much longer than is usual.
 STRAGGLING = 3
@@ -41,8 +41,6 @@ class Task:
     assignment: Assignment
     plan: Plan
     left: set[Shard]
-    replaces: datetime | None
-    """When the result that it will replace was made."""
     tries: Counter[Shard] = field(default_factory=Counter)
     reductions: int = 0
     is_over: bool = False
@@ -93,6 +91,8 @@ class Crew:
     hands: set[Hand] = field(default_factory=set)
     load_failures: int = 0
     failed_starts: int = 0
+    has_loaded: bool = False
+    load_failed_at: float = 0
     load_error: str = ""
     in_doubt: int = 0
     """Workers that were lost, and of which it is not yet known why."""
@@ -132,9 +132,22 @@ class Crew:
     def hands_on(self, work: Work) -> list[Hand]:
         return [hand for hand in self.hands if hand.work == work]
 
+    def gives_up_loading(self) -> bool:
+        """A model that has loaded before gets fresh tries, in a while or when it must."""
+        if self.can_load or self.in_doubt:
+            return False
+        has_worker = any(hand.node for hand in self.hands)
+        is_due = time.monotonic() > self.load_failed_at + RELOAD_SECONDS
+        if self.has_loaded and (is_due or not has_worker):
+            self.load_failures = self.failed_starts = 0
+            self.has_loaded = has_worker
+            return False
+        return not has_worker
+
     def load_seconds(self) -> float:
-        # A forward pass takes two operations a parameter, and a parameter four bytes at most.
-        return LOAD_SECONDS + 2 * self.flops_per_token / SLOWEST_DOWNLOAD
+        # A parameter takes two operations a token, and about two bytes.
+        rate = SLOWEST_HUB if isinstance(self.weights, HubSource) else SLOWEST_FOLDER
+        return LOAD_SECONDS + self.flops_per_token / rate
 
     def score_seconds(self, work: Work) -> float:
         task, shard = work
@@ -184,9 +197,10 @@ def form_crews(tasks: list[Task], resources: Resources) -> list[Crew]:
 def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> Crew | None:
     """Loading is the cost, so every model gets one worker before any gets a second."""
     room = {needs: resources.room_for(needs) for needs in {crew.needs for crew in crews}}
-    for crew in crews:
-        # A worker that no node can hold takes nothing from the others, and tells an autoscaler.
-        if not room[crew.needs] and crew.wants_more and len(crew.hands) < (limit or 1):
+    # A worker that no node can hold takes nothing from the others, and tells an autoscaler.
+    for needs in [needs for needs, count in room.items() if not count]:
+        alike = [crew for crew in crews if crew.needs == needs]
+        if sum(len(crew.hands) for crew in alike) < (limit or 1) and (crew := _most_urgent(alike)):
             return crew
 
     placeable = [crew for crew in crews if room[crew.needs]]
@@ -200,7 +214,11 @@ def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> 
         fitting = [
             c for c in placeable if c.needs.times_in(free) > 0 and len(c.hands) < room[c.needs]
         ]
-    return max((crew for crew in fitting if crew.wants_more), key=_urgency, default=None)
+    return _most_urgent(fitting)
+
+
+def _most_urgent(crews: list[Crew]) -> Crew | None:
+    return max((crew for crew in crews if crew.wants_more), key=_urgency, default=None)
 
 
 def _urgency(crew: Crew) -> tuple[bool, bool, Needs, float]:

@@ -6,65 +6,60 @@ from dataclasses import dataclass, field
 
 from ray_eval import shards
 from ray_eval.cluster import preparing, session, survey
+from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Task
 from ray_eval.cluster.resources import Resources
 from ray_eval.cluster.scheduler import Scheduler
-from ray_eval.cluster.visibility import Landmarks, visible_everywhere
+from ray_eval.cluster.visibility import visible_everywhere
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.evaluation import Evaluation
 from ray_eval.job import Job
 from ray_eval.progress import Progress
-from ray_eval.scoring import Assignment
+from ray_eval.scoring import Assignment, discard_leftovers
 from ray_eval.store.store import Row, Store
 
 
 @dataclass
 class Driver:
-    job: Job
+    context: Context
     evaluations: list[Evaluation]
     """Equal ones under different names have one id."""
     stored: dict[str, Row]
     """By id, the results that were there when the job began."""
     versions: dict[str, survey.Versions]
-    store: Store
-    resources: Resources
-    landmarks: Landmarks
-    progress: Progress
     failures: dict[str, str] = field(default_factory=dict)
 
     def prepare_and_plan(self, rescore: bool) -> list[Task]:
         """What is left to do. All tokenizing is over before a worker takes a GPU."""
         lacking = {e.id: e for e in self.evaluations if rescore or not self._is_complete(e)}
-        corpora, self.failures = preparing.tokenize_corpora(
-            list(lacking.values()), self.job, self.store, self.resources, self.progress
-        )
-        self.progress.status("Planning")
+        corpora, self.failures = preparing.tokenize_corpora(list(lacking.values()), self.context)
+        self.context.progress.status("Planning")
         work = [
             (lacking[key], self._assign(lacking[key], tokens)) for key, tokens in corpora.items()
         ]
-        plans = preparing.plan_shards(work, self.store, self.resources)
+        plans = preparing.plan_shards(work, self.context)
 
         tasks = []
         for (evaluation, assignment), plan in zip(work, plans, strict=True):
-            if rescore:
-                self.store.discard_shards(assignment.folder)
-            committed = self.store.committed(assignment.folder)
+            committed = self.context.store.committed(assignment.folder)
             left = {shard for shard in plan.shards if shard.name not in committed}
-            replaces = self.stored.get(evaluation.id, {}).get("created_at")
-            tasks.append(Task(evaluation, assignment, plan, left, replaces))
+            tasks.append(Task(evaluation, assignment, plan, left))
         return tasks
 
     def score_and_reduce(self, tasks: list[Task]) -> None:
+        for result in self.stored.values():
+            discard_leftovers(self.context.store, result)
+        progress = self.context.progress
         total, left = sum(t.plan.targets for t in tasks), sum(t.tokens_left for t in tasks)
         reused = len({e.id for e in self.evaluations}) - len(tasks) - len(self.failures)
         outlook = [f"{reused} evaluation(s) already stored"] if reused else []
         outlook += [f"resuming after {total - left:,} tokens"] if left < total else []
         outlook += [f"{left:,} tokens to score" if left else "nothing to score"]
-        self.progress.note("; ".join(outlook).capitalize() + ".")
+        progress.note("; ".join(outlook).capitalize() + ".")
 
-        self.progress.begin(total, total - left)
-        Scheduler(self.job, self.store, self.resources, self.landmarks, self.progress).run(tasks)
-        self.progress.summarize()
+        progress.begin(total, total - left)
+        Scheduler(self.context).run(tasks)
+        progress.summarize()
         self.failures |= {task.evaluation.id: task.error for task in tasks if task.error}
 
     def list_failures(self) -> str:
@@ -76,7 +71,9 @@ class Driver:
 
     def _is_complete(self, evaluation: Evaluation) -> bool:
         return (
-            self._has_tokens(evaluation) if self.job.keep_tokens else evaluation.id in self.stored
+            self._has_tokens(evaluation)
+            if self.context.job.keep_tokens
+            else evaluation.id in self.stored
         )
 
     def _assign(self, evaluation: Evaluation, corpus: TokenizedCorpus) -> Assignment:
@@ -85,10 +82,11 @@ class Driver:
             evaluation.id,
             corpus,
             evaluation.windowing,
-            shards.shard_tokens(flops, self.resources.device),
+            shards.shard_tokens(flops, self.context.resources.device),
             self.versions[evaluation.engine],
             # Tokens that are stored must stay true to the sums that replace theirs.
-            keep_tokens=self.job.keep_tokens or self._has_tokens(evaluation),
+            keep_tokens=self.context.job.keep_tokens or self._has_tokens(evaluation),
+            replaces=self.stored.get(evaluation.id, {}).get("created_at"),
         )
 
 
@@ -100,7 +98,8 @@ def start_driver(
     with session.connected(job.address, verbose):
         resources = Resources(job, progress)
         with visible_everywhere(resources, store, evaluations) as landmarks:
-            settled, versions = survey.settle(evaluations, job, resources, progress)
+            context = Context(job, store, resources, landmarks, progress)
+            settled, versions = survey.settle(evaluations, context)
             settled = list({(e.id, str(e)): e for e in settled}.values())
             stored = {key: row for key in {e.id for e in settled} if (row := store.result(key))}
-            yield Driver(job, settled, stored, versions, store, resources, landmarks, progress)
+            yield Driver(context, settled, stored, versions)

@@ -6,19 +6,21 @@ from typing import Any
 import ray
 
 from ray_eval import shards
-from ray_eval.checkpoint_cache import on_this_node
-from ray_eval.cluster.resources import Needs, Resources
+from ray_eval.checkpoint_cache import CheckpointCache
+from ray_eval.cluster.context import Context
+from ray_eval.cluster.resources import Needs
 from ray_eval.cluster.survey import versions_here
+from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.corpus import listing, tokens
-from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.listing import CorpusFiles, Piece
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.evaluation import Evaluation
+from ray_eval.files import patiently
 from ray_eval.fingerprints import digest, remembered
-from ray_eval.job import Job
+from ray_eval.job import Corpus
 from ray_eval.models import FolderSource, Source
-from ray_eval.progress import Progress
 from ray_eval.scoring import Assignment
 from ray_eval.shards import Plan
 from ray_eval.store.store import Store
@@ -29,15 +31,14 @@ _PARTS_PER_PLAN = 64
 _ONE_CPU = Needs(cpus=1)
 _RETRIES = 10  # for lost nodes; an exception is not retried
 
-_tokenize = ray.remote(max_retries=_RETRIES)(tokens.write_parts)
-
 
 def tokenize_corpora(
-    evaluations: list[Evaluation], job: Job, store: Store, resources: Resources, progress: Progress
+    evaluations: list[Evaluation], context: Context
 ) -> tuple[dict[str, TokenizedCorpus], dict[str, str]]:
     """By evaluation id: its tokens, or else why its tokenizer did not load."""
+    store, resources, progress = context.store, context.resources, context.progress
     progress.status("Loading tokenizers")
-    tokenizers = _load_tokenizers(evaluations, job, resources)
+    tokenizers = _load_tokenizers(evaluations, context)
     keys, failures = {}, {}
     corpora: dict[str, TokenizedCorpus] = {}
     started: dict[str, tuple[CorpusFiles, Tokenizer, list[Any]]] = {}
@@ -54,7 +55,7 @@ def tokenize_corpora(
             if cached := store.load_corpus(key):
                 corpora[key] = cached
             else:
-                started[key] = files, tokenizer, _start(store, key, files, reading, tokenizer)
+                started[key] = files, tokenizer, _start(key, files, reading, tokenizer, context)
 
     for key, (files, tokenizer, calls) in started.items():
         parts: list[Part] = []
@@ -73,17 +74,20 @@ def tokenize_corpora(
     return {evaluation_id: corpora[key] for evaluation_id, key in keys.items()}, failures
 
 
-def plan_shards(
-    work: list[tuple[Evaluation, Assignment]], store: Store, resources: Resources
-) -> list[Plan]:
+def plan_shards(work: list[tuple[Evaluation, Assignment]], context: Context) -> list[Plan]:
     """A plan for each. Checkpoints of one shape and tokenizer share theirs."""
     keys = [(a.corpus.key, a.windowing, a.shard_tokens) for _, a in work]
     calls = {}
     for key, (_, assignment) in dict(zip(keys, work, strict=True)).items():
         shared, parts = ray.put(assignment), range(len(assignment.corpus.parts))
         step = len(parts) if assignment.windowing.max_windows else _PARTS_PER_PLAN
-        calls[key] = [_plan.remote(store, shared, parts[at : at + step]) for at in parts[::step]]
-    plans = {key: shards.merge(list(resources.gather(c, _ONE_CPU))) for key, c in calls.items()}
+        calls[key] = [
+            _plan.remote(context.landmarks, context.store, shared, parts[at : at + step])
+            for at in parts[::step]
+        ]
+    plans = {
+        key: shards.merge(list(context.resources.gather(c, _ONE_CPU))) for key, c in calls.items()
+    }
     for key, (evaluation, assignment) in zip(keys, work, strict=True):
         if not plans[key].shards:
             raise InputError(
@@ -100,27 +104,25 @@ def _tokenizer_key(evaluation: Evaluation) -> tuple[str, bool]:
 
 
 def _load_tokenizers(
-    evaluations: list[Evaluation], job: Job, resources: Resources
+    evaluations: list[Evaluation], context: Context
 ) -> dict[tuple[str, bool], Tokenizer | str]:
     sources = {_tokenizer_key(e): e.checkpoint.tokenizer for e in evaluations}
-    limit = job.checkpoint_cache_bytes
-    calls = [_load_tokenizer.remote(source, key[1], limit) for key, source in sources.items()]
+    calls = [
+        _load_tokenizer.remote(source, key[1], context.cache) for key, source in sources.items()
+    ]
     distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
-    loaded = (distinct.setdefault(one, one) for one in resources.gather(calls, _ONE_CPU))
+    loaded = (distinct.setdefault(one, one) for one in context.resources.gather(calls, _ONE_CPU))
     return dict(zip(sources, loaded, strict=True))
 
 
 def _start(
-    store: Store, key: str, files: CorpusFiles, reading: Reading, tokenizer: Tokenizer
+    key: str, files: CorpusFiles, reading: Reading, tokenizer: Tokenizer, context: Context
 ) -> list[Any]:
     batches = list(files.batches())
     if reading.is_one_document or files.given.max_documents:  # these must be read in order
         batches = [[piece for batch in batches for piece in batch]]
-    shared = ray.put(tokenizer)
-    return [
-        _tokenize.remote(store.part_writer(key, number), batch, files.given, reading, shared)
-        for number, batch in enumerate(batches)
-    ]
+    shared = context.landmarks, context.store, key, files.given, reading, ray.put(tokenizer)
+    return [_tokenize.remote(*shared, number, batch) for number, batch in enumerate(batches)]
 
 
 def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
@@ -140,9 +142,11 @@ def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
 
 
 @ray.remote(max_retries=_RETRIES)
-def _load_tokenizer(source: Source, trust_remote_code: bool, cache_bytes: int) -> Tokenizer | str:
+def _load_tokenizer(
+    source: Source, trust_remote_code: bool, cache: CheckpointCache
+) -> Tokenizer | str:
     def load() -> str:
-        with on_this_node(source, cache_bytes) as (name, revision):
+        with cache.hold(source) as (name, revision):
             tokenizer = load_tokenizer(name, revision, trust_remote_code)
         if isinstance(source, FolderSource) and source.has_changed():
             raise EvaluationError("its files changed while the job ran. Run the job again.")
@@ -157,7 +161,29 @@ def _load_tokenizer(source: Source, trust_remote_code: bool, cache_bytes: int) -
 
 
 @ray.remote(max_retries=_RETRIES)
-def _plan(store: Store, assignment: Assignment, parts: range) -> Plan:
+def _tokenize(
+    landmarks: Landmarks,
+    store: Store,
+    key: str,
+    corpus: Corpus,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    batch: int,
+    pieces: list[Piece],
+) -> list[Part]:
+    file = pieces[0].file
+    check_visible(landmarks | {file.location: (file.location, file.size)})
+    return patiently(
+        lambda: tokens.write_parts(
+            store.part_writer(key, batch), pieces, corpus, reading, tokenizer
+        ),
+        0 if file.location.is_local else store.patience,
+    )
+
+
+@ray.remote(max_retries=_RETRIES)
+def _plan(landmarks: Landmarks, store: Store, assignment: Assignment, parts: range) -> Plan:
+    check_visible(landmarks)
     corpus = assignment.corpus
     lengths = ((p, store.read_lengths(corpus, p)) for p in parts)
     return shards.plan_parts(corpus, lengths, assignment.windowing, assignment.shard_tokens)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_eval.errors import EvaluationError, InputError
+from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.job import Job
 from ray_eval.progress import Progress
 
@@ -87,7 +87,7 @@ class Resources:
             raise EvaluationError(f"Waited {self._job.patience:g} s for {lack}. {cure}")
 
     def gather(self, calls: Sequence[Any], needs: Needs) -> Iterator[Any]:
-        """The results of tasks, in order. A task's exception comes as it was raised."""
+        """The results of tasks, in order. Whatever goes wrong comes as one of our errors."""
         for call in calls:
             while not ray.wait([call], timeout=1)[0]:
                 self.refresh()
@@ -96,4 +96,8 @@ class Resources:
             try:
                 yield ray.get(call)
             except ray.exceptions.RayTaskError as error:
-                raise error.cause from None
+                if isinstance(error.cause, InputError | EvaluationError):
+                    raise error.cause from None
+                raise EvaluationError(f"A task failed: {summarize(error.cause)}") from None
+            except ray.exceptions.RayError as error:
+                raise EvaluationError(f"Ray lost a task: {summarize(error)}") from None

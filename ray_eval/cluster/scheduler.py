@@ -11,21 +11,18 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_eval import scoring
-from ray_eval.checkpoint_cache import prefetch
+from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.cluster import crews
 from ray_eval.cluster.calls import Calls
+from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Crew, Hand, Task, Work
 from ray_eval.cluster.metrics import Metrics
-from ray_eval.cluster.resources import Resources, on_node
-from ray_eval.cluster.visibility import Landmarks
+from ray_eval.cluster.resources import on_node
 from ray_eval.cluster.worker import Failure, Worker
 from ray_eval.engines.base import load_engine
 from ray_eval.errors import EvaluationError
-from ray_eval.job import Job
 from ray_eval.models import FolderSource
-from ray_eval.progress import Progress
 from ray_eval.shards import Shard
-from ray_eval.store.store import Store
 
 _ROUND_SECONDS = 0.5
 
@@ -33,16 +30,14 @@ _ROUND_SECONDS = 0.5
 _Worker: Any = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
 # It takes no CPU of its own, since the workers may hold them all.
 _finish = ray.remote(num_cpus=0, max_retries=10)(scoring.finish)
-_prefetch = ray.remote(prefetch)
+_prefetch = ray.remote(CheckpointCache.prefetch)
 _ping = ray.remote(max_retries=0)(lambda: None)
 
 
 class Scheduler:
-    def __init__(
-        self, job: Job, store: Store, resources: Resources, landmarks: Landmarks, progress: Progress
-    ) -> None:
-        self._job, self._store, self._resources = job, store, resources
-        self._landmarks, self._progress = landmarks, progress
+    def __init__(self, context: Context) -> None:
+        self._context, self._store = context, context.store
+        self._resources, self._progress = context.resources, context.progress
         self._calls, self._metrics = Calls(), Metrics()
         self._crews: list[Crew] = []
         self._next_round = 0.0
@@ -77,7 +72,9 @@ class Scheduler:
         for crew in self._crews:
             self._tend(crew)
         self._crews = [c for c in self._crews if not all(task.is_over for task in c.tasks)]
-        while next_crew := crews.next_to_hire(self._crews, self._resources, self._job.workers):
+        while next_crew := crews.next_to_hire(
+            self._crews, self._resources, self._context.job.workers
+        ):
             self._hire(next_crew)
         self._fetch_ahead()
         hands = self._hands()
@@ -92,6 +89,10 @@ class Scheduler:
                 self._resources.check_room(crew.needs)
             except EvaluationError as error:
                 self._fail_crew(crew, str(error))
+        if crew.queue and crew.gives_up_loading():
+            self._fail_crew(
+                crew, f"the model did not load on {crew.spec.engine}: {crew.load_error}"
+            )
         for hand in [hand for hand in crew.hands if hand.is_idle]:
             self._give_work(hand)
         if not crew.queue:
@@ -112,15 +113,13 @@ class Scheduler:
         if node:  # someone else may take the place first, and then any node will do
             hand.begin(None, crews.PREPARED_NODE_SECONDS)
         crew.hands.add(hand)
-        self._await(hand, hand.actor.arrive.remote(self._landmarks), self._placed)
+        self._await(hand, hand.actor.arrive.remote(self._context.landmarks), self._placed)
 
     def _placed(self, hand: Hand, node: str) -> None:
         crew, hand.node, hand.crew.failed_starts = hand.crew, node, 0
-        hand.begin(None, crew.load_seconds())
-        versions, cache = crew.tasks[0].assignment.versions, self._job.checkpoint_cache_bytes
-        call = hand.actor.load.remote(
-            load_engine, hand.spec, crew.weights, versions, self._store, cache
-        )
+        hand.begin(None, crew.load_seconds() + self._store.patience)
+        engine = load_engine, hand.spec, crew.weights, crew.tasks[0].assignment.versions
+        call = hand.actor.load.remote(*engine, self._store, self._context.cache)
         self._await(hand, call, self._loaded)
 
     def _loaded(self, hand: Hand, _: None) -> None:
@@ -128,7 +127,8 @@ class Scheduler:
         if isinstance(weights, FolderSource) and weights.folder.is_local and weights.has_changed():
             self._fail_crew(hand.crew, "its files changed while the job ran. Run the job again.")
             return
-        hand.is_loaded, hand.crew.load_failures = True, 0
+        hand.is_loaded = hand.crew.has_loaded = True
+        hand.crew.load_failures = 0
         self._progress.start_clock()
         self._give_work(hand)
 
@@ -141,7 +141,7 @@ class Scheduler:
         task, shard = work
         # The worker may have to wait for the store before it can answer.
         hand.begin(work, crew.score_seconds(work) + self._store.patience)
-        is_last_try = task.tries[shard] == crews.MAX_TRIES - 1
+        is_last_try = task.tries[shard] + len(crew.hands_on(work)) >= crews.MAX_TRIES
         self._await(hand, hand.actor.score.remote(task.shared, shard, is_last_try), self._scored)
 
     def _scored(self, hand: Hand, _: None) -> None:
@@ -149,7 +149,7 @@ class Scheduler:
         crew, (task, shard) = hand.crew, hand.work
         crew.seconds_per_token.append((time.monotonic() - hand.since) / shard.fed)
         work, hand.work = hand.work, None
-        for overtaken in [] if crew.queue else crew.hands_on(work):
+        for overtaken in crew.hands_on(work):
             self._dismiss(overtaken)
         if shard in task.left:
             task.left.remove(shard)
@@ -178,7 +178,7 @@ class Scheduler:
             crew.follows = hand
             fetch = _prefetch.options(**on_node(hand.node))
             # If it fails, the worker that needs the checkpoint will meet the same error.
-            call = fetch.remote(crew.weights, self._job.checkpoint_cache_bytes)
+            call = fetch.remote(self._context.cache, crew.weights)
             self._calls.when_done(call, lambda _: None)
 
     # What breaks.
@@ -217,12 +217,7 @@ class Scheduler:
         else:
             crew.load_failures += hand.node is not None
             crew.failed_starts += hand.node is None
-            crew.load_error = failure.message
-        is_hopeless = not crew.can_load and not crew.in_doubt
-        if is_hopeless and not any(other.node for other in crew.hands):
-            self._fail_crew(
-                crew, f"the model did not load on {crew.spec.engine}: {crew.load_error}"
-            )
+            crew.load_error, crew.load_failed_at = failure.message, time.monotonic()
 
     def _count_try(self, crew: Crew, work: Work, failure: Failure) -> None:
         task, shard = work
@@ -261,7 +256,7 @@ class Scheduler:
         if not task.left:
             task.reductions += 1
             record = task.evaluation.record()
-            call = _finish.remote(self._store, task.shared, task.plan, record, task.replaces)
+            call = _finish.remote(self._store, task.shared, task.plan, record)
             self._calls.when_done(call, partial(self._finished, crew, task))
 
     def _finished(self, crew: Crew, task: Task, lost: list[Shard] | Failure) -> None:

@@ -3,8 +3,11 @@
 import logging
 import os
 import secrets
+import signal
 import site
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,6 +40,9 @@ def connected(address: str | None, verbose: bool = False) -> Iterator[None]:
         patch.object(ray._private.worker, "_worker_logs_enabled", verbose),
         _joined(address, chatter) if address else _embedded(chatter),
     ):
+        if threading.current_thread() is threading.main_thread():
+            # Ray's own handler prints a stack trace, and exits as if an evaluation had failed.
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         yield
 
 

@@ -38,6 +38,7 @@ class Head:
                 "RAY_AUTH_TOKEN."
             )
         self._address = address.rstrip("/")
+        logging.disable(logging.INFO)  # Ray's client tells of each upload and connection
         # Ray lets either of these override the address that it is given.
         with self._reaching(), environment({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
             self._client = JobSubmissionClient(self._address)
@@ -110,7 +111,6 @@ class Head:
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
-        logging.disable(logging.INFO)  # Ray's client tells of each upload
         try:
             yield
         except AuthenticationError:
@@ -121,8 +121,6 @@ class Head:
             raise InputError(
                 f"Cannot use Ray's Jobs API at {self._address} ({summarize(error)}). Check the URL."
             ) from None
-        finally:
-            logging.disable(logging.NOTSET)
 
 
 def _pack(job: Job, folder: Path) -> None:

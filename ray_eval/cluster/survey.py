@@ -6,16 +6,15 @@ from dataclasses import replace
 import ray
 
 import ray_eval
-from ray_eval.checkpoint_cache import on_this_node
-from ray_eval.cluster.resources import Needs, Resources
+from ray_eval.checkpoint_cache import CheckpointCache
+from ray_eval.cluster.context import Context
+from ray_eval.cluster.resources import Needs
 from ray_eval.engines import options, vllm_engine
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.hardware import installed_version
 from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.evaluation import Evaluation, check_torch_options
-from ray_eval.job import Job
 from ray_eval.models import Source
-from ray_eval.progress import Progress
 
 Versions = dict[str, str]
 
@@ -34,9 +33,10 @@ def versions_here() -> dict[str, Versions]:
 
 
 def settle(
-    evaluations: list[Evaluation], job: Job, resources: Resources, progress: Progress
+    evaluations: list[Evaluation], context: Context
 ) -> tuple[list[Evaluation], dict[str, Versions]]:
     """The evaluations with no `auto` left, and the versions by engine."""
+    resources, progress = context.resources, context.progress
     progress.status("Choosing engines")
     # A sliver of a GPU brings the question to a node that has one.
     needs = Needs(gpus=0.01) if resources.device == "gpu" else Needs(cpus=0.01)
@@ -53,7 +53,7 @@ def settle(
             (e.checkpoint.name, e.checkpoint.outline, e.spec(resources.device, 1))
             for e in hopeful.values()
         ]
-        call = _ask_vllm.options(**asking).remote(questions, job.checkpoint_cache_bytes)
+        call = _ask_vllm.options(**asking).remote(questions, context.cache)
         (answers,) = resources.gather([call], needs)
         obstacles = dict(zip(hopeful, answers, strict=True))
 
@@ -61,7 +61,8 @@ def settle(
     for evaluation in evaluations:
         obstacle = obstacles.get(id(evaluation.checkpoint), "its options are torch's")
         engine, reason = _choose(evaluation, obstacle)
-        resources.check_room(resources.worker_needs(options.width(evaluation.options)))
+        if resources.is_one_machine:  # a cluster may grow, once it is asked for workers
+            resources.check_room(resources.worker_needs(options.width(evaluation.options)))
         where = f"{engine} in {evaluation.dtype} on the {resources.device.upper()}"
         progress.note(f"{evaluation.checkpoint.name}: {where}{reason}.", once=True)
         settled.append(replace(evaluation, engine=engine))
@@ -98,11 +99,11 @@ def _choose(evaluation: Evaluation, obstacle: str) -> tuple[str, str]:
 
 # In a process of its own, because importing vLLM changes torch and the environment.
 @ray.remote(max_calls=1)
-def _ask_vllm(questions: list[tuple[str, Source, EngineSpec]], cache_bytes: int) -> list[str]:
+def _ask_vllm(questions: list[tuple[str, Source, EngineSpec]], cache: CheckpointCache) -> list[str]:
     """For each model, why vLLM cannot serve it, or nothing."""
     obstacles = []
     for name, outline, spec in questions:
-        with on_this_node(outline, cache_bytes) as (model, revision):
+        with cache.hold(outline) as (model, revision):
             try:
                 known = vllm_engine.option_names(spec)
                 for key in spec.options.keys() - known:

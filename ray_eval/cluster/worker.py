@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import ray
 
-from ray_eval.checkpoint_cache import on_this_node
+from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.cluster.survey import Versions, versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
@@ -42,14 +42,14 @@ class Worker:
         weights: Source,
         versions: Versions,
         store: Store,
-        cache_bytes: int,
+        cache: CheckpointCache,
     ) -> Failure | None:
         try:
             if (here := versions_here().get(spec.engine)) != versions:
                 raise EvaluationError(
                     f"one node has {here} and another {versions}. Install the same on all."
                 )
-            with on_this_node(weights, cache_bytes) as (model, revision):
+            with cache.hold(weights) as (model, revision):
                 engine = load_engine(replace(spec, model=model, revision=revision))
         except Exception as error:
             return _failure(error)

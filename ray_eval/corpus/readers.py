@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ray_eval.corpus.listing import Piece
-from ray_eval.errors import InputError, suggest
+from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.job import Corpus
 
 # A document is tokenized in one call, which takes over a hundred times its size in memory.
@@ -98,8 +98,12 @@ def _read_parquet(piece: Piece, corpus: Corpus) -> Iterator[Document]:
                     yield _document(record, corpus)
                 except InputError as error:
                     raise InputError(f"{location}, row {row}: {error}") from None
-        except (pa.ArrowInvalid, UnicodeDecodeError) as error:
-            raise InputError(f"{location} is not whole Parquet ({error}) Write it again.") from None
+        except (pa.ArrowInvalid, UnicodeDecodeError, OSError) as error:
+            if isinstance(error, OSError) and not location.is_local:
+                raise  # it may be an outage
+            raise InputError(
+                f"{location} is not whole Parquet ({summarize(error)}). Write it again."
+            ) from None
 
 
 def _rows(file: pq.ParquetFile, piece: Piece, corpus: Corpus) -> Iterator[tuple[int, Any]]:

@@ -3,7 +3,6 @@
 import io
 import itertools
 import json
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
 from ray_eval.errors import EvaluationError, InputError, summarize
-from ray_eval.files import Location
+from ray_eval.files import Location, patiently
 from ray_eval.fingerprints import digest
 from ray_eval.store.schemas import FORMAT_VERSION, TABLES
 from ray_eval.windows import Ints, Specials
@@ -187,21 +186,19 @@ class Store:
         return self._patiently(read)
 
     def _patiently(self, operation: Callable[[], T]) -> T:
-        """Outlasts a full disk or an outage, so that what has been scored is not lost."""
-        give_up, pause = time.monotonic() + self.patience, 0.1
-        while True:
-            try:
-                # A folder that is no longer mounted would look like an empty store.
-                if self.root.is_local and self._marker.size() is None:
-                    raise FileNotFoundError(f"{self._marker} is gone")
-                return operation()
-            except OSError as error:
-                if time.monotonic() >= give_up:
-                    raise StoreError(
-                        f"The store {self.root} is out of order ({summarize(error)}). Mend that "
-                        "and run the job again: the shards that were committed are kept."
-                    ) from None
-            time.sleep(pause := min(2 * pause, 5))
+        def attempt() -> T:
+            # A folder that is no longer mounted would look like an empty store.
+            if self.root.is_local and self._marker.size() is None:
+                raise FileNotFoundError(f"{self._marker} is gone")
+            return operation()
+
+        try:
+            return patiently(attempt, self.patience)
+        except OSError as error:
+            raise StoreError(
+                f"The store {self.root} is out of order ({summarize(error)}). Mend that and run "
+                "the job again: the shards that were committed are kept."
+            ) from None
 
 
 def _typed(table: str, frame: pl.DataFrame) -> bytes:

@@ -114,3 +114,10 @@ def test_a_missing_column_lists_those_present(tmp_path):
     pl.DataFrame({"body": ["a"]}).write_parquet(tmp_path / "c.parquet")
     with pytest.raises(InputError, match=r"no field 'text'\. Choose from: body"):
         read(tmp_path / "c.parquet")
+
+
+def test_a_damaged_parquet_page_is_refused(tmp_path):
+    pl.DataFrame({"text": [letters(500)]}).write_parquet(file := tmp_path / "c.parquet")
+    file.write_bytes(b"PAR1" + b"\xff" * 20 + file.read_bytes()[24:])
+    with pytest.raises(InputError, match="not whole Parquet"):
+        read(file)

@@ -67,7 +67,10 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
     ).row(0)
 
     forbid_workers()
+    leftover = job["out"] / "shards" / first["evaluation_id"][0] / "first"
+    leftover.mkdir(parents=True)
     assert ray_eval.run(job).equals(first)
+    assert not leftover.exists()
     assert pipeline.plan(ray_eval.Job(**job))[0]["tokens_to_score"] == 0
     copy = shutil.copytree(llama, tmp_path / "copy")
     both = ray_eval.run(job | {"models": [llama, copy]})

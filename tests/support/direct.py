@@ -50,7 +50,7 @@ def evaluate(
     for shard in plan.shards:
         scorer.score(assignment, shard)
     record = dict.fromkeys(TABLES["results"]) | {"evaluation_id": "id"}
-    assert scoring.finish(store, assignment, plan, record, None) == []
+    assert scoring.finish(store, assignment, plan, record) == []
     opened = ray_eval.open(folder / "out")
     tables = {name: getattr(opened, name).collect() for name in TABLES}
     return tables | {"result": tables["results"].row(0, named=True)}

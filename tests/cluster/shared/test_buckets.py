@@ -8,7 +8,7 @@ from pyarrow import fs
 
 import ray_eval
 from ray_eval import pipeline
-from ray_eval.checkpoint_cache import on_this_node
+from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.models import find_checkpoint
 from tests.cluster.shared.conftest import TEXTS, check_sums, start
 from tests.cluster.shared.test_scheduling import fleet
@@ -52,14 +52,18 @@ def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_pat
     assert planned["tokens_to_score"] == 5050
 
 
-def test_a_bucket_that_goes_away_for_a_while_loses_nothing(job, script, bucket):
+def test_a_bucket_that_goes_away_for_a_while_loses_nothing(job, script, bucket, gpt2):
+    weights = find_checkpoint(ray_eval.Model(source=bucket.upload(gpt2, "gpt2"))).weights
     script.cues, job["out"] = {5: "hold"}, "s3://bucket/outage"
     running = start(job | {"workers": 1})
     script.wait_for_hold()
     bucket.stop()
     script.release()
-    time.sleep(5)
-    bucket.start()
+    with ThreadPoolExecutor() as pool:
+        download = pool.submit(CheckpointCache(1, patience=120).prefetch, weights)
+        time.sleep(5)
+        bucket.start()
+        download.result()
     check_sums(job["out"], running.result(300))
     assert script.scored_again() == 0
 
@@ -92,7 +96,7 @@ def test_a_nodes_cache_downloads_once_and_stays_bounded(bucket, tmp_path, monkey
     )
 
     def fetch(source, limit=2 * size):
-        with on_this_node(source, limit) as (folder, _):
+        with CheckpointCache(limit / 1e9).hold(source) as (folder, _):
             return Path(folder)
 
     with ThreadPoolExecutor(4) as pool:
@@ -102,7 +106,7 @@ def test_a_nodes_cache_downloads_once_and_stays_bounded(bucket, tmp_path, monkey
         tmp_path / "m0/model.safetensors"
     ).read_bytes()
 
-    with on_this_node(a, 2 * size):  # the oldest, but in use
+    with CheckpointCache(1).hold(a):  # the oldest, but in use
         of_b, of_c = fetch(b), fetch(c)
     assert [copy.exists() for copy in (of_a, of_b, of_c)] == [True, False, True]
     fetch(b)

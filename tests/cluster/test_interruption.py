@@ -1,0 +1,47 @@
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support import processes, reference, tiny
+from tests.support.corpora import letters, write_jsonl
+from tests.support.faults import Script
+
+TEXTS = [letters(length) for length in range(150, 190)]
+
+
+def test_a_driver_that_is_stopped_in_each_way_resumes_and_leaves_no_process(tmp_path, llama):
+    flags = ["run", "--model", llama, "--corpus", write_jsonl(tmp_path / "c.jsonl", TEXTS)]
+    flags += ["--engine", "torch", "--device", "cpu", "--threads", 1, "--json"]
+    scripts = []
+
+    def launch(workers):
+        scripts.append(Script(tmp_path / f"script-{len(scripts)}"))
+        arguments = scripts[-1].folder, *flags, "--workers", workers
+        return processes.command(*arguments, cwd=tmp_path, module="tests.support.scripted_command")
+
+    # A terminal sends Ctrl-C to the whole process group.
+    ways = [
+        (os.killpg, signal.SIGINT, 130, 1),
+        (os.kill, signal.SIGTERM, 143, 2),
+        (os.kill, signal.SIGKILL, -9, 1),
+    ]
+    for send, number, status, workers in ways:
+        with launch(workers) as run:
+            scripts[-1].wait_for_hold(workers)
+            assert len(run.family()) > 4
+            send(run.process.pid, number)
+        assert (run.status, run.survivors) == (status, []), run.stderr
+        assert "Traceback" not in run.stderr
+        assert "SIGTERM received" not in run.stderr
+
+    with launch(2) as run:
+        scripts[-1].wait_for_hold()
+        scripts[-1].release()
+    (row,) = json.loads(run.stdout)
+    assert row["nll"] == pytest.approx(
+        sum(reference.evaluate(llama, "sliding", TEXTS, tiny.LIMIT)), rel=1e-6
+    )
+    shards = [entry["shard"] for script in scripts for entry in script.events("score")]
+    assert len(shards) - len(set(shards)) == sum(workers for *_, workers in ways)

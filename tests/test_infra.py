@@ -1,0 +1,101 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import jsonschema
+import psutil
+import pytest
+import yaml
+from packaging.requirements import Requirement
+
+import ray_eval
+from ray_eval.cluster import session
+from ray_eval.jobfile import make_job
+from tests.conftest import REPOSITORY
+from tests.support import nodes
+from tests.support.corpora import write_jsonl
+from tests.support.processes import wait_until
+
+INFRA = REPOSITORY / "infra"
+JOB, RAY_JOB = yaml.safe_load_all((INFRA / "rayjob.yaml").read_text())
+
+
+def strict(schema):
+    """Kubernetes drops unknown keys in silence, and its schemas allow them."""
+    if not isinstance(schema, dict):
+        return schema
+    made = {key: strict(value) for key, value in schema.items()}
+    return made | (
+        {"additionalProperties": False}
+        if made.get("type") == "object" and "properties" in made
+        else {}
+    )
+
+
+def test_the_ray_job_fits_kuberays_schema(reference_corpora):
+    schema = strict(
+        json.loads((reference_corpora / "kuberay-1.7.0-rayjob.schema.json").read_text())
+    )
+    jsonschema.validate(RAY_JOB, schema)
+    with pytest.raises(jsonschema.ValidationError, match="secretReff"):
+        jsonschema.validate(
+            json.loads(json.dumps(RAY_JOB).replace("secretRef", "secretReff")), schema
+        )
+
+
+def test_the_ray_job_holds_a_sound_job():
+    job = make_job(yaml.safe_load(JOB["data"]["job.yaml"]))
+    assert job.workers <= RAY_JOB["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
+
+
+def test_the_pins_agree_with_the_package_and_the_manifest():
+    lines = (INFRA / "versions.txt").read_text().splitlines()
+    pins = {Requirement(line).name: line.partition("==")[2] for line in lines if line[0] != "#"}
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    ranges = {r.name: r.specifier for r in map(Requirement, project["dependencies"])}
+    assert all(version in ranges[name] for name, version in pins.items())
+    assert RAY_JOB["spec"]["rayClusterSpec"]["rayVersion"] == pins["ray"]
+    assert project["version"] == ray_eval.__version__
+    assert json.dumps(RAY_JOB).count(f"ray-eval:{project['version']}") == 2
+
+
+def test_the_slurm_script_with_stand_ins_for_slurms_commands(tmp_path, llama):
+    # The head is real. A second node cannot start on loopback, so its command is only noted.
+    srun = 'case "$*" in *--head*) ;; *) echo "srun $*"; exit ;; esac\n'
+    srun += 'while [ "$1" != ray ]; do shift; done; exec "$@"'
+    stand_ins = {"scontrol": "echo 127.0.0.1; echo second", "srun": srun}
+    for name, body in stand_ins.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    flags = [
+        "--model",
+        llama,
+        "--corpus",
+        write_jsonl(tmp_path / "c.jsonl", ["abc"]),
+        "--engine",
+        "torch",
+    ]
+    slurm = {
+        "SLURM_JOB_NODELIST": "n[1-2]",
+        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_CPUS_ON_NODE": "1",
+    }
+    slurm["PATH"] = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+    with session.quiet_settings() as quiet, (tmp_path / "log").open("w") as log:
+        line = ["bash", INFRA / "slurm.sbatch", *flags]
+        script = psutil.Popen(
+            line, cwd=tmp_path, env=os.environ | quiet | slurm, stdout=log, stderr=subprocess.STDOUT
+        )
+        try:
+            wait_until(lambda: script.poll() is not None, seconds=400)
+        finally:
+            nodes.end(script)
+    printed = (tmp_path / "log").read_text()
+    assert script.returncode == 0, printed
+    assert re.search(r"--nodelist=second .* ray start --block .*--address=127.0.0.1:\d+", printed)
+    assert ray_eval.open(tmp_path / "ray-eval-out").results.collect()["tokens"].to_list() == [3]
