@@ -69,7 +69,7 @@ class Progress:
 
     def summarize(self) -> None:
         if self.rate:
-            self.note(f"Scoring ended at {self.rate:,.0f} tokens/s.")
+            self.note(f"Done, at {self.rate:,.0f} tokens/s.")
 
     @property
     def rate(self) -> float:

@@ -30,6 +30,7 @@ def _command(function: Callable[..., None]) -> None:
 
     @functools.wraps(function)
     def guarded(**arguments: Any) -> None:
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # for ASCII locales
         try:
             function(**arguments)
         except (InputError, EvaluationError) as error:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group, NewLine
 from rich.table import Table
 from rich.text import Text
 
@@ -74,21 +74,24 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
 
 def _table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], left: int, folding: int = 0
-) -> Table:
+) -> Group:
     """The first `left` columns hold names. Only the column `folding` gives way when it is tight."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=0, header_style="dim")
-    table.show_edge = False
-    table.padding, table.collapse_padding = (0, 1, 0, 0), False
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 1, 0, 0),
+        header_style="dim",
+    )
     for index, header in enumerate(headers):
         justify: Any = "left" if index < left else "right"
         table.add_column(header, justify=justify, no_wrap=index != folding, overflow="fold")
     for cells in rows:
         table.add_row(*(Text(printable(cell)) for cell in cells))
-    table.caption = " "  # a blank line below
-    return table
+    return Group(table, NewLine())
 
 
-def _domains(result: Row, domains: list[Row], most: int | None) -> Table:
+def _domains(result: Row, domains: list[Row], most: int | None) -> Group:
     largest = sorted(domains, key=lambda domain: -domain["tokens"])[:most]
     rows = [[d["domain"] or "(none)", f"{d['documents']:,}", *_headline(d)] for d in largest]
     if len(largest) < len(domains):

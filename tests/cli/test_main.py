@@ -128,3 +128,12 @@ def test_flags_override_a_job_file(tmp_path):
     assert [(c.source, c.text_field) for c in job.corpora] == [("c", "t")]
     assert (job.models[0].dtype, job.dtype) == (None, "float32")
     assert (job.workers, job.out) == (2, str(tmp_path / "kept"))
+
+
+def test_results_print_under_an_ascii_locale(finished, tmp_path):
+    with processes.command(
+        "show", "--out", finished.out, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}
+    ) as run:
+        pass
+    assert (run.status, run.stderr) == (0, "")
+    assert MODEL in run.stdout
