@@ -24,6 +24,7 @@ GPU_SHARD_TOKENS = 125_000  # what an 8B model gets
 
 class FreeEngine:
     method = hardware = "none"
+    can_swap = False
 
     def __init__(self, spec):
         pass
@@ -74,11 +75,16 @@ def job_in(folder, **protocol):
     )
 
 
+def driver_of(job):
+    progress = Progress()
+    return pipeline._driver(job, *pipeline._find(job, progress), progress, False)
+
+
 def whole_job(folder):
     began = time.perf_counter()
     with (
         patch.object(shards, "shard_tokens", lambda *_: GPU_SHARD_TOKENS),
-        pipeline._driver(job_in(folder, name="sliding"), Progress(), False) as driver,
+        driver_of(job_in(folder, name="sliding")) as driver,
     ):
         tasks = driver.prepare_and_plan(False)
         tokenized = next(folder.glob("out/cache/tokenized/*/corpus.json"))
@@ -104,7 +110,7 @@ def many_shards(folder, count):
     job = job_in(folder, name="chunked", context=128, max_windows=count)
     with (
         patch.object(shards, "shard_tokens", lambda *_: 1),
-        pipeline._driver(job, Progress(), False) as driver,
+        driver_of(job) as driver,
     ):
         (task,) = driver.prepare_and_plan(False)
         with patch.object(scheduler.Scheduler, "_finish_if_scored", leave_unreduced):

@@ -125,6 +125,11 @@ def expand(job: Job) -> list[Evaluation]:
     ]
 
 
+def distinct(settled: list[Evaluation]) -> list[Evaluation]:
+    """Without those that the job asks for twice under the same names."""
+    return list({(e.id, str(e)): e for e in settled}.values())
+
+
 def check_torch_options(model: str, given: dict[str, Any], why_torch: str = "") -> None:
     for key in options.beyond_torch(given):
         cure = "" if key in options.TORCH else suggest(key, options.TORCH)

@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from ray_eval.files import Location, cache_folder
@@ -48,11 +49,27 @@ def _hash(file: Location) -> str:
 
 
 def remembered(kind: str, key: object, compute: Callable[[], str]) -> str:
-    """Computes a text once on this machine. The key must hold all that it depends on."""
-    memo = Location(str(cache_folder().absolute() / kind / digest(key)))
-    with contextlib.suppress(OSError):
-        return memo.read().decode()
-    text = compute()
-    with contextlib.suppress(OSError):  # a read-only home costs only time
-        memo.write(text.encode())
+    """Computes a text once on this machine."""
+    memo = Memo(kind, key)
+    if (text := memo.read()) is None:
+        memo.write(text := compute())
     return text
+
+
+@dataclass(unsafe_hash=True)
+class Memo:
+    """A text that this machine keeps. The key must hold all that it depends on."""
+
+    file: Location
+
+    def __init__(self, kind: str, key: object) -> None:
+        self.file = Location(str(cache_folder().absolute() / kind / digest(key)))
+
+    def read(self) -> str | None:
+        with contextlib.suppress(OSError):
+            return self.file.read().decode()
+        return None
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a read-only home costs only time
+            self.file.write(text.encode())

@@ -21,6 +21,7 @@ _TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json")
 
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 _LIMIT_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -79,6 +80,11 @@ class Checkpoint:
     def _number(self, *keys: str) -> int | None:
         values = (self.config.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    @property
+    def architecture(self) -> str:
+        """Equal for checkpoints that differ only in their weights."""
+        return digest({k: v for k, v in self.config.items() if k not in _INCIDENTAL_KEYS})
 
     @property
     def context_limit(self) -> int | None:

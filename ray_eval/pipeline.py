@@ -1,19 +1,22 @@
 """A job from its description to its results."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ray_eval.choosing import settle_without_ray
 from ray_eval.errors import EvaluationError
-from ray_eval.evaluation import expand
+from ray_eval.evaluation import Evaluation, distinct, expand
 from ray_eval.job import Job
 from ray_eval.jobfile import make_job, read_job
 from ray_eval.progress import Progress
 from ray_eval.report.warnings import warnings_about
+from ray_eval.scoring import discard_leftovers
 from ray_eval.store.schemas import TABLES
 from ray_eval.store.store import Row, Store
 
@@ -38,23 +41,30 @@ def run(
     """
     if not isinstance(job, Job):
         job = make_job(job) if isinstance(job, Mapping) else read_job(Path(job))
-    with Progress() as progress, _driver(job, progress, verbose) as driver:
-        tasks = driver.prepare_and_plan(rescore)
-        driver.score_and_reduce(tasks)
-        finished = (e for e in driver.evaluations if e.id not in driver.failures)
-        rows = [driver.context.store.list_under(e.id, e.names()) for e in finished]
+    with Progress() as progress:
+        evaluations, store = _find(job, progress)
+        finished = None if rescore else _all_stored(job, evaluations, store)
+        failures = ""
+        if finished:
+            progress.note("All results are stored; nothing to score.")
+        else:
+            with _driver(job, evaluations, store, progress, verbose) as driver:
+                driver.score_and_reduce(driver.prepare_and_plan(rescore))
+            finished = [e for e in driver.evaluations if e.id not in driver.failures]
+            failures = driver.list_failures()
+        rows = [store.list_under(e.id, e.names()) for e in finished]
         for warning in warnings_about(rows):
             progress.note(warning)
 
     results = pl.DataFrame(rows, schema=TABLES["results"])
-    if driver.failures:
-        raise EvaluationError(driver.list_failures(), results)
+    if failures:
+        raise EvaluationError(failures, results)
     return results
 
 
 def plan(job: Job, *, verbose: bool = False) -> list[Row]:
     """What `run` would score. It tokenizes, for `run` to reuse, and loads no weights."""
-    with Progress() as progress, _driver(job, progress, verbose) as driver:
+    with Progress() as progress, _driver(job, *_find(job, progress), progress, verbose) as driver:
         tasks = driver.prepare_and_plan(rescore=False)
     if driver.failures:
         raise EvaluationError(driver.list_failures())
@@ -69,13 +79,28 @@ def plan(job: Job, *, verbose: bool = False) -> list[Row]:
     ]
 
 
-@contextmanager
-def _driver(job: Job, progress: Progress, verbose: bool) -> Iterator["Driver"]:
+def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], Store]:
     progress.status("Finding models and corpora")
-    evaluations = expand(job)
-    store = Store.open(job.out, job.patience, create=True)
-    # Only now, so that a job that is refused has not waited for Ray.
+    return expand(job), Store.open(job.out, job.patience, create=True)
+
+
+def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[Evaluation] | None:
+    """The evaluations, settled, if the job is for this machine and has nothing to score."""
+    if job.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return None
+    settled = distinct(settle_without_ray(job, evaluations) or [])
+    for evaluation in settled:
+        result = store.result(evaluation.id)
+        if result is None or (job.keep_tokens and not result["has_tokens"]):
+            return None
+        discard_leftovers(store, result)
+    return settled
+
+
+def _driver(
+    job: Job, evaluations: list[Evaluation], store: Store, progress: Progress, verbose: bool
+) -> AbstractContextManager["Driver"]:
+    # Only now, so that a job that is refused or stored has not waited for Ray.
     from ray_eval.cluster.driver import start_driver
 
-    with start_driver(job, evaluations, store, progress, verbose) as driver:
-        yield driver
+    return start_driver(job, evaluations, store, progress, verbose)

@@ -2,9 +2,10 @@
 
 import itertools
 import json
+import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ray_eval.corpus.tokens import TokenizedCorpus, Tokens
-from ray_eval.engines.base import Engine, Window
+from ray_eval.engines.base import Engine, Scores, Window
 from ray_eval.errors import EvaluationError
 from ray_eval.fingerprints import digest
 from ray_eval.shards import Plan, Shard, windows_of
@@ -64,10 +65,14 @@ def discard_leftovers(store: Store, result: Row) -> None:
 
 
 class Scorer:
-    """Takes shards from token ids to committed sums."""
+    """Takes shards from token ids to committed sums.
 
-    def __init__(self, engine: Engine, store: Store) -> None:
-        self._engine, self._store = engine, store
+    Several threads may call it. One's shard is then read or written while the engine has another's.
+    """
+
+    def __init__(self, engine: Engine, engine_thread: Executor, store: Store) -> None:
+        self._engine, self._engine_thread, self._store = engine, engine_thread, store
+        self._reading = threading.Lock()
         # Neighbouring shards share their part, so the last of each is kept.
         self._windows: tuple[object, Windows] | None = None
         self._tokens: tuple[object, Tokens] | None = None
@@ -76,27 +81,30 @@ class Scorer:
         """`one_by_one` notes each window before it is scored, to find the one that is fatal."""
         if self._store.is_committed(assignment.folder, shard.name):
             return  # by another driver, or by a worker that was given up on
-        began = time.monotonic()
-        cut = self._cut(assignment, shard.part)[shard.start : shard.stop]
-        tokens = self._load(assignment.corpus, int(cut.start.min()), int(cut.end.max()))
+        with self._reading:
+            cut = self._cut(assignment, shard.part)[shard.start : shard.stop]
+            tokens = self._load(assignment.corpus, int(cut.start.min()), int(cut.end.max()))
         cut = cut.moved(-tokens.offset)
         windows = _fill(cut, tokens, assignment.windowing.prefix(assignment.corpus.specials))
 
-        if one_by_one:
-            scores = []
-            for window, first in zip(windows, cut.first_target, strict=True):
-                self._store.note_suspect(assignment.folder, shard.name, _name(tokens, first))
-                scores += self._engine.score([window])
-        else:
-            scores = self._engine.score(windows)
+        def ask_engine() -> tuple[list[Scores], float]:
+            began, scores = time.monotonic(), []
+            if one_by_one:
+                for window, first in zip(windows, cut.first_target, strict=True):
+                    self._store.note_suspect(assignment.folder, shard.name, _name(tokens, first))
+                    scores += self._engine.score([window])
+            else:
+                scores = self._engine.score(windows)
+            return scores, time.monotonic() - began
 
+        scores, seconds = self._engine_thread.submit(ask_engine).result()
         losses = _losses(
             cut, tokens, [np.asarray(score["logprob"], np.float64) for score in scores]
         )
         facts = {
             "hardware": self._engine.hardware,
             "method": self._engine.method,
-            "seconds": time.monotonic() - began,
+            "seconds": seconds,
         }
         sums = sum_shard(tokens, losses, assignment.keep_tokens, facts)
         self._store.commit(assignment.folder, shard.name, sums)

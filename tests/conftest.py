@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -14,6 +15,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Ray's workers import the stand-in engines from here.
 os.environ["PYTHONPATH"] = str(REPOSITORY)
+
+needs_vllm = pytest.mark.skipif(
+    not importlib.util.find_spec("vllm") and not os.environ.get("CI"),
+    reason="vLLM is not installed; `make test` installs it",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,8 @@ from ray_eval.models import FolderSource, HubSource, Source
 from ray_eval.scoring import Assignment
 from ray_eval.shards import FLOPS, Plan, Shard
 
+SHARDS_IN_HAND = 2  # one for the engine, and one that is being read or written
+
 MAX_TRIES = 3
 MAX_LOAD_TRIES = 2
 MAX_FAILED_STARTS = 10  # more, since these cannot be told from preemptions
@@ -65,16 +67,13 @@ class Hand:
     spec: EngineSpec
     node: str | None = None
     is_loaded: bool = False
-    work: Work | None = None
+    work: list[Work] = field(default_factory=list)
+    """Oldest first."""
     since: float = 0
     deadline: float = float("inf")
 
-    @property
-    def is_idle(self) -> bool:
-        return self.is_loaded and self.work is None
-
-    def begin(self, work: Work | None, seconds: float) -> None:
-        self.work, self.since = work, time.monotonic()
+    def allow(self, seconds: float) -> None:
+        self.since = time.monotonic()
         self.deadline = self.since + seconds
 
 
@@ -88,6 +87,8 @@ class Crew:
     flops_per_token: int
     tasks: list[Task]
     queue: deque[Work]
+    kind: str | None = None
+    """Crews of one kind can use each other's running engines."""
     hands: set[Hand] = field(default_factory=set)
     load_failures: int = 0
     failed_starts: int = 0
@@ -106,7 +107,7 @@ class Crew:
 
     @property
     def wants_more(self) -> bool:
-        free = sum(hand.work is None for hand in self.hands)
+        free = sum(not hand.work for hand in self.hands)
         # Until the cause of a loss is known, a new worker might be set up to fail the same way.
         return len(self.queue) > free and self.can_load and not self.in_doubt
 
@@ -130,7 +131,25 @@ class Crew:
         return in_bucket and bool(self.queue) and not self.hands and self.follows is None
 
     def hands_on(self, work: Work) -> list[Hand]:
-        return [hand for hand in self.hands if hand.work == work]
+        return [hand for hand in self.hands if work in hand.work]
+
+    def next_for(self, hand: Hand) -> Work | None:
+        if not hand.work:
+            return self.queue.popleft() if self.queue else self._straggler()
+        # Towards the end, a second shard is better left to whoever is free first.
+        if len(hand.work) >= SHARDS_IN_HAND or len(self.queue) < len(self.hands):
+            return None
+        # A shard that has failed goes alone, so that the blame for another failure is its own.
+        is_suspect = any(task.tries[shard] for task, shard in (*hand.work, self.queue[0]))
+        return None if is_suspect else self.queue.popleft()
+
+    def put_back(self, work: Work) -> bool:
+        """Whether it had to go back, since it is neither done nor anyone else's."""
+        task, shard = work
+        is_wanted = shard in task.left and not self.hands_on(work) and work not in self.queue
+        if is_wanted:
+            self.queue.appendleft(work)
+        return is_wanted
 
     def gives_up_loading(self) -> bool:
         """A model that has loaded before gets fresh tries, in a while or when it must."""
@@ -154,16 +173,16 @@ class Crew:
         nominal = shard.fed * self.flops_per_token / FLOPS[self.spec.device]
         return (GRACE_SECONDS + SLOWEST * nominal) * (1 + task.tries[shard])
 
-    def straggler(self) -> Work | None:
+    def _straggler(self) -> Work | None:
         """A shard that one worker alone has had for too long."""
         if not self.seconds_per_token:
             return None
         usual, now = statistics.median(self.seconds_per_token), time.monotonic()
         for hand in self.hands:
-            if hand.work:
-                allowed = max(STRAGGLING_SECONDS, STRAGGLING * usual * hand.work[1].fed)
-                if now - hand.since > allowed and len(self.hands_on(hand.work)) == 1:
-                    return hand.work
+            for work in hand.work[:1]:
+                allowed = max(STRAGGLING_SECONDS, STRAGGLING * usual * work[1].fed)
+                if now - hand.since > allowed and len(self.hands_on(work)) == 1:
+                    return work
         return None
 
 
@@ -189,9 +208,30 @@ def form_crews(tasks: list[Task], resources: Resources) -> list[Crew]:
                 first.checkpoint.flops_per_token(longest),
                 group,
                 deque((task, shard) for task in group for shard in sorted(task.left)),
+                _kind(first, longest),
             )
         )
     return crews
+
+
+def _kind(evaluation: Evaluation, longest_window: int) -> str | None:
+    checkpoint = evaluation.checkpoint
+    if checkpoint.given.trust_remote_code:  # what its code did to the process cannot be undone
+        return None
+    if evaluation.engine == "torch":
+        return "torch"
+    return digest([checkpoint.architecture, evaluation.dtype, evaluation.options, longest_window])
+
+
+def next_to_inherit(crews: list[Crew], hand: Hand) -> Crew | None:
+    """The crew that takes over a spare worker's engine, which saves starting one."""
+    alike = (c for c in crews if c.kind and c.kind == hand.crew.kind and c is not hand.crew)
+    # After a failure, a fresh engine tells whether the checkpoint or the swap was at fault.
+    able = [crew for crew in alike if not crew.load_failures]
+    heir = _most_urgent([crew for crew in able if crew.follows is hand]) or _most_urgent(able)
+    if heir and heir.hands and any(crew.wants_more and not crew.hands for crew in crews):
+        return None
+    return heir
 
 
 def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> Crew | None:

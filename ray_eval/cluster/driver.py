@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ray_eval import shards
+from ray_eval.choosing import Versions
 from ray_eval.cluster import preparing, session, survey
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Task
@@ -12,7 +13,7 @@ from ray_eval.cluster.resources import Resources
 from ray_eval.cluster.scheduler import Scheduler
 from ray_eval.cluster.visibility import visible_everywhere
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.evaluation import Evaluation
+from ray_eval.evaluation import Evaluation, distinct
 from ray_eval.job import Job
 from ray_eval.progress import Progress
 from ray_eval.scoring import Assignment, discard_leftovers
@@ -26,7 +27,7 @@ class Driver:
     """Equal ones under different names have one id."""
     stored: dict[str, Row]
     """By id, the results that were there when the job began."""
-    versions: dict[str, survey.Versions]
+    versions: dict[str, Versions]
     failures: dict[str, str] = field(default_factory=dict)
 
     def prepare_and_plan(self, rescore: bool) -> list[Task]:
@@ -100,6 +101,6 @@ def start_driver(
         with visible_everywhere(resources, store, evaluations) as landmarks:
             context = Context(job, store, resources, landmarks, progress)
             settled, versions = survey.settle(evaluations, context)
-            settled = list({(e.id, str(e)): e for e in settled}.values())
+            settled = distinct(settled)
             stored = {key: row for key in {e.id for e in settled} if (row := store.result(key))}
             yield Driver(context, settled, stored, versions)

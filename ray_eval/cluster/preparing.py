@@ -7,9 +7,9 @@ import ray
 
 from ray_eval import shards
 from ray_eval.checkpoint_cache import CheckpointCache
+from ray_eval.choosing import versions_here
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.resources import Needs
-from ray_eval.cluster.survey import versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.corpus import listing, tokens
 from ray_eval.corpus.listing import CorpusFiles, Piece

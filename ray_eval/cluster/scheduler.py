@@ -68,7 +68,7 @@ class Scheduler:
         for hand in self._hands():
             if time.monotonic() > hand.deadline:
                 silence = f"no answer in {hand.deadline - hand.since:.0f} s"
-                self._lose(hand, Failure("hang", silence))
+                self._lose(hand, Failure("hang", silence), hand.work[0] if hand.work else None)
         for crew in self._crews:
             self._tend(crew)
         self._crews = [c for c in self._crews if not all(task.is_over for task in c.tasks)]
@@ -93,36 +93,42 @@ class Scheduler:
             self._fail_crew(
                 crew, f"the model did not load on {crew.spec.engine}: {crew.load_error}"
             )
-        for hand in [hand for hand in crew.hands if hand.is_idle]:
+        for hand in [hand for hand in crew.hands if hand.is_loaded and not hand.work]:
             self._give_work(hand)
         if not crew.queue:
             # One worker stays while shards are out, to take over from one that lags or dies.
             spares = sorted((h for h in crew.hands if not h.work), key=lambda h: not h.is_loaded)
             keeps_one = any(hand.work for hand in crew.hands) and any(h.is_loaded for h in spares)
             for hand in spares[keeps_one:]:
-                self._dismiss(hand)
+                heir = crews.next_to_inherit(self._crews, hand) if hand.is_loaded else None
+                if heir:
+                    self._pass_on(hand, heir)
+                else:
+                    self._dismiss(hand)
 
-    # A worker's life: hired, placed on a node, loaded, given shards, dismissed.
+    # A worker's life: hired, placed on a node, loaded, given shards, passed on or dismissed.
 
     def _hire(self, crew: Crew) -> None:
-        options: dict[str, Any] = dict(crew.needs.options)
+        options: dict[str, Any] = crew.needs.options | {"max_concurrency": crews.SHARDS_IN_HAND}
         node = None if self._resources.is_one_machine else crew.claim_prepared_node()
         if node:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
         hand = Hand(crew, _Worker.options(**options).remote(), crew.spec)
         if node:  # someone else may take the place first, and then any node will do
-            hand.begin(None, crews.PREPARED_NODE_SECONDS)
+            hand.allow(crews.PREPARED_NODE_SECONDS)
         crew.hands.add(hand)
         self._await(hand, hand.actor.arrive.remote(self._context.landmarks), self._placed)
 
     def _placed(self, hand: Hand, node: str) -> None:
         crew, hand.node, hand.crew.failed_starts = hand.crew, node, 0
-        hand.begin(None, crew.load_seconds() + self._store.patience)
+        hand.allow(crew.load_seconds() + self._store.patience)
         engine = load_engine, hand.spec, crew.weights, crew.tasks[0].assignment.versions
         call = hand.actor.load.remote(*engine, self._store, self._context.cache)
         self._await(hand, call, self._loaded)
 
-    def _loaded(self, hand: Hand, _: None) -> None:
+    def _loaded(self, hand: Hand, can_swap: bool) -> None:
+        if not can_swap:
+            hand.crew.kind = None
         weights = hand.crew.weights
         if isinstance(weights, FolderSource) and weights.folder.is_local and weights.has_changed():
             self._fail_crew(hand.crew, "its files changed while the job ran. Run the job again.")
@@ -134,38 +140,56 @@ class Scheduler:
 
     def _give_work(self, hand: Hand) -> None:
         crew = hand.crew
-        work = crew.queue.popleft() if crew.queue else crew.straggler()
-        if work is None:
-            hand.begin(None, float("inf"))
-            return
-        task, shard = work
+        while work := crew.next_for(hand):
+            hand.work.append(work)
+            task, shard = work
+            is_last_try = task.tries[shard] + len(crew.hands_on(work)) >= crews.MAX_TRIES
+            call = hand.actor.score.remote(task.shared, shard, is_last_try)
+            self._await(hand, call, self._scored, work)
         # The worker may have to wait for the store before it can answer.
-        hand.begin(work, crew.score_seconds(work) + self._store.patience)
-        is_last_try = task.tries[shard] + len(crew.hands_on(work)) >= crews.MAX_TRIES
-        self._await(hand, hand.actor.score.remote(task.shared, shard, is_last_try), self._scored)
+        seconds = sum(map(crew.score_seconds, hand.work)) + self._store.patience
+        hand.allow(seconds if hand.work else float("inf"))
 
-    def _scored(self, hand: Hand, _: None) -> None:
-        assert hand.work
-        crew, (task, shard) = hand.crew, hand.work
+    def _scored(self, hand: Hand, work: Work) -> None:
+        crew, (task, shard) = hand.crew, work
         crew.seconds_per_token.append((time.monotonic() - hand.since) / shard.fed)
-        work, hand.work = hand.work, None
-        for overtaken in crew.hands_on(work):
-            self._dismiss(overtaken)
+        hand.work.remove(work)
         if shard in task.left:
             task.left.remove(shard)
             self._progress.advance(shard.targets)
             self._metrics.shard_done(crew.name, shard.targets)
             self._finish_if_scored(crew, task)
+        for overtaken in crew.hands_on(work):
+            self._dismiss(overtaken)
         self._give_work(hand)
+        if not hand.work:
+            self._next_round = 0
+
+    def _pass_on(self, hand: Hand, heir: Crew) -> None:
+        assert hand.node
+        hand.crew.hands.remove(hand)
+        heir.hands.add(successor := Hand(heir, hand.actor, heir.spec))
+        heir.follows = None
+        self._placed(successor, hand.node)
 
     def _dismiss(self, hand: Hand) -> None:
         hand.crew.hands.discard(hand)
         ray.kill(hand.actor)
+        for work in reversed(hand.work):
+            hand.crew.put_back(work)
 
-    def _await(self, hand: Hand, call: Any, then: Callable[[Hand, Any], None]) -> None:
+    def _await(
+        self, hand: Hand, call: Any, then: Callable[[Hand, Any], None], work: Work | None = None
+    ) -> None:
+        """`then` gets the work that was done, or else the call's result."""
+
         def answered(outcome: Any) -> None:
-            if hand in hand.crew.hands:
-                (self._lose if isinstance(outcome, Failure) else then)(hand, outcome)
+            if hand not in hand.crew.hands:
+                return
+            if isinstance(outcome, Failure):
+                self._lose(hand, outcome, work)
+            else:
+                then(hand, work or outcome)
 
         self._calls.when_done(call, answered)
 
@@ -183,37 +207,42 @@ class Scheduler:
 
     # What breaks.
 
-    def _lose(self, hand: Hand, failure: Failure) -> None:
+    def _lose(self, hand: Hand, failure: Failure, work: Work | None) -> None:
         if failure.kind == "job":
             raise EvaluationError(failure.message)
-        if failure.kind == "scores":
-            assert hand.work
-            task, hand.work = hand.work[0], None
-            self._fail(hand.crew, task, failure.message)
-            self._give_work(hand)
+        if work:  # held back until it is known whether it uses up a try
+            hand.work.remove(work)
+        if work and failure.kind == "scores":
+            self._fail(hand.crew, work[0], failure.message)
+            if hand in hand.crew.hands:
+                self._give_work(hand)
             return
         self._dismiss(hand)  # an actor outlives its dead engine
         hand.crew.in_doubt += 1
-        judge = partial(self._judge, hand, failure)
+        judge = partial(self._judge, hand, failure, work)
         if hand.node is None:
             judge(None)
         else:
             # Ray reports a lost node in many ways, some before it knows. A task sent there tells.
             self._calls.when_done(_ping.options(**on_node(hand.node)).remote(), judge)
 
-    def _judge(self, hand: Hand, failure: Failure, answer_of_node: object) -> None:
+    def _judge(
+        self, hand: Hand, failure: Failure, work: Work | None, answer_of_node: object
+    ) -> None:
         crew = hand.crew
         crew.in_doubt -= 1
         if isinstance(answer_of_node, Failure):
             crew.load_failures = 0
-            self._retry(crew, hand.work, "preemption", "a node has left")
+            self._retry(crew, work, "preemption", "a node has left")
         elif (
             failure.kind == "memory" and hand.is_loaded and hand.spec.halvings < crews.MAX_HALVINGS
         ):
             crew.spec = replace(crew.spec, halvings=max(crew.spec.halvings, hand.spec.halvings + 1))
-            self._retry(crew, hand.work, "memory", "out of memory, so its batches are halved")
-        elif hand.work:
-            self._count_try(crew, hand.work, failure)
+            # A running engine may not be able to change its batches.
+            crew.kind = None
+            self._retry(crew, work, "memory", "out of memory, so its batches are halved")
+        elif work:
+            self._count_try(crew, work, failure)
         else:
             crew.load_failures += hand.node is not None
             crew.failed_starts += hand.node is None
@@ -231,8 +260,7 @@ class Scheduler:
             )
 
     def _retry(self, crew: Crew, work: Work | None, reason: str, remark: str) -> None:
-        if work and work[1] in work[0].left and not crew.hands_on(work) and work not in crew.queue:
-            crew.queue.appendleft(work)
+        if work and crew.put_back(work):
             self._metrics.retry(crew.name, reason)
             self._progress.note(f"{crew.name}: {remark.rstrip('.')}. Its shard is tried again.")
 
@@ -247,7 +275,7 @@ class Scheduler:
             self._progress.note(f"{task.evaluation} has failed.")
             task.is_over, task.error, task.left = True, error, set()
             crew.queue = deque(work for work in crew.queue if work[0] is not task)
-            for hand in [hand for hand in crew.hands if hand.work and hand.work[0] is task]:
+            for hand in [h for h in crew.hands if any(work[0] is task for work in h.work)]:
                 self._dismiss(hand)
 
     # An evaluation's end.

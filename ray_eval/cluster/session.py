@@ -64,6 +64,8 @@ def quiet_settings() -> Iterator[dict[str, str]]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled:",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # When the driver is killed, Ray's agents try the dead head for this long before they end.
+        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     with (

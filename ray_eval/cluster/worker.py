@@ -2,13 +2,14 @@
 
 import traceback
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import ray
 
 from ray_eval.checkpoint_cache import CheckpointCache
-from ray_eval.cluster.survey import Versions, versions_here
+from ray_eval.choosing import Versions, versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
 from ray_eval.errors import EvaluationError, InputError, summarize
@@ -27,6 +28,11 @@ class Failure(NamedTuple):
 
 
 class Worker:
+    def __init__(self) -> None:
+        self._engine: Engine | None = None
+        # An engine's device and its threads belong to the thread that loaded it.
+        self._engine_thread = ThreadPoolExecutor(1)
+
     def arrive(self, landmarks: Landmarks) -> str | Failure:
         """The id of its node."""
         try:
@@ -43,18 +49,23 @@ class Worker:
         versions: Versions,
         store: Store,
         cache: CheckpointCache,
-    ) -> Failure | None:
+    ) -> Failure | bool:
+        """Starts the engine, or gives it new weights. Returns whether it could take others."""
         try:
             if (here := versions_here().get(spec.engine)) != versions:
                 raise EvaluationError(
                     f"one node has {here} and another {versions}. Install the same on all."
                 )
             with cache.hold(weights) as (model, revision):
-                engine = load_engine(replace(spec, model=model, revision=revision))
+                spec = replace(spec, model=model, revision=revision)
+                if self._engine:
+                    self._engine_thread.submit(self._engine.swap, spec).result()
+                else:
+                    self._engine = self._engine_thread.submit(load_engine, spec).result()
         except Exception as error:
             return _failure(error)
-        self._scorer = Scorer(engine, store)
-        return None
+        self._scorer = Scorer(self._engine, self._engine_thread, store)
+        return self._engine.can_swap
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool) -> Failure | None:
         try:

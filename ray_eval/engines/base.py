@@ -44,8 +44,17 @@ class Engine(Protocol):
     method: str
     """How it comes by the log-probs, for the record."""
     hardware: str
+    can_swap: bool
 
     def score(self, windows: Sequence[Window]) -> list[Scores]: ...
+
+    def swap(self, spec: EngineSpec) -> None:
+        """Takes other weights, and then scores as a fresh engine would."""
+
+
+def by_window(logprobs: NDArray[np.float32], windows: Sequence[Window]) -> list[Scores]:
+    ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])
+    return [{"logprob": part} for part in np.split(logprobs, ends[:-1])]
 
 
 def load_engine(spec: EngineSpec) -> Engine:

@@ -1,13 +1,15 @@
 """The output head, applied in tiles so that window × vocabulary logits never exist."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ray_eval.engines import cpu
+
 # Positions × vocabulary entries. A CPU's tile stays in cache; a GPU's keeps the device busy.
-_TILES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
+_TILES = {"cpu": (1024, 2048), "cuda": (4096, 4096)}
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,13 @@ class Head:
     def tiles(self, hidden: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Float32 logits for successive ranges of the vocabulary, with each range's first id."""
         step = _TILES[hidden.device.type][1]
+        # Packing the states, and not the weights, takes no memory to speak of.
+        by_states = cpu.packed(hidden) if cpu.can_pack(hidden) else None
         for first in range(0, len(self.weight), step):
-            bias = None if self.bias is None else self.bias[first : first + step]
             weight = self.weight[first : first + step]
-            logits = torch.nn.functional.linear(hidden, weight, bias).float()
+            logits = (by_states(weight, None).T if by_states else hidden @ weight.T).float()
+            if self.bias is not None:
+                logits.add_(self.bias[first : first + step])
             if self.scale != 1:
                 logits.mul_(self.scale)
             if self.soft_cap:
@@ -35,6 +40,23 @@ class Head:
         rows = _TILES[hidden.device.type][0]
         blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
         return torch.cat([target_logprobs(self.tiles(states), ids) for states, ids in blocks])
+
+    def matches(self, hidden: Tensor, own_logits: Callable[[float], Tensor]) -> bool:
+        """Whether it gives the model's own logits for these states, times any gain."""
+        largest = float(torch.nn.functional.linear(hidden, self.weight).abs().max())
+        # A cap or clamp that we do not know of shows only on large logits.
+        for gain in (1, 100 / max(largest, 1e-3)):
+            logits = torch.cat([tile for _, tile in self.tiles(hidden * gain)], dim=-1)
+            if not agree(logits, own_logits(gain).float(), hidden.dtype):
+                return False
+        return True
+
+
+def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """To within the rounding of the model's dtype."""
+    tolerance = max(1e-4, 4 * torch.finfo(dtype).eps)
+    is_alike = found.shape == expected.shape
+    return is_alike and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def target_logprobs(tiles: Iterator[tuple[int, Tensor]], targets: Tensor) -> Tensor:

@@ -1,40 +1,87 @@
-"""vLLM's prompt log-probs."""
+"""vLLM runs the model. Log-probs come from the tiled head, or else from vLLM itself."""
 
-import dataclasses
-import inspect
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from ray_eval.engines import options
-from ray_eval.engines.base import EngineSpec, Scores, Window
+from ray_eval.engines import cpu, options, vllm_settings
+from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
-
-# vLLM makes float32 logits for a whole prefill chunk, several times over, and its memory plan
-# leaves them out. So the chunk shrinks as the vocabulary grows, and some memory is held back.
-_LOGITS_AT_ONCE = 2**28
-_MEMORY_SHARE = 0.8
+from ray_eval.engines.head import agree
+from ray_eval.engines.vllm_inside import NotSeen, Tap, can_reload, reload_weights
 
 
 class VllmEngine:
-    method = "prompt log-probs"
-
     def __init__(self, spec: EngineSpec) -> None:
-        _set_environment(spec)
-        import torch
+        vllm_settings.set_environment(spec)
         from vllm import LLM
 
-        torch.set_num_threads(spec.threads)
-        self._llm = LLM(**_arguments(spec))
+        cpu.set_up(spec.threads)
+        self._spec, self._arguments = spec, vllm_settings.arguments(spec)
+        self._llm = LLM(**self._arguments)
         self.hardware = describe_hardware(spec.device, spec.threads, options.width(spec.options))
+        self.can_swap = all(self._llm.collective_rpc(can_reload))
+        self._use(self._checked_tap())
+
+    def swap(self, spec: EngineSpec) -> None:
+        self._llm.collective_rpc(reload_weights, args=(spec.model, spec.revision))
+        self._use(self._checked_tap())
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
+        if self._tap:
+            try:
+                return self._from_head(self._tap, windows)
+            except NotSeen:
+                self._use(None)
+        return self._from_prompt_logprobs(windows)
+
+    def _use(self, tap: Tap | None) -> None:
+        self._tap, self.method = tap, "tiled head" if tap else "prompt log-probs"
+        self._set_chunk(
+            self._arguments["max_num_batched_tokens"]
+            if tap
+            else vllm_settings.chunk_for_prompt_logprobs(self._spec)
+        )
+
+    def _set_chunk(self, tokens: int) -> None:
+        self._llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = tokens
+
+    def _checked_tap(self) -> Tap | None:
+        """The tap, if it gives what vLLM's own prompt log-probs give."""
+        # Otherwise the model is in other processes, or inside a CUDA graph.
+        is_here = self._arguments["distributed_executor_backend"] == "uni"
+        if not (is_here and self._arguments["enforce_eager"]):
+            return None
+        model = self._llm.llm_engine.model_config
+        if not (tap := Tap.on(self._llm.apply_model(lambda module: module)[0], model)):
+            return None
+        shape = 2, min(self._spec.longest_window, 17)
+        rows = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)
+        sample = [Window(ids, np.arange(len(ids)) > 0) for ids in rows]
+        try:
+            both = self._from_head(tap, sample), self._from_prompt_logprobs(sample)
+        except NotSeen:
+            return None
+        ours, own = (torch.tensor(np.concatenate([s["logprob"] for s in one])) for one in both)
+        return tap if agree(ours, own, model.dtype) else None
+
+    @torch.inference_mode()
+    def _from_head(self, tap: Tap, windows: Sequence[Window]) -> list[Scores]:
         from vllm import SamplingParams
 
-        # A prompt must leave room for one generated token, so the last target takes its place.
-        prompts = [{"prompt_token_ids": window.ids[:-1].tolist()} for window in windows]
+        request = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+        logprobs = []
+        for batch in _in_one_step(windows, self._arguments["max_num_batched_tokens"]):
+            with tap.listening():
+                self._llm.generate(_prompts(batch), request, use_tqdm=False)
+            logprobs.append(tap.logprobs(batch))
+        return by_window(torch.cat(logprobs).cpu().numpy(), windows)
+
+    def _from_prompt_logprobs(self, windows: Sequence[Window]) -> list[Scores]:
+        from vllm import SamplingParams
+
         requests = [
             SamplingParams(
                 prompt_logprobs=0,
@@ -46,8 +93,26 @@ class VllmEngine:
             )
             for window in windows
         ]
-        replies = self._llm.generate(prompts, requests, use_tqdm=False)
+        replies = self._llm.generate(_prompts(windows), requests, use_tqdm=False)
         return [_read(reply, window) for reply, window in zip(replies, windows, strict=True)]
+
+
+def _prompts(windows: Sequence[Window]) -> list[Any]:
+    # A prompt must leave room for one generated token, so the last target takes its place.
+    return [{"prompt_token_ids": window.ids[:-1].tolist()} for window in windows]
+
+
+def _in_one_step(windows: Sequence[Window], tokens: int) -> Iterator[list[Window]]:
+    """Windows that fit in one prefill chunk, or a long one alone, so that none are interleaved."""
+    batch: list[Window] = []
+    room = tokens
+    for window in windows:
+        if batch and len(window.ids) - 1 > room:
+            yield batch
+            batch, room = [], tokens
+        batch.append(window)
+        room -= len(window.ids) - 1
+    yield batch
 
 
 def _read(reply: Any, window: Window) -> Scores:
@@ -62,74 +127,3 @@ def _read(reply: Any, window: Window) -> Scores:
             found[places[is_target]] = True
             logprobs[places[is_target]] = np.asarray(flat.logprobs)[is_target]
     return {"logprob": logprobs[window.targets & found]}
-
-
-def option_names(spec: EngineSpec) -> set[str]:
-    _set_environment(spec)
-    from vllm import LLM, EngineArgs
-
-    return {f.name for f in dataclasses.fields(EngineArgs)} | {*inspect.signature(LLM).parameters}
-
-
-def check_servable(spec: EngineSpec) -> None:
-    """Raises the reason why vLLM cannot serve the model here, if any. Loads no weights."""
-    _set_environment(spec)
-    from vllm import EngineArgs
-    from vllm.platforms import current_platform
-
-    if not (
-        current_platform.is_cpu() if spec.device == "cpu" else current_platform.is_cuda_alike()
-    ):
-        raise RuntimeError(f"this build does not run on a {spec.device.upper()}")
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    arguments = {key: value for key, value in _arguments(spec).items() if key in known}
-    config = EngineArgs(**arguments).create_model_config()
-    if config.runner_type != "generate" or config.is_encoder_decoder:
-        raise RuntimeError(f"it does not take {config.architecture} for a causal model")
-    if spec.device == "cpu" and not config.is_attention_free and not config.use_mla:
-        from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
-
-        if not CPUAttentionBackend.supports_head_size(size := config.get_head_size()):
-            raise RuntimeError(f"its CPU build has no attention heads of size {size}")
-
-
-def _set_environment(spec: EngineSpec) -> None:
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-    # A window of L+1 at the model's limit L feeds only L tokens, so no position is out of range.
-    os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
-    os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    # One engine's processes are all on one node.
-    os.environ |= {
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-    }
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-    if spec.device == "cpu":
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-        if "kv_cache_memory_bytes" not in spec.options:
-            os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
-
-
-def _arguments(spec: EngineSpec) -> dict[str, Any]:
-    chunk = spec.batch_tokens(
-        min(8192, _LOGITS_AT_ONCE // (spec.vocabulary or 2**18) // 256 * 256 or 256)
-    )
-    return {
-        "distributed_executor_backend": "mp" if options.width(spec.options) > 1 else "uni",
-        # Compiling and CUDA graphs pay off in decoding, and scoring decodes nothing.
-        "enforce_eager": True,
-        "gpu_memory_utilization": _MEMORY_SHARE,
-        "skip_tokenizer_init": True,
-        **spec.options,
-        "model": spec.model,
-        "revision": spec.revision,
-        "trust_remote_code": spec.trust_remote_code,
-        "dtype": spec.dtype,
-        "max_model_len": spec.longest_window,
-        "max_num_batched_tokens": chunk,
-        "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk),
-        "enable_prefix_caching": False,
-        "generation_config": "vllm",
-    }

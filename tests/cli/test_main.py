@@ -19,6 +19,7 @@ from tests.support.corpora import write_jsonl
 
 MODEL = "distilbert/distilgpt2"
 SAMPLE = REPOSITORY / "jobs" / "sample.jsonl"
+FLAGS = ["--model", MODEL, "--corpus", SAMPLE, "--domain-field", "domain", "--engine", "torch"]
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +27,7 @@ def finished(tmp_path_factory):
     """A run on a real model, offline, with the addresses that its processes used."""
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     folder = tmp_path_factory.mktemp("run")
-    flags = ["--model", MODEL, "--corpus", SAMPLE, "--domain-field", "domain", "--engine", "torch"]
-    with processes.command("run", *flags, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as run:
+    with processes.command("run", *FLAGS, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as run:
         addresses = set()
         while run.is_running():
             for process in run.family():
@@ -98,12 +98,13 @@ def test_json_alone_goes_to_standard_output_even_when_an_evaluation_fails(tmp_pa
     [
         (["--help"], 0),
         (["show", "--out", "{out}"], 0),
+        (["run", *map(str, FLAGS), "--out", "{out}"], 0),
         (["run", "--model", "{model}", "--corpus", "absent.txt"], 2),
         (["run", "--model", "{model}", "--corpus", str(SAMPLE), "--context", "33"], 2),
         (["plan", "absent.yaml"], 2),
     ],
 )
-def test_help_reading_and_refusals_import_neither_ray_nor_torch(finished, llama, arguments, status):
+def test_what_scores_nothing_imports_neither_ray_nor_torch(finished, llama, arguments, status):
     arguments = [argument.format(out=finished.out, model=llama) for argument in arguments]
     command = [sys.executable, "-X", "importtime", "-m", "ray_eval", *arguments]
     ended = subprocess.run(command, capture_output=True, text=True)

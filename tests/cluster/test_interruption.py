@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import processes, reference, tiny
 from tests.support.corpora import letters, write_jsonl
-from tests.support.faults import Script
+from tests.support.faults import IN_FLIGHT, Script
 
 TEXTS = [letters(length) for length in range(150, 190)]
 
@@ -44,4 +44,5 @@ def test_a_driver_that_is_stopped_in_each_way_resumes_and_leaves_no_process(tmp_
         sum(reference.evaluate(llama, "sliding", TEXTS, tiny.LIMIT)), rel=1e-6
     )
     shards = [entry["shard"] for script in scripts for entry in script.events("score")]
-    assert len(shards) - len(set(shards)) == sum(workers for *_, workers in ways)
+    lost_workers = sum(workers for *_, workers in ways)
+    assert lost_workers <= len(shards) - len(set(shards)) <= lost_workers * IN_FLIGHT

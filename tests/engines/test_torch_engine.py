@@ -4,33 +4,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
-from ray_eval.engines import head
+from ray_eval.engines import cpu, head
 from ray_eval.engines.base import EngineSpec, Window, is_out_of_memory, load_engine
 from tests.support import reference, tiny
-
-LARGE_LOGITS = {"initializer_range": 1.0}
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 10000.0,
-    "original_max_position_embeddings": 28,
-    "short_factor": [1.0] * 16,
-    "long_factor": [4.0] * 16,
-}
-ARCHITECTURES = {
-    "llama": {},
-    "gpt2": {},
-    "gpt_neox": {},
-    "qwen2": {},
-    "mistral": {"sliding_window": 5},
-    "mixtral": {"num_local_experts": 4},
-    "mamba": {},
-    "phi": {},  # its head has a bias
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 28},
-    "gemma2": {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0, **LARGE_LOGITS},
-    "granite": {"logits_scaling": 8.0, **LARGE_LOGITS},
-    "cohere": {"logit_scale": 0.25, **LARGE_LOGITS},
-}
+from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 
 
 def engine_for(model, folder, longest=tiny.LIMIT, dtype="float32", **options):
@@ -41,24 +20,16 @@ def engine_for(model, folder, longest=tiny.LIMIT, dtype="float32", **options):
     )
 
 
-def random_windows(lengths=(2, 9, 10, 27, 31, 32, 33)):
-    rng = np.random.default_rng(0)
-    return [(rng.integers(0, 256, n).tolist(), int(rng.integers(1, n))) for n in lengths]
-
-
-def losses_of(engine, windows):
-    given = [Window(np.array(ids), np.arange(len(ids)) >= len(ids) - n) for ids, n in windows]
-    return -np.concatenate([scores["logprob"] for scores in engine.score(given)])
-
-
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_the_tiled_head_matches_the_ordinary_forward_pass(tmp_path, monkeypatch, architecture):
+def test_the_fast_paths_match_the_ordinary_forward_pass(tmp_path, monkeypatch, architecture):
     monkeypatch.setitem(head._TILES, "cpu", (7, 100))
     model = tiny.model(architecture, **ARCHITECTURES[architecture])
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)
     engine, windows = engine_for(model, tmp_path), random_windows()
     assert engine.method == "tiled head"
+    # Mamba multiplies by a layer's weight without calling the layer, and has no MLP.
+    assert engine.fast_paths == ["packed layers", "short last layer"] * (architecture != "mamba")
     assert losses_of(engine, windows) == pytest.approx(
         reference.losses(model, windows), rel=1e-4, abs=1e-4
     )
@@ -85,6 +56,41 @@ def test_a_head_with_an_unknown_twist_takes_the_ordinary_path(tmp_path, monkeypa
     engine = engine_for(model, tmp_path)
     assert engine.method == "ordinary forward pass"
     assert losses_of(engine, windows) == pytest.approx(reference.losses(model, windows), abs=1e-4)
+
+
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])
+def test_layers_are_packed_for_either_kind_of_cpu(tmp_path, monkeypatch, capability, architecture):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    model, windows = tiny.model(architecture), random_windows()
+    engine = engine_for(model, tmp_path)
+    assert "packed layers" in engine.fast_paths
+    assert losses_of(engine, windows) == pytest.approx(reference.losses(model, windows), abs=1e-4)
+
+
+def test_packed_layers_that_differ_give_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu._PackedLinear, "forward", lambda self, rows: self._multiply(rows, None))
+    model, windows = tiny.model("gpt2"), random_windows()
+    torch.nn.init.normal_(model.transformer.h[0].mlp.c_fc.bias)
+    engine = engine_for(model, tmp_path)
+    assert engine.fast_paths == ["short last layer"]
+    assert losses_of(engine, windows) == pytest.approx(reference.losses(model, windows), abs=1e-4)
+
+
+def test_a_last_mlp_that_looks_back_is_run_in_full(tmp_path, monkeypatch):
+    ordinary = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, rows: ordinary(self, rows.cumsum(1)))
+    model, windows = tiny.model("llama"), random_windows()
+    engine = engine_for(model, tmp_path)
+    assert engine.fast_paths == ["packed layers"]
+    assert losses_of(engine, windows) == pytest.approx(reference.losses(model, windows), abs=1e-4)
+
+
+def test_a_swap_gives_the_bits_of_a_fresh_engine(tmp_path):
+    running = engine_for(tiny.model("llama"), tmp_path / "first")
+    fresh = engine_for(tiny.model("gpt2"), tmp_path / "second")
+    running.swap(EngineSpec("torch", str(tmp_path / "second"), "float32", "cpu", 32, threads=2))
+    assert np.array_equal(*(losses_of(engine, random_windows()) for engine in (running, fresh)))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -1,23 +1,21 @@
 """On the real vLLM. Each engine takes a while to start, so each test asks much of one."""
 
-import importlib.util
 import json
-import os
 
 import pytest
 import torch
 
 import ray_eval
-from ray_eval import pipeline
-from tests.conftest import REPOSITORY
+from ray_eval import choosing, pipeline
+from ray_eval.cluster import scheduler
+from ray_eval.evaluation import expand
+from tests.conftest import REPOSITORY, needs_vllm
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, tiny
 from tests.support.corpora import letters, write_jsonl
+from tests.support.faults import Script
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("vllm") and not os.environ.get("CI"),
-    reason="vLLM is not installed; `make test` installs it",
-)
+pytestmark = needs_vllm
 
 
 @pytest.fixture
@@ -41,19 +39,19 @@ def test_full_length_windows_under_every_protocol(job, llama, gpt2):
         assert row["nll"] == pytest.approx(sum(expected), rel=1e-4)
 
 
-def test_shared_beginnings_and_small_prefill_chunks_change_nothing(job, tmp_path):
-    capped = {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0}
-    folder = tiny.save(tmp_path / "gemma", "gemma2", max_position_embeddings=512, **capped)
-    one, other = letters(300) + letters(20), letters(300) + letters(30)
-    orders = {"forward": [one, other], "backward": [other, one]}
-    job["corpora"] = [
-        write_jsonl(tmp_path / f"{name}.jsonl", texts) for name, texts in orders.items()
-    ]
-    job["models"] = [{"source": folder, "engine_options": {"max_num_batched_tokens": 48}}]
-    results = ray_eval.run(job | {"engine": "vllm"})
-    for row, texts in zip(results.iter_rows(named=True), orders.values(), strict=True):
-        expected = reference.evaluate(folder, "sliding", texts, 512)
+def test_five_checkpoints_cost_one_engine_start(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(scheduler, "load_engine", script := Script(tmp_path / "log", is_real=True))
+    job["models"] = [tiny.save(tmp_path / f"step-{n}", "gpt2", seed=n) for n in range(5)]
+    results = ray_eval.run(job | {"workers": 1})
+    assert results["engine"].to_list() == ["vllm"] * 5
+    assert len({load["pid"] for load in script.events("load")}) == 1
+    for row in results.iter_rows(named=True):
+        expected = reference.evaluate(row["model"], "sliding", TEXTS, tiny.LIMIT)
         assert token_losses(job, row) == pytest.approx(expected, abs=1e-3)
+
+    described = ray_eval.Job(**job)
+    without_ray = choosing.settle_without_ray(described, expand(described))
+    assert [evaluation.id for evaluation in without_ray] == results["evaluation_id"].to_list()
 
 
 def test_a_large_vocabulary_and_a_long_window_finish_on_default_settings(job, tmp_path):

@@ -1,6 +1,7 @@
 """Takes a corpus through tokenizing, scoring and reducing in this process, without Ray."""
 
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ray_eval
@@ -46,7 +47,7 @@ def evaluate(
     plan = shards.plan_parts(tokenized, lengths, windowing, shard_tokens)
 
     assignment = scoring.Assignment("id", tokenized, windowing, shard_tokens, {}, keep_tokens=True)
-    scorer = scoring.Scorer(engine, store)
+    scorer = scoring.Scorer(engine, ThreadPoolExecutor(1), store)
     for shard in plan.shards:
         scorer.score(assignment, shard)
     record = dict.fromkeys(TABLES["results"]) | {"evaluation_id": "id"}

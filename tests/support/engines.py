@@ -9,6 +9,7 @@ class Formula:
     """Its loss is a function of a window's ids, given for every token but the first."""
 
     method = hardware = "formula"
+    can_swap = True
 
     def __init__(self, loss):
         self.loss, self.seen = loss, []

@@ -16,6 +16,8 @@ from ray_eval.engines.base import load_engine
 from tests.support.engines import Formula, scrambled_loss
 from tests.support.processes import wait_until
 
+IN_FLIGHT = 2  # shards a worker
+
 
 @dataclass
 class Script:
@@ -29,6 +31,7 @@ class Script:
     least_halvings: int = 0
     seconds: float = 0.05
     is_real: bool = False
+    can_swap: bool = True
 
     def __call__(self, spec):
         self.note("load", model=spec.model)
@@ -54,6 +57,9 @@ class Script:
         shards = [entry["shard"] for entry in self.events("score")]
         return len(shards) - len(set(shards))
 
+    def lost_only_what_was_in_flight(self, lost_workers):
+        return lost_workers <= self.scored_again() <= lost_workers * IN_FLIGHT
+
     def wait_for_hold(self, count=1):
         return wait_until(lambda: self.events("hold")[count - 1 :])[0]
 
@@ -65,6 +71,13 @@ class _Scripted:
     def __init__(self, script, spec, engine):
         self.script, self.spec, self.engine, self.is_dead = script, spec, engine, False
         self.method, self.hardware = engine.method, engine.hardware
+        self.can_swap = script.can_swap and engine.can_swap
+
+    def swap(self, spec):
+        self.script.note("load", model=spec.model)
+        self.spec = spec
+        if self.script.is_real:
+            self.engine.swap(spec)
 
     def score(self, windows):
         script, ids = self.script, np.concatenate([window.ids for window in windows])

@@ -22,7 +22,8 @@ def test_a_killed_worker_a_dead_engine_and_a_hang(job, script, cluster, monkeypa
     job["models"] = [{"source": job["models"][0], "name": "watched"}]
     results = ray_eval.run(job | {"workers": 1, "patience": 0})
     check_sums(job["out"], results)
-    assert (script.scored_again(), len(script.events("load"))) == (3, 4)
+    assert script.lost_only_what_was_in_flight(3)
+    assert len(script.events("load")) == 4
 
     def metric(name):
         with nodes.get(f"http://127.0.0.1:{cluster.metrics_port}/metrics") as page:
@@ -33,7 +34,7 @@ def test_a_killed_worker_a_dead_engine_and_a_hang(job, script, cluster, monkeypa
             else lines
         )
 
-    shards = len(script.events("score")) - 3
+    shards = len(script.events("score")) - script.scored_again()
     expected = {
         "retries_total": 3,
         "shards_done_total": shards,
@@ -56,7 +57,7 @@ def test_the_same_bits_from_the_real_engine_after_a_worker_is_killed(job, script
 def test_out_of_memory_halves_the_batch_and_uses_no_try(job, script):
     script.least_halvings = crews.MAX_TRIES
     check_sums(job["out"], ray_eval.run(job | {"workers": 1}))
-    assert script.scored_again() == crews.MAX_TRIES
+    assert script.lost_only_what_was_in_flight(crews.MAX_TRIES)
 
 
 def test_nodes_that_leave_use_no_try_and_those_that_join_are_put_to_work(
@@ -71,7 +72,7 @@ def test_nodes_that_leave_use_no_try_and_those_that_join_are_put_to_work(
         nodes.end(node)
         node = add_node(gpus=1)
     check_sums(job["out"], running.result(300))
-    assert script.scored_again() == 2
+    assert script.lost_only_what_was_in_flight(2)
 
 
 def test_a_job_grows_into_a_node_that_joins(job, script, add_node):
@@ -138,16 +139,19 @@ def test_a_full_disk_stops_the_job_and_it_resumes(job, script, small_disk):
         running.result(300)
     (small_disk / "ballast").unlink()
     check_sums(job["out"], ray_eval.run(job))
-    assert script.scored_again() == 1
+    assert script.lost_only_what_was_in_flight(1)
 
 
 def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path):
     script.cues = {5: "hold"}
     running = start(job | {"workers": 1})
     script.wait_for_hold()
+    time.sleep(2)
     job["out"].rename(tmp_path / "away")
     script.release()
-    time.sleep(2)
+    # The engine has its next shard in hand, and does not wait for the last one to be written.
+    wait_until(lambda: len(script.events("score")) == 7)
+    time.sleep(1)
     assert not job["out"].exists()
     (tmp_path / "away").rename(job["out"])
     check_sums(job["out"], running.result(300))

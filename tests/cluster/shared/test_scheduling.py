@@ -17,8 +17,7 @@ def fleet(folder, count):
 @pytest.fixture
 def vllm_by_decree(monkeypatch):
     """These nodes' GPUs are only numbers, so the real vLLM would say that it cannot use them."""
-    monkeypatch.setattr(survey, "_may_use_vllm", lambda _: False)
-    monkeypatch.setattr(survey, "_choose", lambda *_: ("vllm", ""))
+    monkeypatch.setattr(survey, "_obstacles", lambda evaluations, *_: [""] * len(evaluations))
 
 
 @pytest.mark.usefixtures("vllm_by_decree")
@@ -51,9 +50,16 @@ def test_a_model_is_loaded_once_for_all_its_corpora_and_after_all_tokenizing(job
     assert len(ray_eval.run(job | {"workers": 1, "protocols": ["sliding", "packed"]})) == 8
     loads = script.events("load")
     assert [load["model"] for load in loads] == [str(model) for model in job["models"]]
+    assert loads[0]["pid"] == loads[1]["pid"]
     tokenized = list(job["out"].glob("cache/tokenized/*/corpus.json"))
     assert len(tokenized) == 4  # the two models share their tokenizer
     assert max(file.stat().st_mtime for file in tokenized) < loads[0]["at"]
+
+
+def test_an_engine_that_cannot_swap_is_not_passed_on(job, script, tmp_path):
+    script.can_swap = False
+    check_sums(job["out"], ray_eval.run(job | {"models": fleet(tmp_path, 2), "workers": 1}))
+    assert len({load["pid"] for load in script.events("load")}) == 2
 
 
 def test_a_slow_worker_does_not_hold_up_the_end(job, script):

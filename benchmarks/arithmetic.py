@@ -1,0 +1,37 @@
+"""What a model needs of the hardware, and the most that the hardware gives."""
+
+import time
+from functools import partial
+
+import torch
+
+from ray_eval.engines import cpu
+
+
+def flops(body, layers, width, vocabulary, windows, fed, scored):
+    """`body` counts the weights in the layers' matrices. Causal attention counts as half."""
+    return windows * fed * 2 * (body + layers * width * fed) + scored * 2 * width * vocabulary
+
+
+def best_matrix_rate(shapes, dtype, device):
+    """Operations a second, in the fastest of several kernels at the best of these shapes."""
+    rates = []
+    for rows, inner, columns in shapes:
+        left, weight = (torch.randn(n, inner, dtype=dtype, device=device) for n in (rows, columns))
+        products = [partial(torch.nn.functional.linear, left, weight)]
+        if cpu.can_pack(weight):
+            products.append(partial(cpu.packed(weight), left, None))
+        rates += [2 * rows * inner * columns / _seconds(product) for product in products]
+    return max(rates)
+
+
+def _seconds(product):
+    """Over half a second, since a single call would show a burst that cannot be kept up."""
+    product().sum().item()
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < 0.5:
+        for _ in range(4):
+            result = product()
+        result[0, 0].item()  # waits for a GPU
+        calls += 4
+    return (time.perf_counter() - began) / calls

@@ -1,0 +1,62 @@
+"""Converts a Llama with SmolLM2's tokenizer to a float32 GGUF file, for llama.cpp's programs."""
+
+import json
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def write_gguf(name, path):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    writer = gguf.GGUFWriter(path, "llama")
+    _describe_model(writer, model.config)
+    _describe_tokenizer(writer, AutoTokenizer.from_pretrained(name))
+    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
+    # llama.cpp rotates neighbouring rows of a head; Transformers pairs row i with row i + half.
+    pairs = torch.arange(model.config.head_dim).view(2, -1).T.flatten()
+    for key, weight in model.named_parameters():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
+            weight = weight.unflatten(0, (-1, len(pairs)))[:, pairs].flatten(0, 1)
+        writer.add_tensor(f"{names[key.removesuffix('.weight')]}.weight", weight.detach().numpy())
+    for step in "header", "kv_data", "tensors":
+        getattr(writer, f"write_{step}_to_file")()
+    writer.close()
+
+
+def _describe_model(writer, config):
+    facts = {
+        "file_type": gguf.LlamaFileType.ALL_F32,
+        "vocab_size": config.vocab_size,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "block_count": config.num_hidden_layers,
+        "head_count": config.num_attention_heads,
+        "head_count_kv": config.num_key_value_heads,
+        "layer_norm_rms_eps": config.rms_norm_eps,
+        "rope_dimension_count": config.head_dim,
+        "rope_freq_base": config.rope_parameters["rope_theta"],
+    }
+    _add(writer, facts)
+
+
+def _describe_tokenizer(writer, tokenizer):
+    ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    facts = {
+        "tokenizer_model": "gpt2",
+        "tokenizer_pre": "smollm",
+        "token_list": tokenizer.convert_ids_to_tokens(list(ids)),
+        "token_types": [gguf.TokenType["CONTROL" if n in added else "NORMAL"] for n in ids],
+        "token_merges": [" ".join(pair) for pair in merges],
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "add_bos_token": False,
+    }
+    _add(writer, facts)
+
+
+def _add(writer, facts):
+    for name, value in facts.items():
+        getattr(writer, f"add_{name}")(value)

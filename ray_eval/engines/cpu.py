@@ -1,0 +1,73 @@
+"""All that is particular to CPUs."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Product = Callable[[Tensor, Tensor | None], Tensor]
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_USUAL_ROWS = 1024
+
+_onednn: Any = torch.ops.mkldnn
+
+
+def set_up(threads: int) -> None:
+    torch.set_num_threads(threads)
+    if platform.libc_ver()[0] == "glibc":
+        # Else each large tensor goes back to the kernel, and every page of the next one faults.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        mallopt(_M_TOP_PAD, 64 * 2**20)
+
+
+def can_pack(weight: Tensor) -> bool:
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return bool(_onednn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
+
+
+def packed(weight: Tensor) -> Product:
+    """`linear`, with a copy of the weight that is laid out once for oneDNN's kernels."""
+    blocks = _onednn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    return lambda rows, bias: _onednn._linear_pointwise(rows, blocks, bias, "none", [], "")
+
+
+def _by_column(weight: Tensor) -> Product:
+    columns = weight.T.contiguous().T
+    return lambda rows, bias: nn.functional.linear(rows, columns, bias)
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        # Without AVX-512, a model's layers run faster on MKL, given their weights by column.
+        is_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._multiply = (_by_column if is_narrow else packed)(weight)
+        self._bias = bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._multiply(rows, self._bias)
+
+
+def pack_layers(model: Any) -> None:
+    """Replaces layers, bar the head, with faster ones. The caller checks that they are equal."""
+    from transformers.activations import FastGELUActivation, NewGELUActivation
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    # By name, so that each old layer is freed as it is replaced.
+    for name in [name for name, layer in model.named_modules() if layer is not head]:
+        layer = model.get_submodule(name)
+        if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.weight):
+            weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
+            model.set_submodule(name, _PackedLinear(weight, layer.bias))
+        elif type(layer) in (NewGELUActivation, FastGELUActivation):
+            model.set_submodule(name, nn.GELU("tanh"))

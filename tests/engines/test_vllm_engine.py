@@ -1,0 +1,132 @@
+"""The real vLLM, in one process apart, since importing it changes torch and the environment."""
+
+import gc
+import multiprocessing
+import operator
+from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ray_eval.engines import vllm_settings
+from ray_eval.engines.base import EngineSpec, load_engine
+from tests.conftest import needs_vllm
+from tests.support import reference, tiny
+from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
+
+pytestmark = needs_vllm
+
+DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
+
+
+def inspect_architectures_in_this_process():
+    """vLLM would start a process for each, and import itself there."""
+    vllm_settings.set_environment(spec_of(""))
+    patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call).start()
+
+
+@pytest.fixture(scope="module")
+def apart():
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, inspect_architectures_in_this_process) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def spec_of(folder, longest=tiny.LIMIT + 1, vocabulary=258, **options):
+    options |= {"kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.2}
+    return EngineSpec("vllm", str(folder), "float32", DEVICE, longest, vocabulary, options=options)
+
+
+def score_each(specs, windows):
+    """On one engine, which is swapped from each to the next if it can be."""
+    gc.collect()
+    engine = load_engine(specs[0])
+    found = [(losses_of(engine, windows), engine.method)]
+    for spec in specs[1:] if engine.can_swap else ():
+        engine.swap(spec)
+        found.append((losses_of(engine, windows), engine.method))
+    return found
+
+
+@pytest.mark.parametrize(
+    "architecture", sorted(ARCHITECTURES.keys() - {"phi3", "mixtral", "mamba"})
+)
+def test_fresh_and_swapped_weights_match_the_ordinary_forward_pass(apart, tmp_path, architecture):
+    settings, windows = ARCHITECTURES[architecture], random_windows()
+    models = [tiny.model(architecture, seed, **settings) for seed in (0, 1)]
+    for number, model in enumerate(models):
+        model.save_pretrained(tmp_path / str(number))
+    specs = [spec_of(tmp_path / number, max_num_batched_tokens=24) for number in "010"]
+    first, second, first_again = apart(score_each, specs, windows)
+    for model, (losses, method) in zip(models, (first, second), strict=True):
+        assert method == "tiled head"
+        assert losses == pytest.approx(reference.losses(model, windows), rel=1e-4, abs=1e-3)
+    assert np.array_equal(first[0], first_again[0])
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "mamba"])
+def test_experts_and_state_spaces_are_right_and_never_swapped(apart, tmp_path, architecture):
+    model, windows = tiny.model(architecture, **ARCHITECTURES[architecture]), random_windows()
+    model.save_pretrained(tmp_path)
+    if (architecture, DEVICE) == ("mamba", "cpu"):
+        with pytest.raises(RuntimeError, match="lacks kernels for state-space models"):
+            apart(vllm_settings.check_servable, spec_of(tmp_path))
+    else:
+        ((losses, _),) = apart(score_each, [spec_of(tmp_path)] * 2, windows)
+        assert losses == pytest.approx(reference.losses(model, windows), rel=1e-4, abs=1e-3)
+
+
+def test_windows_score_alike_with_shared_beginnings_in_any_order_and_chunk(apart, tmp_path):
+    capped = {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 2.0}
+    model = tiny.model("gemma2", max_position_embeddings=512, **capped)
+    model.save_pretrained(tmp_path)
+    (start, _), (one, _), (other, _) = random_windows([300, 20, 30])
+    windows = [(start + one, 319), (start + other, 329)]
+    for order, chunk in (windows, 48), (windows[::-1], 1024):
+        spec = spec_of(tmp_path, 512, max_num_batched_tokens=chunk)
+        ((losses, _),) = apart(score_each, [spec], order)
+        assert losses == pytest.approx(reference.losses(model, order), abs=1e-3)
+
+
+def test_a_swap_does_not_keep_the_old_weights_for_those_that_are_missing(apart, tmp_path):
+    whole, half = (tiny.save(tmp_path / name, "llama") for name in ("whole", "half"))
+    weights = {name: t.clone() for name, t in load_file(half / "model.safetensors").items()}
+    del weights["model.norm.weight"]
+    save_file(weights, half / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lack 1 weights, such as model\.norm\.weight"):
+        apart(score_each, [spec_of(whole), spec_of(half)], random_windows())
+
+
+def score_with_clamped_logits(spec, windows):
+    """Also gives the most rows of logits that vLLM made at once."""
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    ordinary, rows = LlamaForCausalLM.compute_logits, []
+
+    def clamped(self, hidden):
+        rows.append(len(hidden))
+        return ordinary(self, hidden).clamp(-60, 60)
+
+    with patch.object(LlamaForCausalLM, "compute_logits", clamped):
+        return *score_each([spec], windows)[0], max(rows)
+
+
+def test_a_head_with_an_unknown_twist_takes_prompt_logprobs_in_small_chunks(apart, tmp_path):
+    model = tiny.model("llama", max_position_embeddings=600)
+    model.save_pretrained(tmp_path)
+    windows, spec = random_windows([2, 30, 601]), spec_of(tmp_path, 601, vocabulary=2**20)
+    losses, method, rows = apart(score_with_clamped_logits, spec, windows)
+    assert (method, rows) == ("prompt log-probs", 256)
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-3)
+
+
+def test_windows_that_vllm_interleaves_take_prompt_logprobs(apart, tmp_path):
+    model, windows = tiny.model("llama"), random_windows()
+    model.save_pretrained(tmp_path)
+    spec = spec_of(tmp_path, long_prefill_token_threshold=20)
+    ((losses, method),) = apart(score_each, [spec], windows)
+    assert method == "prompt log-probs"
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-3)
