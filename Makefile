@@ -25,7 +25,8 @@ demo: .venv/installed
 	.venv/bin/ray-eval run jobs/demo.yaml
 
 test: .venv-test/installed
-	RAY_EVAL_TEST_DATA="$(DATA)" .venv-test/bin/pytest $(ARGS)
+	@.venv-test/bin/python -m compileall -q ray_eval tests
+	RAY_EVAL_TEST_DATA="$(DATA)" .venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .

@@ -8,9 +8,13 @@ import torch
 from ray_eval.engines import cpu
 
 
-def flops(body, layers, width, vocabulary, windows, fed, scored):
-    """`body` counts the weights in the layers' matrices. Causal attention counts as half."""
-    return windows * fed * 2 * (body + layers * width * fed) + scored * 2 * width * vocabulary
+def flops(body, mlp, layers, width, vocabulary, windows, fed, scored):
+    """`body` counts the weights in all the layers' matrices, and `mlp` those in one MLP.
+
+    Causal attention counts as half. The last MLP and the head are needed at scored positions only.
+    """
+    everywhere = body - mlp + layers * width * fed
+    return 2 * (windows * fed * everywhere + scored * (mlp + width * vocabulary))
 
 
 def best_matrix_rate(shapes, dtype, device):
@@ -18,7 +22,9 @@ def best_matrix_rate(shapes, dtype, device):
     rates = []
     for rows, inner, columns in shapes:
         left, weight = (torch.randn(n, inner, dtype=dtype, device=device) for n in (rows, columns))
-        products = [partial(torch.nn.functional.linear, left, weight)]
+        products = [
+            partial(torch.matmul, left, right) for right in (weight.T, weight.T.contiguous())
+        ]
         if cpu.can_pack(weight):
             products.append(partial(cpu.packed(weight), left, None))
         rates += [2 * rows * inner * columns / _seconds(product) for product in products]

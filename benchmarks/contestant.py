@@ -38,6 +38,12 @@ def ours(work):
     }
 
 
+def best_setting(loaded):
+    """Each is tried twice, the second time in reverse, so that none pays for warming up."""
+    order = [*loaded.settings, *reversed(loaded.settings)]
+    return min(order, key=lambda setting: loaded.score(setting, trial=True)[1])
+
+
 def peer(work):
     if work["peer"] == "PlainVllm":
         from ray_eval.engines.base import EngineSpec
@@ -51,7 +57,7 @@ def peer(work):
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     loaded = getattr(peers, work["peer"])(work)
     start_up = time.time() - work["launched"]
-    setting = work.get("setting") or min(loaded.settings, key=lambda s: loaded.score(s, True)[1])
+    setting = work.get("setting") or best_setting(loaded)
     ppl, seconds = loaded.score(setting)
     start_up = getattr(loaded, "start_up", start_up)
     return {"seconds": seconds, "start_up": start_up, "ppl": ppl, "setting": setting}

@@ -1,7 +1,7 @@
 """The torch engine on random weights in the shapes of large Llamas, in bfloat16.
 
-Needs only torch and Transformers: `python -m benchmarks.large_models`. Without a GPU the shapes
-are shrunk, which shows only that it runs.
+Needs only torch and Transformers: `python -m benchmarks.large_models`. The 8B needs a GPU of 40 GB,
+since both sides hold a copy. Without a GPU the shapes are shrunk, which shows only that it runs.
 """
 
 import math
@@ -62,7 +62,8 @@ def race(name, rounds):
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(WINDOWS + 1) * STRIDE)
     windows = list(strided(ids.tolist(), CONTEXT, STRIDE))
     body = sum(weight.numel() for weight in model.model.layers.parameters() if weight.dim() == 2)
-    shape = body, config.num_hidden_layers, config.hidden_size, config.vocab_size
+    mlp = 3 * config.hidden_size * config.intermediate_size
+    shape = body, mlp, config.num_hidden_layers, config.hidden_size, config.vocab_size
     needed = arithmetic.flops(*shape, len(windows), CONTEXT - 1, len(ids) - 1)
     side = 8192 // SHRINK
     shapes = [(side, side, side), (2 * side, config.hidden_size, config.intermediate_size)]

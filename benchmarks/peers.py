@@ -61,11 +61,14 @@ class Guide:
         self.model = AutoModelForCausalLM.from_pretrained(work["model"], dtype="float32")
         self.model.to("cuda" if work["device"] == "gpu" else "cpu")
         self.windows = _joined_windows(work)
+        self.trial_windows = 64 if work["device"] == "gpu" else 1
         guide_loop(self.model, [(self.windows[0][0][:16], 15)])
 
     def score(self, attention, trial=False):
         self.model.set_attn_implementation(attention)
-        return timed(guide_loop, self.model, self.windows[:1] if trial else self.windows)
+        return timed(
+            guide_loop, self.model, self.windows[: self.trial_windows] if trial else self.windows
+        )
 
 
 class Harness:
@@ -76,7 +79,11 @@ class Harness:
         self.model = HFLM(work["model"], dtype="float32", device=device, max_length=work["context"])
         self.texts = _texts(work)
         self.settings, self.trial_documents = work["batch_sizes"], work["trial_documents"]
-        self._nll(["A first call sets things up."])
+        # Tokenizing counts as start-up, as it does for the others.
+        self.model.tok_encode = {
+            text: self.model.tok_encode(text) for text in [*self.texts, "Warm."]
+        }.get
+        self._nll(["Warm."])
 
     def score(self, batch_size, trial=False):
         self.model.batch_size_per_gpu = batch_size
@@ -120,7 +127,7 @@ class PlainVllm:
         from vllm import LLM
 
         on_gpu = work["device"] == "gpu"
-        self.settings = (2048, 8192, 16384) if on_gpu else (1024, 2048, 4096)
+        self.settings = (2048, 8192, 16384) if on_gpu else (1024, 2048)
         self.llm = LLM(
             work["model"],
             dtype="float32",
@@ -132,7 +139,7 @@ class PlainVllm:
             gpu_memory_utilization=0.5,
         )
         self.windows = _joined_windows(work)
-        self.trial_windows = 64 if on_gpu else 4
+        self.trial_windows = 64 if on_gpu else 2
         self._loop([(self.windows[0][0][:16], 15)])
 
     def score(self, chunk, trial=False):
@@ -142,12 +149,14 @@ class PlainVllm:
     def _loop(self, windows):
         from vllm import SamplingParams
 
-        request = SamplingParams(prompt_logprobs=0, max_tokens=1, detokenize=False)
+        request = SamplingParams(
+            prompt_logprobs=0, max_tokens=1, flat_logprobs=True, detokenize=False
+        )
         prompts = [{"prompt_token_ids": window} for window, _ in windows]
         replies = self.llm.generate(prompts, request, use_tqdm=False)
         logprobs = [
-            entry[token].logprob
-            for reply, (window, scored) in zip(replies, windows, strict=True)
-            for entry, token in zip(reply.prompt_logprobs[-scored:], window[-scored:], strict=True)
+            reply.prompt_logprobs.logprobs[start]
+            for reply, (_, scored) in zip(replies, windows, strict=True)
+            for start in reply.prompt_logprobs.start_indices[-scored:]
         ]
         return math.exp(-sum(logprobs) / len(logprobs))

@@ -21,6 +21,7 @@ from benchmarks.table import Table, alternated, check_alike, spread
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 TOLERANCE = 1e-4
 ON_GPU = torch.cuda.is_available()
+SHORT_DOCUMENTS = 100_000 if ON_GPU else 1000
 
 
 class Race(NamedTuple):
@@ -31,24 +32,26 @@ class Race(NamedTuple):
 
 
 def races(corpora, llama_cpp, scratch):
-    """On a GPU the whole of WikiText-2 is scored. llama.cpp is the CPU build, so is met there."""
+    """A GPU gets WikiText-2 ten times over. llama.cpp is the CPU build, so is met there."""
+    rows, whole = (scratch / f"wikitext2-test-{unit}.jsonl" for unit in ("rows", "articles"))
+    for copy in rows, whole:
+        copy.write_bytes((corpora / copy.name).read_bytes() * (10 if ON_GPU else 1))
     usual = {"device": "gpu" if ON_GPU else "cpu", "engine": "torch", "context": 1024}
-    strided = usual | {"protocol": "hf", "stride": 512, "max_windows": 1000 if ON_GPU else 10}
-    strided |= {"corpus": corpora / "wikitext2-test-rows.jsonl"}
-    articles = usual | {"protocol": "lm-eval", "peer": "Harness"}
-    articles |= {"corpus": corpora / "wikitext2-test-articles.jsonl"}
+    strided = usual | {"corpus": rows, "protocol": "hf", "stride": 512}
+    strided |= {"max_windows": 5000 if ON_GPU else 10}
+    articles = usual | {"corpus": whole, "protocol": "lm-eval", "peer": "Harness"}
     articles |= (
         {"batch_sizes": [1, 4, 16, 32], "trial_documents": 12}
         if ON_GPU
         else {"batch_sizes": [1, 2], "trial_documents": 1, "max_documents": 2}
     )
-    short = articles | {"corpus": scratch / "short.jsonl", "max_documents": 1000}
+    short = articles | {"corpus": scratch / "short.jsonl", "max_documents": SHORT_DOCUMENTS}
     short |= (
-        {"batch_sizes": [16, 64, 256], "trial_documents": 1000}
+        {"batch_sizes": [16, 64, 256], "trial_documents": 2000}
         if ON_GPU
-        else {"batch_sizes": [1, 2, 4, 8, 16, 32], "trial_documents": 64}
+        else {"batch_sizes": [1, 4, 8, 16, 32], "trial_documents": 96}
     )
-    write_short_documents(articles["corpus"], short["corpus"])
+    write_short_documents(whole, short["corpus"])
     chunks = usual | {"protocol": "llama-cpp", "context": 512, "max_windows": 16, "device": "cpu"}
     chunks |= {"corpus": corpora / "wiki.test.raw", "peer": "LlamaPerplexity"}
     chunks |= {"program": llama_cpp / "llama-perplexity", "gguf": scratch / "model.gguf"}
@@ -61,7 +64,7 @@ def races(corpora, llama_cpp, scratch):
         Race(guide, "SmolLM2-135M, 1024 by 512", 1.6, strided | smol | {"peer": "Guide"}),
         Race(harness, "gpt2, articles", 1.5, articles | gpt2),
         Race(harness, "SmolLM2-135M, articles", 1.5, articles | smol),
-        Race(harness, "gpt2, 1,000 short documents", 1.5, short | gpt2),
+        Race(harness, f"gpt2, {SHORT_DOCUMENTS:,} short documents", 1.5, short | gpt2),
         Race("llama-perplexity", "SmolLM2-135M, context 512", 1.5, chunks | smol),
         Race("Plain vLLM loop", "gpt2, 1024 by 512, on vLLM", 1.25, on_vllm),
     ]
@@ -71,7 +74,8 @@ def write_short_documents(articles, path):
     """Runs of words from the articles, of log-normal length with a median of 12."""
     texts = (json.loads(line)["text"] for line in articles.read_bytes().splitlines())
     words = " ".join(texts).split()
-    ends = np.cumsum(np.random.default_rng(0).lognormal(np.log(12), 0.8, 1000).astype(int) + 1)
+    lengths = np.random.default_rng(0).lognormal(np.log(12), 0.8, SHORT_DOCUMENTS)
+    ends = np.cumsum(lengths.astype(int) + 1)
     documents = (" ".join(words[a:b]) for a, b in zip([0, *ends], ends, strict=False))
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
 
@@ -103,7 +107,8 @@ def share_of_matrix_rate(ours):
     """Of a turn of gpt2."""
     shapes = [(1024, 768, 3072), (1024, 3072, 768), (2048, 2048, 2048)] + [(8192,) * 3] * ON_GPU
     rate = arithmetic.best_matrix_rate(shapes, torch.float32, "cuda" if ON_GPU else "cpu")
-    needed = arithmetic.flops(144 * 768**2, 12, 768, 50257, ours["windows"], 1023, ours["tokens"])
+    gpt2 = 144 * 768**2, 8 * 768**2, 12, 768, 50257
+    needed = arithmetic.flops(*gpt2, ours["windows"], 1023, ours["tokens"])
     return needed / ours["seconds"] / rate, rate
 
 
@@ -155,9 +160,9 @@ def main():
         every = races(given.corpora, given.llama_cpp, Path(scratch))
         chosen = [every[number - 1] for number in given.only] if given.only else every
         table, setups = race_all(chosen, given.rounds, every[0])
-    tables = (
-        [table] if given.only else [table, limits.measure(), large_models.measure(given.rounds)]
-    )
+    tables = [table]
+    if not given.only:  # each prints its rows as it goes
+        tables += [limits.measure(), large_models.measure(given.rounds)]
     print("", *tables, *sorted(setups), sep="\n")
     if misses := sum(table.misses for table in tables):
         sys.exit(f"{misses} target(s) missed.")

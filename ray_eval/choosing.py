@@ -70,7 +70,8 @@ def with_engine(evaluation: Evaluation, obstacle: str) -> tuple[Evaluation, str]
 
 def settle_without_ray(job: Job, evaluations: list[Evaluation]) -> list[Evaluation] | None:
     """What a private Ray would settle, if that can be told without starting it."""
-    device = job.device if job.device != "auto" else "gpu" if _has_gpu() else "cpu"
+    if (device := device_memo().read() if job.device == "auto" else job.device) is None:
+        return None
     vllm, settled = versions_here().get("vllm"), []
     for evaluation in (with_dtype(each, device) for each in evaluations):
         obstacle: str | None = ""
@@ -82,7 +83,9 @@ def settle_without_ray(job: Job, evaluations: list[Evaluation]) -> list[Evaluati
     return settled
 
 
-def _has_gpu() -> bool:
+def device_memo() -> Memo:
+    """Where this machine keeps what `device: auto` came to, while its GPUs stay as they are."""
     # NVIDIA's, AMD's, and that of the Windows Subsystem for Linux.
-    is_present = any(any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "dxg"))
-    return is_present and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    files = [str(f) for name in ("nvidia[0-9]*", "kfd", "dxg") for f in Path("/dev").glob(name)]
+    shown = {name: value for name, value in os.environ.items() if name.endswith("VISIBLE_DEVICES")}
+    return Memo("devices", [sorted(files), shown])

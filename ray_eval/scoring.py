@@ -152,8 +152,8 @@ def _losses(cut: Windows, tokens: Tokens, logprobs: list[Floats]) -> Losses:
     places, nll = cut.first_target[window] + within, -np.concatenate(logprobs)
     for bad in np.flatnonzero(~np.isfinite(nll))[:1]:
         raise BadScores(
-            f"the log-prob of {tokens.describe(places[bad])} is {-nll[bad]}. Check the weights, "
-            "or try a wider dtype."
+            f"the log-prob of {tokens.describe(places[bad])} is {-nll[bad]}. Check that the "
+            "model's files lack no weight and hold no NaN, or try a wider dtype."
         )
     return Losses(places, (cut.lengths - wanted)[window] + within, nll)
 

@@ -16,10 +16,21 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Ray's workers import the stand-in engines from here.
 os.environ["PYTHONPATH"] = str(REPOSITORY)
 
+# Two lanes of tests share the cores, so torch's idle threads must not spin.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+
 needs_vllm = pytest.mark.skipif(
     not importlib.util.find_spec("vllm") and not os.environ.get("CI"),
     reason="vLLM is not installed; `make test` installs it",
 )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two lanes of about equal length. Tests that share a Ray stay in one."""
+    for item in items:
+        is_of_clusters = item.nodeid.startswith(("tests/cluster/", "tests/test_"))
+        item.add_marker(pytest.mark.xdist_group("clusters" if is_of_clusters else "engines"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -67,6 +67,8 @@ class Hand:
     spec: EngineSpec
     node: str | None = None
     is_loaded: bool = False
+    is_inherited: bool = False
+    """Its engine was started for another crew."""
     work: list[Work] = field(default_factory=list)
     """Oldest first."""
     since: float = 0
@@ -223,15 +225,16 @@ def _kind(evaluation: Evaluation, longest_window: int) -> str | None:
     return digest([checkpoint.architecture, evaluation.dtype, evaluation.options, longest_window])
 
 
-def next_to_inherit(crews: list[Crew], hand: Hand) -> Crew | None:
-    """The crew that takes over a spare worker's engine, which saves starting one."""
+def next_to_inherit(
+    crews: list[Crew], hand: Hand, resources: Resources, limit: int | None
+) -> Crew | None:
+    """The crew that takes over the engine of a worker that has left its own, to save a start."""
+    hired = next_to_hire(crews, resources, limit)
     alike = (c for c in crews if c.kind and c.kind == hand.crew.kind and c is not hand.crew)
-    # After a failure, a fresh engine tells whether the checkpoint or the swap was at fault.
-    able = [crew for crew in alike if not crew.load_failures]
+    able = [crew for crew in alike if not crew.load_failures]  # those wait for a fresh engine
     heir = _most_urgent([crew for crew in able if crew.follows is hand]) or _most_urgent(able)
-    if heir and heir.hands and any(crew.wants_more and not crew.hands for crew in crews):
-        return None
-    return heir
+    # A model that has no worker yet comes before one that has.
+    return None if heir and heir.hands and hired and not hired.hands else heir
 
 
 def next_to_hire(crews: list[Crew], resources: Resources, limit: int | None) -> Crew | None:

@@ -98,13 +98,9 @@ class Scheduler:
         if not crew.queue:
             # One worker stays while shards are out, to take over from one that lags or dies.
             spares = sorted((h for h in crew.hands if not h.work), key=lambda h: not h.is_loaded)
-            keeps_one = any(hand.work for hand in crew.hands) and any(h.is_loaded for h in spares)
-            for hand in spares[keeps_one:]:
-                heir = crews.next_to_inherit(self._crews, hand) if hand.is_loaded else None
-                if heir:
-                    self._pass_on(hand, heir)
-                else:
-                    self._dismiss(hand)
+            is_out = bool(crew.in_doubt) or any(hand.work for hand in crew.hands)
+            for hand in spares[is_out and any(hand.is_loaded for hand in spares) :]:
+                self._pass_on(hand)
 
     # A worker's life: hired, placed on a node, loaded, given shards, passed on or dismissed.
 
@@ -165,11 +161,17 @@ class Scheduler:
         if not hand.work:
             self._next_round = 0
 
-    def _pass_on(self, hand: Hand, heir: Crew) -> None:
-        assert hand.node
+    def _pass_on(self, hand: Hand) -> None:
         hand.crew.hands.remove(hand)
-        heir.hands.add(successor := Hand(heir, hand.actor, heir.spec))
+        heir = crews.next_to_inherit(self._crews, hand, self._resources, self._context.job.workers)
+        if not (heir and hand.node and hand.is_loaded):
+            self._dismiss(hand)
+            return
+        heir.hands.add(successor := Hand(heir, hand.actor, heir.spec, is_inherited=True))
         heir.follows = None
+        for crew in self._crews:
+            if crew.follows is hand:
+                crew.follows = successor
         self._placed(successor, hand.node)
 
     def _dismiss(self, hand: Hand) -> None:
@@ -243,6 +245,8 @@ class Scheduler:
             self._retry(crew, work, "memory", "out of memory, so its batches are halved")
         elif work:
             self._count_try(crew, work, failure)
+        elif hand.is_inherited and not hand.is_loaded:
+            crew.kind = None  # the swap may be at fault, so fresh engines get all the tries
         else:
             crew.load_failures += hand.node is not None
             crew.failed_starts += hand.node is None

@@ -19,6 +19,7 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 import ray_eval
+from ray_eval.cluster import sweeper
 from ray_eval.errors import InputError, summarize
 
 _OBJECT_STORE_BYTES = 2**28  # it carries only descriptions and tokenizers
@@ -64,8 +65,6 @@ def quiet_settings() -> Iterator[dict[str, str]]:
         "RAY_USAGE_STATS_REPORT_URL": "disabled:",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        # When the driver is killed, Ray's agents try the dead head for this long before they end.
-        "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
     with (
@@ -99,7 +98,10 @@ def _embedded(chatter: dict[str, Any]) -> Iterator[None]:
                     runtime_env={"env_vars": {"HOME": real_home}},
                     **chatter,
                 )
-            yield
+            node: Any = ray._private.worker.global_worker.node
+            (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+            with sweeper.on_guard(raylet.process.pid, while_starting["RAY_TMPDIR"]):
+                yield
         finally:
             ray.shutdown()
 

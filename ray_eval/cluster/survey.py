@@ -25,6 +25,8 @@ def settle(
     progress.status("Choosing engines")
     versions = _ask(ray.remote(choosing.versions_here), context)
     evaluations = [choosing.with_dtype(e, resources.device) for e in evaluations]
+    if resources.is_one_machine and context.job.device == "auto":
+        choosing.device_memo().write(resources.device)
     obstacles = _obstacles(evaluations, versions.get("vllm"), context)
 
     settled = []

@@ -45,6 +45,7 @@ _REFUSED = {
         "tokenizer",
         "trust_remote_code",
     ),
+    "it is how checkpoints are checked and swapped": ("worker_extension_cls",),
     "it follows from the protocol's context": ("max_model_len",),
     "the job's workers are what runs in parallel": ("data_parallel_size",),
     "options are stored with the results, so a token belongs in HF_TOKEN": ("hf_token",),

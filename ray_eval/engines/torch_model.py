@@ -60,7 +60,7 @@ def separate_head(model: Any, sample: Tensor) -> Head | None:
 
 def find_last_mlp(model: Any) -> nn.Module | None:
     """No later position depends on it, so positions that are not scored can do without."""
-    layers = model.config.get_text_config().num_hidden_layers
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
     modules = model.get_decoder().named_modules()
     return next((m for name, m in modules if name.endswith(f".{layers - 1}.mlp")), None)
 

@@ -10,7 +10,7 @@ from ray_eval.engines import cpu, options, vllm_settings
 from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import agree
-from ray_eval.engines.vllm_inside import NotSeen, Tap, can_reload, reload_weights
+from ray_eval.engines.vllm_tap import NotSeen, Tap
 
 
 class VllmEngine:
@@ -22,11 +22,11 @@ class VllmEngine:
         self._spec, self._arguments = spec, vllm_settings.arguments(spec)
         self._llm = LLM(**self._arguments)
         self.hardware = describe_hardware(spec.device, spec.threads, options.width(spec.options))
-        self.can_swap = all(self._llm.collective_rpc(can_reload))
+        self.can_swap = all(self._llm.collective_rpc("can_swap"))
         self._use(self._checked_tap())
 
     def swap(self, spec: EngineSpec) -> None:
-        self._llm.collective_rpc(reload_weights, args=(spec.model, spec.revision))
+        self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
         self._use(self._checked_tap())
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:

@@ -89,4 +89,5 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk),
         "enable_prefix_caching": False,
         "generation_config": "vllm",
+        "worker_extension_cls": "ray_eval.engines.vllm_loading.Swapping",
     }

@@ -3,6 +3,8 @@
 from collections import deque
 from types import SimpleNamespace
 
+import pytest
+
 from ray_eval.cluster import crews
 from ray_eval.cluster.crews import Crew, Hand
 from ray_eval.cluster.resources import Needs, Resources
@@ -12,9 +14,14 @@ def crew(gpus=1, shards=50):
     return Crew(None, None, Needs(1, gpus), 1, [], deque(range(shards)))
 
 
-def hire_all(fleet, gpus_by_node, limit=None):
+def cluster_of(gpus_by_node):
     resources = SimpleNamespace(nodes={n: Needs(16, gpus) for n, gpus in enumerate(gpus_by_node)})
     resources.room_for = lambda needs: Resources.room_for(resources, needs)
+    return resources
+
+
+def hire_all(fleet, gpus_by_node, limit=None):
+    resources = cluster_of(gpus_by_node)
     while chosen := crews.next_to_hire(fleet, resources, limit):
         chosen.hands.add(Hand(chosen, None, None))
     return [len(member.hands) for member in fleet]
@@ -34,6 +41,16 @@ def test_an_empty_cluster_is_asked_for_no_more_than_the_jobs_workers():
 
 def test_a_model_that_no_node_can_hold_does_not_block_the_others():
     assert hire_all([crew(gpus=8), crew()], [2], limit=1) == [1, 1]
+
+
+@pytest.mark.parametrize(("waiting_width", "is_inherited"), [(4, True), (1, False)])
+def test_a_spare_engine_is_given_up_only_for_a_waiting_model_that_fits(waiting_width, is_inherited):
+    done, busy, waiting = fleet = [crew(shards=0), crew(), crew(gpus=waiting_width)]
+    done.kind = busy.kind = "alike"
+    busy.hands = {Hand(busy, None, None) for _ in range(3)}
+    heir = crews.next_to_inherit(fleet, Hand(done, None, None), cluster_of([4]), None)
+    assert heir is (busy if is_inherited else None)
+    assert not waiting.hands
 
 
 def test_a_model_that_has_loaded_before_gets_fresh_tries_once():

@@ -91,13 +91,32 @@ def test_windows_score_alike_with_shared_beginnings_in_any_order_and_chunk(apart
         assert losses == pytest.approx(reference.losses(model, order), abs=1e-3)
 
 
-def test_a_swap_does_not_keep_the_old_weights_for_those_that_are_missing(apart, tmp_path):
-    whole, half = (tiny.save(tmp_path / name, "llama") for name in ("whole", "half"))
-    weights = {name: t.clone() for name, t in load_file(half / "model.safetensors").items()}
-    del weights["model.norm.weight"]
-    save_file(weights, half / "model.safetensors")
+def rewrite_weights(folder, change):
+    weights = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    save_file(change(weights), folder / "model.safetensors")
+    return folder
+
+
+def without(folder, weight):
+    folder = tiny.save(folder, "llama")
+    return spec_of(rewrite_weights(folder, lambda w: {k: w[k] for k in w.keys() - {weight}}))
+
+
+def test_weights_that_are_missing_are_neither_made_up_nor_left_from_before(apart, tmp_path, llama):
+    # vLLM joins this matrix to two others, and so takes the layer for loaded.
+    no_keys = without(tmp_path / "keys", "model.layers.0.self_attn.k_proj.weight")
+    for specs in [no_keys], [spec_of(llama), no_keys]:
+        assert np.isnan(apart(score_each, specs, random_windows([9]))[-1][0]).all()
+    no_norm = without(tmp_path / "norm", "model.norm.weight")
     with pytest.raises(ValueError, match=r"lack 1 weights, such as model\.norm\.weight"):
-        apart(score_each, [spec_of(whole), spec_of(half)], random_windows())
+        apart(score_each, [spec_of(llama), no_norm], random_windows())
+
+
+def test_a_head_of_its_own_is_not_swapped_into_a_tied_model(apart, tmp_path):
+    tied, untied = (tiny.save(tmp_path / n, "llama", tie_word_embeddings=True) for n in "ab")
+    rewrite_weights(untied, lambda weights: weights | {"lm_head.weight": torch.ones(258, 64)})
+    with pytest.raises(ValueError, match="head may differ from the embeddings"):
+        apart(score_each, [spec_of(tied), spec_of(untied)], random_windows())
 
 
 def score_with_clamped_logits(spec, windows):

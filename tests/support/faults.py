@@ -32,6 +32,7 @@ class Script:
     seconds: float = 0.05
     is_real: bool = False
     can_swap: bool = True
+    swaps_fail: bool = False
 
     def __call__(self, spec):
         self.note("load", model=spec.model)
@@ -74,6 +75,8 @@ class _Scripted:
         self.can_swap = script.can_swap and engine.can_swap
 
     def swap(self, spec):
+        if self.script.swaps_fail:
+            raise ValueError("these weights do not fit")
         self.script.note("load", model=spec.model)
         self.spec = spec
         if self.script.is_real:

@@ -55,7 +55,7 @@ def command(*arguments, cwd, env=None, module="ray_eval"):
             yield run
             wait_until(lambda: run.family() and not run.is_running(), seconds=600)
             with contextlib.suppress(AssertionError):
-                wait_until(lambda: not run.living(), seconds=60)
+                wait_until(lambda: not run.living(), seconds=30)
         finally:
             run.family()
             run.survivors = run.living()

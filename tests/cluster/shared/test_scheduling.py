@@ -1,7 +1,7 @@
 import pytest
 
 import ray_eval
-from ray_eval.cluster import survey
+from ray_eval.cluster import crews, survey
 from tests.cluster.shared.conftest import TEXTS, check_sums, start
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
@@ -56,8 +56,10 @@ def test_a_model_is_loaded_once_for_all_its_corpora_and_after_all_tokenizing(job
     assert max(file.stat().st_mtime for file in tokenized) < loads[0]["at"]
 
 
-def test_an_engine_that_cannot_swap_is_not_passed_on(job, script, tmp_path):
-    script.can_swap = False
+@pytest.mark.parametrize("change", [{"can_swap": False}, {"swaps_fail": True}])
+def test_a_fresh_engine_starts_where_a_swap_will_not_do(job, script, tmp_path, monkeypatch, change):
+    monkeypatch.setattr(crews, "MAX_LOAD_TRIES", 1)
+    vars(script).update(change)
     check_sums(job["out"], ray_eval.run(job | {"models": fleet(tmp_path, 2), "workers": 1}))
     assert len({load["pid"] for load in script.events("load")}) == 2
 

@@ -1,4 +1,4 @@
-"""What reaches into a model that vLLM has loaded: its hidden states, its head and its weights."""
+"""Reaches into a model that vLLM has loaded, for its hidden states and its head."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -90,39 +90,3 @@ def _starts(ids: Any, positions: Any) -> dict[bytes, int]:
         for start, end in zip(starts, [*starts[1:], len(ids)], strict=False)
         if np.array_equal(positions[start:end], np.arange(end - start))
     }
-
-
-def can_reload(worker: Any) -> bool:
-    """Whether all its weights are in kinds of layers that are known to take new ones.
-
-    Others derive something from their first weights: a CPU's experts go wrong in silence.
-    """
-    from vllm.model_executor.layers.linear import LinearBase
-    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
-    plain = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
-    return not (worker.model_config.quantization or worker.model_config.use_mla) and all(
-        isinstance(layer, plain) or type(layer).__name__.endswith("Norm")
-        for layer in worker.get_model().modules()
-        if list(layer.parameters(recurse=False))
-    )
-
-
-def reload_weights(worker: Any, model: str, revision: str | None) -> None:
-    """Runs in each of vLLM's workers."""
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-
-    module, loaded = worker.get_model(), set[str]()
-    load = module.load_weights
-    worker.model_config.model, worker.model_config.revision = model, revision
-    with patch.object(module, "load_weights", lambda weights: loaded.update(load(weights) or ())):
-        worker.reload_weights()
-    # vLLM only warns of these, and would score with what the last checkpoint left in them.
-    if missing := sorted(dict(module.named_parameters()).keys() - loaded):
-        raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
-    # A tied head loads nothing, and on a CPU would keep its packed copy of the old weights.
-    with set_current_vllm_config(worker.vllm_config):
-        for layer in module.modules():
-            if isinstance(layer, VocabParallelEmbedding):
-                layer.quant_method.process_weights_after_loading(layer)

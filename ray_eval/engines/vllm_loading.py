@@ -1,0 +1,75 @@
+"""Loads and swaps weights inside vLLM's workers, which import this before they load a model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.transformers_utils.config import checkpoint_has_lm_head
+
+_PLAIN_LAYERS = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
+
+
+@contextmanager
+def _nan_until_filled() -> Iterator[None]:
+    """vLLM does not miss a matrix that the files lack, and would score with uninitialized memory.
+
+    In this mode torch fills such memory with NaN, which fails the evaluation.
+    """
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on)
+
+
+def _load_model(loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:
+    # Some quantized types have no NaN.
+    with nullcontext() if model_config.quantization else _nan_until_filled():
+        return _unguarded_load_model(loader, vllm_config, model_config, **more)
+
+
+_unguarded_load_model, BaseModelLoader.load_model = BaseModelLoader.load_model, _load_model
+
+
+class Swapping:
+    """vLLM mixes this into its worker."""
+
+    def can_swap(self: Any) -> bool:
+        """Whether all its weights are in kinds of layers that are known to take new ones.
+
+        Others derive something from their first weights: a CPU's experts go wrong in silence.
+        """
+        return not (self.model_config.quantization or self.model_config.use_mla) and all(
+            isinstance(layer, _PLAIN_LAYERS) or type(layer).__name__.endswith("Norm")
+            for layer in self.get_model().modules()
+            if list(layer.parameters(recurse=False))
+        )
+
+    def swap(self: Any, model: str, revision: str | None) -> None:
+        config, module, loaded = self.model_config, self.get_model(), set[str]()
+        is_tied = getattr(config.hf_config, "tie_word_embeddings", False)
+        may_be_tied = is_tied or config.word_embeddings_untied_by_checkpoint
+        if may_be_tied and checkpoint_has_lm_head(model, revision=revision):
+            raise ValueError("its head may differ from the embeddings that this engine ties it to.")
+
+        config.model, config.revision, load = model, revision, module.load_weights
+        with (
+            patch.object(module, "load_weights", lambda given: loaded.update(load(given) or ())),
+            _nan_until_filled(),
+        ):
+            self.reload_weights()
+        # vLLM only warns of these, and would score with what the last checkpoint left in them.
+        if missing := sorted(dict(module.named_parameters()).keys() - loaded):
+            raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+        # A tied head loads nothing, and on a CPU would keep its packed copy of the old weights.
+        with set_current_vllm_config(self.vllm_config):
+            for layer in module.modules():
+                if isinstance(layer, VocabParallelEmbedding):
+                    layer.quant_method.process_weights_after_loading(layer)
