@@ -33,8 +33,8 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 
-validate: .venv-test/installed
-	.venv-test/bin/python -m benchmarks.validate "$(DATA)" $(ARGS)
+validate: .venv-test/installed $(LLAMA_CPP)
+	.venv-test/bin/python -m benchmarks.validate "$(DATA)" $(LLAMA_CPP) $(ARGS)
 
 bench: .venv-bench/installed $(LLAMA_CPP)
 	.venv-bench/bin/python -m benchmarks.speed "$(DATA)" $(LLAMA_CPP) $(ARGS)

@@ -1,15 +1,28 @@
-"""Converts a Llama with SmolLM2's tokenizer to a float32 GGUF file, for llama.cpp's programs."""
+"""Converts a Llama with SmolLM2's tokenizer to GGUF, for llama.cpp's programs."""
 
 import json
+import subprocess
 
 import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+SMOL = "HuggingFaceTB/SmolLM2-135M"
 
-def write_gguf(name, path):
+
+def write_quantized(name, folder, llama_cpp):
+    """By kind, the float32 file and those that llama-quantize makes of it."""
+    files = {kind: folder / f"{kind}.gguf" for kind in ("F32", "Q8_0", "Q4_0")}
+    write_gguf(name, files["F32"])
+    for kind in "Q8_0", "Q4_0":
+        command = [llama_cpp / "llama-quantize", files["F32"], files[kind], kind]
+        subprocess.run(command, check=True, capture_output=True)
+    return files
+
+
+def write_gguf(name, path, matrices=gguf.GGMLQuantizationType.F32, more=(), **splitting):
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, "llama", **splitting)
     _describe_model(writer, model.config)
     _describe_tokenizer(writer, AutoTokenizer.from_pretrained(name))
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
@@ -18,7 +31,11 @@ def write_gguf(name, path):
     for key, weight in model.named_parameters():
         if key.endswith(("q_proj.weight", "k_proj.weight")):
             weight = weight.unflatten(0, (-1, len(pairs)))[:, pairs].flatten(0, 1)
-        writer.add_tensor(f"{names[key.removesuffix('.weight')]}.weight", weight.detach().numpy())
+        kind = matrices if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
+        rounded = gguf.quantize(weight.detach().numpy(), kind)
+        writer.add_tensor(f"{names[key.removesuffix('.weight')]}.weight", rounded, raw_dtype=kind)
+    for key, values in dict(more).items():
+        writer.add_tensor(key, values)
     for step in "header", "kv_data", "tensors":
         getattr(writer, f"write_{step}_to_file")()
     writer.close()
@@ -52,7 +69,7 @@ def _describe_tokenizer(writer, tokenizer):
         "token_merges": [" ".join(pair) for pair in merges],
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
-        "add_bos_token": False,
+        "add_bos_token": tokenizer("a").input_ids[0] == tokenizer.bos_token_id,
     }
     _add(writer, facts)
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from benchmarks import arithmetic, large_models, limits
-from benchmarks.gguf_file import write_gguf
+from benchmarks import arithmetic, gate, large_models, limits
+from benchmarks.gguf_file import SMOL, write_gguf
 from benchmarks.table import Table, alternated, check_alike, spread
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+GPT2 = "openai-community/gpt2"
 TOLERANCE = 1e-4
 ON_GPU = torch.cuda.is_available()
 SHORT_DOCUMENTS = 100_000 if ON_GPU else 1000
@@ -163,6 +163,8 @@ def main():
     tables = [table]
     if not given.only:  # each prints its rows as it goes
         tables += [limits.measure(), large_models.measure(given.rounds)]
+        with tempfile.TemporaryDirectory() as scratch:
+            tables.append(gate.measure(given.corpora, given.llama_cpp, given.rounds, Path(scratch)))
     print("", *tables, *sorted(setups), sep="\n")
     if misses := sum(table.misses for table in tables):
         sys.exit(f"{misses} target(s) missed.")

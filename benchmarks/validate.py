@@ -1,7 +1,4 @@
-"""Reproduces other tools' values through the command, and prints the table of docs/validation.md.
-
-Usage: validate.py CORPORA_FOLDER [--short]
-"""
+"""Reproduces other tools' values through the command. Prints the tables of docs/validation.md."""
 
 import argparse
 import json
@@ -12,7 +9,16 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.gguf_file import SMOL, write_quantized
+
 TOLERANCE = 1e-4
+GATE_FLAGS = "--protocol llama-cpp --context 512 --max-windows 16 --dtype float32 --noise-floor"
+GATE_TOLERANCES = {"ppl_ratio": 1e-4, "kld": 1e-3, "top1_agreement": 1e-3, "rms_dp": 1e-3}
+GATE = {
+    "Q8_0": ((0.999791, 0.00148046, 0.977206, 0.009165), "pass"),
+    "Q4_0": ((1.245722, 0.208630, 0.722794, 0.111994), "fail"),
+    "F32": ((1, 0, 1, 0), None),
+}
 
 
 @dataclass(frozen=True)
@@ -75,9 +81,27 @@ def holds(measured, expected):
     return math.isclose(measured, expected, rel_tol=TOLERANCE)
 
 
+def gate_table(corpora, llama_cpp):
+    lines = ["| candidate | measure | expected | measured |", "|---|---|--:|--:|"]
+    with tempfile.TemporaryDirectory() as folder:
+        files = write_quantized(SMOL, Path(folder), llama_cpp)
+        command = [sys.executable, "-m", "ray_eval", "gate", "--json", "--out", f"{folder}/out"]
+        command += ["--reference", files["F32"], "--candidate", files["Q8_0"], files["Q4_0"]]
+        command += ["--corpus", corpora / "wiki.test.raw", *GATE_FLAGS.split()]
+        rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    for row, (kind, (values, verdict)) in zip(rows, GATE.items(), strict=True):
+        for (name, tolerance), expected in zip(GATE_TOLERANCES.items(), values, strict=True):
+            is_near = abs(row[name] - expected) <= (tolerance * expected or 1e-6)
+            miss = " MISS" * (not is_near or row["verdict"] != verdict)
+            lines.append(f"| {kind} | {name} | {expected} | {row[name]:.7g}{miss} |")
+            kind = ""
+    return lines
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", type=Path)
+    parser.add_argument("llama_cpp", type=Path, help="the folder of llama-quantize")
     parser.add_argument("--short", action="store_true", help="leave out the two long cases")
     arguments = parser.parse_args()
     cases = [case for case in CASES if case.is_short or not arguments.short]
@@ -85,7 +109,7 @@ def main():
         sys.exit(f"{arguments.corpora} lacks {', '.join(missing)}. See docs/validation.md.")
 
     lines = ["| case | measure | expected | torch | vLLM |", "|---|---|--:|--:|--:|"]
-    misses, setups = 0, set()
+    setups = set()
     for case in cases:
         engines = ["torch", "vllm"] if case.is_short else ["torch"]
         rows = [measure(case, engine, arguments.corpora) for engine in engines]
@@ -95,10 +119,11 @@ def main():
             cells = [
                 f"{row[name]:,.8g}" + " MISS" * (not holds(row[name], expected)) for row in rows
             ]
-            misses += sum("MISS" in cell for cell in cells)
             cells += [""] * (2 - len(cells))
             lines.append(f"| {title} | {name} | {expected:,} | {' | '.join(cells)} |")
             title = ""
+    lines += ["", *gate_table(arguments.corpora, arguments.llama_cpp)]
+    misses = sum(line.count("MISS") for line in lines)
     print("\n".join([*lines, "", *sorted(setups)]))
     sys.exit(f"{misses} values miss." if misses else 0)
 

@@ -7,22 +7,40 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ray_eval.comparing import compare
     from ray_eval.errors import EvaluationError, InputError
-    from ray_eval.job import Corpus, Job, Model, Protocol
-    from ray_eval.pipeline import run
+    from ray_eval.job import Corpus, Gate, Job, Limits, Model, Protocol
+    from ray_eval.pipeline import gate, run
     from ray_eval.store.reading import open
 
 __version__ = "0.1.0"
-__all__ = ["Corpus", "EvaluationError", "InputError", "Job", "Model", "Protocol", "open", "run"]
+__all__ = [
+    "Corpus",
+    "EvaluationError",
+    "Gate",
+    "InputError",
+    "Job",
+    "Limits",
+    "Model",
+    "Protocol",
+    "compare",
+    "gate",
+    "open",
+    "run",
+]
 
 # Imported on first use, so that reading results or asking for help loads neither Ray nor torch.
 _HOMES = {
     "Corpus": "job",
     "EvaluationError": "errors",
+    "Gate": "job",
     "InputError": "errors",
     "Job": "job",
+    "Limits": "job",
     "Model": "job",
     "Protocol": "job",
+    "compare": "comparing",
+    "gate": "pipeline",
     "open": "store.reading",
     "run": "pipeline",
 }

@@ -28,13 +28,14 @@ class CheckpointCache:
         elif source.folder.is_local:
             if not source.folder.is_folder():
                 raise EvaluationError(unseen(source.folder))
-            yield source.folder.path, None
+            yield str(source), None
         else:
             copy = cache_folder() / "checkpoints" / source.fingerprint
             copy.parent.mkdir(parents=True, exist_ok=True)
             with _locked(copy.with_suffix(".in-use"), fcntl.LOCK_SH):
                 self._fetch(copy, source)
-                yield str(copy), None
+                # Equal GGUF files share a copy, which has the name of the one that came first.
+                yield str(min(copy.iterdir()) if source.gguf else copy), None
 
     def prefetch(self, source: Source) -> None:
         with self.hold(source):

@@ -39,7 +39,7 @@ def with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
 
 def may_use_vllm(evaluation: Evaluation) -> bool:
     is_torch_only = evaluation.engine == "auto" and "attn_implementation" in evaluation.options
-    return evaluation.engine != "torch" and not is_torch_only
+    return evaluation.engine != "torch" and not is_torch_only and not evaluation.checkpoint.is_gguf
 
 
 def obstacle_memo(evaluation: Evaluation, device: str, versions: Versions) -> Memo:
@@ -59,7 +59,7 @@ def with_engine(evaluation: Evaluation, obstacle: str) -> tuple[Evaluation, str]
             raise InputError(f"{name}: {obstacle}. Use --engine torch, or see the extra 'vllm'.")
         return evaluation, f"; {_LONG_ROPE}" if evaluation.crosses_long_rope else ""
     if not may_use_vllm(evaluation):
-        obstacle = "its options are torch's"
+        obstacle = "it is GGUF" if evaluation.checkpoint.is_gguf else "its options are torch's"
     elif evaluation.crosses_long_rope and not options.beyond_torch(evaluation.options):
         obstacle = obstacle or _LONG_ROPE
     if not obstacle:

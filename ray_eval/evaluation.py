@@ -1,6 +1,7 @@
 """One model, one corpus, one protocol: checked, settled and given an identity."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -9,9 +10,10 @@ from typing import Any
 from ray_eval.corpus.listing import CorpusFiles, find_corpus
 from ray_eval.engines import options
 from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.fingerprints import digest
-from ray_eval.job import Job, Protocol
+from ray_eval.job import Job, Model, Protocol
 from ray_eval.models import Checkpoint, find_checkpoint
 from ray_eval.windows import RULES, Windowing
 
@@ -100,29 +102,44 @@ class Evaluation:
 
 
 def expand(job: Job) -> list[Evaluation]:
-    """Every combination in the job. Refuses all that can be seen to be wrong without a cluster."""
-    for model in job.models:
-        if (model.engine or job.engine) == "torch":
-            check_torch_options(model.name or model.source, model.engine_options)
+    """Every combination in the job, by model, and a gate's reference first.
+
+    Refuses all that can be seen to be wrong without a cluster.
+    """
+    models = (job.gate.reference, *job.models) if job.gate else job.models
+    for model in models:
+        engine, name = model.engine or job.engine, model.name or model.source
+        if engine == "torch":
+            check_torch_options(name, model.engine_options)
+        if engine == "vllm" and is_gguf(model.source):
+            raise InputError(f"{name}: GGUF files run on torch. Use the engine auto or torch.")
     try:
         corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
-        checkpoints = [find_checkpoint(model) for model in job.models]
+        checkpoints = [find_checkpoint(model) for model in models]
     except OSError as error:
         raise InputError(
             f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."
         ) from None
+    # A gate's models must see the same windows, so the tightest limit holds for all.
+    tightest = min(checkpoints, key=lambda checkpoint: checkpoint.context_limit or math.inf)
     return [
         Evaluation(
             checkpoint,
             corpus,
-            _settle(protocol, checkpoint),
-            checkpoint.given.engine or job.engine,
+            _settle(protocol, tightest if job.gate else checkpoint),
+            _engine(checkpoint.given, job),
             checkpoint.given.dtype or job.dtype,
         )
         for checkpoint in checkpoints
         for corpus in corpora
         for protocol in job.protocols
     ]
+
+
+def _engine(model: Model, job: Job) -> str:
+    engine, given = model.engine or job.engine, model.engine_options
+    needs_torch = job.gate and options.hides_head(given) and not options.beyond_torch(given)
+    return "torch" if engine == "auto" and needs_torch else engine
 
 
 def distinct(settled: list[Evaluation]) -> list[Evaluation]:
@@ -132,7 +149,7 @@ def distinct(settled: list[Evaluation]) -> list[Evaluation]:
 
 def check_torch_options(model: str, given: dict[str, Any], why_torch: str = "") -> None:
     for key in options.beyond_torch(given):
-        cure = "" if key in options.TORCH else suggest(key, options.TORCH)
+        cure = suggest(key, options.TORCH - {key})
         raise InputError(
             f"{model}: the torch engine cannot honour the engine option {key!r}{why_torch}. "
             + (cure if cure.startswith("Did") else "Remove it, or use vLLM.")

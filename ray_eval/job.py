@@ -22,6 +22,15 @@ DEFAULT_OUT = "ray-eval-out"
 EngineName = Literal["auto", "vllm", "torch"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**62)]
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `off` so, and pydantic would take it for a number
+        raise ValueError("expected a number, or null for no limit.")
+    return value
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
 Text = Annotated[
     str,
     Field(min_length=1),
@@ -48,12 +57,12 @@ class _Strict(BaseModel):
 
 
 class Model(_Strict):
-    """A causal language model in Transformers' format."""
+    """A causal language model in Transformers' format, or a GGUF file."""
 
     _shorthand = "source"
 
     source: Text
-    """A hub name with an optional @revision, a folder, or a folder's s3:// or gs:// URL."""
+    """A hub name with an optional @revision, or the path or URL of a folder or GGUF file."""
     name: Text | None = None
     """What the results call it. The default is the source."""
     revision: Text | None = None
@@ -118,6 +127,39 @@ class Protocol(_Strict):
         return self
 
 
+class Limits(_Strict):
+    """How far a candidate may be from the reference. None sets no limit."""
+
+    max_ppl_ratio: Positive | None = None
+    """Its perplexity over the reference's."""
+    max_kld: Positive | None = None
+    """The mean KL divergence, in nats."""
+    min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)] | None = None
+    """The share of positions where both put the same token first."""
+
+
+class Gate(Limits):
+    """Holds each of a job's models against a reference."""
+
+    _shorthand = "reference"
+
+    reference: Model
+    """The model that the others stand in for."""
+    max_ppl_ratio: Positive | None = 1.02
+    max_kld: Positive | None = 0.05
+    domains: dict[str, Limits] = {}
+    """Limits on domains, by name. Those under `*` hold for each, unless it sets its own."""
+    noise_floor: bool = False
+    """Also scores the reference again, as a candidate without a verdict."""
+
+    @model_validator(mode="after")
+    def _check_some_limit(self) -> Self:
+        every = self, *self.domains.values()
+        if not any(getattr(limits, key) for limits in every for key in Limits.model_fields):
+            raise ValueError("a gate without a limit would pass anything. Set one.")
+        return self
+
+
 class Job(_Strict):
     """Models × corpora × protocols. Each combination is one evaluation."""
 
@@ -127,6 +169,8 @@ class Job(_Strict):
     """The text to score them on."""
     protocols: Annotated[tuple[Protocol, ...], Field(min_length=1)] = (Protocol(),)
     """The ways to cut it into windows."""
+    gate: Gate | None = None
+    """Makes the models candidates, and gives each a verdict."""
     engine: EngineName = "auto"
     """`auto` takes vLLM where it is installed and can serve the model, else torch."""
     dtype: Dtype = "auto"
@@ -152,3 +196,9 @@ class Job(_Strict):
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
         return [given] if isinstance(given, str | dict | os.PathLike | _Strict) else given
+
+    @model_validator(mode="after")
+    def _check_domains(self) -> Self:
+        if self.gate and self.gate.domains and not any(c.domain_field for c in self.corpora):
+            raise ValueError("the gate limits domains, but no corpus has any. Set domain_field.")
+        return self

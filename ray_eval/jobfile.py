@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError
-from ray_eval.job import Job
+from ray_eval.job import Job, Model
 
 
 def read_job(path: Path, defaults: Mapping[str, Any] | None = None) -> Job:
@@ -62,22 +63,28 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
 
     def model_path(source: str | None) -> str | None:
         # What is not there on disk may be a name on the hub.
-        on_disk = source and (source.startswith(".") or Path(path(source)).exists())
+        on_disk = source and (
+            source.startswith(".") or is_gguf(source) or Path(path(source)).exists()
+        )
         return path(source) if source and on_disk else source
 
-    models = tuple(
-        model.model_copy(
+    def moved(model: Model) -> Model:
+        return model.model_copy(
             update={
                 "source": model_path(model.source),
                 "tokenizer": model_path(model.tokenizer),
                 "name": model.name or (None if model.revision else model.source.rstrip("/")),
             }
         )
-        for model in job.models
-    )
-    corpora = tuple(c.model_copy(update={"source": path(c.source)}) for c in job.corpora)
+
+    gate = job.gate and job.gate.model_copy(update={"reference": moved(job.gate.reference)})
     return job.model_copy(
-        update={"models": models, "corpora": corpora, "out": path(job.out) if out else job.out}
+        update={
+            "models": tuple(map(moved, job.models)),
+            "corpora": tuple(c.model_copy(update={"source": path(c.source)}) for c in job.corpora),
+            "gate": gate,
+            "out": path(job.out) if out else job.out,
+        }
     )
 
 

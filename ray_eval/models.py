@@ -1,5 +1,6 @@
 """Finds a model's files and reads its config, without loading weights or importing torch."""
 
+import io
 import json
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from ray_eval.engines.gguf_header import is_gguf, parts_of, read_header
 from ray_eval.errors import InputError, summarize
 from ray_eval.files import Location
 from ray_eval.fingerprints import checksums, digest
@@ -52,7 +54,12 @@ class FolderSource:
     fingerprint: str
 
     def __str__(self) -> str:
-        return str(self.folder)
+        return str(self.folder / self.gguf if self.gguf else self.folder)
+
+    @property
+    def gguf(self) -> str | None:
+        """The name of the GGUF file, or of the first of a split one."""
+        return next((name for name, _ in self.sizes if is_gguf(name)), None)
 
     def has_changed(self) -> bool:
         try:
@@ -95,6 +102,14 @@ class Checkpoint:
         return self._number("vocab_size")
 
     @property
+    def width(self) -> int:
+        return self._number("hidden_size", "n_embd", "d_model") or 4096
+
+    @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.weights, FolderSource) and self.weights.gguf is not None
+
+    @property
     def own_dtype(self) -> str:
         dtype = self.config.get("dtype") or self.config.get("torch_dtype")
         return dtype if dtype in ("bfloat16", "float16") else "float32"
@@ -116,9 +131,23 @@ class Checkpoint:
 
     def flops_per_token(self, context: int) -> int:
         """A rough figure, for sizing shards and deadlines."""
-        width = self._number("hidden_size", "n_embd", "d_model") or 4096
         layers = self._number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 32
-        return 2 * width * (layers * (12 * width + context) + (self.vocabulary or 50_000))
+        return 2 * self.width * (layers * (12 * self.width + context) + (self.vocabulary or 50_000))
+
+
+def size_on_disk(source: Source) -> int | None:
+    """The bytes of the weights. Those of a hub model are known where it has been loaded."""
+    if isinstance(source, FolderSource):
+        sizes = dict(source.sizes)
+    else:
+        config = huggingface_hub.try_to_load_from_cache(
+            source.repository, "config.json", revision=source.fingerprint
+        )
+        sizes = Location(str(Path(config).parent)).files() if isinstance(config, str) else {}
+    # Some folders hold the weights in several forms, of which a loader takes the first.
+    forms = (".gguf", ".safetensors", ".bin")
+    totals = (sum(size for n, size in sizes.items() if n.lower().endswith(form)) for form in forms)
+    return next(filter(None, totals), None)
 
 
 def find_checkpoint(model: Model) -> Checkpoint:
@@ -134,7 +163,7 @@ def find_checkpoint(model: Model) -> Checkpoint:
     tokenizer = _find(model.tokenizer, None, _TOKENIZER) if model.tokenizer else outline
     # Transformers makes an empty tokenizer from a folder that has none, and says nothing.
     if isinstance(tokenizer, FolderSource) and not any(
-        _matches(name, _VOCABULARY) for name, _ in tokenizer.sizes
+        _matches(name, _VOCABULARY) or is_gguf(name) for name, _ in tokenizer.sizes
     ):
         raise InputError(
             f"{tokenizer} holds no tokenizer. Save one there, or name one with the model's "
@@ -147,10 +176,14 @@ def find_checkpoint(model: Model) -> Checkpoint:
 
 def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Source:
     folder = Location.parse(source)
+    if is_gguf(folder.name) and not folder.is_folder():
+        return _find_gguf(folder, revision)
     if folder.is_local and not Path(folder.path).exists() and source[0] not in "./~":
         return _find_on_hub(source, revision)
     if not folder.is_folder():
-        raise InputError(f"{folder} is not a folder. Give the folder that holds config.json.")
+        raise InputError(
+            f"{folder} is not a folder. Give the one with config.json, or a .gguf file."
+        )
     if revision:
         raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
     sizes = {
@@ -159,6 +192,39 @@ def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Sourc
         if _matches(n, patterns + _SHARED) and not _matches(n, _TRAINER)
     }
     return FolderSource(folder, tuple(sizes.items()), _fingerprint(folder, sizes))
+
+
+def _find_gguf(file: Location, revision: str | None) -> FolderSource:
+    if revision:
+        raise InputError(f"{file} is a file, which has no revisions. Remove 'revision'.")
+    folder, sizes = Location(file.url.rpartition("/")[0] or "/"), {}
+    for name in parts_of(file.name):
+        if (size := (folder / name).size()) is None:
+            raise InputError(
+                f"{folder / name}: no such file. A GGUF model is read from a disk or a bucket, "
+                "with all its parts in one folder."
+            )
+        sizes[name] = size
+    return FolderSource(folder, tuple(sizes.items()), _fingerprint(folder, sizes))
+
+
+def _gguf_config(source: FolderSource, name: str) -> dict[str, Any]:
+    """As much of a config.json as the driver needs."""
+    try:
+        with io.BufferedReader((source.folder / name).open(), 2**22) as file:
+            header = read_header(file)
+    except ValueError as error:
+        raise InputError(f"{source}: {error}. Download or convert it again.") from None
+    if (count := header.metadata.get("split.count") or 1) != len(source.sizes):
+        raise InputError(f"{source} is one of {count} parts. Keep the names that they came with.")
+    return {
+        "model_type": header.metadata.get("general.architecture"),
+        "max_position_embeddings": header.of_model("context_length"),
+        "hidden_size": header.of_model("embedding_length"),
+        "num_hidden_layers": header.of_model("block_count"),
+        "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
+        "quantization_config": {"quant_method": "gguf"},
+    }
 
 
 def _find_on_hub(source: str, revision: str | None) -> HubSource:
@@ -186,6 +252,8 @@ def _find_on_hub(source: str, revision: str | None) -> HubSource:
 
 
 def _read_config(source: Source) -> dict[str, Any]:
+    if isinstance(source, FolderSource) and source.gguf:
+        return _gguf_config(source, source.gguf)
     try:
         if isinstance(source, FolderSource):
             file = source.folder / "config.json"
@@ -210,4 +278,6 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _fingerprint(folder: Location, sizes: dict[str, int]) -> str:
-    return digest(dict(zip(sizes, checksums(folder / name for name in sizes), strict=True)))
+    sums = checksums(folder / name for name in sizes)
+    # A GGUF file's name is the model's name, and no part of its identity.
+    return digest(sums if any(map(is_gguf, sizes)) else dict(zip(sizes, sums, strict=True)))

@@ -2,22 +2,26 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from ray_eval.assignment import discard_leftovers
 from ray_eval.choosing import settle_without_ray
-from ray_eval.errors import EvaluationError
+from ray_eval.errors import EvaluationError, InputError
 from ray_eval.evaluation import Evaluation, distinct, expand
+from ray_eval.gating.conclusion import conclude
+from ray_eval.gating.pairs import pairs_of
 from ray_eval.job import Job
 from ray_eval.jobfile import make_job, read_job
 from ray_eval.progress import Progress
 from ray_eval.report.warnings import warnings_about
-from ray_eval.scoring import discard_leftovers
-from ray_eval.store.schemas import TABLES
+from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Row, Store
 
 if TYPE_CHECKING:
@@ -27,39 +31,54 @@ _PLAN_COLUMNS = {"evaluation_id", "model", "corpus", "corpus_fingerprint", "prot
 _PLAN_COLUMNS |= {"stride", "max_documents", "max_windows", "engine", "dtype"}
 
 
-def run(
-    job: Job | Mapping[str, Any] | str | os.PathLike[str],
-    *,
-    rescore: bool = False,
-    verbose: bool = False,
-) -> pl.DataFrame:
+GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    results: list[Row]
+    comparisons: list[Row]
+    failures: str
+
+
+def run(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
     """Scores what the store lacks, and returns the job's rows of the `results` table.
 
     The job is a `Job`, its keys in a dict, or the path of a job file. `rescore` scores stored
     evaluations afresh, and `verbose` shows Ray's and the engines' logs. Raises `InputError`
     before anything is scored, or `EvaluationError` once all that could finish has.
     """
-    if not isinstance(job, Job):
-        job = make_job(job) if isinstance(job, Mapping) else read_job(Path(job))
+    outcome = carry_out(_as_job(job), rescore, verbose)
+    return _unless_failed(outcome, pl.DataFrame(outcome.results, SCHEMAS["results"]))
+
+
+def gate(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
+    """As `run`, for a job with a gate. Returns its rows of `comparisons`, each with a verdict."""
+    outcome = carry_out(with_gate(_as_job(job)), rescore, verbose)
+    return _unless_failed(outcome, pl.DataFrame(outcome.comparisons, SCHEMAS["comparisons"]))
+
+
+def with_gate(job: Job) -> Job:
+    if not job.gate:
+        raise InputError("A gate needs a reference. Give --reference, or the job's key 'gate'.")
+    return job
+
+
+def carry_out(job: Job, rescore: bool, verbose: bool) -> Outcome:
     with Progress() as progress:
         evaluations, store = _find(job, progress)
-        finished = None if rescore else _all_stored(job, evaluations, store)
-        failures = ""
-        if finished:
+        if not rescore and (stored := _all_stored(job, evaluations, store)):
             progress.note("All results are stored; nothing to score.")
+            finished, pairs, failures = distinct(stored), pairs_of(job, stored), ""
         else:
             with _driver(job, evaluations, store, progress, verbose) as driver:
                 driver.score_and_reduce(driver.prepare_and_plan(rescore))
-            finished = [e for e in driver.evaluations if e.id not in driver.failures]
-            failures = driver.list_failures()
-        rows = [store.list_under(e.id, e.names()) for e in finished]
-        for warning in warnings_about(rows):
+            finished, pairs, failures = driver.finished(), driver.compared(), driver.list_failures()
+        results = [store.list_under(e.id, e.names()) for e in finished]
+        for warning in warnings_about(results):
             progress.note(warning)
-
-    results = pl.DataFrame(rows, schema=TABLES["results"])
-    if failures:
-        raise EvaluationError(failures, results)
-    return results
+    comparisons = conclude(job.gate, pairs, store, is_whole=not failures) if job.gate else []
+    return Outcome(results, comparisons, failures)
 
 
 def plan(job: Job, *, verbose: bool = False) -> list[Row]:
@@ -70,13 +89,29 @@ def plan(job: Job, *, verbose: bool = False) -> list[Row]:
         raise EvaluationError(driver.list_failures())
     sizes = {key: (row["windows"], row["tokens"]) for key, row in driver.stored.items()}
     sizes |= {task.evaluation.id: (task.plan.windows, task.plan.targets) for task in tasks}
-    left = {task.evaluation.id: task.tokens_left for task in tasks}
+    left: Counter[str] = Counter()
+    for task in tasks:
+        left[task.evaluation.id] += task.tokens_left
+    to_store = driver.bytes_to_store(tasks)
     return [
         {name: value for name, value in e.record().items() if name in _PLAN_COLUMNS}
         | dict(zip(("windows", "tokens"), sizes[e.id], strict=True))
-        | {"tokens_to_score": left.pop(e.id, 0)}  # under a second name it is not scored again
+        # Under a second name it is not scored again.
+        | {"tokens_to_score": left.pop(e.id, 0), "bytes_to_store": to_store.pop(e.id, 0)}
         for e in driver.evaluations
     ]
+
+
+def _as_job(job: GivenJob) -> Job:
+    if isinstance(job, Job):
+        return job
+    return make_job(job) if isinstance(job, Mapping) else read_job(Path(job))
+
+
+def _unless_failed(outcome: Outcome, rows: pl.DataFrame) -> pl.DataFrame:
+    if outcome.failures:
+        raise EvaluationError(outcome.failures, rows)
+    return rows
 
 
 def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], Store]:
@@ -88,12 +123,16 @@ def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[E
     """The evaluations, settled, if the job is for this machine and has nothing to score."""
     if job.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return None
-    settled = distinct(settle_without_ray(job, evaluations) or [])
+    settled = settle_without_ray(job, evaluations) or []
     for evaluation in settled:
         result = store.result(evaluation.id)
         if result is None or (job.keep_tokens and not result["has_tokens"]):
             return None
         discard_leftovers(store, result)
+    for pair in pairs_of(job, settled):
+        if (comparison := store.comparison(pair.id)) is None:
+            return None
+        discard_leftovers(store, comparison)
     return settled
 
 
@@ -101,6 +140,6 @@ def _driver(
     job: Job, evaluations: list[Evaluation], store: Store, progress: Progress, verbose: bool
 ) -> AbstractContextManager["Driver"]:
     # Only now, so that a job that is refused or stored has not waited for Ray.
-    from ray_eval.cluster.driver import start_driver
+    from ray_eval.cluster.starting import start_driver
 
     return start_driver(job, evaluations, store, progress, verbose)

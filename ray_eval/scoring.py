@@ -8,60 +8,22 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
+from ray_eval.assignment import Assignment, BadScores
 from ray_eval.corpus.tokens import TokenizedCorpus, Tokens
 from ray_eval.engines.base import Engine, Scores, Window
-from ray_eval.errors import EvaluationError
-from ray_eval.fingerprints import digest
 from ray_eval.shards import Plan, Shard, windows_of
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.reduce import Reduction, token_rows
 from ray_eval.stats.sums import Losses, sum_shard
 from ray_eval.store.store import Row, Store
-from ray_eval.windows import Windowing, Windows
+from ray_eval.windows import Windows
 
 _TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
 _SHARDS_PER_READ = 1024
-
-
-class BadScores(EvaluationError):
-    """The engine's answer cannot be used, and asking again would not help."""
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """What workers need to know of an evaluation."""
-
-    evaluation_id: str
-    corpus: TokenizedCorpus
-    windowing: Windowing
-    shard_tokens: int
-    versions: dict[str, str]
-    keep_tokens: bool
-    replaces: datetime | None = None
-    """When the result was made that was in the store as the job began."""
-
-    @cached_property
-    def folder(self) -> str:
-        """Shards that were made in different ways, or for an earlier result, never meet."""
-        generation = f"after-{self.replaces:%Y%m%d-%H%M%S-%f}" if self.replaces else "first"
-        way = digest([self.corpus.key, self.shard_tokens, self.versions])[:16]
-        return f"{_shard_roots(self.evaluation_id, self.keep_tokens)[-1]}/{generation}/{way}"
-
-
-def _shard_roots(evaluation_id: str, has_tokens: bool) -> list[str]:
-    """Where the shards are that such a result makes needless."""
-    return [evaluation_id, f"{evaluation_id}-tokens"] if has_tokens else [evaluation_id]
-
-
-def discard_leftovers(store: Store, result: Row) -> None:
-    """A job that was killed just after it wrote a result has left that result's shards."""
-    for root in _shard_roots(result["evaluation_id"], result["has_tokens"]):
-        store.discard_shards(f"{root}/first")
 
 
 class Scorer:
@@ -79,22 +41,23 @@ class Scorer:
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool = False) -> None:
         """`one_by_one` notes each window before it is scored, to find the one that is fatal."""
-        if self._store.is_committed(assignment.folder, shard.name):
+        if self._store.holds(f"{assignment.folder}/{shard.name}"):
             return  # by another driver, or by a worker that was given up on
         with self._reading:
             cut = self._cut(assignment, shard.part)[shard.start : shard.stop]
             tokens = self._load(assignment.corpus, int(cut.start.min()), int(cut.end.max()))
         cut = cut.moved(-tokens.offset)
         windows = _fill(cut, tokens, assignment.windowing.prefix(assignment.corpus.specials))
+        ask = assignment.asker(self._store, shard, windows)
 
         def ask_engine() -> tuple[list[Scores], float]:
             began, scores = time.monotonic(), []
             if one_by_one:
-                for window, first in zip(windows, cut.first_target, strict=True):
+                for number, first in enumerate(cut.first_target):
                     self._store.note_suspect(assignment.folder, shard.name, _name(tokens, first))
-                    scores += self._engine.score([window])
+                    scores += ask(self._engine, slice(number, number + 1))
             else:
-                scores = self._engine.score(windows)
+                scores = ask(self._engine, slice(None))
             return scores, time.monotonic() - began
 
         scores, seconds = self._engine_thread.submit(ask_engine).result()
@@ -106,7 +69,9 @@ class Scorer:
             "method": self._engine.method,
             "seconds": seconds,
         }
-        sums = sum_shard(tokens, losses, assignment.keep_tokens, facts)
+        lists_tokens = assignment.keep_tokens or assignment.always_lists_tokens
+        more = assignment.take(self._store, shard, windows, scores)
+        sums = sum_shard(tokens, losses, facts, more if lists_tokens else None)
         self._store.commit(assignment.folder, shard.name, sums)
 
     def _cut(self, assignment: Assignment, part: int) -> Windows:
@@ -168,22 +133,24 @@ def finish(store: Store, assignment: Assignment, plan: Plan, record: Row) -> lis
     Returns the shards that are missing or damaged, if any, in place of all that.
     """
 
-    def is_finished() -> bool:  # perhaps by another driver
+    def has_result() -> bool:  # perhaps from another driver
         row = store.result(assignment.evaluation_id)
         if row is None or row["created_at"] == assignment.replaces:
             return False
         return row["has_tokens"] or not assignment.keep_tokens
 
     try:
-        if not is_finished():
+        if not has_result():
             _reduce(store, assignment, plan, record)
+        if not assignment.is_concluded(store):
+            assignment.conclude(store, _read(store, assignment.folder, plan.shards))
     except _Lost as lost:
-        if not is_finished():
+        if not (has_result() and assignment.is_concluded(store)):
             for shard in lost.shards:
                 store.discard_shards(f"{assignment.folder}/{shard.name}")
             return lost.shards
-    for root in _shard_roots(assignment.evaluation_id, assignment.keep_tokens):
-        store.discard_shards(root)
+    for folder in assignment.spent_folders:
+        store.discard_shards(folder)
     return []
 
 

@@ -29,7 +29,7 @@ needs_vllm = pytest.mark.skipif(
 def pytest_collection_modifyitems(items):
     """Two lanes of about equal length. Tests that share a Ray stay in one."""
     for item in items:
-        is_of_clusters = item.nodeid.startswith(("tests/cluster/", "tests/test_"))
+        is_of_clusters = item.nodeid.startswith(("tests/cl", "tests/gating/", "tests/test_"))
         item.add_marker(pytest.mark.xdist_group("clusters" if is_of_clusters else "engines"))
 
 

@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from ray_eval import scoring
+from ray_eval.assignment import BadScores
 from ray_eval.corpus import tokens
-from ray_eval.scoring import BadScores
 from ray_eval.store.store import Store
 from tests.support import direct, reference, tiny
 from tests.support.corpora import letters, round_the_limit

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from ray_eval.errors import InputError
 
@@ -20,6 +21,13 @@ def _flag(panel: str, metavar: str, text: str) -> Any:
 
 _what = functools.partial(_flag, "What to score")
 _how = functools.partial(_flag, "How to run it")
+_GATE = "The gate"
+_gate = functools.partial(_flag, _GATE)
+
+
+def _switch(name: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=_GATE)
+
 
 _PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-cpp, lm-eval, paloma"
 
@@ -34,8 +42,9 @@ def job_from_flags(
         Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file. Flags override it.")
     ] = None,
     model: Annotated[
-        list[str] | None, _what("M", "A hub name[@revision], folder or URL. Repeatable.")
+        list[str] | None, _what("M", "A hub name[@revision], folder, GGUF file or URL. Repeatable.")
     ] = None,
+    tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
     corpus: Annotated[
         list[str] | None, _what("PATH", "Text, JSON Lines or Parquet. Repeatable.")
     ] = None,
@@ -64,17 +73,33 @@ def job_from_flags(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the models' own code run.")
     ] = False,
+    reference: Annotated[str | None, _gate("M", "The model to hold the others against.")] = None,
+    candidate: Annotated[list[str] | None, _gate("M...", "The models to judge.")] = None,
+    candidate_engine: Annotated[str | None, _gate("NAME", "--engine, for them alone.")] = None,
+    candidate_dtype: Annotated[str | None, _gate("NAME", "--dtype, for them alone.")] = None,
+    max_ppl_ratio: Annotated[float | None, _gate("R", "Default: 1.02.")] = None,
+    max_kld: Annotated[float | None, _gate("K", "In nats. Default: 0.05.")] = None,
+    min_top1_agreement: Annotated[float | None, _gate("SHARE", "Such as 0.95.")] = None,
+    each_domain: Annotated[
+        bool, _switch("--each-domain", "Hold each domain to the limits too.")
+    ] = False,
+    noise_floor: Annotated[
+        bool, _switch("--noise-floor", "Also score the reference as a candidate.")
+    ] = False,
 ) -> "Job":
+    from ray_eval.job import Gate, Limits
     from ray_eval.jobfile import make_job, read_job
     from ray_eval.windows import RULES
 
+    model = [*(model or ()), *(candidate or ())] or None
     lists = _given(
         models=model and [{"source": source} for source in model],
         corpora=corpus and [{"source": source} for source in corpus],
         protocols=protocol and [{"name": name} for name in protocol],
     )
     if not job_file and not (model and corpus):
-        raise InputError("Give a job file, or both --model and --corpus.")
+        models = "--candidate" if reference or candidate else "--model"
+        raise InputError(f"Give a job file, or both {models} and --corpus.")
     job = read_job(job_file, defaults=lists).model_dump() if job_file else {"protocols": [{}]}
     job |= lists | _given(
         engine=engine,
@@ -86,9 +111,24 @@ def job_from_flags(
         out=out,
         keep_tokens=keep_tokens or None,
     )
-    for entry in job["models"]:
-        entry |= _given(trust_remote_code=trust_remote_code or None)
+    gate = _given(
+        reference=reference and {"source": reference},
+        max_ppl_ratio=max_ppl_ratio,
+        max_kld=max_kld,
+        min_top1_agreement=min_top1_agreement,
+        noise_floor=noise_floor or None,
+    )
+    job["gate"] = gate = (job.get("gate") or {}) | gate or None
+    if (gate or each_domain or candidate) and not (gate and "reference" in gate):
+        raise InputError("A gate needs a reference. Give --reference.")
+    if gate and each_domain:
+        limits = {key: gate.get(key, Gate.model_fields[key].default) for key in Limits.model_fields}
+        gate["domains"] = gate.get("domains", {}) | {"*": limits}
+    for entry in *job["models"], *([gate["reference"]] if gate else ()):
+        entry |= _given(tokenizer=tokenizer, trust_remote_code=trust_remote_code or None)
         entry |= dict.fromkeys(_given(engine=engine, dtype=dtype))  # so that the flag holds for all
+    for entry in job["models"]:
+        entry |= _given(engine=candidate_engine, dtype=candidate_dtype)
     for entry in job["corpora"]:
         entry |= _given(text_field=text_field, id_field=id_field, domain_field=domain_field)
         entry |= _given(max_documents=max_documents)
@@ -102,18 +142,42 @@ def job_from_flags(
     return make_job(job)
 
 
-def takes_job(command: Callable[..., None]) -> Callable[..., None]:
+Command = Callable[..., None]
+
+
+def takes_job(*, with_gate: bool) -> Callable[[Command], Command]:
     """Gives a command the flags above, in place of its first parameter: the job."""
-    flags = inspect.signature(job_from_flags).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
+    flags = {
+        name: flag
+        for name, flag in inspect.signature(job_from_flags).parameters.items()
+        if with_gate or flag.annotation.__metadata__[0].rich_help_panel != _GATE
+    }
 
-    def with_flags(**arguments: Any) -> None:
-        job = job_from_flags(**{name: arguments.pop(name) for name in flags})
-        command(job, **arguments)
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[1:]
 
-    with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
-    with_flags.__signature__ = inspect.Signature([*flags.values(), *own])  # type: ignore[attr-defined]
-    return with_flags
+        def with_flags(**arguments: Any) -> None:
+            job = job_from_flags(**{name: arguments.pop(name) for name in flags})
+            command(job, **arguments)
+
+        with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+        with_flags.__signature__ = inspect.Signature([*flags.values(), *own])  # type: ignore[attr-defined]
+        return with_flags
+
+    return decorate
+
+
+class SpreadingCandidates(TyperCommand):
+    """Lets one --candidate take several models, as a shell gives them for `*.gguf`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            is_model = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
+            spread += (
+                ["--candidate", word] if is_model and spread[-2:-1] == ["--candidate"] else [word]
+            )
+        return super().parse_args(ctx, spread)
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
-import json
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ray_eval.cli.flags import Json, Out, Rescore, Verbose, takes_job
+from ray_eval.cli.flags import Json, Out, Rescore, SpreadingCandidates, Verbose, takes_job
 from ray_eval.errors import EvaluationError, InputError, printable
 
 if TYPE_CHECKING:
     from ray_eval.job import Job
+    from ray_eval.pipeline import Outcome
 
 app = typer.Typer(
     help="Measure how well language models predict text.",
@@ -41,11 +41,15 @@ def _command(function: Callable[..., None]) -> None:
             number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
             raise typer.Exit(128 + number) from None
 
-    app.command()(guarded)
+    app.command(cls=SpreadingCandidates)(guarded)
+
+
+def _file(text: str) -> Any:
+    return typer.Option(metavar="FILE", help=text, show_default=False)
 
 
 @_command
-@takes_job
+@takes_job(with_gate=False)
 def run(
     job: "Job",
     rescore: Rescore = False,
@@ -53,34 +57,76 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Score models on corpora. Running it again resumes, and scores nothing twice."""
-    from ray_eval import pipeline
+    from ray_eval.cli import printing
 
-    failure = None
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # Ray prints its workers' logs
-            results = pipeline.run(job, rescore=rescore, verbose=verbose)
-    except EvaluationError as error:
-        if error.results is None:
-            raise
-        results, failure = error.results, error
-    _print_results(results.to_dicts(), job.out, as_json)
-    if len(results) and not as_json:
-        files = json.dumps(f"{job.out.rstrip('/')}/results/**/*.parquet", ensure_ascii=False)
-        print(f"Read it back with polars:\n  pl.scan_parquet({files}).collect()")
-    if failure:
-        raise failure
+    outcome = _carry_out(job, rescore, verbose)
+    if as_json:
+        printing.print_json(outcome.results)
+    elif job.gate:
+        printing.print_gate(outcome, job.out)
+    elif outcome.results:
+        printing.print_results(outcome.results, job.out)
+        printing.print_way_back(job.out, "results")
+    _end(outcome)
 
 
 @_command
-@takes_job
+@takes_job(with_gate=True)
+def gate(
+    job: "Job",
+    markdown: Annotated[Path | None, _file("Also write a summary for a pull request.")] = None,
+    junit: Annotated[Path | None, _file("Also write the verdicts as JUnit XML.")] = None,
+    rescore: Rescore = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Hold candidates against a reference. Exits with 3 if one fails, and 4 if it cannot tell."""
+    from ray_eval.cli import printing
+    from ray_eval.pipeline import Outcome, with_gate
+
+    job = with_gate(job)
+    # This finds a bad path early, and leaves no earlier verdict there if the gate is cut short.
+    unfinished = Outcome([], [], "the gate failed: it ended without a verdict. See its log.")
+    printing.write_checks(unfinished, job.out, markdown, junit)
+    outcome = _carry_out(job, rescore, verbose)
+    printing.write_checks(outcome, job.out, markdown, junit)
+    if as_json:
+        printing.print_json(outcome.comparisons)
+    else:
+        printing.print_gate(outcome, job.out)
+    _end(outcome)
+
+
+@_command
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A model's name or an evaluation's id.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The one to hold against it.")],
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two stored evaluations, paired by document. Nothing is scored."""
+    from ray_eval import comparing
+    from ray_eval.cli.printing import print_json
+    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.report.blocks import print_blocks
+    from ray_eval.report.comparisons import compare_report
+
+    rows = comparing.compare(a, b, out or DEFAULT_OUT).to_dicts()
+    print_json(rows) if as_json else print_blocks(compare_report(rows))
+
+
+@_command
+@takes_job(with_gate=True)
 def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
-    """Print what would be scored, in windows and tokens, without loading weights."""
+    """Print what would be scored and stored, without loading weights."""
     from ray_eval import pipeline
-    from ray_eval.report.terminal import print_plan
+    from ray_eval.cli.printing import print_json
+    from ray_eval.report.blocks import print_blocks
+    from ray_eval.report.results import plan_report
 
     with contextlib.redirect_stdout(sys.stderr):
         rows = pipeline.plan(job, verbose=verbose)
-    (_print_json if as_json else print_plan)(rows)
+    print_json(rows) if as_json else print_blocks(plan_report(rows))
 
 
 @_command
@@ -93,6 +139,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print stored results."""
+    from ray_eval.cli import printing
     from ray_eval.errors import suggest
     from ray_eval.job import DEFAULT_OUT
     from ray_eval.store import reading
@@ -108,9 +155,12 @@ def show(
     if which and not rows:
         cure = suggest(which, {row["model"] for row in stored}) if stored else "It is empty."
         raise InputError(f"{out} has no evaluation or model {which!r}. {cure}")
-    if not rows and not as_json:
+    if as_json:
+        printing.print_json(rows)
+    elif rows:
+        printing.print_results(rows, out, whole=bool(which))
+    else:
         print(f"{out} has no finished evaluation yet.")
-    _print_results(rows, out, as_json, whole=bool(which))
 
 
 def _by_id(text: str) -> Any:
@@ -156,21 +206,16 @@ def submit(
             raise typer.Exit(128 + signal.SIGINT) from None
 
 
-def _print_results(
-    rows: list[dict[str, Any]], out: str, as_json: bool, whole: bool = False
-) -> None:
-    import polars as pl
+def _carry_out(job: "Job", rescore: bool, verbose: bool) -> "Outcome":
+    from ray_eval import pipeline
 
-    from ray_eval.report.terminal import print_results
-    from ray_eval.store import reading
-
-    if as_json:
-        _print_json(rows)
-        return
-    ids = [row["evaluation_id"] for row in rows if row["domain_field"]]
-    domains = reading.open(out).domains.filter(pl.col("evaluation_id").is_in(ids)) if ids else None
-    print_results(rows, [] if domains is None else domains.collect().to_dicts(), whole=whole)
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its workers' logs
+        return pipeline.carry_out(job, rescore, verbose)
 
 
-def _print_json(rows: Sequence[dict[str, Any]]) -> None:
-    print(json.dumps(rows, indent=2, allow_nan=False, default=lambda moment: moment.isoformat()))
+def _end(outcome: "Outcome") -> None:
+    from ray_eval.cli.printing import exit_status
+
+    if outcome.failures:
+        raise EvaluationError(outcome.failures)
+    raise typer.Exit(exit_status(outcome))

@@ -6,13 +6,13 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ray_eval.assignment import Assignment
 from ray_eval.cluster.resources import Needs, Resources
 from ray_eval.engines import options
 from ray_eval.engines.base import EngineSpec
 from ray_eval.evaluation import Evaluation
 from ray_eval.fingerprints import digest
 from ray_eval.models import FolderSource, HubSource, Source
-from ray_eval.scoring import Assignment
 from ray_eval.shards import FLOPS, Plan, Shard
 
 SHARDS_IN_HAND = 2  # one for the engine, and one that is being read or written

@@ -1,23 +1,18 @@
 """One job's steps on a cluster: prepare, plan, score, commit, reduce."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ray_eval import shards
+from ray_eval.assignment import Assignment, discard_leftovers
 from ray_eval.choosing import Versions
-from ray_eval.cluster import preparing, session, survey
+from ray_eval.cluster import preparing
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Task
-from ray_eval.cluster.resources import Resources
 from ray_eval.cluster.scheduler import Scheduler
-from ray_eval.cluster.visibility import visible_everywhere
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.evaluation import Evaluation, distinct
-from ray_eval.job import Job
-from ray_eval.progress import Progress
-from ray_eval.scoring import Assignment, discard_leftovers
-from ray_eval.store.store import Row, Store
+from ray_eval.evaluation import Evaluation
+from ray_eval.gating.pairs import Pair
+from ray_eval.store.store import Row
 
 
 @dataclass
@@ -32,40 +27,53 @@ class Driver:
 
     def prepare_and_plan(self, rescore: bool) -> list[Task]:
         """What is left to do. All tokenizing is over before a worker takes a GPU."""
-        lacking = {e.id: e for e in self.evaluations if rescore or not self._is_complete(e)}
-        corpora, self.failures = preparing.tokenize_corpora(list(lacking.values()), self.context)
-        self.context.progress.status("Planning")
-        work = [
-            (lacking[key], self._assign(lacking[key], tokens)) for key, tokens in corpora.items()
-        ]
-        plans = preparing.plan_shards(work, self.context)
-
-        tasks = []
-        for (evaluation, assignment), plan in zip(work, plans, strict=True):
-            committed = self.context.store.committed(assignment.folder)
-            left = {shard for shard in plan.shards if shard.name not in committed}
-            tasks.append(Task(evaluation, assignment, plan, left))
-        return tasks
+        lacking = self._lacking(rescore)
+        tokenizers, self.failures = preparing.load_tokenizers([*lacking.values()], self.context)
+        corpora = preparing.tokenize_corpora([*lacking.values()], tokenizers, self.context)
+        return self._plan([(lacking[k], self._assign(lacking[k], c)) for k, c in corpora.items()])
 
     def score_and_reduce(self, tasks: list[Task]) -> None:
         for result in self.stored.values():
             discard_leftovers(self.context.store, result)
         progress = self.context.progress
         total, left = sum(t.plan.targets for t in tasks), sum(t.tokens_left for t in tasks)
-        reused = len({e.id for e in self.evaluations}) - len(tasks) - len(self.failures)
+        reused = len(self.stored.keys() - {t.evaluation.id for t in tasks} - self.failures.keys())
         outlook = [f"{reused} evaluation(s) already stored"] if reused else []
         outlook += [f"resuming after {total - left:,} tokens"] if left < total else []
         outlook += [f"{left:,} tokens to score" if left else "nothing to score"]
         progress.note("; ".join(outlook).capitalize() + ".")
 
         progress.begin(total, total - left)
-        Scheduler(self.context).run(tasks)
+        self._schedule(tasks)
         progress.summarize()
-        self.failures |= {task.evaluation.id: task.error for task in tasks if task.error}
+
+    def finished(self) -> list[Evaluation]:
+        return [e for e in self.evaluations if e.id not in self.failures]
+
+    def compared(self) -> list[Pair]:
+        return []
+
+    def bytes_to_store(self, tasks: list[Task]) -> dict[str, int]:
+        """By evaluation id, what it will keep beside its tables."""
+        return {}
 
     def list_failures(self) -> str:
         failed = (e for e in self.evaluations if e.id in self.failures)
         return "\n".join(f"{e} failed: {self.failures[e.id]}" for e in failed)
+
+    def _lacking(self, rescore: bool) -> dict[str, Evaluation]:
+        return {e.id: e for e in self.evaluations if rescore or not self._is_complete(e)}
+
+    def _plan(self, work: list[tuple[Evaluation, Assignment]]) -> list[Task]:
+        plans = preparing.plan_shards(work, self.context)
+        return [
+            Task(evaluation, assignment, plan, assignment.left(self.context.store, plan))
+            for (evaluation, assignment), plan in zip(work, plans, strict=True)
+        ]
+
+    def _schedule(self, tasks: list[Task]) -> None:
+        Scheduler(self.context).run(tasks)
+        self.failures |= {task.assignment.key: task.error for task in tasks if task.error}
 
     def _has_tokens(self, evaluation: Evaluation) -> bool:
         return bool(self.stored.get(evaluation.id, {}).get("has_tokens"))
@@ -89,18 +97,3 @@ class Driver:
             keep_tokens=self.context.job.keep_tokens or self._has_tokens(evaluation),
             replaces=self.stored.get(evaluation.id, {}).get("created_at"),
         )
-
-
-@contextmanager
-def start_driver(
-    job: Job, evaluations: list[Evaluation], store: Store, progress: Progress, verbose: bool
-) -> Iterator[Driver]:
-    progress.status("Connecting to Ray" if job.address else "Starting Ray")
-    with session.connected(job.address, verbose):
-        resources = Resources(job, progress)
-        with visible_everywhere(resources, store, evaluations) as landmarks:
-            context = Context(job, store, resources, landmarks, progress)
-            settled, versions = survey.settle(evaluations, context)
-            settled = distinct(settled)
-            stored = {key: row for key in {e.id for e in settled} if (row := store.result(key))}
-            yield Driver(context, settled, stored, versions)

@@ -6,6 +6,7 @@ from typing import Any
 import ray
 
 from ray_eval import shards
+from ray_eval.assignment import Assignment
 from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.choosing import versions_here
 from ray_eval.cluster.context import Context
@@ -21,32 +22,46 @@ from ray_eval.files import patiently
 from ray_eval.fingerprints import digest, remembered
 from ray_eval.job import Corpus
 from ray_eval.models import FolderSource, Source
-from ray_eval.scoring import Assignment
 from ray_eval.shards import Plan
 from ray_eval.store.store import Store
 from ray_eval.windows import Reading
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _PARTS_PER_PLAN = 64
 _ONE_CPU = Needs(cpus=1)
 _RETRIES = 10  # for lost nodes; an exception is not retried
 
 
-def tokenize_corpora(
+def load_tokenizers(
     evaluations: list[Evaluation], context: Context
-) -> tuple[dict[str, TokenizedCorpus], dict[str, str]]:
-    """By evaluation id: its tokens, or else why its tokenizer did not load."""
+) -> tuple[dict[str, Tokenizer], dict[str, str]]:
+    """By evaluation id: its tokenizer, or else why that did not load."""
+    context.progress.status("Loading tokenizers")
+    sources = {_tokenizer_key(e): e.checkpoint.tokenizer for e in evaluations}
+    calls = [
+        _load_tokenizer.remote(source, key[1], context.cache) for key, source in sources.items()
+    ]
+    distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
+    loaded = (distinct.setdefault(one, one) for one in context.resources.gather(calls, _ONE_CPU))
+    by_source = dict(zip(sources, loaded, strict=True))
+    found = [(e.id, by_source[_tokenizer_key(e)]) for e in evaluations]
+    return (
+        {key: one for key, one in found if isinstance(one, Tokenizer)},
+        {key: f"its tokenizer did not load: {one}" for key, one in found if isinstance(one, str)},
+    )
+
+
+def tokenize_corpora(
+    evaluations: list[Evaluation], tokenizers: dict[str, Tokenizer], context: Context
+) -> dict[str, TokenizedCorpus]:
+    """By evaluation id, for those that have a tokenizer."""
     store, resources, progress = context.store, context.resources, context.progress
-    progress.status("Loading tokenizers")
-    tokenizers = _load_tokenizers(evaluations, context)
-    keys, failures = {}, {}
+    evaluations = [evaluation for evaluation in evaluations if evaluation.id in tokenizers]
+    keys = {}
     corpora: dict[str, TokenizedCorpus] = {}
     started: dict[str, tuple[CorpusFiles, Tokenizer, list[Any]]] = {}
     for evaluation in evaluations:
-        tokenizer = tokenizers[_tokenizer_key(evaluation)]
-        if isinstance(tokenizer, str):
-            failures[evaluation.id] = f"its tokenizer did not load: {tokenizer}"
-            continue
+        tokenizer = tokenizers[evaluation.id]
         files, reading = evaluation.corpus, evaluation.windowing.rule.reading
         layout = _CACHE_VERSION, listing.PIECE_BYTES, tokens.PART_CHARS
         key = digest([layout, files.fingerprint, tokenizer.fingerprint, asdict(reading)])
@@ -69,13 +84,13 @@ def tokenize_corpora(
         store.save_corpus(corpora[key])
 
     for evaluation in evaluations:
-        if evaluation.id in keys:
-            _check_tokens(evaluation, corpora[keys[evaluation.id]])
-    return {evaluation_id: corpora[key] for evaluation_id, key in keys.items()}, failures
+        _check_tokens(evaluation, corpora[keys[evaluation.id]])
+    return {evaluation_id: corpora[key] for evaluation_id, key in keys.items()}
 
 
 def plan_shards(work: list[tuple[Evaluation, Assignment]], context: Context) -> list[Plan]:
     """A plan for each. Checkpoints of one shape and tokenizer share theirs."""
+    context.progress.status("Planning")
     keys = [(a.corpus.key, a.windowing, a.shard_tokens) for _, a in work]
     calls = {}
     for key, (_, assignment) in dict(zip(keys, work, strict=True)).items():
@@ -101,18 +116,6 @@ def plan_shards(work: list[tuple[Evaluation, Assignment]], context: Context) -> 
 def _tokenizer_key(evaluation: Evaluation) -> tuple[str, bool]:
     checkpoint = evaluation.checkpoint
     return checkpoint.tokenizer.fingerprint, checkpoint.given.trust_remote_code
-
-
-def _load_tokenizers(
-    evaluations: list[Evaluation], context: Context
-) -> dict[tuple[str, bool], Tokenizer | str]:
-    sources = {_tokenizer_key(e): e.checkpoint.tokenizer for e in evaluations}
-    calls = [
-        _load_tokenizer.remote(source, key[1], context.cache) for key, source in sources.items()
-    ]
-    distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
-    loaded = (distinct.setdefault(one, one) for one in context.resources.gather(calls, _ONE_CPU))
-    return dict(zip(sources, loaded, strict=True))
 
 
 def _start(

@@ -126,7 +126,7 @@ class Head:
 def _pack(job: Job, folder: Path) -> None:
     """Writes the job file, beside copies of the corpus files that are here and are small."""
     described: dict[str, Any] = job.model_dump(mode="json") | {"out": Location.parse(job.out).url}
-    for model in job.models:
+    for model in (*job.models, *([job.gate.reference] if job.gate else [])):
         for source in filter(None, (model.source, model.tokenizer)):
             Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES

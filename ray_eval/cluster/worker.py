@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple
 
 import ray
 
+from ray_eval.assignment import Assignment, BadScores
 from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.choosing import Versions, versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.models import Source
-from ray_eval.scoring import Assignment, BadScores, Scorer
+from ray_eval.scoring import Scorer
 from ray_eval.shards import Shard
 from ray_eval.store.store import Store, StoreError
 

@@ -4,11 +4,14 @@ import functools
 import itertools
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 
 import numpy as np
 import tokenizers
 
+from ray_eval.engines.gguf_header import is_gguf
+from ray_eval.engines.gguf_loading import GgufModel
 from ray_eval.errors import EvaluationError
 from ray_eval.fingerprints import digest
 from ray_eval.windows import Ints, Specials
@@ -63,6 +66,19 @@ class Tokenizer:
         shares = _share_out(kept, lengths[lengths > 0], offsets.reshape(-1, 2), vocabulary[:, ids])
         return Encoded(lengths, ids, *shares)
 
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(_load(self)[0].decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[int, str | None]:
+        """Without a GGUF file's padding. Added tokens are None: their spelling is not reliable."""
+        backend = _load(self)[0]
+        added = backend.get_added_tokens_decoder()
+        return {
+            token_id: None if token_id in added else token
+            for token, token_id in backend.get_vocab().items()
+            if token != f"[PAD{token_id}]"
+        }
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
@@ -76,9 +92,13 @@ class Tokenizer:
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    loaded = AutoTokenizer.from_pretrained(
-        name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
-    )
+    if is_gguf(name):
+        with (file := GgufModel(name)).arguments() as source:
+            loaded = AutoTokenizer.from_pretrained(**source, add_bos_token=file.adds_bos)
+    else:
+        loaded = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
+        )
     if not hasattr(loaded, "backend_tokenizer"):
         raise EvaluationError(
             f"{type(loaded).__name__} cannot say which bytes a token stands for. Name a tokenizer "

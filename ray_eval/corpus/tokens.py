@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,6 +33,8 @@ class Part:
     documents: int
     tokens: int
     highest_id: int
+    checksum: int
+    """Of the ids, and of how they divide into documents."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ def write_parts(
     parts = []
     for records, table in _tokenize(pieces, corpus, reading, tokenizer):
         ids = table["ids"].combine_chunks().flatten().to_numpy()
-        parts.append(Part(*write(table), records, len(table), len(ids), int(ids.max(initial=0))))
+        checksum = zlib.crc32(ids, zlib.crc32(table["length"].to_numpy()))
+        highest = int(ids.max(initial=0))
+        parts.append(Part(*write(table), records, len(table), len(ids), highest, checksum))
     return parts
 
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ray_eval.engines.head import Head
 
 
 class Window(NamedTuple):
@@ -14,7 +19,7 @@ class Window(NamedTuple):
     """Which tokens to score. Never the first."""
 
 
-Scores = Mapping[str, NDArray[np.float32]]
+Scores = Mapping[str, NDArray[Any]]
 """Named arrays with an entry for each target of a window. Every engine gives `logprob`."""
 
 
@@ -24,7 +29,7 @@ class EngineSpec:
 
     engine: str
     model: str
-    """A folder, or a name on the hub."""
+    """A folder, a GGUF file, or a name on the hub."""
     dtype: str
     device: str
     longest_window: int
@@ -40,6 +45,10 @@ class EngineSpec:
         return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
 
 
+class NoHead(Exception):
+    """The model's output head cannot be applied apart from its body."""
+
+
 class Engine(Protocol):
     method: str
     """How it comes by the log-probs, for the record."""
@@ -48,13 +57,17 @@ class Engine(Protocol):
 
     def score(self, windows: Sequence[Window]) -> list[Scores]: ...
 
+    def head_and_states(self, windows: Sequence[Window]) -> tuple["Head", "Tensor"]:
+        """With the final hidden state before each target, in order. May raise NoHead."""
+
     def swap(self, spec: EngineSpec) -> None:
         """Takes other weights, and then scores as a fresh engine would."""
 
 
-def by_window(logprobs: NDArray[np.float32], windows: Sequence[Window]) -> list[Scores]:
+def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]:
     ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])
-    return [{"logprob": part} for part in np.split(logprobs, ends[:-1])]
+    parts = zip(*(np.split(array, ends[:-1]) for array in arrays.values()), strict=True)
+    return [dict(zip(arrays, of_window, strict=True)) for of_window in parts]
 
 
 def load_engine(spec: EngineSpec) -> Engine:

@@ -19,16 +19,18 @@ class Head:
     scale: float = 1.0
     soft_cap: float | None = None
 
-    def tiles(self, hidden: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def tiles(
+        self, hidden: Tensor, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
         """Float32 logits for successive ranges of the vocabulary, with each range's first id."""
         step = _TILES[hidden.device.type][1]
         # Packing the states, and not the weights, takes no memory to speak of.
         by_states = cpu.packed(hidden) if cpu.can_pack(hidden) else None
-        for first in range(0, len(self.weight), step):
-            weight = self.weight[first : first + step]
+        for first in range(start, stop or len(self.weight), step):
+            weight = self.weight[:stop][first : first + step]
             logits = (by_states(weight, None).T if by_states else hidden @ weight.T).float()
             if self.bias is not None:
-                logits.add_(self.bias[first : first + step])
+                logits.add_(self.bias[first : first + len(weight)])
             if self.scale != 1:
                 logits.mul_(self.scale)
             if self.soft_cap:
@@ -37,7 +39,7 @@ class Head:
 
     def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """ln p of each target, from the final hidden state before it."""
-        rows = _TILES[hidden.device.type][0]
+        rows = rows_at_once(hidden)
         blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
         return torch.cat([target_logprobs(self.tiles(states), ids) for states, ids in blocks])
 
@@ -47,9 +49,13 @@ class Head:
         # A cap or clamp that we do not know of shows only on large logits.
         for gain in (1, 100 / max(largest, 1e-3)):
             logits = torch.cat([tile for _, tile in self.tiles(hidden * gain)], dim=-1)
-            if not agree(logits, own_logits(gain).float(), hidden.dtype):
+            if not agree(logits, own_logits(gain).to(logits), hidden.dtype):
                 return False
         return True
+
+
+def rows_at_once(hidden: Tensor) -> int:
+    return _TILES[hidden.device.type][0]
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -60,17 +66,40 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
 
 
 def target_logprobs(tiles: Iterator[tuple[int, Tensor]], targets: Tensor) -> Tensor:
-    """Reduces tiles with a running log-sum-exp, and overwrites them on the way."""
-    chosen = torch.full(targets.shape, torch.nan, device=targets.device)
-    # Finite, so that a tile whose logits are all masked with −∞ adds nothing rather than NaN.
-    peak = torch.full_like(chosen, torch.finfo(torch.float32).min)
-    total = torch.zeros_like(chosen)
+    softmax = RunningSoftmax(targets)
     for first, logits in tiles:
-        column = (targets - first).clamp(0, logits.shape[1] - 1)
-        chosen = torch.where(
-            column + first == targets, logits.gather(1, column[:, None])[:, 0], chosen
-        )
-        higher = torch.maximum(peak, logits.amax(1))
-        total = total * (peak - higher).exp() + logits.sub_(higher[:, None]).exp_().sum(1)
-        peak = higher
-    return chosen - peak - total.log()
+        softmax.add(first, logits)
+    return softmax.logprobs()
+
+
+class RunningSoftmax:
+    """Reduces tiles of logits with a running log-sum-exp."""
+
+    def __init__(self, targets: Tensor, *, finds_top: bool = False) -> None:
+        self.finds_top, self._targets = finds_top, targets
+        self._chosen = torch.full(targets.shape, torch.nan, device=targets.device)
+        # Finite, so that a tile whose logits are all masked with −∞ adds nothing rather than NaN.
+        self._peak = torch.full_like(self._chosen, torch.finfo(torch.float32).min)
+        self.total = torch.zeros_like(self._chosen)
+        self.top = torch.zeros_like(targets)
+
+    def add(self, first: int, logits: Tensor) -> Tensor:
+        """Overwrites the tile with exp(logit − peak). Returns what earlier sums shrink by."""
+        column = (self._targets - first).clamp(0, logits.shape[1] - 1)
+        here = logits.gather(1, column[:, None])[:, 0]
+        self._chosen = torch.where(column + first == self._targets, here, self._chosen)
+        higher = torch.maximum(self._peak, logits.amax(1))
+        if self.finds_top:  # argmax is slow, and few rows need it after the first tiles
+            (rows,) = (higher > self._peak).nonzero(as_tuple=True)
+            self.top[rows] = first + logits[rows].argmax(1)
+        shrinkage = (self._peak - higher).exp()
+        self.total = self.total * shrinkage + logits.sub_(higher[:, None]).exp_().sum(1)
+        self._peak = higher
+        return shrinkage
+
+    def logprobs(self) -> Tensor:
+        return self._chosen - self._peak - self.total.log()
+
+    def log_total(self) -> Tensor:
+        """In float64, since two of these are subtracted."""
+        return self._peak.double() + self.total.double().log()

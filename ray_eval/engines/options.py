@@ -9,6 +9,7 @@ TORCH = {
     "gpu_memory_utilization",
     "hf_overrides",
     "max_num_batched_tokens",
+    "pipeline_parallel_size",
     "tensor_parallel_size",
 }
 
@@ -68,13 +69,19 @@ def fault(options: Mapping[str, Any]) -> str | None:
 
 def beyond_torch(options: Mapping[str, Any]) -> list[str]:
     """The options that the torch engine cannot honour."""
-    wide = {"tensor_parallel_size"} if width(options) > 1 else set()
-    return sorted((options.keys() - TORCH) | (wide & options.keys()))
+    wide = {"tensor_parallel_size"} if options.get("tensor_parallel_size", 1) > 1 else set()
+    return sorted((options.keys() - TORCH) | wide)
 
 
 def width(options: Mapping[str, Any]) -> int:
     """The devices that one engine takes."""
     return math.prod(int(options.get(key, 1)) for key in _WIDTHS)
+
+
+def hides_head(options: Mapping[str, Any]) -> bool:
+    """Whether vLLM's model would be in other processes, or inside a CUDA graph."""
+    is_here = options.get("distributed_executor_backend", "uni") == "uni" and width(options) == 1
+    return not (is_here and options.get("enforce_eager", True))
 
 
 def significant(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """Any Transformers causal model, on a CPU or a GPU."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ray_eval.engines import cpu
-from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
+from ray_eval.engines import cpu, options
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import agree, target_logprobs
+from ray_eval.engines.head import Head, agree, target_logprobs
 from ray_eval.engines.torch_loading import load_model
 from ray_eval.engines.torch_model import final_states, find_last_mlp, logits, separate_head
 
@@ -34,12 +34,25 @@ class TorchEngine:
 
     @torch.inference_mode()
     def score(self, windows: Sequence[Window]) -> list[Scores]:
-        batches = list(self._batches([len(window.ids) for window in windows]))
         # Fetched once at the end, so that a GPU does not wait between batches.
-        logprobs = torch.cat([self._score_batch([windows[i] for i in batch]) for batch in batches])
-        order = [index for batch in batches for index in batch]
-        scores = by_window(logprobs.cpu().numpy(), [windows[index] for index in order])
-        return [scores[place] for place in np.argsort(order)]
+        return by_window(windows, logprob=self._in_batches(windows, self._logprobs).cpu().numpy())
+
+    @torch.inference_mode()
+    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+        if not self._head:
+            raise NoHead
+        return self._head, self._in_batches(windows, self._states)
+
+    def _in_batches(
+        self, windows: Sequence[Window], compute: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """A row for each target, in the windows' order."""
+        rows: dict[int, Tensor] = {}
+        for batch in self._batches([len(window.ids) for window in windows]):
+            members = [windows[index] for index in batch]
+            counts = [np.count_nonzero(window.targets) for window in members]
+            rows.update(zip(batch, compute(*self._padded(members)).split(counts), strict=True))
+        return torch.cat([rows[index] for index in range(len(windows))])
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -53,19 +66,25 @@ class TorchEngine:
         if batch:
             yield batch
 
-    def _score_batch(self, windows: list[Window]) -> Tensor:
+    def _padded(self, windows: list[Window]) -> Iterator[Tensor]:
+        """The ids that are fed, the places before the targets, and the targets."""
         # Padded on the right, where a causal model needs no mask to ignore it.
         ids = np.zeros((len(windows), len(windows[0].ids)), np.int64)
         scored = np.zeros(ids.shape, bool)
         for row, window in enumerate(windows):
             ids[row, : len(window.ids)], scored[row, : len(window.ids)] = window
-        fed, places, targets = (
+        return (
             torch.tensor(array).to(self._model.device, non_blocking=True)
             for array in (ids[:, :-1], np.flatnonzero(scored[:, 1:]), ids[scored])
         )
+
+    def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
+        return final_states(self._model, fed, places, self._last_mlp)
+
+    def _logprobs(self, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         if self._head:
-            states = final_states(self._model, fed, places, self._last_mlp)
-            return self._head.logprobs(states, targets)
+            states = self._states(fed, places, targets)
+            return self._head.logprobs(states, targets.to(states.device))
         rows = logits(self._model, fed)[0]
         pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
         return torch.cat([target_logprobs(iter([(0, rows[p].float())]), t) for p, t in pieces])
@@ -78,7 +97,7 @@ class TorchEngine:
         # LongRoPE goes by the length of the batch, so padding would change a window's scores.
         rope = str(getattr(self._model.config.get_text_config(), "rope_parameters", ""))
         self._shortest = 1 if "longrope" in rope else _SHORTEST_IN_BATCH
-        self.hardware = describe_hardware(spec.device, spec.threads)
+        self.hardware = describe_hardware(spec.device, spec.threads, options.width(spec.options))
         self._last_mlp: nn.Module | None = None
         self.fast_paths = []
 

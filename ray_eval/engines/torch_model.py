@@ -31,7 +31,9 @@ def final_states(model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | 
             logits(model, ids)
     except _ReachedHead as reached:
         states: Tensor = reached.args[0]
-        return states.flatten(0, 1)[places]
+        # A model that is spread over GPUs may have its head on another.
+        device = model.get_output_embeddings().weight.device
+        return states.flatten(0, 1)[places.to(states.device)].to(device)
     raise LookupError("the forward pass does not call the output embeddings")
 
 
@@ -80,11 +82,11 @@ def _before_head(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[Non
 def _only_at(layer: nn.Module | None, batch: torch.Size, places: Tensor) -> Iterator[None]:
     def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (states,) = inputs
-        return states.flatten(0, 1)[None, places]
+        return states.flatten(0, 1)[None, places.to(states.device)]
 
     def scatter(_: nn.Module, __: object, output: Tensor) -> Tensor:
         whole = output.new_zeros(batch.numel(), output.shape[-1])
-        return whole.index_copy_(0, places, output[0]).view(*batch, -1)
+        return whole.index_copy_(0, places.to(whole.device), output[0]).view(*batch, -1)
 
     if layer is None or len(places) == batch.numel():
         yield

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ray_eval.engines import cpu, options, vllm_settings
-from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import agree
+from ray_eval.engines.head import Head, agree
 from ray_eval.engines.vllm_tap import NotSeen, Tap
 
 
@@ -37,6 +38,15 @@ class VllmEngine:
                 self._use(None)
         return self._from_prompt_logprobs(windows)
 
+    @torch.inference_mode()
+    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+        if not self._tap:
+            raise NoHead
+        try:
+            return self._tap.head, torch.cat([rows for rows, _ in self._tapped(self._tap, windows)])
+        except NotSeen:
+            raise NoHead from None
+
     def _use(self, tap: Tap | None) -> None:
         self._tap, self.method = tap, "tiled head" if tap else "prompt log-probs"
         self._set_chunk(
@@ -50,9 +60,7 @@ class VllmEngine:
 
     def _checked_tap(self) -> Tap | None:
         """The tap, if it gives what vLLM's own prompt log-probs give."""
-        # Otherwise the model is in other processes, or inside a CUDA graph.
-        is_here = self._arguments["distributed_executor_backend"] == "uni"
-        if not (is_here and self._arguments["enforce_eager"]):
+        if options.hides_head(self._spec.options):
             return None
         model = self._llm.llm_engine.model_config
         if not (tap := Tap.on(self._llm.apply_model(lambda module: module)[0], model)):
@@ -69,15 +77,17 @@ class VllmEngine:
 
     @torch.inference_mode()
     def _from_head(self, tap: Tap, windows: Sequence[Window]) -> list[Scores]:
+        logprobs = torch.cat([tap.head.logprobs(*found) for found in self._tapped(tap, windows)])
+        return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    def _tapped(self, tap: Tap, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Tensor]]:
         from vllm import SamplingParams
 
         request = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        logprobs = []
         for batch in _in_one_step(windows, self._arguments["max_num_batched_tokens"]):
             with tap.listening():
                 self._llm.generate(_prompts(batch), request, use_tqdm=False)
-            logprobs.append(tap.logprobs(batch))
-        return by_window(torch.cat(logprobs).cpu().numpy(), windows)
+            yield tap.states_and_targets(batch)
 
     def _from_prompt_logprobs(self, windows: Sequence[Window]) -> list[Scores]:
         from vllm import SamplingParams

@@ -18,13 +18,13 @@ class NotSeen(Exception):
 
 
 class Tap:
-    """Takes the final hidden states as vLLM makes them, and applies the head to the scored ones.
+    """Takes the final hidden states as vLLM makes them, and holds the head that goes with them.
 
     Rows are told apart by their own token ids and positions, so nothing rests on vLLM's order.
     """
 
     def __init__(self, model: Any, head: Head) -> None:
-        self._model, self._head = model, head
+        self._model, self.head = model, head
         self._steps: list[list[Tensor]] = []
 
     @classmethod
@@ -64,8 +64,8 @@ class Tap:
         with self._model.register_forward_hook(note, with_kwargs=True):
             yield
 
-    def logprobs(self, windows: Sequence[Window]) -> Tensor:
-        """Of the targets of windows that were fed while it listened."""
+    def states_and_targets(self, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
+        """Of windows that were fed while it listened."""
         if not self._steps:
             raise NotSeen
         ids, positions, hidden = map(torch.cat, zip(*self._steps, strict=True))
@@ -79,7 +79,7 @@ class Tap:
             torch.from_numpy(np.concatenate(parts)).to(hidden.device)
             for parts in (rows, [window.ids[window.targets] for window in windows])
         )
-        return self._head.logprobs(hidden[places], targets)
+        return hidden[places], targets
 
 
 def _starts(ids: Any, positions: Any) -> dict[bytes, int]:

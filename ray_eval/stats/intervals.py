@@ -1,6 +1,7 @@
 """Estimates with intervals, from sums by span. See docs/statistics.md."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,27 +15,36 @@ MIN_DOCUMENTS = 8
 MAX_BLOCKS = 20
 
 
-class Ratio(NamedTuple):
+class Estimate(NamedTuple):
     value: float | None = None
     error: float | None = None
     low: float | None = None
     high: float | None = None
 
+    @property
+    def ends(self) -> tuple[float | None, float | None, float | None]:
+        return self.value, self.low, self.high
 
-def ratio_of_sums(numerators: Floats, denominators: Floats) -> Ratio:
-    """The ratio over clusters, with its jackknife error and a 95% interval."""
+
+def jackknife(statistic: Callable[..., Any], *by_cluster: Floats) -> Estimate:
+    """A function of sums over clusters, with its error and a 95% interval where it has them."""
     from scipy.special import stdtrit
 
-    top, bottom, clusters = math.fsum(numerators), math.fsum(denominators), len(numerators)
-    if not bottom:
-        return Ratio()
-    value = top / bottom
-    if np.count_nonzero(denominators) < 2:
-        return Ratio(value)
-    without_each = (top - numerators) / (bottom - denominators)
-    error = math.sqrt((clusters - 1) * without_each.var())
+    totals, clusters = [np.float64(math.fsum(sums)) for sums in by_cluster], len(by_cluster[0])
+    with np.errstate(all="ignore"):  # without the only cluster that has any, it is 0 / 0
+        value = float(statistic(*totals))
+        without_each = statistic(*map(np.subtract, totals, by_cluster))
+        error = math.sqrt((clusters - 1) * without_each.var())
+    if not math.isfinite(value):
+        return Estimate()
+    if not math.isfinite(error):
+        return Estimate(value)
     margin = float(stdtrit(clusters - 1, 0.975)) * error
-    return Ratio(value, error, value - margin, value + margin)
+    return Estimate(value, error, value - margin, value + margin)
+
+
+def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
+    return jackknife(np.divide, numerators, denominators)
 
 
 def clusters_of(documents: Ints) -> tuple[str, Ints]:
@@ -67,21 +77,21 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
         "nll": nll,
         "nll_se": per_token.error,
         "nll_se_iid": math.sqrt(deviations / (tokens - 1) / tokens) if tokens > 1 else None,
-        "ppl": _exp(per_token.value),
-        "ppl_low": _exp(per_token.low),
-        "ppl_high": _exp(per_token.high),
+        "ppl": exp(per_token.value),
+        "ppl_low": exp(per_token.low),
+        "ppl_high": exp(per_token.high),
         "bits_per_token": nll / math.log(2) / tokens,
         "bpb": per_byte.value,
         "bpb_low": per_byte.low,
         "bpb_high": per_byte.high,
         "bpc": nll / math.log(2) / chars if chars else None,
-        "word_ppl": _exp(nll / words) if words else None,
+        "word_ppl": exp(nll / words) if words else None,
         "cluster_unit": unit,
         "clusters": len(nll_by),
     }
 
 
-def _exp(nats: float | None) -> float | None:
+def exp(nats: float | None) -> float | None:
     """None past the largest float, which text without spaces reaches for a word."""
     try:
         return None if nats is None else math.exp(nats)

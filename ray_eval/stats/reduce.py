@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ray_eval.stats.intervals import measures
 from ray_eval.stats.sums import LOSS_BIN_NATS, LOSS_BINS, TOKEN_COLUMNS, tallies_of
+from ray_eval.windows import Ints
 
 _SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
 _CONTEXT_BINS = 63
@@ -35,8 +36,8 @@ class Reduction:
             for name, seen in self._facts.items():
                 seen.add(tallies[name])
             self._seconds += tallies["seconds"]
-        sums = [name for name in shards[0].column_names if name not in (*TOKEN_COLUMNS, "tallies")]
-        self._spans.append(_frame(shards, sums))
+        sums = [field.name for field in shards[0].schema if not pa.types.is_list(field.type)]
+        self._spans.append(_frame(shards, sums).drop("tallies"))
 
     def finish(self, corpus_tokens: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """The measured columns of `results`, and the other tables."""
@@ -95,10 +96,14 @@ def _frame(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
     return pl.DataFrame(pa.concat_tables(shards).select(columns).combine_chunks())
 
 
-def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
-    """Adds up neighbouring rows with equal keys. A group_by would not promise an order."""
+def run_starts(rows: pl.DataFrame, keys: list[str]) -> Ints:
+    """Of neighbouring rows with equal keys. A group_by would not promise the order of a sum."""
     changes = np.any([np.diff(rows[key].to_numpy(), prepend=-1) != 0 for key in keys], axis=0)
-    starts = np.flatnonzero(changes)
+    return np.flatnonzero(changes)
+
+
+def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
+    starts = run_starts(rows, keys)
     return rows[starts].with_columns(
         **{name: np.add.reduceat(rows[name].to_numpy(), starts) for name in _SUMS},
         context_bins=np.bitwise_or.reduceat(rows["context_bins"].to_numpy(), starts),

@@ -33,7 +33,10 @@ class Losses:
     nll: Floats
 
 
-def sum_shard(tokens: Tokens, losses: Losses, keep_tokens: bool, facts: dict[str, Any]) -> pa.Table:
+def sum_shard(
+    tokens: Tokens, losses: Losses, facts: dict[str, Any], listed: dict[str, Any] | None
+) -> pa.Table:
+    """Unless `listed` is None, each span lists its tokens too, with those arrays beside them."""
     places, nll = losses.places, losses.nll
     document = tokens.document_at(places)
     first, after = tokens.document_starts[document], tokens.document_starts[document + 1]
@@ -54,9 +57,9 @@ def sum_shard(tokens: Tokens, losses: Losses, keep_tokens: bool, facts: dict[str
         # A bit for each range of contexts, so that a document in two shards counts once in each.
         "context_bins": np.bitwise_or.reduceat(1 << context_bin, starts),
     }
-    if keep_tokens:
+    if listed is not None:
         kept = places - first, tokens.ids[places], losses.contexts, tokens.bytes[places], nll
-        for name, values in zip(TOKEN_COLUMNS, kept, strict=True):
+        for name, values in (dict(zip(TOKEN_COLUMNS, kept, strict=True)) | listed).items():
             columns[name] = pa.ListArray.from_arrays(bounds, values)
 
     loss_bin = np.clip(nll / LOSS_BIN_NATS, 0, LOSS_BINS - 1).astype(np.int64)

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow.dataset
 
 from ray_eval.job import DEFAULT_OUT
-from ray_eval.store.schemas import TABLES
+from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store
 
 
@@ -17,7 +17,7 @@ class Tables:
         self._root = store.root
 
     def __repr__(self) -> str:
-        return f"<the tables {', '.join(TABLES)} in {self._root}>"
+        return f"<the tables {', '.join(SCHEMAS)} in {self._root}>"
 
     @property
     def results(self) -> pl.LazyFrame:
@@ -47,12 +47,36 @@ class Tables:
     def tokens(self) -> pl.LazyFrame:
         return self._scan("tokens")
 
+    @property
+    def comparisons(self) -> pl.LazyFrame:
+        return self._scan("comparisons")
+
+    @property
+    def comparison_domains(self) -> pl.LazyFrame:
+        return self._scan("comparison_domains")
+
+    @property
+    def comparison_positions(self) -> pl.LazyFrame:
+        return self._scan("comparison_positions")
+
+    @property
+    def comparison_documents(self) -> pl.LazyFrame:
+        return self._scan("comparison_documents")
+
+    @property
+    def comparison_spans(self) -> pl.LazyFrame:
+        return self._scan("comparison_spans")
+
+    @property
+    def worst_tokens(self) -> pl.LazyFrame:
+        return self._scan("worst_tokens")
+
     def _scan(self, table: str) -> pl.LazyFrame:
         folder = self._root / table
         names = folder.files(recursive=True)
         paths = [(folder / name).path for name in names if name.endswith(".parquet")]
         if not paths:
-            return pl.LazyFrame(schema=TABLES[table])
+            return pl.LazyFrame(schema=SCHEMAS[table])
         if folder.is_local:
             return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
         # Through pyarrow, so that the credentials that wrote the store also read it.

@@ -65,3 +65,60 @@ TABLES: dict[str, Columns] = {
     "histogram": _text("evaluation_id") | _reals("nll_from nll_to") | _counts("tokens"),
     "tokens": _DOCUMENT | _counts("position token_id context bytes") | _reals("nll"),
 }
+
+
+def _with_intervals(names: str) -> Columns:
+    return _reals(" ".join(f"{name} {name}_low {name}_high" for name in names.split()))
+
+
+PAIRED = (
+    _counts("documents tokens bytes")
+    | _reals("reference_ppl ppl reference_bpb bpb")
+    | _with_intervals("ppl_ratio ppl_delta bpb_delta kld top1_agreement rms_dp")
+    | _counts("confident_tokens")
+    | _with_intervals("confident_flip_rate")
+    | _reals("p_value")
+    | _text("cluster_unit")
+    | _counts("clusters")
+)
+_COMPARED_DOCUMENT = _text("comparison_id") | _counts("document") | _text("document_id domain")
+_CHECK = _text("domain measure") | _reals("value low high limit") | _text("verdict")
+
+COMPARISON_TABLES: dict[str, Columns] = {
+    "comparisons": _text("comparison_id reference candidate corpus verdict")
+    | PAIRED
+    | _reals("kld_median kld_p99 kld_p999 kld_max")
+    | _of(pl.List(pl.Struct(_CHECK)), "checks")
+    | _counts("tokens_needed rank")
+    | _of(pl.List(pl.Int64()), "tied_with")
+    | _of(pl.Boolean(), "is_noise_floor")
+    | _text("evaluation_id protocol engine dtype quantization")
+    | _counts("context stride size")
+    | _text("reference_id reference_protocol reference_engine reference_dtype")
+    | _text("reference_quantization versions reference_versions")
+    | _counts("reference_context reference_stride reference_size")
+    | _of(pl.List(pl.String()), "notes")
+    | _of(pl.Datetime("us", "UTC"), "created_at"),
+    "comparison_domains": _text("comparison_id domain") | PAIRED | _of(pl.Boolean(), "is_flagged"),
+    "comparison_positions": _text("comparison_id") | _counts("context_from context_to") | PAIRED,
+    "comparison_documents": _COMPARED_DOCUMENT
+    | _counts("tokens bytes")
+    | _reals("reference_nll nll ppl_ratio kld top1_agreement rms_dp"),
+    "comparison_spans": _COMPARED_DOCUMENT
+    | _counts("span tokens bytes flips")
+    | _reals("reference_nll nll kld_sum dp_squared"),
+    "worst_tokens": _COMPARED_DOCUMENT
+    | _counts("position context token_id")
+    | _text("text_before token reference_top_token top_token")
+    | _reals("kld reference_nll nll reference_confidence"),
+}
+
+SCHEMAS = TABLES | COMPARISON_TABLES
+
+_MOVED = _text("document_id domain") | _counts("bytes") | _reals("reference_bpb bpb bits_delta")
+_DOMAIN = _text("domain") | PAIRED | _of(pl.Boolean(), "is_flagged")
+# What `compare` returns, which is not stored.
+COMPARED = SCHEMAS["comparisons"] | {
+    "domains": pl.List(pl.Struct(_DOMAIN)),
+    "moved_most": pl.List(pl.Struct(_MOVED)),
+}

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -15,12 +16,13 @@ from ray_eval.corpus.tokens import Part, TokenizedCorpus
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.files import Location, patiently
 from ray_eval.fingerprints import digest
-from ray_eval.store.schemas import FORMAT_VERSION, TABLES
+from ray_eval.store.schemas import FORMAT_VERSION, SCHEMAS
 from ray_eval.windows import Ints, Specials
 
 T = TypeVar("T")
 Row = dict[str, Any]
 
+SEAL_BYTES = 4
 _NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source")
 
 
@@ -96,49 +98,70 @@ class Store:
             raise StoreError(f"{file} is missing or damaged. Run the job again to make it anew.")
         return table
 
-    # Shards, in a folder for each way of scoring an evaluation.
+    # Shards, in a folder for each way of scoring an evaluation. Paths are from the root.
 
-    def committed(self, folder: str) -> set[str]:
-        return set(self._patiently(self._shards(folder).files))
-
-    def is_committed(self, folder: str, name: str) -> bool:
-        return self._patiently((self._shards(folder) / name).size) is not None
+    def committed(self, folder: str) -> dict[str, int]:
+        """The files' sizes, by name."""
+        return self._patiently((self.root / folder).files)
 
     def commit(self, folder: str, name: str, sums: pa.Table) -> None:
-        self._write(self._shards(folder) / name, _to_parquet(sums))
+        self._write(self.root / folder / name, _to_parquet(sums))
 
     def read_shard(self, folder: str, name: str) -> pa.Table | None:
         """None if it is missing or damaged."""
-        return _from_parquet(self._read(self._shards(folder) / name))
+        return _from_parquet(self._read(self.root / folder / name))
 
     def discard_shards(self, path: str) -> None:
-        self._patiently(self._shards(path).delete)
+        self._patiently((self.root / path).delete)
 
     def note_suspect(self, folder: str, name: str, suspect: str) -> None:
-        self._write(self._shards(folder) / f"{name}.suspect", suspect.encode())
+        self._write(self.root / folder / f"{name}.suspect", suspect.encode())
 
     def suspect(self, folder: str, name: str) -> str | None:
-        content = self._read(self._shards(folder) / f"{name}.suspect")
+        content = self._read(self.root / folder / f"{name}.suspect")
         return content.decode() if content else None
+
+    # A reference's states and head: bytes, and then their checksum, which starts from a seal.
+
+    def holds(self, path: str) -> bool:
+        return self._patiently((self.root / path).size) is not None
+
+    def write_sealed(self, path: str, content: bytes, seal: int = 0) -> None:
+        self._write(self.root / path, content + zlib.crc32(content, seal).to_bytes(SEAL_BYTES))
+
+    def read_sealed(self, path: str, seal: int = 0) -> bytes | None:
+        """None if it is missing, damaged or under another seal."""
+        whole = self._read(self.root / path) or b""
+        content = whole[:-SEAL_BYTES]
+        return (
+            content
+            if whole[-SEAL_BYTES:] == zlib.crc32(content, seal).to_bytes(SEAL_BYTES)
+            else None
+        )
 
     # Tables. An evaluation's row in `results` is written last, and marks it as finished.
 
-    def write_table(self, name: str, evaluation_id: str, frames: Iterable[pl.DataFrame]) -> None:
-        folder, written = self.root / name / evaluation_id, set()
+    def write_table(self, name: str, key: str, frames: Iterable[pl.DataFrame]) -> None:
+        """The rows of one evaluation or comparison, whose id is a table's first column."""
+        folder, written = self.root / name / key, set()
         for number, frame in enumerate(frames):
             written.add(file := f"{number:06}.parquet")
-            labelled = frame.with_columns(evaluation_id=pl.lit(evaluation_id))
+            labelled = frame.with_columns(pl.lit(key).alias(next(iter(SCHEMAS[name]))))
             self._write(folder / file, _typed(name, labelled))
         for stale in self._patiently(folder.files).keys() - written:
             if stale.endswith(".parquet"):
                 self._patiently((folder / stale).delete)
 
+    def read_table(self, name: str, key: str) -> pl.DataFrame:
+        """Of a table that has one file for each evaluation or comparison."""
+        file = self.root / name / key / "000000.parquet"
+        if (table := _from_parquet(self._read(file))) is None:
+            raise StoreError(f"{file} is missing or damaged. Run its job again with --rescore.")
+        return pl.DataFrame(table)
+
     def listings(self, evaluation_id: str) -> list[Row]:
         """Its rows in `results`: one for each pair of names that it was asked for by."""
-        folder = self.root / "results" / evaluation_id
-        files = [name for name in self._patiently(folder.files) if name.endswith(".parquet")]
-        tables = (_from_parquet(self._read(folder / name)) for name in files)
-        return [table.to_pylist()[0] for table in tables if table is not None]
+        return list(self._rows("results", evaluation_id).values())
 
     def result(self, evaluation_id: str) -> Row | None:
         return max(self.listings(evaluation_id), key=lambda row: row["created_at"], default=None)
@@ -158,6 +181,26 @@ class Store:
         self._write_listing(row := listings[0] | names)
         return row
 
+    def comparison(self, comparison_id: str) -> Row | None:
+        rows = self._rows("comparisons", comparison_id).values()
+        return max(rows, key=lambda row: row["created_at"], default=None)
+
+    def write_comparison(self, row: Row) -> None:
+        """Takes away any row that gives older figures under other names, with its verdict."""
+        names = [row[name] for name in ("reference", "candidate", "corpus", "is_noise_floor")]
+        file = self.root / "comparisons" / row["comparison_id"] / f"{digest(names)[:16]}.parquet"
+        self._write(file, _typed("comparisons", pl.DataFrame([row], SCHEMAS["comparisons"])))
+        for other, listed in self._rows("comparisons", row["comparison_id"]).items():
+            if listed["created_at"] < row["created_at"]:
+                self._patiently(other.delete)
+
+    def _rows(self, table: str, key: str) -> dict[Location, Row]:
+        """Of a table that has a file for each row."""
+        folder = self.root / table / key
+        files = [folder / n for n in self._patiently(folder.files) if n.endswith(".parquet")]
+        found = {file: _from_parquet(self._read(file)) for file in files}
+        return {file: one.to_pylist()[0] for file, one in found.items() if one is not None}
+
     def _write_listing(self, row: Row) -> None:
         name = f"{digest([row['model'], row['corpus']])[:16]}.parquet"
         content = _typed("results", pl.DataFrame([row]))
@@ -169,9 +212,6 @@ class Store:
 
     def _corpus_folder(self, key: str) -> Location:
         return self.root / "cache" / "tokenized" / key
-
-    def _shards(self, path: str) -> Location:
-        return self.root / "shards" / path
 
     def _write(self, file: Location, content: bytes | pa.Buffer) -> None:
         self._patiently(lambda: file.write(content))
@@ -202,7 +242,7 @@ class Store:
 
 
 def _typed(table: str, frame: pl.DataFrame) -> bytes:
-    columns = (pl.col(name).cast(dtype) for name, dtype in TABLES[table].items())
+    columns = (pl.col(name).cast(dtype) for name, dtype in SCHEMAS[table].items())
     frame.select(columns).write_parquet(buffer := io.BytesIO())
     return buffer.getvalue()
 

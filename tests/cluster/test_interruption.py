@@ -2,10 +2,12 @@ import json
 import os
 import signal
 
+import numpy as np
 import pytest
 
 from tests.support import processes, reference, tiny
 from tests.support.corpora import letters, write_jsonl
+from tests.support.engines import scrambled_loss
 from tests.support.faults import IN_FLIGHT, Script
 
 TEXTS = [letters(length) for length in range(150, 190)]
@@ -40,9 +42,9 @@ def test_a_driver_that_is_stopped_in_each_way_resumes_and_leaves_no_process(tmp_
         scripts[-1].wait_for_hold()
         scripts[-1].release()
     (row,) = json.loads(run.stdout)
-    assert row["nll"] == pytest.approx(
-        sum(reference.evaluate(llama, "sliding", TEXTS, tiny.LIMIT)), rel=1e-6
-    )
+    windows = reference.windows("sliding", TEXTS, tiny.byte_tokenizer("adds-bos"), tiny.LIMIT)
+    expected = sum(scrambled_loss(np.array(ids))[-scored:].sum() for ids, scored in windows)
+    assert row["nll"] == pytest.approx(expected, rel=1e-12)
     shards = [entry["shard"] for script in scripts for entry in script.events("score")]
     lost_workers = sum(workers for *_, workers in ways)
     assert lost_workers <= len(shards) - len(set(shards)) <= lost_workers * IN_FLIGHT

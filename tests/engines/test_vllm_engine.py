@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from ray_eval.engines import vllm_settings
 from ray_eval.engines.base import EngineSpec, load_engine
 from tests.conftest import needs_vllm
-from tests.support import reference, tiny
+from tests.support import direct, reference, tiny, two_models
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
+from tests.support.corpora import letters
 
 pytestmark = needs_vllm
 
@@ -89,6 +90,30 @@ def test_windows_score_alike_with_shared_beginnings_in_any_order_and_chunk(apart
         spec = spec_of(tmp_path, 512, max_num_batched_tokens=chunk)
         ((losses, _),) = apart(score_each, [spec], order)
         assert losses == pytest.approx(reference.losses(model, order), abs=1e-3)
+
+
+def gate_rows(folder, texts, reference_spec, specs):
+    tokenizer = direct.converted(tiny.byte_tokenizer("eos"))
+    setting, rows = direct.Setting(folder, texts, tokenizer, context=tiny.LIMIT), []
+    gc.collect()
+    setting.score_reference(load_engine(reference_spec))
+    for number, spec in enumerate(specs):
+        gc.collect()
+        rows.append(setting.score_candidate(load_engine(spec), str(number))["row"])
+    return rows
+
+
+def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
+    texts, settings = [letters(n) for n in range(30, 70, 4)], ARCHITECTURES["gemma2"]
+    p, q = tiny.model("gemma2", **settings), two_models.nudged(tiny.model("gemma2", **settings))
+    p.save_pretrained(tmp_path / "p")
+    q.save_pretrained(tmp_path / "q")
+    on_torch = EngineSpec("torch", str(tmp_path / "q"), "float32", DEVICE, tiny.LIMIT)
+    specs = [spec_of(tmp_path / "p"), spec_of(tmp_path / "q"), on_torch]
+    itself, *others = apart(gate_rows, tmp_path, texts, specs[0], specs)
+    assert (itself["ppl_ratio"], itself["kld"]) == (1, pytest.approx(0, abs=1e-6))
+    for row in others:
+        two_models.check_means(row, two_models.token_rows(p, q, texts, tiny.byte_tokenizer("eos")))
 
 
 def rewrite_weights(folder, change):

@@ -11,11 +11,18 @@ from ray_eval.store.schemas import TABLES
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, tiny
 from tests.support.corpora import letters, write_jsonl
+from tests.support.faults import Script
 
 
 @pytest.fixture
 def forbid_workers(monkeypatch):
     return lambda: monkeypatch.delattr(scheduler, "_Worker")
+
+
+@pytest.fixture
+def quick_engine(monkeypatch, tmp_path):
+    """For tests of what is scored, whose workers need not wait for torch."""
+    monkeypatch.setattr(scheduler, "load_engine", Script(tmp_path / "script", seconds=0))
 
 
 def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
@@ -48,7 +55,7 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
 
 def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 200)
-    write_jsonl(job["corpora"][0], ["ab", letters(60_000), *TEXTS])
+    write_jsonl(job["corpora"][0], ["ab", letters(20_000), *TEXTS])
     spans, results = [], []
     for workers in 1, 2, 3:
         out = tmp_path / f"by-{workers}"
@@ -59,6 +66,7 @@ def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch
     assert all(spans[0].equals(other) for other in spans[1:])
 
 
+@pytest.mark.usefixtures("quick_engine")
 def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_workers):
     (planned,) = pipeline.plan(ray_eval.Job(**job))
     first = ray_eval.run(job)
@@ -79,6 +87,7 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
     assert len(ray_eval.open(job["out"]).results.collect()) == 2
 
 
+@pytest.mark.usefixtures("quick_engine")
 def test_asking_for_tokens_or_a_rescore_scores_again(job, llama):
     job["models"] = [{"source": llama, "name": name} for name in ("a", "b")]
     first = ray_eval.run(job)

@@ -4,7 +4,8 @@ import pytest
 from rich.console import Console
 
 from ray_eval import progress
-from ray_eval.report.terminal import print_results
+from ray_eval.report.blocks import print_blocks
+from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about
 from tests.support import direct, tiny
 from tests.support.corpora import letters
@@ -39,7 +40,7 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
         "word_ppl": 1e200,
     }
     name = "[bold]\x1b[2J" + "runs/a-long-name/" * 8
-    print_results([evaluate(["abc", "de"]) | huge | {"model": name}], [])
+    print_blocks(results_report([evaluate(["abc", "de"]) | huge | {"model": name}], []))
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
     assert "123,456,789,012" in printed

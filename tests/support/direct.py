@@ -6,10 +6,13 @@ from pathlib import Path
 
 import ray_eval
 from ray_eval import scoring, shards
+from ray_eval.assignment import Assignment
 from ray_eval.corpus import tokens
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.corpus.tokenizer import load_tokenizer
-from ray_eval.store.schemas import TABLES
+from ray_eval.fingerprints import digest
+from ray_eval.gating.assignments import Candidate, Reference
+from ray_eval.store.schemas import COMPARISON_TABLES, TABLES
 from ray_eval.store.store import Store
 from ray_eval.windows import RULES, Windowing
 from tests.support.corpora import write_jsonl
@@ -21,37 +24,76 @@ def converted(tokenizer):
         return load_tokenizer(folder, None, False)
 
 
-def evaluate(
-    folder,
-    records,
-    tokenizer,
-    engine,
-    protocol="sliding",
-    context=16,
-    *,
-    max_windows=None,
-    shard_tokens=100,
-    **corpus,
-):
-    """The tables, collected, with `result` for the one row of results."""
-    folder = Path(tempfile.mkdtemp(dir=folder))
-    files = find_corpus(ray_eval.Corpus(source=write_jsonl(folder / "c.jsonl", records), **corpus))
-    store, rule = Store.open(str(folder / "out"), create=True), RULES[protocol]
-    windowing = Windowing(protocol, context, context // 2 if rule.has_stride else None, max_windows)
-    pieces = [piece for batch in files.batches() for piece in batch]
-    parts = tokens.write_parts(
-        store.part_writer("key", 0), pieces, files.given, rule.reading, tokenizer
-    )
-    tokenized = tokens.TokenizedCorpus("key", "", tokenizer.specials, tuple(parts))
-    lengths = [(part, store.read_lengths(tokenized, part)) for part in range(len(parts))]
-    plan = shards.plan_parts(tokenized, lengths, windowing, shard_tokens)
+class Setting:
+    """A corpus that is tokenized and planned, in the store `out` under a folder."""
 
-    assignment = scoring.Assignment("id", tokenized, windowing, shard_tokens, {}, keep_tokens=True)
-    scorer = scoring.Scorer(engine, ThreadPoolExecutor(1), store)
-    for shard in plan.shards:
-        scorer.score(assignment, shard)
-    record = dict.fromkeys(TABLES["results"]) | {"evaluation_id": "id"}
-    assert scoring.finish(store, assignment, plan, record) == []
-    opened = ray_eval.open(folder / "out")
+    def __init__(
+        self,
+        folder,
+        records,
+        tokenizer,
+        protocol="sliding",
+        context=16,
+        *,
+        max_windows=None,
+        shard_tokens=100,
+        **corpus,
+    ):
+        source = write_jsonl(folder / "c.jsonl", records)
+        files = find_corpus(ray_eval.Corpus(source=source, **corpus))
+        self.out, self.tokenizer, rule = folder / "out", tokenizer, RULES[protocol]
+        self.store = store = Store.open(str(self.out), create=True)
+        stride = context // 2 if rule.has_stride else None
+        windowing = Windowing(protocol, context, stride, max_windows)
+        key = digest([files.fingerprint, tokenizer.fingerprint, protocol])
+        pieces = [piece for batch in files.batches() for piece in batch]
+        write = store.part_writer(key, 0)
+        parts = tokens.write_parts(write, pieces, files.given, rule.reading, tokenizer)
+        tokenized = tokens.TokenizedCorpus(key, "", tokenizer.specials, tuple(parts))
+        lengths = [(part, store.read_lengths(tokenized, part)) for part in range(len(parts))]
+        self.plan = shards.plan_parts(tokenized, lengths, windowing, shard_tokens)
+        self.common = tokenized, windowing, shard_tokens, {}, True
+        self.record = dict.fromkeys(TABLES["results"]) | vars(windowing) | corpus
+        self.record |= {"corpus": "c", "corpus_fingerprint": files.fingerprint}
+        self.record |= {"join": rule.reading.join}
+
+    def score(self, engine, key="id", **record):
+        self._carry_out(engine, Assignment(key, *self.common), **record)
+
+    def score_reference(self, engine):
+        self.reference = Reference("reference", *self.common, home="cache/references/model")
+        self._carry_out(engine, self.reference)
+
+    def score_candidate(self, engine, key="candidate", one_by_one=False):
+        """The comparison's tables, with `row` for its row of comparisons."""
+        names = dict.fromkeys(["comparison_id", "reference", "candidate", "corpus"], key)
+        candidate = Candidate(
+            key,
+            *self.common,
+            reference=self.reference,
+            tokenizer=self.tokenizer,
+            record=names | {"is_noise_floor": False},
+            replaces_comparison=None,
+        )
+        self._carry_out(engine, candidate, one_by_one)
+        opened = ray_eval.open(self.out)
+        own = {n: getattr(opened, n).filter(comparison_id=key).collect() for n in COMPARISON_TABLES}
+        return own | {"row": own["comparisons"].row(0, named=True)}
+
+    def _carry_out(self, engine, assignment, one_by_one=False, **record):
+        scorer = scoring.Scorer(engine, ThreadPoolExecutor(1), self.store)
+        for shard in sorted(assignment.left(self.store, self.plan)):
+            scorer.score(assignment, shard, one_by_one)
+        record = self.record | {"evaluation_id": assignment.evaluation_id} | record
+        assert scoring.finish(self.store, assignment, self.plan, record) == []
+
+
+def evaluate(folder, records, tokenizer, engine, *arguments, **keywords):
+    """The tables, collected, with `result` for the one row of results."""
+    setting = Setting(
+        Path(tempfile.mkdtemp(dir=folder)), records, tokenizer, *arguments, **keywords
+    )
+    setting.score(engine)
+    opened = ray_eval.open(setting.out)
     tables = {name: getattr(opened, name).collect() for name in TABLES}
     return tables | {"result": tables["results"].row(0, named=True)}

@@ -1,4 +1,4 @@
-"""The command, with small shards and a real engine that holds at its eighth and ninth calls."""
+"""The command, with small shards and an engine that holds at its eighth and ninth calls."""
 
 import sys
 from pathlib import Path
@@ -10,5 +10,5 @@ from tests.support.faults import Script
 
 if __name__ == "__main__":
     shards.MAX_SHARD_TOKENS = 400
-    scheduler.load_engine = Script(Path(sys.argv.pop(1)), {7: "hold", 8: "hold"}, is_real=True)
+    scheduler.load_engine = Script(Path(sys.argv.pop(1)), {7: "hold", 8: "hold"})
     app()

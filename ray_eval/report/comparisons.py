@@ -1,0 +1,206 @@
+"""What `compare` and `gate` say."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import polars as pl
+
+from ray_eval.gating.verdicts import worst
+from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
+from ray_eval.store.store import Row, Store
+
+_MOST_DOMAINS = 12
+_WORST_SHOWN = 5
+_CHARACTERS_BEFORE = 32
+
+
+def _small(value: float) -> str:
+    return f"{value:.4g}" if value >= 0.001 or not value else f"{value:.2e}"
+
+
+_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "ppl_ratio": ("ppl ratio", lambda value: number(value, 4)),
+    "ppl_delta": ("ppl change", lambda value: number(value, 3, "+")),
+    "bpb_delta": ("bits/byte change", lambda value: number(value, 5, "+")),
+    "kld": ("KLD", _small),
+    "top1_agreement": ("top-1 agreement", "{:.2%}".format),
+    "rms_dp": ("RMS Δp", "{:.2%}".format),
+    "confident_flip_rate": ("flips where 90% sure", "{:.2%}".format),
+}
+_BROKEN_DOWN = ("ppl_ratio", "kld", "top1_agreement")
+
+
+def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
+    for row in rows:
+        yield Heading(f"{label(row)} against {row['reference']} · {title(row)}")
+        sides = [
+            [name, row[key][:6], number(row[f"{side}ppl"], 3), number(row[f"{side}bpb"], 5)]
+            for name, key, side in (
+                (row["reference"], "reference_id", "reference_"),
+                (label(row), "evaluation_id", ""),
+            )
+        ]
+        yield Grid(["model", "id", "perplexity", "bits/byte"], sides, left=2)
+        yield _overall(row)
+        if len(row["domains"]) > 1:
+            yield _domains(row["domains"], ["ppl_ratio"] * bool(row["tokens"]) + ["bpb_delta"])
+        if row["moved_most"]:
+            headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
+            yield Grid(headers, map(_moved, row["moved_most"]), left=2, folding=(0, 1))
+        yield from _remarks([row], len(row["domains"]) > 1)
+
+
+def gate_report(rows: Sequence[Row], store: Store, has_failures: bool) -> Iterator[Block]:
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row["reference_id"], row["corpus"]), []).append(row)
+    for group in groups.values():
+        has_domains = False
+        for row in group:
+            domains = store.read_table("comparison_domains", row["comparison_id"]).to_dicts()
+            has_domains |= len(domains) > 1
+            yield from () if row["is_noise_floor"] else _candidate(row, domains, store)
+        first = group[0]
+        yield Heading(f"Against {first['reference']} · {title(first)}")
+        headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
+        yield Grid(headers, map(_ranked, group), left=2, folding=(1,))
+        yield Remark(
+            f"The reference has a perplexity of {number(first['reference_ppl'], 3)} on "
+            f"{first['tokens']:,} tokens, and takes {size(first['reference_size'])}."
+        )
+        if any(row["tied_with"] for row in group):
+            yield Remark("A rank after = is one whose KLD cannot be told from this one's.")
+        yield from _remarks(group, has_domains)
+    verdict = "none, since not all was scored" if has_failures else overall_verdict(rows)
+    yield Heading(f"Verdict: {verdict}")
+
+
+def overall_verdict(rows: Sequence[Row]) -> str:
+    return worst([row["verdict"] for row in rows])
+
+
+def label(row: Row) -> str:
+    """The candidate's name, and how it was run where the reference was run otherwise."""
+    words = "engine", "dtype", "quantization", "protocol"
+    unlike = [
+        str(row[name]) if name in words else f"{name} {row[name]}"
+        for name in (*words, "context", "stride")
+        if row[name] and row[name] != row[f"reference_{name}"]
+    ]
+    return str(row["candidate"]) + (f" ({', '.join(unlike)})" if unlike else "")
+
+
+def title(row: Row) -> str:
+    cut = ((name, row[f"reference_{name}"]) for name in ("context", "stride"))
+    settings = "".join(f", {name} {value}" for name, value in cut if value)
+    return f"{row['corpus']} · {row['reference_protocol']}{settings}"
+
+
+def check_cells(check: Row) -> list[str]:
+    name, form = _MEASURES[check["measure"]]
+    bound = "≥" if check["measure"] == "top1_agreement" else "≤"
+    estimate = _estimate(form, check["value"], check["low"], check["high"])
+    limit = f"{bound} {form(check['limit'])}"
+    return [check["domain"] or "(all)", name, estimate, limit, check["verdict"]]
+
+
+def text_needed(row: Row) -> str:
+    if row["tokens_needed"] is None:
+        return "There is too little text to tell how much more would settle it."
+    return f"About {row['tokens_needed']:,} more tokens of such text would settle it."
+
+
+def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
+    yield Heading(f"{label(row)} · {title(row)}: {row['verdict']}")
+    shown = [c for c in row["checks"] if c["domain"] is None or c["verdict"] != "pass"]
+    if shown:
+        headers = "text", "limit on", "estimate (95% interval)", "limit", "verdict"
+        yield Grid(headers, map(check_cells, shown))
+    if row["verdict"] == "inconclusive":
+        yield Remark(text_needed(row))
+    yield _overall(row)
+    tail = [_small(row[f"kld_{name}"]) for name in ("median", "p99", "p999", "max")]
+    yield Grid(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *tail]])
+    if len(domains) > 1:
+        yield _domains(domains, _BROKEN_DOWN)
+    positions = store.read_table("comparison_positions", row["comparison_id"]).to_dicts()
+    yield _breakdown(
+        "context", [(_range(position), position) for position in positions], _BROKEN_DOWN
+    )
+    tokens = store.read_table("worst_tokens", row["comparison_id"]).filter(pl.col("kld") > 0)
+    if len(tokens):
+        headers = "document", "worst tokens, in ⟦⟧", "reference expects", "candidate", "KLD"
+        yield Grid(headers, map(_worst, tokens.head(_WORST_SHOWN).to_dicts()), 4, (0, 1, 2, 3))
+
+
+def _overall(row: Row) -> Grid:
+    known = (name for name in _MEASURES if row[name] is not None)
+    return Grid(["", "estimate (95% interval)"], [[_MEASURES[n][0], _cell(row, n)] for n in known])
+
+
+def _domains(domains: list[Row], measures: Sequence[str]) -> Grid:
+    """Those that are flagged come first, and then the largest."""
+    ordered = sorted(domains, key=lambda domain: (not domain["is_flagged"], -domain["bytes"]))
+    named = [((d["domain"] or "(none)") + " *" * d["is_flagged"], d) for d in ordered]
+    grid = _breakdown("domain", named[:_MOST_DOMAINS], measures)
+    rest = [[f"and {len(named) - _MOST_DOMAINS:,} more"]] * (len(named) > _MOST_DOMAINS)
+    return grid._replace(rows=[*grid.rows, *rest])
+
+
+def _breakdown(header: str, named: list[tuple[str, Row]], measures: Sequence[str]) -> Grid:
+    rows = [[name, *(_cell(row, measure) for measure in measures)] for name, row in named]
+    return Grid([header, *(_MEASURES[measure][0] for measure in measures)], rows)
+
+
+def _range(position: Row) -> str:
+    first, last = position["context_from"], position["context_to"] - 1
+    return f"{first}–{last}" if last > first else str(first)
+
+
+def _ranked(row: Row) -> list[str]:
+    rank = "".join([str(row["rank"] or ""), *(f" ={other}" for other in row["tied_with"] or ())])
+    values = (_MEASURES[name][1](row[name]) for name in (*_BROKEN_DOWN, "rms_dp"))
+    name = "the reference again (noise floor)" if row["is_noise_floor"] else label(row)
+    return [rank, name, size(row["size"]), *values, row["verdict"] or "–"]
+
+
+def _moved(document: Row) -> list[str]:
+    return [
+        document["document_id"],
+        document["domain"] or "",
+        f"{document['bytes']:,}",
+        *(number(document[name], 4) for name in ("reference_bpb", "bpb")),
+        number(document["bits_delta"], 1, "+"),
+    ]
+
+
+def _worst(token: Row) -> list[str]:
+    texts = (
+        f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{token['token']}⟧",
+        f"⟦{token['reference_top_token']}⟧ {token['reference_confidence']:.0%}",
+        f"⟦{token['top_token']}⟧",
+    )
+    return [token["document_id"], *texts, _small(token["kld"])]
+
+
+def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
+    first = rows[0]
+    if first["bpb_delta_low"] is None:
+        yield Remark("There is too little text for an interval.")
+    elif first["cluster_unit"] == "document":
+        yield Remark(f"Intervals are paired by document ({first['clusters']:,}).")
+    else:
+        yield Remark(f"Intervals are paired over {first['clusters']} blocks of this text alone.")
+    if has_domains:
+        yield Remark("A * marks a domain whose loss has surely changed, allowing for their number.")
+    yield from map(Remark, dict.fromkeys(note for row in rows for note in row["notes"]))
+
+
+def _cell(row: Row, measure: str) -> str:
+    return _estimate(_MEASURES[measure][1], *(row[measure + end] for end in ("", "_low", "_high")))
+
+
+def _estimate(form: Callable[[float], str], value: Any, low: Any, high: Any) -> str:
+    if value is None:
+        return "–"
+    return form(value) + ("" if None in (low, high) else f" ({form(low)} – {form(high)})")

@@ -1,0 +1,108 @@
+"""A candidate against a reference, paired cluster by cluster. See docs/statistics.md."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife, ratio_of_sums
+
+ALPHA = 0.05
+_NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
+
+
+def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
+    """From sums by span. Only bits per byte, unless `tokens` is there to say that both share them.
+
+    The columns of a gate, from `kld` on, may be absent too.
+    """
+    unit, cluster = clusters_of(spans["document"].to_numpy())
+
+    def by(name: str) -> Floats:
+        return np.bincount(cluster, spans[name].to_numpy()).astype(float)
+
+    sums = by("nll"), by("bytes"), by("reference_nll"), by("reference_bytes")
+    bpb = jackknife(lambda q, q_bytes, p, p_bytes: (q / q_bytes - p / p_bytes) / math.log(2), *sums)
+    found = {
+        "documents": spans["document"].n_unique(),
+        "bytes": spans["bytes"].sum(),
+        "cluster_unit": unit,
+        "clusters": len(sums[0]),
+        "bpb": ratio_of_sums(sums[0] / math.log(2), sums[1]).value,
+        "reference_bpb": ratio_of_sums(sums[2] / math.log(2), sums[3]).value,
+        "p_value": p_value(bpb, len(sums[0])),
+    } | _named("bpb_delta", bpb.ends)
+    if "tokens" not in spans:
+        return found
+
+    tokens, ours, theirs = by("tokens"), by("nll"), by("reference_nll")
+    difference = jackknife(lambda q, p, n: np.exp(q / n) - np.exp(p / n), ours, theirs, tokens)
+    found |= {
+        "tokens": spans["tokens"].sum(),
+        "ppl": exp(ratio_of_sums(ours, tokens).value),
+        "reference_ppl": exp(ratio_of_sums(theirs, tokens).value),
+        **_named("ppl_ratio", [exp(end) for end in ratio_of_sums(ours - theirs, tokens).ends]),
+        **_named("ppl_delta", difference.ends),
+    }
+    if "kld" not in spans:
+        return found
+
+    flips, low, high = _rate(by("flips"), tokens)
+    return found | {
+        **_named("kld", _positive(ratio_of_sums(by("kld"), tokens))),
+        **_named(
+            "top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]
+        ),
+        **_named("rms_dp", [e and math.sqrt(e) for e in _rate(by("dp_squared"), tokens, 0)]),
+        "confident_tokens": spans["confident"].sum(),
+        **_named("confident_flip_rate", _rate(by("confident_flips"), by("confident"))),
+    }
+
+
+def by_domain(spans: pl.DataFrame) -> list[dict[str, Any]]:
+    groups = spans.group_by("domain", maintain_order=True)
+    domains = [{"domain": domain} | paired_measures(rows) for (domain,), rows in groups]
+    flags = holm([domain["p_value"] for domain in domains])
+    return [domain | {"is_flagged": flag} for domain, flag in zip(domains, flags, strict=True)]
+
+
+def p_value(estimate: Estimate, clusters: int) -> float | None:
+    """Two-sided, against a true value of 0."""
+    from scipy.special import stdtr
+
+    if estimate.value is None or estimate.error is None:
+        return None
+    if not estimate.error:
+        return float(not estimate.value)
+    return float(2 * stdtr(clusters - 1, -abs(estimate.value) / estimate.error))
+
+
+def holm(p_values: Sequence[float | None]) -> list[bool]:
+    """Which are significant, with a chance of at most ALPHA that any of those is so by luck."""
+    tested = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    flags = [False] * len(p_values)
+    for rank, (p, index) in enumerate(tested):
+        if p > ALPHA / (len(tested) - rank):
+            break
+        flags[index] = True
+    return flags
+
+
+def _positive(mean: Estimate) -> Sequence[float | None]:
+    """The interval is taken on a log scale, since a mean of skewed values errs on the low side."""
+    if not mean.value or mean.high is None:
+        return mean.ends
+    factor = math.exp(min((mean.high - mean.value) / mean.value, 100))
+    return mean.value, mean.value / factor, mean.value * factor
+
+
+def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequence[float | None]:
+    """A mean of values from 0 to 1. What was never seen may yet happen."""
+    value, low, high = _positive(ratio_of_sums(counts, totals))
+    return value, low, None if high is None else min(high or if_none / totals.sum(), 1)
+
+
+def _named(name: str, ends: Sequence[float | None]) -> dict[str, float | None]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
