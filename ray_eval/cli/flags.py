@@ -111,14 +111,14 @@ def job_from_flags(
         out=out,
         keep_tokens=keep_tokens or None,
     )
-    gate = _given(
+    flagged = _given(
         reference=reference and {"source": reference},
         max_ppl_ratio=max_ppl_ratio,
         max_kld=max_kld,
         min_top1_agreement=min_top1_agreement,
         noise_floor=noise_floor or None,
     )
-    job["gate"] = gate = (job.get("gate") or {}) | gate or None
+    job["gate"] = gate = (job.get("gate") or {}) | flagged or None
     if (gate or each_domain or candidate) and not (gate and "reference" in gate):
         raise InputError("A gate needs a reference. Give --reference.")
     if gate and each_domain:

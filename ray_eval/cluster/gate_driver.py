@@ -43,7 +43,7 @@ class GateDriver(Driver):
             reference = self._as_reference(pair.reference, assign(pair.reference))
             references[pair.reference.id] = pair.reference, reference
             candidate = Candidate(
-                **vars(assign(pair.candidate)) | {"shard_tokens": reference.shard_tokens},
+                **vars(replace(assign(pair.candidate), shard_tokens=reference.shard_tokens)),
                 reference=reference,
                 tokenizer=tokenizers[pair.reference.id],
                 record=pair.record(),
@@ -96,7 +96,7 @@ class GateDriver(Driver):
     def _as_reference(self, evaluation: Evaluation, plain: Assignment) -> Reference:
         most = assignments.MAX_STATE_BYTES // assignments.state_bytes(evaluation)
         return Reference(
-            **vars(plain) | {"shard_tokens": min(plain.shard_tokens, most)},
+            **vars(replace(plain, shard_tokens=min(plain.shard_tokens, most))),
             home=assignments.reference_home(evaluation, plain.versions),
         )
 

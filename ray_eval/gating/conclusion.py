@@ -9,8 +9,8 @@ from ray_eval.gating.pairs import Pair
 from ray_eval.gating.verdicts import EACH_DOMAIN, judge
 from ray_eval.job import Gate
 from ray_eval.models import size_on_disk
-from ray_eval.stats.intervals import clusters_of, ratio_of_sums
-from ray_eval.stats.paired import holm, p_value
+from ray_eval.stats.intervals import clusters_of
+from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.store.store import Row, Store
 
 _GGUF = (
@@ -76,8 +76,7 @@ def _rank(ordered: list[Row], store: Store) -> None:
         klds.append(np.bincount(cluster, spans["kld_sum"].to_numpy()).astype(float))
     tokens = np.bincount(cluster, spans["tokens"].to_numpy()).astype(float)
     meetings = list(itertools.combinations(range(len(ordered)), 2))
-    differences = (ratio_of_sums(klds[a] - klds[b], tokens) for a, b in meetings)
-    differ = holm([p_value(difference, len(tokens)) for difference in differences])
+    differ = holm([p_value(paired_mean(klds[a] - klds[b], tokens)) for a, b in meetings])
     for a, b in itertools.compress(meetings, (not flag for flag in differ)):
         ordered[a]["tied_with"].append(b + 1)
         ordered[b]["tied_with"].append(a + 1)

@@ -73,7 +73,8 @@ def _as_harm(check: Check) -> tuple[float, float, float, float]:
 
 def _growth(undecided: list[Check]) -> float:
     """How many times the text would settle the verdict, if the estimates stayed as they are."""
-    failing, passing = [], []
+    failing: list[float] = []
+    passing: list[float] = []
     for value, _, high, limit in map(_as_harm, undecided):
         if not value:  # the bound on what was never seen shrinks with the count itself
             passing.append(high / limit)

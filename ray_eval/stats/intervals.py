@@ -20,13 +20,15 @@ class Estimate(NamedTuple):
     error: float | None = None
     low: float | None = None
     high: float | None = None
+    freedom: float = 0
+    """The degrees of freedom of the interval's t."""
 
     @property
     def ends(self) -> tuple[float | None, float | None, float | None]:
         return self.value, self.low, self.high
 
 
-def jackknife(statistic: Callable[..., Any], *by_cluster: Floats) -> Estimate:
+def jackknife(statistic: Callable[..., Any], *by_cluster: Floats, freedom: float) -> Estimate:
     """A function of sums over clusters, with its error and a 95% interval where it has them."""
     from scipy.special import stdtrit
 
@@ -39,12 +41,12 @@ def jackknife(statistic: Callable[..., Any], *by_cluster: Floats) -> Estimate:
         return Estimate()
     if not math.isfinite(error):
         return Estimate(value)
-    margin = float(stdtrit(clusters - 1, 0.975)) * error
-    return Estimate(value, error, value - margin, value + margin)
+    margin = float(stdtrit(freedom, 0.975)) * error
+    return Estimate(value, error, value - margin, value + margin, freedom)
 
 
 def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
-    return jackknife(np.divide, numerators, denominators)
+    return jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)
 
 
 def clusters_of(documents: Ints) -> tuple[str, Ints]:

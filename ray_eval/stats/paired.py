@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife, ratio_of_sums
+from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife
 
 ALPHA = 0.05
 _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
@@ -24,26 +24,36 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
         return np.bincount(cluster, spans[name].to_numpy()).astype(float)
 
     sums = by("nll"), by("bytes"), by("reference_nll"), by("reference_bytes")
-    bpb = jackknife(lambda q, q_bytes, p, p_bytes: (q / q_bytes - p / p_bytes) / math.log(2), *sums)
+    bpb = jackknife(
+        lambda q, q_bytes, p, p_bytes: (q / q_bytes - p / p_bytes) / math.log(2),
+        *sums,
+        freedom=_freedom(sums[1]),
+    )
     found = {
         "documents": spans["document"].n_unique(),
         "bytes": spans["bytes"].sum(),
         "cluster_unit": unit,
         "clusters": len(sums[0]),
-        "bpb": ratio_of_sums(sums[0] / math.log(2), sums[1]).value,
-        "reference_bpb": ratio_of_sums(sums[2] / math.log(2), sums[3]).value,
-        "p_value": p_value(bpb, len(sums[0])),
+        "bpb": paired_mean(sums[0] / math.log(2), sums[1]).value,
+        "reference_bpb": paired_mean(sums[2] / math.log(2), sums[3]).value,
+        "p_value": p_value(bpb),
     } | _named("bpb_delta", bpb.ends)
     if "tokens" not in spans:
         return found
 
     tokens, ours, theirs = by("tokens"), by("nll"), by("reference_nll")
-    difference = jackknife(lambda q, p, n: np.exp(q / n) - np.exp(p / n), ours, theirs, tokens)
+    difference = jackknife(
+        lambda q, p, n: np.exp(q / n) - np.exp(p / n),
+        ours,
+        theirs,
+        tokens,
+        freedom=_freedom(tokens),
+    )
     found |= {
         "tokens": spans["tokens"].sum(),
-        "ppl": exp(ratio_of_sums(ours, tokens).value),
-        "reference_ppl": exp(ratio_of_sums(theirs, tokens).value),
-        **_named("ppl_ratio", [exp(end) for end in ratio_of_sums(ours - theirs, tokens).ends]),
+        "ppl": exp(paired_mean(ours, tokens).value),
+        "reference_ppl": exp(paired_mean(theirs, tokens).value),
+        **_named("ppl_ratio", [exp(end) for end in paired_mean(ours - theirs, tokens).ends]),
         **_named("ppl_delta", difference.ends),
     }
     if "kld" not in spans:
@@ -51,7 +61,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
 
     flips, low, high = _rate(by("flips"), tokens)
     return found | {
-        **_named("kld", _positive(ratio_of_sums(by("kld"), tokens))),
+        **_named("kld", _positive(paired_mean(by("kld"), tokens))),
         **_named(
             "top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]
         ),
@@ -68,7 +78,11 @@ def by_domain(spans: pl.DataFrame) -> list[dict[str, Any]]:
     return [domain | {"is_flagged": flag} for domain, flag in zip(domains, flags, strict=True)]
 
 
-def p_value(estimate: Estimate, clusters: int) -> float | None:
+def paired_mean(sums: Floats, sizes: Floats) -> Estimate:
+    return jackknife(np.divide, sums, sizes, freedom=_freedom(sizes))
+
+
+def p_value(estimate: Estimate) -> float | None:
     """Two-sided, against a true value of 0."""
     from scipy.special import stdtr
 
@@ -76,7 +90,7 @@ def p_value(estimate: Estimate, clusters: int) -> float | None:
         return None
     if not estimate.error:
         return float(not estimate.value)
-    return float(2 * stdtr(clusters - 1, -abs(estimate.value) / estimate.error))
+    return float(2 * stdtr(estimate.freedom, -abs(estimate.value) / estimate.error))
 
 
 def holm(p_values: Sequence[float | None]) -> list[bool]:
@@ -90,6 +104,16 @@ def holm(p_values: Sequence[float | None]) -> list[bool]:
     return flags
 
 
+def _freedom(sizes: Floats) -> float:
+    """Satterthwaite's: a few long documents say less than their number suggests.
+
+    A cluster's variance grows with its size if tokens are independent, and with the square if they
+    move as one. This takes the middle.
+    """
+    variances = sizes**1.5
+    return float(min(variances.sum() ** 2 / max((variances**2).sum(), 1), len(sizes) - 1))
+
+
 def _positive(mean: Estimate) -> Sequence[float | None]:
     """The interval is taken on a log scale, since a mean of skewed values errs on the low side."""
     if not mean.value or mean.high is None:
@@ -100,7 +124,7 @@ def _positive(mean: Estimate) -> Sequence[float | None]:
 
 def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequence[float | None]:
     """A mean of values from 0 to 1. What was never seen may yet happen."""
-    value, low, high = _positive(ratio_of_sums(counts, totals))
+    value, low, high = _positive(paired_mean(counts, totals))
     return value, low, None if high is None else min(high or if_none / totals.sum(), 1)
 
 

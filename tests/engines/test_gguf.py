@@ -39,10 +39,13 @@ def test_a_split_quantized_file_scores_as_its_rounded_weights(parts):
     assert losses(checkpoint.weights) == pytest.approx(expected, abs=1e-4)
 
 
-def test_it_brings_its_own_tokenizer(parts):
-    tokenizer = load_tokenizer(str(parts[0]), None, False)
-    assert tokenizer.encode(["né"], parse_special_tokens=False).ids.tolist() == list("né".encode())
-    assert (tokenizer.specials.bos, tokenizer.specials.adds_bos) == (257, True)
+def test_it_brings_its_own_tokenizer(tmp_path):
+    original = tiny.byte_tokenizer("adds-bos", merges=[("a", "b")])
+    write_gguf(tiny.save(tmp_path / "m", "llama", original, vocab_size=259), tmp_path / "m.gguf")
+    tokenizer = load_tokenizer(str(tmp_path / "m.gguf"), None, False)
+    ids = tokenizer.encode(["abé"], parse_special_tokens=False).ids
+    assert ids.tolist() == [256, *"é".encode()]
+    assert (tokenizer.specials.bos, tokenizer.specials.adds_bos) == (258, True)
 
 
 def test_llama_3s_rotary_factors_are_applied(tmp_path, llama):

@@ -74,9 +74,7 @@ def simulated(rng, documents=60, log_ratio=0.0, kld=0.01, flip_rate=0.01):
 def share_that_passes(**truth):
     rng, gate = np.random.default_rng(0), Gate(reference="m", min_top1_agreement=0.95)
     rows = (paired_measures(simulated(rng, **truth)) for _ in range(TRIALS))
-    share = sum(judge(gate, row, [])["verdict"] == "pass" for row in rows) / TRIALS
-    print(truth, share)
-    return share
+    return sum(judge(gate, row, [])["verdict"] == "pass" for row in rows) / TRIALS
 
 
 @pytest.mark.parametrize("documents", [20, 60])

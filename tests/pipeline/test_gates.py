@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import polars as pl
 import pytest
 from markdown_it import MarkdownIt
+from scipy import stats
 from typer.testing import CliRunner
 
 import ray_eval
@@ -31,7 +32,7 @@ def gated(tmp_path_factory):
     """Three candidates and the noise floor, scored once."""
     folder, tokenizer = tmp_path_factory.mktemp("gate"), tiny.byte_tokenizer("eos")
     models = {"base": tiny.model("llama")}
-    models |= {name: nudged(tiny.model("llama"), by) for name, by in NUDGES.items()}
+    models |= {name: nudged(tiny.model("llama"), by, seed=3) for name, by in NUDGES.items()}
     for name, model in models.items():
         model.save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
@@ -65,6 +66,11 @@ def test_candidates_are_measured_ranked_and_judged(gated):
         name = row["candidate"].rpartition("/")[2]
         check_means(row, gated.expected(name))
         assert row["size"] == (gated.folder / name / "model.safetensors").stat().st_size
+    by_document = [
+        gated.expected(name).group_by("document").mean().sort("document")["kld"]
+        for name in ("close", "twin")
+    ]
+    assert stats.ttest_rel(*by_document).pvalue > 0.5
     assert [(row["rank"], row["tied_with"], row["verdict"]) for row in candidates] == [
         (1, [2], "pass"),
         (2, [1], "pass"),

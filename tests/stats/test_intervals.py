@@ -14,7 +14,7 @@ def test_the_interval_is_the_jackknife_with_students_t():
     without = np.array([np.delete(nll, g).sum() / np.delete(tokens, g).sum() for g in range(12)])
     error = math.sqrt(11 / 12 * ((without - without.mean()) ** 2).sum())
     mean = nll.sum() / tokens.sum()
-    assert ratio_of_sums(nll, tokens) == pytest.approx(
+    assert ratio_of_sums(nll, tokens)[:4] == pytest.approx(
         (mean, error, *stats.t.interval(0.95, 11, mean, error))
     )
 

@@ -10,9 +10,11 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 LIMIT = 32
 
 
-def byte_tokenizer(specials):
+def byte_tokenizer(specials, merges=()):
     """Token n is byte n. `specials` is none, eos, has-bos or adds-bos."""
-    backend = Tokenizer(models.BPE({c: byte for byte, c in bytes_to_unicode().items()}, []))
+    vocabulary = {c: byte for byte, c in bytes_to_unicode().items()}
+    vocabulary |= {a + b: 256 + n for n, (a, b) in enumerate(merges)}
+    backend = Tokenizer(models.BPE(vocabulary, list(merges)))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     names = {} if specials == "none" else {"eos_token": "</s>"}
@@ -20,7 +22,7 @@ def byte_tokenizer(specials):
     backend.add_special_tokens(list(names.values()))
     if specials == "adds-bos":
         backend.post_processor = processors.TemplateProcessing(
-            "<s> $A", special_tokens=[("<s>", 257)]
+            "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
         )
     return PreTrainedTokenizerFast(tokenizer_object=backend, **names)
 
