@@ -4,6 +4,7 @@ DATA ?= ../shared/data
 
 UV := .tools/uv/bin/uv
 LLAMA_CPP := .tools/llama.cpp/bin
+QUANTIZER := .tools/quantizer
 CONDA ?= $(firstword $(shell which micromamba mamba conda) micromamba)
 # Without compiled bytecode Ray takes several times as long to start.
 INSTALL := $(UV) pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
@@ -24,7 +25,7 @@ install: .venv/installed
 demo: .venv/installed
 	.venv/bin/ray-eval run jobs/demo.yaml
 
-test: .venv-test/installed
+test: .venv-test/installed $(QUANTIZER)/installed
 	@.venv-test/bin/python -m compileall -q ray_eval tests
 	RAY_EVAL_TEST_DATA="$(DATA)" .venv-test/bin/pytest -n 2 --dist loadgroup $(ARGS)
 
@@ -60,6 +61,13 @@ $(LLAMA_CPP):
 	@echo "Installing ray-eval, vLLM and the test tools into .venv-test"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-test
 	@$(INSTALL) --python .venv-test $(TESTED) --group dev
+	@touch $@
+
+# Apart, since it and vLLM each pin their own compressed-tensors.
+$(QUANTIZER)/installed: .venv-test/installed
+	@$(UV) venv --quiet --allow-existing --python $(PYTHON) $(QUANTIZER)
+	@$(INSTALL) --python $(QUANTIZER) llmcompressor==0.15.0 \
+		$$($(UV) pip freeze --quiet --python .venv-test | grep '^torch==')
 	@touch $@
 
 .venv-bench/installed: pyproject.toml infra/cpu-overrides.txt | $(UV)

@@ -33,8 +33,12 @@ def versions_here() -> dict[str, Versions]:
 def with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
     if evaluation.dtype != "auto":
         return evaluation
-    dtype = "float32" if device == "cpu" else evaluation.checkpoint.own_dtype
-    return replace(evaluation, dtype=dtype)
+    checkpoint = evaluation.checkpoint
+    if device != "cpu":
+        return replace(evaluation, dtype=checkpoint.own_dtype)
+    # vLLM's CPU kernels for packed weights take only 16-bit activations.
+    needs_half = checkpoint.has_packed_weights and may_use_vllm(evaluation)
+    return replace(evaluation, dtype="bfloat16" if needs_half else "float32")
 
 
 def may_use_vllm(evaluation: Evaluation) -> bool:

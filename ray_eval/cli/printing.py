@@ -32,7 +32,7 @@ def print_results(rows: Sequence[Row], out: str, whole: bool = False) -> None:
 
 
 def print_gate(outcome: Outcome, out: str) -> None:
-    print_blocks(_gate_report(outcome, out))
+    print_blocks(_gate_report(outcome, out, verdict_first=False))
 
 
 def print_way_back(out: str, table: str) -> None:
@@ -42,15 +42,14 @@ def print_way_back(out: str, table: str) -> None:
 
 def write_checks(outcome: Outcome, out: str, markdown: Path | None, junit: Path | None) -> None:
     if markdown:
-        blocks = _gate_report(outcome, out)
-        _write(markdown, as_markdown([blocks[-1], *blocks[:-1]]))  # the verdict first
+        _write(markdown, as_markdown(_gate_report(outcome, out, verdict_first=True)))
     if junit:
         _write(junit, as_junit(outcome.comparisons, outcome.failures.splitlines()))
 
 
-def _gate_report(outcome: Outcome, out: str) -> list[Block]:
+def _gate_report(outcome: Outcome, out: str, verdict_first: bool) -> list[Block]:
     store = Store(Location.parse(out))
-    return list(gate_report(outcome.comparisons, store, bool(outcome.failures)))
+    return gate_report(outcome.comparisons, store, bool(outcome.failures), verdict_first)
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """The end of a gate: each stored comparison gets this job's names, verdict and rank."""
 
 import itertools
+import json
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def conclude(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> lis
     for group in groups.values():
         group.sort(key=lambda row: (row["is_noise_floor"], row["kld"]))
         _rank([row for row in group if not row["is_noise_floor"]], store)
-        if len({(row["versions"], row["reference_versions"]) for row in group}) > 1:
+        if _spans_versions(group):
             for row in group:
                 row["notes"].append(_VERSIONS)
         rows += group
@@ -52,6 +53,13 @@ def conclude(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> lis
 
 def notes_on(*quantizations: str | None) -> list[str]:
     return [_GGUF] if "gguf" in quantizations else []
+
+
+def _spans_versions(rows: list[Row]) -> bool:
+    """A library that only one engine uses is no difference."""
+    listed = (json.loads(row[side]) for row in rows for side in ("versions", "reference_versions"))
+    versions = {item for libraries in listed for item in libraries.items()}
+    return len(versions) > len(dict(versions))
 
 
 def _facts(pair: Pair) -> Row:

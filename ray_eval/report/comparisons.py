@@ -50,7 +50,12 @@ def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
         yield from _remarks([row], len(row["domains"]) > 1)
 
 
-def gate_report(rows: Sequence[Row], store: Store, has_failures: bool) -> Iterator[Block]:
+def gate_report(
+    rows: Sequence[Row], store: Store, has_failures: bool, verdict_first: bool
+) -> list[Block]:
+    """A terminal shows the last lines, and a page the first."""
+    details: list[Block] = []
+    rankings: list[Block] = []
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["reference_id"], row["corpus"]), []).append(row)
@@ -59,20 +64,11 @@ def gate_report(rows: Sequence[Row], store: Store, has_failures: bool) -> Iterat
         for row in group:
             domains = store.read_table("comparison_domains", row["comparison_id"]).to_dicts()
             has_domains |= len(domains) > 1
-            yield from () if row["is_noise_floor"] else _candidate(row, domains, store)
-        first = group[0]
-        yield Heading(f"Against {first['reference']} · {title(first)}")
-        headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
-        yield Grid(headers, map(_ranked, group), left=2, folding=(1,))
-        yield Remark(
-            f"The reference has a perplexity of {number(first['reference_ppl'], 3)} on "
-            f"{first['tokens']:,} tokens, and takes {size(first['reference_size'])}."
-        )
-        if any(row["tied_with"] for row in group):
-            yield Remark("A rank after = is one whose KLD cannot be told from this one's.")
-        yield from _remarks(group, has_domains)
+            details += () if row["is_noise_floor"] else _candidate(row, domains, store)
+        rankings += _ranking(group, has_domains)
     verdict = "none, since not all was scored" if has_failures else overall_verdict(rows)
-    yield Heading(f"Verdict: {verdict}")
+    end = Heading(f"Verdict: {verdict}")
+    return [end, *rankings, *details] if verdict_first else [*details, *rankings, end]
 
 
 def overall_verdict(rows: Sequence[Row]) -> str:
@@ -108,6 +104,20 @@ def text_needed(row: Row) -> str:
     if row["tokens_needed"] is None:
         return "There is too little text to tell how much more would settle it."
     return f"About {row['tokens_needed']:,} more tokens of such text would settle it."
+
+
+def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
+    first = group[0]
+    yield Heading(f"Against {first['reference']} · {title(first)}")
+    headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
+    yield Grid(headers, map(_ranked, group), left=2, folding=(1,))
+    yield Remark(
+        f"The reference has a perplexity of {number(first['reference_ppl'], 3)} on "
+        f"{first['tokens']:,} tokens, and takes {size(first['reference_size'])}."
+    )
+    if any(row["tied_with"] for row in group):
+        yield Remark("A rank after = is one whose KLD cannot be told from this one's.")
+    yield from _remarks(group, has_domains)
 
 
 def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:

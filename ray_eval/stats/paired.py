@@ -123,9 +123,12 @@ def _positive(mean: Estimate) -> Sequence[float | None]:
 
 
 def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequence[float | None]:
-    """A mean of values from 0 to 1. What was never seen may yet happen."""
+    """A mean of values from 0 to 1. What was never seen may yet happen, at either end."""
     value, low, high = _positive(paired_mean(counts, totals))
-    return value, low, None if high is None else min(high or if_none / totals.sum(), 1)
+    if low is None or high is None:
+        return value, None, None
+    unseen = min(if_none / totals.sum(), 1)
+    return value, min(low, 1 - unseen), min(high or unseen, 1)
 
 
 def _named(name: str, ends: Sequence[float | None]) -> dict[str, float | None]:

@@ -35,7 +35,7 @@ class PairReduction:
             tokens = _measured(rows.rename(TOKEN_COLUMNS))
             self._klds.append(tokens["kld"].to_numpy().astype(np.float32))
             worst = pl.concat([self.worst, tokens], how="diagonal")
-            self.worst = worst.sort("kld", descending=True, maintain_order=True)[:WORST_TOKENS]
+            self.worst = _worst(worst)
             keys = ["document", "span", "context_bin"]
             self._cells.append(_add_runs(tokens.sort(keys, maintain_order=True), keys))
 
@@ -78,6 +78,13 @@ def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
         confident=confident,
         confident_flips=confident & flips,
     ).cast(dict.fromkeys(_COUNTS, pl.Int64))
+
+
+def _worst(tokens: pl.DataFrame) -> pl.DataFrame:
+    """A context that recurs, such as the start of every document, is listed once."""
+    alike = pl.struct("context", "top", "reference_top", pl.col("kld").round_sig_figs(3))
+    ordered = tokens.sort("kld", descending=True, maintain_order=True)
+    return ordered.filter(alike.is_first_distinct())[:WORST_TOKENS]
 
 
 def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:

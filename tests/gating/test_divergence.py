@@ -65,10 +65,22 @@ def test_every_table_matches_a_plain_loop(compared):
     assert 0 < row["confident_flip_rate"] == pytest.approx(1 - sure["agrees"].mean())
 
     placed = tokens.with_columns(position=pl.int_range(pl.len()).over("document"))
-    worst = placed.sort("kld", descending=True).head(5).to_dicts()
+    # Documents that begin alike give the same distributions, which are listed once.
+    contexts = pl.Series([TEXTS[d][:at] for d, at in placed.select("document", "position").rows()])
+    distinct = placed.filter(contexts.is_first_distinct())
+    assert len(distinct) < len(placed)
+    worst = distinct.sort("kld", descending=True).head(5).to_dicts()
     for found, token in zip(tables["worst_tokens"].to_dicts(), worst, strict=False):
         text, at = TEXTS[token["document"]], token["position"]
         assert (found["text_before"], found["token"]) == (text[max(at - 24, 0) : at], text[at])
+
+
+def test_the_start_of_every_document_is_one_worst_token(compared):
+    q = tiny.model("llama")
+    q.model.embed_tokens.weight.data[TOKENIZER.eos_token_id] *= -1
+    tables, tokens = compared(tiny.model("llama"), q)
+    (start,) = tables["worst_tokens"].filter(text_before="")["kld"]
+    assert start == pytest.approx(tokens["kld"][0], rel=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["gemma2", "granite", "phi", "gpt2"])

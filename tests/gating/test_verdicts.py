@@ -95,6 +95,12 @@ def test_no_flip_in_a_short_text_does_not_prove_agreement():
     assert low ** spans["tokens"].sum() == pytest.approx(0.025, rel=1e-2)
 
 
+def test_nor_do_flips_alone_prove_that_they_never_agree():
+    spans = simulated(np.random.default_rng(0)).with_columns(flips="tokens")
+    high = paired_measures(spans)["top1_agreement_high"]
+    assert (1 - high) ** spans["tokens"].sum() == pytest.approx(0.025, rel=1e-2)
+
+
 def test_holm():
     assert holm([0.04, None, 0.012, 0.016, 0.03]) == [False, False, True, True, False]
 

@@ -1,9 +1,11 @@
 """On the real vLLM. Each engine takes a while to start, so each test asks much of one."""
 
 import json
+import subprocess
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import ray_eval
 from ray_eval import choosing, pipeline
@@ -11,7 +13,7 @@ from ray_eval.cluster import scheduler
 from ray_eval.evaluation import expand
 from tests.conftest import REPOSITORY, needs_vllm
 from tests.pipeline.conftest import TEXTS
-from tests.support import reference, tiny
+from tests.support import reference, tiny, two_models
 from tests.support.corpora import letters, write_jsonl
 from tests.support.faults import Script
 
@@ -72,6 +74,29 @@ def test_the_engines_agree_on_a_real_model(job):
     expected = sum(reference.evaluate("distilbert/distilgpt2", "packed", texts, 1024))
     assert results["engine"].to_list() == ["vllm", "torch"]
     assert results["nll"].to_list() == pytest.approx([expected] * 2, rel=1e-4)
+
+
+def test_a_real_quantizers_checkpoint_is_gated_on_vllm(job, tmp_path):
+    base = tiny.save(
+        tmp_path / "base",
+        "llama",
+        hidden_size=128,
+        intermediate_size=128,
+        head_dim=64,
+        initializer_range=0.1,
+    )
+    tools = REPOSITORY / ".tools/quantizer/bin/python", REPOSITORY / "tests/support/quantize.py"
+    subprocess.run([*tools, base, quantized := tmp_path / "w4a16"], check=True, cwd=tmp_path)
+    (tokenizer := tiny.byte_tokenizer("eos")).save_pretrained(quantized)
+    write_jsonl(job["corpora"][0], texts := [letters(length) for length in range(200, 210)])
+    job |= {"gate": {"reference": {"source": base, "engine": "torch"}}, "models": [quantized]}
+    (row,) = ray_eval.gate(job | {"dtype": "auto"}).iter_rows(named=True)
+    assert (row["engine"], row["quantization"], row["notes"]) == ("vllm", "compressed-tensors", [])
+    expected = two_models.token_rows(
+        *map(AutoModelForCausalLM.from_pretrained, (base, quantized)), texts, tokenizer
+    )
+    # vLLM's 4-bit kernels compute in bfloat16, and the plain loop in float32.
+    assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU build lacks small heads")

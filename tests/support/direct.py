@@ -4,6 +4,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
 import ray_eval
 from ray_eval import scoring, shards
 from ray_eval.assignment import Assignment
@@ -81,7 +83,9 @@ class Setting:
         return own | {"row": own["comparisons"].row(0, named=True)}
 
     def _carry_out(self, engine, assignment, one_by_one=False, **record):
-        scorer = scoring.Scorer(engine, ThreadPoolExecutor(1), self.store)
+        # OpenMP counts threads for each caller, and vLLM insists on the count that it started with.
+        thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, (torch.get_num_threads(),))
+        scorer = scoring.Scorer(engine, thread, self.store)
         for shard in sorted(assignment.left(self.store, self.plan)):
             scorer.score(assignment, shard, one_by_one)
         record = self.record | {"evaluation_id": assignment.evaluation_id} | record
