@@ -37,7 +37,7 @@ def with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
     if device != "cpu":
         return replace(evaluation, dtype=checkpoint.own_dtype)
     # vLLM's CPU kernels for packed weights take only 16-bit activations.
-    needs_half = checkpoint.has_packed_weights and may_use_vllm(evaluation)
+    needs_half = options.packs_weights(checkpoint.config) and may_use_vllm(evaluation)
     return replace(evaluation, dtype="bfloat16" if needs_half else "float32")
 
 

@@ -110,11 +110,6 @@ class Checkpoint:
         return isinstance(self.weights, FolderSource) and self.weights.gguf is not None
 
     @property
-    def has_packed_weights(self) -> bool:
-        told = self.config.get("quantization_config") or {}
-        return told.get("quant_method") in ("gptq", "awq") or told.get("format") == "pack-quantized"
-
-    @property
     def own_dtype(self) -> str:
         dtype = self.config.get("dtype") or self.config.get("torch_dtype")
         return dtype if dtype in ("bfloat16", "float16") else "float32"

@@ -91,3 +91,9 @@ def significant(options: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if key not in _NEUTRAL and not (key in _WIDTHS and value == 1)
     }
+
+
+def packs_weights(config: Mapping[str, Any]) -> bool:
+    """Whether a model with this config.json keeps several weights in each integer."""
+    told = config.get("quantization_config") or {}
+    return told.get("quant_method") in ("gptq", "awq") or told.get("format") == "pack-quantized"

@@ -45,6 +45,11 @@ def check_servable(spec: EngineSpec) -> None:
         raise RuntimeError(f"it does not take {config.architecture} for a causal model")
     if spec.device == "cpu" and config.is_attention_free:
         raise RuntimeError("its CPU build lacks kernels for state-space models")
+    if spec.device == "cpu" and options.packs_weights(config.hf_config.to_dict()):
+        import torch
+
+        if torch.backends.cpu.get_cpu_capability() == "AVX2":
+            raise RuntimeError("its CPU kernels for packed weights need AVX-512")
     if spec.device == "cpu" and not config.use_mla:
         from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 

@@ -74,8 +74,8 @@ def test_show(finished):
 def test_json_alone_goes_to_standard_output_even_when_an_evaluation_fails(tmp_path, llama):
     broken = tmp_path / "broken"
     broken.mkdir()
-    for name in "config.json", "tokenizer.json":
-        (broken / name).write_bytes((llama / name).read_bytes())
+    (broken / "config.json").write_bytes((llama / "config.json").read_bytes())
+    (broken / "tokenizer.json").write_text("{")
     flags = [
         "--model",
         llama,
@@ -90,7 +90,7 @@ def test_json_alone_goes_to_standard_output_even_when_an_evaluation_fails(tmp_pa
         pass
     assert run.status == 1
     assert [(row["model"], row["tokens"]) for row in json.loads(run.stdout)] == [(str(llama), 3)]
-    assert "failed: the model did not load" in run.stderr
+    assert "failed: its tokenizer did not load" in run.stderr
 
 
 @pytest.mark.parametrize(

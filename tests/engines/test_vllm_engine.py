@@ -1,6 +1,7 @@
 """The real vLLM, in one process apart, since importing it changes torch and the environment."""
 
 import gc
+import json
 import multiprocessing
 import operator
 from concurrent.futures import ProcessPoolExecutor
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_eval.engines import vllm_settings
 from ray_eval.engines.base import EngineSpec, load_engine
-from tests.conftest import needs_vllm
-from tests.support import direct, reference, tiny, two_models
+from tests.conftest import REPOSITORY, needs_vllm
+from tests.support import direct, quantize, reference, tiny, two_models
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 from tests.support.corpora import letters
 
@@ -114,6 +116,26 @@ def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
     assert (itself["ppl_ratio"], itself["kld"]) == (1, pytest.approx(0, abs=1e-6))
     for row in others:
         two_models.check_means(row, two_models.token_rows(p, q, texts, tiny.byte_tokenizer("eos")))
+
+
+def test_a_real_quantizers_checkpoint_against_a_plain_loop(apart, tmp_path):
+    both = quantize.original_and_quantized(tmp_path, "FP8_DYNAMIC")
+    texts, tokenizer = [letters(length) for length in range(200, 210)], tiny.byte_tokenizer("eos")
+    on_torch = EngineSpec("torch", str(both[0]), "float32", DEVICE, tiny.LIMIT)
+    (row,) = apart(gate_rows, tmp_path, texts, on_torch, [spec_of(both[1])])
+    models = map(AutoModelForCausalLM.from_pretrained, both)
+    expected = two_models.token_rows(*models, texts, tokenizer)
+    assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)
+
+
+def test_the_engines_agree_on_a_real_model(apart):
+    name, lines = "distilbert/distilgpt2", (REPOSITORY / "jobs/sample.jsonl").read_bytes()
+    texts = [json.loads(line)["text"] for line in lines.splitlines()[:12]]
+    windows = reference.windows("packed", texts, AutoTokenizer.from_pretrained(name), 1024)
+    expected = sum(reference.losses(AutoModelForCausalLM.from_pretrained(name), windows))
+    for spec in spec_of(name, 1024, 50257), EngineSpec("torch", name, "float32", DEVICE, 1024):
+        ((losses, _),) = apart(score_each, [spec], windows)
+        assert losses.sum() == pytest.approx(expected, rel=1e-4)
 
 
 def rewrite_weights(folder, change):

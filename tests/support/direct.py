@@ -1,10 +1,8 @@
 """Takes a corpus through tokenizing, scoring and reducing in this process, without Ray."""
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from pathlib import Path
-
-import torch
 
 import ray_eval
 from ray_eval import scoring, shards
@@ -24,6 +22,14 @@ def converted(tokenizer):
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         return load_tokenizer(folder, None, False)
+
+
+class _ThisThread(Executor):
+    """vLLM runs only in the thread that loaded it."""
+
+    def submit(self, function):
+        (future := Future()).set_result(function())
+        return future
 
 
 class Setting:
@@ -83,9 +89,7 @@ class Setting:
         return own | {"row": own["comparisons"].row(0, named=True)}
 
     def _carry_out(self, engine, assignment, one_by_one=False, **record):
-        # OpenMP counts threads for each caller, and vLLM insists on the count that it started with.
-        thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, (torch.get_num_threads(),))
-        scorer = scoring.Scorer(engine, thread, self.store)
+        scorer = scoring.Scorer(engine, _ThisThread(), self.store)
         for shard in sorted(assignment.left(self.store, self.plan)):
             scorer.score(assignment, shard, one_by_one)
         record = self.record | {"evaluation_id": assignment.evaluation_id} | record

@@ -44,6 +44,7 @@ def test_a_killed_worker_a_dead_engine_and_a_hang(job, script, cluster, monkeypa
     assert metric("tokens_per_second")
 
 
+@pytest.mark.long
 def test_the_same_bits_from_the_real_engine_after_a_worker_is_killed(job, script, tmp_path):
     script.is_real = True
     undisturbed = ray_eval.run(job | {"out": tmp_path / "undisturbed"})
