@@ -23,26 +23,30 @@ GPU_SHARD_TOKENS = 125_000  # what an 8B model gets
 
 
 class FreeEngine:
-    method = hardware = "none"
+    method = "none"
     can_swap = False
 
     def __init__(self, spec):
-        pass
+        self.hardware = f"process {os.getpid()}"  # a result lists each kind that scored a shard
 
     def score(self, windows):
         return [{"logprob": np.full(np.count_nonzero(w.targets), -3, np.float32)} for w in windows]
 
 
-def write_corpus(folder, size, files):
-    """Documents of about 4 KB and uneven length, made of the sample's English words."""
-    rng = np.random.default_rng(0)
+def pool_of_words():
+    """The sample's English words, in a random order."""
     sample = map(
         json.loads, (Path(__file__).parents[1] / "jobs/sample.jsonl").read_bytes().splitlines()
     )
     words = [
         word for record in sample if record["domain"] == "prose" for word in record["text"].split()
     ]
-    pool = " ".join(rng.choice(words, 10**6))
+    return " ".join(np.random.default_rng(0).choice(words, 10**6))
+
+
+def write_corpus(folder, size, files):
+    """Documents of about 4 KB and uneven length."""
+    rng, pool = np.random.default_rng(0), pool_of_words()
     folder.mkdir()
     for number in range(files):
         with (folder / f"{number:04}.jsonl").open("w") as file:
@@ -97,6 +101,7 @@ def whole_job(folder):
         "tokens": tasks[0].plan.targets,
         "tokenizing_tasks": len({part.name.partition("-")[0] for part in parts}),
         "tokens_per_core_second": tasks[0].plan.targets / (planning + scoring) / CORES,
+        "workers": driver.context.store.result(tasks[0].evaluation.id)["hardware"].count("process"),
         "driver_mb": peak_megabytes(),
     }
 
@@ -129,12 +134,25 @@ def many_shards(folder, count):
     }
 
 
-def in_own_driver(megabytes, files, shard_count=0):
+def write_extreme(folder, size, shape):
+    """One long document, with or without spaces, or tiny ones of 50 bytes."""
+    text = pool_of_words()
+    text = text.replace(" ", "") if shape == "unspaced" else text
+    text = (text * (size // len(text) + 1))[:size]
+    step = 50 if shape == "tiny" else size
+    folder.mkdir()
+    with (folder / "0.jsonl").open("w") as file:
+        file.writelines(
+            f"{json.dumps({'text': text[a : a + step]})}\n" for a in range(0, size, step)
+        )
+
+
+def in_own_driver(write, megabytes, form, shard_count=0):
     with tempfile.TemporaryDirectory() as folder:
-        write_corpus(Path(folder, "corpus"), megabytes * 10**6, files)
+        write(Path(folder, "corpus"), megabytes * 10**6, form)
         line = [sys.executable, __file__, "--one", folder, "--shards", str(shard_count)]
         measured = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
-    print(f"{megabytes} MB in {files} file(s): {measured}", flush=True)
+    print(f"{megabytes} MB ({form}): {measured}", flush=True)
     return measured
 
 
@@ -152,9 +170,9 @@ def main():
         print(json.dumps(measured))
         return
 
-    many = in_own_driver(given.shards // 1500 + 1, 1, given.shards)
-    small = in_own_driver(given.megabytes // 10, 1)
-    large, split = (in_own_driver(given.megabytes, files) for files in (1, 1000))
+    many = in_own_driver(write_corpus, given.shards // 1500 + 1, 1, given.shards)
+    small = in_own_driver(write_corpus, given.megabytes // 10, 1)
+    large, split = (in_own_driver(write_corpus, given.megabytes, files) for files in (1, 1000))
     rows = [
         ("Tokenizing tasks, one file", large["tokenizing_tasks"], ">", 1),
         ("Tokenizing tasks, 1,000 files", split["tokenizing_tasks"], ">", 1),
@@ -172,6 +190,12 @@ def main():
         ("Shards handed out a second", many["per_second"], ">", 200),
         ("The same, a second of the driver's CPU", many["per_driver_second"], ">", 200),
     ]
+    for shape in "spaced", "unspaced", "tiny":
+        sizes = given.megabytes // 200 or 1, given.megabytes // 20
+        tenth, whole = (in_own_driver(write_extreme, size, shape) for size in sizes)
+        ratio = whole["seconds"] / tenth["seconds"]
+        rows.append((f"Time, {sizes[1]} MB over {sizes[0]} MB, {shape}", ratio, "<", 15))
+        rows.append(("Workers that scored it", whole["workers"], ">", CORES - 1))
     misses = 0
     for name, value, sense, target in rows:
         holds = value > target if sense == ">" else value < target

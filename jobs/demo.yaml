@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # What `make demo` runs: a small model on 27 short documents of prose, code and German.
 models:
   - HuggingFaceTB/SmolLM2-135M

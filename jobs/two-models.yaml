@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=job.schema.json
 # Two tokenizers, so compare these models by bits per byte, not by perplexity.
 models:
   - distilbert/distilgpt2

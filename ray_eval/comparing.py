@@ -16,8 +16,8 @@ from ray_eval.store.reading import Tables
 from ray_eval.store.schemas import COMPARED
 from ray_eval.store.store import Row, Store
 
-_SELECTION = ("text_field", "id_field", "domain_field", "max_documents")
-_TEXT = (*_SELECTION, "corpus_fingerprint", "join", "max_windows")
+_SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
+_TEXT = ("corpus_fingerprint", "join", "max_windows")
 _CUT = ("protocol", "context", "stride")
 _MOVED_MOST = 10
 _MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
@@ -78,8 +78,9 @@ def _obstacles(a: Row, b: Row) -> list[str]:
 
 def _differences(a: Row, b: Row, columns: tuple[str, ...]) -> list[str]:
     found = {name: f"{name} {a[name]} and {b[name]}" for name in columns if a[name] != b[name]}
-    if found.pop("corpus_fingerprint", None) and not found.keys() & _SELECTION:
-        return [f"the corpus's contents ({a['corpus']} and {b['corpus']})", *found.values()]
+    if found.pop("corpus_fingerprint", None):
+        contents = f"the corpus's contents ({a['corpus']} and {b['corpus']})"
+        return [*(_differences(a, b, _SELECTION) or [contents]), *found.values()]
     return list(found.values())
 
 

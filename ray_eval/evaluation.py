@@ -13,7 +13,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.fingerprints import digest
-from ray_eval.job import Job, Model, Protocol
+from ray_eval.job import Job, Model, Protocol, scores_in_part
 from ray_eval.models import Checkpoint, find_checkpoint
 from ray_eval.windows import RULES, Windowing
 
@@ -83,13 +83,11 @@ class Evaluation:
 
     def record(self) -> dict[str, Any]:
         """The columns of `results` that say how to repeat it."""
-        fields = {"text_field", "id_field", "domain_field", "max_documents"}
         return {
             "evaluation_id": self.id,
             **self.names(),
             **asdict(self.windowing),
-            **self.corpus.given.model_dump(include=fields),
-            "corpus_fingerprint": self.corpus.fingerprint,
+            **self.corpus.record(),
             "join": self.windowing.rule.reading.join,
             "revision": self.checkpoint.weights.fingerprint,
             "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
@@ -120,6 +118,12 @@ def expand(job: Job) -> list[Evaluation]:
         raise InputError(
             f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."
         ) from None
+    for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
+        for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
+            raise InputError(
+                f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
+                "together. Use a protocol that keeps documents apart, such as sliding."
+            )
     # A gate's models must see the same windows, so the tightest limit holds for all.
     tightest = min(checkpoints, key=lambda checkpoint: checkpoint.context_limit or math.inf)
     return [

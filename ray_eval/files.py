@@ -29,7 +29,7 @@ class Location:
     def parse(cls, text: str) -> "Location":
         scheme, is_url, rest = text.partition("://")
         if not is_url:
-            return cls(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 (keeps links)
+            return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
         if scheme not in ("s3", "gs"):
             raise InputError(f"{scheme}:// is not supported. Give a path, s3:// or gs://.")
         if not re.fullmatch(r"[\w.-]+(/.*)?", rest) or re.search(r"\?\w+=", rest):
@@ -53,6 +53,10 @@ class Location:
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
 
     @property
     def path(self) -> str:

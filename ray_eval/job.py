@@ -1,14 +1,19 @@
 """What to evaluate. One description serves the YAML file, the flags and the Python API."""
 
 import os
+import re
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import polars as pl
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
+    PlainValidator,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -18,10 +23,41 @@ from ray_eval.errors import suggest
 from ray_eval.windows import RULES
 
 DEFAULT_OUT = "ray-eval-out"
+MAX_EVALUATIONS = 100_000
+HUB_SCHEME = "hf://datasets/"
+SHORT_NAMES = {
+    "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},
+    "wikitext-103": {
+        "source": "Salesforce/wikitext",
+        "config": "wikitext-103-raw-v1",
+        "split": "test",
+    },
+    "c4": {"source": "allenai/c4", "config": "en", "split": "validation"},
+    "pile": {
+        "source": "EleutherAI/pile_val_test",
+        "split": "validation",
+        "domain_field": "meta.pile_set_name",
+    },
+}
+_RIVALS = (
+    ("text_field", "completion_field", "messages_field"),
+    ("domain_field", "domain_from"),
+    ("sample", "sample_per_domain"),
+)
 
 EngineName = Literal["auto", "vllm", "torch"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**62)]
+Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow"]
+
+
+def _whole(value: Any) -> Any:
+    """Takes 1e3 for 1000. YAML reads it as a string, and Python as a float."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(_whole)]
 
 
 def _no_bool(value: Any) -> Any:
@@ -38,17 +74,46 @@ Text = Annotated[
 ]
 
 
+def _source(given: Any) -> str | pl.DataFrame:
+    if isinstance(given, str | os.PathLike) and os.fspath(given):
+        return os.fspath(given)
+    if isinstance(given, list | tuple) and all(isinstance(text, str | None) for text in given):
+        return pl.DataFrame({"text": given}, {"text": pl.String})
+    if isinstance(given, pl.DataFrame):
+        return given
+    raise ValueError("expected a path or a name, or in Python a DataFrame or a list of strings.")
+
+
+def _ids(given: Any) -> str | tuple[str, ...]:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    if isinstance(given, list | tuple | set) and all(type(one) in (str, int) for one in given):
+        return tuple(map(str, given))
+    raise ValueError("expected a list of ids, in quotes, or the path of a file of them.")
+
+
+Source = Annotated[str | pl.DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
+Ids = Annotated[
+    str | tuple[str, ...], PlainValidator(_ids, json_schema_input_type=str | list[str | int])
+]
+
+
 class _Strict(BaseModel):
     # A job can hold a URL with a password in it, which an error must not repeat.
     model_config = ConfigDict(
-        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        arbitrary_types_allowed=True,
     )
     _shorthand: ClassVar[str | None] = None  # the key that a bare string stands for
 
     @model_validator(mode="before")
     @classmethod
     def _expand_and_check_keys(cls, given: Any) -> Any:
-        if cls._shorthand and isinstance(given, str | os.PathLike):
+        in_memory = cls is Corpus and isinstance(given, list | tuple | pl.DataFrame)
+        if cls._shorthand and (in_memory or isinstance(given, str | os.PathLike)):
             return {cls._shorthand: given}
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
@@ -87,22 +152,94 @@ class Model(_Strict):
 
 
 class Corpus(_Strict):
-    """Documents in plain text, JSON Lines or Parquet."""
+    """Documents to score."""
 
     _shorthand = "source"
 
-    source: Text
-    """A file, a folder or a glob, on disk or as an s3:// or gs:// URL."""
+    source: Source
+    """A file, folder or glob, on disk or in a bucket; hf://datasets/OWNER/NAME; or one of
+    wikitext-2, wikitext-103, c4 and pile."""
     name: Text | None = None
     """What the results call it. The default is the last part of the source."""
+    config: Text | None = None
+    """Which configuration of a data set on the hub."""
+    split: Text | None = None
+    """Which split of a data set on the hub, or of one that `datasets` saved."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+
+    format: Format | None = None
+    """What the files hold. The default goes by their names."""
+    encoding: Text = "utf-8"
+    """Of text, JSON, CSV and TSV files."""
+    document_per: Literal["file", "line", "paragraph"] = "file"
+    """How plain text is divided. Blank lines part paragraphs."""
+    keep_line_ends: bool = False
+    """Keeps CRLF and CR in plain text, which are otherwise read as LF."""
+    skip_broken: bool = False
+    """Skips and counts broken records, which otherwise stop the job."""
+
     text_field: Text = "text"
     """The field that holds the text. A dot goes into a nested record."""
+    prompt_field: Text | None = None
+    """The field of a prompt, which the model sees and which is not scored."""
+    completion_field: Text | None = None
+    """The field of the prompt's completion, which is scored."""
+    messages_field: Text | None = None
+    """The field of a chat, of which the assistant's turns are scored."""
     id_field: Text | None = None
     """The field that names a document. The default is `id` where there is one."""
     domain_field: Text | None = None
     """The field by which results are broken down."""
+    domain_from: Literal["folder", "file"] | None = None
+    """Takes the domain from the first folder within the source, or from the file's name."""
+
     max_documents: Count | None = None
     """Keeps the first records, empty ones included."""
+    exclude_ids: Ids = ()
+    """The ids to leave out, or the path of a file with one on each line."""
+    min_chars: Count | None = None
+    """Leaves out documents with fewer characters to score."""
+    sample: Count | None = None
+    """Draws this many documents at random."""
+    sample_per_domain: Count | None = None
+    """Draws this many from each domain."""
+    seed: Annotated[int, Field(strict=True)] = 0
+    """Of the sample."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.") from None
+        if bool(self.prompt_field) != bool(self.completion_field):
+            raise ValueError("prompt_field and completion_field go together. Give both.")
+        given = self.model_dump(exclude_defaults=True, exclude={"source"})
+        for rivals in _RIVALS:
+            if len(both := [key for key in rivals if key in given]) > 1:
+                raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
+        if self.sample_per_domain and not has_domains(self):
+            raise ValueError("sample_per_domain needs domains. Set domain_field or domain_from.")
+        return self
+
+
+# Functions, since every attribute of a Corpus is public.
+def has_domains(corpus: Corpus) -> bool:
+    short = SHORT_NAMES.get(corpus.source, {}) if isinstance(corpus.source, str) else {}
+    return bool(corpus.domain_field or corpus.domain_from or "domain_field" in short)
+
+
+def scores_in_part(corpus: Corpus) -> bool:
+    return bool(corpus.completion_field or corpus.messages_field)
+
+
+def is_on_hub(corpus: Corpus, folder: Path = Path()) -> bool:
+    """A bare name is the hub's if it comes with a config, split or revision, and is no path."""
+    source = str(corpus.source)
+    is_named = corpus.config or corpus.split or corpus.revision
+    is_name = source in SHORT_NAMES or (is_named and re.fullmatch(r"\w[\w.-]*/[\w.@-]+", source))
+    return source.startswith("hf://") or bool(is_name and not (folder / source).exists())
 
 
 class Protocol(_Strict):
@@ -195,10 +332,15 @@ class Job(_Strict):
     @field_validator("models", "corpora", "protocols", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str | dict | os.PathLike | _Strict) else given
+        is_one = isinstance(given, str | dict | os.PathLike | _Strict | pl.DataFrame)
+        return [given] if is_one else given
 
     @model_validator(mode="after")
-    def _check_domains(self) -> Self:
-        if self.gate and self.gate.domains and not any(c.domain_field for c in self.corpora):
+    def _check(self) -> Self:
+        if self.gate and self.gate.domains and not any(map(has_domains, self.corpora)):
             raise ValueError("the gate limits domains, but no corpus has any. Set domain_field.")
+        if (count := len(self.models) * len(self.corpora) * len(self.protocols)) > MAX_EVALUATIONS:
+            raise ValueError(
+                f"the job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
+            )
         return self

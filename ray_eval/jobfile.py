@@ -1,5 +1,6 @@
 """Reads a job from YAML or plain values, and words what is wrong with it."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,28 +10,17 @@ from pydantic import ValidationError
 
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError
-from ray_eval.job import Job, Model
+from ray_eval.job import Corpus, Job, Model, is_on_hub
+from ray_eval.yaml_file import read_yaml
 
 
 def read_job(path: Path, defaults: Mapping[str, Any] | None = None) -> Job:
     """The job in a file, whose paths are relative to that file."""
-    try:
-        text = path.expanduser().read_text(encoding="utf-8-sig")
-        given = yaml.load(text, _UniqueKeys)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Check the job file's path.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = "Indent with spaces." if "\\t" in str(error.problem) else "Mend the YAML there."
-        raise InputError(f"{path}, line {line}: {error.problem}. {cure}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a YAML job file: {error}") from None
+    given, tree = read_yaml(path := Path(os.path.expanduser(path)))  # noqa: PTH111
     if not isinstance(given, dict):
         raise InputError(f"{path} is not a job file. It needs the keys 'models' and 'corpora'.")
-    job = make_job({**(defaults or {}), **given}, path, yaml.compose(text, yaml.SafeLoader))
-    return anchored(job, path.expanduser().parent, out="out" in given)
+    job = make_job({**(defaults or {}), **given}, path, tree)
+    return anchored(job, path.parent, out="out" in given)
 
 
 def make_job(
@@ -59,7 +49,19 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
     """The same job, with relative paths taken from `folder`."""
 
     def path(source: str) -> str:
-        return source if "://" in source else str(folder.absolute() / Path(source).expanduser())
+        expanded = os.path.expanduser(source)  # noqa: PTH111 (Path's fails on an unknown user)
+        return source if "://" in source else str(folder.absolute() / expanded)
+
+    def placed(corpus: Corpus) -> Corpus:
+        ids, source = corpus.exclude_ids, corpus.source
+        if not isinstance(source, str):
+            raise InputError("A corpus's source is one path. Give each its own entry, or a glob.")
+        return corpus.model_copy(
+            update={
+                "source": source if is_on_hub(corpus, folder) else path(source),
+                "exclude_ids": path(ids) if isinstance(ids, str) else ids,
+            }
+        )
 
     def model_path(source: str | None) -> str | None:
         # What is not there on disk may be a name on the hub.
@@ -81,7 +83,7 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
     return job.model_copy(
         update={
             "models": tuple(map(moved, job.models)),
-            "corpora": tuple(c.model_copy(update={"source": path(c.source)}) for c in job.corpora),
+            "corpora": tuple(map(placed, job.corpora)),
             "gate": gate,
             "out": path(job.out) if out else job.out,
         }
@@ -99,16 +101,3 @@ def _line(node: yaml.Node, keys: tuple[int | str, ...], message: str) -> int:
         names = (name for name, _ in node.value if f"unknown key {name.value!r}" in message)
         node = next(names, node)
     return int(node.start_mark.line) + 1
-
-
-class _UniqueKeys(yaml.SafeLoader):
-    """YAML lets the last of two equal keys win, which would drop half a job in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"the key {key.value!r} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)

@@ -21,7 +21,7 @@ _SHARED = ("config.json", "*.py")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*quant*.json", "adapter_*")
 _TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-_TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json")
+_TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
 
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 _LIMIT_KEYS = (
@@ -197,7 +197,7 @@ def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Sourc
 def _find_gguf(file: Location, revision: str | None) -> FolderSource:
     if revision:
         raise InputError(f"{file} is a file, which has no revisions. Remove 'revision'.")
-    folder, sizes = Location(file.url.rpartition("/")[0] or "/"), {}
+    folder, sizes = file.parent, {}
     for name in parts_of(file.name):
         if (size := (folder / name).size()) is None:
             raise InputError(

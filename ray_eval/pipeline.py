@@ -13,6 +13,7 @@ import polars as pl
 
 from ray_eval.assignment import discard_leftovers
 from ray_eval.choosing import settle_without_ray
+from ray_eval.corpus.in_memory import written_out
 from ray_eval.errors import EvaluationError, InputError
 from ray_eval.evaluation import Evaluation, distinct, expand
 from ray_eval.gating.conclusion import conclude
@@ -116,7 +117,7 @@ def _unless_failed(outcome: Outcome, rows: pl.DataFrame) -> pl.DataFrame:
 
 def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], Store]:
     progress.status("Finding models and corpora")
-    return expand(job), Store.open(job.out, job.patience, create=True)
+    return expand(written_out(job)), Store.open(job.out, job.patience, create=True)
 
 
 def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[Evaluation] | None:

@@ -61,9 +61,8 @@ class Scorer:
             return scores, time.monotonic() - began
 
         scores, seconds = self._engine_thread.submit(ask_engine).result()
-        losses = _losses(
-            cut, tokens, [np.asarray(score["logprob"], np.float64) for score in scores]
-        )
+        logprobs = [np.asarray(score["logprob"], np.float64) for score in scores]
+        losses = _losses(cut, windows, tokens, logprobs)
         facts = {
             "hardware": self._engine.hardware,
             "method": self._engine.method,
@@ -77,8 +76,8 @@ class Scorer:
     def _cut(self, assignment: Assignment, part: int) -> Windows:
         corpus, key = assignment.corpus, (assignment.folder, part)
         if self._windows is None or self._windows[0] != key:
-            lengths = self._store.read_lengths(corpus, part)
-            self._windows = key, windows_of(corpus, part, lengths, assignment.windowing)
+            outline = self._store.read_outline(corpus, part)
+            self._windows = key, windows_of(corpus, part, outline, assignment.windowing)
         return self._windows[1]
 
     def _load(self, corpus: TokenizedCorpus, start: int, end: int) -> Tokens:
@@ -91,7 +90,7 @@ class Scorer:
 
 def _fill(cut: Windows, tokens: Tokens, prefix: int | None) -> list[Window]:
     windows = []
-    for start, first, end, has_prefix in zip(
+    for start, first, end, has_prefix, _ in zip(
         *(c.tolist() for c in vars(cut).values()), strict=True
     ):
         ids = np.empty(end - start + has_prefix, np.int64)
@@ -99,12 +98,12 @@ def _fill(cut: Windows, tokens: Tokens, prefix: int | None) -> list[Window]:
         if has_prefix:
             ids[0] = prefix
         targets = np.zeros(len(ids), bool)
-        targets[first - end :] = True
+        targets[first - end :] = True if tokens.scored is None else tokens.scored[first:end]
         windows.append(Window(ids, targets))
     return windows
 
 
-def _losses(cut: Windows, tokens: Tokens, logprobs: list[Floats]) -> Losses:
+def _losses(cut: Windows, windows: list[Window], tokens: Tokens, logprobs: list[Floats]) -> Losses:
     wanted = cut.targets
     for first, count, given in itertools.zip_longest(cut.first_target, wanted, logprobs):
         if given is None or given.shape != (count,):
@@ -113,14 +112,15 @@ def _losses(cut: Windows, tokens: Tokens, logprobs: list[Floats]) -> Losses:
                 f"the engine gave {size} of {count} log-probs for {_name(tokens, first)}."
             )
     window = np.repeat(np.arange(len(cut)), wanted)
-    within = np.arange(len(window)) - (np.cumsum(wanted) - wanted)[window]
-    places, nll = cut.first_target[window] + within, -np.concatenate(logprobs)
+    fed_before = np.cumsum(cut.lengths) - cut.lengths
+    contexts = np.flatnonzero(np.concatenate([one.targets for one in windows])) - fed_before[window]
+    places, nll = (cut.end - cut.lengths)[window] + contexts, -np.concatenate(logprobs)
     for bad in np.flatnonzero(~np.isfinite(nll))[:1]:
         raise BadScores(
             f"the log-prob of {tokens.describe(places[bad])} is {-nll[bad]}. Check that the "
             "model's files lack no weight and hold no NaN, or try a wider dtype."
         )
-    return Losses(places, (cut.lengths - wanted)[window] + within, nll)
+    return Losses(places, contexts, nll)
 
 
 def _name(tokens: Tokens, first_target: int) -> str:
@@ -167,15 +167,15 @@ def _reduce(store: Store, assignment: Assignment, plan: Plan, record: Row) -> No
         groups = _read(store, assignment.folder, plan.shards)
         store.write_table("tokens", assignment.evaluation_id, map(token_rows, groups))
 
-    measured, tables = reduction.finish(corpus.tokens)
+    measured, tables = reduction.finish(sum(part.targets for part in corpus.parts))
     for name, table in tables.items():
         store.write_table(name, assignment.evaluation_id, [table])
     store.write_result(
         record
         | measured
+        | corpus.skipped()
         | {
             "windows": plan.windows,
-            "documents_skipped": sum(part.records - part.documents for part in corpus.parts),
             "full_context_share": plan.full_sequences / plan.sequences,
             "prefix_token": assignment.windowing.prefix(corpus.specials),
             "tokenizer_fingerprint": corpus.tokenizer_fingerprint,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.windows import Ints, Windowing, Windows
+from ray_eval.corpus.tokens import Outline, TokenizedCorpus
+from ray_eval.windows import Windowing, Windows
 
 SHARD_SECONDS = 10
 MAX_SHARD_TOKENS = 2**20
@@ -50,34 +50,39 @@ def shard_tokens(flops_per_token: int, device: str) -> int:
     return int(np.clip(SHARD_SECONDS * FLOPS[device] / flops_per_token, 1, MAX_SHARD_TOKENS))
 
 
-def windows_of(corpus: TokenizedCorpus, part: int, lengths: Ints, windowing: Windowing) -> Windows:
-    """The windows that belong to a part with documents of these lengths, placed in the corpus."""
+def windows_of(
+    corpus: TokenizedCorpus, part: int, outline: Outline, windowing: Windowing
+) -> Windows:
+    """The windows that belong to a part, placed in the corpus."""
     start, end = corpus.token_starts[part : part + 2].tolist()
     if windowing.rule.reading.join == "eos":
         # One sequence runs through all the parts, and a window may reach into the next.
         numbers = range(-(-start // windowing.step), -(-end // windowing.step))
         return windowing.cut(np.array([corpus.tokens]), corpus.specials, numbers)
-    return windowing.cut(lengths, corpus.specials).moved(start)
+    windows = windowing.cut(outline.lengths, corpus.specials)
+    return (windows if outline.scored is None else windows.scoring_only(outline.scored)).moved(
+        start
+    )
 
 
 def plan_parts(
-    corpus: TokenizedCorpus, parts: Iterable[tuple[int, Ints]], windowing: Windowing, size: int
+    corpus: TokenizedCorpus, parts: Iterable[tuple[int, Outline]], windowing: Windowing, size: int
 ) -> Plan:
-    """The shards of some parts, given with their documents' lengths. Each feeds about `size`."""
+    """The shards of some parts. Each feeds about `size`."""
     shards: list[Shard] = []
     sequences = full_sequences = 0
     left = windowing.max_windows
     prefixed = windowing.prefix(corpus.specials) is not None
-    for part, lengths in parts:
-        windows = windows_of(corpus, part, lengths, windowing)[:left]
+    for part, outline in parts:
+        windows = windows_of(corpus, part, outline, windowing)[:left]
         fed_before = np.cumsum(windows.lengths) - windows.lengths
         starts = np.unique(fed_before // size, return_index=True)[1]
         stops = np.append(starts, len(windows))[1:]
         fed, targets = (np.add.reduceat(n, starts) for n in (windows.lengths, windows.targets))
         shards += [Shard(part, *row) for row in np.stack([starts, stops, fed, targets], 1).tolist()]
 
-        if windowing.rule.reading.join == "eos":
-            lengths = np.array([corpus.tokens])
+        is_one_sequence = windowing.rule.reading.join == "eos"
+        lengths = np.array([corpus.tokens]) if is_one_sequence else outline.lengths
         sequences += len(lengths)
         full_sequences += int(np.sum(lengths + prefixed >= windowing.context))
         if left is not None and not (left := left - len(windows)):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ray_eval.errors import InputError
 
 Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 Join = Literal["none", "eos", "blank-line", "newline"]
 
 
@@ -129,25 +130,30 @@ class Windows:
     start: Ints
     first_target: Ints
     end: Ints
-    has_prefix: NDArray[np.bool_]
+    has_prefix: Mask
     """Whether the prefix token is put in front of those."""
+    targets: Ints
+    """How many are scored: fewer, where some belong to a prompt."""
 
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Windows":
+    def __getitem__(self, rows: slice | Mask) -> "Windows":
         return Windows(*(column[rows] for column in vars(self).values()))
 
     def moved(self, by: int) -> "Windows":
-        return Windows(self.start + by, self.first_target + by, self.end + by, self.has_prefix)
+        places = self.start + by, self.first_target + by, self.end + by
+        return Windows(*places, self.has_prefix, self.targets)
+
+    def scoring_only(self, scored: Mask) -> "Windows":
+        """Without those that hold no such token."""
+        before = np.append(0, np.cumsum(scored))
+        targets = before[self.end] - before[self.first_target]
+        return replace(self, targets=targets)[targets > 0]
 
     @property
     def lengths(self) -> Ints:
         return self.end - self.start + self.has_prefix
-
-    @property
-    def targets(self) -> Ints:
-        return self.end - self.first_target
 
 
 @dataclass(frozen=True)
@@ -198,5 +204,5 @@ class Windowing:
         restored = self.rule.restores_bos and specials.adds_bos
         has_prefix = ((start == 0) & bool(prefixed)) | restored
         shift = (np.cumsum(lengths) - lengths)[sequence] - prefixed
-        windows = Windows(start + has_prefix + shift, first_target + shift, end + shift, has_prefix)
-        return windows[first_target < end]
+        places = start + has_prefix + shift, first_target + shift, end + shift
+        return Windows(*places, has_prefix, end - first_target)[first_target < end]

@@ -49,9 +49,45 @@ def test_a_file_and_objects_describe_the_same_job(tmp_path, llama):
     )
 
 
-@pytest.mark.parametrize("file", sorted(REPOSITORY.glob("jobs/*.yaml")), ids=lambda file: file.name)
-def test_shipped_jobs_are_sound(file):
-    assert expand(read_job(file))
+@pytest.mark.parametrize("name", ["demo", "two-models"])
+def test_shipped_jobs_are_sound(name):
+    assert expand(read_job(REPOSITORY / "jobs" / f"{name}.yaml"))
+
+
+def test_numbers_aliases_and_paths_mean_what_they_seem_to(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "models: {source: m, name: 1e3, revision: 2025-01-01}\n"
+        "corpora:\n"
+        "- &first {source: ~/c, max_documents: 1e3, sample: 1_000, exclude_ids: [007, 7]}\n"
+        "- {<<: *first, source: ../d, exclude_ids: ids.txt}\n"
+    )
+    job = read_job(tmp_path / "job.yaml")
+    assert (job.models[0].name, job.models[0].revision) == ("1e3", "2025-01-01")
+    assert [(c.source, c.max_documents, c.sample, c.exclude_ids) for c in job.corpora] == [
+        (f"{os.environ['HOME']}/c", 1000, 1000, ("007", "7")),
+        (f"{tmp_path}/../d", 1000, 1000, f"{tmp_path}/ids.txt"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * 2_000_001, "2 MB"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)),
+            "aliases",
+        ),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 300}]", "aliases"),
+        ("a: &a [*a]", "inside what it names"),
+        ("[" * 10_000, "nest over 50 deep"),
+        (f"models: [{'m, ' * 400}]\ncorpora: [{'c, ' * 400}]", "160,000 evaluations"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_job_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_job(tmp_path / "job.yaml")
 
 
 @pytest.mark.parametrize(
@@ -68,6 +104,8 @@ def test_shipped_jobs_are_sound(file):
         ("protocols: [{name: gptq, stride: 4}]", "gptq has no stride"),
         ("protocols: []", "line 3: protocols: expected one or more"),
         ("workers: yes", "line 3: workers: Input should be a valid integer"),
+        ("workers: 010", "line 3: workers: Input should be a valid integer"),
+        ("workers: 1.5e0", "line 3: workers: Input should be a valid integer"),
         ("engine: sglang", "'auto', 'vllm' or 'torch'"),
         ("models: [n]", "line 3: the key 'models' is given twice"),
         ("protocols:\n\t- hf", "Indent with spaces"),
@@ -86,6 +124,15 @@ def test_a_bad_job_file_gets_its_line_and_a_cure(tmp_path, lines, message):
         ({"protocol": {"context": 33}}, "Use a context of at most 32"),
         ({"protocol": {"stride": 32}}, "Use a stride of at most 31"),
         ({"text": {"source": "absent.jsonl"}}, "no such corpus file"),
+        ({"text": {"encoding": "ansi-ish"}}, "unknown encoding"),
+        ({"text": {"sample": 1, "sample_per_domain": 1}}, "exclude each other"),
+        ({"text": {"sample_per_domain": 1}}, "needs domains"),
+        ({"text": {"document_per": "line"}}, "holds records"),
+        ({"text": {"exclude_ids": "absent.txt"}}, "no such file of ids"),
+        (
+            {"text": {"prompt_field": "text", "completion_field": "body"}, "protocols": "hf"},
+            "hf would run them together",
+        ),
         ({"model": {"source": "./absent"}}, "is not a folder"),
         ({"model": {"source": "a/b/c"}}, "neither a folder nor a model"),
         ({"model": {"revision": "main"}}, "has no revisions"),
@@ -148,6 +195,14 @@ def test_whatever_can_change_the_answer_changes_the_id(identify, gpt2):
         {"model": {"engine_options": {"quantization": "fp8"}}},
         {"model": {"engine_options": {"an_option_of_next_year": 1}}},
         {"text": {"text_field": "body"}},
+        {"text": {"prompt_field": "text", "completion_field": "body"}},
+        {"text": {"encoding": "cp1252"}},
+        {"text": {"domain_from": "file"}},
+        {"text": {"min_chars": 2}},
+        {"text": {"exclude_ids": [1]}},
+        {"text": {"exclude_ids": [2]}},
+        {"text": {"sample": 1}},
+        {"text": {"sample": 1, "seed": 1}},
         {"text": {"id_field": "body"}},
         {"text": {"domain_field": "body"}},
         {"text": {"max_documents": 1}},
@@ -187,7 +242,7 @@ def test_one_changed_byte_is_noticed_even_with_the_old_size_and_time(
     time.sleep(0.05)
     before, file = identify({"source": tmp_path}), tmp_path / name
     stat = file.stat()
-    file.write_bytes(file.read_bytes().replace(b"e", b"f", 1))
+    file.write_bytes(file.read_bytes().replace(b"o", b"p", 1))
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert identify({"source": tmp_path}) != before
 

@@ -20,13 +20,15 @@ def _flag(panel: str, metavar: str, text: str) -> Any:
 
 
 _what = functools.partial(_flag, "What to score")
+_CORPORA = "How to read each corpus"
+_read = functools.partial(_flag, _CORPORA)
 _how = functools.partial(_flag, "How to run it")
 _GATE = "The gate"
 _gate = functools.partial(_flag, _GATE)
 
 
-def _switch(name: str, text: str) -> Any:
-    return typer.Option(name, help=text, rich_help_panel=_GATE)
+def _switch(name: str, text: str, panel: str = _GATE) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
 
 
 _PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-cpp, lm-eval, paloma"
@@ -46,20 +48,40 @@ def job_from_flags(
     ] = None,
     tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
     corpus: Annotated[
-        list[str] | None, _what("PATH", "Text, JSON Lines or Parquet. Repeatable.")
+        list[str] | None, _what("PATH", "A file, folder, glob or hub data set. Repeatable.")
     ] = None,
     protocol: Annotated[list[str] | None, _what("NAME", f"{_PROTOCOLS}. Repeatable.")] = None,
     context: Annotated[int | None, _what("N", "Tokens in a window.")] = None,
     stride: Annotated[int | None, _what("N", "Tokens between windows (sliding, hf).")] = None,
-    text_field: Annotated[
-        str | None, _what("NAME", "The field of the text. Default: text.")
-    ] = None,
-    id_field: Annotated[str | None, _what("NAME", "The field of the id. Default: id.")] = None,
-    domain_field: Annotated[
-        str | None, _what("NAME", "The field to break results down by.")
-    ] = None,
-    max_documents: Annotated[int | None, _what("N", "Keep the first documents.")] = None,
     max_windows: Annotated[int | None, _what("N", "Keep the first windows.")] = None,
+    config: Annotated[str | None, _read("NAME", "A hub data set's configuration.")] = None,
+    split: Annotated[str | None, _read("NAME", "A data set's split.")] = None,
+    format: Annotated[
+        str | None, _read("NAME", "text, json, csv, tsv, raw-tsv, parquet or arrow.")
+    ] = None,
+    encoding: Annotated[str | None, _read("NAME", "Default: utf-8.")] = None,
+    document_per: Annotated[
+        str | None, _read("UNIT", "Of plain text: file (default), line or paragraph.")
+    ] = None,
+    keep_line_ends: Annotated[
+        bool, _switch("--keep-line-ends", "Keep CRLF in plain text.", _CORPORA)
+    ] = False,
+    skip_broken: Annotated[
+        bool, _switch("--skip-broken", "Skip and count broken records.", _CORPORA)
+    ] = False,
+    text_field: Annotated[str | None, _read("NAME", "Default: text.")] = None,
+    prompt_field: Annotated[str | None, _read("NAME", "A prompt, which is not scored.")] = None,
+    completion_field: Annotated[str | None, _read("NAME", "Its completion, which is.")] = None,
+    messages_field: Annotated[str | None, _read("NAME", "A chat.")] = None,
+    id_field: Annotated[str | None, _read("NAME", "Default: id.")] = None,
+    domain_field: Annotated[str | None, _read("NAME", "Break results down by it.")] = None,
+    domain_from: Annotated[str | None, _read("WHAT", "Or by: folder or file.")] = None,
+    max_documents: Annotated[int | None, _read("N", "Keep the first documents.")] = None,
+    exclude_ids: Annotated[str | None, _read("FILE", "Leave out these ids, one a line.")] = None,
+    min_chars: Annotated[int | None, _read("N", "Leave out shorter documents.")] = None,
+    sample: Annotated[int | None, _read("N", "Draw documents at random.")] = None,
+    sample_per_domain: Annotated[int | None, _read("N", "Draw so many from each domain.")] = None,
+    seed: Annotated[int | None, _read("N", "Of the sample. Default: 0.")] = None,
     engine: Annotated[str | None, _how("NAME", "auto, vllm or torch.")] = None,
     dtype: Annotated[str | None, _how("NAME", "auto, float32, bfloat16 or float16.")] = None,
     device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
@@ -87,7 +109,8 @@ def job_from_flags(
         bool, _switch("--noise-floor", "Also score the reference as a candidate.")
     ] = False,
 ) -> "Job":
-    from ray_eval.job import Gate, Limits
+    flags = dict(locals())
+    from ray_eval.job import Corpus, Gate, Limits
     from ray_eval.jobfile import make_job, read_job
     from ray_eval.windows import RULES
 
@@ -130,8 +153,9 @@ def job_from_flags(
     for entry in job["models"]:
         entry |= _given(engine=candidate_engine, dtype=candidate_dtype)
     for entry in job["corpora"]:
-        entry |= _given(text_field=text_field, id_field=id_field, domain_field=domain_field)
-        entry |= _given(max_documents=max_documents)
+        entry |= _given(
+            **{k: v for k, v in flags.items() if k in Corpus.model_fields and v is not False}
+        )
     for entry in job["protocols"]:
         entry |= _given(context=context, max_windows=max_windows)
     strided = [

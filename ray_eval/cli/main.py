@@ -163,6 +163,17 @@ def show(
         print(f"{out} has no finished evaluation yet.")
 
 
+@_command
+def init(
+    job_file: Annotated[Path, typer.Argument(metavar="[JOB.yaml]")] = Path("job.yaml"),
+) -> None:
+    """Write a commented job file, and beside it the schema with which editors complete it."""
+    from ray_eval.starter import write_starter
+
+    write_starter(job_file)
+    print(f"Wrote {job_file}. Name your models and corpora there, then: ray-eval run {job_file}")
+
+
 def _by_id(text: str) -> Any:
     return typer.Option(metavar="ID", help=text, show_default=False)
 

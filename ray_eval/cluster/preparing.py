@@ -1,7 +1,8 @@
 """Ray tasks tokenize corpora and plan shards. The driver gets only descriptions back."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 
@@ -12,8 +13,9 @@ from ray_eval.choosing import versions_here
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.resources import Needs
 from ray_eval.cluster.visibility import Landmarks, check_visible
-from ray_eval.corpus import listing, tokens
-from ray_eval.corpus.listing import CorpusFiles, Piece
+from ray_eval.corpus import pieces, selection, tokens
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.selection import Batch, Census
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
 from ray_eval.errors import EvaluationError, InputError, summarize
@@ -26,7 +28,9 @@ from ray_eval.shards import Plan
 from ray_eval.store.store import Store
 from ray_eval.windows import Reading
 
-_CACHE_VERSION = 2
+T = TypeVar("T")
+
+_CACHE_VERSION = 3
 _PARTS_PER_PLAN = 64
 _ONE_CPU = Needs(cpus=1)
 _RETRIES = 10  # for lost nodes; an exception is not retried
@@ -63,8 +67,9 @@ def tokenize_corpora(
     for evaluation in evaluations:
         tokenizer = tokenizers[evaluation.id]
         files, reading = evaluation.corpus, evaluation.windowing.rule.reading
-        layout = _CACHE_VERSION, listing.PIECE_BYTES, tokens.PART_CHARS
-        key = digest([layout, files.fingerprint, tokenizer.fingerprint, asdict(reading)])
+        layout = _CACHE_VERSION, pieces.PIECE_BYTES, tokens.PART_CHARS
+        reader = tokenizer.fingerprint, _template(evaluation, tokenizer), asdict(reading)
+        key = digest([layout, files.fingerprint, reader])
         keys[evaluation.id] = key
         if key not in corpora and key not in started:
             if cached := store.load_corpus(key):
@@ -80,7 +85,8 @@ def tokenize_corpora(
             progress.status(f"Tokenizing {files.name}: {done / len(calls):.0%}")
         if files.has_changed():
             raise InputError(f"{files.location} changed while it was read. Run the job again.")
-        corpora[key] = TokenizedCorpus(key, tokenizer.fingerprint, tokenizer.specials, tuple(parts))
+        specials = tokens.specials_for(files.given, tokenizer)
+        corpora[key] = TokenizedCorpus(key, tokenizer.fingerprint, specials, tuple(parts))
         store.save_corpus(corpora[key])
 
     for evaluation in evaluations:
@@ -118,22 +124,46 @@ def _tokenizer_key(evaluation: Evaluation) -> tuple[str, bool]:
     return checkpoint.tokenizer.fingerprint, checkpoint.given.trust_remote_code
 
 
+def _template(evaluation: Evaluation, tokenizer: Tokenizer) -> dict[str, Any] | None:
+    """The chat template, if the corpus needs it."""
+    if not evaluation.corpus.given.messages_field:
+        return None
+    if not tokenizer.chat_template:
+        raise InputError(
+            f"{evaluation.corpus.name} holds chats, and {evaluation.checkpoint.name} has no chat "
+            "template. Name a tokenizer that has one with --tokenizer, or give plain text."
+        )
+    return asdict(tokenizer.chat_template)
+
+
 def _start(
     key: str, files: CorpusFiles, reading: Reading, tokenizer: Tokenizer, context: Context
 ) -> list[Any]:
-    batches = list(files.batches())
-    if reading.is_one_document or files.given.max_documents:  # these must be read in order
-        batches = [[piece for batch in batches for piece in batch]]
-    shared = context.landmarks, context.store, key, files.given, reading, ray.put(tokenizer)
-    return [_tokenize.remote(*shared, number, batch) for number, batch in enumerate(batches)]
+    corpus = files.given
+    batches = [Batch(some) for some in pieces.batches(files.files, corpus)]
+    if reading.is_one_document or corpus.max_documents:  # these must be read in order
+        batches = [Batch([piece for batch in batches for piece in batch.pieces])]
+    shared = context.landmarks, context.store, ray.put(corpus)
+
+    def count_all(some: list[Batch]) -> Iterator[Census]:
+        context.progress.status(f"Counting the documents of {files.name}")
+        return context.resources.gather([_count.remote(*shared, one) for one in some], _ONE_CPU)
+
+    how = key, reading, ray.put(tokenizer)
+    settled = selection.settle(batches, corpus, count_all)
+    return [_tokenize.remote(*shared, batch, number, *how) for number, batch in enumerate(settled)]
 
 
 def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
     checkpoint = evaluation.checkpoint
     if not corpus.tokens:
+        skips = corpus.skipped().items()
+        why = (
+            f"{n:,} {key.partition('_')[2].replace('skipped', 'empty')}" for key, n in skips if n
+        )
         raise InputError(
-            f"{evaluation.corpus.location} has no text: its documents are all empty. Check the "
-            "file and its text field."
+            f"{evaluation.corpus.location} has no text to score (records: {', '.join(why) or 0}). "
+            "Check the file, its text field and the selection."
         )
     prefix = evaluation.windowing.prefix(corpus.specials) or 0
     highest = max(prefix, *(part.highest_id for part in corpus.parts))
@@ -164,29 +194,36 @@ def _load_tokenizer(
 
 
 @ray.remote(max_retries=_RETRIES)
+def _count(landmarks: Landmarks, store: Store, corpus: Corpus, batch: Batch) -> Census:
+    return _reading(landmarks, store, batch, lambda: selection.count(batch, corpus))
+
+
+@ray.remote(max_retries=_RETRIES)
 def _tokenize(
     landmarks: Landmarks,
     store: Store,
-    key: str,
     corpus: Corpus,
+    batch: Batch,
+    number: int,
+    key: str,
     reading: Reading,
     tokenizer: Tokenizer,
-    batch: int,
-    pieces: list[Piece],
 ) -> list[Part]:
-    file = pieces[0].file
+    def write() -> list[Part]:
+        return tokens.write_parts(store.part_writer(key, number), batch, corpus, reading, tokenizer)
+
+    return _reading(landmarks, store, batch, write)
+
+
+def _reading(landmarks: Landmarks, store: Store, batch: Batch, read: Callable[[], T]) -> T:
+    file = batch.pieces[0].file
     check_visible(landmarks | {file.location: (file.location, file.size)})
-    return patiently(
-        lambda: tokens.write_parts(
-            store.part_writer(key, batch), pieces, corpus, reading, tokenizer
-        ),
-        0 if file.location.is_local else store.patience,
-    )
+    return patiently(read, 0 if file.location.is_local else store.patience)
 
 
 @ray.remote(max_retries=_RETRIES)
 def _plan(landmarks: Landmarks, store: Store, assignment: Assignment, parts: range) -> Plan:
     check_visible(landmarks)
     corpus = assignment.corpus
-    lengths = ((p, store.read_lengths(corpus, p)) for p in parts)
-    return shards.plan_parts(corpus, lengths, assignment.windowing, assignment.shard_tokens)
+    outlines = ((part, store.read_outline(corpus, part)) for part in parts)
+    return shards.plan_parts(corpus, outlines, assignment.windowing, assignment.shard_tokens)

@@ -21,7 +21,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 from ray_eval.cluster.session import environment, own_code
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.files import Location
-from ray_eval.job import DEFAULT_OUT, Job
+from ray_eval.job import DEFAULT_OUT, Job, is_on_hub
 
 MAX_SENT_BYTES = 64 * 2**20  # Ray caps an upload at 100 MiB
 _RECONNECTS = 10
@@ -125,18 +125,21 @@ class Head:
 
 def _pack(job: Job, folder: Path) -> None:
     """Writes the job file, beside copies of the corpus files that are here and are small."""
-    described: dict[str, Any] = job.model_dump(mode="json") | {"out": Location.parse(job.out).url}
+    described: dict[str, Any] = job.model_dump(mode="json", exclude_defaults=True)
+    described["out"] = Location.parse(job.out).url
     for model in (*job.models, *([job.gate.reference] if job.gate else [])):
         for source in filter(None, (model.source, model.tokenizer)):
             Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES
-    for number, corpus in enumerate(described["corpora"]):
-        location = Location.parse(corpus["source"])
-        size = location.size() if location.is_local else None
-        if size is not None and size <= room:
-            room -= size
-            copy = Path(f"corpus-{number}", location.name)
-            (folder / copy.parent).mkdir()
-            shutil.copyfile(location.path, folder / copy)
-            corpus["source"] = str(copy)
+    for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):
+        for key in ("exclude_ids",) if is_on_hub(given) else ("exclude_ids", "source"):
+            location = Location.parse(corpus[key]) if isinstance(corpus.get(key), str) else None
+            size = location.size() if location and location.is_local else None
+            if location and size is not None and size <= room:
+                room -= size
+                # Its folder's name may be its domain.
+                copy = Path(f"{key}-{number}", location.parent.name, location.name)
+                (folder / copy.parent).mkdir(parents=True)
+                shutil.copyfile(location.path, folder / copy)
+                corpus[key] = str(copy)
     (folder / "job.yaml").write_text(yaml.safe_dump(described))

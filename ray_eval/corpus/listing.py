@@ -1,48 +1,19 @@
-"""Finds a corpus's files, and divides them into pieces that can be read side by side."""
+"""Finds a corpus: its files, where its text is in them, and its fingerprint."""
 
-import re
-from collections.abc import Iterator
+import json
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Literal
+from typing import Any
 
-from fsspec.utils import glob_translate
-
-from ray_eval.errors import InputError, suggest
+from ray_eval.corpus import fields, folders, hub
+from ray_eval.corpus.pieces import CorpusFile, Piece
+from ray_eval.corpus.readers import read_documents, read_records
+from ray_eval.errors import InputError
 from ray_eval.files import Location
 from ray_eval.fingerprints import checksums, digest
-from ray_eval.job import Corpus
+from ray_eval.job import Corpus, is_on_hub, scores_in_part
 
-PIECE_BYTES = 16 * 2**20
-
-Format = Literal["text", "jsonl", "parquet"]
-_FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-}
-# Scored as plain text, these would give a number that means nothing.
-_UNREAD = {".arrow", ".bz2", ".csv", ".feather", ".gz", ".tsv", ".xlsx", ".xz", ".zip", ".zst"}
-
-
-@dataclass(frozen=True)
-class CorpusFile:
-    location: Location
-    size: int
-    format: Format
-    document_id: str | None
-    """For a text file among others, its path in the folder."""
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The lines or row groups of a file that begin in a range of its bytes."""
-
-    file: CorpusFile
-    start: int
-    stop: int
+_COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
+_WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 
 
 @dataclass(frozen=True)
@@ -52,95 +23,117 @@ class CorpusFiles:
     name: str
     location: Location
     given: Corpus
+    """With its fields decided, and the ids to leave out listed."""
     files: tuple[CorpusFile, ...]
     fingerprint: str
-    """Of the files' contents, the fields and the selection."""
+    """Of the files' contents, the way of reading them and the selection."""
 
     def has_changed(self) -> bool:
-        return _fingerprint(self.given, self.files) != self.fingerprint
+        if is_on_hub(self.given):
+            return False
+        sums = checksums(file.location for file in self.files)
+        return _fingerprint(self.given, self.files, sums) != self.fingerprint
 
-    def batches(self) -> Iterator[list[Piece]]:
-        """Pieces in order, in groups of about one task's work."""
-        batch, size = [], 0
-        for file in self.files:
-            step = PIECE_BYTES if file.format != "text" else file.size + 1
-            for start in range(0, file.size + 1, step):
-                batch.append(Piece(file, start, start + step))
-                size += min(step, file.size - start)
-                if size >= PIECE_BYTES:
-                    yield batch
-                    batch, size = [], 0
-        if batch:
-            yield batch
+    def record(self) -> dict[str, Any]:
+        """Its columns in `results`."""
+        options = self.given.model_dump(
+            exclude_defaults=True, exclude=_COLUMNS | {"source", "name"}
+        )
+        if ids := options.get("exclude_ids"):
+            options["exclude_ids"] = {"count": len(ids), "digest": digest(ids)}
+        return self.given.model_dump(include=_COLUMNS) | {
+            "text_field": fields.content_field(self.given),
+            "corpus_fingerprint": self.fingerprint,
+            "corpus_options": json.dumps(options, sort_keys=True),
+        }
 
 
 def find_corpus(corpus: Corpus) -> CorpusFiles:
-    location = Location.parse(corpus.source)
-    if (size := location.size()) is not None:
-        files = [CorpusFile(location, size, _format(location), None)]
+    corpus = corpus.model_copy(update={"exclude_ids": _excluded(corpus)})
+    if is_on_hub(corpus):
+        found = hub.find(corpus := hub.spelled_out(corpus))
+        name, location = found.name, found.root
+        sizes = {path: size for path, (size, _) in found.files.items()}
+        files = _in_folder(location, sizes, corpus)
+        sums = [found.files[file.location.url.removeprefix(f"{location}/")][1] for file in files]
     else:
-        files = _list(location)
+        location = Location.parse(str(corpus.source))
+        name, files = _default_name(location, corpus), _stored(location, corpus)
+        sums = checksums(file.location for file in files)
+    _check(location, files, corpus)
+    corpus = _decided(corpus, next(file for file in files if file.size))
+    fingerprint = _fingerprint(corpus, files, sums)
+    return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint)
+
+
+def _stored(location: Location, corpus: Corpus) -> tuple[CorpusFile, ...]:
+    if corpus.config or corpus.revision:
+        raise InputError(f"{location} is not on the hub. Remove its config and revision.")
+    if (size := location.size()) is None:
+        return _in_folder(*folders.list_folder(location, corpus.split), corpus)
+    if corpus.split:
+        raise InputError(f"{location} has no splits. Remove --split.")
+    return (CorpusFile.at(location, size, None, corpus),)
+
+
+def _in_folder(folder: Location, sizes: dict[str, int], corpus: Corpus) -> tuple[CorpusFile, ...]:
+    names = list(sizes) if corpus.format == "text" else folders.without_notes(list(sizes))
+    return tuple(CorpusFile.at(folder / name, sizes[name], name, corpus) for name in names)
+
+
+def _check(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) -> None:
     if not any(file.size for file in files):
         raise InputError(f"{location} is empty. Give a corpus that holds text.")
-    if len({file.format == "text" for file in files}) > 1:
-        text = next(file.location for file in files if file.format == "text")
+    examples = {file.format == "text": file.location.name for file in reversed(files)}
+    if len(examples) > 1:
         raise InputError(
-            f"{location} holds both records and plain text, such as {text.name}. "
-            "Choose the files with a glob, such as 'FOLDER/*.jsonl'."
+            f"{location} holds both records ({examples[False]}) and plain text ({examples[True]}). "
+            "Choose files with a glob, such as 'FOLDER/**/*.jsonl', or read them all as text with "
+            "--format text."
         )
-    if files[0].format == "text" and (corpus.domain_field or corpus.id_field):
+    if True in examples and (corpus.domain_field or corpus.id_field or scores_in_part(corpus)):
         raise InputError(
-            f"{location} is read as plain text, which has no fields. Remove the id and domain "
-            "fields, or give JSON Lines in a file that ends in .jsonl."
+            f"{location} is read as plain text, which has no fields. Name none, or say what it "
+            "holds with --format."
         )
-    found = tuple(files)
-    name = corpus.name or _default_name(location)
-    return CorpusFiles(name, location, corpus, found, _fingerprint(corpus, found))
-
-
-def _list(location: Location) -> list[CorpusFile]:
-    folder, pattern = location, "**"
-    while not folder.is_folder() and re.search(r"[*?\[]", folder.url):
-        folder = Location(folder.url.rpartition("/")[0] or "/")
-        pattern = location.url[len(folder.url) :].lstrip("/")
-    matches = re.compile(glob_translate(pattern)).match
-    files = []
-    for name, size in folder.files(recursive="/" in pattern or "**" in pattern).items():
-        hidden = name.startswith(".") or "/." in name or name.endswith("_SUCCESS")
-        if matches(name) and not hidden:
-            kind = _format(folder / name)
-            files.append(CorpusFile(folder / name, size, kind, name if kind == "text" else None))
-    if not files:
-        beside = Location(location.url.rpartition("/")[0] or "/")
-        cure = suggest(location.name, beside.files()) if beside.is_folder() else ""
-        cure = cure if cure.startswith("Did") else "Check the path."
-        raise InputError(f"{location}: no such corpus file. {cure}")
-    return files
-
-
-def _format(file: Location) -> Format:
-    suffix = PurePath(file.name).suffix.lower()
-    if suffix in _UNREAD:
+    if False in examples and (corpus.document_per != "file" or corpus.keep_line_ends):
         raise InputError(
-            f"{file}: {suffix} files are not read. Give uncompressed plain text, JSON Lines or "
-            "Parquet."
+            f"{location} holds records, whose text is never divided or altered. Remove "
+            "--document-per and --keep-line-ends."
         )
-    return _FORMATS.get(suffix, "text")
 
 
-def _default_name(location: Location) -> str:
+def _decided(corpus: Corpus, file: CorpusFile) -> Corpus:
+    """Looks at the first record. A corpus that is wrong from its start is refused here."""
+    piece = Piece.whole(file)
+    if file.format != "text" and fields.is_undecided(corpus):
+        records = (record for _, record in read_records(piece, corpus))
+        if corpus.skip_broken:
+            records = (record for record in records if not isinstance(record, InputError))
+        if isinstance(first := next(records, None), dict):
+            corpus = fields.decided(corpus, first)
+    next(read_documents(piece, corpus), None)
+    return corpus
+
+
+def _excluded(corpus: Corpus) -> tuple[str, ...]:
+    if not isinstance(corpus.exclude_ids, str):
+        return tuple(sorted(set(corpus.exclude_ids)))
+    file, by_line = Location.parse(corpus.exclude_ids), Corpus(source="ids", document_per="line")
+    if (size := file.size()) is None:
+        raise InputError(f"{file}: no such file of ids. Give a text file with an id on each line.")
+    if (found := CorpusFile.at(file, size, None, by_line)).format != "text":
+        raise InputError(f"{file} holds records. Give a text file with an id on each line.")
+    return tuple(sorted({id_.text.strip() for id_ in read_documents(Piece.whole(found), by_line)}))
+
+
+def _default_name(location: Location, corpus: Corpus) -> str:
     """The last part of the path, or from the last part that is not a pattern."""
     parts = location.url.split("/")
     plain = [index for index, part in enumerate(parts) if "*" not in part]
-    return "/".join(parts[plain[-1] :])
+    return "/".join(filter(None, [*parts[plain[-1] :], corpus.split]))
 
 
-def _fingerprint(corpus: Corpus, files: tuple[CorpusFile, ...]) -> str:
-    contents = zip(files, checksums(file.location for file in files), strict=True)
-    return digest(
-        [
-            [(file.format, file.document_id, checksum) for file, checksum in contents],
-            [corpus.text_field, corpus.id_field or "id", corpus.domain_field],
-            corpus.max_documents,
-        ]
-    )
+def _fingerprint(corpus: Corpus, files: tuple[CorpusFile, ...], sums: list[str]) -> str:
+    contents = [(f.format, f.document_id, f.domain, s) for f, s in zip(files, sums, strict=True)]
+    return digest([contents, corpus.model_dump(exclude_defaults=True, exclude=_WHEREABOUTS)])

@@ -1,20 +1,23 @@
 """Text becomes token ids, and each token gets its share of the text's bytes and characters."""
 
+import contextlib
 import functools
 import itertools
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import tokenizers
 
+from ray_eval.corpus.chats import ChatTemplate
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.engines.gguf_loading import GgufModel
 from ray_eval.errors import EvaluationError
 from ray_eval.fingerprints import digest
-from ray_eval.windows import Ints, Specials
+from ray_eval.windows import Ints, Mask, Specials
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,38 @@ class Encoded:
     ids: Ints
     bytes: Ints
     chars: Ints
+    scored: Mask | None = None
+    """None where every token is."""
+
+    def scoring_only(self, texts: list[list[str]]) -> "Encoded":
+        """Each text is given in stretches, of which every second is scored and counted.
+
+        A token that reaches into such a stretch is scored, and owns its bytes there alone.
+        """
+        kept = [text for text, length in zip(texts, self.lengths, strict=True) if length]
+        counts = np.array([place % 2 for text in kept for place in range(len(text))], bool)
+        stretches = list(itertools.chain.from_iterable(kept))
+        of_bytes = np.repeat(counts, np.array([len(one.encode()) for one in stretches], np.int64))
+        of_chars = np.repeat(counts, np.array([len(one) for one in stretches], np.int64))
+
+        def within(mask: Mask, shares: Ints) -> Ints:
+            return np.diff(np.append(0, np.cumsum(mask))[np.cumsum(shares)], prepend=0)
+
+        # A token without bytes goes with the byte after it, or with its text's last.
+        ends, lengths = np.cumsum(self.bytes), self.lengths[self.lengths > 0]
+        last = np.repeat(ends[np.cumsum(lengths) - 1] - 1, lengths)
+        owned = within(of_bytes, self.bytes)
+        scored = (owned > 0) | of_bytes[np.minimum(ends - self.bytes, last)]
+        return Encoded(self.lengths, self.ids, owned, within(of_chars, self.chars), scored)
+
+    def without_opening(self, token: int) -> "Encoded":
+        """Less that token, where a text opens with it."""
+        assert self.scored is not None
+        starts = np.cumsum(self.lengths) - self.lengths
+        opens = (self.lengths > 0) & (np.append(self.ids, -1)[starts] == token)
+        arrays = self.ids, self.bytes, self.chars, self.scored
+        kept: list[Any] = [np.delete(array, starts[opens]) for array in arrays]
+        return Encoded(self.lengths - opens, *kept)
 
     def framed(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Encoded":
         """With tokens that own no bytes put round each text that has any."""
@@ -50,6 +85,9 @@ class Tokenizer:
     """The special tokens that it adds by default, other than BOS."""
     adds_after: tuple[int, ...]
     fingerprint: str
+    chat_template: ChatTemplate | None
+    chat_specials: Specials
+    """A chat gets no prefix but the BOS that its template opens with."""
 
     def encode(self, texts: list[str], *, parse_special_tokens: bool) -> Encoded:
         """Adds no special token."""
@@ -86,7 +124,13 @@ class Tokenizer:
     def from_json(cls, text: str) -> "Tokenizer":
         saved = json.loads(text)
         frame = tuple(saved["adds_before"]), tuple(saved["adds_after"])
-        return cls(saved["definition"], Specials(**saved["specials"]), *frame, saved["fingerprint"])
+        if template := saved["chat_template"]:
+            template = ChatTemplate(
+                template["source"], tuple(map(tuple, template["special_tokens"]))
+            )
+        specials, chat_specials = (Specials(**saved[key]) for key in ("specials", "chat_specials"))
+        definition, fingerprint = saved["definition"], saved["fingerprint"]
+        return cls(definition, specials, *frame, fingerprint, template, chat_specials)
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
@@ -118,9 +162,24 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     # Post-processing adds the special tokens noted above, and trims spaces from the offsets.
     definition = json.loads(backend.to_str()) | {"post_processor": None}
     fingerprint = digest([definition, vars(specials), before, after])
+    frame = before[specials.adds_bos :], after
     return Tokenizer(
-        json.dumps(definition), specials, before[specials.adds_bos :], after, fingerprint
+        json.dumps(definition), specials, *frame, fingerprint, *_chat(loaded, specials)
     )
+
+
+def _chat(loaded: Any, specials: Specials) -> tuple[ChatTemplate | None, Specials]:
+    no_prefix = Specials(None, None, False)
+    try:
+        named = ((k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str))
+        template = ChatTemplate(loaded.get_chat_template(), tuple(named))
+    except ValueError:  # it has none
+        return None, no_prefix
+    with contextlib.suppress(Exception):  # a broken template is reported when a chat needs it
+        opening = template.render([{"role": "user", "content": "a"}])
+        if loaded.bos_token and opening.startswith(loaded.bos_token):
+            return template, Specials(specials.bos, specials.bos, specials.adds_bos)
+    return template, no_prefix
 
 
 def _share_out(texts: list[str], lengths: Ints, offsets: Ints, facts: Ints) -> tuple[Ints, Ints]:

@@ -1,21 +1,23 @@
 """A tokenized corpus: parts of a few megabytes in the store, and a description of them."""
 
-import itertools
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
 
-from ray_eval.corpus.listing import Piece
-from ray_eval.corpus.readers import MAX_DOCUMENT_BYTES, Document, read_documents
-from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.corpus import limits
+from ray_eval.corpus.documents import Document, Skip
+from ray_eval.corpus.selection import Batch, selected
+from ray_eval.corpus.tokenizer import Encoded, Tokenizer
 from ray_eval.errors import InputError
-from ray_eval.job import Corpus
-from ray_eval.windows import Ints, Reading, Specials
+from ray_eval.job import Corpus, scores_in_part
+from ray_eval.windows import Ints, Mask, Reading, Specials
 
 PART_CHARS = 2**21
 
@@ -32,9 +34,22 @@ class Part:
     """Empty ones included."""
     documents: int
     tokens: int
+    targets: int
+    """The tokens that are not a prompt's."""
     highest_id: int
     checksum: int
-    """Of the ids, and of how they divide into documents."""
+    """Of the ids, of how they divide into documents, and of which are scored."""
+    broken: int
+    excluded: int
+    unselected: int
+
+
+class Outline(NamedTuple):
+    """As much of a part as it takes to cut its windows."""
+
+    lengths: Ints
+    """Of its documents."""
+    scored: Mask | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +72,15 @@ class TokenizedCorpus:
     def tokens(self) -> int:
         return int(self.token_starts[-1])
 
+    def skipped(self) -> dict[str, int]:
+        """The records that were not scored, as columns of `results`."""
+        counts = {
+            f"documents_{why}": sum(getattr(part, why) for part in self.parts)
+            for why in get_args(Skip)
+        }
+        empty = sum(part.records - part.documents for part in self.parts) - sum(counts.values())
+        return counts | {"documents_skipped": empty}
+
     def parts_holding(self, start: int, end: int) -> range:
         first, last = np.searchsorted(self.token_starts, [start, end - 1], side="right") - 1
         return range(first, last + 1)
@@ -64,81 +88,136 @@ class TokenizedCorpus:
 
 def write_parts(
     write: Callable[[pa.Table], tuple[str, int]],
-    pieces: list[Piece],
+    batch: Batch,
     corpus: Corpus,
     reading: Reading,
     tokenizer: Tokenizer,
 ) -> list[Part]:
-    """Tokenizes the pieces. `write` stores a part, and gives its file's name and size."""
+    """Tokenizes a batch. `write` stores a part, and gives its file's name and size."""
+    documents = selected(batch, corpus)
+    if reading.is_one_document:
+        documents = _joined(documents, reading, corpus)
     parts = []
-    for records, table in _tokenize(pieces, corpus, reading, tokenizer):
-        ids = table["ids"].combine_chunks().flatten().to_numpy()
+    for records in _in_parts(documents):
+        table = _tokenize(records, corpus, reading, tokenizer)
+        ids, scored = _flat(table, "ids"), scored_in(table)
         checksum = zlib.crc32(ids, zlib.crc32(table["length"].to_numpy()))
-        highest = int(ids.max(initial=0))
-        parts.append(Part(*write(table), records, len(table), len(ids), highest, checksum))
+        skips = Counter(record.skip for record in records)
+        part = Part(
+            *write(table),
+            records=len(records),
+            documents=len(table),
+            tokens=len(ids),
+            targets=int(table["targets"].to_numpy().sum()),
+            highest_id=int(ids.max(initial=0)),
+            checksum=checksum if scored is None else zlib.crc32(scored.data, checksum),
+            broken=skips["broken"],
+            excluded=skips["excluded"],
+            unselected=skips["unselected"],
+        )
+        parts.append(part)
     return parts
 
 
+def specials_for(corpus: Corpus, tokenizer: Tokenizer) -> Specials:
+    return tokenizer.chat_specials if corpus.messages_field else tokenizer.specials
+
+
+def scored_in(part: pa.Table) -> Mask | None:
+    """None where every token is to be scored."""
+    return _flat(part, "scored") if "scored" in part.column_names else None
+
+
+def _flat(part: pa.Table, column: str) -> Any:
+    return part[column].combine_chunks().flatten().to_numpy(zero_copy_only=False)
+
+
 def _tokenize(
-    pieces: list[Piece], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
-) -> Iterator[tuple[int, pa.Table]]:
-    """For each part, the records that it covers and a row for each that has tokens."""
-    records = itertools.chain.from_iterable(read_documents(piece, corpus) for piece in pieces)
-    documents: Iterable[Document] = itertools.islice(records, corpus.max_documents)
-    frame: tuple[tuple[int, ...], tuple[int, ...]] = (), ()
-    if reading.is_one_document:
-        documents = [_joined(documents, reading, corpus)]
-        frame = tokenizer.adds_before, tokenizer.adds_after
-    elif reading.join == "eos" and tokenizer.specials.eos is not None:
-        frame = (), (tokenizer.specials.eos,)
-
-    for batch in _batches(documents):
-        # Some tokenizers make a token even of an empty text.
-        numbered = [(number, document) for number, document in enumerate(batch) if document.text]
-        texts = [document.text for _, document in numbered]
-        encoded = tokenizer.encode(texts, parse_special_tokens=reading.parses_special_tokens)
-        if any(frame):
-            encoded = encoded.framed(*frame)
-        offsets = np.cumsum([0, *encoded.lengths])
-        table = pa.table(
-            {
-                "record": pa.array([number for number, _ in numbered], pa.int64()),
-                "document_id": pa.array([document.id for _, document in numbered], pa.string()),
-                "domain": pa.array([document.domain for _, document in numbered], pa.string()),
-                "words": pa.array([_WHITESPACE.subn("", t)[1] + 1 for t in texts], pa.int64()),
-                "length": encoded.lengths,
-            }
-            | {
-                name: pa.ListArray.from_arrays(offsets, pa.array(values, pa.int32()))
-                for name in ("ids", "bytes", "chars")
-                for values in [getattr(encoded, name)]
-            }
-        )
-        yield len(batch), table.filter(encoded.lengths > 0)
+    records: list[Document], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
+) -> pa.Table:
+    """A row for each record that has tokens to score."""
+    # Some tokenizers make a token even of an empty text.
+    numbered = [(number, document) for number, document in enumerate(records) if document.text]
+    texts = [_stretches(document, tokenizer) for _, document in numbered]
+    encoded = _encode(texts, corpus, reading, tokenizer)
+    offsets = np.cumsum([0, *encoded.lengths])
+    lists = {
+        name: pa.array(getattr(encoded, name), pa.int32()) for name in ("ids", "bytes", "chars")
+    }
+    targets = encoded.lengths
+    if encoded.scored is not None:
+        lists["scored"] = pa.array(encoded.scored)
+        targets = np.diff(np.append(0, np.cumsum(encoded.scored))[offsets])
+    words = [sum(_WHITESPACE.subn("", one)[1] + 1 for one in text[1::2]) for text in texts]
+    table = pa.table(
+        {
+            "record": pa.array([number for number, _ in numbered], pa.int64()),
+            "document_id": pa.array([document.id for _, document in numbered], pa.string()),
+            "domain": pa.array([document.domain for _, document in numbered], pa.string()),
+            "words": pa.array(words, pa.int64()),
+            "length": encoded.lengths,
+            "targets": targets,
+        }
+        | {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
+    )
+    return table.filter(targets > 0)
 
 
-def _joined(documents: Iterable[Document], reading: Reading, corpus: Corpus) -> Document:
-    texts, size = [], 0
+def _stretches(document: Document, tokenizer: Tokenizer) -> list[str]:
+    """Its text as the model sees it. Every second stretch is scored."""
+    if isinstance(document.context, str):
+        return [document.context, document.text]
+    assert tokenizer.chat_template
+    return tokenizer.chat_template.stretches(document.context)
+
+
+def _encode(
+    texts: list[list[str]], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
+) -> Encoded:
+    is_chat = bool(corpus.messages_field)
+    encoded = tokenizer.encode(
+        ["".join(text) for text in texts],
+        parse_special_tokens=reading.parses_special_tokens or is_chat,
+    )
+    if scores_in_part(corpus):
+        bos, encoded = tokenizer.chat_specials.bos, encoded.scoring_only(texts)
+        # A chat's BOS comes back as its prefix.
+        return encoded.without_opening(bos) if is_chat and bos is not None else encoded
+    if reading.is_one_document and (tokenizer.adds_before or tokenizer.adds_after):
+        return encoded.framed(tokenizer.adds_before, tokenizer.adds_after)
+    if reading.join == "eos" and tokenizer.specials.eos is not None:
+        return encoded.framed((), (tokenizer.specials.eos,))
+    return encoded
+
+
+def _joined(documents: Iterable[Document], reading: Reading, corpus: Corpus) -> Iterator[Document]:
+    """One document, and then the records that were left out of it, to be counted."""
+    texts, size, skips = [], 0, Counter[Document]()
     for document in documents:
+        if document.skip:
+            skips[document] += 1
+            continue
         texts.append(document.text)
         size += len(document.text.encode()) + 2
-        if size > MAX_DOCUMENT_BYTES:
+        if size > limits.RECORD_BYTES:
             raise InputError(
                 f"{corpus.source}: hf, gptq and llama-cpp join a corpus into one document, of "
-                f"{MAX_DOCUMENT_BYTES // 10**6} MB at most. Use --max-documents, or packed."
+                f"{limits.RECORD_BYTES // 10**6} MB at most. Use --max-documents, or packed."
             )
     if not any(texts):
-        return Document("")  # separators alone are not text
-    if reading.join == "newline":
-        return Document("\n".join(texts).removesuffix("\n"))
-    return Document("\n\n".join(texts))
+        yield Document("")  # separators alone are not text
+    elif reading.join == "newline":
+        yield Document("\n".join(texts).removesuffix("\n"))
+    else:
+        yield Document("\n\n".join(texts))
+    yield from skips.elements()
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:
     batch, size = [], 0
     for document in documents:
         batch.append(document)
-        size += len(document.text) + 32  # so that a part of tiny documents stays small too
+        size += sum(map(len, document.held)) + 32  # so that a part of tiny ones stays small too
         if size >= PART_CHARS:
             yield batch
             batch, size = [], 0
@@ -153,8 +232,9 @@ class Tokens:
         table = pa.concat_tables(tables).combine_chunks()
         self.offset = int(corpus.token_starts[parts.start])
         self.ids, self.bytes, self.chars = (
-            table[name].chunk(0).flatten().to_numpy() for name in ("ids", "bytes", "chars")
+            _flat(table, name) for name in ("ids", "bytes", "chars")
         )
+        self.scored = scored_in(table)
         self.byte_starts: Ints = np.concatenate([[0], np.cumsum(self.bytes, dtype=np.int64)])
         self.document_starts: Ints = np.concatenate([[0], np.cumsum(table["length"].to_numpy())])
 
@@ -166,7 +246,7 @@ class Tokens:
                 "document_id": table["document_id"].chunk(0).fill_null(numbers.cast(pa.string())),
                 "domain": table["domain"],
                 "document_words": table["words"],
-                "document_tokens": table["length"],
+                "document_tokens": table["targets"],
             }
         )
 

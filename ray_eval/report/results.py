@@ -9,6 +9,12 @@ _MOST_DOMAINS = 12
 
 Row = Mapping[str, Any]
 
+_SKIPS = {
+    "documents_skipped": "Empty documents skipped",
+    "documents_broken": "Broken records skipped",
+    "documents_excluded": "Documents left out by their ids",
+    "documents_unselected": "Documents too short or not in the sample",
+}
 _HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
 
 
@@ -96,11 +102,12 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"Intervals and SE are clustered by document ({row['clusters']:,})."
     else:
         yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
-    if row["documents_skipped"]:
-        yield f"Empty documents skipped: {row['documents_skipped']:,}."
+    yield from (f"{words}: {row[column]:,}." for column, words in _SKIPS.items() if row[column])
     if row["tokens_left_out"]:
         yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
-    if row["protocol"] == "paloma" and row["domain_field"]:
+    if row["protocol"] == "paloma" and (
+        row["domain_field"] or "domain_from" in row["corpus_options"]
+    ):
         yield f"{row['model']}: macro average perplexity {number(row['macro_ppl'], 2)}."
 
 

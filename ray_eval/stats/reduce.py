@@ -39,7 +39,7 @@ class Reduction:
         sums = [field.name for field in shards[0].schema if not pa.types.is_list(field.type)]
         self._spans.append(_frame(shards, sums).drop("tallies"))
 
-    def finish(self, corpus_tokens: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
+    def finish(self, corpus_targets: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """The measured columns of `results`, and the other tables."""
         spans = _add_runs(pl.concat(self._spans), ["document", "span"])
         left_out = pl.col("document_tokens") - pl.col("tokens")
@@ -52,7 +52,7 @@ class Reduction:
             {"domain": domain} | _measures(rows, words_by_domain[domain])
             for (domain,), rows in spans.group_by("domain", maintain_order=True)
         ]
-        tokens_left_out = corpus_tokens - int(spans["tokens"].sum())
+        tokens_left_out = corpus_targets - int(spans["tokens"].sum())
         result = _measures(spans, None if tokens_left_out else int(documents["words"].sum())) | {
             "macro_ppl": _mean(domain["ppl"] for domain in domains),
             "macro_bpb": _mean(domain["bpb"] for domain in domains),

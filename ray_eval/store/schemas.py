@@ -42,9 +42,10 @@ TABLES: dict[str, Columns] = {
     | _text("engine dtype")
     | _MEASURES
     | _reals("macro_ppl macro_bpb")
-    | _counts("windows documents_skipped tokens_left_out")
+    | _counts("windows tokens_left_out documents_skipped")
+    | _counts("documents_broken documents_excluded documents_unselected")
     | _reals("full_context_share")
-    | _text("corpus_source corpus_fingerprint text_field id_field domain_field")
+    | _text("corpus_source corpus_fingerprint text_field id_field domain_field corpus_options")
     | _counts("max_documents max_windows")
     | _text("join")
     | _counts("prefix_token")

@@ -12,12 +12,12 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_eval.corpus.tokens import Part, TokenizedCorpus
+from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus, scored_in
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.files import Location, patiently
 from ray_eval.fingerprints import digest
 from ray_eval.store.schemas import FORMAT_VERSION, SCHEMAS
-from ray_eval.windows import Ints, Specials
+from ray_eval.windows import Specials
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -56,6 +56,12 @@ class Store:
             raise InputError(f"{store.root} has the newer format {version}. Upgrade ray-eval.")
         return store
 
+    def keep_texts(self, key: str, content: bytes) -> Location:
+        file = self.root / "cache" / "texts" / f"{key}.jsonl"
+        if self._patiently(file.size) != len(content):
+            self._write(file, content)
+        return file
+
     # Tokenized corpora. The description is written last, and marks one as whole.
 
     def load_corpus(self, key: str) -> TokenizedCorpus | None:
@@ -84,10 +90,10 @@ class Store:
 
         return write
 
-    def read_lengths(self, corpus: TokenizedCorpus, part: int) -> Ints:
-        """The number of tokens in each of the part's documents."""
-        lengths: Ints = self.read_part(corpus, part, ["length"])["length"].to_numpy()
-        return lengths
+    def read_outline(self, corpus: TokenizedCorpus, part: int) -> Outline:
+        has_prompts = corpus.parts[part].targets < corpus.parts[part].tokens
+        table = self.read_part(corpus, part, ["length", "scored"] if has_prompts else ["length"])
+        return Outline(table["length"].to_numpy(), scored_in(table))
 
     def read_part(
         self, corpus: TokenizedCorpus, part: int, columns: list[str] | None = None

@@ -1,72 +1,147 @@
+"""The same text gives the same documents however it is saved. What is broken is named."""
+
+import csv
+import gzip
+import io
+import json
+
 import polars as pl
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from ray_eval import Corpus, InputError
-from ray_eval.corpus import listing, readers
-from ray_eval.corpus.readers import Document
-from tests.support.corpora import letters, write_jsonl
+from ray_eval import InputError
+from ray_eval.corpus import limits, pieces
+from ray_eval.corpus.formats import json_records
+from tests.support.corpora import letters, read, texts_of, write_jsonl
 
-RECORDS = [
-    {"id": 1, "text": " one\u2028\r\n", "meta": {"set": "a"}},
-    {"id": 2, "text": None, "meta": {"set": "b"}},
-    {"id": 3, "text": "drei é", "meta": None},
+DOCUMENTS = [
+    (' one\u2028\x0c,;\t"two"\r\n\n', "1", "a"),
+    ("", "2", "b"),
+    ("e\u0301 é 𝄞 [1] ", "3", None),
 ]
-DOCUMENTS = [Document(" one\u2028\r\n", "1", "a"), Document("", "2", "b"), Document("drei é", "3")]
+BOM = b"\xef\xbb\xbf"
 
 
-def read(source, **fields):
-    files = listing.find_corpus(Corpus(source=source, **fields))
-    pieces = [piece for batch in files.batches() for piece in batch]
-    return [document for piece in pieces for document in readers.read_documents(piece, files.given)]
+def saved(suffix, rows=DOCUMENTS, names=("text", "id", "set"), end="\n", blank=""):
+    """`end` goes after each record, and `blank` between them."""
+    records = [dict(zip(names, (row[0] or None, *row[1:]), strict=True)) for row in rows]
+    lines = [json.dumps(record, ensure_ascii=False) for record in records]
+    if suffix == "jsonl":
+        return blank.join(["", *(line + end for line in lines)]).encode()
+    if suffix == "json":
+        return f"{blank}[{end}{f',{end}{blank}'.join(lines)}{end}]{end}".encode()
+    if suffix in ("csv", "tsv", "semicolon.csv"):
+        out, delimiter = io.StringIO(), {"csv": ",", "tsv": "\t"}.get(suffix, ";")
+        for row in names, *rows:
+            csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(row)
+            out.write(blank + line.getvalue().removesuffix("\r\n") + end)
+        return out.getvalue().encode()
+    frame = pl.DataFrame(records)
+    write = {"parquet": frame.write_parquet, "arrow": frame.write_ipc_stream}
+    write.get(suffix, frame.write_ipc)(buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def brief(value):
+    return value[:30] if isinstance(value, str) else ""
+
+
+def zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def documents_in(folder, name, content, **keys):
+    (folder / name).write_bytes(content)
+    return [document[:3] for document in read(folder / name, **keys)]
+
+
+TEXTUAL = ["jsonl", "json", "csv", "tsv", "semicolon.csv"]
+EVERY = [*TEXTUAL, "parquet", "arrow", "feather"]
+PACKINGS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".zst": zstd,
+    # Several members or frames, as `cat` and parallel compressors leave them.
+    ".GZ": lambda raw: gzip.compress(raw[:9]) + gzip.compress(raw[9:]),
+    ".zstd": lambda raw: zstd(raw[:9]) + zstd(raw[9:]),
+}
+
+
+@pytest.mark.parametrize("suffix", EVERY)
+def test_every_format_and_compression(tmp_path, suffix):
+    for packing, pack in PACKINGS.items():
+        name, content = f"é [1].{suffix}{packing}", pack(saved(suffix))
+        assert documents_in(tmp_path, name, content, domain_field="set") == DOCUMENTS
+    content = saved(suffix, names=(" Text ", "ID", "Set"))
+    assert documents_in(tmp_path, f"c.{suffix}", content, domain_field="set") == DOCUMENTS
+
+
+@pytest.mark.parametrize("suffix", TEXTUAL)
+def test_files_as_people_save_them(tmp_path, suffix):
+    forms = [
+        (BOM + saved(suffix), "utf-8"),
+        (saved(suffix, end="\r\n"), "utf-8"),
+        (saved(suffix, end="\r"), "utf-8"),
+        (saved(suffix, blank="\n \r\n"), "utf-8"),
+        (saved(suffix).removesuffix(b"\n"), "utf-8"),
+        (saved(suffix).decode().encode("utf-16"), "utf-16"),
+        (saved(suffix).decode().encode("gb18030"), "gb18030"),
+    ]
+    for content, encoding in forms:
+        keys = {"domain_field": "set", "encoding": encoding}
+        assert documents_in(tmp_path, f"c.{suffix}", content, **keys) == DOCUMENTS
+
+
+@given(st.lists(st.text(min_size=1).filter(lambda text: "\0" not in text), min_size=1, max_size=4))
+def test_text_inside_a_record_is_never_altered(tmp_path_factory, texts):
+    folder, rows = tmp_path_factory.getbasetemp(), [(text, "0") for text in texts]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_AHEAD", 3)
+        for suffix in TEXTUAL:
+            found = documents_in(folder, f"any.{suffix}", saved(suffix, rows, ("text", "id")))
+            assert [text for text, _, _ in found] == texts
 
 
 @pytest.mark.parametrize(
-    "resave",
+    ("name", "content", "keys", "texts"),
     [
-        lambda raw: raw,
-        lambda raw: b"\xef\xbb\xbf" + raw,
-        lambda raw: raw.replace(b"\n", b"\r\n"),
-        lambda raw: b"\n" + raw.replace(b"\n", b"\n \n"),
-        lambda raw: raw.rstrip(),
+        ("c.raw", BOM + "é\r\nb\rc\u2028\n".encode(), {}, ["é\nb\nc\u2028\n"]),
+        ("c.txt", b"a\r\nb\r\n", {"keep_line_ends": True}, ["a\r\nb\r\n"]),
+        ("c.txt", b"\xe9", {"encoding": "cp1252"}, ["é"]),
+        ("c.txt.gz", gzip.compress(b"a\n"), {}, ["a\n"]),
+        ("c.txt", " a\u2028b \r\n \n\nc".encode(), {"document_per": "line"}, [" a\u2028b ", "c"]),
+        ("c.txt", b"\na\r\n b\r\n \r\n\r\nc\n", {"document_per": "paragraph"}, ["a\n b", "c"]),
+        ("c.txt", b'{"text": "a"}', {"format": "text"}, ['{"text": "a"}']),
+        ("part-0", b'{"text": "a"}', {"format": "json"}, ["a"]),
+        ("c.json", b'["a", null, " b"]', {}, ["a", "", " b"]),
+        ("c.json", b'{"text": "a", "n": 1}\n{"text": "b", "n": [{}]}', {}, ["a", "b"]),
+        ("c.jsonl", (BOM + b'{"text": "a"}\n') * 2, {}, ["a", "a"]),
+        ("c.jsonl", b'{"a": {"b": "c"}}\n{"a": null}', {"text_field": "a.b"}, ["c", ""]),
+        ("c.csv", b'text\nNA\n""\n007\n', {}, ["NA", "", "007"]),
+        ("c.csv", b"text\n" + b"a" * 200_000, {}, ["a" * 200_000]),
+        ("c.tsv", b'text\n"No," she said', {"format": "raw-tsv"}, ['"No," she said']),
+        ("c.parquet.gzip", saved("parquet", [("a", "", "")]), {}, ["a"]),
     ],
+    ids=brief,
 )
-def test_json_lines_as_people_save_them(tmp_path, resave):
-    file = write_jsonl(tmp_path / "é [1].jsonl", RECORDS)
-    file.write_bytes(resave(file.read_bytes()))
-    assert read(file, domain_field="meta.set") == DOCUMENTS
-
-
-def test_parquet(tmp_path):
-    pl.DataFrame(RECORDS).write_parquet(tmp_path / "c.parquet")
-    assert read(tmp_path / "c.parquet", domain_field="meta.set") == DOCUMENTS
-
-
-def test_a_text_file_is_one_document_with_plain_line_ends(tmp_path):
-    (tmp_path / "c.raw").write_bytes("\ufeffé\r\nb\n".encode())
-    assert read(tmp_path / "c.raw") == [Document("é\nb\n")]
+def test_what_a_file_holds(tmp_path, name, content, keys, texts):
+    (tmp_path / name).write_bytes(content)
+    assert texts_of(tmp_path / name, **keys) == texts
 
 
 @pytest.mark.parametrize("piece_bytes", [1, 7, 26, 27, 28, 200])
 def test_pieces_hold_each_record_once(tmp_path, monkeypatch, piece_bytes):
-    monkeypatch.setattr(listing, "PIECE_BYTES", piece_bytes)
-    texts = [letters(length) for length in range(30)]
+    monkeypatch.setattr(pieces, "PIECE_BYTES", piece_bytes)
+    texts = [letters(length).replace("\n", "é") + "." for length in range(20)]
     pl.DataFrame({"text": texts}).write_parquet(tmp_path / "c.parquet", row_group_size=4)
-    for file in write_jsonl(tmp_path / "c.jsonl", texts), tmp_path / "c.parquet":
-        assert [document.text for document in read(file)] == texts
-
-
-def test_folders_and_globs_are_read_in_order(tmp_path):
-    (tmp_path / "b").mkdir()
-    for name in "b/2.jsonl", "c.jsonl", "a.jsonl", ".hidden.jsonl":
-        write_jsonl(tmp_path / name, [name])
-    (tmp_path / "_SUCCESS").touch()
-    assert [d.text for d in read(tmp_path)] == ["a.jsonl", "b/2.jsonl", "c.jsonl"]
-    (tmp_path / "README.md").write_text("about")
-    assert [d.text for d in read(tmp_path / "*.jsonl")] == ["a.jsonl", "c.jsonl"]
-    assert len(read(tmp_path / "**" / "*.jsonl")) == 3
-    assert read(tmp_path / "*.md") == [Document("about", "README.md")]
-    with pytest.raises(InputError, match=r"both records and plain text, such as README\.md"):
-        read(tmp_path)
+    (tmp_path / "c.json").write_text(json.dumps(texts, indent=1))
+    write_jsonl(tmp_path / "c.jsonl", texts)
+    for suffix in "parquet", "json", "jsonl":
+        assert texts_of(tmp_path / f"c.{suffix}") == texts
+    (tmp_path / "c.txt").write_bytes(BOM + "\r\n".join(texts).encode())
+    assert texts_of(tmp_path / "c.txt", document_per="line") == texts
 
 
 @pytest.mark.parametrize(
@@ -74,50 +149,97 @@ def test_folders_and_globs_are_read_in_order(tmp_path):
     [
         (b'{"text": "a"', "not a line of JSON"),
         (b'["a"]', "this is a list, not a record"),
-        (b'{"Text": "a"}', "no field 'text'. Did you mean 'Text'?"),
-        (b'{"body": "a", "url": "b"}', "Choose from: body, url"),
+        (b'{"txt": "a", "b": 1}', "no field 'text'. Did you mean 'txt'? Choose from: b, txt"),
+        (b'{"Text": "a", "TEXT": "b"}', "may be 'Text' or 'TEXT'"),
         (b'{"text": 3}', "holds a number, not text"),
-        (b'{"text": "\xe9"}', "not UTF-8"),
+        (b'{"text": ["a"]}', "holds a list, not text"),
+        (b'{"text": "\xe9"}', "not text in UTF-8. Name the file's encoding"),
         (b'{"text": "\\ud83d"}', "half of a character"),
-        (b"[" * 100_000, "not a line of JSON"),
+        (b'{"text": "a", "b": ' + b"[" * 100 + b"]" * 100 + b"}", "100 levels deep at most"),
+        (b"[" * 100_000, "100 levels deep at most"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=brief,
 )
-def test_a_bad_line_is_named(tmp_path, monkeypatch, line, message):
-    monkeypatch.setattr(listing, "PIECE_BYTES", 20)
-    (tmp_path / "c.jsonl").write_bytes(b'{"text": "fine"}\n\n' * 3 + line)
+def test_a_bad_line_is_named_or_skipped(tmp_path, monkeypatch, line, message):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 20)
+    (file := tmp_path / "c.jsonl").write_bytes(b'{"text": "a"}\n\n' * 3 + line + b'\n{"text": "z"}')
     with pytest.raises(InputError, match=r"c\.jsonl, line 7: ") as refusal:
-        read(tmp_path / "c.jsonl")
+        read(file)
     assert message in str(refusal.value)
+    assert [d.skip or d.text for d in read(file, skip_broken=True)] == [*"aaa", "broken", "z"]
+
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("c.txt", b"", "is empty"),
-        ("c.txt", b"a\n\xff", "line 2: this is not UTF-8"),
-        ("c.txt", b"a" * 101, "MB at most"),
-        ("c.jsonl", b'{"text": "%s"}' % (b"a" * 101), "line 1: a document may have"),
-        ("c.csv", b"text\na", "csv files are not read"),
-        ("c.parquet", b"PAR1 cut short", "not whole Parquet"),
+        ("c.txt", b"", " is empty"),
+        ("c.txt", b"a\n\xff", ", line 2: this is not text in UTF-8"),
+        ("c.txt", "abc".encode("utf-16-le"), ", line 1: this is not text in UTF-8"),
+        ("c.csv", "text\na".encode("utf-16"), ", line 1: .* Give --encoding utf-16"),
+        ("c.txt", MANY, ", line 1: this looks like JSON Lines"),
+        ("c.jsonl", gzip.compress(MANY), ": it is compressed with gzip"),
+        ("c.jsonl.gz", MANY, ": it is not gzip"),
+        ("c.jsonl.gz", gzip.compress(MANY)[:-20], ": it is cut short"),
+        ("c.jsonl.gz", gzip.compress(MANY)[:-4], ": it is cut short"),
+        ("c.jsonl.zst", zstd(MANY)[:-20], ": it is cut short"),
+        ("c.tar.gz", gzip.compress(MANY), ": .tar files are not read"),
+        *((f"c.{s}", LFS, ": this is a Git LFS pointer") for s in ("txt", "json.gz", "pq")),
+        ("c.json", b'[\n"a",\n"b"', ", line 3: the array is cut short"),
+        ("c.json", b'[\n"a",\n{"text":\n"b', ", line 4: the array is broken or cut short"),
+        ("c.json", b'[\n"a"\n"b"]', ", line 3: a comma is missing"),
+        ("c.json", b'["a"]\n["b"]', ", line 2: more follows"),
+        ("c.json", b'[\n"a",\n1234]', ", line 3: this is a number"),
+        ("c.json", b'{\n "data": []\n}', ", line 1: .* or one array of records"),
+        ("c.csv", b"Our survey\nid,text\n1,a", ", line 1: .* remove any title"),
+        ("c.csv", b"id;body\n1;a", ", line 1: there is no field 'text'. Choose from: body, id"),
+        ("c.csv", b"text,text\na,b", ", line 1: 2 columns are named 'text'"),
+        ("c.csv", b'id,text\n1,"a\nb"\n2,c,d', ", line 4: this has 3 field"),
+        ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', ", line 3: the quotes do not pair up"),
+        ("c.csv", b"id,text\n1,a\n2,\xe9", ", line 3: this is not text in UTF-8"),
+        ("c.tsv", b'text\n"No," she said', ", line 2: .* --format raw-tsv"),
+        ("c.parquet", saved("parquet")[:-9], ": it is cut short"),
+        ("c.parquet", b"PAR1" + b"\xff" * 20 + saved("parquet")[24:], ": it is cut short or dam"),
+        ("c.parquet", saved("parquet", names="abc"), ", row 1: .* Choose from: a, b, c"),
+        ("c.arrow", saved("arrow")[:-8], ": it is not Arrow, or is cut short"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=brief,
 )
-def test_a_bad_file_is_refused(tmp_path, monkeypatch, name, content, message):
-    monkeypatch.setattr(readers, "MAX_DOCUMENT_BYTES", 100)
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read(tmp_path / name)
+def test_a_bad_file_is_refused(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=name + message):
+        documents_in(tmp_path, name, content)
 
 
-def test_a_missing_column_lists_those_present(tmp_path):
-    pl.DataFrame({"body": ["a"]}).write_parquet(tmp_path / "c.parquet")
-    with pytest.raises(InputError, match=r"no field 'text'\. Choose from: body"):
-        read(tmp_path / "c.parquet")
+def test_broken_rows_are_skipped_on_request(tmp_path):
+    (tmp_path / "c.csv").write_bytes(b'id,text\n1,a,b\n2,"c"d\n3,\xe9\n4,e\n')
+    found = read(tmp_path / "c.csv", skip_broken=True)
+    assert [document.skip or document.text for document in found] == [*["broken"] * 3, "e"]
 
 
-def test_a_damaged_parquet_page_is_refused(tmp_path):
-    pl.DataFrame({"text": [letters(500)]}).write_parquet(file := tmp_path / "c.parquet")
-    file.write_bytes(b"PAR1" + b"\xff" * 20 + file.read_bytes()[24:])
-    with pytest.raises(InputError, match="not whole Parquet"):
-        read(file)
+@pytest.mark.parametrize(
+    ("name", "content", "keys"),
+    [
+        ("c.txt", b"a" * 101, {}),
+        ("c.txt", b"a\n" * 51, {"document_per": "paragraph"}),
+        ("c.jsonl", b'{"text": "%s"}' % (b"a" * 101), {}),
+        ("c.json", b'["%s"]' % (b"a" * 101), {}),
+        ("c.csv", b'text\n"' + b"a\n" * 51, {}),
+        ("c.parquet", saved("parquet", [("é" * 51, "", "")]), {}),
+    ],
+    ids=brief,
+)
+def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name, content, keys):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 100)
+    with pytest.raises(InputError, match="MB at most"):
+        documents_in(tmp_path, name, content, **keys)
+
+
+@pytest.mark.parametrize("unit", [b"\n", b'{"text": "a"}\n'])
+def test_a_small_archive_of_many_gigabytes_is_refused(tmp_path, unit):
+    block = unit * (2**24 // len(unit))
+    for name, pack in ("c.jsonl.gz", gzip.compress), ("c.jsonl.zst", zstd):
+        with pytest.raises(InputError, match="unpacks to over 200 times its size"):
+            documents_in(tmp_path, name, pack(block) * 1000)

@@ -7,10 +7,11 @@ import torch
 import ray_eval
 from ray_eval import pipeline, shards
 from ray_eval.cluster import scheduler
+from ray_eval.corpus import pieces
 from ray_eval.store.schemas import TABLES
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, tiny
-from tests.support.corpora import letters, write_jsonl
+from tests.support.corpora import letters, texts_of, write_jsonl
 from tests.support.faults import Script
 
 
@@ -180,3 +181,27 @@ def test_more_gpus_than_this_machine_has_are_refused_at_once(job, llama):
     wide = {"source": llama, "engine_options": {"tensor_parallel_size": 64}}
     with pytest.raises(ray_eval.InputError, match=r"needs a node with \d+ GPU"):
         ray_eval.run(job | {"models": [wide], "engine": "vllm", "device": "gpu"})
+
+
+def test_texts_in_memory_and_a_sample_of_many_pieces(job, monkeypatch, quick_engine):
+    texts = [letters(length) for length in range(1, 30)]
+    frame = pl.DataFrame({"Text": texts, "raw": [b"\xff"] * len(texts)})
+    keys = {"sample": 5, "exclude_ids": [20, 28]}
+    drawn = texts_of(write_jsonl(job["corpora"][0], texts), **keys)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 400)
+    results = ray_eval.run(job | {"corpora": [texts, frame, {"source": frame, **keys}]})
+    assert results["bytes"].to_list() == [435, 435, sum(map(len, drawn))]
+    assert results["nll"][0] == results["nll"][1]
+    assert results["documents_excluded"].to_list() == [0, 0, 2]
+
+
+def test_chats_need_a_template_and_are_scored_again_when_it_changes(job, tmp_path, quick_engine):
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc "}]
+    write_jsonl(job["corpora"][0], [{"messages": messages}])
+    model = shutil.copytree(job["models"][0], tmp_path / "model")
+    with pytest.raises(ray_eval.InputError, match="has no chat template"):
+        ray_eval.run(job | {"models": model})
+    for content, scored in ("m.content", 3), ("m.content | trim", 2):
+        template = "{% for m in messages %}<{{ " + content + " }}>{% endfor %}"
+        (model / "chat_template.jinja").write_text(template)
+        assert ray_eval.run(job | {"models": model})["bytes"].to_list() == [scored]

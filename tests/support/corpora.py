@@ -1,6 +1,28 @@
 import json
 import random
 
+from ray_eval import Corpus
+from ray_eval.corpus import pieces, selection
+from ray_eval.corpus.listing import find_corpus
+
+
+def batches_of(files):
+    corpus = files.given
+    batches = [selection.Batch(some) for some in pieces.batches(files.files, corpus)]
+    return selection.settle(
+        batches, corpus, lambda some: [selection.count(b, corpus) for b in some]
+    )
+
+
+def read(source, **keys):
+    """The documents that a corpus gives, without Ray."""
+    files = find_corpus(Corpus(source=source, **keys))
+    return [one for batch in batches_of(files) for one in selection.selected(batch, files.given)]
+
+
+def texts_of(source, **keys):
+    return [document.text for document in read(source, **keys) if not document.skip]
+
 
 def write_jsonl(path, records):
     """A bare string is a record's text."""
@@ -20,3 +42,10 @@ def round_the_limit(limit):
     """Documents that, with or without a prefix, just miss, just fill and just pass a window."""
     lengths = [1, *range(limit - 3, limit + 2), 2 * limit - 1, 2 * limit, 2 * limit + 1]
     return [*(letters(length) for length in lengths), "", "né 𝄞 </s> 語\n"]
+
+
+def write_files(folder, contents):
+    for name, content in contents.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder

@@ -15,7 +15,7 @@ from ray_eval.gating.assignments import Candidate, Reference
 from ray_eval.store.schemas import COMPARISON_TABLES, TABLES
 from ray_eval.store.store import Store
 from ray_eval.windows import RULES, Windowing
-from tests.support.corpora import write_jsonl
+from tests.support.corpora import batches_of, write_jsonl
 
 
 def converted(tokenizer):
@@ -54,16 +54,19 @@ class Setting:
         stride = context // 2 if rule.has_stride else None
         windowing = Windowing(protocol, context, stride, max_windows)
         key = digest([files.fingerprint, tokenizer.fingerprint, protocol])
-        pieces = [piece for batch in files.batches() for piece in batch]
-        write = store.part_writer(key, 0)
-        parts = tokens.write_parts(write, pieces, files.given, rule.reading, tokenizer)
-        tokenized = tokens.TokenizedCorpus(key, "", tokenizer.specials, tuple(parts))
-        lengths = [(part, store.read_lengths(tokenized, part)) for part in range(len(parts))]
-        self.plan = shards.plan_parts(tokenized, lengths, windowing, shard_tokens)
+        how = files.given, rule.reading, tokenizer
+        parts = [
+            part
+            for number, batch in enumerate(batches_of(files))
+            for part in tokens.write_parts(store.part_writer(key, number), batch, *how)
+        ]
+        specials = tokens.specials_for(files.given, tokenizer)
+        tokenized = tokens.TokenizedCorpus(key, "", specials, tuple(parts))
+        outlines = [(part, store.read_outline(tokenized, part)) for part in range(len(parts))]
+        self.plan = shards.plan_parts(tokenized, outlines, windowing, shard_tokens)
         self.common = tokenized, windowing, shard_tokens, {}, True
-        self.record = dict.fromkeys(TABLES["results"]) | vars(windowing) | corpus
-        self.record |= {"corpus": "c", "corpus_fingerprint": files.fingerprint}
-        self.record |= {"join": rule.reading.join}
+        self.record = dict.fromkeys(TABLES["results"]) | vars(windowing) | files.record()
+        self.record |= {"corpus": "c", "join": rule.reading.join}
 
     def score(self, engine, key="id", **record):
         self._carry_out(engine, Assignment(key, *self.common), **record)

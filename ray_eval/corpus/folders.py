@@ -1,0 +1,75 @@
+"""Which files a folder or a glob stands for, on a disk or in a bucket."""
+
+import json
+import re
+from typing import Any
+
+from fsspec.utils import glob_translate
+
+from ray_eval.corpus.pieces import Suffixes
+from ray_eval.errors import InputError, suggest
+from ray_eval.files import Location
+from ray_eval.job import HUB_SCHEME
+
+_CLUTTER = re.compile(r"(^|/)(\.|__pycache__/|__MACOSX/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
+_ABOUT_RECORDS = re.compile(
+    r"(^|/)((README|LICEN[CS]E)[^/]*|dataset_infos?\.json|(_common)?_metadata)$|\.(md5|sha\d+)$",
+    re.IGNORECASE,
+)
+
+
+def list_folder(location: Location, split: str | None) -> tuple[Location, dict[str, int]]:
+    """The folder at which names begin, and the files' sizes by name, in order."""
+    folder, pattern = location, "**"
+    while not folder.is_folder() and re.search(r"[*?\[]", folder.url):
+        folder = folder.parent
+        pattern = location.url[len(folder.url) :].lstrip("/")
+    every = folder.files(recursive="/" in pattern or "**" in pattern)
+    if folder == location and "dataset_dict.json" in every:
+        splits = _saved(folder / "dataset_dict.json", "splits")
+        if (chosen := split or (splits[0] if len(splits) == 1 else "")) not in splits:
+            raise InputError(
+                f"{folder} holds several splits. Give --split. {suggest(chosen, splits)}"
+            )
+        return list_folder(folder / chosen, None)
+    if every and split:
+        raise InputError(f"{location} has no splits. Remove --split, and name the files.")
+    if folder == location and "state.json" in every and any(n.endswith(".arrow") for n in every):
+        return folder, _saved_by_datasets(folder, every)
+
+    matches = re.compile(glob_translate(pattern)).match
+    sizes = {
+        name: size for name, size in every.items() if matches(name) and not _CLUTTER.search(name)
+    }
+    if not sizes:
+        raise InputError(f"{location}: no such corpus file. {_cure(location)}")
+    return folder, sizes
+
+
+def without_notes(names: list[str]) -> list[str]:
+    """A README beside records is about them. Among text files, it is one more."""
+    data = [name for name in names if not _ABOUT_RECORDS.search(name)]
+    return data if any(Suffixes.of(name).is_of_records for name in data) else names
+
+
+def _saved_by_datasets(folder: Location, sizes: dict[str, int]) -> dict[str, int]:
+    """The files that its state names, since `map` leaves other Arrow files beside them."""
+    names = [file["filename"] for file in _saved(folder / "state.json", "_data_files")]
+    for name in names:
+        if name not in sizes:
+            raise InputError(f"{folder / name} is missing. Copy or save the data set again.")
+    return {name: sizes[name] for name in names}
+
+
+def _saved(file: Location, key: str) -> list[Any]:
+    try:
+        return list(json.loads(file.read())[key])
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{file} is not as `datasets` saves it. Save it again.") from None
+
+
+def _cure(location: Location) -> str:
+    beside = location.parent.files() if location.parent.is_folder() else {}
+    if (cure := suggest(location.name, beside)).startswith("Did"):
+        return cure
+    return f"Check the path. A data set on the hub is written {HUB_SCHEME}OWNER/NAME."

@@ -1,0 +1,1 @@
+"""A reader for each format, which turns a piece of a file into records."""

@@ -1,0 +1,19 @@
+"""What a corpus may not exceed. docs/corpora.md states each."""
+
+# A document is tokenized in one call, which takes over a hundred times its size in memory.
+RECORD_BYTES = 100 * 10**6
+NESTING = 100
+MESSAGES = 1000
+# Text packs to a third, and logs to a fiftieth.
+UNPACKING_RATIO, UNPACKED_FREELY = 200, 2**27
+
+TOO_LONG = f"a record may have {RECORD_BYTES // 10**6} MB at most. Split it."
+TOO_DEEP = f"a record may nest {NESTING} levels deep at most. Flatten it."
+TOO_PACKED = (
+    f"it unpacks to over {UNPACKING_RATIO} times its size, which text does not. If it really is "
+    "text, store it uncompressed."
+)
+
+
+def is_too_packed(unpacked: int, packed: int) -> bool:
+    return unpacked > UNPACKED_FREELY + UNPACKING_RATIO * packed
