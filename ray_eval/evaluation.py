@@ -114,6 +114,11 @@ def expand(job: Job) -> list[Evaluation]:
     try:
         corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
         checkpoints = [find_checkpoint(model) for model in models]
+    except UnicodeError as error:
+        raise InputError(
+            f"A file's name is not UTF-8 ({getattr(error, 'object', '')!a}). Rename it. If it is "
+            "UTF-8, start Python with PYTHONUTF8=1."
+        ) from None
     except OSError as error:
         raise InputError(
             f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."

@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainSerializer,
     PlainValidator,
     WithJsonSchema,
     field_validator,
@@ -51,9 +52,9 @@ Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow"]
 
 
 def _whole(value: Any) -> Any:
-    """Takes 1e3 for 1000. YAML reads it as a string, and Python as a float."""
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d{1,2}", value):
-        value = float(value)
+    """Takes 1e3, and YAML's 1_000, for 1000."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(_\d{3})+", value):
+        return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -62,7 +63,7 @@ Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(_whol
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `off` so, and pydantic would take it for a number
-        raise ValueError("expected a number, or null for no limit.")
+        raise ValueError("expected a number. A limit is taken away by null.")
     return value
 
 
@@ -94,7 +95,9 @@ def _ids(given: Any) -> str | tuple[str, ...]:
 
 Source = Annotated[str | pl.DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
 Ids = Annotated[
-    str | tuple[str, ...], PlainValidator(_ids, json_schema_input_type=str | list[str | int])
+    str | tuple[str, ...],
+    PlainValidator(_ids, json_schema_input_type=str | list[str | int]),
+    PlainSerializer(lambda ids: ids),
 ]
 
 
@@ -146,6 +149,7 @@ class Model(_Strict):
     @field_validator("engine_options")
     @classmethod
     def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        given = {key: _whole(value) for key, value in given.items()}
         if fault := options.fault(given):
             raise ValueError(fault)
         return given
@@ -179,8 +183,8 @@ class Corpus(_Strict):
     skip_broken: bool = False
     """Skips and counts broken records, which otherwise stop the job."""
 
-    text_field: Text = "text"
-    """The field that holds the text. A dot goes into a nested record."""
+    text_field: Text | None = None
+    """The field that holds the text. The default is `text`. A dot goes into a nested record."""
     prompt_field: Text | None = None
     """The field of a prompt, which the model sees and which is not scored."""
     completion_field: Text | None = None
@@ -204,7 +208,7 @@ class Corpus(_Strict):
     """Draws this many documents at random."""
     sample_per_domain: Count | None = None
     """Draws this many from each domain."""
-    seed: Annotated[int, Field(strict=True)] = 0
+    seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
     """Of the sample."""
 
     @model_validator(mode="after")
@@ -324,7 +328,7 @@ class Job(_Strict):
     """The folder or URL of the store."""
     keep_tokens: bool = False
     """Also stores every token's loss."""
-    patience: Annotated[float, Field(ge=0)] = 600
+    patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
     """Seconds to wait for a node that is large enough, or for the store to work again."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
     """The most that each node keeps of checkpoints from buckets."""

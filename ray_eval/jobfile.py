@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from ray_eval.corpus.hub import spelled_out
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError
 from ray_eval.job import Corpus, Job, Model, is_on_hub
@@ -53,12 +54,13 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
         return source if "://" in source else str(folder.absolute() / expanded)
 
     def placed(corpus: Corpus) -> Corpus:
-        ids, source = corpus.exclude_ids, corpus.source
-        if not isinstance(source, str):
+        ids = corpus.exclude_ids
+        if not isinstance(corpus.source, str):
             raise InputError("A corpus's source is one path. Give each its own entry, or a glob.")
+        corpus = spelled_out(corpus) if is_on_hub(corpus, folder) else corpus
         return corpus.model_copy(
             update={
-                "source": source if is_on_hub(corpus, folder) else path(source),
+                "source": path(str(corpus.source)),
                 "exclude_ids": path(ids) if isinstance(ids, str) else ids,
             }
         )

@@ -15,6 +15,7 @@ _TOO_LARGE = (
     f"a job file may have {MAX_CHARACTERS // 10**6} MB and {MAX_VALUES:,} values at most, with "
     "its aliases written out"
 )
+_EXPONENT = re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d{1,2}")
 _SHRINK = "Divide the job, or name files by a glob."
 
 
@@ -38,7 +39,7 @@ def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cure = "Indent with spaces." if "\\t" in str(error.problem) else "Mend the YAML there."
         raise InputError(f"{path}, line {line}: {error.problem}. {error.note or cure}") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, AttributeError, LookupError, ValueError) as error:
         raise InputError(f"{path} is not a YAML job file: {error}") from None
 
 
@@ -80,9 +81,11 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """YAML reads 0512 as 330 and 1:30 as 90, and 2025-01-01 as a date. These stay text."""
+        """YAML takes 1e3 for text, 0512 for 330 and 1:30 for 90. Those last two stay text here."""
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
-        is_odd = tag.endswith(":int") and not re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", value)
+        if kind is yaml.ScalarNode and implicit[0] and _EXPONENT.fullmatch(value):
+            return "tag:yaml.org,2002:float"
+        is_odd = tag.endswith(":int") and not re.fullmatch(r"0|-?[1-9]\d*", value)
         return self.DEFAULT_SCALAR_TAG if is_odd or tag.endswith(":timestamp") else tag
 
 

@@ -56,13 +56,15 @@ def test_shipped_jobs_are_sound(name):
 
 def test_numbers_aliases_and_paths_mean_what_they_seem_to(tmp_path):
     (tmp_path / "job.yaml").write_text(
-        "models: {source: m, name: 1e3, revision: 2025-01-01}\n"
+        "models:\n"
+        "  {source: m, revision: 2025-01-01, engine_options: {hf_overrides: {rope_theta: 1e6}}}\n"
         "corpora:\n"
         "- &first {source: ~/c, max_documents: 1e3, sample: 1_000, exclude_ids: [007, 7]}\n"
         "- {<<: *first, source: ../d, exclude_ids: ids.txt}\n"
     )
     job = read_job(tmp_path / "job.yaml")
-    assert (job.models[0].name, job.models[0].revision) == ("1e3", "2025-01-01")
+    assert job.models[0].revision == "2025-01-01"
+    assert job.models[0].engine_options == {"hf_overrides": {"rope_theta": 10**6}}
     assert [(c.source, c.max_documents, c.sample, c.exclude_ids) for c in job.corpora] == [
         (f"{os.environ['HOME']}/c", 1000, 1000, ("007", "7")),
         (f"{tmp_path}/../d", 1000, 1000, f"{tmp_path}/ids.txt"),

@@ -15,7 +15,7 @@ SCHEMA = json.loads((REPOSITORY / "jobs/job.schema.json").read_bytes())
 def test_init_writes_a_job_and_the_published_schema_and_overwrites_no_job(tmp_path):
     file = tmp_path / "job.yaml"
     assert CliRunner().invoke(app, ["init", str(file)]).exit_code == 0
-    assert read_job(file).corpora[0].source == "wikitext-2"
+    assert read_job(file).corpora[0].name == "wikitext-2"
     assert json.loads((tmp_path / "job.schema.json").read_bytes()) == SCHEMA
 
     file.write_text("mine")

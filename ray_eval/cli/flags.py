@@ -44,7 +44,8 @@ def job_from_flags(
         Path | None, typer.Argument(metavar="[JOB.yaml]", help="A job file. Flags override it.")
     ] = None,
     model: Annotated[
-        list[str] | None, _what("M", "A hub name[@revision], folder, GGUF file or URL. Repeatable.")
+        list[str] | None,
+        _what("M", "A hub NAME or NAME@REVISION, folder, GGUF file or URL. Repeatable."),
     ] = None,
     tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
     corpus: Annotated[

@@ -34,6 +34,7 @@ class ChatTemplate:
         """The rendered chat, cut so that every second stretch is a turn of the assistant."""
         try:
             text = self.render(chat.messages, chat.tools)
+            text.encode()  # half a character may lie in any of its fields
             cuts = [0]
             for number, message in enumerate(chat.messages):
                 if message["role"] == "assistant" and message["content"]:

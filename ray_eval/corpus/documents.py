@@ -1,11 +1,13 @@
 """What a record holds: a text, a prompt with its completion, or a chat."""
 
+import contextlib
+import json
 from typing import Any, Literal, NamedTuple
 
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.errors import InputError, suggest
-from ray_eval.job import Corpus, scores_in_part
+from ray_eval.job import Corpus
 
 _ROLES = ("assistant", "developer", "function", "ipython", "system", "tool", "user")
 
@@ -54,7 +56,7 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
     file = place.piece.file
     if isinstance(record, dict):
         document = _of_fields(record, place, corpus)
-    elif corpus.id_field or corpus.domain_field or scores_in_part(corpus):
+    elif fields.are_named(corpus):
         raise InputError("this is a bare text, which has no fields. Name none, or give records.")
     else:
         document = Document(record or "", file.document_id, file.domain)
@@ -73,9 +75,8 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
 def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document:
     context: str | Chat = _text(record, corpus.prompt_field) if corpus.prompt_field else ""
     if corpus.messages_field:
-        tools = fields.get(record, "tools", None)
         messages = _messages(record, corpus.messages_field)
-        context = Chat(messages, tools if isinstance(tools, list) and tools else None, place)
+        context = Chat(messages, _tools(record), place)
         text = "".join(m["content"] for m in messages if m["role"] == "assistant")
     else:
         text = _text(record, fields.content_field(corpus))
@@ -105,6 +106,16 @@ def _domain(record: dict[str, Any], file: CorpusFile, corpus: Corpus) -> str | N
             "A dot goes into a nested record, as in meta.source."
         )
     return None if domain is None else str(domain)
+
+
+def _tools(record: dict[str, Any]) -> list[Any] | None:
+    """Parquet files often hold them as JSON in a string."""
+    tools = fields.get(record, "tools", None)
+    with contextlib.suppress(ValueError, RecursionError):
+        tools = json.loads(tools) if isinstance(tools, str) else tools
+    if tools and not isinstance(tools, list):
+        raise InputError(f"the field 'tools' holds {fields.kind(tools)}. Give a list of tools.")
+    return tools or None
 
 
 def _messages(record: dict[str, Any], field: str) -> list[dict[str, Any]]:

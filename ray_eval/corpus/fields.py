@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ray_eval.errors import InputError, suggest
-from ray_eval.job import Corpus
+from ray_eval.job import Corpus, scores_in_part
 
 _USUAL = ("text", "prompt", "completion", "messages")
 _REQUIRED: Any = object()
@@ -30,22 +30,26 @@ def get(record: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
 
 def is_undecided(corpus: Corpus) -> bool:
     """Whether the job leaves it to the first record to say where the text is."""
-    return content_field(corpus) == "text" and not corpus.completion_field
+    return not (corpus.text_field or scores_in_part(corpus))
 
 
 def decided(corpus: Corpus, names: Collection[str]) -> Corpus:
     text, prompt, completion, messages = (_key(name, names) is not None for name in _USUAL)
+    chosen = {"text_field": "text"}
     if not text and prompt and completion:
-        return corpus.model_copy(
-            update={"prompt_field": "prompt", "completion_field": "completion"}
-        )
-    if not text and messages:
-        return corpus.model_copy(update={"messages_field": "messages"})
-    return corpus
+        chosen = {"prompt_field": "prompt", "completion_field": "completion"}
+    elif not text and messages:
+        chosen = {"messages_field": "messages"}
+    return corpus.model_copy(update=chosen)
+
+
+def are_named(corpus: Corpus) -> bool:
+    """Whether the job asks for fields, which a bare text lacks."""
+    return bool(corpus.id_field or corpus.domain_field or content_field(corpus) != "text")
 
 
 def content_field(corpus: Corpus) -> str:
-    return corpus.messages_field or corpus.completion_field or corpus.text_field
+    return corpus.messages_field or corpus.completion_field or corpus.text_field or "text"
 
 
 def has_content(names: Collection[str], corpus: Corpus) -> bool:
@@ -53,10 +57,15 @@ def has_content(names: Collection[str], corpus: Corpus) -> bool:
     return any(_reaches(field, name) for name in names)
 
 
-def is_wanted(column: str, corpus: Corpus) -> bool:
+def wanted(columns: list[str], corpus: Corpus) -> list[str]:
+    """Those that hold a field of the job, or a record that it lies in."""
     named = [content_field(corpus), corpus.prompt_field, corpus.id_field or "id"]
     named += [corpus.domain_field, corpus.messages_field and "tools"]
-    return any(_reaches(field, column) for field in named if field)
+    named += _USUAL if is_undecided(corpus) else ()
+    chosen = [name for name in columns if any(_reaches(field, name) for field in named if field)]
+    for name in (name for name in chosen if chosen.count(name) > 1):
+        raise InputError(f"{chosen.count(name)} columns are named {name!r}. Rename one.")
+    return chosen
 
 
 def missing(field: str, present: list[str]) -> str:
@@ -82,7 +91,7 @@ def _key(name: str, keys: Collection[str]) -> str | None:
 
 
 def _reaches(field: str, column: str) -> bool:
-    return _folded(column) in (_folded(field), _folded(field.partition(".")[0]))
+    return f"{_folded(field)}.".startswith(f"{_folded(column)}.")
 
 
 def _folded(name: str) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -13,7 +15,8 @@ from ray_eval.job import HUB_SCHEME
 
 _CLUTTER = re.compile(r"(^|/)(\.|__pycache__/|__MACOSX/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
 _ABOUT_RECORDS = re.compile(
-    r"(^|/)((README|LICEN[CS]E)[^/]*|dataset_infos?\.json|(_common)?_metadata)$|\.(md5|sha\d+)$",
+    r"(^|/)((README|LICEN[CS]E)(\.(md|rst|txt))?|dataset_infos?\.json|(_common)?_metadata)$"
+    r"|\.(md5|sha\d+)$",
     re.IGNORECASE,
 )
 
@@ -24,7 +27,8 @@ def list_folder(location: Location, split: str | None) -> tuple[Location, dict[s
     while not folder.is_folder() and re.search(r"[*?\[]", folder.url):
         folder = folder.parent
         pattern = location.url[len(folder.url) :].lstrip("/")
-    every = folder.files(recursive="/" in pattern or "**" in pattern)
+    is_deep = "/" in pattern or "**" in pattern
+    every = folder.files(recursive=is_deep)
     if folder == location and "dataset_dict.json" in every:
         splits = _saved(folder / "dataset_dict.json", "splits")
         if (chosen := split or (splits[0] if len(splits) == 1 else "")) not in splits:
@@ -41,6 +45,9 @@ def list_folder(location: Location, split: str | None) -> tuple[Location, dict[s
     sizes = {
         name: size for name, size in every.items() if matches(name) and not _CLUTTER.search(name)
     }
+    for name in _broken_links(folder, is_deep) if folder.is_local else ():
+        if matches(name) and not _CLUTTER.search(name):
+            raise InputError(f"{folder / name} is a link to nothing. Fetch its file, or remove it.")
     if not sizes:
         raise InputError(f"{location}: no such corpus file. {_cure(location)}")
     return folder, sizes
@@ -50,6 +57,12 @@ def without_notes(names: list[str]) -> list[str]:
     """A README beside records is about them. Among text files, it is one more."""
     data = [name for name in names if not _ABOUT_RECORDS.search(name)]
     return data if any(Suffixes.of(name).is_of_records for name in data) else names
+
+
+def _broken_links(folder: Location, is_deep: bool) -> Iterator[str]:
+    """pyarrow lists a folder as if these were not there."""
+    paths = Path(folder.path).glob("**/*" if is_deep else "*")
+    return (str(path.relative_to(folder.path)) for path in paths if not path.exists())
 
 
 def _saved_by_datasets(folder: Location, sizes: dict[str, int]) -> dict[str, int]:

@@ -26,6 +26,7 @@ _SPLIT_WORDS = {
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
+_BROKEN_CARD = "The card of {} is broken. Name its files instead."
 _NOT_DATA = re.compile(r"(.*/)?(README\.md|config\.json|dataset_(infos?|dict)\.json|\..*)")
 
 
@@ -132,7 +133,10 @@ def _split(repository: _Repository, corpus: Corpus) -> tuple[str, dict[str, tupl
     name = _choose(corpus.config, usual, list(configs), "config", repository)
     folder = f"{configs[name].get('data_dir') or ''}/".lstrip("/")
     if declared := configs[name].get("data_files"):
-        splits = _declared_splits(declared)
+        try:
+            splits = _declared_splits(declared)
+        except (KeyError, TypeError):
+            raise InputError(_BROKEN_CARD.format(repository.name)) from None
         split = _choose(corpus.split, "test", list(splits), "split", repository)
         found = (repository.matching(folder + pattern) for pattern in splits[split])
         files = {path: facts for some in found for path, facts in some.items()}
@@ -210,4 +214,4 @@ def _reaching(name: str) -> Iterator[None]:
             f"({summarize(error)}). Run once with a network and without HF_HUB_OFFLINE."
         ) from None
     except yaml.YAMLError:
-        raise InputError(f"The card of {name} is broken. Name its files instead.") from None
+        raise InputError(_BROKEN_CARD.format(name)) from None

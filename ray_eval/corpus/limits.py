@@ -6,6 +6,8 @@ NESTING = 100
 MESSAGES = 1000
 # Text packs to a third, and logs to a fiftieth.
 UNPACKING_RATIO, UNPACKED_FREELY = 200, 2**27
+# Unpacking is quick, so this much of an archive is tried before any of it is tokenized.
+SCOUTED = 8 * 2**20
 
 TOO_LONG = f"a record may have {RECORD_BYTES // 10**6} MB at most. Split it."
 TOO_DEEP = f"a record may nest {NESTING} levels deep at most. Flatten it."

@@ -1,18 +1,20 @@
 """Finds a corpus: its files, where its text is in them, and its fingerprint."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from ray_eval.corpus import fields, folders, hub
-from ray_eval.corpus.pieces import CorpusFile, Piece
+from ray_eval.corpus.pieces import CorpusFile, Piece, Suffixes
 from ray_eval.corpus.readers import read_documents, read_records
 from ray_eval.errors import InputError
 from ray_eval.files import Location
 from ray_eval.fingerprints import checksums, digest
-from ray_eval.job import Corpus, is_on_hub, scores_in_part
+from ray_eval.job import Corpus, is_on_hub
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
+_MOST_SKIPPED = 1000
 _WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 
 
@@ -61,7 +63,8 @@ def find_corpus(corpus: Corpus) -> CorpusFiles:
         name, files = _default_name(location, corpus), _stored(location, corpus)
         sums = checksums(file.location for file in files)
     _check(location, files, corpus)
-    corpus = _decided(corpus, next(file for file in files if file.size))
+    _check_no_copies(files)
+    corpus = _decided(corpus, files)
     fingerprint = _fingerprint(corpus, files, sums)
     return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint)
 
@@ -91,7 +94,7 @@ def _check(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) ->
             "Choose files with a glob, such as 'FOLDER/**/*.jsonl', or read them all as text with "
             "--format text."
         )
-    if True in examples and (corpus.domain_field or corpus.id_field or scores_in_part(corpus)):
+    if True in examples and fields.are_named(corpus):
         raise InputError(
             f"{location} is read as plain text, which has no fields. Name none, or say what it "
             "holds with --format."
@@ -103,16 +106,27 @@ def _check(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) ->
         )
 
 
-def _decided(corpus: Corpus, file: CorpusFile) -> Corpus:
+def _check_no_copies(files: tuple[CorpusFile, ...]) -> None:
+    seen: dict[tuple[Location, str, str], CorpusFile] = {}
+    for file in files:
+        stem, kind, _ = Suffixes.of(file.location.name)
+        key = file.location.parent, stem, kind if file.format == "text" else ""
+        if (twin := seen.setdefault(key, file)) is not file:
+            raise InputError(
+                f"{twin.location} and {file.location.name} look like one text in two forms, which "
+                "would be scored twice. Choose one with a glob, or rename one."
+            )
+
+
+def _decided(corpus: Corpus, files: tuple[CorpusFile, ...]) -> Corpus:
     """Looks at the first record. A corpus that is wrong from its start is refused here."""
-    piece = Piece.whole(file)
-    if file.format != "text" and fields.is_undecided(corpus):
-        records = (record for _, record in read_records(piece, corpus))
-        if corpus.skip_broken:
-            records = (record for record in records if not isinstance(record, InputError))
-        if isinstance(first := next(records, None), dict):
-            corpus = fields.decided(corpus, first)
-    next(read_documents(piece, corpus), None)
+    pieces = [Piece.whole(file) for file in files]
+    if fields.is_undecided(corpus):
+        records = (record for piece in pieces for _, record in read_records(piece, corpus))
+        firsts = itertools.islice(records, _MOST_SKIPPED if corpus.skip_broken else 1)
+        whole = (one for one in firsts if isinstance(one, dict) and fields.has_content(one, corpus))
+        corpus = fields.decided(corpus, () if files[0].format == "text" else next(whole, ()))
+    next(read_documents(pieces[0], corpus), None)
     return corpus
 
 

@@ -62,7 +62,7 @@ class CorpusFile:
         if suffix in _UNREAD and not corpus.format:
             raise InputError(
                 f"{location}: {suffix} files are not read. Give text, JSON, CSV, TSV, Parquet or "
-                "Arrow, plain or compressed with gzip or zstd."
+                "Arrow, plain or compressed with gzip or zstd. In a folder, choose files by a glob."
             )
         kind = corpus.format or _FORMATS.get(suffix, "text")
         folder = within.partition("/")[0] if within and "/" in within else location.parent.name

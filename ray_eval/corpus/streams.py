@@ -16,7 +16,6 @@ from ray_eval.errors import summarize
 from ray_eval.job import Corpus
 
 _BLOCK = 4 * 2**20
-_SCOUTED = 8 * 2**20
 _MAGIC = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"}
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
@@ -68,8 +67,7 @@ def unpacked(stored: pa.NativeFile, compression: str) -> Iterator[bytes]:
 
     if not re.match(_MAGIC[compression], stored.read_at(4, 0)):
         raise Unreadable(f"it is not {compression}, as its name says. Rename it, or copy it again.")
-    # Unpacking is quick, so a small archive is refused before any of it is tokenized.
-    any(position > _SCOUTED for position, _ in blocks())
+    any(position > limits.SCOUTED for position, _ in blocks())
     return (block for _, block in blocks())
 
 
@@ -98,10 +96,15 @@ def lines(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:
         yield number, line
 
 
-def first_undecoded(text: str) -> int | None:
-    """NUL counts too, since UTF-16 without a mark would pass for UTF-8 that is full of them."""
-    found = None if text.isascii() else _UNDECODED.search(text)
-    return found.start() if found else (text.index("\0") if "\0" in text else None)
+def is_blank(line: str) -> bool:
+    return not line.strip(" \t\r\n")
+
+
+def first_undecoded(text: str, *, allows_nul: bool = False) -> int | None:
+    """UTF-16 without a mark would pass for UTF-8 that is full of NULs."""
+    if not text.isascii() and (found := _UNDECODED.search(text)):
+        return found.start()
+    return None if allows_nul or "\0" not in text else text.index("\0")
 
 
 def not_text(corpus: Corpus) -> str:

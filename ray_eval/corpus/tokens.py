@@ -148,7 +148,7 @@ def _tokenize(
     if encoded.scored is not None:
         lists["scored"] = pa.array(encoded.scored)
         targets = np.diff(np.append(0, np.cumsum(encoded.scored))[offsets])
-    words = [sum(_WHITESPACE.subn("", one)[1] + 1 for one in text[1::2]) for text in texts]
+    words = [sum(_WHITESPACE.subn("", one)[1] + 1 for one in text[1::2] if one) for text in texts]
     table = pa.table(
         {
             "record": pa.array([number for number, _ in numbered], pa.int64()),

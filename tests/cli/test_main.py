@@ -138,3 +138,14 @@ def test_results_print_under_an_ascii_locale(finished, tmp_path):
         pass
     assert (run.status, run.stderr) == (0, "")
     assert MODEL in run.stdout
+
+
+def test_a_path_with_accents_is_read_under_an_ascii_locale(tmp_path, llama):
+    (folder := tmp_path / "é [1]").mkdir()
+    write_jsonl(folder / "ü.jsonl", [{"body": "a"}])
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    flags = "--model", llama, "--corpus", folder
+    with processes.command("run", *flags, cwd=tmp_path, env=ascii_only) as run:
+        pass
+    assert run.status == 2
+    assert "é [1]/ü.jsonl, line 1: there is no field 'text'" in run.stderr

@@ -119,3 +119,10 @@ def test_a_bad_chat_is_named(tmp_path, record, message):
     check = "{% if messages | length > 2 %}{{ raise_exception('too many turns') }}{% endif %}"
     with pytest.raises(InputError, match=rf"c\.jsonl, line 2: .*{message}"):
         direct.evaluate(tmp_path, [chat(*"ab"), record], with_template(check + TURNS), uniform())
+
+
+@pytest.mark.parametrize("tools", [[{"name": "abc"}], '[{"name": "abc"}]'])
+def test_tools_reach_the_template(tmp_path, tools):
+    tokenizer = with_template("{{ tools[0].name }}" + TURNS)
+    tables = direct.evaluate(tmp_path, [chat("q", "a") | {"tools": tools}], tokenizer, uniform())
+    assert tables["tokens"]["position"].to_list() == [len("abc[u]q.[a]")]

@@ -72,3 +72,14 @@ def test_a_folder_that_datasets_saved(tmp_path):
     next(tmp_path.glob("test/data-00001*")).unlink()
     with pytest.raises(InputError, match=r"data-00001-of-00002\.arrow is missing"):
         read(tmp_path / "test")
+
+
+def test_no_file_is_passed_over_or_read_twice_in_silence(tmp_path):
+    write_files(tmp_path, {"licenses.jsonl": line("a"), "README.jsonl": line("b"), "LICENSE": b"c"})
+    assert texts_of(tmp_path) == ["b", "a"]
+    write_files(tmp_path, {"licenses.jsonl.gz": gzip.compress(line("a"))})
+    with pytest.raises(InputError, match="one text in two forms"):
+        read(tmp_path)
+    (tmp_path / "gone.jsonl").symlink_to(tmp_path / "absent")
+    with pytest.raises(InputError, match=r"gone\.jsonl is a link to nothing"):
+        read(tmp_path / "*.jsonl")

@@ -63,9 +63,11 @@ def test_a_path_goes_before_a_short_name(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["wikitext-2", "wikitext-103", "c4", "pile"])
-def test_shipped_jobs_find_their_data_sets(name):
+def test_shipped_jobs_find_their_data_sets(tmp_path, name):
+    (tmp_path / name).write_text("not beside the job file")
     (corpus,) = read_job(REPOSITORY / "jobs" / f"{name}.yaml").corpora
-    assert find_corpus(corpus).name == name
+    found = find_corpus(corpus)
+    assert (found.name, found.location.is_local) == (name, False)
 
 
 @pytest.mark.parametrize(

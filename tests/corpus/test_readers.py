@@ -7,6 +7,7 @@ import json
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -94,7 +95,7 @@ def test_files_as_people_save_them(tmp_path, suffix):
         assert documents_in(tmp_path, f"c.{suffix}", content, **keys) == DOCUMENTS
 
 
-@given(st.lists(st.text(min_size=1).filter(lambda text: "\0" not in text), min_size=1, max_size=4))
+@given(st.lists(st.text(min_size=1), min_size=1, max_size=4))
 def test_text_inside_a_record_is_never_altered(tmp_path_factory, texts):
     folder, rows = tmp_path_factory.getbasetemp(), [(text, "0") for text in texts]
     with pytest.MonkeyPatch.context() as patch:
@@ -180,7 +181,7 @@ MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
         ("c.txt", b"a\n\xff", ", line 2: this is not text in UTF-8"),
         ("c.txt", "abc".encode("utf-16-le"), ", line 1: this is not text in UTF-8"),
         ("c.csv", "text\na".encode("utf-16"), ", line 1: .* Give --encoding utf-16"),
-        ("c.txt", MANY, ", line 1: this looks like JSON Lines"),
+        ("c.txt", MANY, ", line 1: this looks like JSON"),
         ("c.jsonl", gzip.compress(MANY), ": it is compressed with gzip"),
         ("c.jsonl.gz", MANY, ": it is not gzip"),
         ("c.jsonl.gz", gzip.compress(MANY)[:-20], ": it is cut short"),
@@ -196,10 +197,13 @@ MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
         ("c.json", b'{\n "data": []\n}', ", line 1: .* or one array of records"),
         ("c.csv", b"Our survey\nid,text\n1,a", ", line 1: .* remove any title"),
         ("c.csv", b"id;body\n1;a", ", line 1: there is no field 'text'. Choose from: body, id"),
-        ("c.csv", b"text,text\na,b", ", line 1: 2 columns are named 'text'"),
+        ("c.csv", b"text,text\na,b", ": 2 columns are named 'text'"),
         ("c.csv", b'id,text\n1,"a\nb"\n2,c,d', ", line 4: this has 3 field"),
-        ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', ", line 3: the quotes do not pair up"),
+        ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', ", line 3: the quotes are in doubt"),
         ("c.csv", b"id,text\n1,a\n2,\xe9", ", line 3: this is not text in UTF-8"),
+        ("c.csv", b'id, text\n1, "a"', ", line 2: a space stands before a quoted field"),
+        ("c.tsv", b'id\ttext\n1\t"a\n2\tb\n3\tc"', ", line 2: .* lines that look like records"),
+        ("c.jsonl.1", b'\n[{"body": "a"}]', ", line 1: this looks like JSON"),
         ("c.tsv", b'text\n"No," she said', ", line 2: .* --format raw-tsv"),
         ("c.parquet", saved("parquet")[:-9], ": it is cut short"),
         ("c.parquet", b"PAR1" + b"\xff" * 20 + saved("parquet")[24:], ": it is cut short or dam"),
@@ -214,7 +218,7 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
 
 
 def test_broken_rows_are_skipped_on_request(tmp_path):
-    (tmp_path / "c.csv").write_bytes(b'id,text\n1,a,b\n2,"c"d\n3,\xe9\n4,e\n')
+    (tmp_path / "c.csv").write_bytes(b"id,text\n1,a,b\nid,text\n,\n3,\xe9\n4,e\n")
     found = read(tmp_path / "c.csv", skip_broken=True)
     assert [document.skip or document.text for document in found] == [*["broken"] * 3, "e"]
 
@@ -243,3 +247,23 @@ def test_a_small_archive_of_many_gigabytes_is_refused(tmp_path, unit):
     for name, pack in ("c.jsonl.gz", gzip.compress), ("c.jsonl.zst", zstd):
         with pytest.raises(InputError, match="unpacks to over 200 times its size"):
             documents_in(tmp_path, name, pack(block) * 1000)
+
+
+def test_a_small_parquet_file_of_many_gigabytes_is_refused(tmp_path):
+    texts = pa.DictionaryArray.from_arrays([0] * 100_000, ["a" * 10**6])
+    pq.write_table(pa.table({"text": texts}), tmp_path / "c.parquet", store_schema=False)
+    with pytest.raises(InputError, match="unpacks to over 200 times its size"):
+        read(tmp_path / "c.parquet")
+
+
+def test_only_the_nested_field_that_is_named_is_read(tmp_path):
+    never = pa.array([2**31 - 1], pa.date32())  # beyond Python's dates
+    meta = pa.StructArray.from_arrays([["a"], never], ["set", "when"])
+    pq.write_table(pa.table({"text": ["x"], "meta": meta}), tmp_path / "c.parquet")
+    assert read(tmp_path / "c.parquet", domain_field="meta.set")[0].domain == "a"
+
+
+def test_the_first_whole_record_says_where_the_text_is_unless_the_job_does(tmp_path):
+    file = write_jsonl(tmp_path / "c.jsonl", [{"note": 1}, {"prompt": "a", "completion": "b"}])
+    assert texts_of(file, skip_broken=True) == ["b"]
+    assert texts_of(file, skip_broken=True, text_field="text") == []

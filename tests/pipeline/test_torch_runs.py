@@ -156,8 +156,8 @@ def test_a_models_own_code_runs_only_on_request(job, llama, tmp_path):
 @pytest.mark.parametrize(
     ("records", "change", "message"),
     [
-        (["", ""], {}, "all empty"),
-        (["", ""], {"protocols": ["hf"]}, "all empty"),
+        (["", ""], {}, r"no text to score \(records: 2 empty"),
+        (["", ""], {"protocols": ["hf"]}, "no text to score"),
         (["short"], {"protocols": ["gptq"]}, "nothing to score at a context of 32"),
         (["fine", {"body": "b"}], {}, "line 2: there is no field 'text'"),
     ],
@@ -185,7 +185,7 @@ def test_more_gpus_than_this_machine_has_are_refused_at_once(job, llama):
 
 def test_texts_in_memory_and_a_sample_of_many_pieces(job, monkeypatch, quick_engine):
     texts = [letters(length) for length in range(1, 30)]
-    frame = pl.DataFrame({"Text": texts, "raw": [b"\xff"] * len(texts)})
+    frame = pl.DataFrame({"Text": texts, "image": [{"bytes": b"\xff"}] * len(texts)})
     keys = {"sample": 5, "exclude_ids": [20, 28]}
     drawn = texts_of(write_jsonl(job["corpora"][0], texts), **keys)
     monkeypatch.setattr(pieces, "PIECE_BYTES", 400)

@@ -1,8 +1,11 @@
 """Parquet and Arrow."""
 
+import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,40 +23,64 @@ _END_OF_STREAM = b"\xff" * 4 + b"\0" * 4
 def read_parquet(piece: Piece, corpus: Corpus) -> Records:
     with _seekable(piece.file) as stored:
         file = pq.ParquetFile(stored, page_checksum_verification=True)
-        names = file.schema_arrow.names
-        wanted = [name for name in names if fields.is_wanted(name, corpus)]
-        rows_before = 0
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            # Row groups are dealt out as if their rows lay evenly over the file's bytes.
-            begins = piece.file.size * rows_before // max(file.metadata.num_rows, 1)
-            if piece.start <= begins < piece.stop:
-                size = _batch_size(group, wanted)
-                batches = file.iter_batches(size, row_groups=[number], columns=wanted)
-                yield from enumerate(_records(batches, names), start=rows_before + 1)
-            rows_before += group.num_rows
+        wanted = fields.wanted(file.schema_arrow.names, corpus)
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=0))
+        # Row groups are dealt out as if their rows lay evenly over the file's bytes.
+        begins = [piece.file.size * first // max(firsts[-1], 1) for first in firsts[:-1]]
+        own = [number for number, at in enumerate(begins) if piece.start <= at < piece.stop]
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            for number in own:
+                size = _batch_size(groups[number], wanted)
+                yield from file.iter_batches(size, row_groups=[number], columns=wanted)
+
+        records = _records(batches, file.schema_arrow, stored.size(), corpus)
+        yield from enumerate(records, start=firsts[min(own, default=0)] + 1)
 
 
 def read_arrow(piece: Piece, corpus: Corpus) -> Records:
     with _seekable(piece.file) as stored:
-        if stored.read_at(6, 0) == b"ARROW1":
-            file = pa.ipc.open_file(stored)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        elif stored.read_at(8, max(stored.size() - 8, 0)) == _END_OF_STREAM:
-            stored.seek(0)
-            batches = file = pa.ipc.open_stream(stored)
-        else:  # cut between two batches, a stream would just be shorter
+        is_file, size = stored.read_at(6, 0) == b"ARROW1", stored.size()
+        # Cut between two batches, a stream would just be shorter.
+        if not is_file and stored.read_at(8, max(size - 8, 0)) != _END_OF_STREAM:
             raise Unreadable("it is not Arrow, or is cut short. Copy or write it again.")
-        wanted = [name for name in file.schema.names if fields.is_wanted(name, corpus)]
-        chosen = (batch.select(wanted) for batch in batches)
-        slices = (one.slice(at, _ROWS) for one in chosen for at in range(0, len(one), _ROWS))
-        yield from enumerate(_records(slices, file.schema.names), start=1)
+
+        def reader() -> Any:
+            stored.seek(0)
+            return (pa.ipc.open_file if is_file else pa.ipc.open_stream)(stored)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            file = reader()
+            every = map(file.get_batch, range(file.num_record_batches)) if is_file else file
+            return (batch.select(fields.wanted(file.schema.names, corpus)) for batch in every)
+
+        yield from enumerate(_records(batches, reader().schema, size, corpus), start=1)
 
 
-def _records(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[dict[str, object]]:
-    """Columns that were not read are null, so that a message can list them."""
-    blank = dict.fromkeys(names)
-    return (blank | record for batch in batches for record in batch.to_pylist())
+def _records(
+    batches: Callable[[], Iterator[pa.RecordBatch]], schema: pa.Schema, size: int, corpus: Corpus
+) -> Iterator[dict[str, object]]:
+    """Nested fields go by dotted names. Those not read are null, so that a message lists them."""
+
+    def checked() -> Iterator[pa.RecordBatch]:
+        unpacked = 0
+        for batch in batches():
+            if limits.is_too_packed(unpacked := unpacked + batch.nbytes, size):
+                raise Unreadable(limits.TOO_PACKED)
+            yield batch
+
+    if size <= limits.SCOUTED:
+        deque(checked(), maxlen=0)
+    blank = dict.fromkeys(_flat(schema.empty_table()).column_names)
+    wanted = fields.wanted(list(blank), corpus)
+    for batch in checked():
+        for rows in _flat(pa.table(batch)).select(wanted).to_batches(_ROWS):
+            yield from (blank | record for record in rows.to_pylist())
+
+
+def _flat(table: pa.Table) -> pa.Table:
+    return _flat(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
 
 
 def _batch_size(group: pq.RowGroupMetaData, wanted: list[str]) -> int:

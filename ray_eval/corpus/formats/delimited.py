@@ -2,9 +2,7 @@
 
 import csv
 import itertools
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import Piece
@@ -20,32 +18,41 @@ _CURES = {
 
 
 def read(piece: Piece, corpus: Corpus) -> Records:
-    cure = _CURES[piece.file.format]
     with streams.decoded(piece, corpus) as decoded:
         rows = _rows(streams.lines(decoded), piece.file.format, corpus)
         for number, header in itertools.islice(rows, 1):
             names = _names(header, number, corpus)
         for number, row in rows:
-            if isinstance(row, InputError):
-                yield number, row
-            elif len(row) != len(names):
-                fault = f"this has {len(row)} field(s), and the header {len(names)}."
-                yield number, InputError(f"{fault} {cure}")
+            if len(row) > 1 and not any(row):
+                continue  # a spreadsheet's blank line
+            if fault := _fault(row, header, piece.file.format, corpus):
+                yield number, InputError(fault)
             else:
                 yield number, {name: cell or None for name, cell in zip(names, row, strict=True)}
 
 
-def _names(header: Any, number: int, corpus: Corpus) -> list[str]:
-    if isinstance(header, InputError):
-        raise Unreadable(str(header), number)
+def _names(header: list[str], number: int, corpus: Corpus) -> list[str]:
+    if streams.first_undecoded("".join(header)) is not None:
+        raise Unreadable(streams.not_text(corpus), number)
     names = [name.strip() for name in header]
     if not fields.has_content(names, corpus):
         missing = fields.missing(fields.content_field(corpus), names)
         raise Unreadable(f"{missing} The header must come first: remove any title.", number)
-    for name, count in Counter(names).items():
-        if count > 1 and fields.is_wanted(name, corpus):
-            raise Unreadable(f"{count} columns are named {name!r}. Rename one.", number)
+    fields.wanted(names, corpus)  # which refuses two of one name
     return names
+
+
+def _fault(row: list[str], header: list[str], kind: str, corpus: Corpus) -> str | None:
+    if streams.first_undecoded("".join(row), allows_nul=True) is not None:
+        return streams.not_text(corpus)
+    if len(row) != len(header):
+        return f"this has {len(row)} field(s), and the header {len(header)}. {_CURES[kind]}"
+    if len(row) > 1 and row[1:] == header[1:] and row[0].endswith(header[0]):
+        return "this is the header again. Remove it."
+    for name, cell in zip(header, row, strict=True):
+        if name[:1] == " " and cell[:2] == ' "' and cell[-1] == '"':
+            return "a space stands before a quoted field. Remove the spaces after the separators."
+    return None
 
 
 def _rows(lines: Iterator[tuple[int, str]], kind: str, corpus: Corpus) -> Records:
@@ -72,17 +79,15 @@ def _rows(lines: Iterator[tuple[int, str]], kind: str, corpus: Corpus) -> Record
     rows = csv.reader(
         feed(), delimiter=delimiter, quotechar=None if kind == "raw-tsv" else '"', strict=True
     )
-    while True:
-        try:
-            row: Any = next(rows)
-            if streams.first_undecoded("".join(row)) is not None:
-                row = InputError(streams.not_text(corpus))
-        except StopIteration:
-            return
-        except csv.Error as error:
-            fault = f"the quotes do not pair up ({error}). {_CURES[kind]}"
-            if len(taken) > 1:  # skipping it would drop the good records that it ran over
-                raise Unreadable(fault, taken[0][0]) from None
-            row = InputError(fault)
-        yield taken[0][0], row
-        taken.clear()
+    try:
+        for row in rows:
+            tabs = [line.count("\t") for _, line in taken]
+            if kind == "tsv" and not corpus.format and len(row) > 1 and tabs == [len(row) - 1] * 2:
+                raise csv.Error(
+                    "they run over lines that look like records, unless --format is tsv"
+                )
+            yield taken[0][0], row
+            taken.clear()
+    except csv.Error as error:  # where the next record begins is anyone's guess
+        fault = f"the quotes are in doubt ({error}). {_CURES[kind]}"
+        raise Unreadable(fault, taken[0][0]) from None
