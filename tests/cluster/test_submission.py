@@ -57,7 +57,8 @@ def test_it_follows_the_log_and_can_attach_again(submit, head, tmp_path, llama):
     row = ray_eval.open(tmp_path / "out").results.collect().row(0, named=True)
     expected = reference.evaluate(llama, "sliding", ["some text", "more"], tiny.LIMIT)
     assert row["nll"] == pytest.approx(sum(expected))
-    assert (row["corpus"], Path(row["corpus_source"]).parent.name) == ("c.jsonl", "corpus-0")
+    assert row["corpus"] == "c.jsonl"
+    assert Path(row["corpus_source"]).parts[-3:] == ("source-0", tmp_path.name, "c.jsonl")
     assert f"{row['ppl']:.2f}" in run.stdout
 
     submission, log = run.stdout.split("\n", 1)
