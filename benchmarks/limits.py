@@ -1,5 +1,6 @@
 """The memory of long windows, and the time of commands that score nothing."""
 
+import ctypes
 import multiprocessing
 import re
 import statistics
@@ -42,6 +43,7 @@ def memory_of_a_window(engine, vocabulary, length):
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()
     else:
+        ctypes.CDLL(None).malloc_trim(0)  # else scoring hides in heap that loading has freed
         Path("/proc/self/clear_refs").write_text("5")
     before = megabytes(peak=False)
     ids = np.random.default_rng(0).integers(vocabulary, size=length)
