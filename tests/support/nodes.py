@@ -1,6 +1,7 @@
 """A Ray of several nodes on loopback, with the product's quiet settings."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -19,11 +20,23 @@ _IMPATIENT = {
     "RAY_health_check_failure_threshold": "4",
     "RAY_metrics_report_interval_ms": "500",
 }
+# A dashboard starts a dozen processes at once, on cores that other tests are using.
+_PATIENT = {
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "150",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "150",
+}
+
+
+# Below the ports that the kernel hands out, one of which any process could be given before the
+# server that it was meant for is up. Each lane of tests has its own.
+_LANE = int(os.environ.get("PYTEST_XDIST_WORKER", "gw2").removeprefix("gw"))
+_PORTS = itertools.count(21_000 + 1000 * _LANE)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def get(url):
@@ -41,9 +54,9 @@ def end(process):
 
 
 class Cluster:
-    def __init__(self, folder, quiet, bin_folder):
+    def __init__(self, folder, settings, bin_folder):
         self.folder, self._nodes = folder, []
-        self._environment = quiet | _IMPATIENT | {"PATH": f"{bin_folder}:{os.environ['PATH']}"}
+        self._environment = settings | {"PATH": f"{bin_folder}:{os.environ['PATH']}"}
         self.port, self.dashboard_port, self.metrics_port = free_port(), free_port(), free_port()
         self.address = f"127.0.0.1:{self.port}"
 
@@ -79,13 +92,15 @@ class Cluster:
 
     def stop(self):
         for node in reversed(self._nodes):
+            if node.poll() is not None:  # pytest shows it if a test fails
+                print((self.folder / f"{node.label}.log").read_text())
             end(node)
 
 
 @contextlib.contextmanager
 def cluster(folder, cpus=1, *, dashboard=False, bin_folder=Path(sys.executable).parent):
     with session.quiet_settings() as quiet:
-        started = Cluster(folder, quiet, bin_folder)
+        started = Cluster(folder, quiet | (_PATIENT if dashboard else _IMPATIENT), bin_folder)
         head = ["--head", f"--port={started.port}", f"--metrics-export-port={started.metrics_port}"]
         head += [f"--include-dashboard={dashboard}", f"--dashboard-port={started.dashboard_port}"]
         head += ["--dashboard-host=127.0.0.1", f"--ray-client-server-port={free_port()}"]
