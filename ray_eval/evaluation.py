@@ -13,7 +13,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.fingerprints import digest
-from ray_eval.job import Job, Model, Protocol, scores_in_part
+from ray_eval.job import Job, Model, Protocol, Setting, scores_in_part, settings_of, temperatures_of
 from ray_eval.models import Checkpoint, find_checkpoint
 from ray_eval.windows import RULES, Windowing
 
@@ -93,6 +93,7 @@ class Evaluation:
             "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
             "engine": self.engine,
             "dtype": self.dtype,
+            "vocabulary": self.checkpoint.vocabulary,
             "quantization": self.checkpoint.quantization,
             "engine_options": json.dumps(self.options, sort_keys=True),
             "trust_remote_code": self.checkpoint.given.trust_remote_code,
@@ -135,19 +136,21 @@ def expand(job: Job) -> list[Evaluation]:
         Evaluation(
             checkpoint,
             corpus,
-            _settle(protocol, tightest if job.gate else checkpoint),
+            _settle(protocol, setting, tightest if job.gate else checkpoint),
             _engine(checkpoint.given, job),
             checkpoint.given.dtype or job.dtype,
         )
         for checkpoint in checkpoints
         for corpus in corpora
         for protocol in job.protocols
+        for setting in settings_of(protocol)
     ]
 
 
 def _engine(model: Model, job: Job) -> str:
     engine, given = model.engine or job.engine, model.engine_options
-    needs_torch = job.gate and options.hides_head(given) and not options.beyond_torch(given)
+    needs_logits = job.gate or temperatures_of(job)
+    needs_torch = needs_logits and options.hides_head(given) and not options.beyond_torch(given)
     return "torch" if engine == "auto" and needs_torch else engine
 
 
@@ -165,15 +168,15 @@ def check_torch_options(model: str, given: dict[str, Any], why_torch: str = "") 
         )
 
 
-def _settle(protocol: Protocol, checkpoint: Checkpoint) -> Windowing:
+def _settle(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> Windowing:
     rule, limit = RULES[protocol.name], checkpoint.context_limit
-    context = protocol.context or min(rule.default_context, limit or rule.default_context)
+    context = setting.context or min(rule.default_context, limit or rule.default_context)
     if limit and context > limit:
         raise InputError(
             f"{checkpoint.name} has a limit of {limit} tokens, below the context of {context}. "
             f"Use a context of at most {limit}."
         )
-    stride = (protocol.stride or context // 2) if rule.has_stride else None
+    stride = (setting.stride or context // 2) if rule.has_stride else None
     rule.check_stride(stride, context)
     return Windowing(protocol.name, context, stride, protocol.max_windows)
 

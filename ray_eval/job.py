@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import polars as pl
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     JsonValue,
     PlainSerializer,
     PlainValidator,
+    TypeAdapter,
     WithJsonSchema,
     field_validator,
     model_validator,
@@ -25,6 +27,7 @@ from ray_eval.windows import RULES
 
 DEFAULT_OUT = "ray-eval-out"
 MAX_EVALUATIONS = 100_000
+USUAL_TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0)
 HUB_SCHEME = "hf://datasets/"
 SHORT_NAMES = {
     "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},
@@ -99,6 +102,25 @@ Ids = Annotated[
     PlainValidator(_ids, json_schema_input_type=str | list[str | int]),
     PlainSerializer(lambda ids: ids),
 ]
+
+
+def _one_or_several(kind: Any) -> PlainValidator:
+    """Unlike a union, it words an error for the form that was given."""
+    one: TypeAdapter[Any] = TypeAdapter(kind)
+    several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=100)]
+    many: TypeAdapter[Any] = TypeAdapter(several)
+    return PlainValidator(
+        lambda given: (many if isinstance(given, list | tuple) else one).validate_python(given),
+        json_schema_input_type=kind | several,
+    )
+
+
+_AS_IT_IS = PlainSerializer(lambda value: value)
+Contexts = Annotated[
+    int | tuple[int, ...], _one_or_several(Annotated[Count, Field(ge=2)]), _AS_IT_IS
+]
+Strides = Annotated[int | tuple[int, ...], _one_or_several(Count), _AS_IT_IS]
+Temperature = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_no_bool)]
 
 
 class _Strict(BaseModel):
@@ -253,10 +275,10 @@ class Protocol(_Strict):
 
     name: str = "sliding"
     """One of the nine protocols."""
-    context: Annotated[Count, Field(ge=2)] | None = None
-    """Tokens in a window. The default is the protocol's, capped at the model's limit."""
-    stride: Count | None = None
-    """Tokens between windows, for `sliding` and `hf`. The default is half the context."""
+    context: Contexts | None = None
+    """Tokens in a window, or a list. The default is the protocol's, capped at the model's limit."""
+    stride: Strides | None = None
+    """Tokens between windows of `sliding` and `hf`, or a list. The default is half the context."""
     max_windows: Count | None = None
     """Keeps the first windows."""
 
@@ -264,8 +286,31 @@ class Protocol(_Strict):
     def _check(self) -> Self:
         if self.name not in RULES:
             raise ValueError(f"unknown protocol {self.name!r}. {suggest(self.name, RULES)}")
-        RULES[self.name].check_stride(self.stride, self.context)
+        # Each context and each stride must have a partner.
+        contexts, strides = _listed(self.context), _listed(self.stride)
+        RULES[self.name].check_stride(strides[-1], contexts[-1])
+        RULES[self.name].check_stride(strides[0], contexts[0])
         return self
+
+
+class Setting(NamedTuple):
+    context: int | None
+    stride: int | None
+
+
+def settings_of(protocol: Protocol) -> list[Setting]:
+    """Each context with each stride that skips no token."""
+    overlap = RULES[protocol.name].overlap
+    return [
+        Setting(context, stride)
+        for context in _listed(protocol.context)
+        for stride in _listed(protocol.stride)
+        if not (context and stride and stride > context - overlap)
+    ]
+
+
+def _listed(numbers: int | tuple[int, ...] | None) -> Sequence[int | None]:
+    return sorted(set(numbers)) if isinstance(numbers, tuple) else [numbers]
 
 
 class Limits(_Strict):
@@ -328,6 +373,12 @@ class Job(_Strict):
     """The folder or URL of the store."""
     keep_tokens: bool = False
     """Also stores every token's loss."""
+    baselines: bool = False
+    """Also measures unigram and bigram models, and gzip, xz and zstd, on the same text."""
+    confidence: bool = False
+    """Also measures entropy, top-1 accuracy, temperatures and the spread of the loss."""
+    temperatures: Annotated[tuple[Temperature, ...], Field(max_length=32)] = ()
+    """More to try than the usual ones. It implies `confidence`."""
     patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
     """Seconds to wait for a node that is large enough, or for the store to work again."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
@@ -343,8 +394,21 @@ class Job(_Strict):
     def _check(self) -> Self:
         if self.gate and self.gate.domains and not any(map(has_domains, self.corpora)):
             raise ValueError("the gate limits domains, but no corpus has any. Set domain_field.")
-        if (count := len(self.models) * len(self.corpora) * len(self.protocols)) > MAX_EVALUATIONS:
+        if self.gate and temperatures_of(self):
+            raise ValueError(
+                "a gate does not measure confidence. Ask for that in a job of its own."
+            )
+        if (count := len(self.models) * evaluations_per_model(self)) > MAX_EVALUATIONS:
             raise ValueError(
                 f"the job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
             )
         return self
+
+
+def evaluations_per_model(job: Job) -> int:
+    return len(job.corpora) * sum(len(settings_of(protocol)) for protocol in job.protocols)
+
+
+def temperatures_of(job: Job) -> set[float]:
+    """Empty unless the job asks for confidence."""
+    return {*USUAL_TEMPERATURES, *job.temperatures} if job.confidence or job.temperatures else set()

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from ray_eval.assignment import discard_leftovers
+from ray_eval.assignment import discard_leftovers, holds_all
 from ray_eval.choosing import settle_without_ray
 from ray_eval.corpus.in_memory import written_out
 from ray_eval.errors import EvaluationError, InputError
 from ray_eval.evaluation import Evaluation, distinct, expand
 from ray_eval.gating.conclusion import conclude
 from ray_eval.gating.pairs import pairs_of
-from ray_eval.job import Job
+from ray_eval.job import Job, temperatures_of
 from ray_eval.jobfile import make_job, read_job
 from ray_eval.progress import Progress
 from ray_eval.report.warnings import warnings_about
@@ -127,7 +127,9 @@ def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[E
     settled = settle_without_ray(job, evaluations) or []
     for evaluation in settled:
         result = store.result(evaluation.id)
-        if result is None or (job.keep_tokens and not result["has_tokens"]):
+        if not (result and holds_all(result, job.keep_tokens, temperatures_of(job))):
+            return None
+        if job.baselines and not store.has_table("baselines", evaluation.id):
             return None
         discard_leftovers(store, result)
     for pair in pairs_of(job, settled):

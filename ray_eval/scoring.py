@@ -2,20 +2,22 @@
 
 import itertools
 import json
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ray_eval.assignment import Assignment, BadScores
-from ray_eval.corpus.tokens import TokenizedCorpus, Tokens
+from ray_eval.assignment import Assignment, BadScores, holds_all
+from ray_eval.corpus.tokens import Tokens
 from ray_eval.engines.base import Engine, Scores, Window
-from ray_eval.shards import Plan, Shard, windows_of
+from ray_eval.shard_reader import ShardReader
+from ray_eval.shards import Plan, Shard
+from ray_eval.stats import confidence
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.reduce import Reduction, token_rows
 from ray_eval.stats.sums import Losses, sum_shard
@@ -32,22 +34,17 @@ class Scorer:
     Several threads may call it. One's shard is then read or written while the engine has another's.
     """
 
-    def __init__(self, engine: Engine, engine_thread: Executor, store: Store) -> None:
+    def __init__(
+        self, engine: Engine, engine_thread: Executor, store: Store, weight_bytes: int | None = None
+    ) -> None:
         self._engine, self._engine_thread, self._store = engine, engine_thread, store
-        self._reading = threading.Lock()
-        # Neighbouring shards share their part, so the last of each is kept.
-        self._windows: tuple[object, Windows] | None = None
-        self._tokens: tuple[object, Tokens] | None = None
+        self._reader, self._weight_bytes = ShardReader(store), weight_bytes
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool = False) -> None:
         """`one_by_one` notes each window before it is scored, to find the one that is fatal."""
         if self._store.holds(f"{assignment.folder}/{shard.name}"):
             return  # by another driver, or by a worker that was given up on
-        with self._reading:
-            cut = self._cut(assignment, shard.part)[shard.start : shard.stop]
-            tokens = self._load(assignment.corpus, int(cut.start.min()), int(cut.end.max()))
-        cut = cut.moved(-tokens.offset)
-        windows = _fill(cut, tokens, assignment.windowing.prefix(assignment.corpus.specials))
+        cut, tokens, windows = self._reader.read(assignment, shard)
         ask = assignment.asker(self._store, shard, windows)
 
         def ask_engine() -> tuple[list[Scores], float]:
@@ -63,44 +60,20 @@ class Scorer:
         scores, seconds = self._engine_thread.submit(ask_engine).result()
         logprobs = [np.asarray(score["logprob"], np.float64) for score in scores]
         losses = _losses(cut, windows, tokens, logprobs)
-        facts = {
+        facts: dict[str, Any] = {
             "hardware": self._engine.hardware,
             "method": self._engine.method,
             "seconds": seconds,
+            "weight_bytes": self._weight_bytes,
         }
+        summed = {}
+        if assignment.temperatures:
+            summed = confidence.summed(tokens, losses, scores)
+            facts |= confidence.tallied(tokens, losses, scores)
         lists_tokens = assignment.keep_tokens or assignment.always_lists_tokens
         more = assignment.take(self._store, shard, windows, scores)
-        sums = sum_shard(tokens, losses, facts, more if lists_tokens else None)
+        sums = sum_shard(tokens, losses, facts, summed, more if lists_tokens else None)
         self._store.commit(assignment.folder, shard.name, sums)
-
-    def _cut(self, assignment: Assignment, part: int) -> Windows:
-        corpus, key = assignment.corpus, (assignment.folder, part)
-        if self._windows is None or self._windows[0] != key:
-            outline = self._store.read_outline(corpus, part)
-            self._windows = key, windows_of(corpus, part, outline, assignment.windowing)
-        return self._windows[1]
-
-    def _load(self, corpus: TokenizedCorpus, start: int, end: int) -> Tokens:
-        parts = corpus.parts_holding(start, end)
-        if self._tokens is None or self._tokens[0] != (corpus.key, parts):
-            tables = [self._store.read_part(corpus, part) for part in parts]
-            self._tokens = (corpus.key, parts), Tokens(corpus, parts, tables)
-        return self._tokens[1]
-
-
-def _fill(cut: Windows, tokens: Tokens, prefix: int | None) -> list[Window]:
-    windows = []
-    for start, first, end, has_prefix, _ in zip(
-        *(c.tolist() for c in vars(cut).values()), strict=True
-    ):
-        ids = np.empty(end - start + has_prefix, np.int64)
-        ids[int(has_prefix) :] = tokens.ids[start:end]
-        if has_prefix:
-            ids[0] = prefix
-        targets = np.zeros(len(ids), bool)
-        targets[first - end :] = True if tokens.scored is None else tokens.scored[first:end]
-        windows.append(Window(ids, targets))
-    return windows
 
 
 def _losses(cut: Windows, windows: list[Window], tokens: Tokens, logprobs: list[Floats]) -> Losses:
@@ -135,9 +108,8 @@ def finish(store: Store, assignment: Assignment, plan: Plan, record: Row) -> lis
 
     def has_result() -> bool:  # perhaps from another driver
         row = store.result(assignment.evaluation_id)
-        if row is None or row["created_at"] == assignment.replaces:
-            return False
-        return row["has_tokens"] or not assignment.keep_tokens
+        is_new = row is not None and row["created_at"] != assignment.replaces
+        return is_new and holds_all(row, assignment.keep_tokens, assignment.temperatures)
 
     try:
         if not has_result():
@@ -161,15 +133,26 @@ class _Lost(Exception):
 
 def _reduce(store: Store, assignment: Assignment, plan: Plan, record: Row) -> None:
     reduction, corpus = Reduction(), assignment.corpus
+    tempered = assignment.temperatures and confidence.ConfidenceReduction(assignment.temperatures)
     for shards in _read(store, assignment.folder, plan.shards):
         reduction.add(shards)
+        if tempered:
+            tempered.add(shards)
     if assignment.keep_tokens:
         groups = _read(store, assignment.folder, plan.shards)
         store.write_table("tokens", assignment.evaluation_id, map(token_rows, groups))
 
     measured, tables = reduction.finish(sum(part.targets for part in corpus.parts))
+    if tempered:
+        columns, more = tempered.finish(store.tokenizer(corpus.tokenizer_fingerprint).spell_next)
+        measured |= columns | {"temperatures": json.dumps(assignment.temperatures)}
+        tables |= more
     for name, table in tables.items():
         store.write_table(name, assignment.evaluation_id, [table])
+    for name in (
+        ("temperatures", "costliest_tokens") if assignment.replaces and not tempered else ()
+    ):
+        store.write_table(name, assignment.evaluation_id, [])  # they were the replaced result's
     store.write_result(
         record
         | measured

@@ -23,6 +23,7 @@ _what = functools.partial(_flag, "What to score")
 _CORPORA = "How to read each corpus"
 _read = functools.partial(_flag, _CORPORA)
 _how = functools.partial(_flag, "How to run it")
+_MORE = "What else to measure"
 _GATE = "The gate"
 _gate = functools.partial(_flag, _GATE)
 
@@ -52,8 +53,10 @@ def job_from_flags(
         list[str] | None, _what("PATH", "A file, folder, glob or hub data set. Repeatable.")
     ] = None,
     protocol: Annotated[list[str] | None, _what("NAME", f"{_PROTOCOLS}. Repeatable.")] = None,
-    context: Annotated[int | None, _what("N", "Tokens in a window.")] = None,
-    stride: Annotated[int | None, _what("N", "Tokens between windows (sliding, hf).")] = None,
+    context: Annotated[list[int] | None, _what("N", "Tokens in a window. Repeatable.")] = None,
+    stride: Annotated[
+        list[int] | None, _what("N", "Tokens between windows (sliding, hf). Repeatable.")
+    ] = None,
     max_windows: Annotated[int | None, _what("N", "Keep the first windows.")] = None,
     config: Annotated[str | None, _read("NAME", "A hub data set's configuration.")] = None,
     split: Annotated[str | None, _read("NAME", "A data set's split.")] = None,
@@ -90,9 +93,16 @@ def job_from_flags(
     threads: Annotated[int | None, _how("N", "CPU threads of each worker.")] = None,
     address: Annotated[str | None, _how("RAY_ADDRESS", "Join this cluster, or 'auto'.")] = None,
     out: Out = None,
-    keep_tokens: Annotated[
-        bool, typer.Option("--keep-tokens", help="Also store every token's loss.")
+    keep_tokens: Annotated[bool, _switch("--keep-tokens", "Every token's loss.", _MORE)] = False,
+    baselines: Annotated[
+        bool, _switch("--baselines", "Unigram, bigram, gzip, xz and zstd.", _MORE)
     ] = False,
+    confidence: Annotated[
+        bool, _switch("--confidence", "Entropy, top-1, temperatures, costly tokens.", _MORE)
+    ] = False,
+    temperature: Annotated[
+        list[float] | None, _flag(_MORE, "T", "--confidence, with this one too. Repeatable.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the models' own code run.")
     ] = False,
@@ -134,6 +144,9 @@ def job_from_flags(
         address=address,
         out=out,
         keep_tokens=keep_tokens or None,
+        baselines=baselines or None,
+        confidence=confidence or None,
+        temperatures=temperature,
     )
     flagged = _given(
         reference=reference and {"source": reference},
@@ -158,12 +171,12 @@ def job_from_flags(
             **{k: v for k, v in flags.items() if k in Corpus.model_fields and v is not False}
         )
     for entry in job["protocols"]:
-        entry |= _given(context=context, max_windows=max_windows)
+        entry |= _given(context=_one_or_all(context), max_windows=max_windows)
     strided = [
         p for p in job["protocols"] if getattr(RULES.get(p.get("name")), "has_stride", False)
     ]
     for entry in strided or job["protocols"]:
-        entry |= _given(stride=stride)
+        entry |= _given(stride=_one_or_all(stride))
     return make_job(job)
 
 
@@ -203,6 +216,10 @@ class SpreadingCandidates(TyperCommand):
                 ["--candidate", word] if is_model and spread[-2:-1] == ["--candidate"] else [word]
             )
         return super().parse_args(ctx, spread)
+
+
+def _one_or_all(numbers: list[int] | None) -> int | list[int] | None:
+    return numbers[0] if numbers and len(numbers) == 1 else numbers
 
 
 def _given(**values: Any) -> dict[str, Any]:

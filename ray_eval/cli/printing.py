@@ -4,8 +4,6 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-import polars as pl
-
 from ray_eval.errors import InputError
 from ray_eval.files import Location
 from ray_eval.pipeline import Outcome
@@ -13,7 +11,6 @@ from ray_eval.report.blocks import Block, as_markdown, print_blocks
 from ray_eval.report.comparisons import gate_report, overall_verdict
 from ray_eval.report.junit import as_junit
 from ray_eval.report.results import results_report
-from ray_eval.store import reading
 from ray_eval.store.store import Row, Store
 
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
@@ -24,11 +21,7 @@ def print_json(rows: Sequence[Row]) -> None:
 
 
 def print_results(rows: Sequence[Row], out: str, whole: bool = False) -> None:
-    ids = [row["evaluation_id"] for row in rows if row["domain_field"]]
-    domains = reading.open(out).domains.filter(pl.col("evaluation_id").is_in(ids)) if ids else None
-    print_blocks(
-        results_report(rows, [] if domains is None else domains.collect().to_dicts(), whole)
-    )
+    print_blocks(results_report(rows, Store(Location.parse(out)).rows, whole))
 
 
 def print_gate(outcome: Outcome, out: str) -> None:

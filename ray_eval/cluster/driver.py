@@ -3,15 +3,17 @@
 from dataclasses import dataclass, field
 
 from ray_eval import shards
-from ray_eval.assignment import Assignment, discard_leftovers
+from ray_eval.assignment import Assignment, discard_leftovers, holds_all, temperatures_in
 from ray_eval.choosing import Versions
 from ray_eval.cluster import preparing
+from ray_eval.cluster.baselines import add_baselines
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Task
 from ray_eval.cluster.scheduler import Scheduler
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.evaluation import Evaluation
 from ray_eval.gating.pairs import Pair
+from ray_eval.job import temperatures_of
 from ray_eval.store.store import Row
 
 
@@ -46,6 +48,8 @@ class Driver:
         progress.begin(total, total - left)
         self._schedule(tasks)
         progress.summarize()
+        if self.context.job.baselines:
+            add_baselines(self.finished(), self.context)
 
     def finished(self) -> list[Evaluation]:
         return [e for e in self.evaluations if e.id not in self.failures]
@@ -75,25 +79,22 @@ class Driver:
         Scheduler(self.context).run(tasks)
         self.failures |= {task.assignment.key: task.error for task in tasks if task.error}
 
-    def _has_tokens(self, evaluation: Evaluation) -> bool:
-        return bool(self.stored.get(evaluation.id, {}).get("has_tokens"))
-
     def _is_complete(self, evaluation: Evaluation) -> bool:
-        return (
-            self._has_tokens(evaluation)
-            if self.context.job.keep_tokens
-            else evaluation.id in self.stored
-        )
+        job = self.context.job
+        return holds_all(self.stored.get(evaluation.id), job.keep_tokens, temperatures_of(job))
 
     def _assign(self, evaluation: Evaluation, corpus: TokenizedCorpus) -> Assignment:
         flops = evaluation.checkpoint.flops_per_token(evaluation.windowing.size)
+        job, stored = self.context.job, self.stored.get(evaluation.id, {})
+        temperatures = {*temperatures_of(job), *temperatures_in(stored)}
         return Assignment(
             evaluation.id,
             corpus,
             evaluation.windowing,
             shards.shard_tokens(flops, self.context.resources.device),
             self.versions[evaluation.engine],
-            # Tokens that are stored must stay true to the sums that replace theirs.
-            keep_tokens=self.context.job.keep_tokens or self._has_tokens(evaluation),
-            replaces=self.stored.get(evaluation.id, {}).get("created_at"),
+            # Outputs that are stored must stay true to the sums that replace theirs.
+            keep_tokens=job.keep_tokens or bool(stored.get("has_tokens")),
+            replaces=stored.get("created_at"),
+            temperatures=() if job.gate else tuple(sorted(temperatures)),
         )

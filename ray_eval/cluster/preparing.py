@@ -32,8 +32,8 @@ T = TypeVar("T")
 
 _CACHE_VERSION = 3
 _PARTS_PER_PLAN = 64
-_ONE_CPU = Needs(cpus=1)
-_RETRIES = 10  # for lost nodes; an exception is not retried
+ONE_CPU = Needs(cpus=1)
+RETRIES = 10  # for lost nodes; an exception is not retried
 
 
 def load_tokenizers(
@@ -46,8 +46,11 @@ def load_tokenizers(
         _load_tokenizer.remote(source, key[1], context.cache) for key, source in sources.items()
     ]
     distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
-    loaded = (distinct.setdefault(one, one) for one in context.resources.gather(calls, _ONE_CPU))
+    loaded = (distinct.setdefault(one, one) for one in context.resources.gather(calls, ONE_CPU))
     by_source = dict(zip(sources, loaded, strict=True))
+    for tokenizer in distinct:
+        if isinstance(tokenizer, Tokenizer):
+            context.store.keep_tokenizer(tokenizer)
     found = [(e.id, by_source[_tokenizer_key(e)]) for e in evaluations]
     return (
         {key: one for key, one in found if isinstance(one, Tokenizer)},
@@ -80,7 +83,7 @@ def tokenize_corpora(
     for key, (files, tokenizer, calls) in started.items():
         parts: list[Part] = []
         progress.status(f"Tokenizing {files.name}")
-        for done, more in enumerate(resources.gather(calls, _ONE_CPU), start=1):
+        for done, more in enumerate(resources.gather(calls, ONE_CPU), start=1):
             parts += more
             progress.status(f"Tokenizing {files.name}: {done / len(calls):.0%}")
         if files.has_changed():
@@ -107,7 +110,7 @@ def plan_shards(work: list[tuple[Evaluation, Assignment]], context: Context) -> 
             for at in parts[::step]
         ]
     plans = {
-        key: shards.merge(list(context.resources.gather(c, _ONE_CPU))) for key, c in calls.items()
+        key: shards.merge(list(context.resources.gather(c, ONE_CPU))) for key, c in calls.items()
     }
     for key, (evaluation, assignment) in zip(keys, work, strict=True):
         if not plans[key].shards:
@@ -139,19 +142,24 @@ def _template(evaluation: Evaluation, tokenizer: Tokenizer) -> dict[str, Any] | 
 def _start(
     key: str, files: CorpusFiles, reading: Reading, tokenizer: Tokenizer, context: Context
 ) -> list[Any]:
+    shared = context.landmarks, context.store, ray.put(files.given)
+    how, batches = (key, reading, ray.put(tokenizer)), batches_of(files, reading, context)
+    return [_tokenize.remote(*shared, batch, number, *how) for number, batch in enumerate(batches)]
+
+
+def batches_of(files: CorpusFiles, reading: Reading, context: Context) -> list[Batch]:
+    """A corpus as tasks read it, with its sample drawn."""
     corpus = files.given
     batches = [Batch(some) for some in pieces.batches(files.files, corpus)]
     if reading.is_one_document or corpus.max_documents:  # these must be read in order
         batches = [Batch([piece for batch in batches for piece in batch.pieces])]
-    shared = context.landmarks, context.store, ray.put(corpus)
 
     def count_all(some: list[Batch]) -> Iterator[Census]:
         context.progress.status(f"Counting the documents of {files.name}")
-        return context.resources.gather([_count.remote(*shared, one) for one in some], _ONE_CPU)
+        shared = context.landmarks, context.store, ray.put(corpus)
+        return context.resources.gather([_count.remote(*shared, one) for one in some], ONE_CPU)
 
-    how = key, reading, ray.put(tokenizer)
-    settled = selection.settle(batches, corpus, count_all)
-    return [_tokenize.remote(*shared, batch, number, *how) for number, batch in enumerate(settled)]
+    return selection.settle(batches, corpus, count_all)
 
 
 def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
@@ -174,7 +182,7 @@ def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
         )
 
 
-@ray.remote(max_retries=_RETRIES)
+@ray.remote(max_retries=RETRIES)
 def _load_tokenizer(
     source: Source, trust_remote_code: bool, cache: CheckpointCache
 ) -> Tokenizer | str:
@@ -193,12 +201,12 @@ def _load_tokenizer(
         return summarize(error)
 
 
-@ray.remote(max_retries=_RETRIES)
+@ray.remote(max_retries=RETRIES)
 def _count(landmarks: Landmarks, store: Store, corpus: Corpus, batch: Batch) -> Census:
-    return _reading(landmarks, store, batch, lambda: selection.count(batch, corpus))
+    return read_patiently(landmarks, store, batch, lambda: selection.count(batch, corpus))
 
 
-@ray.remote(max_retries=_RETRIES)
+@ray.remote(max_retries=RETRIES)
 def _tokenize(
     landmarks: Landmarks,
     store: Store,
@@ -212,16 +220,16 @@ def _tokenize(
     def write() -> list[Part]:
         return tokens.write_parts(store.part_writer(key, number), batch, corpus, reading, tokenizer)
 
-    return _reading(landmarks, store, batch, write)
+    return read_patiently(landmarks, store, batch, write)
 
 
-def _reading(landmarks: Landmarks, store: Store, batch: Batch, read: Callable[[], T]) -> T:
+def read_patiently(landmarks: Landmarks, store: Store, batch: Batch, read: Callable[[], T]) -> T:
     file = batch.pieces[0].file
     check_visible(landmarks | {file.location: (file.location, file.size)})
     return patiently(read, 0 if file.location.is_local else store.patience)
 
 
-@ray.remote(max_retries=_RETRIES)
+@ray.remote(max_retries=RETRIES)
 def _plan(landmarks: Landmarks, store: Store, assignment: Assignment, parts: range) -> Plan:
     check_visible(landmarks)
     corpus = assignment.corpus

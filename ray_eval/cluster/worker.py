@@ -14,7 +14,7 @@ from ray_eval.choosing import Versions, versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
 from ray_eval.errors import EvaluationError, InputError, summarize
-from ray_eval.models import Source
+from ray_eval.models import Source, size_on_disk
 from ray_eval.scoring import Scorer
 from ray_eval.shards import Shard
 from ray_eval.store.store import Store, StoreError
@@ -65,7 +65,7 @@ class Worker:
                     self._engine = self._engine_thread.submit(load_engine, spec).result()
         except Exception as error:
             return _failure(error)
-        self._scorer = Scorer(self._engine, self._engine_thread, store)
+        self._scorer = Scorer(self._engine, self._engine_thread, store, size_on_disk(weights))
         return self._engine.can_swap
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool) -> Failure | None:

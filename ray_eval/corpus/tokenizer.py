@@ -4,8 +4,9 @@ import contextlib
 import functools
 import itertools
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -106,6 +107,12 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(_load(self)[0].decode([int(token) for token in ids], skip_special_tokens=False))
+
+    def spell_next(self, before: Sequence[int], token: int) -> tuple[str, str]:
+        """The text before a token, and what it adds, which alone might lose a leading space."""
+        text, longer = self.decode(before), self.decode([*before, token])
+        shared = os.path.commonprefix([text, longer])  # noqa: RUF071 (these are no paths)
+        return shared, longer[len(shared) :] or self.decode([token])
 
     def vocabulary(self) -> dict[int, str | None]:
         """Without a GGUF file's padding. Added tokens are None: their spelling is not reliable."""

@@ -94,11 +94,8 @@ def write_parts(
     tokenizer: Tokenizer,
 ) -> list[Part]:
     """Tokenizes a batch. `write` stores a part, and gives its file's name and size."""
-    documents = selected(batch, corpus)
-    if reading.is_one_document:
-        documents = _joined(documents, reading, corpus)
     parts = []
-    for records in _in_parts(documents):
+    for records in _in_parts(as_read(batch, corpus, reading)):
         table = _tokenize(records, corpus, reading, tokenizer)
         ids, scored = _flat(table, "ids"), scored_in(table)
         checksum = zlib.crc32(ids, zlib.crc32(table["length"].to_numpy()))
@@ -117,6 +114,11 @@ def write_parts(
         )
         parts.append(part)
     return parts
+
+
+def as_read(batch: Batch, corpus: Corpus, reading: Reading) -> Iterator[Document]:
+    documents = selected(batch, corpus)
+    return _joined(documents, reading, corpus) if reading.is_one_document else documents
 
 
 def specials_for(corpus: Corpus, tokenizer: Tokenizer) -> Specials:

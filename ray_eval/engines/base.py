@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ray_eval.engines.head import Head
+    from ray_eval.engines.head import Head, Reducer
 
 
 class Window(NamedTuple):
@@ -56,6 +56,9 @@ class Engine(Protocol):
     can_swap: bool
 
     def score(self, windows: Sequence[Window]) -> list[Scores]: ...
+
+    def reduce_logits(self, windows: Sequence[Window], reducer: "Reducer") -> "Tensor":
+        """The reducer's row for each target, in order. May raise NoHead."""
 
     def head_and_states(self, windows: Sequence[Window]) -> tuple["Head", "Tensor"]:
         """With the final hidden state before each target, in order. May raise NoHead."""

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ray_eval.engines.base import Engine, Scores, Window, by_window
-from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once
+from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once, target_logprobs
 
 
 @torch.inference_mode()
 def score_keeping_states(engine: Engine, windows: Sequence[Window]) -> tuple[Head, list[Scores]]:
     """Adds `state`: the bytes of the final hidden state before each target, with nothing lost."""
     head, states = engine.head_and_states(windows)
-    logprobs = head.logprobs(states, _targets(windows, states.device))
+    logprobs = head.reduce(states, _targets(windows, states.device), target_logprobs)
     return head, _fetched(windows, {"logprob": logprobs, "state": states.view(torch.uint8)})
 
 

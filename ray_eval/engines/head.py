@@ -11,6 +11,11 @@ from ray_eval.engines import cpu
 # Positions × vocabulary entries. A CPU's tile stays in cache; a GPU's keeps the device busy.
 _TILES = {"cpu": (1024, 2048), "cuda": (4096, 4096)}
 
+Tiles = Iterator[tuple[int, Tensor]]
+"""Float32 logits for successive ranges of the vocabulary, with each range's first id."""
+Reducer = Callable[[Tiles, Tensor], Tensor]
+"""Makes a row for each target, and may overwrite the tiles."""
+
 
 @dataclass(frozen=True)
 class Head:
@@ -19,10 +24,7 @@ class Head:
     scale: float = 1.0
     soft_cap: float | None = None
 
-    def tiles(
-        self, hidden: Tensor, start: int = 0, stop: int | None = None
-    ) -> Iterator[tuple[int, Tensor]]:
-        """Float32 logits for successive ranges of the vocabulary, with each range's first id."""
+    def tiles(self, hidden: Tensor, start: int = 0, stop: int | None = None) -> Tiles:
         step = _TILES[hidden.device.type][1]
         # Packing the states, and not the weights, takes no memory to speak of.
         by_states = cpu.packed(hidden) if cpu.can_pack(hidden) else None
@@ -37,11 +39,11 @@ class Head:
                 logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
             yield first, logits
 
-    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """ln p of each target, from the final hidden state before it."""
+    def reduce(self, hidden: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
+        """A row for each target, from the final hidden state before it."""
         rows = rows_at_once(hidden)
         blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([target_logprobs(self.tiles(states), ids) for states, ids in blocks])
+        return torch.cat([reducer(self.tiles(states), ids) for states, ids in blocks])
 
     def matches(self, hidden: Tensor, own_logits: Callable[[float], Tensor]) -> bool:
         """Whether it gives the model's own logits for these states, times any gain."""
@@ -65,7 +67,7 @@ def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return is_alike and bool((found - expected).norm() <= tolerance * expected.norm())
 
 
-def target_logprobs(tiles: Iterator[tuple[int, Tensor]], targets: Tensor) -> Tensor:
+def target_logprobs(tiles: Tiles, targets: Tensor) -> Tensor:
     softmax = RunningSoftmax(targets)
     for first, logits in tiles:
         softmax.add(first, logits)
@@ -77,29 +79,29 @@ class RunningSoftmax:
 
     def __init__(self, targets: Tensor, *, finds_top: bool = False) -> None:
         self.finds_top, self._targets = finds_top, targets
-        self._chosen = torch.full(targets.shape, torch.nan, device=targets.device)
+        self.chosen = torch.full(targets.shape, torch.nan, device=targets.device)
         # Finite, so that a tile whose logits are all masked with −∞ adds nothing rather than NaN.
-        self._peak = torch.full_like(self._chosen, torch.finfo(torch.float32).min)
-        self.total = torch.zeros_like(self._chosen)
+        self.peak = torch.full_like(self.chosen, torch.finfo(torch.float32).min)
+        self.total = torch.zeros_like(self.chosen)
         self.top = torch.zeros_like(targets)
 
     def add(self, first: int, logits: Tensor) -> Tensor:
         """Overwrites the tile with exp(logit − peak). Returns what earlier sums shrink by."""
         column = (self._targets - first).clamp(0, logits.shape[1] - 1)
         here = logits.gather(1, column[:, None])[:, 0]
-        self._chosen = torch.where(column + first == self._targets, here, self._chosen)
-        higher = torch.maximum(self._peak, logits.amax(1))
+        self.chosen = torch.where(column + first == self._targets, here, self.chosen)
+        higher = torch.maximum(self.peak, logits.amax(1))
         if self.finds_top:  # argmax is slow, and few rows need it after the first tiles
-            (rows,) = (higher > self._peak).nonzero(as_tuple=True)
+            (rows,) = (higher > self.peak).nonzero(as_tuple=True)
             self.top[rows] = first + logits[rows].argmax(1)
-        shrinkage = (self._peak - higher).exp()
+        shrinkage = (self.peak - higher).exp()
         self.total = self.total * shrinkage + logits.sub_(higher[:, None]).exp_().sum(1)
-        self._peak = higher
+        self.peak = higher
         return shrinkage
 
     def logprobs(self) -> Tensor:
-        return self._chosen - self._peak - self.total.log()
+        return self.chosen - self.peak - self.total.log()
 
     def log_total(self) -> Tensor:
         """In float64, since two of these are subtracted."""
-        return self._peak.double() + self.total.double().log()
+        return self.peak.double() + self.total.double().log()

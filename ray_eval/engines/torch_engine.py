@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from ray_eval.engines import cpu, options
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, agree, target_logprobs
+from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
 from ray_eval.engines.torch_loading import load_model
 from ray_eval.engines.torch_model import final_states, find_last_mlp, logits, separate_head
 
@@ -32,10 +33,14 @@ class TorchEngine:
         torch.cuda.empty_cache()
         self._load(spec)
 
-    @torch.inference_mode()
     def score(self, windows: Sequence[Window]) -> list[Scores]:
         # Fetched once at the end, so that a GPU does not wait between batches.
-        return by_window(windows, logprob=self._in_batches(windows, self._logprobs).cpu().numpy())
+        logprobs = self.reduce_logits(windows, target_logprobs)
+        return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    @torch.inference_mode()
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return self._in_batches(windows, partial(self._reduced, reducer))
 
     @torch.inference_mode()
     def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
@@ -81,13 +86,13 @@ class TorchEngine:
     def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
         return final_states(self._model, fed, places, self._last_mlp)
 
-    def _logprobs(self, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         if self._head:
             states = self._states(fed, places, targets)
-            return self._head.logprobs(states, targets.to(states.device))
+            return self._head.reduce(states, targets.to(states.device), reducer)
         rows = logits(self._model, fed)[0]
         pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
-        return torch.cat([target_logprobs(iter([(0, rows[p].float())]), t) for p, t in pieces])
+        return torch.cat([reducer(iter([(0, rows[p].float())]), t) for p, t in pieces])
 
     def _load(self, spec: EngineSpec, pack: bool = True) -> None:
         """Takes each fast path that gives what the ordinary forward pass gives on a sample."""

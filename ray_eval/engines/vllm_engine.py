@@ -10,7 +10,7 @@ from torch import Tensor
 from ray_eval.engines import cpu, options, vllm_settings
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, agree
+from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
 from ray_eval.engines.vllm_tap import NotSeen, Tap
 
 
@@ -37,6 +37,14 @@ class VllmEngine:
             except NotSeen:
                 self._use(None)
         return self._from_prompt_logprobs(windows)
+
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        if not self._tap:
+            raise NoHead
+        try:
+            return self._reduced(self._tap, windows, reducer)
+        except NotSeen:
+            raise NoHead from None
 
     @torch.inference_mode()
     def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
@@ -75,10 +83,13 @@ class VllmEngine:
         ours, own = (torch.tensor(np.concatenate([s["logprob"] for s in one])) for one in both)
         return tap if agree(ours, own, model.dtype) else None
 
-    @torch.inference_mode()
     def _from_head(self, tap: Tap, windows: Sequence[Window]) -> list[Scores]:
-        logprobs = torch.cat([tap.head.logprobs(*found) for found in self._tapped(tap, windows)])
+        logprobs = self._reduced(tap, windows, target_logprobs)
         return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    @torch.inference_mode()
+    def _reduced(self, tap: Tap, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return torch.cat([tap.head.reduce(*found, reducer) for found in self._tapped(tap, windows)])
 
     def _tapped(self, tap: Tap, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Tensor]]:
         from vllm import SamplingParams

@@ -9,7 +9,7 @@ from ray_eval.engines import options
 from ray_eval.errors import InputError
 from ray_eval.evaluation import Evaluation
 from ray_eval.fingerprints import digest
-from ray_eval.job import Job
+from ray_eval.job import Job, evaluations_per_model
 from ray_eval.store.store import Row
 from ray_eval.windows import Windowing
 
@@ -58,7 +58,7 @@ def pairs_of(job: Job, settled: list[Evaluation]) -> list[Pair]:
                 "gives only from one GPU and without CUDA graphs. Remove those engine options, or "
                 "use the torch engine, which spreads a model by pipeline_parallel_size."
             )
-    each = len(job.corpora) * len(job.protocols)
+    each = evaluations_per_model(job)
     references = settled[:each]
     pairs = [Pair(references[n % each], candidate) for n, candidate in enumerate(settled[each:])]
     pairs += [Pair(one, one, is_noise_floor=True) for one in references if job.gate.noise_floor]

@@ -1,8 +1,8 @@
 """The parts of a report, and how they are drawn in a terminal or as Markdown."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -102,3 +102,9 @@ def size(count: int | None) -> str:
         return "–"
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.4g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
+
+
+def interval(row: Mapping[str, Any], measure: str, digits: int) -> list[str]:
+    """Two cells: the value, and its ends."""
+    low, high = (number(row[f"{measure}_{end}"], digits) for end in ("low", "high"))
+    return [number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"]

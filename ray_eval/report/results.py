@@ -1,13 +1,16 @@
 """Results and plans as tables that fit 100 columns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
+from ray_eval.report import explanations
+from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
 
 _MOST_DOMAINS = 12
 
 Row = Mapping[str, Any]
+Read = Callable[[str, str], Sequence[Row]]
+"""Gives a table's rows for an evaluation."""
 
 _SKIPS = {
     "documents_skipped": "Empty documents skipped",
@@ -18,28 +21,53 @@ _SKIPS = {
 _HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
 
 
-def results_report(
-    results: Sequence[Row], domains: Iterable[Row], whole: bool = False
-) -> Iterator[Block]:
-    """`whole` shows every domain, and each result's full record."""
-    by_evaluation: dict[str, list[Row]] = {}
-    for domain in domains:
-        by_evaluation.setdefault(domain["evaluation_id"], []).append(domain)
-
-    for title, rows in _groups(results):
+def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> Iterator[Block]:
+    """`whole` shows every detail, and each result's full record."""
+    for title, first, rows in _side_by_side(results, whole):
         yield Heading(title)
         headline = ([_name(row), _short_id(row), *_headline(row)] for row in rows)
-        yield Grid(["model", "id", *_HEADLINE], headline, left=2)
+        yield Grid([first, "id", *_HEADLINE], headline, left=2)
         details = ("bits/tok", "bits/char", "word ppl", "nats/tok", "± SE", "iid SE")
-        yield Grid(["model", "engine", *details], map(_details, rows), left=2)
-        for row in rows:
-            own = by_evaluation.get(row["evaluation_id"], [])
-            if len(own) > 1 and (whole or len(rows) == 1):
-                yield _domains(row, own, None if whole else _MOST_DOMAINS)
+        yield Grid([first, "engine", *details], map(_details, rows), left=2)
+        if confident := [row for row in rows if row["temperatures"]]:
+            yield from explanations.confidence_report(confident)
+        for row in rows if whole or len(rows) == 1 else ():
+            yield from _particulars(row, read, whole)
+        if len(rows) > 1 and not whole and read("baselines", rows[0]["evaluation_id"]):
+            yield Remark("`ray-eval show ID` sets a result among its baselines.")
         yield from map(Remark, dict.fromkeys(remark for row in rows for remark in _remarks(row)))
         for row in rows if whole else ():
             fields = ([name, "–" if value is None else str(value)] for name, value in row.items())
             yield Grid(["column", "value"], fields, left=2, folding=(1,))
+
+
+def _side_by_side(rows: Sequence[Row], whole: bool) -> Iterator[tuple[str, str, Sequence[Row]]]:
+    """Models under one protocol or, in a sweep, one model's protocols under their own labels."""
+    if whole or len({row["model"] for row in rows}) >= len(set(map(cut_of, rows))):
+        yield from ((title, "model", members) for title, members in _groups(rows))
+        return
+    sweeps: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        key = f"{row['corpus']} · {row['model']}", row["corpus_fingerprint"]
+        sweeps.setdefault(key, []).append({**row, "model": cut_of(row)})
+    yield from ((title, "protocol", members) for (title, _), members in sweeps.items())
+
+
+def cut_of(row: Row) -> str:
+    """The protocol with its numbers."""
+    settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
+    return ", ".join([row["protocol"], *(f"{n.replace('_', ' ')} {row[n]}" for n in settings)])
+
+
+def _particulars(row: Row, read: Read, whole: bool) -> Iterator[Block]:
+    key = row["evaluation_id"]
+    if len(domains := read("domains", key)) > 1:
+        yield _domains(row, domains, None if whole else _MOST_DOMAINS)
+    if row["temperatures"]:
+        yield explanations.temperatures_grid(read("temperatures", key))
+        yield explanations.costliest_grid(read("costliest_tokens", key))
+    if baselines := read("baselines", key):
+        yield from explanations.baselines_report(row, baselines)
 
 
 def plan_report(plan: Sequence[Row]) -> Iterator[Block]:
@@ -59,14 +87,12 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     """Rows side by side only where the text and the way of cutting it are the same."""
     groups: dict[tuple[str, object], list[Row]] = {}
     for row in rows:
-        settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
-        title = f"{row['corpus']} · {row['protocol']}"
-        title += "".join(f", {name.replace('_', ' ')} {row[name]}" for name in settings)
+        title = f"{row['corpus']} · {cut_of(row)}"
         groups.setdefault((title, row.get("corpus_fingerprint")), []).append(row)
     return ((title, members) for (title, _), members in groups.items())
 
 
-def _domains(result: Row, domains: list[Row], most: int | None) -> Grid:
+def _domains(result: Row, domains: Sequence[Row], most: int | None) -> Grid:
     largest = sorted(domains, key=lambda domain: -domain["tokens"])[:most]
     rows = [[d["domain"] or "(none)", f"{d['documents']:,}", *_headline(d)] for d in largest]
     if len(largest) < len(domains):
@@ -77,11 +103,7 @@ def _domains(result: Row, domains: list[Row], most: int | None) -> Grid:
 
 
 def _headline(row: Row) -> list[str]:
-    cells = [f"{row['tokens']:,}"]
-    for measure, digits in ("ppl", 2), ("bpb", 4):
-        low, high = (number(row[f"{measure}_{end}"], digits) for end in ("low", "high"))
-        cells += [number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"]
-    return cells
+    return [f"{row['tokens']:,}", *interval(row, "ppl", 2), *interval(row, "bpb", 4)]
 
 
 def _details(row: Row) -> list[str]:

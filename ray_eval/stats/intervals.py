@@ -1,7 +1,7 @@
 """Estimates with intervals, from sums by span. See docs/statistics.md."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +70,7 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
     nll = math.fsum(nll_by)
     tokens, size, chars = (int(spans[name].sum()) for name in ("tokens", "bytes", "chars"))
     deviations = max(math.fsum(spans["nll_squared"]) - nll**2 / tokens, 0)
+    variance = deviations / (tokens - 1) if tokens > 1 else None
     return {
         "documents": len(np.unique(spans["document"])),
         "tokens": tokens,
@@ -78,7 +79,10 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
         "words": words,
         "nll": nll,
         "nll_se": per_token.error,
-        "nll_se_iid": math.sqrt(deviations / (tokens - 1) / tokens) if tokens > 1 else None,
+        "nll_se_iid": variance and math.sqrt(variance / tokens),
+        "nll_std": variance and math.sqrt(variance),
+        "tokens_needed": _tokens_needed(per_token.error and per_token.error**2 * tokens),
+        "tokens_needed_iid": _tokens_needed(variance),
         "ppl": exp(per_token.value),
         "ppl_low": exp(per_token.low),
         "ppl_high": exp(per_token.high),
@@ -91,6 +95,15 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
         "cluster_unit": unit,
         "clusters": len(nll_by),
     }
+
+
+def _tokens_needed(variance: float | None) -> int | None:
+    """For a 95% interval of ±1% on perplexity, which is ±0.01 nats."""
+    return None if variance is None else min(round(variance * (1.96 / 0.01) ** 2), 2**62)
+
+
+def named(name: str, ends: Sequence[float | None]) -> dict[str, float | None]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))
 
 
 def exp(nats: float | None) -> float | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife
+from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife, named
 
 ALPHA = 0.05
 _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
@@ -37,7 +37,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
         "bpb": paired_mean(sums[0] / math.log(2), sums[1]).value,
         "reference_bpb": paired_mean(sums[2] / math.log(2), sums[3]).value,
         "p_value": p_value(bpb),
-    } | _named("bpb_delta", bpb.ends)
+    } | named("bpb_delta", bpb.ends)
     if "tokens" not in spans:
         return found
 
@@ -53,21 +53,19 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
         "tokens": spans["tokens"].sum(),
         "ppl": exp(paired_mean(ours, tokens).value),
         "reference_ppl": exp(paired_mean(theirs, tokens).value),
-        **_named("ppl_ratio", [exp(end) for end in paired_mean(ours - theirs, tokens).ends]),
-        **_named("ppl_delta", difference.ends),
+        **named("ppl_ratio", [exp(end) for end in paired_mean(ours - theirs, tokens).ends]),
+        **named("ppl_delta", difference.ends),
     }
     if "kld" not in spans:
         return found
 
     flips, low, high = _rate(by("flips"), tokens)
     return found | {
-        **_named("kld", _positive(paired_mean(by("kld"), tokens))),
-        **_named(
-            "top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]
-        ),
-        **_named("rms_dp", [e and math.sqrt(e) for e in _rate(by("dp_squared"), tokens, 0)]),
+        **named("kld", _positive(paired_mean(by("kld"), tokens))),
+        **named("top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]),
+        **named("rms_dp", [e and math.sqrt(e) for e in _rate(by("dp_squared"), tokens, 0)]),
         "confident_tokens": spans["confident"].sum(),
-        **_named("confident_flip_rate", _rate(by("confident_flips"), by("confident"))),
+        **named("confident_flip_rate", _rate(by("confident_flips"), by("confident"))),
     }
 
 
@@ -129,7 +127,3 @@ def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequen
         return value, None, None
     unseen = min(if_none / totals.sum(), 1)
     return value, min(low, 1 - unseen), min(high or unseen, 1)
-
-
-def _named(name: str, ends: Sequence[float | None]) -> dict[str, float | None]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), ends, strict=True))

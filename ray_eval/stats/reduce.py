@@ -1,5 +1,6 @@
 """Adds shards' sums, in float64 and in the corpus's order, and divides once."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +14,7 @@ from ray_eval.stats.sums import LOSS_BIN_NATS, LOSS_BINS, TOKEN_COLUMNS, tallies
 from ray_eval.windows import Ints
 
 _SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
+_PLACE = ("document", "document_id", "domain", "document_words", "document_tokens", "span")
 _CONTEXT_BINS = 63
 
 
@@ -28,6 +30,7 @@ class Reduction:
         }
         self._facts: dict[str, set[str]] = {"hardware": set(), "method": set()}
         self._seconds = 0.0
+        self._weight_bytes: int | None = None
 
     def add(self, shards: list[pa.Table]) -> None:
         for tallies in map(tallies_of, shards):
@@ -36,8 +39,8 @@ class Reduction:
             for name, seen in self._facts.items():
                 seen.add(tallies[name])
             self._seconds += tallies["seconds"]
-        sums = [field.name for field in shards[0].schema if not pa.types.is_list(field.type)]
-        self._spans.append(_frame(shards, sums).drop("tallies"))
+            self._weight_bytes = tallies["weight_bytes"]
+        self._spans.append(frame_of(shards, [*_PLACE, *_SUMS, "context_bins"]))
 
     def finish(self, corpus_targets: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """The measured columns of `results`, and the other tables."""
@@ -53,12 +56,17 @@ class Reduction:
             for (domain,), rows in spans.group_by("domain", maintain_order=True)
         ]
         tokens_left_out = corpus_targets - int(spans["tokens"].sum())
-        result = _measures(spans, None if tokens_left_out else int(documents["words"].sum())) | {
+        result = _measures(spans, None if tokens_left_out else int(documents["words"].sum()))
+        compressed = math.ceil(result["nll"] / math.log(2) / 8)
+        result |= {
             "macro_ppl": _mean(domain["ppl"] for domain in domains),
             "macro_bpb": _mean(domain["bpb"] for domain in domains),
             "tokens_left_out": tokens_left_out,
             "worker_seconds": self._seconds,
             **{name: "; ".join(sorted(seen)) for name, seen in self._facts.items()},
+            "compressed_bytes": compressed,
+            "weight_bytes": self._weight_bytes,
+            "description_bytes": self._weight_bytes and compressed + self._weight_bytes,
         }
         return result, {
             "domains": pl.DataFrame(domains, infer_schema_length=None),
@@ -88,11 +96,11 @@ class Reduction:
 
 
 def token_rows(shards: list[pa.Table]) -> pl.DataFrame:
-    lists = _frame(shards, ["document", "document_id", *TOKEN_COLUMNS])
+    lists = frame_of(shards, ["document", "document_id", *TOKEN_COLUMNS])
     return lists.explode(*TOKEN_COLUMNS).rename(TOKEN_COLUMNS)
 
 
-def _frame(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
+def frame_of(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
     return pl.DataFrame(pa.concat_tables(shards).select(columns).combine_chunks())
 
 

@@ -34,9 +34,16 @@ class Losses:
 
 
 def sum_shard(
-    tokens: Tokens, losses: Losses, facts: dict[str, Any], listed: dict[str, Any] | None
+    tokens: Tokens,
+    losses: Losses,
+    facts: dict[str, Any],
+    summed: dict[str, Floats],
+    listed: dict[str, Any] | None,
 ) -> pa.Table:
-    """Unless `listed` is None, each span lists its tokens too, with those arrays beside them."""
+    """`summed` holds more values of each token to add up.
+
+    Unless `listed` is None, each span lists its tokens too, with those arrays beside them.
+    """
     places, nll = losses.places, losses.nll
     document = tokens.document_at(places)
     first, after = tokens.document_starts[document], tokens.document_starts[document + 1]
@@ -56,7 +63,7 @@ def sum_shard(
         "nll_squared": np.add.reduceat(nll * nll, starts),
         # A bit for each range of contexts, so that a document in two shards counts once in each.
         "context_bins": np.bitwise_or.reduceat(1 << context_bin, starts),
-    }
+    } | {name: np.add.reduceat(values, starts) for name, values in summed.items()}
     if listed is not None:
         kept = places - first, tokens.ids[places], losses.contexts, tokens.bytes[places], nll
         for name, values in (dict(zip(TOKEN_COLUMNS, kept, strict=True)) | listed).items():

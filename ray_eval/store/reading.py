@@ -48,6 +48,18 @@ class Tables:
         return self._scan("tokens")
 
     @property
+    def baselines(self) -> pl.LazyFrame:
+        return self._scan("baselines")
+
+    @property
+    def temperatures(self) -> pl.LazyFrame:
+        return self._scan("temperatures")
+
+    @property
+    def costliest_tokens(self) -> pl.LazyFrame:
+        return self._scan("costliest_tokens")
+
+    @property
     def comparisons(self) -> pl.LazyFrame:
         return self._scan("comparisons")
 

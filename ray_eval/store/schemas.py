@@ -27,12 +27,18 @@ def _reals(names: str) -> Columns:
     return _of(pl.Float64(), names)
 
 
+def _with_intervals(names: str) -> Columns:
+    return _reals(" ".join(f"{name} {name}_low {name}_high" for name in names.split()))
+
+
 _MEASURES = (
     _counts("documents tokens bytes chars words")
     | _reals("nll nll_se nll_se_iid ppl ppl_low ppl_high bits_per_token")
     | _reals("bpb bpb_low bpb_high bpc word_ppl")
     | _text("cluster_unit")
     | _counts("clusters")
+    | _reals("nll_std")
+    | _counts("tokens_needed tokens_needed_iid")
 )
 _DOCUMENT = _text("evaluation_id") | _counts("document") | _text("document_id")
 
@@ -42,6 +48,10 @@ TABLES: dict[str, Columns] = {
     | _text("engine dtype")
     | _MEASURES
     | _reals("macro_ppl macro_bpb")
+    | _counts("vocabulary compressed_bytes weight_bytes description_bytes")
+    | _with_intervals("entropy_ppl top1_accuracy")
+    | _reals("best_temperature best_temperature_ppl nll_median nll_p90 nll_p99 nll_p999 nll_max")
+    | _text("temperatures")
     | _counts("windows tokens_left_out documents_skipped")
     | _counts("documents_broken documents_excluded documents_unselected")
     | _reals("full_context_share")
@@ -65,11 +75,20 @@ TABLES: dict[str, Columns] = {
     | _reals("nll"),
     "histogram": _text("evaluation_id") | _reals("nll_from nll_to") | _counts("tokens"),
     "tokens": _DOCUMENT | _counts("position token_id context bytes") | _reals("nll"),
+    "baselines": _text("evaluation_id baseline")
+    | _reals("ppl bpb")
+    | _counts("bytes compressed_bytes"),
+    "temperatures": _text("evaluation_id")
+    | _reals("temperature")
+    | _counts("tokens")
+    | _reals("nll entropy bpb")
+    | _with_intervals("ppl entropy_ppl"),
+    "costliest_tokens": _DOCUMENT
+    | _text("domain")
+    | _counts("position context token_id")
+    | _text("text_before token top_token")
+    | _reals("nll"),
 }
-
-
-def _with_intervals(names: str) -> Columns:
-    return _reals(" ".join(f"{name} {name}_low {name}_high" for name in names.split()))
 
 
 PAIRED = (

@@ -12,6 +12,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus, scored_in
 from ray_eval.errors import EvaluationError, InputError, summarize
 from ray_eval.files import Location, patiently
@@ -61,6 +62,27 @@ class Store:
         if self._patiently(file.size) != len(content):
             self._write(file, content)
         return file
+
+    def cached(self, name: str, compute: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+        """Computes a table once, or again if its file is lost."""
+        file = self.root / "cache" / f"{name}.parquet"
+        if (table := _from_parquet(self._read(file))) is not None:
+            return pl.DataFrame(table)
+        frame = compute()
+        self._write(file, _to_parquet(frame.to_arrow()))
+        return frame
+
+    # Tokenizers, which spell the ids in the tables.
+
+    def keep_tokenizer(self, tokenizer: Tokenizer) -> None:
+        file, content = self._tokenizer_file(tokenizer.fingerprint), tokenizer.to_json().encode()
+        if self._patiently(file.size) != len(content):
+            self._write(file, content)
+
+    def tokenizer(self, fingerprint: str) -> Tokenizer:
+        if (content := self._read(file := self._tokenizer_file(fingerprint))) is None:
+            raise StoreError(f"{file} is missing. Run its job again with --rescore.")
+        return Tokenizer.from_json(content.decode())
 
     # Tokenized corpora. The description is written last, and marks one as whole.
 
@@ -158,12 +180,19 @@ class Store:
             if stale.endswith(".parquet"):
                 self._patiently((folder / stale).delete)
 
+    def has_table(self, name: str, key: str) -> bool:
+        return self.holds(f"{name}/{key}/000000.parquet")
+
     def read_table(self, name: str, key: str) -> pl.DataFrame:
         """Of a table that has one file for each evaluation or comparison."""
         file = self.root / name / key / "000000.parquet"
         if (table := _from_parquet(self._read(file))) is None:
             raise StoreError(f"{file} is missing or damaged. Run its job again with --rescore.")
         return pl.DataFrame(table)
+
+    def rows(self, name: str, key: str) -> list[Row]:
+        """None, of an optional table that was not asked for."""
+        return self.read_table(name, key).to_dicts() if self.has_table(name, key) else []
 
     def listings(self, evaluation_id: str) -> list[Row]:
         """Its rows in `results`: one for each pair of names that it was asked for by."""
@@ -209,12 +238,15 @@ class Store:
 
     def _write_listing(self, row: Row) -> None:
         name = f"{digest([row['model'], row['corpus']])[:16]}.parquet"
-        content = _typed("results", pl.DataFrame([row]))
+        content = _typed("results", pl.DataFrame([row], SCHEMAS["results"]))
         self._write(self.root / "results" / row["evaluation_id"] / name, content)
 
     @property
     def _marker(self) -> Location:
         return self.root / "store.json"
+
+    def _tokenizer_file(self, fingerprint: str) -> Location:
+        return self.root / "tokenizers" / f"{fingerprint}.json"
 
     def _corpus_folder(self, key: str) -> Location:
         return self.root / "cache" / "tokenized" / key

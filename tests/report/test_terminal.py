@@ -40,7 +40,7 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
         "word_ppl": 1e200,
     }
     name = "[bold]\x1b[2J" + "runs/a-long-name/" * 8
-    print_blocks(results_report([evaluate(["abc", "de"]) | huge | {"model": name}], []))
+    print_blocks(results_report([evaluate(["abc", "de"]) | huge | {"model": name}], lambda *_: []))
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
     assert "123,456,789,012" in printed

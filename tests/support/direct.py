@@ -60,16 +60,17 @@ class Setting:
             for number, batch in enumerate(batches_of(files))
             for part in tokens.write_parts(store.part_writer(key, number), batch, *how)
         ]
+        store.keep_tokenizer(tokenizer)
         specials = tokens.specials_for(files.given, tokenizer)
-        tokenized = tokens.TokenizedCorpus(key, "", specials, tuple(parts))
+        tokenized = tokens.TokenizedCorpus(key, tokenizer.fingerprint, specials, tuple(parts))
         outlines = [(part, store.read_outline(tokenized, part)) for part in range(len(parts))]
         self.plan = shards.plan_parts(tokenized, outlines, windowing, shard_tokens)
         self.common = tokenized, windowing, shard_tokens, {}, True
         self.record = dict.fromkeys(TABLES["results"]) | vars(windowing) | files.record()
         self.record |= {"corpus": "c", "join": rule.reading.join}
 
-    def score(self, engine, key="id", **record):
-        self._carry_out(engine, Assignment(key, *self.common), **record)
+    def score(self, engine, key="id", temperatures=(), **record):
+        self._carry_out(engine, Assignment(key, *self.common, None, temperatures), **record)
 
     def score_reference(self, engine):
         self.reference = Reference("reference", *self.common, home="cache/references/model")

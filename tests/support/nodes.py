@@ -34,7 +34,8 @@ _PORTS = itertools.count(21_000 + 1000 * _LANE)
 
 
 def free_port():
-    for port in _PORTS:
+    while True:
+        port = next(_PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
 

@@ -1,0 +1,45 @@
+"""Loss and entropy at several temperatures, and the top token, from one pass over the logits."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ray_eval.engines.base import Engine, Scores, Window, by_window
+from ray_eval.engines.head import RunningSoftmax, Tiles
+
+_LOWEST_LOGIT = -1e4  # below the peak; a masked one's −∞ would make 0 × ∞
+_LOWEST_EXPONENT = -60  # which adds nothing, and keeps clear of slow denormal numbers
+
+
+@torch.inference_mode()
+def score_tempered(
+    engine: Engine, windows: Sequence[Window], temperatures: Sequence[float]
+) -> list[Scores]:
+    """Adds `top`, and `tempered_nll` and `entropy` with a column for each temperature."""
+    rows = engine.reduce_logits(windows, partial(_reduce, temperatures)).cpu().numpy()
+    nll, entropy = rows[:, 2 : 2 + len(temperatures)], rows[:, 2 + len(temperatures) :]
+    return by_window(windows, logprob=rows[:, 0], top=rows[:, 1], tempered_nll=nll, entropy=entropy)
+
+
+def _reduce(temperatures: Sequence[float], tiles: Tiles, targets: Tensor) -> Tensor:
+    """With s a logit less the peak, it keeps the sums of exp(s/T) and of s × exp(s/T)."""
+    plain = RunningSoftmax(targets, finds_top=True)
+    cooling = 1 / torch.tensor(temperatures, device=targets.device)[:, None]
+    totals = torch.zeros(len(temperatures), len(targets), device=targets.device)
+    moments = torch.zeros_like(totals)
+    for first, logits in tiles:
+        below, peak = logits.clone(), plain.peak
+        plain.add(first, logits)
+        below.sub_(plain.peak[:, None]).clamp_(min=_LOWEST_LOGIT)
+        fall = (peak - plain.peak).clamp(min=_LOWEST_LOGIT)
+        moments = (moments + fall * totals) * (fall * cooling).exp()
+        totals = totals * (fall * cooling).exp()
+        for row, factor in enumerate(cooling):
+            weights = torch.mul(below, factor, out=logits).clamp_(min=_LOWEST_EXPONENT).exp_()
+            totals[row] += weights.sum(1)
+            moments[row] += weights.mul_(below).sum(1)
+    nll = totals.log() - cooling * (plain.chosen - plain.peak)
+    entropy = totals.log() - cooling * moments / totals
+    return torch.vstack([plain.logprobs(), plain.top.float(), nll, entropy]).T
