@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ray_eval.comparing import compare
     from ray_eval.errors import EvaluationError, InputError
-    from ray_eval.job import Corpus, Gate, Job, Limits, Model, Protocol
+    from ray_eval.job import Corpus, Gate, Job, Limits, Model, Protocol, Watch
+    from ray_eval.overlaps.checking import overlap
     from ray_eval.pipeline import gate, run
     from ray_eval.store.reading import open
 
@@ -23,9 +24,11 @@ __all__ = [
     "Limits",
     "Model",
     "Protocol",
+    "Watch",
     "compare",
     "gate",
     "open",
+    "overlap",
     "run",
 ]
 
@@ -39,9 +42,11 @@ _HOMES = {
     "Limits": "job",
     "Model": "job",
     "Protocol": "job",
+    "Watch": "job",
     "compare": "comparing",
     "gate": "pipeline",
     "open": "store.reading",
+    "overlap": "overlaps.checking",
     "run": "pipeline",
 }
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from typing import NamedTuple
 
 import polars as pl
 
@@ -94,10 +95,22 @@ def _ambiguous(rows: list[Row]) -> InputError:
     return InputError(f"Several evaluations fit. Give the id of one:{''.join(lines)}")
 
 
-def _compare(a: Row, b: Row, store: Store) -> Row:
+class Paired(NamedTuple):
+    spans: pl.DataFrame
+    documents: pl.DataFrame
+    has_same_tokens: bool
+
+
+def paired_spans(a: Row, b: Row, store: Store) -> Paired:
+    """Raises `InputError` unless the two scored the same text."""
     spans, documents = (_side_by_side(table, a, b, store) for table in ("spans", "documents"))
     has_same_tokens = _check_same_text(a, b, spans, documents)
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
+    return Paired(spans, documents, has_same_tokens)
+
+
+def _compare(a: Row, b: Row, store: Store) -> Row:
+    spans, documents, has_same_tokens = paired_spans(a, b, store)
     spans = spans if has_same_tokens else spans.drop("tokens")
     notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
     return {

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """The job or its input is wrong, and nothing was scored."""
 
 
+class BrokenModel(InputError):
+    """A model is where the job says, and its files are at fault."""
+
+
 class EvaluationError(RuntimeError):
     """Something did not finish. Running the job again takes up what is left.
 

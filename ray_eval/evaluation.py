@@ -7,14 +7,25 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ray_eval.corpus.listing import CorpusFiles, find_corpus
+from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
 from ray_eval.engines import options
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.gguf_header import is_gguf
-from ray_eval.errors import InputError, suggest, summarize
+from ray_eval.errors import InputError, suggest
 from ray_eval.fingerprints import digest
-from ray_eval.job import Job, Model, Protocol, Setting, scores_in_part, settings_of, temperatures_of
-from ray_eval.models import Checkpoint, find_checkpoint
+from ray_eval.job import (
+    Job,
+    Model,
+    Protocol,
+    Setting,
+    name_of,
+    scores_in_part,
+    settings_of,
+    temperatures_of,
+)
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.fleet import Absent, find_fleet
+from ray_eval.models.sources import Merged, Source
 from ray_eval.windows import RULES, Windowing
 
 # Raising this makes every stored result stale. Do so only when results were wrong.
@@ -41,7 +52,7 @@ class Evaluation:
     def id(self) -> str:
         """A hash of all that can change the answer, and of nothing else."""
         assert "auto" not in (self.engine, self.dtype)
-        sources = self.checkpoint.weights, self.checkpoint.tokenizer, self.corpus
+        sources = self.checkpoint, self.checkpoint.tokenizer, self.corpus
         cut = self.windowing
         return digest(
             [
@@ -52,6 +63,11 @@ class Evaluation:
                 options.significant(self.options),
             ]
         )[:16]
+
+    @property
+    def weights(self) -> Source:
+        weights = self.checkpoint.weights
+        return replace(weights, dtype=self.dtype) if isinstance(weights, Merged) else weights
 
     @property
     def crosses_long_rope(self) -> bool:
@@ -69,13 +85,17 @@ class Evaluation:
             threads=threads,
             trust_remote_code=self.checkpoint.given.trust_remote_code,
             options=self.options,
+            own=self.checkpoint.own,
         )
 
-    def names(self) -> dict[str, str]:
+    def names(self) -> dict[str, Any]:
         """The columns of `results` that differ when equal files go by other names."""
         return {
             "model": self.checkpoint.name,
             "corpus": self.corpus.name,
+            "series": self.checkpoint.given.series,
+            "step": self.checkpoint.given.step,
+            "tags": list(self.checkpoint.given.tags),
             "model_source": str(self.checkpoint.weights),
             "tokenizer": str(self.checkpoint.tokenizer),
             "corpus_source": str(self.corpus.location),
@@ -89,7 +109,7 @@ class Evaluation:
             **asdict(self.windowing),
             **self.corpus.record(),
             "join": self.windowing.rule.reading.join,
-            "revision": self.checkpoint.weights.fingerprint,
+            "revision": self.checkpoint.fingerprint,
             "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
             "engine": self.engine,
             "dtype": self.dtype,
@@ -100,30 +120,21 @@ class Evaluation:
         }
 
 
-def expand(job: Job) -> list[Evaluation]:
-    """Every combination in the job, by model, and a gate's reference first.
+def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
+    """Every combination in the job, by model, and a gate's reference first; and what must wait.
 
     Refuses all that can be seen to be wrong without a cluster.
     """
     models = (job.gate.reference, *job.models) if job.gate else job.models
     for model in models:
-        engine, name = model.engine or job.engine, model.name or model.source
+        engine, name = model.engine or job.engine, name_of(model)
         if engine == "torch":
             check_torch_options(name, model.engine_options)
         if engine == "vllm" and is_gguf(model.source):
             raise InputError(f"{name}: GGUF files run on torch. Use the engine auto or torch.")
-    try:
+    with refusing_unreadable():
         corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
-        checkpoints = [find_checkpoint(model) for model in models]
-    except UnicodeError as error:
-        raise InputError(
-            f"A file's name is not UTF-8 ({getattr(error, 'object', '')!a}). Rename it. If it is "
-            "UTF-8, start Python with PYTHONUTF8=1."
-        ) from None
-    except OSError as error:
-        raise InputError(
-            f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."
-        ) from None
+        fleet = find_fleet(job)
     for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
         for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
             raise InputError(
@@ -131,23 +142,26 @@ def expand(job: Job) -> list[Evaluation]:
                 "together. Use a protocol that keeps documents apart, such as sliding."
             )
     # A gate's models must see the same windows, so the tightest limit holds for all.
-    tightest = min(checkpoints, key=lambda checkpoint: checkpoint.context_limit or math.inf)
-    return [
+    tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
+    evaluations = [
         Evaluation(
             checkpoint,
             corpus,
-            _settle(protocol, setting, tightest if job.gate else checkpoint),
+            _settle(protocol, setting, tightest if job.gate and tightest else checkpoint),
             _engine(checkpoint.given, job),
             checkpoint.given.dtype or job.dtype,
         )
-        for checkpoint in checkpoints
+        for checkpoint in fleet.checkpoints
         for corpus in corpora
         for protocol in job.protocols
         for setting in settings_of(protocol)
     ]
+    return evaluations, fleet.absent
 
 
 def _engine(model: Model, job: Job) -> str:
+    if model.factory:
+        return "torch"
     engine, given = model.engine or job.engine, model.engine_options
     needs_logits = job.gate or temperatures_of(job)
     needs_torch = needs_logits and options.hides_head(given) and not options.beyond_torch(given)

@@ -18,6 +18,9 @@ from ray_eval.errors import InputError
 
 T = TypeVar("T")
 
+# File times are coarse, so a file this fresh could change again and keep its times.
+SETTLING_SECONDS = 2
+
 
 @dataclass(frozen=True, order=True)
 class Location:
@@ -75,6 +78,14 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
 
+    def exists(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type != fs.FileType.NotFound)
+
+    def entries(self) -> dict[str, bool]:
+        """The names in this folder, in order, each with whether it is a folder."""
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return dict(sorted((info.base_name, not info.is_file) for info in found))
+
     def files(self, *, recursive: bool = False) -> dict[str, int]:
         """The sizes of the files in this folder, by relative name and in order of it."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
@@ -84,6 +95,12 @@ class Location:
             if info.is_file
         }
         return dict(sorted(found.items()))
+
+    def stamps(self) -> dict[str, tuple[int, int]]:
+        """The size of each file at any depth, and when it last changed, in nanoseconds."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+        files, start = self.filesystem.get_file_info(selector), len(self.path) + 1
+        return {info.path[start:]: (info.size, info.mtime_ns) for info in files if info.is_file}
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)

@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ray_eval.files import Location, cache_folder
+from ray_eval.files import SETTLING_SECONDS, Location, cache_folder
 
-# File times are coarse, so a file this fresh could change again and keep its times.
-_SETTLING_SECONDS = 2
+_shared: dict[str, str] = {}
 
 
 def digest(value: object) -> str:
@@ -44,16 +43,31 @@ def _hash(file: Location) -> str:
         with path.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()
 
-    is_settled = time.time() - stat.st_ctime > _SETTLING_SECONDS
+    is_settled = time.time() - stat.st_ctime > SETTLING_SECONDS
     return remembered("hashes", key, compute) if is_settled else compute()
 
 
 def remembered(kind: str, key: object, compute: Callable[[], str]) -> str:
-    """Computes a text once on this machine."""
+    """Computes a text once on this machine, or on those that share what they remember."""
     memo = Memo(kind, key)
-    if (text := memo.read()) is None:
-        memo.write(text := compute())
+    if (text := _shared.get(name := f"{kind}/{memo.file.name}")) is None:
+        if (text := memo.read()) is None:
+            memo.write(text := compute())
+        _shared[name] = text
     return text
+
+
+@contextlib.contextmanager
+def sharing_memory(file: Location) -> Iterator[None]:
+    """Keeps what the block remembers in a store's file too, since a night's driver may be new."""
+    _shared.clear()
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        _shared.update(json.loads(file.read()))
+    known = len(_shared)
+    yield
+    if len(_shared) > known:
+        with contextlib.suppress(OSError):
+            file.write(json.dumps(_shared).encode())
 
 
 @dataclass(unsafe_hash=True)

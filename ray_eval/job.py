@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -43,7 +44,13 @@ SHORT_NAMES = {
         "domain_field": "meta.pile_set_name",
     },
 }
-_RIVALS = (
+_BATCH = "max_num_batched_tokens"
+_MODEL_RIVALS = (
+    ("factory", "convert", "base"),
+    ("factory", "revision", "revisions"),
+    ("convert", "revision", "revisions"),
+)
+_CORPUS_RIVALS = (
     ("text_field", "completion_field", "messages_field"),
     ("domain_field", "domain_from"),
     ("sample", "sample_per_domain"),
@@ -71,11 +78,30 @@ def _no_bool(value: Any) -> Any:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
-Text = Annotated[
-    str,
-    Field(min_length=1),
-    BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
-]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+
+
+def _command(given: Any) -> tuple[str, ...]:
+    words = shlex.split(given) if isinstance(given, str) else given
+    if not isinstance(words, list | tuple) or not all(
+        any(place in str(word) for word in words) for place in ("{source}", "{target}")
+    ):
+        raise ValueError("expected a command with {source} and {target} in it.")
+    return tuple(map(str, words))
+
+
+def _factory(given: Any) -> str | Callable[..., Any]:
+    if hasattr(given, "state_dict"):
+        raise ValueError("this is a module. Give a function: lambda: (module, characters).")
+    if callable(given) or (isinstance(given, str) and re.fullmatch(r"\w+(\.\w+)*:\w+", given)):
+        return given  # type: ignore[no-any-return]
+    raise ValueError("expected 'module:function', or in Python the function itself.")
 
 
 def _source(given: Any) -> str | pl.DataFrame:
@@ -120,6 +146,12 @@ Contexts = Annotated[
     int | tuple[int, ...], _one_or_several(Annotated[Count, Field(ge=2)]), _AS_IT_IS
 ]
 Strides = Annotated[int | tuple[int, ...], _one_or_several(Count), _AS_IT_IS]
+Command = Annotated[
+    tuple[str, ...], PlainValidator(_command, json_schema_input_type=str | list[str]), _AS_IT_IS
+]
+FactoryGiven = Annotated[
+    str | Callable[..., Any], PlainValidator(_factory, json_schema_input_type=str), _AS_IT_IS
+]
 Temperature = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_no_bool)]
 
 
@@ -140,6 +172,8 @@ class _Strict(BaseModel):
         in_memory = cls is Corpus and isinstance(given, list | tuple | pl.DataFrame)
         if cls._shorthand and (in_memory or isinstance(given, str | os.PathLike)):
             return {cls._shorthand: given}
+        if cls is Model and callable(given):
+            return {"factory": given}
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
@@ -147,12 +181,12 @@ class _Strict(BaseModel):
 
 
 class Model(_Strict):
-    """A causal language model in Transformers' format, or a GGUF file."""
+    """A causal language model, or several: Transformers' format, GGUF, or a module of your own."""
 
     _shorthand = "source"
 
-    source: Text
-    """A hub name with an optional @revision, or the path or URL of a folder or GGUF file."""
+    source: Annotated[str, BeforeValidator(_path_as_text)] = ""
+    """A hub name with an optional @revision; the path or URL of a folder or file; or a glob."""
     name: Text | None = None
     """What the results call it. The default is the source."""
     revision: Text | None = None
@@ -168,6 +202,32 @@ class Model(_Strict):
     trust_remote_code: bool = False
     """Lets the Python files that come with the model run."""
 
+    revisions: tuple[Text, ...] = ()
+    """Several branches or tags on the hub, or patterns of them such as `step*`."""
+    every: Count | None = None
+    """Of a glob or of revisions, keeps the steps that are multiples of this."""
+    marker: Text | None = None
+    """A file in a checkpoint's folder, without which it is left for the next run."""
+    series: Text | None = None
+    """The training run that it belongs to. A glob's default is the name with * for the step."""
+    step: Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(_whole)] | None = None
+    """Its place in the series. The default comes from its name."""
+    tags: tuple[Text, ...] = ()
+    """Free labels, which `results` repeats."""
+    baseline: Text | None = None
+    """Overrides the one under the job's `watch`."""
+
+    base: Text | None = None
+    """The model that this LoRA adapter goes on. The default is the one that the adapter names."""
+    convert: Command | None = None
+    """A command that reads {source} and writes Transformers' format into the folder {target}."""
+    factory: FactoryGiven | None = None
+    """`module:function`, which takes the source, if any, and returns (module, characters)."""
+    code: Text | None = None
+    """The folder of the factory's module, or in which to convert. The default is the job file's."""
+    context_limit: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens that a factory's module takes."""
+
     @field_validator("engine_options")
     @classmethod
     def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -175,6 +235,34 @@ class Model(_Strict):
         if fault := options.fault(given):
             raise ValueError(fault)
         return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.source or self.factory):
+            raise ValueError("the key 'source' is missing. Add it.")
+        _check_rivals(self, _MODEL_RIVALS)
+        if self.context_limit and not self.factory:
+            raise ValueError("context_limit goes with a factory. Set the protocol's context.")
+        if self.factory and (self.engine == "vllm" or self.engine_options.keys() - {_BATCH}):
+            raise ValueError(f"a factory's module runs on torch, with no option but {_BATCH}.")
+        return self
+
+
+def name_of(model: Model) -> str:
+    source = model.source.rstrip("/") or factory_name(model.factory)
+    return model.name or source + (f"@{model.revision}" if model.revision else "")
+
+
+def factory_name(factory: object) -> str:
+    return factory if isinstance(factory, str) else getattr(factory, "__name__", "factory")
+
+
+def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
+    fields = type(entry).model_fields
+    for rivals in groups:
+        both = [key for key in rivals if getattr(entry, key) != fields[key].default]
+        if len(both) > 1:
+            raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
 
 
 class Corpus(_Strict):
@@ -241,10 +329,7 @@ class Corpus(_Strict):
             raise ValueError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.") from None
         if bool(self.prompt_field) != bool(self.completion_field):
             raise ValueError("prompt_field and completion_field go together. Give both.")
-        given = self.model_dump(exclude_defaults=True, exclude={"source"})
-        for rivals in _RIVALS:
-            if len(both := [key for key in rivals if key in given]) > 1:
-                raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
+        _check_rivals(self, _CORPUS_RIVALS)
         if self.sample_per_domain and not has_domains(self):
             raise ValueError("sample_per_domain needs domains. Set domain_field or domain_from.")
         return self
@@ -346,6 +431,28 @@ class Gate(Limits):
         return self
 
 
+class Watch(_Strict):
+    """What counts as a regression, and who hears of it."""
+
+    min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)] = 0.01
+    """The rise in perplexity that matters, as a share: 0.01 is 1%."""
+    baseline: Text | None = None
+    """The name of a model, or the id of a result, against which to hold every new result."""
+    fail_on_regression: bool = False
+    """Makes a regression end the command with status 3."""
+    webhook_env: Text | None = None
+    """The environment variable that holds the URL to which the summary is posted."""
+
+    @field_validator("webhook_env")
+    @classmethod
+    def _check_is_a_name(cls, given: str | None) -> str | None:
+        if given and not given.isidentifier():
+            raise ValueError(
+                "expected the name of a variable. The URL is a secret, and goes there."
+            )
+        return given
+
+
 class Job(_Strict):
     """Models × corpora × protocols. Each combination is one evaluation."""
 
@@ -357,6 +464,10 @@ class Job(_Strict):
     """The ways to cut it into windows."""
     gate: Gate | None = None
     """Makes the models candidates, and gives each a verdict."""
+    watch: Watch = Watch()
+    """How new results are held against earlier ones."""
+    name: Text | None = None
+    """What the `runs` table calls the job. The default is its file's name."""
     engine: EngineName = "auto"
     """`auto` takes vLLM where it is installed and can serve the model, else torch."""
     dtype: Dtype = "auto"
@@ -382,12 +493,14 @@ class Job(_Strict):
     patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
     """Seconds to wait for a node that is large enough, or for the store to work again."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
-    """The most that each node keeps of checkpoints from buckets."""
+    """The most that each node keeps of checkpoints that it downloads, converts or merges."""
 
     @field_validator("models", "corpora", "protocols", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
-        is_one = isinstance(given, str | dict | os.PathLike | _Strict | pl.DataFrame)
+        is_one = isinstance(given, str | dict | os.PathLike | _Strict | pl.DataFrame) or callable(
+            given
+        )
         return [given] if is_one else given
 
     @model_validator(mode="after")

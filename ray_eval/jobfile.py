@@ -1,6 +1,7 @@
 """Reads a job from YAML or plain values, and words what is wrong with it."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 from ray_eval.corpus.hub import spelled_out
 from ray_eval.engines.gguf_header import is_gguf
 from ray_eval.errors import InputError
-from ray_eval.job import Corpus, Job, Model, is_on_hub
+from ray_eval.job import Corpus, Job, Model, is_on_hub, name_of
 from ray_eval.yaml_file import read_yaml
 
 
@@ -20,7 +21,7 @@ def read_job(path: Path, defaults: Mapping[str, Any] | None = None) -> Job:
     given, tree = read_yaml(path := Path(os.path.expanduser(path)))  # noqa: PTH111
     if not isinstance(given, dict):
         raise InputError(f"{path} is not a job file. It needs the keys 'models' and 'corpora'.")
-    job = make_job({**(defaults or {}), **given}, path, tree)
+    job = make_job({"name": path.stem or None, **(defaults or {}), **given}, path, tree)
     return anchored(job, path.parent, out="out" in given)
 
 
@@ -68,16 +69,22 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
     def model_path(source: str | None) -> str | None:
         # What is not there on disk may be a name on the hub.
         on_disk = source and (
-            source.startswith(".") or is_gguf(source) or Path(path(source)).exists()
+            source.startswith(".")
+            or is_gguf(source)
+            or re.search(r"[*?\[]", source)
+            or Path(path(source)).exists()
         )
         return path(source) if source and on_disk else source
 
     def moved(model: Model) -> Model:
+        is_path = model.source and (model.factory or model.convert or model.marker)
         return model.model_copy(
             update={
-                "source": model_path(model.source),
+                "source": path(model.source) if is_path else model_path(model.source),
+                "base": model_path(model.base),
+                "code": path(model.code or ".") if model.factory or model.convert else None,
                 "tokenizer": model_path(model.tokenizer),
-                "name": model.name or (None if model.revision else model.source.rstrip("/")),
+                "name": name_of(model),
             }
         )
 

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,15 @@ from ray_eval.choosing import settle_without_ray
 from ray_eval.corpus.in_memory import written_out
 from ray_eval.errors import EvaluationError, InputError
 from ray_eval.evaluation import Evaluation, distinct, expand
+from ray_eval.files import Location
+from ray_eval.fingerprints import sharing_memory
 from ray_eval.gating.conclusion import conclude
-from ray_eval.gating.pairs import pairs_of
+from ray_eval.gating.pairs import Pair, pairs_of
 from ray_eval.job import Job, temperatures_of
 from ray_eval.jobfile import make_job, read_job
+from ray_eval.models.fleet import Absent
+from ray_eval.nightly import closing
+from ray_eval.nightly.journal import Journal
 from ray_eval.progress import Progress
 from ray_eval.report.warnings import warnings_about
 from ray_eval.store.schemas import SCHEMAS
@@ -40,6 +45,9 @@ class Outcome:
     results: list[Row]
     comparisons: list[Row]
     failures: str
+    regressions: list[Row] = field(default_factory=list)
+    summary: str = ""
+    """As Markdown."""
 
 
 def run(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
@@ -67,25 +75,52 @@ def with_gate(job: Job) -> Job:
 
 def carry_out(job: Job, rescore: bool, verbose: bool) -> Outcome:
     with Progress() as progress:
-        evaluations, store = _find(job, progress)
-        if not rescore and (stored := _all_stored(job, evaluations, store)):
-            progress.note("All results are stored; nothing to score.")
-            finished, pairs, failures = distinct(stored), pairs_of(job, stored), ""
-        else:
-            with _driver(job, evaluations, store, progress, verbose) as driver:
-                driver.score_and_reduce(driver.prepare_and_plan(rescore))
-            finished, pairs, failures = driver.finished(), driver.compared(), driver.list_failures()
-        results = [store.list_under(e.id, e.names()) for e in finished]
-        for warning in warnings_about(results):
-            progress.note(warning)
-    comparisons = conclude(job.gate, pairs, store, is_whole=not failures) if job.gate else []
-    return Outcome(results, comparisons, failures)
+        evaluations, absent, store = _find(job, progress)
+        with Journal(job, store, progress, absent) as journal:
+            finished, pairs, failures = _score(
+                job, evaluations, store, progress, journal, rescore, verbose
+            )
+            broken = (f"{a.model} failed: {a.reason}" for a in absent if a.outcome == "failed")
+            failures = "\n".join(filter(None, [*broken, failures]))
+            results, stored = closing.list_results(finished, store)
+            for warning in warnings_about(results):
+                progress.note(warning)
+            comparisons = conclude(job.gate, pairs, store, not failures) if job.gate else []
+            is_gated = any(row["verdict"] not in ("pass", None) for row in comparisons)
+            status = "failed" if failures else "gated" if is_gated else "ok"
+            listed = list(zip(finished, results, strict=True))
+            told = closing.close(job, listed, stored, status, journal, store, progress)
+    return Outcome(results, comparisons, failures, *told)
+
+
+def _score(
+    job: Job,
+    evaluations: list[Evaluation],
+    store: Store,
+    progress: Progress,
+    journal: Journal,
+    rescore: bool,
+    verbose: bool,
+) -> tuple[list[Evaluation], list[Pair], str]:
+    """The evaluations that have results, the pairs that are compared, and what failed."""
+    if not evaluations:
+        return [], [], ""
+    if not rescore and (stored := _all_stored(job, evaluations, store)):
+        progress.note("All results are stored; nothing to score.")
+        journal.add(distinct(stored), set(), {})
+        return distinct(stored), pairs_of(job, stored), ""
+    with _driver(job, evaluations, store, progress, verbose) as driver:
+        driver.score_and_reduce(driver.prepare_and_plan(rescore))
+    journal.add(driver.evaluations, driver.scored, driver.reasons())
+    return driver.finished(), driver.compared(), driver.list_failures()
 
 
 def plan(job: Job, *, verbose: bool = False) -> list[Row]:
     """What `run` would score. It tokenizes, for `run` to reuse, and loads no weights."""
-    with Progress() as progress, _driver(job, *_find(job, progress), progress, verbose) as driver:
-        tasks = driver.prepare_and_plan(rescore=False)
+    with Progress() as progress:
+        evaluations, _, store = _find(job, progress)
+        with _driver(job, evaluations, store, progress, verbose) as driver:
+            tasks = driver.prepare_and_plan(rescore=False)
     if driver.failures:
         raise EvaluationError(driver.list_failures())
     sizes = {key: (row["windows"], row["tokens"]) for key, row in driver.stored.items()}
@@ -115,9 +150,16 @@ def _unless_failed(outcome: Outcome, rows: pl.DataFrame) -> pl.DataFrame:
     return rows
 
 
-def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], Store]:
+def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], list[Absent], Store]:
     progress.status("Finding models and corpora")
-    return expand(written_out(job)), Store.open(job.out, job.patience, create=True)
+    with sharing_memory(Location.parse(job.out) / "index" / "files.json"):
+        evaluations, absent = expand(written_out(job))
+        store = Store.open(job.out, job.patience, create=True)
+    closing.check_baselines(job, evaluations, absent, store)
+    for model, outcome, reason in absent:
+        fate = "is left for the next run" if outcome == "waiting" else "cannot be scored"
+        progress.note(f"{model} {fate}: {reason.rstrip('.')}.")
+    return evaluations, absent, store
 
 
 def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[Evaluation] | None:
@@ -125,8 +167,9 @@ def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[E
     if job.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return None
     settled = settle_without_ray(job, evaluations) or []
-    for evaluation in settled:
-        result = store.result(evaluation.id)
+    for evaluation, result in zip(
+        settled, store.each(store.result, [e.id for e in settled]), strict=True
+    ):
         if not (result and holds_all(result, job.keep_tokens, temperatures_of(job))):
             return None
         if job.baselines and not store.has_table("baselines", evaluation.id):

@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from datetime import timedelta
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from rich.console import Console
@@ -17,6 +18,17 @@ _LINE_SECONDS = 15
 _RATE_SECONDS = 120
 
 
+@dataclass
+class Work:
+    """What a run has done, and what that took."""
+
+    tokens: int = 0
+    seconds: float = 0
+    """From the first loaded worker to the last shard."""
+    worker_seconds: float = 0
+    """For which workers held their places, loading included."""
+
+
 class Progress:
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
@@ -26,6 +38,8 @@ class Progress:
         self._printed_at = time.monotonic()
         self._total = self._done = 0
         self._history: deque[tuple[float, int]] = deque()
+        self.started_at, self.work = datetime.now(UTC), Work()
+        self._counted_at, self._placed = time.monotonic(), 0
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -55,7 +69,10 @@ class Progress:
 
     def advance(self, tokens: int) -> None:
         self._done += tokens
-        self._history.append((now := time.monotonic(), self._done))
+        now = time.monotonic()
+        self.work.tokens += tokens
+        self.work.seconds += now - self._history[-1][0] if self._history else 0
+        self._history.append((now, self._done))
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
 
@@ -63,6 +80,9 @@ class Progress:
         self._total += tokens
 
     def workers(self, scoring: int, *, loading: int, waiting: int) -> None:
+        now = time.monotonic()
+        self.work.worker_seconds += self._placed * (now - self._counted_at)
+        self._counted_at, self._placed = now, scoring + loading
         counts = {"scoring": scoring, "loading": loading, "waiting for a place": waiting}
         told = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
         self.status(f"workers: {told}" if told else "adding up")

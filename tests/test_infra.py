@@ -52,6 +52,22 @@ def test_the_ray_job_holds_a_sound_job():
     assert job.workers <= RAY_JOB["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
 
 
+@pytest.mark.parametrize(
+    ("last", "starts"),
+    [("", True), (":Complete", True), (":Failed", True), (":Running", False), (":", False)],
+)
+def test_the_cron_job_starts_a_night_only_after_the_last(tmp_path, last, starts):
+    *_, cron = yaml.safe_load_all((INFRA / "cronjob.yaml").read_text())
+    (container,) = cron["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    name = RAY_JOB["metadata"]["name"]
+    answer = f'if [ "$1 $3" = "get {name}" ]; then echo {last and name + last}; else echo "$1"; fi'
+    (tmp_path / "kubectl").write_text(f"#!/bin/sh\n{answer}")
+    (tmp_path / "kubectl").chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    printed = subprocess.check_output(container["command"] + container["args"], env=path, text=True)
+    assert (printed.split() == ["delete", "apply"]) == starts
+
+
 def test_the_pins_agree_with_the_package_and_the_manifest():
     lines = (INFRA / "versions.txt").read_text().splitlines()
     pins = {Requirement(line).name: line.partition("==")[2] for line in lines if line[0] != "#"}

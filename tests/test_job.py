@@ -28,7 +28,7 @@ def identify(llama, corpus):
             "corpora": [{"source": corpus, **dict(text)}],
             "protocols": [dict(protocol)],
         }
-        (evaluation,) = expand(make_job(given | {"engine": "vllm", "dtype": "float32"} | job))
+        (evaluation,) = expand(make_job(given | {"engine": "vllm", "dtype": "float32"} | job))[0]
         return evaluation.id
 
     return identify
@@ -49,9 +49,9 @@ def test_a_file_and_objects_describe_the_same_job(tmp_path, llama):
     )
 
 
-@pytest.mark.parametrize("name", ["demo", "two-models"])
+@pytest.mark.parametrize("name", ["demo", "two-models", "protocols", "contexts"])
 def test_shipped_jobs_are_sound(name):
-    assert expand(read_job(REPOSITORY / "jobs" / f"{name}.yaml"))
+    assert expand(read_job(REPOSITORY / "jobs" / f"{name}.yaml"))[0]
 
 
 def test_numbers_aliases_and_paths_mean_what_they_seem_to(tmp_path):
@@ -181,7 +181,7 @@ def test_a_folder_without_a_tokenizer_needs_one_named(identify, tmp_path, llama)
 def test_default_context_and_stride(tmp_path, corpus, limit, protocol, settled):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"n_positions": limit}}))
     (tmp_path / "tokenizer.json").touch()
-    (evaluation,) = expand(Job(models=tmp_path, corpora=corpus, protocols=protocol))
+    (evaluation,) = expand(Job(models=tmp_path, corpora=corpus, protocols=protocol))[0]
     assert (evaluation.windowing.context, evaluation.windowing.stride) == settled
 
 

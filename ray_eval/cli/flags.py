@@ -35,6 +35,7 @@ def _switch(name: str, text: str, panel: str = _GATE) -> Any:
 _PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-cpp, lm-eval, paloma"
 
 Out = Annotated[str | None, _how("FOLDER_OR_URL", "The store. Default: ray-eval-out.")]
+Address = Annotated[str | None, _how("RAY_ADDRESS", "Join this cluster, or 'auto'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON array.")]
 Rescore = Annotated[bool, typer.Option("--rescore", help="Score stored results afresh.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and the engines' logs.")]
@@ -46,7 +47,7 @@ def job_from_flags(
     ] = None,
     model: Annotated[
         list[str] | None,
-        _what("M", "A hub NAME or NAME@REVISION, folder, GGUF file or URL. Repeatable."),
+        _what("M", "A hub NAME or NAME@REVISION, folder, GGUF file, URL or glob. Repeatable."),
     ] = None,
     tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
     corpus: Annotated[
@@ -91,7 +92,7 @@ def job_from_flags(
     device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
     workers: Annotated[int | None, _how("N", "Workers at one time. Default: all that fit.")] = None,
     threads: Annotated[int | None, _how("N", "CPU threads of each worker.")] = None,
-    address: Annotated[str | None, _how("RAY_ADDRESS", "Join this cluster, or 'auto'.")] = None,
+    address: Address = None,
     out: Out = None,
     keep_tokens: Annotated[bool, _switch("--keep-tokens", "Every token's loss.", _MORE)] = False,
     baselines: Annotated[
@@ -181,39 +182,49 @@ def job_from_flags(
 
 
 Command = Callable[..., None]
+_FLAGS = inspect.signature(job_from_flags).parameters
 
 
 def takes_job(*, with_gate: bool) -> Callable[[Command], Command]:
     """Gives a command the flags above, in place of its first parameter: the job."""
-    flags = {
-        name: flag
-        for name, flag in inspect.signature(job_from_flags).parameters.items()
-        if with_gate or flag.annotation.__metadata__[0].rich_help_panel != _GATE
-    }
-
-    def decorate(command: Command) -> Command:
-        own = list(inspect.signature(command).parameters.values())[1:]
-
-        def with_flags(**arguments: Any) -> None:
-            job = job_from_flags(**{name: arguments.pop(name) for name in flags})
-            command(job, **arguments)
-
-        with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
-        with_flags.__signature__ = inspect.Signature([*flags.values(), *own])  # type: ignore[attr-defined]
-        return with_flags
-
-    return decorate
+    names = [name for name in _FLAGS if with_gate or _panel(name) != _GATE]
+    return lambda command: _taking(command, names, job_from_flags)
 
 
-class SpreadingCandidates(TyperCommand):
-    """Lets one --candidate take several models, as a shell gives them for `*.gguf`."""
+def takes_corpus(command: Command) -> Command:
+    """Likewise the flags that say how a corpus is read, as keys of a corpus."""
+    names = [name for name in _FLAGS if _panel(name) == _CORPORA]
+    reading = names[: names.index("max_documents")]  # the rest select
+    return _taking(command, reading, lambda **flags: {k: v for k, v in flags.items() if v})
+
+
+def _panel(name: str) -> object:
+    return _FLAGS[name].annotation.__metadata__[0].rich_help_panel
+
+
+def _taking(command: Command, names: list[str], combine: Callable[..., object]) -> Command:
+    def with_flags(**arguments: Any) -> None:
+        command(combine(**{name: arguments.pop(name) for name in names}), **arguments)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    flags = [
+        flag.replace(kind=flag.KEYWORD_ONLY) for flag in (*map(_FLAGS.__getitem__, names), *own)
+    ]
+    with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+    with_flags.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    return with_flags
+
+
+class Spreading(TyperCommand):
+    """Lets one --candidate or --train take several paths, as a shell gives them for `*.gguf`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spread: list[str] = []
         for word in args:
-            is_model = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
+            is_path = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
+            flag = spread[-2:-1]
             spread += (
-                ["--candidate", word] if is_model and spread[-2:-1] == ["--candidate"] else [word]
+                [*flag, word] if is_path and flag in (["--candidate"], ["--train"]) else [word]
             )
         return super().parse_args(ctx, spread)
 

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ray_eval.cli.flags import Json, Out, Rescore, SpreadingCandidates, Verbose, takes_job
+from ray_eval.cli.flags import (
+    Address,
+    Json,
+    Out,
+    Rescore,
+    Spreading,
+    Verbose,
+    takes_corpus,
+    takes_job,
+)
 from ray_eval.errors import EvaluationError, InputError, printable
 
 if TYPE_CHECKING:
@@ -43,7 +52,7 @@ def _command(function: Callable[..., None]) -> None:
             number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
             raise typer.Exit(128 + number) from None
 
-    app.command(cls=SpreadingCandidates)(guarded)
+    app.command(cls=Spreading)(guarded)
 
 
 def _file(text: str) -> Any:
@@ -54,6 +63,7 @@ def _file(text: str) -> Any:
 @takes_job(with_gate=False)
 def run(
     job: "Job",
+    markdown: Annotated[Path | None, _file("Also write the run's summary here.")] = None,
     rescore: Rescore = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -61,15 +71,20 @@ def run(
     """Score models on corpora. Running it again resumes, and scores nothing twice."""
     from ray_eval.cli import printing
 
+    if markdown:  # this finds a bad path early, and leaves no earlier night there
+        printing.write_file(markdown, "The run ended without a summary. See its log.\n")
     outcome = _carry_out(job, rescore, verbose)
+    if markdown:
+        printing.write_file(markdown, outcome.summary)
     if as_json:
         printing.print_json(outcome.results)
     elif job.gate:
         printing.print_gate(outcome, job.out)
     elif outcome.results:
         printing.print_results(outcome.results, job.out)
+        printing.print_regressions(outcome)
         printing.print_way_back(job.out, "results")
-    _end(outcome)
+    _end(outcome, job)
 
 
 @_command
@@ -96,7 +111,7 @@ def gate(
         printing.print_json(outcome.comparisons)
     else:
         printing.print_gate(outcome, job.out)
-    _end(outcome)
+    _end(outcome, job)
 
 
 @_command
@@ -166,6 +181,81 @@ def show(
 
 
 @_command
+def query(
+    sql: Annotated[str, typer.Argument(metavar="SQL", help='Such as "SELECT * FROM leaderboard".')],
+    out: Out = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows as CSV.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Ask the store's tables and views a question in SQL."""
+    from ray_eval import querying
+    from ray_eval.cli import printing
+    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.store import reading
+
+    if as_csv and as_json:
+        raise InputError("--csv and --json exclude each other. Give one.")
+    rows = querying.query(sql, reading.open(out or DEFAULT_OUT))
+    if as_csv:
+        sys.stdout.buffer.write(querying.as_csv(rows).encode())
+    else:
+        printing.print_json(rows.to_dicts()) if as_json else printing.print_frame(rows)
+
+
+@_command
+@takes_corpus
+def overlap(
+    reading: dict[str, Any],
+    corpus: Annotated[str, typer.Option(metavar="PATH", help="The test set.")],
+    train: Annotated[list[str], typer.Option(metavar="PATH...", help="The training text.")],
+    train_text_field: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: that of the test set.")
+    ] = None,
+    ngram: Annotated[int, typer.Option(metavar="N", help="Words in a shared run.")] = 13,
+    max_share: Annotated[
+        float, typer.Option(metavar="SHARE", help="Flag a document that shares more.")
+    ] = 0.2,
+    address: Address = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Find test documents that repeat one another, or that the training text holds."""
+    from ray_eval.cli import printing
+    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.overlaps import checking
+
+    shared = {
+        key: reading[key] for key in reading.keys() & {"text_field", "encoding", "skip_broken"}
+    }
+    shared |= {"text_field": train_text_field} if train_text_field else {}
+    with contextlib.redirect_stdout(sys.stderr):
+        found = checking.overlap(
+            reading | {"source": corpus},
+            [shared | {"source": source} for source in train],
+            out=(out := out or DEFAULT_OUT),
+            ngram=ngram,
+            max_share=max_share,
+            address=address,
+        )
+    printing.print_json(found.to_dicts()) if as_json else printing.print_overlaps(found, out)
+
+
+@_command
+def clean(
+    out: Out = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Clear a store's cached tokens and references, while no job uses it. Results stay."""
+    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.report.blocks import size
+    from ray_eval.store import cleaning
+    from ray_eval.store.store import Store
+
+    for cache, count in cleaning.clean(Store.open(out or DEFAULT_OUT), dry_run).items():
+        print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {cache}.")
+
+
+@_command
 def init(
     job_file: Annotated[Path, typer.Argument(metavar="[JOB.yaml]")] = Path("job.yaml"),
 ) -> None:
@@ -226,9 +316,10 @@ def _carry_out(job: "Job", rescore: bool, verbose: bool) -> "Outcome":
         return pipeline.carry_out(job, rescore, verbose)
 
 
-def _end(outcome: "Outcome") -> None:
+def _end(outcome: "Outcome", job: "Job") -> None:
     from ray_eval.cli.printing import exit_status
 
     if outcome.failures:
         raise EvaluationError(outcome.failures)
-    raise typer.Exit(exit_status(outcome))
+    has_regressed = job.watch.fail_on_regression and outcome.regressions
+    raise typer.Exit(3 if has_regressed else exit_status(outcome))

@@ -4,24 +4,67 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import polars as pl
+from pydantic_core import to_json
+from rich.cells import cell_len
+
 from ray_eval.errors import InputError
 from ray_eval.files import Location
+from ray_eval.overlaps.held_out import without_overlaps
 from ray_eval.pipeline import Outcome
-from ray_eval.report.blocks import Block, as_markdown, print_blocks
+from ray_eval.report.blocks import Block, as_markdown, one_line, print_blocks
 from ray_eval.report.comparisons import gate_report, overall_verdict
 from ray_eval.report.junit import as_junit
+from ray_eval.report.nights import regressions_report
+from ray_eval.report.overlaps import held_out_report, overlap_report
 from ray_eval.report.results import results_report
+from ray_eval.store import views
+from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row, Store
 
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
 
 
 def print_json(rows: Sequence[Row]) -> None:
-    print(json.dumps(rows, indent=2, allow_nan=False, default=lambda moment: moment.isoformat()))
+    print(
+        to_json(rows, indent=2, ensure_ascii=True, inf_nan_mode="null", bytes_mode="hex").decode()
+    )
 
 
 def print_results(rows: Sequence[Row], out: str, whole: bool = False) -> None:
-    print_blocks(results_report(rows, Store(Location.parse(out)).rows, whole))
+    store = Store(Location.parse(out))
+    held_out = held_out_report(without_overlaps(store, rows))
+    print_blocks([*results_report(rows, store.rows, whole), *held_out])
+
+
+def print_overlaps(found: pl.DataFrame, out: str) -> None:
+    store = Store(Location.parse(out))
+    results = views.latest(indexed_results(store))
+    own = results.filter(pl.col("text_fingerprint").is_in(found["text_fingerprint"][:1].to_list()))
+    print_blocks(
+        [*overlap_report(found), *held_out_report(without_overlaps(store, own.to_dicts()))]
+    )
+
+
+def print_regressions(outcome: Outcome) -> None:
+    if outcome.regressions:
+        print()
+        print_blocks(regressions_report(outcome.regressions))
+
+
+def print_frame(rows: pl.DataFrame) -> None:
+    """Whole, and as wide as it needs."""
+
+    def cell(value: object) -> str:
+        return "–" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    lines = [[one_line(cell(value)) for value in row] for row in (rows.columns, *rows.iter_rows())]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["─" * width for width in widths])
+    for line in lines:
+        gaps = (" " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        cells = zip(line, gaps, rows.dtypes, strict=True)
+        print("  ".join(g + t if kind.is_numeric() else t + g for t, g, kind in cells).rstrip())
 
 
 def print_gate(outcome: Outcome, out: str) -> None:
@@ -35,9 +78,9 @@ def print_way_back(out: str, table: str) -> None:
 
 def write_checks(outcome: Outcome, out: str, markdown: Path | None, junit: Path | None) -> None:
     if markdown:
-        _write(markdown, as_markdown(_gate_report(outcome, out, verdict_first=True)))
+        write_file(markdown, as_markdown(_gate_report(outcome, out, verdict_first=True)))
     if junit:
-        _write(junit, as_junit(outcome.comparisons, outcome.failures.splitlines()))
+        write_file(junit, as_junit(outcome.comparisons, outcome.failures.splitlines()))
 
 
 def _gate_report(outcome: Outcome, out: str, verdict_first: bool) -> list[Block]:
@@ -45,7 +88,7 @@ def _gate_report(outcome: Outcome, out: str, verdict_first: bool) -> list[Block]
     return gate_report(outcome.comparisons, store, bool(outcome.failures), verdict_first)
 
 
-def _write(path: Path, text: str) -> None:
+def write_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.cluster.resources import Resources
 from ray_eval.cluster.visibility import Landmarks
 from ray_eval.job import Job
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.progress import Progress
 from ray_eval.store.store import Store
 

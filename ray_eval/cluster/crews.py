@@ -12,7 +12,7 @@ from ray_eval.engines import options
 from ray_eval.engines.base import EngineSpec
 from ray_eval.evaluation import Evaluation
 from ray_eval.fingerprints import digest
-from ray_eval.models import FolderSource, HubSource, Source
+from ray_eval.models.sources import FolderSource, HubSource, Made, Source
 from ray_eval.shards import FLOPS, Plan, Shard
 
 SHARDS_IN_HAND = 2  # one for the engine, and one that is being read or written
@@ -130,7 +130,8 @@ class Crew:
     @property
     def wants_prefetch(self) -> bool:
         in_bucket = isinstance(self.weights, FolderSource) and not self.weights.folder.is_local
-        return in_bucket and bool(self.queue) and not self.hands and self.follows is None
+        is_elsewhere = in_bucket or isinstance(self.weights, Made)
+        return is_elsewhere and bool(self.queue) and not self.hands and self.follows is None
 
     def hands_on(self, work: Work) -> list[Hand]:
         return [hand for hand in self.hands if work in hand.work]
@@ -167,7 +168,7 @@ class Crew:
 
     def load_seconds(self) -> float:
         # A parameter takes two operations a token, and about two bytes.
-        rate = SLOWEST_HUB if isinstance(self.weights, HubSource) else SLOWEST_FOLDER
+        rate = SLOWEST_HUB if isinstance(self.weights, HubSource | Made) else SLOWEST_FOLDER
         return LOAD_SECONDS + self.flops_per_token / rate
 
     def score_seconds(self, work: Work) -> float:
@@ -195,7 +196,7 @@ def form_crews(tasks: list[Task], resources: Resources) -> list[Crew]:
         e = task.evaluation
         # vLLM settles LongRoPE by the longest window, so a long one must not share with a short.
         settings = e.engine, e.dtype, e.options, e.checkpoint.given.trust_remote_code
-        key = digest([e.checkpoint.weights.fingerprint, settings, e.crosses_long_rope])
+        key = digest([e.checkpoint.fingerprint, settings, e.crosses_long_rope])
         groups.setdefault(key, []).append(task)
 
     crews = []
@@ -205,7 +206,7 @@ def form_crews(tasks: list[Task], resources: Resources) -> list[Crew]:
         crews.append(
             Crew(
                 replace(first.spec(resources.device, resources.threads), longest_window=longest),
-                first.checkpoint.weights,
+                first.weights,
                 resources.worker_needs(options.width(first.options)),
                 first.checkpoint.flops_per_token(longest),
                 group,
@@ -220,6 +221,8 @@ def _kind(evaluation: Evaluation, longest_window: int) -> str | None:
     checkpoint = evaluation.checkpoint
     if checkpoint.given.trust_remote_code:  # what its code did to the process cannot be undone
         return None
+    if checkpoint.own:
+        return checkpoint.own.code
     if evaluation.engine == "torch":
         return "torch"
     return digest([checkpoint.architecture, evaluation.dtype, evaluation.options, longest_window])

@@ -26,6 +26,7 @@ class Driver:
     """By id, the results that were there when the job began."""
     versions: dict[str, Versions]
     failures: dict[str, str] = field(default_factory=dict)
+    scored: set[str] = field(default_factory=set)
 
     def prepare_and_plan(self, rescore: bool) -> list[Task]:
         """What is left to do. All tokenizing is over before a worker takes a GPU."""
@@ -46,6 +47,7 @@ class Driver:
         progress.note("; ".join(outlook).capitalize() + ".")
 
         progress.begin(total, total - left)
+        self.scored = {task.evaluation.id for task in tasks}
         self._schedule(tasks)
         progress.summarize()
         if self.context.job.baselines:
@@ -60,6 +62,11 @@ class Driver:
     def bytes_to_store(self, tasks: list[Task]) -> dict[str, int]:
         """By evaluation id, what it will keep beside its tables."""
         return {}
+
+    def reasons(self) -> dict[str, str]:
+        """By id, why each evaluation that has not finished has not."""
+        unfinished = {e.id for e in self.evaluations} - {e.id for e in self.finished()}
+        return {key: self.failures.get(key, "its reference failed") for key in unfinished}
 
     def list_failures(self) -> str:
         failed = (e for e in self.evaluations if e.id in self.failures)

@@ -8,12 +8,12 @@ import ray
 
 from ray_eval import shards
 from ray_eval.assignment import Assignment
-from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.choosing import versions_here
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.resources import Needs
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.corpus import pieces, selection, tokens
+from ray_eval.corpus.characters import CharacterTable
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.selection import Batch, Census
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
@@ -23,14 +23,15 @@ from ray_eval.evaluation import Evaluation
 from ray_eval.files import patiently
 from ray_eval.fingerprints import digest, remembered
 from ray_eval.job import Corpus
-from ray_eval.models import FolderSource, Source
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import FolderSource, Source
 from ray_eval.shards import Plan
 from ray_eval.store.store import Store
 from ray_eval.windows import Reading
 
 T = TypeVar("T")
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _PARTS_PER_PLAN = 64
 ONE_CPU = Needs(cpus=1)
 RETRIES = 10  # for lost nodes; an exception is not retried
@@ -184,8 +185,11 @@ def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
 
 @ray.remote(max_retries=RETRIES)
 def _load_tokenizer(
-    source: Source, trust_remote_code: bool, cache: CheckpointCache
+    source: Source | CharacterTable, trust_remote_code: bool, cache: CheckpointCache
 ) -> Tokenizer | str:
+    if isinstance(source, CharacterTable):
+        return source.tokenizer()
+
     def load() -> str:
         with cache.hold(source) as (name, revision):
             tokenizer = load_tokenizer(name, revision, trust_remote_code)

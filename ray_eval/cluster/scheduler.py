@@ -11,7 +11,6 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_eval import scoring
-from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.cluster import crews
 from ray_eval.cluster.calls import Calls
 from ray_eval.cluster.context import Context
@@ -21,7 +20,8 @@ from ray_eval.cluster.resources import on_node
 from ray_eval.cluster.worker import Failure, Worker
 from ray_eval.engines.base import load_engine
 from ray_eval.errors import EvaluationError
-from ray_eval.models import FolderSource
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import folders_of
 from ray_eval.shards import Shard
 
 _ROUND_SECONDS = 0.5
@@ -125,8 +125,7 @@ class Scheduler:
     def _loaded(self, hand: Hand, can_swap: bool) -> None:
         if not can_swap:
             hand.crew.kind = None
-        weights = hand.crew.weights
-        if isinstance(weights, FolderSource) and weights.folder.is_local and weights.has_changed():
+        if any(one.folder.is_local and one.has_changed() for one in folders_of(hand.crew.weights)):
             self._fail_crew(hand.crew, "its files changed while the job ran. Run the job again.")
             return
         hand.is_loaded = hand.crew.has_loaded = True
@@ -196,7 +195,7 @@ class Scheduler:
         self._calls.when_done(call, answered)
 
     def _fetch_ahead(self) -> None:
-        """Downloads each waiting checkpoint to the node of a worker whose place it can take."""
+        """Gets each waiting checkpoint onto the node of a worker whose place it can take."""
         followed = {crew.follows for crew in self._crews}
         hosts = (hand for hand in self._hands() if hand.is_loaded and hand not in followed)
         for crew, hand in zip((c for c in self._crews if c.wants_prefetch), hosts, strict=False):

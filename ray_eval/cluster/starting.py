@@ -26,6 +26,7 @@ def start_driver(
         with visible_everywhere(resources, store, evaluations) as landmarks:
             context = Context(job, store, resources, landmarks, progress)
             settled, versions = survey.settle(evaluations, context)
-            stored = {key: row for key in {e.id for e in settled} if (row := store.result(key))}
+            results = store.each(store.result, {evaluation.id for evaluation in settled})
+            stored = {row["evaluation_id"]: row for row in results if row}
             known = context, distinct(settled), stored, versions
             yield GateDriver(*known, pairs=pairs_of(job, settled)) if job.gate else Driver(*known)

@@ -128,7 +128,7 @@ def _pack(job: Job, folder: Path) -> None:
     described: dict[str, Any] = job.model_dump(mode="json", exclude_defaults=True)
     described["out"] = Location.parse(job.out).url
     for model in (*job.models, *([job.gate.reference] if job.gate else [])):
-        for source in filter(None, (model.source, model.tokenizer)):
+        for source in filter(None, (model.source, model.tokenizer, model.base)):
             Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES
     for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):

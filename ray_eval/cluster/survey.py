@@ -6,7 +6,6 @@ from typing import Any
 import ray
 
 from ray_eval import choosing
-from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.choosing import Versions
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.resources import Needs
@@ -14,7 +13,8 @@ from ray_eval.engines import options, vllm_settings
 from ray_eval.engines.base import EngineSpec
 from ray_eval.errors import InputError, suggest, summarize
 from ray_eval.evaluation import Evaluation
-from ray_eval.models import Source
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import Source
 
 
 def settle(

@@ -10,7 +10,7 @@ from ray_eval.cluster.resources import Resources, on_node
 from ray_eval.errors import InputError
 from ray_eval.evaluation import Evaluation
 from ray_eval.files import Location, unseen
-from ray_eval.models import FolderSource
+from ray_eval.models.sources import folders_of
 from ray_eval.store.store import Store
 
 Landmarks = dict[Location, tuple[Location, int]]
@@ -29,10 +29,10 @@ def visible_everywhere(
     for evaluation in evaluations:
         file = evaluation.corpus.files[-1]
         landmarks[evaluation.corpus.location] = file.location, file.size
-        for source in evaluation.checkpoint.weights, evaluation.checkpoint.tokenizer:
-            if isinstance(source, FolderSource):
-                name, size = source.sizes[-1]
-                landmarks[source.folder] = source.folder / name, size
+        checkpoint = evaluation.checkpoint
+        for source in *folders_of(checkpoint.weights), *folders_of(checkpoint.tokenizer):
+            name, size = source.sizes[-1]
+            landmarks[source.folder] = source.folder / name, size
     try:
         if of_store:
             token.write(b"")

@@ -9,12 +9,13 @@ from typing import Literal, NamedTuple
 import ray
 
 from ray_eval.assignment import Assignment, BadScores
-from ray_eval.checkpoint_cache import CheckpointCache
 from ray_eval.choosing import Versions, versions_here
 from ray_eval.cluster.visibility import Landmarks, check_visible
 from ray_eval.engines.base import Engine, EngineSpec, is_out_of_memory
 from ray_eval.errors import EvaluationError, InputError, summarize
-from ray_eval.models import Source, size_on_disk
+from ray_eval.files import Location
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import Converted, Source, size_on_disk, weight_bytes
 from ray_eval.scoring import Scorer
 from ray_eval.shards import Shard
 from ray_eval.store.store import Store, StoreError
@@ -59,13 +60,19 @@ class Worker:
                 )
             with cache.hold(weights) as (model, revision):
                 spec = replace(spec, model=model, revision=revision)
+                size = (
+                    weight_bytes(Location(model).files())
+                    if isinstance(weights, Converted)
+                    else None
+                )
                 if self._engine:
                     self._engine_thread.submit(self._engine.swap, spec).result()
                 else:
                     self._engine = self._engine_thread.submit(load_engine, spec).result()
         except Exception as error:
             return _failure(error)
-        self._scorer = Scorer(self._engine, self._engine_thread, store, size_on_disk(weights))
+        size = spec.own.weight_bytes if spec.own else size or size_on_disk(weights)
+        self._scorer = Scorer(self._engine, self._engine_thread, store, size)
         return self._engine.can_swap
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool) -> Failure | None:

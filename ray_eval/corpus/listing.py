@@ -2,18 +2,21 @@
 
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ray_eval.corpus import fields, folders, hub
+from ray_eval.corpus import fields, folders, hub, limits
 from ray_eval.corpus.pieces import CorpusFile, Piece, Suffixes
 from ray_eval.corpus.readers import read_documents, read_records
-from ray_eval.errors import InputError
+from ray_eval.errors import InputError, summarize
 from ray_eval.files import Location
 from ray_eval.fingerprints import checksums, digest
 from ray_eval.job import Corpus, is_on_hub
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
+_OF_TEXTS = {"encoding", "document_per", "text_field", "completion_field", "messages_field"}
 _MOST_SKIPPED = 1000
 _WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 
@@ -29,6 +32,8 @@ class CorpusFiles:
     files: tuple[CorpusFile, ...]
     fingerprint: str
     """Of the files' contents, the way of reading them and the selection."""
+    text_fingerprint: str
+    """Of the records' texts and their numbers alone."""
 
     def has_changed(self) -> bool:
         if is_on_hub(self.given):
@@ -46,11 +51,28 @@ class CorpusFiles:
         return self.given.model_dump(include=_COLUMNS) | {
             "text_field": fields.content_field(self.given),
             "corpus_fingerprint": self.fingerprint,
+            "text_fingerprint": self.text_fingerprint,
             "corpus_options": json.dumps(options, sort_keys=True),
         }
 
 
-def find_corpus(corpus: Corpus) -> CorpusFiles:
+@contextmanager
+def refusing_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        raise InputError(
+            f"A file's name is not UTF-8 ({getattr(error, 'object', '')!a}). Rename it. If it is "
+            "UTF-8, start Python with PYTHONUTF8=1."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the job's files ({summarize(error)}). Check permissions and credentials."
+        ) from None
+
+
+def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
+    """`only_text` is for training text, whose plain files are streamed and have no documents."""
     corpus = corpus.model_copy(update={"exclude_ids": _excluded(corpus)})
     if is_on_hub(corpus):
         found = hub.find(corpus := hub.spelled_out(corpus))
@@ -62,11 +84,16 @@ def find_corpus(corpus: Corpus) -> CorpusFiles:
         location = Location.parse(str(corpus.source))
         name, files = _default_name(location, corpus), _stored(location, corpus)
         sums = checksums(file.location for file in files)
+    if is_streamed := only_text and all(file.format == "text" for file in files):
+        corpus = corpus.model_copy(update={"text_field": None, "document_per": "line"})
     _check(location, files, corpus)
     _check_no_copies(files)
-    corpus = _decided(corpus, files)
+    corpus = (
+        corpus if is_streamed and files[0].size > limits.RECORD_BYTES else _decided(corpus, files)
+    )
     fingerprint = _fingerprint(corpus, files, sums)
-    return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint)
+    texts = digest([[file.format for file in files], sums, corpus.model_dump(include=_OF_TEXTS)])
+    return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint, texts[:16])
 
 
 def _stored(location: Location, corpus: Corpus) -> tuple[CorpusFile, ...]:

@@ -107,6 +107,14 @@ def first_undecoded(text: str, *, allows_nul: bool = False) -> int | None:
     return None if allows_nul or "\0" not in text else text.index("\0")
 
 
+def is_garbled(text: str) -> bool:
+    """Whether `first_undecoded` would find anything, several times as fast."""
+    try:
+        return b"\0" in text.encode()
+    except UnicodeEncodeError:
+        return True
+
+
 def not_text(corpus: Corpus) -> str:
     return (
         f"this is not text in {corpus.encoding.upper()}. Name the file's encoding with "

@@ -89,6 +89,8 @@ class Tokenizer:
     chat_template: ChatTemplate | None
     chat_specials: Specials
     """A chat gets no prefix but the BOS that its template opens with."""
+    alphabet: str | None = None
+    """The only characters that it knows, if it would drop others."""
 
     def encode(self, texts: list[str], *, parse_special_tokens: bool) -> Encoded:
         """Adds no special token."""
@@ -137,7 +139,9 @@ class Tokenizer:
             )
         specials, chat_specials = (Specials(**saved[key]) for key in ("specials", "chat_specials"))
         definition, fingerprint = saved["definition"], saved["fingerprint"]
-        return cls(definition, specials, *frame, fingerprint, template, chat_specials)
+        return cls(
+            definition, specials, *frame, fingerprint, template, chat_specials, saved["alphabet"]
+        )
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:

@@ -141,6 +141,8 @@ def _tokenize(
     # Some tokenizers make a token even of an empty text.
     numbered = [(number, document) for number, document in enumerate(records) if document.text]
     texts = [_stretches(document, tokenizer) for _, document in numbered]
+    for (_, document), text in zip(numbered, texts, strict=True) if tokenizer.alphabet else ():
+        _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
     encoded = _encode(texts, corpus, reading, tokenizer)
     offsets = np.cumsum([0, *encoded.lengths])
     lists = {
@@ -163,6 +165,17 @@ def _tokenize(
         | {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
     )
     return table.filter(targets > 0)
+
+
+def _check_known(text: str, document: Document, corpus: Corpus, alphabet: str) -> None:
+    """An unknown character that cost nothing, or one shared id, would flatter the model."""
+    if found := re.search(f"[^{re.escape(alphabet)}]", text):
+        where = f", document {document.id!r}" if document.id else ""
+        around = text[max(found.start() - 20, 0) : found.end() + 20]
+        raise InputError(
+            f"{corpus.source}{where}: {found[0]!r} (U+{ord(found[0]):04X}) in {around!r} is not in "
+            "the model's table of characters. Remove it from the text, or add it to the model."
+        )
 
 
 def _stretches(document: Document, tokenizer: Tokenizer) -> list[str]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ray_eval.engines.factories import OwnModel
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -40,6 +42,8 @@ class EngineSpec:
     options: Mapping[str, Any] = field(default_factory=dict)
     halvings: int = 0
     """How often the batch has been halved for want of memory."""
+    own: OwnModel | None = None
+    """Where a factory makes the model. It is given `model`, unless that is empty."""
 
     def batch_tokens(self, default: int) -> int:
         return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
@@ -74,6 +78,10 @@ def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]
 
 
 def load_engine(spec: EngineSpec) -> Engine:
+    if spec.own:
+        from ray_eval.engines.own_engine import OwnEngine
+
+        return OwnEngine(spec)
     if spec.engine == "vllm":
         from ray_eval.engines.vllm_engine import VllmEngine
 

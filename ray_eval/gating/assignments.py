@@ -45,7 +45,7 @@ def reference_home(evaluation: Evaluation, versions: dict[str, str]) -> str:
     """The folder of a model's head, and of its states on every corpus."""
     checkpoint = evaluation.checkpoint
     settings = evaluation.engine, evaluation.dtype, options.significant(evaluation.options)
-    model = checkpoint.weights.fingerprint, checkpoint.given.trust_remote_code
+    model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
     return f"cache/references/{digest([model, settings, versions])[:16]}"
 
 

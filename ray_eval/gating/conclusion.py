@@ -9,7 +9,7 @@ from ray_eval.errors import InputError, suggest
 from ray_eval.gating.pairs import Pair
 from ray_eval.gating.verdicts import EACH_DOMAIN, judge
 from ray_eval.job import Gate
-from ray_eval.models import size_on_disk
+from ray_eval.models.sources import size_on_disk
 from ray_eval.stats.intervals import clusters_of
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.store.store import Row, Store
@@ -65,8 +65,8 @@ def _spans_versions(rows: list[Row]) -> bool:
 def _facts(pair: Pair) -> Row:
     theirs, ours = pair.reference.checkpoint, pair.candidate.checkpoint
     return {
-        "reference_size": size_on_disk(theirs.weights),
-        "size": size_on_disk(ours.weights),
+        "reference_size": theirs.own.weight_bytes if theirs.own else size_on_disk(theirs.weights),
+        "size": ours.own.weight_bytes if ours.own else size_on_disk(ours.weights),
         "notes": notes_on(theirs.quantization, ours.quantization),
     }
 

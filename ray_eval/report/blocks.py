@@ -44,7 +44,7 @@ def print_blocks(blocks: Iterable[Block]) -> None:
         if isinstance(block, Grid):
             console.print(_table(block))
         else:
-            console.print(Text(_one_line(block.text), "bold" if isinstance(block, Heading) else ""))
+            console.print(Text(one_line(block.text), "bold" if isinstance(block, Heading) else ""))
         previous = block
 
 
@@ -64,7 +64,7 @@ def _table(grid: Grid) -> Table:
             overflow="fold",
         )
     for cells in grid.rows:
-        table.add_row(*(Text(_one_line(cell)) for cell in cells))
+        table.add_row(*(Text(one_line(cell)) for cell in cells))
     return table
 
 
@@ -81,13 +81,24 @@ def as_markdown(blocks: Iterable[Block]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def as_text(blocks: Iterable[Block]) -> str:
+    """A line for each row, for a chat that draws no tables."""
+    lines = []
+    for block in blocks:
+        if isinstance(block, Grid):
+            lines += ["• " + " · ".join(map(one_line, row)) for row in block.rows]
+        else:
+            lines.append("\n" * isinstance(block, Heading) + one_line(block.text))
+    return "\n".join(lines).strip()
+
+
 def _code(text: str) -> str:
     """Nothing in a code span becomes markup, a link or a mention."""
     fence = "`" + max(re.findall("`+", text), key=len, default="")
-    return f"{fence} {_one_line(text)} {fence}".replace("|", r"\|") if text else ""
+    return f"{fence} {one_line(text)} {fence}".replace("|", r"\|") if text else ""
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 
 

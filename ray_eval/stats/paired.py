@@ -27,7 +27,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
     bpb = jackknife(
         lambda q, q_bytes, p, p_bytes: (q / q_bytes - p / p_bytes) / math.log(2),
         *sums,
-        freedom=_freedom(sums[1]),
+        freedom=freedom_of(sums[1]),
     )
     found = {
         "documents": spans["document"].n_unique(),
@@ -47,7 +47,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
         ours,
         theirs,
         tokens,
-        freedom=_freedom(tokens),
+        freedom=freedom_of(tokens),
     )
     found |= {
         "tokens": spans["tokens"].sum(),
@@ -77,7 +77,7 @@ def by_domain(spans: pl.DataFrame) -> list[dict[str, Any]]:
 
 
 def paired_mean(sums: Floats, sizes: Floats) -> Estimate:
-    return jackknife(np.divide, sums, sizes, freedom=_freedom(sizes))
+    return jackknife(np.divide, sums, sizes, freedom=freedom_of(sizes))
 
 
 def p_value(estimate: Estimate) -> float | None:
@@ -102,7 +102,7 @@ def holm(p_values: Sequence[float | None]) -> list[bool]:
     return flags
 
 
-def _freedom(sizes: Floats) -> float:
+def freedom_of(sizes: Floats) -> float:
     """Satterthwaite's: a few long documents say less than their number suggests.
 
     A cluster's variance grows with its size if tokens are independent, and with the square if they

@@ -6,18 +6,23 @@ import polars as pl
 import pyarrow.dataset
 
 from ray_eval.job import DEFAULT_OUT
+from ray_eval.overlaps.held_out import without_overlaps
+from ray_eval.store import views
+from ray_eval.store.index import indexed_results
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store
+
+VIEWS = ("leaderboard", "latest", "history", "without_overlaps")
 
 
 class Tables:
     """Each table, with the files that it has when it is asked for. See docs/tables.md."""
 
     def __init__(self, store: Store) -> None:
-        self._root = store.root
+        self._store, self._root = store, store.root
 
     def __repr__(self) -> str:
-        return f"<the tables {', '.join(SCHEMAS)} in {self._root}>"
+        return f"<the tables {', '.join([*SCHEMAS, *VIEWS])} in {self._root}>"
 
     @property
     def results(self) -> pl.LazyFrame:
@@ -82,6 +87,43 @@ class Tables:
     @property
     def worst_tokens(self) -> pl.LazyFrame:
         return self._scan("worst_tokens")
+
+    @property
+    def runs(self) -> pl.LazyFrame:
+        return self._scan("runs")
+
+    @property
+    def outcomes(self) -> pl.LazyFrame:
+        return self._scan("outcomes")
+
+    @property
+    def changes(self) -> pl.LazyFrame:
+        return self._scan("changes")
+
+    @property
+    def overlaps(self) -> pl.LazyFrame:
+        return self._scan("overlaps")
+
+    @property
+    def leaderboard(self) -> pl.LazyFrame:
+        """The latest results by bits per byte. Those that cannot be told apart share a rank."""
+        return views.leaderboard(indexed_results(self._store)).lazy()
+
+    @property
+    def latest(self) -> pl.LazyFrame:
+        """The result of the weights that each model's name now stands for."""
+        return views.latest(indexed_results(self._store)).select(*SCHEMAS["results"]).lazy()
+
+    @property
+    def history(self) -> pl.LazyFrame:
+        """Every result, by series, corpus and step."""
+        return views.history(indexed_results(self._store)).lazy()
+
+    @property
+    def without_overlaps(self) -> pl.LazyFrame:
+        """Each result beside what it comes to without the documents that `overlap` flagged."""
+        results = indexed_results(self._store).iter_rows(named=True)
+        return without_overlaps(self._store, results).lazy()
 
     def _scan(self, table: str) -> pl.LazyFrame:
         folder = self._root / table

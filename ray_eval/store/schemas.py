@@ -45,7 +45,9 @@ _DOCUMENT = _text("evaluation_id") | _counts("document") | _text("document_id")
 TABLES: dict[str, Columns] = {
     "results": _text("evaluation_id model corpus protocol")
     | _counts("context stride")
-    | _text("engine dtype")
+    | _text("engine dtype series")
+    | _counts("step")
+    | _of(pl.List(pl.String()), "tags")
     | _MEASURES
     | _reals("macro_ppl macro_bpb")
     | _counts("vocabulary compressed_bytes weight_bytes description_bytes")
@@ -55,7 +57,8 @@ TABLES: dict[str, Columns] = {
     | _counts("windows tokens_left_out documents_skipped")
     | _counts("documents_broken documents_excluded documents_unselected")
     | _reals("full_context_share")
-    | _text("corpus_source corpus_fingerprint text_field id_field domain_field corpus_options")
+    | _text("corpus_source corpus_fingerprint text_fingerprint")
+    | _text("text_field id_field domain_field corpus_options")
     | _counts("max_documents max_windows")
     | _text("join")
     | _counts("prefix_token")
@@ -63,7 +66,7 @@ TABLES: dict[str, Columns] = {
     | _text("quantization engine_options method versions hardware")
     | _of(pl.Boolean(), "trust_remote_code has_tokens")
     | _reals("worker_seconds")
-    | _of(pl.Datetime("us", "UTC"), "created_at"),
+    | _of(pl.Datetime("us", "UTC"), "created_at listed_at"),
     "domains": _text("evaluation_id domain") | _MEASURES,
     "documents": _DOCUMENT
     | _text("domain")
@@ -133,7 +136,54 @@ COMPARISON_TABLES: dict[str, Columns] = {
     | _reals("kld reference_nll nll reference_confidence"),
 }
 
-SCHEMAS = TABLES | COMPARISON_TABLES
+_MOMENT = pl.Datetime("us", "UTC")
+_CUT = _text("corpus protocol") | _counts("context stride")
+
+RUN_TABLES: dict[str, Columns] = {
+    "runs": _text("run_id job host status error")
+    | _of(_MOMENT, "started_at ended_at")
+    | _counts("scored reused failed waiting compared regressions tokens")
+    | _reals("tokens_per_second worker_hours")
+    | _text("webhook"),
+    "outcomes": _text("run_id evaluation_id model") | _CUT | _text("outcome reason"),
+    "changes": _text("change_id run_id evaluation_id model series")
+    | _counts("step")
+    | _CUT
+    | _text("against reference reference_id domain")
+    | _with_intervals("ppl_ratio")
+    | _reals("p_value")
+    | _counts("clusters")
+    | _of(pl.Boolean(), "is_overall is_regression"),
+    "overlaps": _text("overlap_id corpus text_fingerprint train")
+    | _counts("ngram document")
+    | _text("document_id")
+    | _counts("words")
+    | _reals("share")
+    | _text("duplicate_of")
+    | _of(pl.Boolean(), "is_flagged"),
+}
+
+SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES
+
+
+def _of_results(names: str) -> Columns:
+    return {name: TABLES["results"][name] for name in names.split()}
+
+
+# Views, which are not stored.
+LEADERBOARD = (
+    _counts("board rank")
+    | _of(pl.Boolean(), "is_tied")
+    | _of_results("model corpus protocol context stride max_windows bpb bpb_low bpb_high")
+    | _of_results("ppl ppl_low ppl_high tokenizer_fingerprint tokens engine dtype")
+    | _of_results("series step tags evaluation_id")
+)
+WITHOUT_OVERLAPS = (
+    _of_results("evaluation_id model corpus protocol context stride documents tokens")
+    | _with_intervals("ppl bpb")
+    | _counts("clean_documents clean_tokens")
+    | _with_intervals("clean_ppl clean_bpb")
+)
 
 _MOVED = _text("document_id domain") | _counts("bytes") | _reals("reference_bpb bpb bits_delta")
 _DOMAIN = _text("domain") | PAIRED | _of(pl.Boolean(), "is_flagged")

@@ -5,7 +5,9 @@ import itertools
 import json
 import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import polars as pl
@@ -24,7 +26,8 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 SEAL_BYTES = 4
-_NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source")
+_LABELS = ("series", "step", "tags")
+_NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source", "listed_at", *_LABELS)
 
 
 class StoreError(EvaluationError):
@@ -180,18 +183,22 @@ class Store:
             if stale.endswith(".parquet"):
                 self._patiently((folder / stale).delete)
 
+    def keys(self, table: str) -> list[str]:
+        files = self._patiently(lambda: (self.root / table).files(recursive=True))
+        return [name.partition("/")[0] for name in files if name.endswith("/000000.parquet")]
+
     def has_table(self, name: str, key: str) -> bool:
         return self.holds(f"{name}/{key}/000000.parquet")
 
-    def read_table(self, name: str, key: str) -> pl.DataFrame:
+    def read_table(self, name: str, key: str, columns: list[str] | None = None) -> pl.DataFrame:
         """Of a table that has one file for each evaluation or comparison."""
         file = self.root / name / key / "000000.parquet"
-        if (table := _from_parquet(self._read(file))) is None:
+        if (table := _from_parquet(self._read(file), columns)) is None:
             raise StoreError(f"{file} is missing or damaged. Run its job again with --rescore.")
         return pl.DataFrame(table)
 
     def rows(self, name: str, key: str) -> list[Row]:
-        """None, of an optional table that was not asked for."""
+        """No rows, of an optional table that was not asked for."""
         return self.read_table(name, key).to_dicts() if self.has_table(name, key) else []
 
     def listings(self, evaluation_id: str) -> list[Row]:
@@ -207,14 +214,30 @@ class Store:
             self._write_listing(row | {name: listing[name] for name in _NAMES})
         self._write_listing(row)
 
-    def list_under(self, evaluation_id: str, names: dict[str, str]) -> Row:
+    def list_under(self, evaluation_id: str, names: Row) -> Row:
         """The row of a finished evaluation under these names, added if it is not there."""
         listings = self.listings(evaluation_id)
         for listing in listings:
             if (listing["model"], listing["corpus"]) == (names["model"], names["corpus"]):
+                labels = {name: names[name] for name in _LABELS}
+                # A job that gives none leaves alone those that another gave.
+                if any(labels.values()) and listing | labels != listing:
+                    self._write_listing(listing := listing | labels)
                 return listing
-        self._write_listing(row := listings[0] | names)
+        return self.list_again(listings[0] | names)
+
+    def list_again(self, listing: Row) -> Row:
+        self._write_listing(row := listing | {"listed_at": datetime.now(UTC)})
         return row
+
+    def write_summary(self, run_id: str, markdown: str) -> None:
+        for name in f"summaries/{run_id}.md", "summary.md":
+            self._write(self.root / name, markdown.encode())
+
+    def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """Side by side where the store is far away."""
+        with ThreadPoolExecutor(1 if self.root.is_local else 16) as pool:
+            return list(pool.map(function, items))
 
     def comparison(self, comparison_id: str) -> Row | None:
         rows = self._rows("comparisons", comparison_id).values()
@@ -233,8 +256,11 @@ class Store:
         """Of a table that has a file for each row."""
         folder = self.root / table / key
         files = [folder / n for n in self._patiently(folder.files) if n.endswith(".parquet")]
-        found = {file: _from_parquet(self._read(file)) for file in files}
-        return {file: one.to_pylist()[0] for file, one in found.items() if one is not None}
+        return {file: row for file in files if (row := self.row_at(file))}
+
+    def row_at(self, file: Location) -> Row | None:
+        table = _from_parquet(self._read(file))
+        return None if table is None else dict(table.to_pylist()[0])
 
     def _write_listing(self, row: Row) -> None:
         name = f"{digest([row['model'], row['corpus']])[:16]}.parquet"

@@ -18,6 +18,7 @@ from ray_eval.engines.base import EngineSpec, load_engine
 from tests.conftest import REPOSITORY, needs_vllm
 from tests.support import direct, quantize, reference, tiny, two_models
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
+from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
 
 pytestmark = needs_vllm
@@ -116,6 +117,15 @@ def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
     assert (itself["ppl_ratio"], itself["kld"]) == (1, pytest.approx(0, abs=1e-6))
     for row in others:
         two_models.check_means(row, two_models.token_rows(p, q, texts, tiny.byte_tokenizer("eos")))
+
+
+def confidence_on_vllm(folder, work):
+    gc.collect()
+    check_confidence(load_engine(spec_of(folder)), folder, work)
+
+
+def test_confidence_on_vllm_matches_whole_distributions(apart, tmp_path, llama):
+    apart(confidence_on_vllm, llama, tmp_path)
 
 
 def test_a_real_quantizers_checkpoint_against_a_plain_loop(apart, tmp_path):

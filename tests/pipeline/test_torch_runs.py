@@ -8,7 +8,6 @@ import ray_eval
 from ray_eval import pipeline, shards
 from ray_eval.cluster import scheduler
 from ray_eval.corpus import pieces
-from ray_eval.store.schemas import TABLES
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, tiny
 from tests.support.corpora import letters, texts_of, write_jsonl
@@ -33,7 +32,8 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
     )
     assert len(results) == 20
 
-    tables = {name: pl.read_parquet(f"{job['out']}/{name}/**/*.parquet") for name in TABLES}
+    names = "results", "domains", "documents", "spans", "positions", "histogram", "tokens"
+    tables = {name: pl.read_parquet(f"{job['out']}/{name}/**/*.parquet") for name in names}
     assert tables["results"].sort("evaluation_id").equals(results.sort("evaluation_id"))
     for row in results.iter_rows(named=True):
         expected = reference.evaluate(
@@ -61,7 +61,7 @@ def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch
     for workers in 1, 2, 3:
         out = tmp_path / f"by-{workers}"
         row = ray_eval.run(job | {"workers": workers, "threads": 1, "out": out})
-        results.append(row.drop("created_at", "worker_seconds"))
+        results.append(row.drop("created_at", "listed_at", "worker_seconds"))
         spans.append(ray_eval.open(out).spans.collect())
     assert all(results[0].equals(other) for other in results[1:])
     assert all(spans[0].equals(other) for other in spans[1:])

@@ -43,7 +43,7 @@ def test_full_length_windows_under_every_protocol_and_one_engine_for_five_checkp
         assert row["nll"] == pytest.approx(sum(expected), rel=1e-4)
 
     described = ray_eval.Job(**job)
-    without_ray = choosing.settle_without_ray(described, expand(described))
+    without_ray = choosing.settle_without_ray(described, expand(described)[0])
     assert [evaluation.id for evaluation in without_ray] == results["evaluation_id"].to_list()
 
 

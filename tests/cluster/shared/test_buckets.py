@@ -8,8 +8,8 @@ from pyarrow import fs
 
 import ray_eval
 from ray_eval import pipeline
-from ray_eval.checkpoint_cache import CheckpointCache
-from ray_eval.models import find_checkpoint
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.finding import find_checkpoint
 from tests.cluster.shared.conftest import TEXTS, check_sums, start
 from tests.cluster.shared.test_scheduling import fleet
 from tests.support import reference, s3, tiny

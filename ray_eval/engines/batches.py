@@ -1,0 +1,69 @@
+"""Feeds windows of about one length to a torch module together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_eval.engines.base import Window
+from ray_eval.engines.head import agree
+
+
+@dataclass(frozen=True)
+class Batcher:
+    tokens: int
+    device: torch.device
+    shortest: float = 0.8
+    """As a share of the longest in a batch, which bounds the padding."""
+
+    def rows(
+        self, windows: Sequence[Window], compute: Callable[[Tensor, Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """A row for each target, in the windows' order."""
+        rows: dict[int, Tensor] = {}
+        for batch in self._batches([len(window.ids) for window in windows]):
+            members = [windows[index] for index in batch]
+            counts = [np.count_nonzero(window.targets) for window in members]
+            rows.update(zip(batch, compute(*self._padded(members)).split(counts), strict=True))
+        return torch.cat([rows[index] for index in range(len(windows))])
+
+    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        batch: list[int] = []
+        for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+            longest = lengths[batch[0]] if batch else 0
+            is_full = longest * (len(batch) + 1) > self.tokens
+            if batch and (is_full or lengths[index] < self.shortest * longest):
+                yield batch
+                batch = []
+            batch.append(index)
+        if batch:
+            yield batch
+
+    def _padded(self, windows: list[Window]) -> Iterator[Tensor]:
+        """The ids that are fed, the places before the targets, and the targets."""
+        # Padded on the right, where a causal model needs no mask to ignore it.
+        ids = np.zeros((len(windows), len(windows[0].ids)), np.int64)
+        scored = np.zeros(ids.shape, bool)
+        for row, window in enumerate(windows):
+            ids[row, : len(window.ids)], scored[row, : len(window.ids)] = window
+        return (
+            torch.tensor(array).to(self.device, non_blocking=True)
+            for array in (ids[:, :-1], np.flatnonzero(scored[:, 1:]), ids[scored])
+        )
+
+
+def sample_of(vocabulary: int, length: int) -> Tensor:
+    """Two rows of tokens that differ only in their second halves, and there at once."""
+    ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
+    half = length // 2
+    ids[1, :half], ids[1, half] = ids[0, :half], (ids[0, half] + 1) % vocabulary
+    return ids
+
+
+def check_causal(logits_of_sample: Tensor, dtype: torch.dtype) -> None:
+    # A model that sees the answer would get a splendid and meaningless perplexity.
+    first, second = logits_of_sample[:, : logits_of_sample.shape[1] // 2].float().clamp(min=-1e4)
+    if first.numel() and first.isfinite().all() and not agree(first, second, dtype):
+        raise ValueError("its predictions depend on later tokens. Give a causal model.")

@@ -1,0 +1,162 @@
+"""A user's plain `torch.nn.Module`, which turns ids of (batch, length) into logits."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_eval.engines import cpu
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
+from ray_eval.engines.batches import Batcher, check_causal, sample_of
+from ray_eval.engines.factories import Factory, OwnModel
+from ray_eval.engines.hardware import describe_hardware
+from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+
+_LOGITS_AT_ONCE = 2**26
+_BATCH_TOKENS = 16384
+_WIDEST_GATED = 4096  # a gate stores this model's logits, having no hidden states
+_SAMPLE_TOKENS = 16
+
+
+class OwnEngine:
+    method = "its own forward pass"
+    can_swap = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        assert spec.own
+        self._imports = ExitStack()  # stays open, since a forward pass may import
+        self._imports.enter_context(spec.own.factory.importable())
+        self.swap(spec)
+
+    def swap(self, spec: EngineSpec) -> None:
+        assert spec.own
+        cpu.set_up(spec.threads)
+        module, _ = _make(spec.own.factory, spec.model)
+        if (spec.own.factory.code(), _hash(module)) != (spec.own.code, spec.own.weights):
+            raise ValueError(
+                "its factory gave a worker another model than it gave when the job began. Keep "
+                "its code and files as they are, and seed whatever it draws."
+            )
+        self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
+        self._dtype, self._vocabulary = getattr(torch, spec.dtype), spec.own.vocabulary
+        self._module = module.to(self._device)
+        if self._dtype != torch.float32:
+            module.to(self._dtype)
+        self.hardware = describe_hardware(spec.device, spec.threads, 1)
+        tokens = spec.batch_tokens(min(_BATCH_TOKENS, _LOGITS_AT_ONCE // self._vocabulary))
+        self._batcher = Batcher(tokens, self._device)
+        with torch.inference_mode():
+            length = min(spec.longest_window - 1, _SAMPLE_TOKENS)
+            sample = sample_of(self._vocabulary, length).to(self._device)
+            check_causal(both := _logits(module, sample), self._dtype)
+            alone = _logits(module, sample[1:])
+        # As a recurrent layer does without batch_first, or a module that keeps its state.
+        if not agree(_finite(both[1:]), _finite(alone), self._dtype):
+            raise ValueError(
+                "one sequence's logits depend on others. It must take ids of (batch, length), and "
+                "keep no state between calls."
+            )
+
+    def score(self, windows: Sequence[Window]) -> list[Scores]:
+        logprobs = self.reduce_logits(windows, target_logprobs)
+        return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    @torch.inference_mode()
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return self._batcher.rows(windows, partial(self._reduced, reducer))
+
+    @torch.inference_mode()
+    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+        if self._vocabulary > _WIDEST_GATED:
+            raise NoHead
+        logits = self.reduce_logits(windows, lambda tiles, _: _finite(next(tiles)[1]))
+        identity = torch.eye(self._vocabulary, dtype=self._dtype, device=self._device)
+        return Head(identity), logits.to(self._dtype)
+
+    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+        logits = _logits(self._module, fed).flatten(0, 1)[places].float()
+        return reducer(iter([(0, logits)]), targets)
+
+
+def describe(factory: Factory, checkpoint: str) -> OwnModel:
+    with factory.importable():
+        module, characters = _make(factory, checkpoint)
+        with torch.inference_mode():
+            first = next(iter(module.state_dict().values()), torch.zeros(0))
+            logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=first.device))
+            vocabulary = logits.shape[2]
+            probe = _probe(module, vocabulary, first.device) if factory.pickled else ""
+    if characters and max(characters.values()) >= vocabulary:
+        raise ValueError(
+            f"it gives {vocabulary} logits, but its table has the id {max(characters.values())}."
+        )
+    size = sum(weight.nbytes for weight in module.parameters())
+    return OwnModel(factory, factory.code(), _hash(module), size, vocabulary, characters, probe)
+
+
+def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] | None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # so that an untrained model is the same everywhere
+        made = factory.function()(*[checkpoint] if checkpoint else [])
+    module, table = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"it returned a {type(module).__name__}. Return (module, characters).")
+    return module.eval(), None if table is None else _numbered(table)
+
+
+def _numbered(table: Any) -> dict[str, int]:
+    if not isinstance(table, Mapping | Sequence):
+        raise TypeError("its characters have no order. Return a string, a list or a dict.")
+    pairs = list(table.items() if isinstance(table, Mapping) else enumerate(table))
+    numbered = dict((a, int(b)) if isinstance(a, str) else (b, int(a)) for a, b in pairs)
+    is_text = all(isinstance(character, str) for character in numbered)
+    if not (is_text and len(pairs) == len(set(numbered.values()))):
+        raise ValueError("its table must give each character once, with an id of its own.")
+    return numbered
+
+
+def _logits(module: nn.Module, ids: Tensor) -> Tensor:
+    try:
+        output = module(ids)
+    except (IndexError, AssertionError, RuntimeError) as error:
+        if "memory" in str(error):
+            raise
+        raise ValueError(
+            f"its forward pass failed on {ids.shape[1]} token(s) ({error}). If it takes fewer, "
+            "set context_limit."
+        ) from error
+    logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
+        raise ValueError(
+            f"ids of {tuple(ids.shape)} gave {tuple(getattr(logits, 'shape', ()))}. Its forward "
+            "pass must return logits of (batch, length, vocabulary), for every position."
+        )
+    return logits
+
+
+def _finite(logits: Tensor) -> Tensor:
+    return logits.float().clamp(min=-1e4)
+
+
+def _hash(module: nn.Module) -> str:
+    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr(module)).encode())
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        hashed.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        hashed.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def _probe(module: nn.Module, vocabulary: int, device: torch.device) -> str:
+    hashed = hashlib.sha256()
+    for length in 2, 8, 32, 128:
+        try:
+            logits = _logits(module, sample_of(vocabulary, length).to(device))
+        except ValueError:  # past its limit
+            break
+        hashed.update(logits.float().cpu().contiguous().numpy().data)
+    return hashed.hexdigest()

@@ -1,0 +1,1 @@
+"""From the names in a job to files that an engine can load."""

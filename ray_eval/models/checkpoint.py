@@ -1,0 +1,87 @@
+"""A model of the job, found: where its files are, and what its config says."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ray_eval.corpus.characters import CharacterTable
+from ray_eval.engines.factories import OwnModel
+from ray_eval.fingerprints import digest
+from ray_eval.job import Model
+from ray_eval.models.sources import FolderSource, Source
+
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+_LIMIT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_target_positions",
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    given: Model
+    fingerprint: str
+    """Of all that makes its predictions: weights, adapters, config and code."""
+    weights: Source
+    tokenizer: Source | CharacterTable
+    outline: Source
+    """The config without the weights."""
+    config: dict[str, Any]
+    """config.json with the job's overrides; for a multimodal model, its text part on top."""
+    own: OwnModel | None = None
+
+    def _number(self, *keys: str) -> int | None:
+        values = (self.config.get(key) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    @property
+    def architecture(self) -> str:
+        """Equal for checkpoints that differ only in their weights."""
+        return digest({k: v for k, v in self.config.items() if k not in _INCIDENTAL_KEYS})
+
+    @property
+    def context_limit(self) -> int | None:
+        return self._number(*_LIMIT_KEYS)
+
+    @property
+    def vocabulary(self) -> int | None:
+        return self._number("vocab_size")
+
+    @property
+    def width(self) -> int:
+        return self._number("hidden_size", "n_embd", "d_model") or 4096
+
+    @property
+    def is_gguf(self) -> bool:
+        return isinstance(self.weights, FolderSource) and self.weights.is_gguf and not self.own
+
+    @property
+    def own_dtype(self) -> str:
+        dtype = self.config.get("dtype") or self.config.get("torch_dtype")
+        return dtype if dtype in ("bfloat16", "float16") else "float32"
+
+    @property
+    def quantization(self) -> str | None:
+        stored = (self.config.get("quantization_config") or {}).get("quant_method")
+        method = self.given.engine_options.get("quantization") or stored
+        return str(method) if method else None
+
+    @property
+    def long_rope_from(self) -> int | None:
+        """The length past which a LongRoPE model changes its rotary frequencies."""
+        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+            return None
+        key = "original_max_position_embeddings"
+        return self._number(key) or rope.get(key)
+
+    def flops_per_token(self, context: int) -> int:
+        """A rough figure, for sizing shards and deadlines."""
+        if self.own:
+            return self.own.weight_bytes + 100 * self.own.vocabulary
+        layers = self._number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 32
+        return 2 * self.width * (layers * (12 * self.width + context) + (self.vocabulary or 50_000))

@@ -1,0 +1,289 @@
+"""Finds a model's files and reads its config, without loading weights or importing torch."""
+
+import io
+import json
+import math
+import threading
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from ray_eval.corpus.characters import CharacterTable
+from ray_eval.engines.gguf_header import is_gguf, parts_of, read_header
+from ray_eval.errors import BrokenModel, EvaluationError, InputError, summarize
+from ray_eval.files import Location
+from ray_eval.fingerprints import checksums, digest
+from ray_eval.job import DEFAULT_OUT, Model, name_of
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.own import find_own, fingerprint_of
+from ray_eval.models.sources import Converted, FolderSource, HubSource, Merged, NoSource, Source
+
+# What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
+_SHARED = ("config.json", "*.py")
+_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*quant*.json", "adapter_*")
+_TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
+_VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
+_ADAPTER = "adapter_config.json"
+_SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml")
+_CONVERTING = threading.Lock()  # a conversion may take all the memory there is
+
+Files = HubSource | FolderSource
+
+
+def find_checkpoint(
+    model: Model, out: str = DEFAULT_OUT, cache: CheckpointCache | None = None
+) -> Checkpoint:
+    """Only a factory, or a convert command that is new to this store, is run."""
+    cache = cache or CheckpointCache(math.inf)
+    if model.factory:
+        return _own(model, cache)
+    weights: Source
+    if model.convert:
+        weights = _converted(model)
+        outline = own_tokenizer = _outline(weights, Location.parse(out) / "outlines", cache)
+        config = _read_json(outline, "config.json")
+    else:
+        weights = files = _find(model.source, model.revision, _WEIGHTS)
+        outline = own_tokenizer = _without_weights(files)
+        if adapter := _adapter_config(model, files):
+            weights = Merged(files, base := _base(model, adapter), model.trust_remote_code)
+            files, outline = base, _without_weights(base)
+            own_tokenizer = own_tokenizer if _has_vocabulary(own_tokenizer) else outline
+        config = _read_config(files)
+        if adapter and config.get("quantization_config"):
+            raise InputError(f"{model.source}: its base is quantized. Name another with 'base'.")
+
+    overrides = model.engine_options.get("hf_overrides") or {}
+    if not isinstance(overrides, dict):
+        raise InputError(f"{weights}: hf_overrides must hold keys of config.json with values.")
+    config |= overrides
+    config |= config.get("text_config") or {}
+    tokenizer = _tokenizer(model, own_tokenizer)
+    return Checkpoint(
+        name_of(model), model, weights.fingerprint, weights, tokenizer, outline, config
+    )
+
+
+def _tokenizer(model: Model, own: Files | None) -> Files:
+    found = _find(model.tokenizer, None, _TOKENIZER) if model.tokenizer else own
+    # Transformers makes an empty tokenizer from a folder that has none, and says nothing.
+    if found is None or (isinstance(found, FolderSource) and not _has_vocabulary(found)):
+        raise BrokenModel(
+            f"{model.tokenizer or name_of(model)} holds no tokenizer. "
+            + ("Save one there" if found else "Have its factory return (module, characters)")
+            + ", or name one with the model's 'tokenizer' key."
+        )
+    return found
+
+
+def _has_vocabulary(files: Files) -> bool:
+    if isinstance(files, HubSource):
+        return _on_hub(files, "tokenizer_config.json") is not None
+    return files.is_gguf or any(_matches(name, _VOCABULARY) for name, _ in files.sizes)
+
+
+def _without_weights(files: Files) -> Files:
+    is_whole = isinstance(files, HubSource) or files.is_gguf
+    return files if is_whole else _find(str(files), None, _TOKENIZER)
+
+
+# A user's own module.
+
+
+def _own(model: Model, cache: CheckpointCache) -> Checkpoint:
+    files = _everything(model.source) if model.source else NoSource(name_of(model))
+    own = find_own(model, files, cache)
+    is_table = own.characters and not model.tokenizer
+    tokenizer = CharacterTable(own.characters or {}) if is_table else _tokenizer(model, None)
+    config = {
+        "vocab_size": own.vocabulary,
+        "hidden_size": own.vocabulary,  # its logits stand in for hidden states
+        "max_position_embeddings": model.context_limit,
+    }
+    return Checkpoint(
+        name_of(model), model, fingerprint_of(own), files, tokenizer, files, config, own
+    )
+
+
+def _everything(source: str) -> FolderSource:
+    """A file, or all in a folder, since there is no telling which of them matter."""
+    place = Location.parse(source)
+    if (size := place.size()) is not None:
+        return FolderSource.of(place.parent, {place.name: size}, place.name)
+    if not (sizes := place.files(recursive=True)):
+        raise InputError(f"{place}: no such checkpoint. Give a file, or a folder of files.")
+    return FolderSource.of(place, sizes)
+
+
+# A trainer's own format.
+
+
+def _converted(model: Model) -> Converted:
+    assert model.convert
+    given, folder = _everything(model.source), Path(model.code or ".").absolute()
+    named = (Location(str(folder / word)) for word in model.convert if word.endswith(_SCRIPTS))
+    sums = checksums(script for script in named if script.size())
+    fingerprint = digest(["converted", given.fingerprint, model.convert, sums])
+    return Converted(given, model.convert, str(folder), fingerprint)
+
+
+def _outline(weights: Converted, outlines: Location, cache: CheckpointCache) -> Files:
+    """Its config and tokenizer stay in the store, so that a later night need not convert it."""
+    folder = outlines / weights.fingerprint
+    if (folder / "config.json").size() is None:
+        try:
+            with _CONVERTING, cache.hold(weights) as (made, _):
+                names = [n for n in Location(made).files() if _matches(n, _TOKENIZER + _SHARED)]
+                for name in sorted(names, key="config.json".__eq__):  # which marks it as whole
+                    (folder / name).write((Location(made) / name).read())
+        except EvaluationError as error:
+            raise BrokenModel(f"{weights}: {error}") from None
+    return _find(folder.url, None, _TOKENIZER)
+
+
+# A LoRA adapter.
+
+
+def _adapter_config(model: Model, files: Files) -> dict[str, Any] | None:
+    if isinstance(files, HubSource):
+        is_adapter = _on_hub(files, "config.json") is None and _on_hub(files, _ADAPTER) is not None
+    else:
+        is_adapter = _ADAPTER in dict(files.sizes)
+        if is_adapter and any(n.startswith(("model", "pytorch_model")) for n, _ in files.sizes):
+            raise BrokenModel(f"{files} holds both a model and an adapter. Move one of them.")
+    return _read_json(files, _ADAPTER) if is_adapter or model.base else None
+
+
+def _base(model: Model, adapter: dict[str, Any]) -> Files:
+    if model.base:
+        return _find(model.base, None, _WEIGHTS)
+    try:
+        return _find(
+            adapter.get("base_model_name_or_path") or "/-", adapter.get("revision"), _WEIGHTS
+        )
+    except InputError:
+        raise BrokenModel(
+            f"{model.source} is an adapter on {adapter.get('base_model_name_or_path')!r}, which "
+            "is not to be found. Name its base with the model's 'base' key."
+        ) from None
+
+
+# Folders, GGUF files and the hub.
+
+
+def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Files:
+    folder = Location.parse(source)
+    if is_gguf(folder.name) and not folder.is_folder():
+        return _find_gguf(folder, revision)
+    if folder.is_local and not Path(folder.path).exists() and source[0] not in "./~":
+        return _find_on_hub(source, revision)
+    if not folder.is_folder():
+        raise InputError(
+            f"{folder} is not a folder. Give the one with config.json, or a .gguf file."
+        )
+    if revision:
+        raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
+    sizes = {
+        n: size
+        for n, size in folder.files().items()
+        if _matches(n, patterns + _SHARED) and not _matches(n, _TRAINER)
+    }
+    return FolderSource.of(folder, sizes)
+
+
+def _find_gguf(file: Location, revision: str | None) -> FolderSource:
+    if revision:
+        raise InputError(f"{file} is a file, which has no revisions. Remove 'revision'.")
+    folder, sizes = file.parent, {}
+    for name in parts_of(file.name):
+        if (size := (folder / name).size()) is None:
+            raise (InputError if file.size() is None else BrokenModel)(
+                f"{folder / name}: no such file. A GGUF model is read from a disk or a bucket, "
+                "with all its parts in one folder."
+            )
+        sizes[name] = size
+    return FolderSource.of(folder, sizes, next(iter(sizes)))
+
+
+def _gguf_config(source: FolderSource, name: str) -> dict[str, Any]:
+    """As much of a config.json as the driver needs."""
+    try:
+        with io.BufferedReader((source.folder / name).open(), 2**22) as file:
+            header = read_header(file)
+    except ValueError as error:
+        raise BrokenModel(f"{source}: {error}. Download or convert it again.") from None
+    if (count := header.metadata.get("split.count") or 1) != len(source.sizes):
+        raise BrokenModel(f"{source} is one of {count} parts. Keep the names that they came with.")
+    return {
+        "model_type": header.metadata.get("general.architecture"),
+        "max_position_embeddings": header.of_model("context_length"),
+        "hidden_size": header.of_model("embedding_length"),
+        "num_hidden_layers": header.of_model("block_count"),
+        "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
+        "quantization_config": {"quant_method": "gguf"},
+    }
+
+
+def _find_on_hub(source: str, revision: str | None) -> HubSource:
+    repository, _, named = source.partition("@")
+    if named and revision and named != revision:
+        raise InputError(f"{source} also has the revision {revision!r}. Give one of the two.")
+    revision = named or revision
+    try:
+        commit = huggingface_hub.resolve_revision(
+            repository, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
+        ).resolved
+    except hub_errors.RevisionNotFoundError:
+        raise InputError(f"{repository} has no revision {revision!r}. Check the name.") from None
+    except hub_errors.RevisionResolutionError:
+        raise InputError(
+            f"{source} is not a folder or a cached model, and the hub is out of reach. Check the "
+            "name, or run once with a network and without HF_HUB_OFFLINE."
+        ) from None
+    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError):
+        raise InputError(
+            f"{source} is neither a folder nor a model that you can read on the hub. Check the "
+            "name. For a private or gated model, set HF_TOKEN."
+        ) from None
+    return HubSource(repository, commit)
+
+
+def _read_config(source: Files) -> dict[str, Any]:
+    if isinstance(source, FolderSource) and source.file:
+        return _gguf_config(source, source.file)
+    return _read_json(source, "config.json")
+
+
+def _read_json(source: Files, name: str) -> dict[str, Any]:
+    try:
+        file = source.folder / name if isinstance(source, FolderSource) else _on_hub(source, name)
+        if file is None:
+            raise FileNotFoundError(name)
+        return dict(json.loads(file.read()))
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError) as error:
+        raise BrokenModel(
+            f"{source} has no readable {name} ({summarize(error)}). Give a model as Transformers "
+            "saves it."
+        ) from None
+
+
+def _on_hub(source: HubSource, name: str) -> Location | None:
+    try:
+        return Location.parse(
+            huggingface_hub.hf_hub_download(source.repository, name, revision=source.fingerprint)
+        )
+    except hub_errors.GatedRepoError:
+        raise InputError(f"{source} is gated. Accept its terms, and set HF_TOKEN.") from None
+    except hub_errors.EntryNotFoundError:
+        return None
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,81 @@
+"""All of a job's models: those that can be scored, those that must wait, and the broken."""
+
+import itertools
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ray_eval.errors import BrokenModel, InputError, summarize
+from ray_eval.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.finding import find_checkpoint
+from ray_eval.models.members import is_glob, members_of
+from ray_eval.models.readiness import what_it_lacks
+
+
+class Absent(NamedTuple):
+    """A model that is not scored tonight."""
+
+    model: str
+    outcome: Literal["waiting", "failed"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fleet:
+    checkpoints: list[Checkpoint]
+    """A gate's reference comes first, and then the newest of each series."""
+    absent: list[Absent]
+
+
+def find_fleet(job: Job) -> Fleet:
+    """Raises for a name that is wrong, and for a broken model if it is the only one named."""
+    cache = CheckpointCache(job.checkpoint_cache_gb)
+    wanted: list[tuple[Model, bool]] = []
+    absent = []
+    for entry in job.models:
+        if not (members := members_of(entry)):
+            absent.append(Absent(name_of(entry), "waiting", "nothing matches it"))
+        wanted += zip(members, itertools.repeat(is_glob(entry.source)))
+    if (count := len(wanted) * evaluations_per_model(job)) > MAX_EVALUATIONS:
+        raise InputError(
+            f"The job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
+        )
+    if not wanted or (job.gate and absent):
+        raise InputError(f"No model matches {absent[0].model}. Check the pattern.")
+
+    def find(model: Model, is_match: bool) -> Checkpoint | Absent:
+        try:
+            if (is_match or model.marker) and (lack := what_it_lacks(model)):
+                return Absent(name_of(model), "waiting", lack)
+            return find_checkpoint(model, job.out, cache)
+        except (BrokenModel, OSError) as error:
+            if len(wanted) == 1 and not is_match:
+                raise
+            return Absent(name_of(model), "failed", summarize(error))
+
+    with ThreadPoolExecutor(8) as pool:
+        calls = [pool.submit(find, *one) for one in wanted]
+        try:
+            found = [call.result() for call in calls]
+        finally:
+            pool.shutdown(cancel_futures=True)
+    absent += [one for one in found if isinstance(one, Absent)]
+    checkpoints = _newest_first([one for one in found if isinstance(one, Checkpoint)])
+    if not job.gate:
+        return Fleet(checkpoints, absent)
+    for model, _, reason in absent:
+        raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
+    return Fleet([find_checkpoint(job.gate.reference, job.out, cache), *checkpoints], [])
+
+
+def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """The newest of every series comes before the second newest of any."""
+    seen, ages = Counter[str](), {}
+    for checkpoint in sorted(checkpoints, key=lambda one: -(one.given.step or 0)):
+        if series := checkpoint.given.series:
+            ages[id(checkpoint)] = seen[series]
+            seen[series] += 1
+    return sorted(checkpoints, key=lambda checkpoint: ages.get(id(checkpoint), 0))

@@ -1,0 +1,111 @@
+"""The models that one entry of a job stands for: itself, a glob's matches, or hub revisions."""
+
+import re
+from fnmatch import fnmatchcase
+
+import huggingface_hub
+
+from ray_eval.engines.gguf_header import is_gguf, parts_of
+from ray_eval.errors import InputError, summarize
+from ray_eval.files import Location
+from ray_eval.job import Model, name_of
+
+_WILDCARD = re.compile(r"[*?\[]")
+_NUMBER = r"(\d{1,15})(k(?![a-z]))?(?!\d)"
+_STEP = re.compile(rf"(?:step|iter(?:ation)?|checkpoint|ckpt|update)s?[-_=. ]?{_NUMBER}", re.I)
+_EPOCH = re.compile(rf"(?:epoch[-_=]?|(?:^|/)(?=\d+k?(?:$|/|\.[a-z]))){_NUMBER}", re.I)
+
+
+def is_glob(source: str) -> bool:
+    """A path that is there is taken as it is written."""
+    return bool(_WILDCARD.search(source)) and not Location.parse(source).exists()
+
+
+def members_of(model: Model) -> list[Model]:
+    """Each with its name, its series and its step."""
+    if model.revisions:
+        members = [_revision(model, revision) for revision in _revisions(model)]
+    elif is_glob(model.source):
+        members = _matches(model)
+    elif model.every:
+        raise InputError(f"{model.source} is one model. 'every' goes with a glob or revisions.")
+    else:
+        return [_in_series(model, name_of(model), None) if model.series else model]
+    for member in members if model.every else ():
+        if member.step is None:
+            raise InputError(f"{member.name} has no step in its name. Narrow the glob.")
+    return [member for member in members if not (member.step or 0) % (model.every or 1)]
+
+
+def _matches(model: Model) -> list[Model]:
+    root, patterns = Location.parse(model.source), list[str]()
+    while _WILDCARD.search(root.url) and not root.exists():
+        root, patterns = root.parent, [root.name, *patterns]
+    if "**" in patterns:
+        raise InputError(f"{model.source}: write a * for each level of folders, in place of **.")
+    found = {"": True}
+    for pattern in patterns:
+        found = {
+            f"{path}/{name}".lstrip("/"): is_folder
+            for path in filter(found.get, found)
+            for name, is_folder in (root / path if path else root).entries().items()
+            if fnmatchcase(name, pattern) and not name.startswith(".")
+        }
+
+    written = name_of(model)
+    prefix = written.split("/")[: -len(patterns)] if _WILDCARD.search(written) else [written]
+    # A wildcard that stands for nothing but digits is a step too.
+    numbered = re.compile("(?:^|/)" + re.escape(patterns[-1]).replace(r"\*", _NUMBER, 1) + "$")
+    return [
+        _in_series(
+            model.model_copy(update={"source": (root / path).url}),
+            "/".join([*prefix, path]),
+            len("/".join([*prefix, ""])),
+            numbered,
+        )
+        for path, is_folder in found.items()
+        if is_folder or _is_model_file(model, path)
+    ]
+
+
+def _is_model_file(model: Model, name: str) -> bool:
+    if model.factory or model.convert:
+        return not model.marker or not name.endswith(model.marker.replace("{name}", ""))
+    return is_gguf(name) and name == parts_of(name)[0]
+
+
+def _revisions(model: Model) -> list[str]:
+    named = [name for name in model.revisions if not _WILDCARD.search(name)]
+    if patterns := [name for name in model.revisions if name not in named]:
+        try:
+            refs = huggingface_hub.list_repo_refs(model.source)
+        except Exception as error:  # its HTTP client's errors come through as they are
+            raise InputError(
+                f"Cannot list the revisions of {model.source} ({summarize(error)}). Check the "
+                "name, or list them in the job."
+            ) from None
+        every = (ref.name for ref in (*refs.branches, *refs.tags))
+        named += [name for name in every if any(fnmatchcase(name, one) for one in patterns)]
+    return list(dict.fromkeys(named))
+
+
+def _revision(model: Model, revision: str) -> Model:
+    prefix = f"{name_of(model)}@"
+    member = model.model_copy(update={"revision": revision, "revisions": ()})
+    return _in_series(member, prefix + revision, len(prefix))
+
+
+def _in_series(model: Model, name: str, varies_from: int | None, *more: re.Pattern[str]) -> Model:
+    """Unless the job names a series, names that differ only from their step on make one."""
+    start = varies_from or 0
+    searches = (list(one.finditer(name[start:])) for one in (_STEP, _EPOCH, *more))
+    step, series = None, None
+    if found := next(
+        (matches[-1] for matches in searches if matches and matches[-1].groups()), None
+    ):
+        step = int(found[1]) * (1000 if found[2] else 1)
+        before = re.sub(r"(?i)(epoch[-_=]?)\d+", r"\1*", name[: start + found.start(1)])
+        rest, slash, below = name[start + found.end(2 if found[2] else 1) :].partition("/")
+        series = before + "*" + re.sub(r"\d+(\.\d+)?", "*", rest) + slash + below
+    step = step if model.step is None else model.step
+    return model.model_copy(update={"name": name, "step": step, "series": model.series or series})

@@ -1,0 +1,75 @@
+"""Tells a checkpoint that a trainer is still writing from one that is whole."""
+
+import json
+
+from ray_eval.files import Location
+from ray_eval.fingerprints import checksums, remembered
+from ray_eval.job import Model
+
+_LONGEST_HEADER = 10**8  # safetensors' own limit
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_NAMED_WEIGHTS = ("model", "pytorch_model", "adapter_model", "consolidated")
+
+
+def what_it_lacks(model: Model) -> str | None:
+    """A file that is damaged, and not just short, is left for the loader to report."""
+    place = Location.parse(model.source)
+    is_folder = place.is_folder()
+    if model.marker:
+        marker = (place if is_folder else place.parent) / model.marker.replace("{name}", place.name)
+        if not marker.exists():
+            return f"{marker.name} is absent"
+    sizes = place.files() if is_folder else {place.name: place.size() or 0}
+    if is_folder and not (model.factory or model.convert):
+        sizes = {
+            n: size for n, size in sizes.items() if n.startswith(_NAMED_WEIGHTS) or "json" in n
+        }
+        if absent := _absent(place, sizes):
+            return f"{absent} is absent or empty"
+    folder = place if is_folder else place.parent
+    files = [folder / name for name in sizes if name.endswith(_WEIGHTS)]
+
+    def look() -> str:
+        return next((f"{file.name} is cut short" for file in files if _is_short(file)), "")
+
+    return remembered("short-files", [[f.name for f in files], checksums(files)], look) or None
+
+
+def _absent(folder: Location, sizes: dict[str, int]) -> str | None:
+    if not (sizes.get("config.json") or sizes.get("adapter_config.json")):
+        return "config.json"
+    weights = [name for name in sizes if name.endswith(_WEIGHTS)]
+    # Of weights in two forms, loaders take safetensors.
+    form = ".safetensors" if any(".safetensors" in name for name in sizes) else ".bin"
+    indexes = [name for name in sizes if name.endswith(f"{form}.index.json")]
+    if not indexes and all("-of-" in name for name in weights):
+        return "the index of its weights" if weights else "model.safetensors"
+    for index in indexes:
+        try:
+            listed = set(json.loads((folder / index).read())["weight_map"].values())
+        except (ValueError, KeyError, TypeError, AttributeError):
+            return f"the end of {index}"
+        for name in sorted(listed - sizes.keys()):
+            if not (folder / name).size():
+                return str(name)
+    return None
+
+
+def _is_short(file: Location) -> bool:
+    with file.open() as opened:
+        size, head = opened.size(), opened.read(9)
+        if size < 9:
+            return True
+        if head.startswith(b"PK\3\4"):  # torch.save writes a zip, whose directory comes last
+            return b"PK\5\6" not in opened.read_at(min(size, 1024), max(size - 1024, 0))
+        length = int.from_bytes(head[:8], "little")
+        if head[8:] != b"{" or length > _LONGEST_HEADER:
+            return False
+        if size < 8 + length:
+            return True
+        try:
+            header = json.loads(opened.read_at(length, 8))
+            ends = (one["data_offsets"][1] for one in header.values() if "data_offsets" in one)
+            return bool(size < 8 + length + max(ends, default=0))
+        except (ValueError, TypeError, LookupError):
+            return False

@@ -1,0 +1,1 @@
+"""What a run adds for those who repeat it: a record, regressions and a summary."""

@@ -1,0 +1,35 @@
+"""Posts a summary in Slack's format. The URL is a secret, so no message repeats it."""
+
+import html
+import http.client
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+
+_TRIES, _SECONDS = 3, 10
+_MOST_CHARS = 3500
+
+
+def post(variable: str, text: str) -> str | None:
+    """To the URL in that environment variable. Returns what went wrong, if anything did."""
+    if not (url := os.environ.get(variable, "").strip()).startswith(("http://", "https://")):
+        return f"{variable} holds no http or https URL"
+    # Escaped and unformatted, a model's name can neither link nor mention.
+    shown = html.escape(text[:_MOST_CHARS], quote=False)
+    body = json.dumps({"text": shown, "mrkdwn": False, "unfurl_links": False}).encode()
+    for attempt in range(_TRIES):
+        time.sleep(attempt)
+        try:
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            with urllib.request.urlopen(request, timeout=_SECONDS) as reply:
+                # A redirect is followed without the body.
+                return None if reply.url == request.full_url else "it redirects elsewhere"
+        except urllib.error.HTTPError as error:
+            fault = f"it answered with status {error.code}"
+            if error.code < 500 and error.code != 429:
+                break
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            fault = f"it did not answer ({type(getattr(error, 'reason', error)).__name__})"
+    return fault

@@ -1,0 +1,1 @@
+"""Whether a test set is really held out."""

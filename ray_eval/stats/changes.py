@@ -1,0 +1,39 @@
+"""Whether a result is surely worse than another, among all that a night compares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_eval.stats.intervals import clusters_of, exp, jackknife, named
+from ray_eval.stats.paired import freedom_of, holm, p_value
+
+SUMS = ("nll", "bytes", "reference_nll", "reference_bytes", "tokens")
+
+
+def change(spans: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+    """The perplexity ratio, with the one-sided p-value of a rise.
+
+    The reference's loss is taken per byte and put into these tokens, so tokenizers may differ.
+    """
+    _, cluster = clusters_of(spans["document"])
+    sums = [np.bincount(cluster, spans[name]).astype(float) for name in SUMS]
+    rise = jackknife(
+        lambda q, q_bytes, p, p_bytes, tokens: (q - p * (q_bytes / p_bytes)) / tokens,
+        *sums,
+        freedom=freedom_of(sums[-1]),
+    )
+    p = p_value(rise)
+    return named("ppl_ratio", [exp(end) for end in rise.ends]) | {
+        "p_value": None if p is None else p / 2 if (rise.value or 0) > 0 else 1 - p / 2,
+        "clusters": len(sums[0]),
+    }
+
+
+def regressions(changes: Sequence[Mapping[str, Any]], min_change: float) -> list[bool]:
+    """Which are both large and sure, after Holm's correction for all of them."""
+    sure = holm([one["p_value"] for one in changes])
+    # A ratio too large for a float is null.
+    large = (one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes)
+    return [is_sure and is_large for is_sure, is_large in zip(sure, large, strict=True)]

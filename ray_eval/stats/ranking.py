@@ -1,0 +1,39 @@
+"""Ranks models on one text, and ties those that a paired test cannot tell apart."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from ray_eval.stats.intervals import Floats, clusters_of
+from ray_eval.stats.paired import ALPHA, freedom_of
+
+GROUPS = 64
+
+
+def grouped_sums(spans: pl.DataFrame) -> list[list[float]]:
+    """Loss and bytes with the clusters dealt into a few groups, which is enough to rank by."""
+    _, cluster = clusters_of(spans["document"].to_numpy())
+    return [np.bincount(cluster % GROUPS, spans[n].to_numpy()).tolist() for n in ("nll", "bytes")]
+
+
+def ranks(nll: Floats, sizes: Floats) -> list[int]:
+    """For rows of grouped sums, the best first. Each that ties with a rank's first shares it."""
+    from scipy.special import stdtrit
+
+    models, groups = nll.shape
+    if models < 2 or groups < 2:
+        return [1] * models
+    totals, of = nll.sum(1, keepdims=True), sizes.sum(1, keepdims=True)
+    with np.errstate(all="ignore"):
+        values, without_each = (totals / of)[:, 0].tolist(), (totals - nll) / (of - sizes)
+    # The distance between two of these rows is the jackknife error of their difference.
+    spread = (without_each - without_each.mean(1, keepdims=True)) * math.sqrt(1 - 1 / groups)
+    critical = -float(stdtrit(freedom_of(sizes[0]), ALPHA / (models * (models - 1))))
+    first, found = 0, []
+    for row in range(models):
+        apart = spread[row] - spread[first]
+        if values[row] - values[first] > critical * math.sqrt(apart @ apart):
+            first = row
+        found.append(first + 1)
+    return found

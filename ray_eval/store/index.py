@@ -1,0 +1,54 @@
+"""All of `results` in one file, so that a view of thousands need not open each one's own.
+
+It is checked against the folder on every use, so it is never out of date, and may be deleted.
+"""
+
+import contextlib
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import polars as pl
+
+from ray_eval.files import SETTLING_SECONDS
+from ray_eval.stats.ranking import grouped_sums
+from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.store import Row, Store, StoreError
+
+_SUMS = {"group_nll": pl.List(pl.Float64()), "group_bytes": pl.List(pl.Float64())}
+_COLUMNS = SCHEMAS["results"] | _SUMS | {"file": pl.String(), "stamp": pl.String()}
+
+
+def indexed_results(store: Store) -> pl.DataFrame:
+    """With `group_nll` and `group_bytes`, in the order in which they were listed."""
+    settled_before = (time.time() - SETTLING_SECONDS) * 1e9
+    stamps = {
+        name: f"{size} {changed}" if changed < settled_before else None
+        for name, (size, changed) in (store.root / "results").stamps().items()
+        if name.endswith(".parquet")
+    }
+    file, saved = store.root / "index" / "results.parquet", pl.DataFrame(schema=_COLUMNS)
+    with contextlib.suppress(OSError, pl.exceptions.PolarsError):
+        saved = saved.vstack(pl.read_parquet(file.read()))
+    now = pl.DataFrame(
+        [list(stamps), list(stamps.values())], {"file": str, "stamp": str}, orient="col"
+    )
+    kept = saved.join(now, ["file", "stamp"], how="semi")
+    with ThreadPoolExecutor(2 if store.root.is_local else 32) as pool:
+        fresh = sorted(stamps.keys() - set(kept["file"]))
+        rows = filter(None, pool.map(lambda name: _entry(store, name, stamps[name]), fresh))
+        index = kept.vstack(pl.DataFrame(list(rows), _COLUMNS)).sort("listed_at", "file")
+    if fresh or len(kept) < len(saved):
+        index.write_parquet(content := io.BytesIO())
+        with contextlib.suppress(OSError):  # a reader may have no right to write
+            file.write(content.getvalue())
+    return index.drop("file", "stamp")
+
+
+def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
+    if (row := store.row_at(store.root / "results" / name)) is None:
+        return None
+    with contextlib.suppress(StoreError):  # it is then ranked without ties
+        spans = store.read_table("spans", row["evaluation_id"], ["document", "nll", "bytes"])
+        row |= dict(zip(_SUMS, grouped_sums(spans), strict=True))
+    return row | {"file": name, "stamp": stamp}

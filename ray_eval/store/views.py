@@ -1,0 +1,52 @@
+"""The views of `results` that everyone would write. Each takes the rows of the index."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ray_eval.stats.ranking import ranks
+from ray_eval.store.schemas import LEADERBOARD, SCHEMAS
+
+CUT = ("protocol", "context", "stride", "max_windows")
+SLOT = ("model", "corpus", *CUT, "engine", "dtype")
+"""A newer result takes the place of an older one with which it shares these."""
+
+
+def latest(results: pl.DataFrame) -> pl.DataFrame:
+    return results.unique(SLOT, keep="last", maintain_order=True)
+
+
+def history(results: pl.DataFrame) -> pl.DataFrame:
+    """A model in no series is a series of its own, of the weights that its name has stood for."""
+    rows = results.with_columns(series=pl.coalesce("series", "model")).select(*SCHEMAS["results"])
+    return rows.sort("series", "corpus", *CUT, "step", "listed_at")
+
+
+def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
+    """A board for each text and way of cutting it, ranked by bits per byte."""
+    # Where tokens are left out, unlike tokenizers leave out different text.
+    is_partial = pl.col("tokens_left_out") > pl.col("documents")
+    rows = latest(results).with_columns(only=pl.when(is_partial).then("tokenizer_fingerprint"))
+    alike = ["corpus", *CUT, "corpus_fingerprint", "only"]
+    rows = rows.sort(*alike, "bpb", "model", nulls_last=True)
+    rows = rows.with_columns(board=pl.struct(alike).rle_id().cast(pl.Int64) + 1)
+    boards = rows.select("board", "group_nll", "group_bytes").partition_by("board")
+    return (
+        rows.with_columns(
+            rank=pl.Series([r for one in boards for r in _ranks(one)], dtype=pl.Int64)
+        )
+        .with_columns(is_tied=pl.len().over("board", "rank") > 1)
+        .select(*LEADERBOARD)
+    )
+
+
+def _ranks(board: pl.DataFrame) -> Iterator[int]:
+    widths = board["group_nll"].list.len()
+    if widths.null_count():
+        return iter(range(1, len(board) + 1))
+    # One tokenizer may leave a last span without a token of its own, and so a group empty.
+    width = int(widths.max())  # type: ignore[arg-type]
+    padded = pl.all().list.gather(list(range(width)), null_on_oob=True).explode().fill_null(0)
+    nll, sizes = board.select("group_nll", "group_bytes").select(padded).to_numpy().T
+    return iter(ranks(*(np.reshape(sums, (len(board), width)) for sums in (nll, sizes))))

@@ -1,0 +1,141 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+
+from ray_eval import InputError, Job, Model, fingerprints
+from ray_eval.files import Location
+from ray_eval.models.fleet import find_fleet
+from ray_eval.models.members import members_of
+from ray_eval.models.readiness import what_it_lacks
+from tests.support import tiny
+
+
+@pytest.mark.parametrize(
+    ("pattern", "path", "step", "series"),
+    [
+        ("*/checkpoint-*", "llama-7b/checkpoint-1500", 1500, "llama-7b/checkpoint-*"),
+        ("*", "global_step20", 20, "global_step*"),
+        ("*/hf", "iter_0001000/hf", 1000, "iter_*/hf"),
+        ("*", "step1000-tokens4B", 1000, "step*-tokens*B"),
+        ("*", "v2-epoch=3-step=70-loss=1.25", 70, "v2-epoch=*-step=*-loss=*"),
+        ("*", "step-10k", 10_000, "step-*"),
+        ("*/*", "run3/500", 500, "run3/*"),
+        ("model_*", "model_12", 12, "model_*"),
+        ("*", "llama-3", None, None),
+        ("*", "Qwen2.5-7B", None, None),
+    ],
+)
+def test_steps_and_series_come_from_names(tmp_path, pattern, path, step, series):
+    (tmp_path / "step-9" / path).mkdir(parents=True)
+    (member,) = members_of(Model(source=tmp_path / "step-9" / pattern, name="m"))
+    assert (member.name, member.step, member.series) == (
+        f"m/{path}",
+        step,
+        series and f"m/{series}",
+    )
+
+
+def test_every_nth_step_and_the_newest_of_each_series_first(tmp_path, llama):
+    for name in (
+        "a/step-100",
+        "a/step-150",
+        "a/step-1000",
+        "b/step-200",
+        "b/step-300",
+        "b/.step-400",
+    ):
+        shutil.copytree(llama, tmp_path / name)
+    (tmp_path / "a/step-500.log").touch()
+    models = [{"source": tmp_path / "*/*step-*", "every": 100, "name": "r"}, tmp_path / "c/*"]
+    fleet = find_fleet(Job(models=models, corpora="c"))
+    names = ["r/a/step-1000", "r/b/step-300", "r/a/step-100", "r/b/step-200"]
+    assert [checkpoint.name for checkpoint in fleet.checkpoints] == names
+    assert [one[1:] for one in fleet.absent] == [("waiting", "nothing matches it")]
+    with pytest.raises(InputError, match="No model matches"):
+        find_fleet(Job(models=models[1:], corpora="c"))
+
+
+def test_revisions_by_name_and_by_pattern(monkeypatch):
+    refs = [SimpleNamespace(name=name) for name in ("main", "step1", "step2000", "step4000")]
+    listed = SimpleNamespace(branches=refs[:3], tags=refs[3:])
+    monkeypatch.setattr(huggingface_hub, "list_repo_refs", lambda _: listed)
+    members = members_of(Model(source="a/b-70m", revisions=["step0", "step*"], every=2000))
+    assert [(m.name, m.revision, m.step, m.series) for m in members] == [
+        (f"a/b-70m@step{n}", f"step{n}", n, "a/b-70m@step*") for n in (0, 2000, 4000)
+    ]
+
+
+def test_a_checkpoint_waits_while_any_file_is_absent_or_short(tmp_path):
+    tiny.model("llama").save_pretrained(tmp_path, max_shard_size="100KB")
+    model = Model(source=tmp_path, marker="DONE")
+    assert what_it_lacks(model) == "DONE is absent"
+    (tmp_path / "DONE").touch()
+    index = tmp_path / "model.safetensors.index.json"
+    shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+    for file in tmp_path / "config.json", index, tmp_path / shards[0], tmp_path / shards[-1]:
+        whole = file.read_bytes()
+        for size in (0,) if file.name == "config.json" else (0, 5, 50, len(whole) - 2):
+            file.write_bytes(whole[:size])
+            assert what_it_lacks(model), (file, size)
+        file.unlink()
+        assert what_it_lacks(model)
+        file.write_bytes(whole)
+        assert what_it_lacks(model) is None
+    file.write_bytes(b"no more of this will come")
+    assert what_it_lacks(model) is None
+
+    torch.save(torch.zeros(1000), saved := tmp_path / "step-1.pt")
+    assert what_it_lacks(Model(source=saved, factory="a:b")) is None
+    saved.write_bytes(saved.read_bytes()[:-30])
+    assert what_it_lacks(Model(source=saved, factory="a:b")) == "step-1.pt is cut short"
+
+
+def test_another_machine_reads_no_weights_that_the_store_knows(tmp_path, llama, monkeypatch):
+    monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", 0)
+    shutil.copytree(llama, tmp_path / "step-1")
+    job, found = Job(models=tmp_path / "step-*", corpora="c"), []
+    for machine in "first", "second":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        with fingerprints.sharing_memory(Location(str(tmp_path / "known.json"))):
+            found.append(find_fleet(job).checkpoints[0].fingerprint)
+        monkeypatch.setattr("hashlib.file_digest", None)
+        monkeypatch.setattr("ray_eval.models.readiness._is_short", None)
+    assert found[0] == found[1]
+
+
+def test_a_factory_is_known_by_its_weights_and_by_all_the_code_that_it_imports(tmp_path):
+    (tmp_path / "shape.py").write_text("SIZE = 2")
+    (tmp_path / "unrelated.py").write_text("")
+    (tmp_path / "mine.py").write_text(
+        "import torch\nfrom shape import SIZE\n"
+        "def make(): return torch.nn.Embedding(SIZE, SIZE), 'ab'"
+    )
+
+    def found(factory="mine:make"):
+        job = Job(models={"factory": factory, "code": tmp_path}, corpora="c")
+        return find_fleet(job).checkpoints[0]
+
+    first = found()
+    (tmp_path / "unrelated.py").write_text("x = 1")
+    assert found().fingerprint == first.fingerprint
+    (tmp_path / "shape.py").write_text("SIZE = 30")
+    assert (found().vocabulary, found().fingerprint == first.fingerprint) == (30, False)
+
+    live = torch.nn.Embedding(2, 2)
+    before = found(lambda: (live, "ab")).fingerprint
+    assert found(lambda: (live, "ab")).fingerprint == before
+    live.weight.data += 1
+    assert found(lambda: (live, "ab")).fingerprint != before
+    for factory, message in (
+        ("absent:make", "Cannot import absent:make"),
+        ("mine:other", "has no attribute 'other'"),
+        (lambda: live, "Have its factory return"),
+        (lambda: (live, "abc"), "2 logits, but its table has the id 2"),
+        (lambda: (live, "aa"), "each character once"),
+    ):
+        with pytest.raises(InputError, match=message):
+            found(factory)

@@ -1,0 +1,53 @@
+"""Stores that are filled from chosen losses, through the product's own sums and writes."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+import polars as pl
+
+from ray_eval.fingerprints import digest
+from ray_eval.stats.intervals import measures
+from ray_eval.store.store import Store
+
+TOKENS, BYTES = 100, 400
+
+
+def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
+    """`losses` has each document's nats for every four bytes. Domains take equal stretches."""
+    store, count = Store.open(str(out), create=True), len(losses)
+    key = digest([list(map(float, losses)), tokens, str(columns)])[:16]
+    spans = pl.DataFrame({"document": np.arange(count), "nll": np.asarray(losses, float) * TOKENS})
+    spans = spans.with_columns(
+        document_id=pl.col("document").cast(str),
+        domain=pl.format("d{}", pl.col("document") * domains // count),
+        span=0,
+        tokens=tokens,
+        bytes=BYTES,
+        chars=BYTES,
+        words=None,
+        tokens_left_out=0,
+        nll_squared=pl.col("nll") ** 2,
+    )
+
+    def measured(rows):
+        return measures({name: rows[name].to_numpy() for name in rows.columns}, None)
+
+    by_domain = [
+        {"domain": d} | measured(rows)
+        for (d,), rows in spans.group_by("domain", maintain_order=True)
+    ]
+    for name, table in ("spans", spans), ("documents", spans), ("domains", pl.DataFrame(by_domain)):
+        store.write_table(name, key, [table])
+    row = {
+        **{"evaluation_id": key, "model": model, "corpus": "c", "corpus_fingerprint": "f"},
+        **{"protocol": "sliding", "context": 8, "stride": 4, "engine": "torch", "dtype": "float32"},
+        **{
+            "tokenizer_fingerprint": str(tokens),
+            "tokens_left_out": 0,
+            "tags": [],
+            "vocabulary": 500,
+        },
+        **dict.fromkeys(["created_at", "listed_at"], datetime.now(UTC)),
+    }
+    store.write_result(row | measured(spans) | columns)
+    return store.result(key)
