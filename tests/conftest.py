@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.browser import CHROMIUM
+
 REPOSITORY = Path(__file__).parent.parent
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +24,9 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 needs_vllm = pytest.mark.skipif(
     not importlib.util.find_spec("vllm") and not os.environ.get("CI"),
     reason="vLLM is not installed; `make test` installs it",
+)
+needs_chromium = pytest.mark.skipif(
+    not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH"
 )
 
 

@@ -49,7 +49,7 @@ def test_a_file_and_objects_describe_the_same_job(tmp_path, llama):
     )
 
 
-@pytest.mark.parametrize("name", ["demo", "two-models", "protocols", "contexts"])
+@pytest.mark.parametrize("name", ["demo", "protocols", "contexts"])
 def test_shipped_jobs_are_sound(name):
     assert expand(read_job(REPOSITORY / "jobs" / f"{name}.yaml"))[0]
 

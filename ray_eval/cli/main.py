@@ -81,7 +81,7 @@ def run(
     elif job.gate:
         printing.print_gate(outcome, job.out)
     elif outcome.results:
-        printing.print_results(outcome.results, job.out)
+        printing.print_newest(outcome.results, job.out)
         printing.print_regressions(outcome)
         printing.print_way_back(job.out, "results")
     _end(outcome, job)
@@ -200,6 +200,17 @@ def query(
         sys.stdout.buffer.write(querying.as_csv(rows).encode())
     else:
         printing.print_json(rows.to_dicts()) if as_json else printing.print_frame(rows)
+
+
+@_command
+def report(out: Out = None) -> None:
+    """Write report.html into the store: one file, which opens with no network."""
+    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.report.page.writing import page_of
+    from ray_eval.store.store import Store
+
+    store = Store.open(out or DEFAULT_OUT)
+    print(f"Wrote {store.write_report(page_of(store))}")
 
 
 @_command

@@ -22,6 +22,7 @@ from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row, Store
 
+_STEPS_SHOWN = 10
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
 
 
@@ -35,6 +36,18 @@ def print_results(rows: Sequence[Row], out: str, whole: bool = False) -> None:
     store = Store(Location.parse(out))
     held_out = held_out_report(without_overlaps(store, rows))
     print_blocks([*results_report(rows, store.rows, whole), *held_out])
+
+
+def print_newest(rows: Sequence[Row], out: str) -> None:
+    """A fleet's whole past would bury the night's news."""
+    steps: dict[str | None, set[int]] = {}
+    for row in rows:
+        steps.setdefault(row["series"], set()).add(row["step"] or 0)
+    oldest = {series: sorted(known)[-_STEPS_SHOWN:][0] for series, known in steps.items()}
+    shown = [r for r in rows if not r["series"] or (r["step"] or 0) >= oldest[r["series"]]]
+    print_results(shown, out)
+    if older := len(rows) - len(shown):
+        print(f"`ray-eval show` has the {older:,} results of earlier steps too.")
 
 
 def print_overlaps(found: pl.DataFrame, out: str) -> None:

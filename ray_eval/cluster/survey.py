@@ -35,7 +35,8 @@ def settle(
         if resources.is_one_machine:  # a cluster may grow, once it is asked for workers
             resources.check_room(resources.worker_needs(options.width(evaluation.options)))
         where = f"{evaluation.engine} in {evaluation.dtype} on the {resources.device.upper()}"
-        progress.note(f"{evaluation.checkpoint.name}: {where}{reason}.", once=True)
+        who = evaluation.checkpoint.given.series or evaluation.checkpoint.name
+        progress.note(f"{who}: {where}{reason}.", once=True)
         settled.append(evaluation)
     return settled, versions
 

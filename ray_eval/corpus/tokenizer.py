@@ -116,6 +116,11 @@ class Tokenizer:
         shared = os.path.commonprefix([text, longer])  # noqa: RUF071 (these are no paths)
         return shared, longer[len(shared) :] or self.decode([token])
 
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        """A text for each token. A character that is spread over several goes with the last."""
+        pieces = (self.spell_next(ids[max(n - 8, 0) : n], token)[1] for n, token in enumerate(ids))
+        return [piece.rstrip("\ufffd") for piece in pieces]
+
     def vocabulary(self) -> dict[int, str | None]:
         """Without a GGUF file's padding. Added tokens are None: their spelling is not reliable."""
         backend = _load(self)[0]

@@ -115,7 +115,7 @@ def size(count: int | None) -> str:
     return f"{count / 1000**power:.4g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
 
 
-def interval(row: Mapping[str, Any], measure: str, digits: int) -> list[str]:
+def interval(row: Mapping[str, Any], measure: str, digits: int) -> tuple[str, str]:
     """Two cells: the value, and its ends."""
     low, high = (number(row[f"{measure}_{end}"], digits) for end in ("low", "high"))
-    return [number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"]
+    return number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
+from ray_eval.report.results import cut_of
 
 Row = Mapping[str, Any]
 
@@ -37,7 +38,7 @@ def night_report(
     scored = {(o["evaluation_id"], o["model"]) for o in outcomes if o["outcome"] == "scored"}
     if new := [row for row in results if (row["evaluation_id"], row["model"]) in scored]:
         yield Heading("New results")
-        cells = [[r["model"], r["corpus"], r["protocol"], *interval(r, "bpb", 4)] for r in new]
+        cells = [[r["model"], r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new]
         yield Grid(["model", "corpus", "protocol", "bits/byte", "95% interval"], _some(cells), 3)
 
 
@@ -62,14 +63,22 @@ def counts(run: Row) -> str:
 def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
     yield Heading("Regressions")
     headers = ["model", "where", "against", "perplexity", "95% interval"]
-    yield Grid(headers, _some([regression_cells(row) for row in regressions]), 3, (0, 1, 2))
+    yield Grid(headers, _some(list(regression_cells(regressions))), 3, (0, 1, 2))
 
 
-def regression_cells(row: Row) -> list[str]:
-    domain = "" if row["is_overall"] else f": {row['domain'] or '(none)'}"
-    value, low, high = (_rise(row[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
-    against = f"{row['reference']} ({_AGAINST[row['against']]})"
-    return [row["model"], row["corpus"] + domain, against, value, f"{low} to {high}"]
+def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
+    has_cuts = len(set(map(cut_of, regressions))) > 1
+    for row in regressions:
+        where = row["corpus"] + ("" if row["is_overall"] else f": {row['domain'] or '(none)'}")
+        value, low, high = (_rise(row[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
+        against = f"{row['reference']} ({_AGAINST[row['against']]})"
+        yield [
+            row["model"],
+            where + f" · {cut_of(row)}" * has_cuts,
+            against,
+            value,
+            f"{low} to {high}",
+        ]
 
 
 def _rise(ratio: float | None) -> str:

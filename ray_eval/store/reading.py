@@ -19,90 +19,90 @@ class Tables:
     """Each table, with the files that it has when it is asked for. See docs/tables.md."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._root = store, store.root
+        self._store = store
 
     def __repr__(self) -> str:
-        return f"<the tables {', '.join([*SCHEMAS, *VIEWS])} in {self._root}>"
+        return f"<the tables {', '.join([*SCHEMAS, *VIEWS])} in {self._store.root}>"
 
     @property
     def results(self) -> pl.LazyFrame:
-        return self._scan("results")
+        return scan(self._store, "results")
 
     @property
     def domains(self) -> pl.LazyFrame:
-        return self._scan("domains")
+        return scan(self._store, "domains")
 
     @property
     def documents(self) -> pl.LazyFrame:
-        return self._scan("documents")
+        return scan(self._store, "documents")
 
     @property
     def spans(self) -> pl.LazyFrame:
-        return self._scan("spans")
+        return scan(self._store, "spans")
 
     @property
     def positions(self) -> pl.LazyFrame:
-        return self._scan("positions")
+        return scan(self._store, "positions")
 
     @property
     def histogram(self) -> pl.LazyFrame:
-        return self._scan("histogram")
+        return scan(self._store, "histogram")
 
     @property
     def tokens(self) -> pl.LazyFrame:
-        return self._scan("tokens")
+        return scan(self._store, "tokens")
 
     @property
     def baselines(self) -> pl.LazyFrame:
-        return self._scan("baselines")
+        return scan(self._store, "baselines")
 
     @property
     def temperatures(self) -> pl.LazyFrame:
-        return self._scan("temperatures")
+        return scan(self._store, "temperatures")
 
     @property
     def costliest_tokens(self) -> pl.LazyFrame:
-        return self._scan("costliest_tokens")
+        return scan(self._store, "costliest_tokens")
 
     @property
     def comparisons(self) -> pl.LazyFrame:
-        return self._scan("comparisons")
+        return scan(self._store, "comparisons")
 
     @property
     def comparison_domains(self) -> pl.LazyFrame:
-        return self._scan("comparison_domains")
+        return scan(self._store, "comparison_domains")
 
     @property
     def comparison_positions(self) -> pl.LazyFrame:
-        return self._scan("comparison_positions")
+        return scan(self._store, "comparison_positions")
 
     @property
     def comparison_documents(self) -> pl.LazyFrame:
-        return self._scan("comparison_documents")
+        return scan(self._store, "comparison_documents")
 
     @property
     def comparison_spans(self) -> pl.LazyFrame:
-        return self._scan("comparison_spans")
+        return scan(self._store, "comparison_spans")
 
     @property
     def worst_tokens(self) -> pl.LazyFrame:
-        return self._scan("worst_tokens")
+        return scan(self._store, "worst_tokens")
 
     @property
     def runs(self) -> pl.LazyFrame:
-        return self._scan("runs")
+        return scan(self._store, "runs")
 
     @property
     def outcomes(self) -> pl.LazyFrame:
-        return self._scan("outcomes")
+        return scan(self._store, "outcomes")
 
     @property
     def changes(self) -> pl.LazyFrame:
-        return self._scan("changes")
+        return scan(self._store, "changes")
 
     @property
     def overlaps(self) -> pl.LazyFrame:
-        return self._scan("overlaps")
+        return scan(self._store, "overlaps")
 
     @property
     def leaderboard(self) -> pl.LazyFrame:
@@ -125,16 +125,18 @@ class Tables:
         results = indexed_results(self._store).iter_rows(named=True)
         return without_overlaps(self._store, results).lazy()
 
-    def _scan(self, table: str) -> pl.LazyFrame:
-        folder = self._root / table
-        names = folder.files(recursive=True)
-        paths = [(folder / name).path for name in names if name.endswith(".parquet")]
-        if not paths:
-            return pl.LazyFrame(schema=SCHEMAS[table])
-        if folder.is_local:
-            return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
-        # Through pyarrow, so that the credentials that wrote the store also read it.
-        return pl.scan_pyarrow_dataset(pyarrow.dataset.dataset(paths, filesystem=folder.filesystem))
+
+def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
+    """All of a table, or its rows under one id."""
+    folder = store.root / f"{table}/{key}".rstrip("/")
+    names = folder.files(recursive=True)
+    paths = [(folder / name).path for name in names if name.endswith(".parquet")]
+    if not paths:
+        return pl.LazyFrame(schema=SCHEMAS[table])
+    if folder.is_local:
+        return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
+    # Through pyarrow, so that the credentials that wrote the store also read it.
+    return pl.scan_pyarrow_dataset(pyarrow.dataset.dataset(paths, filesystem=folder.filesystem))
 
 
 def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:

@@ -234,6 +234,10 @@ class Store:
         for name in f"summaries/{run_id}.md", "summary.md":
             self._write(self.root / name, markdown.encode())
 
+    def write_report(self, page: str) -> Location:
+        self._write(file := self.root / "report.html", page.encode(errors="replace"))
+        return file
+
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """Side by side where the store is far away."""
         with ThreadPoolExecutor(1 if self.root.is_local else 16) as pool:

@@ -66,7 +66,7 @@ def test_a_query_prints_a_table_csv_or_json_and_text_stays_text(tmp_path):
     names = ["=1+1", "-2", "@x", " +cmd", "a;=b", 'plain, "quoted"', "\x1b[31m"]
     for number, name in enumerate(names):
         add_result(tmp_path, name, BASE + number, tags=["t"] * (number % 2))
-    sql = 'SELECT model, -rank AS "=rank", tags, 0.0 / 0.0 AS odd FROM leaderboard'
+    sql = 'SELECT model, -rank AS "=rank", tags, sqrt(-bpb) AS odd FROM leaderboard'
     header, *rows = csv.reader(io.StringIO(query(tmp_path, sql, "--csv").stdout))
     assert header == ["model", "'=rank", "tags", "odd"]
     assert [row[0] for row in rows] == [f"'{name}" for name in names[:4]] + names[4:]

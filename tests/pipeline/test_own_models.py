@@ -19,23 +19,14 @@ from tests.support.corpora import texts_of
 
 
 def test_the_values_by_hand(job, tmp_path):
-    def of_one_token(text, nats):
-        """A model that spends so much on each token, all of which spell `text`."""
-        backend = Tokenizer(models.WordPiece({"<s>": 0, text: 1}, continuing_subword_prefix=""))
+    def spending(nats, *pieces):
+        """A model that spends so much on each token, all of which are among the pieces."""
+        ids = {piece: number for number, piece in enumerate(["<s>", *pieces])}
+        backend = Tokenizer(models.WordPiece(ids, unk_token="<s>", continuing_subword_prefix=""))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-        tokenizer.save_pretrained(folder := tmp_path / text)
-        p = math.exp(-nats)
-        return {"factory": lambda: Table([[1 - p, p]] * 2), "tokenizer": folder}
-
-    def four_and_five():
-        backend = Tokenizer(
-            models.WordPiece({"<s>": 0, "aaaa": 1, "bbbbb": 2}, continuing_subword_prefix="")
-        )
-        PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(
-            tmp_path / "t"
-        )
-        p = math.exp(-3)
-        return {"factory": lambda: Table([[1 - 2 * p, p, p]] * 3), "tokenizer": tmp_path / "t"}
+        tokenizer.save_pretrained(folder := tmp_path / "-".join(pieces))
+        row = [1 - len(pieces) * math.exp(-nats), *[math.exp(-nats)] * len(pieces)]
+        return {"factory": lambda: Table([row] * len(ids)), "tokenizer": folder}
 
     def scored(text, **named):
         given = [
@@ -77,11 +68,11 @@ def test_the_values_by_hand(job, tmp_path):
     # Losses of 0 and 5 have a σ of 2.5, before the N − 1 of the sample variance.
     assert found["spread"]["tokens_needed_iid"] == round(240_100 * 1000 / 999)
 
-    split = {f"in_{n}": of_one_token("a" * (20 // n), 12 / n) for n in (2, 4, 20)}
+    split = {f"in_{n}": spending(12 / n, "a" * (20 // n)) for n in (2, 4, 20)}
     found = scored("a" * 20, **split)
     assert [row["ppl"] for row in found.values()] == pytest.approx([403, 20.1, 1.82], rel=2e-3)
     assert [row["bpb"] for row in found.values()] == pytest.approx([0.866] * 3, abs=5e-4)
-    found = scored("aaaa" * 3 + "bbbbb" * 2, mixed=four_and_five())
+    found = scored("aaaa" * 3 + "bbbbb" * 2, mixed=spending(3, "aaaa", "bbbbb"))
     assert found["mixed"]["bpc"] == pytest.approx(0.98366, abs=5e-6)
 
 

@@ -1,0 +1,169 @@
+"""The top of the page: what regressed, what failed, how the gates went, and who leads."""
+
+import polars as pl
+
+from ray_eval.overlaps.held_out import without_overlaps
+from ray_eval.report import nights
+from ray_eval.report.blocks import interval
+from ray_eval.report.page.parts import Cell, Section, Table, bars, name, short
+from ray_eval.report.page.shelf import MOST_BOARDS, MOST_MODELS, Board, Shelf, grouped, title_of
+from ray_eval.report.results import cut_of
+from ray_eval.store.store import Row
+
+_GATED = {
+    "ppl_ratio": "perplexity ratio",
+    "kld": "KLD",
+    "top1_agreement": "top-1 agreement",
+    "rms_dp": "RMS Δp",
+}
+
+
+def last_runs(shelf: Shelf) -> list[Row]:
+    """Of each job, the newest first."""
+    runs = shelf.tables.runs.sort("started_at", descending=True)
+    return runs.unique("job", keep="first", maintain_order=True).collect().to_dicts()
+
+
+def standing_regressions(shelf: Shelf, changes: pl.DataFrame) -> list[Row]:
+    """Those that the last night with any comparison found, and those of each series' last step."""
+    current = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("model", "corpus"))
+    of_newest = current.join(shelf.newest, ["evaluation_id", "model", "corpus"], how="semi")
+    of_last_night = changes.filter(pl.col("run_id") == pl.col("run_id").max())
+    return nights.worst_of_each(
+        pl.concat([of_last_night, of_newest]).filter("is_regression").to_dicts()
+    )
+
+
+def regressions(found: list[Row]) -> Section:
+    headers = [*map(name, ("model", "where", "against")), Cell("perplexity")]
+    cells = nights.regression_cells(found[:MOST_MODELS])
+    rows = [[*map(name, texts[:3]), Cell(texts[3], texts[4], "bad")] for texts in cells]
+    lead = "Rises that are beyond the set size and sure, allowing for all that the night compared."
+    return Section("regressions", "Regressions", lead, _table("", headers, rows, len(found)))
+
+
+def troubles(shelf: Shelf, runs: list[Row]) -> list[tuple[str, str, str]]:
+    """Who, what became of it, and why."""
+    ended = ("ok", "regressed", "gated")
+    found = [
+        (f"the run {run['run_id']}", run["status"], run["error"] or "It has no summary.")
+        for run in runs
+        if run["status"] not in ended and run["regressions"] is None
+    ]
+    outcomes = [
+        row for run in runs for row in shelf.rows("outcomes", run["run_id"]) if row["reason"]
+    ]
+    found += [(row["model"], row["outcome"], row["reason"]) for row in outcomes]
+    return sorted(dict.fromkeys(found), key=lambda one: one[1] == "waiting")
+
+
+def failures(found: list[tuple[str, str, str]]) -> Section:
+    rows = [
+        [
+            name(who),
+            Cell(what, style="name tight " + ("" if what == "waiting" else "bad")),
+            Cell(why, style="name"),
+        ]
+        for who, what, why in found[:MOST_MODELS]
+    ]
+    lead = "From the last run of each job. The next one tries these again."
+    table = _table("", [*map(name, ("model", "state", "why"))], rows, len(found))
+    return Section("failures", "Not scored", lead, table)
+
+
+def leaderboards(shelf: Shelf) -> Section:
+    lead = (
+        "By bits per byte, with 95% intervals. Models that a paired test cannot tell apart share a "
+        "rank, and overlapping intervals alone do not make a tie."
+    )
+    if more := len(shelf.boards[MOST_BOARDS:]):
+        lead += f" {more:,} more boards are in the view leaderboard."
+    boards = [_board(board, shelf) for board in shelf.boards[:MOST_BOARDS]]
+    return Section("leaderboard", "Leaderboard", lead, boards)
+
+
+def _board(board: Board, shelf: Shelf) -> Table:
+    labels = [shelf.tokenizers[row["tokenizer_fingerprint"]] for row in board.rows]
+    is_mixed = len(set(labels)) > 1
+    rows = [
+        [
+            Cell(f"{row['rank']}{'=' * row['is_tied']}", style="rank"),
+            name(row["model"], short(", ".join(row["tags"]))),
+            Cell(*interval(row, "bpb", 4), style="strong"),
+            bar,
+            Cell(*interval(row, "ppl", 2)),
+            *[Cell(label, style="faint")] * is_mixed,
+        ]
+        for row, bar, label in zip(board.rows, bars(board.rows, "bpb"), labels, strict=True)
+    ]
+    headers = [
+        Cell(style="rank"),
+        name("model"),
+        Cell("bits/byte"),
+        Cell(style="bar"),
+        Cell("perplexity"),
+    ]
+    notes = ["Perplexities compare only within one tokenizer."] * is_mixed
+    notes += [f"{board.left_out:,} more are in the view leaderboard."] * bool(board.left_out)
+    return Table(board.title, headers + [Cell("tokenizer")] * is_mixed, rows, " ".join(notes))
+
+
+def gated(shelf: Shelf) -> list[Row]:
+    """The last verdict on each candidate."""
+    rows = shelf.tables.comparisons.filter(pl.col("verdict").is_not_null()).sort("created_at")
+    slot = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
+    return (
+        rows.unique(slot, keep="last", maintain_order=True).tail(MOST_MODELS).collect().to_dicts()
+    )
+
+
+def gates(comparisons: list[Row]) -> Section:
+    headers = [name("candidate"), name("verdict"), *map(Cell, _GATED.values())]
+    tables = [
+        Table(
+            f"Against {title_of(rows[0] | {'model': rows[0]['reference']})}",
+            headers,
+            [
+                [name(row["candidate"]), _verdict(row), *(_against_limit(row, m) for m in _GATED)]
+                for row in sorted(rows, key=lambda row: row["kld"])
+            ],
+        )
+        for rows in grouped(comparisons, lambda row: (row["reference"], row["corpus"], cut_of(row)))
+    ]
+    lead = "A candidate passes when each whole interval lies within its limit."
+    return Section("gates", "Gates", lead, tables)
+
+
+def _verdict(row: Row) -> Cell:
+    unmet = {c["domain"] for c in row["checks"] if c["domain"] and c["verdict"] != "pass"}
+    note = short(f"in {', '.join(sorted(unmet))}") if unmet else ""
+    return Cell(row["verdict"], note, f"name tight strong {row['verdict']}")
+
+
+def _against_limit(row: Row, measure: str) -> Cell:
+    value, ends = interval(row, measure, 4)
+    for check in (c for c in row["checks"] if c["measure"] == measure and not c["domain"]):
+        sign = "≥" if measure == "top1_agreement" else "≤"
+        return Cell(value, f"{ends}\nlimit {sign} {check['limit']:g}", check["verdict"])
+    return Cell(value, f"{ends}\nno limit")
+
+
+def overlaps(shelf: Shelf) -> Section:
+    shown = [row for board in shelf.boards[:MOST_BOARDS] for row in board.rows][:MOST_MODELS]
+    rows = [
+        [
+            name(row["model"]),
+            name(row["corpus"], cut_of(row)),
+            Cell(f"{row['documents'] - row['clean_documents']:,} of {row['documents']:,}"),
+            *(Cell(*interval(row, measure, 4)) for measure in ("bpb", "clean_bpb")),
+        ]
+        for row in without_overlaps(shelf.store, shown).drop_nulls("clean_documents").to_dicts()
+    ]
+    headers = [name("model"), name("corpus"), *map(Cell, ("flagged", "bits/byte", "without them"))]
+    lead = "Results with and without the documents that repeat, or that the training text holds."
+    return Section("overlaps", "Held out", lead, _table("", headers, rows, len(rows)))
+
+
+def _table(title: str, headers: list[Cell], rows: list[list[Cell]], total: int) -> list[Table]:
+    more = f"And {total - len(rows):,} more." if total > len(rows) else ""
+    return [Table(title, headers, rows, more)] if rows else []
