@@ -4,7 +4,7 @@
 # `ray-eval plan` says what would be scored, and `ray-eval run` scores what is not yet stored.
 
 models:
-  # A name on the hub with an optional @revision, a folder, a GGUF file or a bucket's URL.
+  # A name on the hub with an optional @revision, a folder, a GGUF file, a bucket's URL or a glob.
   - source: HuggingFaceTB/SmolLM2-135M
     # name: baseline
     # engine_options: {tensor_parallel_size: 2}
@@ -30,6 +30,8 @@ out: ray-eval-out
 # engine: auto  # vllm or torch
 # dtype: auto  # float32, bfloat16 or float16
 # workers: 4
+# baselines: true  # unigram, bigram, gzip, xz and zstd on the same text
+# confidence: true  # entropy, top-1 accuracy and temperatures
 
 # To hold the models against a reference, and get a verdict for each:
 # gate:

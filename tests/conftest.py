@@ -34,7 +34,7 @@ needs_chromium = pytest.mark.skipif(
 def pytest_collection_modifyitems(items):
     """Two lanes of about equal length. Tests that share a Ray stay in one."""
     for item in items:
-        is_of_clusters = item.nodeid.startswith(("tests/cl", "tests/gating/", "tests/test_"))
+        is_of_clusters = not item.nodeid.startswith(("tests/engines/", "tests/pipeline/"))
         item.add_marker(pytest.mark.xdist_group("clusters" if is_of_clusters else "engines"))
 
 

@@ -46,6 +46,7 @@ def test_a_file_and_objects_describe_the_same_job(tmp_path, llama):
         corpora=[Corpus(source=tmp_path / "c.txt")],
         protocols=[Protocol(name="hf")],
         out=f"{os.environ['HOME']}/o",
+        name="job",
     )
 
 
@@ -238,7 +239,7 @@ def test_names_paths_and_batch_sizes_do_not(identify, tmp_path, llama, corpus):
 def test_one_changed_byte_is_noticed_even_with_the_old_size_and_time(
     identify, tmp_path, llama, monkeypatch, name
 ):
-    monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", 0.02)
+    monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", 0.02)
     shutil.copytree(llama, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.pt").write_text("weights that vLLM would load")
     time.sleep(0.05)
@@ -250,7 +251,7 @@ def test_one_changed_byte_is_noticed_even_with_the_old_size_and_time(
 
 
 def test_a_file_is_hashed_once(identify, monkeypatch):
-    monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", -1)
+    monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", -1)
     before = identify()
     monkeypatch.delattr("hashlib.file_digest")
     assert identify() == before

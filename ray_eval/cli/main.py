@@ -46,8 +46,8 @@ def _command(function: Callable[..., None]) -> None:
             print(f"Error: {printable(str(error))}", file=sys.stderr)
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
         except (KeyboardInterrupt, SystemExit) as stop:  # the second comes of SIGTERM
-            if isinstance(stop, SystemExit) and stop.code != 128 + signal.SIGTERM:
-                raise  # Rich's answer to a closed pipe
+            if isinstance(stop.__context__, BrokenPipeError):
+                raise  # Rich exits so when the reader, such as `head`, has left
             print("Interrupted. Running the job again resumes.", file=sys.stderr)
             number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
             raise typer.Exit(128 + number) from None

@@ -222,7 +222,8 @@ def _kind(evaluation: Evaluation, longest_window: int) -> str | None:
     if checkpoint.given.trust_remote_code:  # what its code did to the process cannot be undone
         return None
     if checkpoint.own:
-        return checkpoint.own.code
+        factory = checkpoint.own.factory  # a process keeps the modules that it has imported
+        return digest([factory.import_path, None if factory.pickled else factory.name])
     if evaluation.engine == "torch":
         return "torch"
     return digest([checkpoint.architecture, evaluation.dtype, evaluation.options, longest_window])

@@ -120,7 +120,12 @@ def test_flags_override_a_job_file(tmp_path):
         "models: [{source: org/m, dtype: float16}]\nprotocols: [hf, chunked]\nworkers: 2\nout: kept"
     )
     job = job_from_flags(
-        tmp_path / "job.yaml", corpus=["c"], context=8, stride=2, dtype="float32", text_field="t"
+        tmp_path / "job.yaml",
+        corpus=["c"],
+        context=[8],
+        stride=[2],
+        dtype="float32",
+        text_field="t",
     )
     assert [(p.name, p.context, p.stride) for p in job.protocols] == [
         ("hf", 8, 2),

@@ -132,7 +132,7 @@ def test_a_gate_on_modules_and_those_that_would_cheat(job):
     ]
     job |= {"corpora": [["abba" * n for n in range(1, 10)]], "protocols": {"context": 16}}
     with pytest.raises(ray_eval.EvaluationError) as raised:
-        ray_eval.run(job | {"models": cheats, "workers": 2})
+        ray_eval.run(job | {"models": cheats, "workers": 1})
     told = dict(line.split(" ", 1) for line in str(raised.value).splitlines())
     assert "depend on later tokens" in told["Peeks"]
     assert "depend on others" in told["MixesRows"]

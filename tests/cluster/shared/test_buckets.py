@@ -43,7 +43,8 @@ def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_pat
         results
     )
     listing = bucket.files.get_file_info(fs.FileSelector("bucket/all", recursive=True))
-    assert len([file for file in listing if file.is_file and "/cache/" not in file.path]) == 7
+    assert len([file for file in listing if file.is_file and results[0, 0] in file.path]) == 6
+    assert ray_eval.open(job["out"]).leaderboard.collect()["bpb"].equals(results["bpb"])
     assert s3.SECRET not in capsys.readouterr().err + str(results.row(0))
 
     assert ray_eval.run(job).equals(results)
