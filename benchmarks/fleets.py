@@ -77,10 +77,12 @@ def leaderboard(folder, evaluations):
 
 
 def finding(folder, checkpoints):
-    """One real evaluation is stored, and every checkpoint is a copy of its files."""
+    """The first night scores tiny models of 3 MB, which differ in one weight."""
     first = tiny.save(folder / "run/step-0", "llama", hidden_size=512)
+    weights = (first / "model.safetensors").read_bytes()
     for step in range(1, checkpoints):
-        shutil.copytree(first, folder / f"run/step-{step}")
+        copy = shutil.copytree(first, folder / f"run/step-{step}")
+        (copy / "model.safetensors").write_bytes(weights[:-4] + np.float32(step / 1000).tobytes())
     corpus = write_jsonl(folder / "c.jsonl", [letters(50 + n) for n in range(10)])
     line = "run", "--model", folder / "run/step-*", "--corpus", corpus, "--out", folder / "out"
     time.sleep(SETTLING_SECONDS)
@@ -103,7 +105,7 @@ def overlaps(folder, data):
     mixed = "".join(texts_of(data / "wikipedia-4-languages.jsonl")).split(". ")
     cores, peaks = len(os.sched_getaffinity(0)), []
     with session.connected(None):
-        ray_eval.overlap(test, test, out=folder / "warm")
+        ray_eval.overlap(test, [test] * 4 * cores, out=folder / "warm")  # starts every worker
         for name, sentences, megabytes in (
             ("english.jsonl", english, 100),
             ("english.jsonl", english, 1000),

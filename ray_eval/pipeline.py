@@ -167,12 +167,10 @@ def _all_stored(job: Job, evaluations: list[Evaluation], store: Store) -> list[E
     if job.address or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         return None
     settled = settle_without_ray(job, evaluations) or []
-    for evaluation, result in zip(
-        settled, store.each(store.result, [e.id for e in settled]), strict=True
-    ):
+    for result in store.each(store.result, {evaluation.id for evaluation in settled}):
         if not (result and holds_all(result, job.keep_tokens, temperatures_of(job))):
             return None
-        if job.baselines and not store.has_table("baselines", evaluation.id):
+        if job.baselines and not store.has_table("baselines", result["evaluation_id"]):
             return None
         discard_leftovers(store, result)
     for pair in pairs_of(job, settled):

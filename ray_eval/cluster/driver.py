@@ -11,6 +11,7 @@ from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Task
 from ray_eval.cluster.scheduler import Scheduler
 from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.errors import BrokenModel
 from ray_eval.evaluation import Evaluation
 from ray_eval.gating.pairs import Pair
 from ray_eval.job import temperatures_of
@@ -33,7 +34,16 @@ class Driver:
         lacking = self._lacking(rescore)
         tokenizers, self.failures = preparing.load_tokenizers([*lacking.values()], self.context)
         corpora = preparing.tokenize_corpora([*lacking.values()], tokenizers, self.context)
-        return self._plan([(lacking[k], self._assign(lacking[k], c)) for k, c in corpora.items()])
+        work = []
+        for key, corpus in corpora.items():
+            try:
+                preparing.check_vocabulary(lacking[key], corpus)
+                work.append((lacking[key], self._assign(lacking[key], corpus)))
+            except BrokenModel as error:
+                if len({e.checkpoint.name for e in self.evaluations}) == 1:
+                    raise
+                self.failures[key] = str(error)
+        return self._plan(work)
 
     def score_and_reduce(self, tasks: list[Task]) -> None:
         for result in self.stored.values():

@@ -31,6 +31,7 @@ class GateDriver(Driver):
         corpora = preparing.tokenize_corpora(involved, tokenizers, self.context)
 
         def assign(evaluation: Evaluation) -> Assignment:
+            preparing.check_vocabulary(evaluation, corpora[evaluation.id])
             plain = self._assign(evaluation, corpora[evaluation.id])
             return plain if evaluation.id in lacking else replace(plain, replaces=None)
 

@@ -18,7 +18,7 @@ from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.selection import Batch, Census
 from ray_eval.corpus.tokenizer import Tokenizer, load_tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
-from ray_eval.errors import EvaluationError, InputError, summarize
+from ray_eval.errors import BrokenModel, EvaluationError, InputError, summarize
 from ray_eval.evaluation import Evaluation
 from ray_eval.files import patiently
 from ray_eval.fingerprints import digest, remembered
@@ -94,7 +94,7 @@ def tokenize_corpora(
         store.save_corpus(corpora[key])
 
     for evaluation in evaluations:
-        _check_tokens(evaluation, corpora[keys[evaluation.id]])
+        _check_text(evaluation, corpora[keys[evaluation.id]])
     return {evaluation_id: corpora[key] for evaluation_id, key in keys.items()}
 
 
@@ -163,8 +163,7 @@ def batches_of(files: CorpusFiles, reading: Reading, context: Context) -> list[B
     return selection.settle(batches, corpus, count_all)
 
 
-def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
-    checkpoint = evaluation.checkpoint
+def _check_text(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
     if not corpus.tokens:
         skips = corpus.skipped().items()
         why = (
@@ -174,10 +173,13 @@ def _check_tokens(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
             f"{evaluation.corpus.location} has no text to score (records: {', '.join(why) or 0}). "
             "Check the file, its text field and the selection."
         )
-    prefix = evaluation.windowing.prefix(corpus.specials) or 0
+
+
+def check_vocabulary(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
+    checkpoint, prefix = evaluation.checkpoint, evaluation.windowing.prefix(corpus.specials) or 0
     highest = max(prefix, *(part.highest_id for part in corpus.parts))
     if checkpoint.vocabulary and highest >= checkpoint.vocabulary:
-        raise InputError(
+        raise BrokenModel(
             f"{checkpoint.name} knows {checkpoint.vocabulary} tokens, but its tokenizer gives the "
             f"id {highest}. Name the right one with the model's 'tokenizer' key."
         )

@@ -24,7 +24,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass
@@ -102,17 +101,11 @@ def is_blank(line: str) -> bool:
 
 def first_undecoded(text: str, *, allows_nul: bool = False) -> int | None:
     """UTF-16 without a mark would pass for UTF-8 that is full of NULs."""
-    if not text.isascii() and (found := _UNDECODED.search(text)):
-        return found.start()
-    return None if allows_nul or "\0" not in text else text.index("\0")
-
-
-def is_garbled(text: str) -> bool:
-    """Whether `first_undecoded` would find anything, several times as fast."""
     try:
-        return b"\0" in text.encode()
-    except UnicodeEncodeError:
-        return True
+        holds_nul = b"\0" in text.encode()  # several times as fast as a search
+    except UnicodeEncodeError as error:
+        return error.start
+    return text.index("\0") if holds_nul and not allows_nul else None
 
 
 def not_text(corpus: Corpus) -> str:

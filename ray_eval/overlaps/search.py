@@ -124,7 +124,7 @@ def _plain(piece: Piece, corpus: Corpus) -> Iterator[str]:
     try:
         with streams.decoded(piece, corpus) as decoded:
             while text := decoded.read(ngrams.BLOCK_CHARS):
-                if streams.is_garbled(text):
+                if streams.first_undecoded(text) is not None:
                     raise streams.Unreadable(streams.not_text(corpus))
                 yield text
     except streams.Unreadable as fault:

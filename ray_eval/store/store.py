@@ -4,7 +4,7 @@ import io
 import itertools
 import json
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
@@ -203,7 +203,7 @@ class Store:
 
     def listings(self, evaluation_id: str) -> list[Row]:
         """Its rows in `results`: one for each pair of names that it was asked for by."""
-        return list(self._rows("results", evaluation_id).values())
+        return [row for _, row in self._rows("results", evaluation_id)]
 
     def result(self, evaluation_id: str) -> Row | None:
         return max(self.listings(evaluation_id), key=lambda row: row["created_at"], default=None)
@@ -216,15 +216,14 @@ class Store:
 
     def list_under(self, evaluation_id: str, names: Row) -> Row:
         """The row of a finished evaluation under these names, added if it is not there."""
-        listings = self.listings(evaluation_id)
-        for listing in listings:
-            if (listing["model"], listing["corpus"]) == (names["model"], names["corpus"]):
-                labels = {name: names[name] for name in _LABELS}
-                # A job that gives none leaves alone those that another gave.
-                if any(labels.values()) and listing | labels != listing:
-                    self._write_listing(listing := listing | labels)
-                return listing
-        return self.list_again(listings[0] | names)
+        listing = self.row_at(self._listing_file(names | {"evaluation_id": evaluation_id}))
+        if listing is None:
+            return self.list_again(next(self._rows("results", evaluation_id))[1] | names)
+        labels = {name: names[name] for name in _LABELS}
+        # A job that gives none leaves alone those that another gave.
+        if any(labels.values()) and listing | labels != listing:
+            self._write_listing(listing := listing | labels)
+        return listing
 
     def list_again(self, listing: Row) -> Row:
         self._write_listing(row := listing | {"listed_at": datetime.now(UTC)})
@@ -244,7 +243,7 @@ class Store:
             return list(pool.map(function, items))
 
     def comparison(self, comparison_id: str) -> Row | None:
-        rows = self._rows("comparisons", comparison_id).values()
+        rows = (row for _, row in self._rows("comparisons", comparison_id))
         return max(rows, key=lambda row: row["created_at"], default=None)
 
     def write_comparison(self, row: Row) -> None:
@@ -252,24 +251,27 @@ class Store:
         names = [row[name] for name in ("reference", "candidate", "corpus", "is_noise_floor")]
         file = self.root / "comparisons" / row["comparison_id"] / f"{digest(names)[:16]}.parquet"
         self._write(file, _typed("comparisons", pl.DataFrame([row], SCHEMAS["comparisons"])))
-        for other, listed in self._rows("comparisons", row["comparison_id"]).items():
+        for other, listed in self._rows("comparisons", row["comparison_id"]):
             if listed["created_at"] < row["created_at"]:
                 self._patiently(other.delete)
 
-    def _rows(self, table: str, key: str) -> dict[Location, Row]:
+    def _rows(self, table: str, key: str) -> Iterator[tuple[Location, Row]]:
         """Of a table that has a file for each row."""
         folder = self.root / table / key
         files = [folder / n for n in self._patiently(folder.files) if n.endswith(".parquet")]
-        return {file: row for file in files if (row := self.row_at(file))}
+        return ((file, row) for file in files if (row := self.row_at(file)))
 
     def row_at(self, file: Location) -> Row | None:
         table = _from_parquet(self._read(file))
         return None if table is None else dict(table.to_pylist()[0])
 
     def _write_listing(self, row: Row) -> None:
-        name = f"{digest([row['model'], row['corpus']])[:16]}.parquet"
         content = _typed("results", pl.DataFrame([row], SCHEMAS["results"]))
-        self._write(self.root / "results" / row["evaluation_id"] / name, content)
+        self._write(self._listing_file(row), content)
+
+    def _listing_file(self, row: Row) -> Location:
+        name = digest([row["model"], row["corpus"]])[:16]
+        return self.root / "results" / str(row["evaluation_id"]) / f"{name}.parquet"
 
     @property
     def _marker(self) -> Location:

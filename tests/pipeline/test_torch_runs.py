@@ -177,6 +177,13 @@ def test_the_wrong_tokenizer_is_refused(job, llama, forbid_workers):
         ray_eval.run(job | {"models": [{"source": llama, "tokenizer": "openai-community/gpt2"}]})
 
 
+def test_the_wrong_tokenizer_stops_no_other_model(job, llama):
+    wrong = {"source": llama, "tokenizer": "openai-community/gpt2", "name": "wrong"}
+    with pytest.raises(ray_eval.EvaluationError, match=r"^wrong on .* knows 258 tokens") as raised:
+        ray_eval.run(job | {"models": [wrong, {"source": llama, "name": "right"}]})
+    assert raised.value.results["model"].to_list() == ["right"]
+
+
 def test_more_gpus_than_this_machine_has_are_refused_at_once(job, llama):
     wide = {"source": llama, "engine_options": {"tensor_parallel_size": 64}}
     with pytest.raises(ray_eval.InputError, match=r"needs a node with \d+ GPU"):
