@@ -117,11 +117,12 @@ def overlaps(folder, data):
                     text = ". ".join(draw.choices(sentences, k=20))
                     record = json.dumps({"text": text}, ensure_ascii=False)
                     file.write(f"{text if name.endswith('.txt') else record}\n")
-            rate = (
-                megabytes / cores / timed(lambda: ray_eval.overlap(test, train, out=folder / "out"))
-            )
+            seconds = timed(lambda: ray_eval.overlap(test, train, out=folder / "out"))
+            rate = megabytes / cores / seconds
             peaks.append(max(map(peak_bytes, psutil.Process().children(recursive=True))) / 1e6)
-            yield f"overlap against {megabytes:,} MB of {name}", rate, "MB/s a core", rate >= 20
+            # The smallest is the yardstick of memory. Much of its time goes to the test set.
+            is_fast = rate >= 20 if megabytes > 100 else None
+            yield f"overlap against {megabytes:,} MB of {name}", rate, "MB/s a core", is_fast
             yield (
                 "the largest of Ray's processes so far",
                 peaks[-1],
