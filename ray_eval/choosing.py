@@ -59,7 +59,8 @@ def with_engine(evaluation: Evaluation, obstacle: str) -> tuple[Evaluation, str]
     if evaluation.engine == "torch":
         return evaluation, ""
     if evaluation.engine == "vllm":
-        if obstacle:
+        # A glob's match is left to fail in its worker, so that the others go on.
+        if obstacle == NO_VLLM or (obstacle and not evaluation.checkpoint.is_match):
             raise InputError(f"{name}: {obstacle}. Use --engine torch, or see the extra 'vllm'.")
         return evaluation, f"; {_LONG_ROPE}" if evaluation.crosses_long_rope else ""
     if not may_use_vllm(evaluation):

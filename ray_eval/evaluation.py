@@ -15,7 +15,6 @@ from ray_eval.errors import InputError, suggest
 from ray_eval.fingerprints import digest
 from ray_eval.job import (
     Job,
-    Model,
     Protocol,
     Setting,
     name_of,
@@ -30,6 +29,7 @@ from ray_eval.windows import RULES, Windowing
 
 # Raising this makes every stored result stale. Do so only when results were wrong.
 IDENTITY_VERSION = 1
+_GGUF_ON_TORCH = "GGUF files run on torch. Use the engine auto or torch."
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +131,7 @@ def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
         if engine == "torch":
             check_torch_options(name, model.engine_options)
         if engine == "vllm" and is_gguf(model.source):
-            raise InputError(f"{name}: GGUF files run on torch. Use the engine auto or torch.")
+            raise InputError(f"{name}: {_GGUF_ON_TORCH}")
     with refusing_unreadable():
         corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
         fleet = find_fleet(job)
@@ -143,26 +143,32 @@ def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
             )
     # A gate's models must see the same windows, so the tightest limit holds for all.
     tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
-    evaluations = [
-        Evaluation(
-            checkpoint,
-            corpus,
-            _settle(protocol, setting, tightest if job.gate and tightest else checkpoint),
-            _engine(checkpoint.given, job),
-            checkpoint.given.dtype or job.dtype,
-        )
-        for checkpoint in fleet.checkpoints
-        for corpus in corpora
-        for protocol in job.protocols
-        for setting in settings_of(protocol)
-    ]
-    return evaluations, fleet.absent
+    evaluations, absent = [], list(fleet.absent)
+    for checkpoint in fleet.checkpoints:
+        try:
+            chosen = _engine(checkpoint, job), checkpoint.given.dtype or job.dtype
+            cuts = [
+                _settle(protocol, setting, tightest if job.gate and tightest else checkpoint)
+                for protocol in job.protocols
+                for setting in settings_of(protocol)
+            ]
+        except InputError as error:
+            if job.gate or not checkpoint.is_match:
+                raise
+            absent.append(Absent(checkpoint.name, "failed", str(error)))
+        else:
+            evaluations += [
+                Evaluation(checkpoint, corpus, cut, *chosen) for corpus in corpora for cut in cuts
+            ]
+    return evaluations, absent
 
 
-def _engine(model: Model, job: Job) -> str:
-    if model.factory:
+def _engine(checkpoint: Checkpoint, job: Job) -> str:
+    if (model := checkpoint.given).factory:
         return "torch"
     engine, given = model.engine or job.engine, model.engine_options
+    if engine == "vllm" and checkpoint.is_gguf:
+        raise InputError(f"{checkpoint.name}: {_GGUF_ON_TORCH}")
     needs_logits = job.gate or temperatures_of(job)
     needs_torch = needs_logits and options.hides_head(given) and not options.beyond_torch(given)
     return "torch" if engine == "auto" and needs_torch else engine

@@ -12,6 +12,7 @@ from pathlib import Path
 from ray_eval.files import SETTLING_SECONDS, Location, cache_folder
 
 _shared: dict[str, str] = {}
+_distrusted: set[str] = set()
 
 
 def digest(value: object) -> str:
@@ -50,22 +51,30 @@ def _hash(file: Location) -> str:
 def remembered(kind: str, key: object, compute: Callable[[], str]) -> str:
     """Computes a text once on this machine, or on those that share what they remember."""
     memo = Memo(kind, key)
-    if (text := _shared.get(name := f"{kind}/{memo.file.name}")) is None:
-        if (text := memo.read()) is None:
-            memo.write(text := compute())
-        _shared[name] = text
+    name = f"{kind}/{memo.file.name}"
+    text = _shared[name] if name in _shared else memo.read()
+    if text is None or kind in _distrusted:
+        memo.write(text := compute())
+    _shared[name] = text
     return text
 
 
 @contextlib.contextmanager
-def sharing_memory(file: Location) -> Iterator[None]:
-    """Keeps what the block remembers in a store's file too, since a night's driver may be new."""
+def sharing_memory(file: Location, afresh: Iterable[str] = ()) -> Iterator[None]:
+    """Keeps what the block remembers in a store's file too, since a night's driver may be new.
+
+    The kinds in `afresh` are computed again.
+    """
     _shared.clear()
     with contextlib.suppress(OSError, ValueError, TypeError):
         _shared.update(json.loads(file.read()))
-    known = len(_shared)
-    yield
-    if len(_shared) > known:
+    known = _shared.copy()
+    _distrusted.update(afresh)
+    try:
+        yield
+    finally:
+        _distrusted.clear()
+    if _shared != known:
         with contextlib.suppress(OSError):
             file.write(json.dumps(_shared).encode())
 

@@ -23,6 +23,7 @@ from ray_eval.gating.pairs import Pair, pairs_of
 from ray_eval.job import Job, temperatures_of
 from ray_eval.jobfile import make_job, read_job
 from ray_eval.models.fleet import Absent
+from ray_eval.models.own import FACTORIES
 from ray_eval.nightly import closing
 from ray_eval.nightly.journal import Journal
 from ray_eval.progress import Progress
@@ -75,7 +76,7 @@ def with_gate(job: Job) -> Job:
 
 def carry_out(job: Job, rescore: bool, verbose: bool) -> Outcome:
     with Progress() as progress:
-        evaluations, absent, store = _find(job, progress)
+        evaluations, absent, store = _find(job, progress, rescore)
         with Journal(job, store, progress, absent) as journal:
             finished, pairs, failures = _score(
                 job, evaluations, store, progress, journal, rescore, verbose
@@ -150,9 +151,12 @@ def _unless_failed(outcome: Outcome, rows: pl.DataFrame) -> pl.DataFrame:
     return rows
 
 
-def _find(job: Job, progress: Progress) -> tuple[list[Evaluation], list[Absent], Store]:
+def _find(
+    job: Job, progress: Progress, rescore: bool = False
+) -> tuple[list[Evaluation], list[Absent], Store]:
     progress.status("Finding models and corpora")
-    with sharing_memory(Location.parse(job.out) / "index" / "files.json"):
+    # A factory may read files that we know nothing of.
+    with sharing_memory(Location.parse(job.out) / "index" / "files.json", [FACTORIES] * rescore):
         evaluations, absent = expand(written_out(job))
         store = Store.open(job.out, job.patience, create=True)
     closing.check_baselines(job, evaluations, absent, store)

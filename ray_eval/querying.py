@@ -7,19 +7,23 @@ import polars as pl
 import polars.selectors as cs
 
 from ray_eval.errors import InputError, suggest
-from ray_eval.store.reading import VIEWS, Tables
+from ray_eval.store.reading import VIEWS, Tables, naming_damage
 from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.store import Store
 
 _NAMES = (*SCHEMAS, *VIEWS)
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def query(sql: str, tables: Tables) -> pl.DataFrame:
+def query(sql: str, store: Store) -> pl.DataFrame:
     # Only those that it may mean, since a view takes time to make.
-    named = {word.lower() for word in re.findall(r"\w+", sql)}
+    named, tables = {word.lower() for word in re.findall(r"\w+", sql)}, Tables(store)
     context = pl.SQLContext({name: getattr(tables, name) for name in _NAMES if name in named})
     try:
-        return context.execute(sql, eager=True)
+        with naming_damage(store):
+            return context.execute(sql, eager=True)
+    except OSError as error:  # of a file that the query itself names
+        raise InputError(f"The query failed: {error}. Check the path.") from None
     except pl.exceptions.PolarsError as error:
         fault = str(error).strip().partition("\n")[0].partition("; valid columns")[0]
     cure = "docs/tables.md lists the columns."

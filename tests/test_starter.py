@@ -24,7 +24,7 @@ def test_init_writes_a_job_and_the_published_schema_and_overwrites_no_job(tmp_pa
 
 
 def test_the_schema_takes_the_shipped_jobs():
-    for file in *REPOSITORY.glob("jobs/*.yaml"), REPOSITORY / "ray_eval/starter.yaml":
+    for file in *REPOSITORY.glob("jobs/**/*.yaml"), REPOSITORY / "ray_eval/starter.yaml":
         jsonschema.validate(yaml.safe_load(file.read_bytes()), SCHEMA)
     jsonschema.validate({"models": "m", "corpora": {"source": "c"}, "gate": "r"}, SCHEMA)
 

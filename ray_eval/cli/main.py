@@ -160,10 +160,12 @@ def show(
     from ray_eval.errors import suggest
     from ray_eval.job import DEFAULT_OUT
     from ray_eval.store import reading
+    from ray_eval.store.store import Store
 
     out = out or DEFAULT_OUT
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
-    stored = reading.open(out).results.sort(order).collect().to_dicts()
+    with reading.naming_damage(store := Store.open(out)):
+        stored = reading.scan(store, "results").sort(order).collect().to_dicts()
     rows = [
         r
         for r in stored
@@ -191,11 +193,11 @@ def query(
     from ray_eval import querying
     from ray_eval.cli import printing
     from ray_eval.job import DEFAULT_OUT
-    from ray_eval.store import reading
+    from ray_eval.store.store import Store
 
     if as_csv and as_json:
         raise InputError("--csv and --json exclude each other. Give one.")
-    rows = querying.query(sql, reading.open(out or DEFAULT_OUT))
+    rows = querying.query(sql, Store.open(out or DEFAULT_OUT))
     if as_csv:
         sys.stdout.buffer.write(querying.as_csv(rows).encode())
     else:
@@ -207,10 +209,11 @@ def report(out: Out = None) -> None:
     """Write report.html into the store: one file, which opens with no network."""
     from ray_eval.job import DEFAULT_OUT
     from ray_eval.report.page.writing import page_of
+    from ray_eval.store.reading import naming_damage
     from ray_eval.store.store import Store
 
-    store = Store.open(out or DEFAULT_OUT)
-    print(f"Wrote {store.write_report(page_of(store))}")
+    with naming_damage(store := Store.open(out or DEFAULT_OUT)):
+        print(f"Wrote {store.write_report(page_of(store))}")
 
 
 @_command
@@ -222,6 +225,11 @@ def overlap(
     train_text_field: Annotated[
         str | None, typer.Option(metavar="NAME", help="Default: that of the test set.")
     ] = None,
+    train_format: Annotated[str | None, typer.Option(metavar="NAME", help="As --format.")] = None,
+    train_encoding: Annotated[str, typer.Option(metavar="NAME", help="As --encoding.")] = "utf-8",
+    train_skip_broken: Annotated[
+        bool, typer.Option("--train-skip-broken", help="Broken records then go unsearched.")
+    ] = False,
     ngram: Annotated[int, typer.Option(metavar="N", help="Words in a shared run.")] = 13,
     max_share: Annotated[
         float, typer.Option(metavar="SHARE", help="Flag a document that shares more.")
@@ -236,9 +244,11 @@ def overlap(
     from ray_eval.overlaps import checking
 
     shared = {
-        key: reading[key] for key in reading.keys() & {"text_field", "encoding", "skip_broken"}
+        "text_field": train_text_field or reading.get("text_field"),
+        "format": train_format,
+        "encoding": train_encoding,
+        "skip_broken": train_skip_broken,
     }
-    shared |= {"text_field": train_text_field} if train_text_field else {}
     with contextlib.redirect_stdout(sys.stderr):
         found = checking.overlap(
             reading | {"source": corpus},

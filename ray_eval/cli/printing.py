@@ -16,7 +16,7 @@ from ray_eval.report.blocks import Block, as_markdown, one_line, print_blocks
 from ray_eval.report.comparisons import gate_report, overall_verdict
 from ray_eval.report.junit import as_junit
 from ray_eval.report.nights import regressions_report
-from ray_eval.report.overlaps import held_out_report, overlap_report
+from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
 from ray_eval.report.results import results_report
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
@@ -54,9 +54,8 @@ def print_overlaps(found: pl.DataFrame, out: str) -> None:
     store = Store(Location.parse(out))
     results = views.latest(indexed_results(store))
     own = results.filter(pl.col("text_fingerprint").is_in(found["text_fingerprint"][:1].to_list()))
-    print_blocks(
-        [*overlap_report(found), *held_out_report(without_overlaps(store, own.to_dicts()))]
-    )
+    held_out = held_out_report(without_overlaps(store, own.to_dicts()))
+    print_blocks([*overlap_report(found), *held_out, *other_checks_report(found, store)])
 
 
 def print_regressions(outcome: Outcome) -> None:

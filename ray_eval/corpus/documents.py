@@ -51,6 +51,13 @@ class Document(NamedTuple):
             return [self.context, self.text]
         return [message["content"] for message in self.context.messages]
 
+    @property
+    def scored(self) -> list[bool]:
+        """For each text that it holds."""
+        if isinstance(self.context, str):
+            return [False, True]
+        return [message["role"] == "assistant" for message in self.context.messages]
+
 
 def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
     file = place.piece.file

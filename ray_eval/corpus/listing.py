@@ -16,7 +16,8 @@ from ray_eval.fingerprints import checksums, digest
 from ray_eval.job import Corpus, is_on_hub
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
-_OF_TEXTS = {"encoding", "document_per", "text_field", "completion_field", "messages_field"}
+_OF_TEXTS = {"encoding", "document_per", "text_field"}
+_OF_TEXTS |= {"prompt_field", "completion_field", "messages_field"}
 _MOST_SKIPPED = 1000
 _WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 

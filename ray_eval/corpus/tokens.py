@@ -175,6 +175,8 @@ def _check_known(text: str, document: Document, corpus: Corpus, alphabet: str) -
         raise InputError(
             f"{corpus.source}{where}: {found[0]!r} (U+{ord(found[0]):04X}) in {around!r} is not in "
             "the model's table of characters. Remove it from the text, or add it to the model."
+            + " hf and gptq also put line ends between documents."
+            * (found[0] == "\n")
         )
 
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from ray_eval.engines.base import Window
 from ray_eval.engines.head import agree
 
+_MASKED_BELOW_PEAK = 500
+
 
 @dataclass(frozen=True)
 class Batcher:
@@ -64,6 +66,15 @@ def sample_of(vocabulary: int, length: int) -> Tensor:
 
 def check_causal(logits_of_sample: Tensor, dtype: torch.dtype) -> None:
     # A model that sees the answer would get a splendid and meaningless perplexity.
-    first, second = logits_of_sample[:, : logits_of_sample.shape[1] // 2].float().clamp(min=-1e4)
-    if first.numel() and first.isfinite().all() and not agree(first, second, dtype):
+    first, second = logits_of_sample[:, : logits_of_sample.shape[1] // 2]
+    is_sound = first.numel() and first.amax(-1).isfinite().all()
+    if is_sound and not predict_alike(first, second, dtype):
         raise ValueError("its predictions depend on later tokens. Give a causal model.")
+
+
+def predict_alike(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+    """Logits that both have masked are left out, or their size would drown any difference."""
+    both = torch.stack([first, second]).float()
+    floor = both.amax(-1, keepdim=True) - _MASKED_BELOW_PEAK
+    found, expected = both.maximum(floor)[:, (both > floor).any(0)]
+    return agree(found, expected, dtype)

@@ -99,7 +99,7 @@ class OwnModel:
     factory: Factory
     code: str
     weights: str
-    """A hash of its parameters, its buffers and its outline."""
+    """A hash of its tensors, its plain numbers and its outline."""
     weight_bytes: int
     vocabulary: int
     characters: dict[str, int] | None

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
-from ray_eval.engines.batches import Batcher, check_causal, sample_of
+from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+from ray_eval.engines.head import Head, Reducer, target_logprobs
 
 _LOGITS_AT_ONCE = 2**26
 _BATCH_TOKENS = 16384
 _WIDEST_GATED = 4096  # a gate stores this model's logits, having no hidden states
 _SAMPLE_TOKENS = 16
+_CASTS = {"float32": "float", "float16": "half", "bfloat16": "bfloat16"}
 
 
 class OwnEngine:
@@ -36,17 +37,17 @@ class OwnEngine:
     def swap(self, spec: EngineSpec) -> None:
         assert spec.own
         cpu.set_up(spec.threads)
-        module, _ = _make(spec.own.factory, spec.model)
-        if (spec.own.factory.code(), _hash(module)) != (spec.own.code, spec.own.weights):
+        module, characters = _make(spec.own.factory, spec.model)
+        made = spec.own.factory.code(), _hash(module), characters
+        if made != (spec.own.code, spec.own.weights, spec.own.characters):
             raise ValueError(
-                "its factory gave a worker another model than it gave when the job began. Keep "
-                "its code and files as they are, and seed whatever it draws."
+                "its factory gave a worker another model or table than it gave before. Seed "
+                "whatever it draws. If a file that it reads has changed, use --rescore."
             )
         self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
         self._dtype, self._vocabulary = getattr(torch, spec.dtype), spec.own.vocabulary
-        self._module = module.to(self._device)
-        if self._dtype != torch.float32:
-            module.to(self._dtype)
+        # Not with `to`, which would also make complex tensors real.
+        self._module = getattr(module.to(self._device), _CASTS[spec.dtype])()
         self.hardware = describe_hardware(spec.device, spec.threads, 1)
         tokens = spec.batch_tokens(min(_BATCH_TOKENS, _LOGITS_AT_ONCE // self._vocabulary))
         self._batcher = Batcher(tokens, self._device)
@@ -56,7 +57,7 @@ class OwnEngine:
             check_causal(both := _logits(module, sample), self._dtype)
             alone = _logits(module, sample[1:])
         # As a recurrent layer does without batch_first, or a module that keeps its state.
-        if not agree(_finite(both[1:]), _finite(alone), self._dtype):
+        if not predict_alike(both[1:], alone, self._dtype):
             raise ValueError(
                 "one sequence's logits depend on others. It must take ids of (batch, length), and "
                 "keep no state between calls."
@@ -86,17 +87,18 @@ class OwnEngine:
 def describe(factory: Factory, checkpoint: str) -> OwnModel:
     with factory.importable():
         module, characters = _make(factory, checkpoint)
+        hashed, saved = _hash(module), list(_tensors(module.state_dict().values()))
+        device = saved[0].device if saved else torch.device("cpu")
         with torch.inference_mode():
-            first = next(iter(module.state_dict().values()), torch.zeros(0))
-            logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=first.device))
+            logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=device))
             vocabulary = logits.shape[2]
-            probe = _probe(module, vocabulary, first.device) if factory.pickled else ""
+            probe = _probe(module, vocabulary, device) if factory.pickled else ""
     if characters and max(characters.values()) >= vocabulary:
         raise ValueError(
             f"it gives {vocabulary} logits, but its table has the id {max(characters.values())}."
         )
-    size = sum(weight.nbytes for weight in module.parameters())
-    return OwnModel(factory, factory.code(), _hash(module), size, vocabulary, characters, probe)
+    size = sum({tensor.data_ptr(): tensor.nbytes for tensor in saved}.values())  # ties count once
+    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters, probe)
 
 
 def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] | None]:
@@ -113,7 +115,9 @@ def _numbered(table: Any) -> dict[str, int]:
     if not isinstance(table, Mapping | Sequence):
         raise TypeError("its characters have no order. Return a string, a list or a dict.")
     pairs = list(table.items() if isinstance(table, Mapping) else enumerate(table))
-    numbered = dict((a, int(b)) if isinstance(a, str) else (b, int(a)) for a, b in pairs)
+    numbered: dict[Any, int] = dict(
+        (b, int(a)) if isinstance(b, str) else (a, int(b)) for a, b in pairs
+    )
     is_text = all(isinstance(character, str) for character in numbered)
     if not (is_text and len(pairs) == len(set(numbered.values()))):
         raise ValueError("its table must give each character once, with an id of its own.")
@@ -144,11 +148,25 @@ def _finite(logits: Tensor) -> Tensor:
 
 
 def _hash(module: nn.Module) -> str:
-    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr(module)).encode())
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        hashed.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        hashed.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    """Of its outline, its tensors, and the plain numbers that its parts hold."""
+    held = [item for part in module.modules() for item in vars(part).items()]
+    numbers = [(name, value) for name, value in held if type(value) in (int, float)]
+    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr([module, numbers])).encode())
+    values = *module.state_dict().values(), *module.buffers(), *(value for _, value in held)
+    for tensor in _tensors(values):
+        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach()
+        hashed.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        hashed.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    """A quantized layer keeps its weights in a tuple."""
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from _tensors(value)
+        elif isinstance(value, Tensor):
+            yield value
 
 
 def _probe(module: nn.Module, vocabulary: int, device: torch.device) -> str:

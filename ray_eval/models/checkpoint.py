@@ -33,6 +33,8 @@ class Checkpoint:
     config: dict[str, Any]
     """config.json with the job's overrides; for a multimodal model, its text part on top."""
     own: OwnModel | None = None
+    is_match: bool = False
+    """Whether a glob found it, so that what is wrong with it is no mistake in the job."""
 
     def _number(self, *keys: str) -> int | None:
         values = (self.config.get(key) for key in keys)

@@ -29,6 +29,7 @@ _TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
 _ADAPTER = "adapter_config.json"
+_NESTED = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
 _SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
@@ -56,12 +57,14 @@ def find_checkpoint(
             own_tokenizer = own_tokenizer if _has_vocabulary(own_tokenizer) else outline
         config = _read_config(files)
         if adapter and config.get("quantization_config"):
-            raise InputError(f"{model.source}: its base is quantized. Name another with 'base'.")
+            raise BrokenModel(f"{model.source}: its base is quantized. Name another with 'base'.")
 
     overrides = model.engine_options.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError(f"{weights}: hf_overrides must hold keys of config.json with values.")
     config |= overrides
+    for key in (key for key in _NESTED if not isinstance(config.get(key) or {}, dict)):
+        raise BrokenModel(f"{weights}: {key} in config.json must hold keys with values. Mend it.")
     config |= config.get("text_config") or {}
     tokenizer = _tokenizer(model, own_tokenizer)
     return Checkpoint(
@@ -106,7 +109,7 @@ def _own(model: Model, cache: CheckpointCache) -> Checkpoint:
         "max_position_embeddings": model.context_limit,
     }
     return Checkpoint(
-        name_of(model), model, fingerprint_of(own), files, tokenizer, files, config, own
+        name_of(model), model, fingerprint_of(own, files), files, tokenizer, files, config, own
     )
 
 

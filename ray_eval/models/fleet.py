@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ray_eval.errors import BrokenModel, InputError, summarize
@@ -50,9 +50,10 @@ def find_fleet(job: Job) -> Fleet:
         try:
             if (is_match or model.marker) and (lack := what_it_lacks(model)):
                 return Absent(name_of(model), "waiting", lack)
-            return find_checkpoint(model, job.out, cache)
-        except (BrokenModel, OSError) as error:
-            if len(wanted) == 1 and not is_match:
+            return replace(find_checkpoint(model, job.out, cache), is_match=is_match)
+        except (InputError, OSError) as error:
+            is_broken = isinstance(error, BrokenModel | OSError)
+            if not (is_match or (is_broken and len(wanted) > 1)):
                 raise
             return Absent(name_of(model), "failed", summarize(error))
 

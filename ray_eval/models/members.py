@@ -9,11 +9,9 @@ from ray_eval.engines.gguf_header import is_gguf, parts_of
 from ray_eval.errors import InputError, summarize
 from ray_eval.files import Location
 from ray_eval.job import Model, name_of
+from ray_eval.models.steps import step_and_series
 
 _WILDCARD = re.compile(r"[*?\[]")
-_NUMBER = r"(\d{1,15})(k(?![a-z]))?(?!\d)"
-_STEP = re.compile(rf"(?:step|iter(?:ation)?|checkpoint|ckpt|update)s?[-_=. ]?{_NUMBER}", re.I)
-_EPOCH = re.compile(rf"(?:epoch[-_=]?|(?:^|/)(?=\d+k?(?:$|/|\.[a-z]))){_NUMBER}", re.I)
 
 
 def is_glob(source: str) -> bool:
@@ -30,10 +28,9 @@ def members_of(model: Model) -> list[Model]:
     elif model.every:
         raise InputError(f"{model.source} is one model. 'every' goes with a glob or revisions.")
     else:
-        return [_in_series(model, name_of(model), None) if model.series else model]
-    for member in members if model.every else ():
-        if member.step is None:
-            raise InputError(f"{member.name} has no step in its name. Narrow the glob.")
+        return [_in_series(model, "", name_of(model)) if model.series else model]
+    if model.every and members and all(member.step is None for member in members):
+        raise InputError(f"{members[0].name} has no step in its name. Remove 'every'.")
     return [member for member in members if not (member.step or 0) % (model.every or 1)]
 
 
@@ -54,14 +51,12 @@ def _matches(model: Model) -> list[Model]:
 
     written = name_of(model)
     prefix = written.split("/")[: -len(patterns)] if _WILDCARD.search(written) else [written]
-    # A wildcard that stands for nothing but digits is a step too.
-    numbered = re.compile("(?:^|/)" + re.escape(patterns[-1]).replace(r"\*", _NUMBER, 1) + "$")
     return [
         _in_series(
             model.model_copy(update={"source": (root / path).url}),
-            "/".join([*prefix, path]),
-            len("/".join([*prefix, ""])),
-            numbered,
+            "/".join([*prefix, ""]),
+            path,
+            "/".join(patterns),
         )
         for path, is_folder in found.items()
         if is_folder or _is_model_file(model, path)
@@ -90,22 +85,16 @@ def _revisions(model: Model) -> list[str]:
 
 
 def _revision(model: Model, revision: str) -> Model:
-    prefix = f"{name_of(model)}@"
     member = model.model_copy(update={"revision": revision, "revisions": ()})
-    return _in_series(member, prefix + revision, len(prefix))
+    return _in_series(member, f"{name_of(model)}@", revision)
 
 
-def _in_series(model: Model, name: str, varies_from: int | None, *more: re.Pattern[str]) -> Model:
-    """Unless the job names a series, names that differ only from their step on make one."""
-    start = varies_from or 0
-    searches = (list(one.finditer(name[start:])) for one in (_STEP, _EPOCH, *more))
-    step, series = None, None
-    if found := next(
-        (matches[-1] for matches in searches if matches and matches[-1].groups()), None
-    ):
-        step = int(found[1]) * (1000 if found[2] else 1)
-        before = re.sub(r"(?i)(epoch[-_=]?)\d+", r"\1*", name[: start + found.start(1)])
-        rest, slash, below = name[start + found.end(2 if found[2] else 1) :].partition("/")
-        series = before + "*" + re.sub(r"\d+(\.\d+)?", "*", rest) + slash + below
-    step = step if model.step is None else model.step
-    return model.model_copy(update={"name": name, "step": step, "series": model.series or series})
+def _in_series(model: Model, prefix: str, rest: str, pattern: str = "") -> Model:
+    """The step is looked for in the `rest` of its name. The job's own step and series win."""
+    step, series = step_and_series(rest, pattern)
+    labels = {
+        "name": prefix + rest,
+        "step": step if model.step is None else model.step,
+        "series": model.series or (series and prefix + series),
+    }
+    return model.model_copy(update=labels)

@@ -13,6 +13,7 @@ from ray_eval.job import Model, factory_name
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, NoSource
 
+FACTORIES = "factories"
 _IMPORTING = threading.Lock()
 
 
@@ -38,15 +39,15 @@ def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
 
     # A function that is given no file may find its weights anywhere.
     is_settled = isinstance(files, FolderSource) and not factory.pickled
-    told = (
-        remembered("factories", [code, files.fingerprint], describe) if is_settled else describe()
-    )
+    told = remembered(FACTORIES, [code, files.fingerprint], describe) if is_settled else describe()
     return OwnModel(**json.loads(told) | {"factory": factory})
 
 
-def fingerprint_of(own: OwnModel) -> str:
+def fingerprint_of(own: OwnModel, files: FolderSource | NoSource) -> str:
     """A pickle differs from one process to the next, so such code is known by what it does."""
-    return digest([own.weights, own.behaviour or own.code])
+    # A checkpoint may hold settings beside its weights.
+    checkpoint = files.fingerprint if isinstance(files, FolderSource) else None
+    return digest([own.weights, own.behaviour or own.code, checkpoint])
 
 
 def _factory(model: Model) -> Factory:

@@ -9,6 +9,7 @@ from ray_eval.models.fleet import Absent
 from ray_eval.nightly import webhook
 from ray_eval.nightly.changes import Changes
 from ray_eval.nightly.journal import Journal
+from ray_eval.nightly.lineage import Lineage, doubts_about_series
 from ray_eval.progress import Progress
 from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.nights import night_report, worst_of_each
@@ -59,21 +60,24 @@ def close(
 ) -> tuple[list[Row], str]:
     """Returns the regressions, and the summary as Markdown."""
     progress.status("Comparing with earlier results")
-    changes = Changes(store, stored, lambda text: progress.note(text, once=True))
+    results = [row for _, row in finished]
+    changes = Changes(store, Lineage(stored, results))
     pinned = [(row, e.checkpoint.given.baseline or job.watch.baseline) for e, row in finished]
     compared = changes.find(pinned, job.watch.min_change)
+    warnings = list(dict.fromkeys([*doubts_about_series(results), *changes.warnings]))
+    for warning in warnings:
+        progress.note(f"Warning: {warning}")
     found = worst_of_each(compared)
     status = "regressed" if found and status == "ok" else status
     journal.close(status, compared=len(compared), regressions=len(found))
 
-    blocks = list(night_report(journal.row, journal.outcomes, compared, [r for _, r in finished]))
+    blocks = list(night_report(journal.row, journal.outcomes, compared, results, warnings))
     store.write_summary(journal.id, markdown := as_markdown(blocks))
     if job.watch.webhook_env:
         fault = webhook.post(job.watch.webhook_env, as_text(blocks))
         journal.row["webhook"] = fault or "posted"
         if fault:
             progress.note(f"Warning: the summary was not posted: {fault}. Every result is stored.")
-    changes.keep(
-        compared, journal.id
-    )  # last, so that a night that dies before it tells, tells again
+    # Last, so that a night that dies before it has told, tells again.
+    changes.keep(compared, journal.id)
     return found, markdown

@@ -10,11 +10,12 @@ import polars as pl
 from ray_eval.corpus import pieces
 from ray_eval.corpus.in_memory import written_out
 from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
+from ray_eval.corpus.pieces import CorpusFile
 from ray_eval.errors import InputError
 from ray_eval.fingerprints import digest
 from ray_eval.job import DEFAULT_OUT, Corpus
 from ray_eval.jobfile import make_job
-from ray_eval.overlaps.search import Search, Stretch
+from ray_eval.overlaps.search import Search, Stretch, about_training_text
 from ray_eval.progress import Progress
 from ray_eval.store.store import Store
 
@@ -48,7 +49,9 @@ def overlap(
         progress.status("Finding the corpora")
         with refusing_unreadable():
             test = find_corpus(_unselected(job.corpora[0]))
-            training = [find_corpus(_unselected(one), only_text=True) for one in job.corpora[1:]]
+            with about_training_text():
+                training = [find_corpus(_unselected(c), only_text=True) for c in job.corpora[1:]]
+        _check_apart(test, training)
         search = Search(Store.open(job.out, job.patience, create=True), test, ngram)
 
         from ray_eval.cluster.overlaps import search_on_ray
@@ -73,6 +76,18 @@ def overlap(
     return search.store.read_table("overlaps", key)
 
 
+def _check_apart(test: CorpusFiles, training: list[CorpusFiles]) -> None:
+    def place(file: CorpusFile) -> str:
+        return os.path.realpath(file.location.path) if file.location.is_local else file.location.url
+
+    own = set(map(place, test.files))
+    for file in (file for files in training for file in files.files if place(file) in own):
+        raise InputError(
+            f"The training text takes in {file.location}, which is of the test set, so all of "
+            "that would be flagged. Narrow --train with a glob."
+        )
+
+
 def _unselected(corpus: Corpus) -> Corpus:
     """All of it is checked, so that the answer holds for any selection that is scored."""
     return corpus.model_copy(update={key: Corpus.model_fields[key].default for key in _SELECTION})
@@ -80,5 +95,5 @@ def _unselected(corpus: Corpus) -> Corpus:
 
 def _stretches(files: CorpusFiles) -> list[Stretch]:
     batches = enumerate(pieces.batches(files.files, files.given))
-    key = digest([files.text_fingerprint, pieces.PIECE_BYTES])
+    key = digest([files.fingerprint, pieces.PIECE_BYTES])
     return [Stretch(f"{key}-{number}", files.given, batch) for number, batch in batches]

@@ -62,10 +62,10 @@ class Index:
         return found
 
 
-def covered(is_shared: Mask, length: int) -> int:
-    """How many words lie in the runs that are shared."""
-    starts = np.flatnonzero(is_shared)
-    return int(np.minimum(np.diff(starts, prepend=-length), length).sum())
+def covered(is_shared: Mask, length: int) -> Mask:
+    """For each word, whether it lies in a run that is shared. There must be a run."""
+    begun = np.cumsum(np.pad(is_shared, (length, length - 1)))
+    return begun[length:] > begun[:-length]
 
 
 def _words(text: str, is_last: bool) -> tuple[Hashes, str]:

@@ -2,7 +2,9 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +20,7 @@ from ray_eval.job import Corpus
 from ray_eval.overlaps import ngrams
 from ray_eval.overlaps.ngrams import Hashes, Index
 from ray_eval.store.store import Store
+from ray_eval.windows import Mask
 
 _VERSION = 1
 
@@ -48,7 +51,7 @@ class Search:
     def index(self) -> Index:
         def hash_all() -> pl.DataFrame:
             return _distinct(
-                ngrams.runs_of(words, self.length) for _, _, words in self._documents()
+                ngrams.runs_of(words, self.length) for _, _, words, _ in self._documents()
             )
 
         return Index(self.store.cached(f"{self._folder}/index", hash_all)["hash"].to_numpy())
@@ -58,7 +61,8 @@ class Search:
 
         def find() -> pl.DataFrame:
             index, runs = self.index(), ngrams.runs_in(_text(stretch), self.length)
-            return _distinct(some[index.holds(some)] for some in runs)
+            with about_training_text():
+                return _distinct(some[index.holds(some)] for some in runs)
 
         return self.store.cached(f"{self._folder}/{stretch.key}", find)["hash"].to_numpy()
 
@@ -67,25 +71,40 @@ class Search:
         groups = (stretches[at : at + 64] for at in range(0, len(stretches), 64))
         found = _distinct(hashes for some in groups for hashes in self.store.each(self.scan, some))
         shared, firsts, rows = Index(found["hash"].to_numpy()), dict[bytes, tuple[int, str]](), []
-        for number, document, words in self._documents():
+        for number, document, words, is_scored in self._documents():
             name = str(number) if document.id is None else document.id
-            content = words.tobytes() or document.text.encode()
+            content = words.tobytes() if is_scored.any() else repr(document.held).encode()
             first, twin = firsts.setdefault(hashlib.sha256(content).digest(), (number, name))
-            count = ngrams.covered(shared.holds(ngrams.runs_of(words, self.length)), self.length)
-            share = count / len(words) if len(words) >= self.length else None
-            rows.append((number, name, len(words), share, None if first == number else twin))
+            share = None
+            if len(runs := ngrams.runs_of(words, self.length)) and is_scored.any():
+                share = float(ngrams.covered(shared.holds(runs), self.length)[is_scored].mean())
+            count = int(is_scored.sum())
+            rows.append((number, name, count, share, None if first == number else twin))
         columns = {"document": int, "document_id": str, "words": int, "share": float}
         return pl.DataFrame(rows, columns | {"duplicate_of": str}, orient="row")
 
     def forget(self) -> None:
         self.store.discard_shards(f"cache/{self._folder}")
 
-    def _documents(self) -> Iterator[tuple[int, Document, Hashes]]:
+    def _documents(self) -> Iterator[tuple[int, Document, Hashes, Mask]]:
+        """Each with all its words, as training text would hold them, and which are scored."""
         pieces = map(Piece.whole, self.test.files)
         records = (one for piece in pieces for one in read_documents(piece, self.test.given))
         for number, document in enumerate(records):
             if document.text:
-                yield number, document, np.concatenate([*ngrams.words_in([document.text])])
+                parts = [np.concatenate([*ngrams.words_in([text])]) for text in document.held]
+                is_scored = np.repeat(document.scored, [len(part) for part in parts])
+                yield number, document, np.concatenate(parts), is_scored
+
+
+@contextmanager
+def about_training_text() -> Iterator[None]:
+    """An error's cure names the flags that read the training text, and not the test set's."""
+    try:
+        yield
+    except InputError as error:
+        flag = "--(?=text-field|format|encoding|skip-broken)"
+        raise InputError(re.sub(flag, "--train-", str(error))) from None
 
 
 def _distinct(arrays: Iterable[Hashes]) -> pl.DataFrame:

@@ -15,9 +15,16 @@ _IN_SAMPLE = (
 )
 
 
+def on_scored_text(baseline: Row, result: Row) -> dict[str, Any]:
+    """Compressors also read what a protocol leaves out, so their sizes are scaled to the rest."""
+    share = result["bytes"] / baseline["bytes"] if baseline["bytes"] else 1
+    return {**baseline, "compressed_bytes": round(baseline["compressed_bytes"] * share)}
+
+
 def reference_points(result: Row, baselines: Sequence[Row]) -> list[Row]:
     """The baselines with the model among them, the worst first."""
-    rows = [*baselines, {**result, "baseline": result["model"]}]
+    rows: list[Row] = [on_scored_text(row, result) for row in baselines]
+    rows.append({**result, "baseline": result["model"]})
     if (whole := result["description_bytes"]) and result["bytes"]:
         both = {"compressed_bytes": whole, "bpb": 8 * whole / result["bytes"], "ppl": None}
         rows.append({"baseline": "the model with its weights", **both})

@@ -9,6 +9,7 @@ from ray_eval.report.results import cut_of
 Row = Mapping[str, Any]
 
 _MOST_ROWS = 20
+_ONE_REGRESSION = ("evaluation_id", "model", "corpus", "is_overall", "domain")
 _AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
 
 
@@ -19,17 +20,22 @@ def worst_of_each(changes: Iterable[Row]) -> list[dict[str, Any]]:
     )
     found: dict[object, dict[str, Any]] = {}
     for change in flagged:
-        found.setdefault((change["change_id"], change["is_overall"], change["domain"]), {**change})
+        found.setdefault(tuple(change[name] for name in _ONE_REGRESSION), {**change})
     return list(found.values())
 
 
 def night_report(
-    run: Row, outcomes: Sequence[Row], changes: Sequence[Row], results: Sequence[Row]
+    run: Row,
+    outcomes: Sequence[Row],
+    changes: Sequence[Row],
+    results: Sequence[Row],
+    warnings: Sequence[str],
 ) -> Iterator[Block]:
     yield Heading(f"{run['job'] or 'ray-eval'}, {run['started_at']:%Y-%m-%d %H:%M} UTC")
     yield Remark(f"{headline(run)} {counts(run)}")
     if regressions := worst_of_each(changes):
         yield from regressions_report(regressions)
+    yield from (Remark(f"Warning: {warning}") for warning in warnings[:_MOST_ROWS])
     for outcome, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
         rows = [[o["model"], o["reason"]] for o in outcomes if o["outcome"] == outcome]
         if rows:
@@ -82,8 +88,8 @@ def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def _rise(ratio: float | None) -> str:
-    if ratio is None:
-        return "–"
+    if ratio is None:  # too large for a float
+        return "×∞"
     return f"{ratio - 1:+.1%}" if ratio < 10 else f"×{ratio:.3g}"
 
 

@@ -6,6 +6,7 @@ import polars as pl
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number
 from ray_eval.report.results import cut_of
+from ray_eval.store.store import Store
 
 _MOST_LISTED = 10
 
@@ -46,3 +47,15 @@ def held_out_report(results: pl.DataFrame) -> Iterator[Block]:
         yield Grid(["model", "documents", *headers], cells, left=2)
     if results["clean_documents"].null_count():
         yield Remark("hf, gptq and llama-cpp join the documents, so none can be taken out.")
+
+
+def other_checks_report(found: pl.DataFrame, store: Store) -> Iterator[Block]:
+    """They leave documents out too, which would be a riddle if they went unnamed."""
+    for own, text in found.select("overlap_id", "text_fingerprint").head(1).rows():
+        for key in (k for k in store.keys("overlaps") if k.startswith(text) and k != own):
+            rows = store.read_table("overlaps", key, ["train", "is_flagged"])
+            if count := rows["is_flagged"].sum():
+                yield Remark(
+                    f"An earlier check against {rows['train'][0]} leaves out {count:,}. To "
+                    f"withdraw it, delete {store.root / 'overlaps' / key}."
+                )

@@ -57,7 +57,7 @@ class Reduction:
         ]
         tokens_left_out = corpus_targets - int(spans["tokens"].sum())
         result = _measures(spans, None if tokens_left_out else int(documents["words"].sum()))
-        compressed = math.ceil(result["nll"] / math.log(2) / 8)
+        compressed, weights = math.ceil(result["nll"] / math.log(2) / 8), self._weight_bytes
         result |= {
             "macro_ppl": _mean(domain["ppl"] for domain in domains),
             "macro_bpb": _mean(domain["bpb"] for domain in domains),
@@ -65,8 +65,8 @@ class Reduction:
             "worker_seconds": self._seconds,
             **{name: "; ".join(sorted(seen)) for name, seen in self._facts.items()},
             "compressed_bytes": compressed,
-            "weight_bytes": self._weight_bytes,
-            "description_bytes": self._weight_bytes and compressed + self._weight_bytes,
+            "weight_bytes": weights,
+            "description_bytes": None if weights is None else compressed + weights,
         }
         return result, {
             "domains": pl.DataFrame(domains, infer_schema_length=None),

@@ -1,6 +1,8 @@
 """A store's tables as polars LazyFrames."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import polars as pl
 import pyarrow.dataset
@@ -9,8 +11,8 @@ from ray_eval.job import DEFAULT_OUT
 from ray_eval.overlaps.held_out import without_overlaps
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
-from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Store
+from ray_eval.store.schemas import SCHEMAS, TABLES
+from ray_eval.store.store import Store, StoreError
 
 VIEWS = ("leaderboard", "latest", "history", "without_overlaps")
 
@@ -137,6 +139,20 @@ def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
         return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
     # Through pyarrow, so that the credentials that wrote the store also read it.
     return pl.scan_pyarrow_dataset(pyarrow.dataset.dataset(paths, filesystem=folder.filesystem))
+
+
+@contextmanager
+def naming_damage(store: Store) -> Iterator[None]:
+    """Polars does not say which of a table's files it could not read."""
+    try:
+        yield
+    except (pl.exceptions.ComputeError, pyarrow.ArrowException, OSError):
+        for table in SCHEMAS:
+            for name in (store.root / table).files(recursive=True):
+                if name.endswith(".parquet") and store.is_damaged(f"{table}/{name}"):
+                    cure = "Delete it" + ", and score again with --rescore" * (table in TABLES)
+                    raise StoreError(f"{store.root / table / name} is damaged. {cure}.") from None
+        raise
 
 
 def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:

@@ -146,8 +146,9 @@ RUN_TABLES: dict[str, Columns] = {
     | _reals("tokens_per_second worker_hours")
     | _text("webhook"),
     "outcomes": _text("run_id evaluation_id model") | _CUT | _text("outcome reason"),
-    "changes": _text("change_id run_id evaluation_id model series")
+    "changes": _text("run_id evaluation_id model series")
     | _counts("step")
+    | _of(_MOMENT, "listed_at")
     | _CUT
     | _text("against reference reference_id domain")
     | _with_intervals("ppl_ratio")

@@ -190,6 +190,9 @@ class Store:
     def has_table(self, name: str, key: str) -> bool:
         return self.holds(f"{name}/{key}/000000.parquet")
 
+    def is_damaged(self, path: str) -> bool:
+        return _from_parquet(self._read(self.root / path), columns=[]) is None
+
     def read_table(self, name: str, key: str, columns: list[str] | None = None) -> pl.DataFrame:
         """Of a table that has one file for each evaluation or comparison."""
         file = self.root / name / key / "000000.parquet"
@@ -212,6 +215,8 @@ class Store:
         """Also brings up to date the rows that list the evaluation under other names."""
         for listing in self.listings(row["evaluation_id"]):
             self._write_listing(row | {name: listing[name] for name in _NAMES})
+            if (listing["model"], listing["corpus"]) == (row["model"], row["corpus"]):
+                row = row | {"listed_at": listing["listed_at"]}  # scored again, but no newer
         self._write_listing(row)
 
     def list_under(self, evaluation_id: str, names: Row) -> Row:

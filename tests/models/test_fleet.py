@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from ray_eval import InputError, Job, Model, fingerprints
+from ray_eval.evaluation import expand
 from ray_eval.files import Location
 from ray_eval.models.fleet import find_fleet
 from ray_eval.models.members import members_of
 from ray_eval.models.readiness import what_it_lacks
 from tests.support import tiny
+from tests.support.corpora import write_jsonl
 
 
 @pytest.mark.parametrize(
@@ -20,11 +22,21 @@ from tests.support import tiny
         ("*/checkpoint-*", "llama-7b/checkpoint-1500", 1500, "llama-7b/checkpoint-*"),
         ("*", "global_step20", 20, "global_step*"),
         ("*/hf", "iter_0001000/hf", 1000, "iter_*/hf"),
-        ("*", "step1000-tokens4B", 1000, "step*-tokens*B"),
+        ("*", "step1000-tokens4B", 1000, "step*-tokens*"),
         ("*", "v2-epoch=3-step=70-loss=1.25", 70, "v2-epoch=*-step=*-loss=*"),
         ("*", "step-10k", 10_000, "step-*"),
         ("*/*", "run3/500", 500, "run3/*"),
         ("model_*", "model_12", 12, "model_*"),
+        ("model_*/hf", "model_12/hf", 12, "model_*/hf"),
+        ("*", "checkpoint-100-7b", 100, "checkpoint-*-7b"),
+        ("*", "step100-Q4_0-seed2", 100, "step*-Q4_0-seed2"),
+        ("*", "2026-12-01_0930-step5-9f3ab21", 5, "*-step*-*"),
+        ("*", "val_loss=0.31-step=5", 5, "val_loss=*-step=*"),
+        ("*/*", "2026-12-01/epoch-2-0.45", 2, "2026-12-01/epoch-*-*"),
+        ("*/*", "dpo-iter1/1000", 1000, "dpo-iter1/*"),
+        ("*/*", "warmup_steps500/epoch-2", 2, "warmup_steps500/epoch-*"),
+        ("*/*", "warmup_steps500/checkpoint-final", None, None),
+        ("seed*", "seed2", None, None),
         ("*", "llama-3", None, None),
         ("*", "Qwen2.5-7B", None, None),
     ],
@@ -47,16 +59,31 @@ def test_every_nth_step_and_the_newest_of_each_series_first(tmp_path, llama):
         "b/step-200",
         "b/step-300",
         "b/.step-400",
+        "b/step-final",
     ):
         shutil.copytree(llama, tmp_path / name)
     (tmp_path / "a/step-500.log").touch()
     models = [{"source": tmp_path / "*/*step-*", "every": 100, "name": "r"}, tmp_path / "c/*"]
     fleet = find_fleet(Job(models=models, corpora="c"))
-    names = ["r/a/step-1000", "r/b/step-300", "r/a/step-100", "r/b/step-200"]
+    names = ["r/a/step-1000", "r/b/step-300", "r/b/step-final", "r/a/step-100", "r/b/step-200"]
     assert [checkpoint.name for checkpoint in fleet.checkpoints] == names
     assert [one[1:] for one in fleet.absent] == [("waiting", "nothing matches it")]
     with pytest.raises(InputError, match="No model matches"):
         find_fleet(Job(models=models[1:], corpora="c"))
+
+
+def test_a_match_that_does_not_fit_the_job_stops_no_other(tmp_path, llama):
+    odd = {1: {}, 2: {"max_position_embeddings": 4}, 3: {"text_config": "x"}}
+    for step, keys in odd.items():
+        config = shutil.copytree(llama, tmp_path / f"step-{step}") / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | keys))
+    job = {"corpora": write_jsonl(tmp_path / "c.jsonl", ["a"]), "protocols": {"context": 8}}
+    (evaluation,), (nested, limited) = expand(Job(models=tmp_path / "step-*", **job))
+    assert evaluation.checkpoint.given.step == 1
+    assert (nested.outcome, "text_config" in nested.reason) == ("failed", True)
+    assert (limited.outcome, "a limit of 4 tokens" in limited.reason) == ("failed", True)
+    with pytest.raises(InputError, match="a limit of 4 tokens"):
+        expand(Job(models=[tmp_path / "step-1", tmp_path / "step-2"], **job))
 
 
 def test_revisions_by_name_and_by_pattern(monkeypatch):
@@ -130,6 +157,9 @@ def test_a_factory_is_known_by_its_weights_and_by_all_the_code_that_it_imports(t
     assert found(lambda: (live, "ab")).fingerprint == before
     live.weight.data += 1
     assert found(lambda: (live, "ab")).fingerprint != before
+    before, live.temperature = found(lambda: (live, "ab")).fingerprint, 2.0
+    assert found(lambda: (live, "ab")).fingerprint != before
+    assert found(lambda: (live, {"1": "a", "0": "b"})).own.characters == {"a": 1, "b": 0}
     for factory, message in (
         ("absent:make", "Cannot import absent:make"),
         ("mine:other", "has no attribute 'other'"),
@@ -139,3 +169,30 @@ def test_a_factory_is_known_by_its_weights_and_by_all_the_code_that_it_imports(t
     ):
         with pytest.raises(InputError, match=message):
             found(factory)
+
+
+def test_checkpoints_that_differ_only_in_a_setting_are_two_models(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "def load(file):\n"
+        "    model = torch.nn.Embedding(2, 2)\n"
+        "    model.mode = open(file).read()\n"
+        "    return model, 'ab'"
+    )
+    for mode in "sharp", "flat":
+        (tmp_path / f"{mode}.txt").write_text(mode)
+    model = {"source": tmp_path / "*.txt", "factory": "mine:load", "code": tmp_path}
+    assert len({c.fingerprint for c in find_fleet(Job(models=model, corpora="c")).checkpoints}) == 2
+
+
+@pytest.mark.filterwarnings("ignore")  # torch is retiring its quantized layers
+def test_a_modules_size_has_its_buffers_and_quantized_weights_and_ties_once():
+    def make():
+        model = torch.nn.Sequential(torch.nn.Embedding(10, 10), *[torch.nn.Linear(10, 10, False)])
+        model.append(torch.ao.nn.quantized.dynamic.Linear(10, 10, bias_=False))
+        model[1].weight = model[0].weight
+        model.register_buffer("counts", torch.zeros(1000))
+        return model, "ab"
+
+    size = find_fleet(Job(models=make, corpora="c")).checkpoints[0].own.weight_bytes
+    assert size == 4 * 100 + 100 + 4 * 1000 + 4 + 8  # the last two are a scale and a zero point

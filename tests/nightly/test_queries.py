@@ -86,6 +86,7 @@ def test_a_query_prints_a_table_csv_or_json_and_text_stays_text(tmp_path):
     [
         ("SELECT * FROM result", "Did you mean 'results'?"),
         ("SELECT modle FROM results", "Did you mean 'model'?"),
+        ("SELECT * FROM read_csv('absent.csv')", "Check the path"),
         ("SELEKT", "The query failed"),
         ("", "The query failed"),
     ],

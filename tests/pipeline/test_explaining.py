@@ -1,10 +1,12 @@
 """Baselines, sweeps and overlaps, on Ray."""
 
 import gzip
+import itertools
 import json
 import lzma
 import math
 import random
+import shutil
 from collections import Counter
 
 import polars as pl
@@ -133,8 +135,45 @@ def test_planted_copies_are_found_and_results_come_without_them(job, script, tmp
     assert len(script.events("load")) == 1
 
 
-def test_wikitexts_test_articles_are_not_in_its_validation_articles(job, reference_corpora):
+def test_wikitexts_test_articles_are_not_in_its_validation_articles(
+    job, reference_corpora, tmp_path
+):
     test, valid = (reference_corpora / f"wikitext2-{n}-articles.jsonl" for n in ("test", "valid"))
     found = ray_eval.overlap(test, valid, out=job["out"])
     assert (len(found), found["is_flagged"].sum()) == (60, 0)
-    assert ray_eval.overlap(test, test, out=job["out"])["share"].to_list() == [1] * 60
+    copy = shutil.copy(test, tmp_path)
+    assert ray_eval.overlap(test, copy, out=job["out"])["share"].to_list() == [1] * 60
+    with pytest.raises(ray_eval.InputError, match="which is of the test set"):
+        ray_eval.overlap(copy, tmp_path / "wikitext*", out=job["out"])
+
+
+def test_chats_and_prompts_are_searched_whole_and_judged_by_what_is_scored(tmp_path):
+    def overlap(test, train):
+        files = write_jsonl(tmp_path / "test.jsonl", test), write_jsonl(tmp_path / "t.jsonl", train)
+        rows = ray_eval.overlap(*files, out=tmp_path / "out", ngram=4)
+        return rows.select("words", "share", "duplicate_of").rows()
+
+    def chat(*turns):
+        roles = itertools.cycle(["user", "assistant"])
+        return {"messages": [{"role": next(roles), "content": turn} for turn in turns]}
+
+    leaked = chat("a b c", "d e", "f g", "h")
+    assert overlap([leaked, chat("a b c d", "x y")], [leaked]) == [(3, 1, None), (2, 0, None)]
+    asked = [{"prompt": prompt, "completion": "yes"} for prompt in ("a b c", "d e f", "A b c")]
+    assert overlap(asked, ["d e f yes"]) == [(1, 0, None), (1, 1, None), (1, 0, "0")]
+
+
+def test_training_text_is_read_by_its_own_flags(tmp_path):
+    (tmp_path / "test.txt").write_text(text := "café olé " * 9, "cp1252")
+    for encoding in "utf-8", "utf-16":
+        (tmp_path / f"{encoding}.txt").write_text(text, encoding)
+
+    def overlap(train, *flags):
+        line = ["--corpus", tmp_path / "test.txt", "--encoding", "cp1252", "--out", tmp_path / "o"]
+        line += ["--train", tmp_path / train, *flags]
+        return " ".join(CliRunner().invoke(app, ["overlap", *map(str, line)]).output.split())
+
+    assert "1 of 1 documents flagged" in overlap("utf-8.txt")
+    assert "--train-encoding" in overlap("utf-16.txt")
+    told = overlap("utf-16.txt", "--train-encoding", "utf-16")
+    assert ("1 of 1 documents flagged" in told, "An earlier check against" in told) == (True, True)

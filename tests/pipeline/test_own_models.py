@@ -113,13 +113,16 @@ def test_the_example_learns_and_a_second_run_loads_nothing(tmp_path, monkeypatch
 
 
 def test_a_gate_on_modules_and_those_that_would_cheat(job):
+    def masked(logits):
+        return torch.nn.functional.pad(logits, (0, 500), value=-math.inf)
+
     class Peeks(Table):
         def forward(self, ids):
-            return self.logits[ids.roll(-1, 1)]
+            return masked(self.logits[ids.roll(-1, 1) % 2] + self.logits[ids.flip(1) % 2])
 
     class MixesRows(Table):
         def forward(self, ids):
-            return self.logits[ids] * len(ids)
+            return masked(self.logits[ids % 2] * len(ids))
 
     class LastOnly(Table):
         def forward(self, ids):
@@ -145,3 +148,26 @@ def test_a_gate_on_modules_and_those_that_would_cheat(job):
     corpus = pl.DataFrame({"id": ["x"], "text": ["abé"]})
     with pytest.raises(ray_eval.InputError, match=r"document 'x': 'é' \(U\+00E9\)"):
         ray_eval.run(job | {"models": always([0.5, 0.5], "ab"), "corpora": [corpus]})
+
+
+def test_a_module_runs_in_the_recorded_dtype_and_with_the_table_that_it_has_now(job, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, torch\n"
+        "def load(file):\n"
+        "    model = torch.nn.Sequential(torch.nn.Embedding(2, 1), torch.nn.Linear(1, 2))\n"
+        "    for weight, values in zip(model.parameters(), ([[1], [1]], [[2**-9], [0]], [1, 0])):\n"
+        "        weight.data = torch.tensor(values, dtype=torch.bfloat16)\n"
+        "    return model, pathlib.Path(__file__).with_name('table').read_text()"
+    )
+    (tmp_path / "weights").write_text("none")
+    (tmp_path / "table").write_text("ab")
+    model = {"source": tmp_path / "weights", "factory": "mine:load", "code": tmp_path}
+    job |= {"models": model, "corpora": [["aaaa"]], "workers": 1}
+    logit = 1 + 2**-9  # which bfloat16 would round to 1
+    assert ray_eval.run(job)["ppl"][0] == pytest.approx(1 + math.exp(-logit))
+
+    (tmp_path / "table").write_text("ba")
+    job["out"] = tmp_path / "another store"
+    with pytest.raises(ray_eval.EvaluationError, match="another model or table"):
+        ray_eval.run(job)
+    assert ray_eval.run(job, rescore=True)["ppl"][0] == pytest.approx(1 + math.exp(logit))

@@ -25,19 +25,24 @@ def last_runs(shelf: Shelf) -> list[Row]:
 
 
 def standing_regressions(shelf: Shelf, changes: pl.DataFrame) -> list[Row]:
-    """Those that the last night with any comparison found, and those of each series' last step."""
-    current = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("model", "corpus"))
+    """What each job's last run with any comparison found, and what each series' last step has."""
+    changes = changes.join(shelf.tables.runs.select("run_id", "job").collect(), "run_id", "left")
+    current = changes.filter(
+        pl.col("listed_at") == pl.col("listed_at").max().over("evaluation_id", "model")
+    )
     of_newest = current.join(shelf.newest, ["evaluation_id", "model", "corpus"], how="semi")
-    of_last_night = changes.filter(pl.col("run_id") == pl.col("run_id").max())
+    of_last_night = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
     return nights.worst_of_each(
         pl.concat([of_last_night, of_newest]).filter("is_regression").to_dicts()
     )
 
 
 def regressions(found: list[Row]) -> Section:
-    headers = [*map(name, ("model", "where", "against")), Cell("perplexity")]
-    cells = nights.regression_cells(found[:MOST_MODELS])
-    rows = [[*map(name, texts[:3]), Cell(texts[3], texts[4], "bad")] for texts in cells]
+    headers = [name("model"), name("against"), Cell("perplexity")]
+    rows = [
+        [name(model, short(where)), name(against), Cell(rise, ends, "bad")]
+        for model, where, against, rise, ends in nights.regression_cells(found[:MOST_MODELS])
+    ]
     lead = "Rises that are beyond the set size and sure, allowing for all that the night compared."
     return Section("regressions", "Regressions", lead, _table("", headers, rows, len(found)))
 
@@ -73,8 +78,8 @@ def failures(found: list[tuple[str, str, str]]) -> Section:
 
 def leaderboards(shelf: Shelf) -> Section:
     lead = (
-        "By bits per byte, with 95% intervals. Models that a paired test cannot tell apart share a "
-        "rank, and overlapping intervals alone do not make a tie."
+        "By bits per byte, with 95% intervals. Models share a rank while a paired test cannot tell "
+        "them from its first. Neighbours in two ranks may still be too close to call."
     )
     if more := len(shelf.boards[MOST_BOARDS:]):
         lead += f" {more:,} more boards are in the view leaderboard."

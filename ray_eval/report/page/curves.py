@@ -19,11 +19,9 @@ _WITHIN_SIGHT = 4  # times the curves' range; a level further off would flatten 
 
 def training(shelf: Shelf, changes: pl.DataFrame) -> Section:
     flagged = set(changes.filter("is_regression").select("evaluation_id", "model").rows())
-    stepped = (
-        r for r in reversed(shelf.latest) if r["series"] and r["step"] is not None and r["ppl"]
-    )
+    stepped = (r for r in reversed(shelf.latest) if r["series"] and r["step"] is not None)
     series = grouped(stepped, lambda row: (row["series"], row["tokenizer_fingerprint"]))
-    series = [rows for rows in series if len({row["step"] for row in rows}) > 1]
+    series = [rows for rows in series if len({r["step"] for r in rows if r["ppl"]}) > 1]
     series.sort(key=lambda rows: not any((r["evaluation_id"], r["model"]) in flagged for r in rows))
     lead = "Perplexity on a log axis, with 95% bands. A red ring marks a regression."
     if more := len(series[_MOST_SERIES:]):
@@ -33,8 +31,10 @@ def training(shelf: Shelf, changes: pl.DataFrame) -> Section:
 
 
 def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Chart:
-    curves = grouped(sorted(rows, key=lambda row: row["step"]), lambda r: (r["corpus"], cut_of(r)))
-    has_cuts = len(set(map(cut_of, rows))) > 1
+    rows = sorted(rows, key=lambda row: row["step"])
+    curves = grouped(
+        (row for row in rows if row["ppl"]), lambda row: (row["corpus"], *_conditions(row))
+    )
     lines, legend, levels = [], [], [Level("perfect", 1)]
     levels += [Level("uniform", size) for size in [rows[0]["vocabulary"]] if size]
     for colour, curve in zip(COLOURS, curves, strict=False):
@@ -42,7 +42,7 @@ def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Cha
             [r[n] for r in curve] for n in ("step", "ppl", "ppl_low", "ppl_high")
         )
         lines.append(Line(step, ppl, colour, (low, high)))
-        legend.append((colour, short(curve[0]["corpus"] + f" · {cut_of(curve[0])}" * has_cuts)))
+        legend.append((colour, short(_label(curve[0], [first for first, *_ in curves]))))
         levels += [
             Level(row["baseline"] * (len(lines) == 1), row["ppl"], colour)
             for row in shelf.rows("baselines", curve[-1]["evaluation_id"])
@@ -53,12 +53,25 @@ def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Cha
     near = [level for level in levels if least / _WITHIN_SIGHT <= level.y <= most * _WITHIN_SIGHT]
     far = ", ".join(f"{one.label} {one.y:,.6g}" for one in levels if one.label and one not in near)
     notes = [f"Off the scale: {far}."] * bool(far)
-    notes += [f"{len(curves) - len(lines)} more corpora are not drawn."] * (
-        len(curves) > len(lines)
-    )
+    if overflowed := sorted({row["step"] for row in rows if not row["ppl"]}):
+        notes.append(short(f"Too high to draw at step {', '.join(map(str, overflowed))}."))
+    if more := len(curves) - len(lines):
+        notes.append(f"{more} more corpora are not drawn.")
     alarms = [(r["step"], r["ppl"]) for r in drawn if (r["evaluation_id"], r["model"]) in flagged]
     svg = draw(lines, ("step", "linear"), ("perplexity", "log"), near, alarms)
     return Chart(short(rows[0]["series"]), svg, legend, " ".join(notes))
+
+
+def _conditions(row: Row) -> tuple[str, ...]:
+    """A line joins only results that share these."""
+    return cut_of(row), f"version {row['corpus_fingerprint'][:6]}", row["dtype"], row["engine"]
+
+
+def _label(row: Row, firsts: list[Row]) -> str:
+    """Its corpus, and what tells it from the other lines of that corpus."""
+    rivals = (_conditions(other) for other in firsts if other["corpus"] == row["corpus"])
+    own = zip(_conditions(row), zip(*rivals, strict=True), strict=True)
+    return " · ".join([row["corpus"], *(text for text, all_ in own if len(set(all_)) > 1)])
 
 
 def positions(shelf: Shelf) -> Section:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from ray_eval.report.blocks import number, size
+from ray_eval.report.explanations import on_scored_text
 from ray_eval.report.page.parts import Cell, Part, Passage, Record, Section, Table, name, short
 from ray_eval.report.page.shelf import MOST_BOARDS, Board, Shelf, grouped, title_of
 from ray_eval.stats.baselines import COMPRESSORS
@@ -75,7 +76,9 @@ def _compressed(board: Board, shelf: Shelf) -> Table | None:
         filter(None, (shelf.rows("baselines", r["evaluation_id"]) for r in models)), []
     )
     rivals = [
-        row | {"model": row["baseline"]} for row in baselines if row["baseline"] in COMPRESSORS
+        on_scored_text(row, models[0]) | {"model": row["baseline"]}
+        for row in baselines
+        if row["baseline"] in COMPRESSORS
     ]
     if not rivals:
         return None
@@ -121,11 +124,10 @@ def _worst_of(result: Row, shelf: Shelf) -> Iterator[Part]:
     worst = with_bits.sort("bpb", "document", descending=True).head(_WORST).collect().to_dicts()
     yield Table(
         title_of(result),
-        [name("document"), name("domain"), Cell("tokens"), Cell("bits/byte")],
+        [name("document"), Cell("tokens"), Cell("bits/byte")],
         [
             [
-                name(r["document_id"]),
-                name(r["domain"] or "–"),
+                name(r["document_id"], short(r["domain"] or "")),
                 Cell(f"{r['tokens']:,}"),
                 Cell(number(r["bpb"], 3)),
             ]

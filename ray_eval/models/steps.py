@@ -1,0 +1,49 @@
+"""Reads a checkpoint's training step, and the series that it belongs to, from its name."""
+
+import re
+
+_NUMBER = r"(\d{1,15})(k(?![a-z]))?(?!\d)"
+_KEYWORD = "(?:step|iter(?:ation)?|checkpoint|ckpt|update)s?"
+_STEPS = (
+    re.compile(rf"{_KEYWORD}[-_=. ]?{_NUMBER}", re.I),
+    re.compile(rf"epoch[-_=]?{_NUMBER}", re.I),
+    re.compile(rf"^{_NUMBER}(?:$|\.[a-z])", re.I),
+)
+_UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)", re.I)
+_NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)
+# What moves with the step. Any other number, such as a size or a seed, tells series apart.
+_MOVING = re.compile(
+    r"((?:epoch|step|loss|ppl|perplexity|bpb|acc|accuracy|score|token|sample)s?[-_=]?)"
+    r"\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:[kmbt](?![a-z]))?"
+    r"|(?<!\d)20\d\d[-_]?\d\d[-_]?\d\d(?:[-_T]?\d\d(?:[-_:]?\d\d){1,2})?(?!\d)"  # a date
+    r"|(?<![a-z\d])(?=[a-f]*\d)[a-f\d]{7,}(?![a-z\d])"  # a hash, or a time in seconds
+    r"|(?<=[-_=])\d+\.\d{2,}(?![a-z\d])",  # a metric with no label
+    re.I,
+)
+
+
+def step_and_series(name: str, pattern: str = "") -> tuple[int, str] | tuple[None, None]:
+    """The deepest part with a step decides. Names that differ only in it make a series.
+
+    `pattern` is the glob that the name matches, part for part.
+    """
+    parts = name.split("/")
+    starred = [(at, one) for at, one in enumerate(pattern.split("/")) if "*" in one][-1:]
+    for at, part in reversed(list(enumerate(parts))):
+        if found := _step_in(part, dict(starred).get(at)):
+            around = part[: found.start(1)], part[found.end(2 if found[2] else 1) :]
+            parts[at] = "*".join(_MOVING.sub(r"\1*", text) for text in around)
+            return int(found[1]) * (1000 if found[2] else 1), "/".join(parts)
+        if _UNNUMBERED.search(part):
+            break
+    return None, None
+
+
+def _step_in(part: str, pattern: str | None) -> re.Match[str] | None:
+    for kind in _STEPS:
+        if matches := list(kind.finditer(part)):
+            return matches[-1]
+    # A wildcard that stands for nothing but digits is a step too.
+    if pattern and not _NO_STEP.search(pattern.partition("*")[0]):
+        return re.fullmatch(re.escape(pattern).replace(r"\*", _NUMBER, 1), part)
+    return None

@@ -1,0 +1,88 @@
+"""Which stored results a result is held against. See docs/fleets.md."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ray_eval.store.store import Row
+from ray_eval.store.views import CUT
+
+_ALIKE = ("corpus_fingerprint", *CUT)
+_NAMES = ("evaluation_id", "model", "series", "step", "corpus")
+
+
+class Lineage:
+    def __init__(self, stored: pl.DataFrame, tonight: list[Row]) -> None:
+        self._order = {row["model"]: number for number, row in enumerate(tonight)}
+        self._by_name: dict[tuple[object, ...], Row] = {}
+        self._by_series: dict[tuple[object, ...], dict[str, list[Row]]] = {}
+        wanted = *_NAMES, *_ALIKE, "dtype", "bpb", "bytes", "tokens_left_out", "listed_at"
+        for row in stored.select(wanted).iter_rows(named=True):
+            self._by_series.setdefault(_series_of(row), {}).setdefault(row["model"], []).append(row)
+            for name in row["model"], row["evaluation_id"]:
+                self._by_name[name, *_text_of(row)] = row
+
+    def named(self, name: str, like: Row) -> Row | None:
+        return self._by_name.get((name, *_text_of(like)))
+
+    def replaced(self, result: Row) -> list[Row]:
+        """What its name stood for before."""
+        own = self._by_series.get(_series_of(result), {}).get(result["model"], [])
+        return [row for row in own if row["listed_at"] < result["listed_at"]]
+
+    def earlier(self, result: Row) -> list[Row]:
+        """The nearest comes last."""
+        place = self._place(result)
+        before = (row for row in self._others(result) if self._place(row) < place)
+        return sorted(before, key=self._place) + self.replaced(result)
+
+    def is_newest(self, result: Row) -> bool:
+        return all(self._place(row) <= self._place(result) for row in self._others(result))
+
+    def _others(self, result: Row) -> Iterator[Row]:
+        """The weights that each other name in its series stands for now."""
+        for *_, row in self._by_series.get(_series_of(result), {}).values():
+            if row["model"] != result["model"]:
+                yield row
+
+    def _place(self, row: Row) -> tuple[int, float]:
+        """Without steps the job gives the order, after the models that have left it."""
+        if row["step"] is not None:
+            return row["step"], 0
+        if row["model"] in self._order:
+            return 1, self._order[row["model"]]
+        return 0, row["listed_at"].timestamp()
+
+
+def doubts_about_series(results: list[Row]) -> Iterator[str]:
+    """Where names seem to have been misread, so that too much or too little is compared."""
+    by_step: dict[tuple[str, int], set[str]] = {}
+    by_folder: dict[str, dict[str, set[int]]] = {}
+    for row in (row for row in results if row["series"] and row["step"] is not None):
+        by_step.setdefault((row["series"], row["step"]), set()).add(row["model"])
+        if "*" in row["series"]:
+            before = row["series"].partition("*")[0]
+            by_folder.setdefault(before, {}).setdefault(row["series"], set()).add(row["step"])
+    crowded = {series: names for (series, _), names in by_step.items() if len(names) > 1}
+    for series, names in crowded.items():
+        yield (
+            f"{' and '.join(sorted(names)[:2])} have the same step in the series {series}. If "
+            "they belong to two runs, give each its own entry and 'series'."
+        )
+    for before, steps in by_folder.items():
+        if len(set().union(*steps.values())) == len(steps) > 2 and all(
+            len(own) == 1 for own in steps.values()
+        ):
+            yield (
+                f"The checkpoints {before}… are not compared with each other, since their names "
+                "differ in more than the step. If they are one run, give them a 'series'."
+            )
+
+
+def _text_of(row: Row) -> tuple[object, ...]:
+    return tuple(row[name] for name in _ALIKE)
+
+
+def _series_of(row: Row) -> tuple[object, ...]:
+    # One without a step, such as checkpoint-final, has no place among those that have one.
+    return row["series"] or row["model"], row["step"] is None, row["dtype"], *_text_of(row)
