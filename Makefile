@@ -27,7 +27,7 @@ demo: .venv/installed
 	.venv/bin/ray-eval run jobs/demo.yaml
 	.venv/bin/ray-eval report
 
-test: .venv-test/installed $(QUANTIZER)/installed
+test: .venv-test/installed
 	$(PYTEST) -m 'not long' $(ARGS)
 
 test-long: .venv-test/installed $(QUANTIZER)/installed

@@ -79,6 +79,7 @@ def test_the_pins_agree_with_the_package_and_the_manifest():
     assert json.dumps(RAY_JOB).count(f"ray-eval:{project['version']}") == 2
 
 
+@pytest.mark.long
 def test_the_slurm_script_with_stand_ins_for_slurms_commands(tmp_path, llama):
     # The head is real. A second node cannot start on loopback, so its command is only noted.
     srun = 'case "$*" in *--head*) ;; *) echo "srun $*"; exit ;; esac\n'

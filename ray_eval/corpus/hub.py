@@ -12,7 +12,6 @@ import huggingface_hub
 import yaml
 from fsspec.utils import glob_translate
 from huggingface_hub import errors
-from huggingface_hub.repocard import metadata_load
 
 from ray_eval.corpus.pieces import Suffixes
 from ray_eval.errors import InputError, suggest, summarize
@@ -109,7 +108,7 @@ class _Repository:
     def configs(self) -> list[dict[str, Any]]:
         def ask() -> str:
             try:
-                card = metadata_load(self.download("README.md")) or {}
+                card = huggingface_hub.metadata_load(self.download("README.md")) or {}
             except errors.RemoteEntryNotFoundError:
                 card = {}
             return json.dumps(card.get("configs") or [], default=str)

@@ -71,6 +71,7 @@ def test_show(finished):
     assert f"Did you mean '{MODEL}'" in show("distilgpt2").stderr
 
 
+@pytest.mark.long
 def test_json_alone_goes_to_standard_output_even_when_an_evaluation_fails(tmp_path, llama):
     broken = tmp_path / "broken"
     broken.mkdir()

@@ -77,6 +77,7 @@ def test_it_returns_the_jobs_exit_status(submit, tmp_path):
     assert "no such corpus file" in run.stdout
 
 
+@pytest.mark.long
 def test_detach_status_and_stop(submit, tmp_path):
     with (tmp_path / "job.yaml").open("a") as file:
         file.write("\ndevice: gpu")  # so that it waits

@@ -62,6 +62,7 @@ def test_a_folder_of_source_files(tmp_path):
     assert texts_of(tmp_path, format="text", skip_broken=True) == ["# a\n", "{\n}", "", "a = 1\n"]
 
 
+@pytest.mark.long
 def test_a_folder_that_datasets_saved(tmp_path):
     # The quantizer's environment has `datasets`.
     subprocess.run([quantize.PYTHON, "-c", SAVE, tmp_path], check=True, capture_output=True)

@@ -188,3 +188,14 @@ def test_torchs_own_error_is_known_as_out_of_memory():
     assert is_out_of_memory(failure.value)
     assert is_out_of_memory(torch.OutOfMemoryError())
     assert not is_out_of_memory(RuntimeError("shapes differ"))
+
+
+def test_a_models_own_code_does_not_run_unasked(tmp_path):
+    folder, trace = tiny.save(tmp_path / "custom", "llama"), tmp_path / "ran"
+    (folder / "custom.py").write_text(f"open({str(trace)!r}, 'w')")
+    classes = '{"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Custom"}'
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"llama"', f'"custom", "auto_map": {classes}'))
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        engine_for(None, folder)
+    assert not trace.exists()

@@ -72,6 +72,7 @@ def test_fresh_and_swapped_weights_match_the_ordinary_forward_pass(apart, tmp_pa
 
 
 @pytest.mark.parametrize("architecture", ["mixtral", "mamba"])
+@pytest.mark.long
 def test_experts_and_state_spaces_are_right_and_never_swapped(apart, tmp_path, architecture):
     model, windows = tiny.model(architecture, **ARCHITECTURES[architecture]), random_windows()
     model.save_pretrained(tmp_path)
@@ -128,6 +129,7 @@ def test_confidence_on_vllm_matches_whole_distributions(apart, tmp_path, llama):
     apart(confidence_on_vllm, llama, tmp_path)
 
 
+@pytest.mark.long
 def test_a_real_quantizers_checkpoint_against_a_plain_loop(apart, tmp_path):
     both = quantize.original_and_quantized(tmp_path, "FP8_DYNAMIC")
     texts, tokenizer = [letters(length) for length in range(200, 210)], tiny.byte_tokenizer("eos")

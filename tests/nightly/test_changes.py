@@ -35,8 +35,9 @@ def simulated_nights(nights, seed):
         yield any(flags[2:]), flags[1], any(regressions(changes[2:], 0)[len(parts) :])
 
 
-def test_false_alarms_are_rare_and_a_rise_in_one_domain_is_found():
-    false_alarms, found, without_a_size = np.mean(list(simulated_nights(100, seed=0)), axis=0)
+@pytest.mark.parametrize("nights", [10, pytest.param(100, marks=pytest.mark.long)])
+def test_false_alarms_are_rare_and_a_rise_in_one_domain_is_found(nights):
+    false_alarms, found, without_a_size = np.mean(list(simulated_nights(nights, seed=0)), axis=0)
     assert false_alarms <= 0.05
     assert found >= 0.9
     assert without_a_size <= 0.1  # the correction alone holds at about 5%

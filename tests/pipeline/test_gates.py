@@ -139,6 +139,7 @@ def test_a_job_file_with_a_gate(gated):
         ray_eval.gate(file)
 
 
+@pytest.mark.long
 def test_a_later_candidate_needs_no_reference_and_a_broken_one_fails_alone(gated, tmp_path):
     broken = shutil.copytree(gated.folder / "far", gated.folder / "broken")
     (broken / "tokenizer.json").write_text("{")

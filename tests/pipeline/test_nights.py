@@ -124,6 +124,7 @@ def test_a_night_scores_what_is_new_and_tells_what_got_worse(tmp_path, webhook):
     assert night()[:-1] == (0, 0, 4, 0, 0, 0)
 
 
+@pytest.mark.long
 def test_adapters_and_checkpoints_that_need_converting(job, gpt2, tmp_path):
     write_jsonl(job["corpora"][0], TEXTS)
     settings = peft.LoraConfig(

@@ -18,27 +18,20 @@ from tests.support.by_hand import Table, always
 from tests.support.corpora import texts_of
 
 
-def test_the_values_by_hand(job, tmp_path):
-    def spending(nats, *pieces):
-        """A model that spends so much on each token, all of which are among the pieces."""
-        ids = {piece: number for number, piece in enumerate(["<s>", *pieces])}
-        backend = Tokenizer(models.WordPiece(ids, unk_token="<s>", continuing_subword_prefix=""))
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-        tokenizer.save_pretrained(folder := tmp_path / "-".join(pieces))
-        row = [1 - len(pieces) * math.exp(-nats), *[math.exp(-nats)] * len(pieces)]
-        return {"factory": lambda: Table([row] * len(ids)), "tokenizer": folder}
+def scored(job, text, **named):
+    given = [
+        {"name": n, **(m if isinstance(m, dict) else {"factory": m})} for n, m in named.items()
+    ]
+    rows = ray_eval.run(
+        job | {"models": given, "corpora": [[text]], "confidence": True, "workers": 1}
+    )
+    return {row["model"]: row for row in rows.to_dicts()}
 
-    def scored(text, **named):
-        given = [
-            {"name": n, **(m if isinstance(m, dict) else {"factory": m})} for n, m in named.items()
-        ]
-        rows = ray_eval.run(
-            job | {"models": given, "corpora": [[text]], "confidence": True, "workers": 1}
-        )
-        return {row["model"]: row for row in rows.to_dicts()}
 
+def test_the_values_by_hand(job):
     rare = math.exp(-5)
     found = scored(
+        job,
         "abcb" * 50,
         uniform=always([1 / 7] * 7, "abcdefg"),
         best_bigram=lambda: (Table([[0, 1, 0], [0.5, 0, 0.5], [0, 1, 0]]), ["a", "b", "c"]),
@@ -58,6 +51,7 @@ def test_the_values_by_hand(job, tmp_path):
     assert found["peaked"]["best_temperature"] == pytest.approx(best, rel=1e-3)
 
     found = scored(
+        job,
         "ab" * 500 + "a",
         certain=lambda: (Table([[0, 1], [1, 0]]), "ab"),
         two_targets=lambda: (Table([[0.3, 0.7], [0.5, 0.5]]), "ab"),
@@ -68,14 +62,27 @@ def test_the_values_by_hand(job, tmp_path):
     # Losses of 0 and 5 have a σ of 2.5, before the N − 1 of the sample variance.
     assert found["spread"]["tokens_needed_iid"] == round(240_100 * 1000 / 999)
 
+
+@pytest.mark.long
+def test_the_values_by_hand_under_unlike_tokenizers(job, tmp_path):
+    def spending(nats, *pieces):
+        """A model that spends so much on each token, all of which are among the pieces."""
+        ids = {piece: number for number, piece in enumerate(["<s>", *pieces])}
+        backend = Tokenizer(models.WordPiece(ids, unk_token="<s>", continuing_subword_prefix=""))
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+        tokenizer.save_pretrained(folder := tmp_path / "-".join(pieces))
+        row = [1 - len(pieces) * math.exp(-nats), *[math.exp(-nats)] * len(pieces)]
+        return {"factory": lambda: Table([row] * len(ids)), "tokenizer": folder}
+
     split = {f"in_{n}": spending(12 / n, "a" * (20 // n)) for n in (2, 4, 20)}
-    found = scored("a" * 20, **split)
+    found = scored(job, "a" * 20, **split)
     assert [row["ppl"] for row in found.values()] == pytest.approx([403, 20.1, 1.82], rel=2e-3)
     assert [row["bpb"] for row in found.values()] == pytest.approx([0.866] * 3, abs=5e-4)
-    found = scored("aaaa" * 3 + "bbbbb" * 2, mixed=spending(3, "aaaa", "bbbbb"))
+    found = scored(job, "aaaa" * 3 + "bbbbb" * 2, mixed=spending(3, "aaaa", "bbbbb"))
     assert found["mixed"]["bpc"] == pytest.approx(0.98366, abs=5e-6)
 
 
+@pytest.mark.long
 def test_the_example_learns_and_a_second_run_loads_nothing(tmp_path, monkeypatch):
     folder = shutil.copytree(
         REPOSITORY / "jobs/characters", tmp_path / "example", ignore=lambda *_: ["work"]
@@ -112,35 +119,9 @@ def test_the_example_learns_and_a_second_run_loads_nothing(tmp_path, monkeypatch
     assert ray_eval.run(folder / "job.yaml").equals(results)
 
 
-def test_a_gate_on_modules_and_those_that_would_cheat(job):
-    def masked(logits):
-        return torch.nn.functional.pad(logits, (0, 500), value=-math.inf)
-
-    class Peeks(Table):
-        def forward(self, ids):
-            return masked(self.logits[ids.roll(-1, 1) % 2] + self.logits[ids.flip(1) % 2])
-
-    class MixesRows(Table):
-        def forward(self, ids):
-            return masked(self.logits[ids % 2] * len(ids))
-
-    class LastOnly(Table):
-        def forward(self, ids):
-            return self.logits[ids[:, -1:]]
-
-    rows = [[0.9, 0.1], [0.2, 0.8]]
-    cheats = [
-        {"name": c.__name__, "factory": lambda c=c: (c(rows), "ab")}
-        for c in (Peeks, MixesRows, LastOnly)
-    ]
+@pytest.mark.long
+def test_a_gate_on_modules_and_text_that_their_table_lacks(job):
     job |= {"corpora": [["abba" * n for n in range(1, 10)]], "protocols": {"context": 16}}
-    with pytest.raises(ray_eval.EvaluationError) as raised:
-        ray_eval.run(job | {"models": cheats, "workers": 1})
-    told = dict(line.split(" ", 1) for line in str(raised.value).splitlines())
-    assert "depend on later tokens" in told["Peeks"]
-    assert "depend on others" in told["MixesRows"]
-    assert "for every position" in told["LastOnly"]
-
     gate = {"reference": {"name": "p", "factory": always([0.5, 0.5], "ab")}}
     (row,) = ray_eval.gate(job | {"models": always([0.8, 0.2], "ab"), "gate": gate}).to_dicts()
     assert row["kld"] == pytest.approx(math.log(0.5) - (math.log(0.8) + math.log(0.2)) / 2)
@@ -150,6 +131,7 @@ def test_a_gate_on_modules_and_those_that_would_cheat(job):
         ray_eval.run(job | {"models": always([0.5, 0.5], "ab"), "corpora": [corpus]})
 
 
+@pytest.mark.long
 def test_a_module_runs_in_the_recorded_dtype_and_with_the_table_that_it_has_now(job, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import pathlib, torch\n"

@@ -28,7 +28,7 @@ def quick_engine(monkeypatch, tmp_path):
 def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
     protocols = [*reference.PROTOCOLS, {"name": "hf", "stride": tiny.LIMIT}]
     results = ray_eval.run(
-        job | {"models": [llama, gpt2], "protocols": protocols, "keep_tokens": True}
+        job | {"models": [llama, gpt2], "protocols": protocols, "keep_tokens": True, "workers": 1}
     )
     assert len(results) == 20
 
@@ -54,6 +54,7 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
     assert "thread" in record["hardware"]
 
 
+@pytest.mark.long
 def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 200)
     write_jsonl(job["corpora"][0], ["ab", letters(20_000), *TEXTS])
@@ -89,6 +90,7 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
 
 
 @pytest.mark.usefixtures("quick_engine")
+@pytest.mark.long
 def test_asking_for_tokens_or_a_rescore_scores_again(job, llama):
     job["models"] = [{"source": llama, "name": name} for name in ("a", "b")]
     first = ray_eval.run(job)
@@ -102,6 +104,7 @@ def test_asking_for_tokens_or_a_rescore_scores_again(job, llama):
     assert len(stored.tokens.collect()) == first["tokens"][0]
 
 
+@pytest.mark.long
 def test_broken_models_fail_alone_and_are_tried_again(job, llama, tmp_path):
     half, poisoned, mute = (
         shutil.copytree(llama, tmp_path / name) for name in ("half", "nan", "mute")
@@ -129,6 +132,7 @@ def test_broken_models_fail_alone_and_are_tried_again(job, llama, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_models_own_code_runs_only_on_request(job, llama, tmp_path):
     folder, trace = shutil.copytree(llama, tmp_path / "custom"), tmp_path / "ran"
     (folder / "custom.py").write_text(
@@ -202,6 +206,7 @@ def test_texts_in_memory_and_a_sample_of_many_pieces(job, monkeypatch, quick_eng
     assert results["documents_excluded"].to_list() == [0, 0, 2]
 
 
+@pytest.mark.long
 def test_chats_need_a_template_and_are_scored_again_when_it_changes(job, tmp_path, quick_engine):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc "}]
     write_jsonl(job["corpora"][0], [{"messages": messages}])

@@ -27,16 +27,17 @@ def token_losses(job, row):
     return tokens.collect()["nll"].to_list()
 
 
+@pytest.mark.parametrize("other_shapes", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_full_length_windows_under_every_protocol_and_one_engine_for_five_checkpoints(
-    job, tmp_path, llama, monkeypatch
+    job, tmp_path, llama, monkeypatch, other_shapes
 ):
     monkeypatch.setattr(scheduler, "load_engine", script := Script(tmp_path / "log", is_real=True))
     steps = [tiny.save(tmp_path / f"step-{n}", "gpt2", seed=n) for n in range(5)]
-    job |= {"models": [llama, *steps], "protocols": reference.PROTOCOLS}
+    job |= {"models": [llama] * other_shapes + steps, "protocols": reference.PROTOCOLS}
     script.seconds = 0
     results = ray_eval.run(job | {"workers": 1})
-    assert results["engine"].to_list() == ["vllm"] * 54
-    assert len({load["pid"] for load in script.events("load")}) == 2
+    assert results["engine"].to_list() == ["vllm"] * 9 * len(job["models"])
+    assert len({load["pid"] for load in script.events("load")}) == 1 + other_shapes
     for row in results.iter_rows(named=True):
         expected = reference.evaluate(row["model"], row["protocol"], TEXTS, tiny.LIMIT)
         assert token_losses(job, row) == pytest.approx(expected, abs=1e-3)
@@ -76,6 +77,7 @@ def test_four_bit_weights_are_gated_on_vllm_where_it_has_the_kernels(job, tmp_pa
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU build lacks small heads")
+@pytest.mark.long
 def test_auto_takes_torch_where_vllm_cannot_serve_and_says_why(job, tmp_path, capsys):
     narrow = tiny.save(tmp_path / "narrow", "llama", head_dim=8)
     (row,) = pipeline.plan(ray_eval.Job(**job | {"models": [narrow]}))

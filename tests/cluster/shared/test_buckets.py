@@ -53,6 +53,7 @@ def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_pat
     assert planned["tokens_to_score"] == 5050
 
 
+@pytest.mark.long
 def test_a_bucket_that_goes_away_for_a_while_loses_nothing(job, script, bucket, gpt2):
     weights = find_checkpoint(ray_eval.Model(source=bucket.upload(gpt2, "gpt2"))).weights
     script.cues, job["out"] = {5: "hold"}, "s3://bucket/outage"
@@ -69,6 +70,7 @@ def test_a_bucket_that_goes_away_for_a_while_loses_nothing(job, script, bucket, 
     assert script.scored_again() == 0
 
 
+@pytest.mark.long
 def test_the_next_checkpoint_is_downloaded_ahead_of_its_turn(
     job, script, bucket, cluster, tmp_path
 ):

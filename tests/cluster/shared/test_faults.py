@@ -55,6 +55,7 @@ def test_the_same_bits_from_the_real_engine_after_a_worker_is_killed(job, script
     )
 
 
+@pytest.mark.long
 def test_out_of_memory_halves_the_batch_and_uses_no_try(job, script):
     script.least_halvings = crews.MAX_TRIES
     check_sums(job["out"], ray_eval.run(job | {"workers": 1}))
@@ -76,6 +77,7 @@ def test_nodes_that_leave_use_no_try_and_those_that_join_are_put_to_work(
     assert script.lost_only_what_was_in_flight(2)
 
 
+@pytest.mark.long
 def test_a_job_grows_into_a_node_that_joins(job, script, add_node):
     script.cues = {0: "hold", 1: "hold"}
     running = start(job)
@@ -86,7 +88,7 @@ def test_a_job_grows_into_a_node_that_joins(job, script, add_node):
     check_sums(job["out"], running.result(300))
 
 
-@pytest.mark.parametrize("poison", ["kill", "die"])
+@pytest.mark.parametrize("poison", [pytest.param("kill", marks=pytest.mark.long), "die"])
 def test_a_shard_that_always_fails_names_its_document_and_spares_the_rest(
     job, script, tmp_path, poison
 ):
@@ -159,6 +161,7 @@ def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path
     assert script.scored_again() == 0
 
 
+@pytest.mark.long
 def test_two_drivers_count_nothing_twice(job, script, cluster, tmp_path):
     """Both are held in mid-job. One then finishes and deletes the shards under the other."""
     flags = ["run", "--model", job["models"][0], "--corpus", job["corpora"][0], "--engine", "torch"]
@@ -179,6 +182,7 @@ def test_two_drivers_count_nothing_twice(job, script, cluster, tmp_path):
     assert not list(job["out"].glob("shards/**/*.parquet"))
 
 
+@pytest.mark.long
 def test_more_gpus_than_there_are(job, script, llama, add_node, capsys):
     with pytest.raises(ray_eval.EvaluationError, match="Waited 2 s for a node with 1 GPU"):
         ray_eval.run(job | {"device": "gpu", "patience": 2})
@@ -192,6 +196,7 @@ def test_more_gpus_than_there_are(job, script, llama, add_node, capsys):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="hiding a folder from one node takes root")
 @pytest.mark.parametrize("key", ["out", "corpora"])
+@pytest.mark.long
 def test_a_path_that_a_node_cannot_see_is_found_before_scoring(
     job, script, add_node, tmp_path, key
 ):

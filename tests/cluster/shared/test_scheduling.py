@@ -21,6 +21,7 @@ def vllm_by_decree(monkeypatch):
 
 
 @pytest.mark.usefixtures("vllm_by_decree")
+@pytest.mark.long
 def test_models_of_different_widths_run_side_by_side(job, script, add_node, tmp_path):
     add_node(cpus=4, gpus=4)
     widths = dict(zip(fleet(tmp_path, 5), [1, 2, 1, 1, 8], strict=True))
@@ -44,6 +45,7 @@ def test_models_of_different_widths_run_side_by_side(job, script, add_node, tmp_
     check_sums(job["out"], failure.value.results)
 
 
+@pytest.mark.long
 def test_a_model_is_loaded_once_for_all_its_corpora_and_after_all_tokenizing(job, script, tmp_path):
     job["models"] = fleet(tmp_path, 2)
     job["corpora"].append(write_jsonl(tmp_path / "other.jsonl", TEXTS[:3]))
@@ -57,6 +59,7 @@ def test_a_model_is_loaded_once_for_all_its_corpora_and_after_all_tokenizing(job
 
 
 @pytest.mark.parametrize("change", [{"can_swap": False}, {"swaps_fail": True}])
+@pytest.mark.long
 def test_a_fresh_engine_starts_where_a_swap_will_not_do(job, script, tmp_path, monkeypatch, change):
     monkeypatch.setattr(crews, "MAX_LOAD_TRIES", 1)
     vars(script).update(change)
