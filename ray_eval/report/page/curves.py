@@ -31,7 +31,8 @@ def training(shelf: Shelf, changes: pl.DataFrame) -> Section:
 
 
 def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Chart:
-    rows = sorted(rows, key=lambda row: row["step"])
+    # By corpus, so that each has one colour in all charts.
+    rows = sorted(rows, key=lambda row: (row["corpus"], _conditions(row), row["step"]))
     curves = grouped(
         (row for row in rows if row["ppl"]), lambda row: (row["corpus"], *_conditions(row))
     )
