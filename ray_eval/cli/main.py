@@ -223,7 +223,7 @@ def overlap(
     corpus: Annotated[str, typer.Option(metavar="PATH", help="The test set.")],
     train: Annotated[list[str], typer.Option(metavar="PATH...", help="The training text.")],
     train_text_field: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Default: that of the test set.")
+        str | None, typer.Option(metavar="NAME", help="Default: the test set's fields.")
     ] = None,
     train_format: Annotated[str | None, typer.Option(metavar="NAME", help="As --format.")] = None,
     train_encoding: Annotated[str, typer.Option(metavar="NAME", help="As --encoding.")] = "utf-8",
@@ -243,8 +243,9 @@ def overlap(
     from ray_eval.job import DEFAULT_OUT
     from ray_eval.overlaps import checking
 
-    shared = {
-        "text_field": train_text_field or reading.get("text_field"),
+    fields = {f"{kind}_field" for kind in ("text", "prompt", "completion", "messages")}
+    shared = {key: reading[key] for key in fields & reading.keys()}
+    shared = ({"text_field": train_text_field} if train_text_field else shared) | {
         "format": train_format,
         "encoding": train_encoding,
         "skip_broken": train_skip_broken,

@@ -16,8 +16,8 @@ from ray_eval.fingerprints import checksums, digest
 from ray_eval.job import Corpus, is_on_hub
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
-_OF_TEXTS = {"encoding", "document_per", "text_field"}
-_OF_TEXTS |= {"prompt_field", "completion_field", "messages_field"}
+_TEXT_FIELDS = ("text_field", "prompt_field", "completion_field", "messages_field")
+_OF_TEXTS = {"encoding", "document_per", *_TEXT_FIELDS}
 _MOST_SKIPPED = 1000
 _WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 
@@ -86,7 +86,7 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
         name, files = _default_name(location, corpus), _stored(location, corpus)
         sums = checksums(file.location for file in files)
     if is_streamed := only_text and all(file.format == "text" for file in files):
-        corpus = corpus.model_copy(update={"text_field": None, "document_per": "line"})
+        corpus = corpus.model_copy(update=dict.fromkeys(_TEXT_FIELDS) | {"document_per": "line"})
     _check(location, files, corpus)
     _check_no_copies(files)
     corpus = (

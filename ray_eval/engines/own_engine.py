@@ -42,7 +42,8 @@ class OwnEngine:
         if made != (spec.own.code, spec.own.weights, spec.own.characters):
             raise ValueError(
                 "its factory gave a worker another model or table than it gave before. Seed "
-                "whatever it draws. If a file that it reads has changed, use --rescore."
+                "whatever it draws, and leave no buffer uninitialized. If a file that it reads has "
+                "changed, use --rescore."
             )
         self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
         self._dtype, self._vocabulary = getattr(torch, spec.dtype), spec.own.vocabulary
@@ -148,15 +149,15 @@ def _finite(logits: Tensor) -> Tensor:
 
 
 def _hash(module: nn.Module) -> str:
-    """Of its outline, its tensors, and the plain numbers that its parts hold."""
+    """Of its outline, its weights and buffers, and the plain numbers that its parts hold."""
     held = [item for part in module.modules() for item in vars(part).items()]
     numbers = [(name, value) for name, value in held if type(value) in (int, float)]
     hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr([module, numbers])).encode())
-    values = *module.state_dict().values(), *module.buffers(), *(value for _, value in held)
-    for tensor in _tensors(values):
+    for tensor in _tensors([*module.state_dict().values(), *module.buffers()]):
         plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach()
         hashed.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-        hashed.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        flat = plain.cpu().flatten().clone(memory_format=torch.contiguous_format)
+        hashed.update(flat.view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 

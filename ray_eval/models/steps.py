@@ -2,9 +2,10 @@
 
 import re
 
-_NUMBER = r"(\d{1,15})(k(?![a-z]))?(?!\d)"
+_NUMBER = r"(20\d\d-\d\d-\d\d|\d{1,12}(?:\.\d+)?k(?![a-z])|\d{1,15})(?!\d)"
 _KEYWORD = "(?:step|iter(?:ation)?|checkpoint|ckpt|update)s?"
 _STEPS = (
+    re.compile(rf"^checkpoint_\d+_{_NUMBER}\.pt$"),  # fairseq puts the epoch first
     re.compile(rf"{_KEYWORD}[-_=. ]?{_NUMBER}", re.I),
     re.compile(rf"epoch[-_=]?{_NUMBER}", re.I),
     re.compile(rf"^{_NUMBER}(?:$|\.[a-z])", re.I),
@@ -13,11 +14,11 @@ _UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)",
 _NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)
 # What moves with the step. Any other number, such as a size or a seed, tells series apart.
 _MOVING = re.compile(
-    r"((?:epoch|step|loss|ppl|perplexity|bpb|acc|accuracy|score|token|sample)s?[-_=]?)"
+    r"((?:^checkpoint|epoch|step|loss|ppl|perplexity|bpb|acc|accuracy|score|token|sample)s?[-_=]?)"
     r"\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:[kmbt](?![a-z]))?"
     r"|(?<!\d)20\d\d[-_]?\d\d[-_]?\d\d(?:[-_T]?\d\d(?:[-_:]?\d\d){1,2})?(?!\d)"  # a date
     r"|(?<![a-z\d])(?=[a-f]*\d)[a-f\d]{7,}(?![a-z\d])"  # a hash, or a time in seconds
-    r"|(?<=[-_=])\d+\.\d{2,}(?![a-z\d])",  # a metric with no label
+    r"|(?:(?<=^[-_])|(?<=\d[-_]))\d+\.\d{2,}(?![a-z\d])",  # a metric with no label
     re.I,
 )
 
@@ -31,12 +32,17 @@ def step_and_series(name: str, pattern: str = "") -> tuple[int, str] | tuple[Non
     starred = [(at, one) for at, one in enumerate(pattern.split("/")) if "*" in one][-1:]
     for at, part in reversed(list(enumerate(parts))):
         if found := _step_in(part, dict(starred).get(at)):
-            around = part[: found.start(1)], part[found.end(2 if found[2] else 1) :]
+            around = part[: found.start(1)], part[found.end(1) :]
             parts[at] = "*".join(_MOVING.sub(r"\1*", text) for text in around)
-            return int(found[1]) * (1000 if found[2] else 1), "/".join(parts)
+            return _value(found[1]), "/".join(parts)
         if _UNNUMBERED.search(part):
             break
     return None, None
+
+
+def _value(number: str) -> int:
+    """A date counts as its digits."""
+    return round(float(number[:-1]) * 1000) if number[-1] in "kK" else int(number.replace("-", ""))
 
 
 def _step_in(part: str, pattern: str | None) -> re.Match[str] | None:

@@ -31,6 +31,7 @@ class Changes:
         for pairs in store.each(self._read_pairs, sorted(store.keys("changes"))):
             for result, reference, listed_at in pairs:
                 self._met.setdefault(result, {})[reference] = listed_at
+        self._references = {key for met in self._met.values() for key in met}
 
     def find(self, results: list[tuple[Row, str | None]], min_change: float) -> list[Row]:
         """Of results that each come with the name of its baseline, if it has one."""
@@ -54,11 +55,12 @@ class Changes:
         if self._lineage.replaced(result):  # going back to earlier weights is news again
             met = {key: listed for key, listed in met.items() if listed >= result["listed_at"]}
         known = {result["evaluation_id"], *met}
-        earlier = self._lineage.earlier(result)
+        earlier = [row for row in self._lineage.earlier(result) if not self._follows(row, result)]
         if met and {row["evaluation_id"] for row in earlier[-1:]} <= known:
             earlier = []  # unless the step before it has come late
         # A new baseline would otherwise raise an alarm for each step of the past.
-        is_due = not met or self._lineage.is_newest(result)
+        is_new = not met and result["evaluation_id"] not in self._references
+        is_due = is_new or self._lineage.is_newest(result)
         pinned = self._pinned(baseline, result) if baseline and is_due else []
         unmet = {row["evaluation_id"]: row for row in (*earlier, *pinned)}
         if unmet.keys() <= known:
@@ -71,6 +73,11 @@ class Changes:
                 for reference in (row for row in found if row["evaluation_id"] not in known):
                     if figures := measured(reference["evaluation_id"]).get(domain):
                         yield _row(result, against, reference, domain) | figures
+
+    def _follows(self, other: Row, result: Row) -> bool:
+        """Without steps, an order once taken holds on a night when the later one is absent."""
+        is_peer = result["step"] is None and other["model"] != result["model"]
+        return is_peer and result["evaluation_id"] in self._met.get(other["evaluation_id"], {})
 
     def _pinned(self, baseline: str, result: Row) -> list[Row]:
         if found := self._lineage.named(baseline, result):

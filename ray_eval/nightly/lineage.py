@@ -69,10 +69,12 @@ def doubts_about_series(results: list[Row]) -> Iterator[str]:
             f"{' and '.join(sorted(names)[:2])} have the same step in the series {series}. If "
             "they belong to two runs, give each its own entry and 'series'."
         )
+    stepped = {series for series, _ in by_step}
+    for row in (row for row in results if row["step"] is None and row["series"] in stepped):
+        yield f"{row['model']} has no place in the series {row['series']}. Give it a 'step'."
     for before, steps in by_folder.items():
-        if len(set().union(*steps.values())) == len(steps) > 2 and all(
-            len(own) == 1 for own in steps.values()
-        ):
+        are_lone = len(steps) > 2 and all(len(own) == 1 for own in steps.values())
+        if are_lone and len(set().union(*steps.values())) > 1:
             yield (
                 f"The checkpoints {before}… are not compared with each other, since their names "
                 "differ in more than the step. If they are one run, give them a 'series'."

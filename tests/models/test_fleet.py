@@ -36,6 +36,10 @@ from tests.support.corpora import write_jsonl
         ("*/*", "dpo-iter1/1000", 1000, "dpo-iter1/*"),
         ("*/*", "warmup_steps500/epoch-2", 2, "warmup_steps500/epoch-*"),
         ("*/*", "warmup_steps500/checkpoint-final", None, None),
+        ("*", "checkpoint_2_3000.pt", 3000, "checkpoint_*_*.pt"),
+        ("*", "checkpoint-2025-01-04", 20250104, "checkpoint-*"),
+        ("*", "lr=0.003-step=200", 200, "lr=0.003-step=*"),
+        ("*", "step-1.5k", 1500, "step-*"),
         ("seed*", "seed2", None, None),
         ("*", "llama-3", None, None),
         ("*", "Qwen2.5-7B", None, None),
@@ -192,6 +196,7 @@ def test_a_modules_size_has_its_buffers_and_quantized_weights_and_ties_once():
         model.append(torch.ao.nn.quantized.dynamic.Linear(10, 10, bias_=False))
         model[1].weight = model[0].weight
         model.register_buffer("counts", torch.zeros(1000))
+        model.register_buffer("turns", torch.ones(1, 3).cfloat().conj()[:, 0], persistent=False)
         return model, "ab"
 
     size = find_fleet(Job(models=make, corpora="c")).checkpoints[0].own.weight_bytes

@@ -113,7 +113,7 @@ def test_a_baseline_that_comes_late_meets_the_newest_step(tmp_path):
     steps = [step(tmp_path, n, 3 - n / 10) for n in (1, 2, 3)]
     assert alarms(tmp_path, *steps, baseline="b", warnings=1) == set()
     at_level(tmp_path, "b", 2)
-    assert alarms(tmp_path, *steps[1:], baseline="b") == {("s3", "b")}
+    assert alarms(tmp_path, *steps, baseline="b") == {("s3", "b")}
 
 
 def test_weights_that_were_overwritten_are_not_the_best_so_far(tmp_path):
@@ -129,6 +129,7 @@ def test_models_without_steps_follow_the_order_of_the_job(tmp_path):
     rows = changes_of(tmp_path, old, new)
     pairs = {(row["model"], row["reference"], row["is_regression"]) for row in rows}
     assert pairs == {("b", "retired", False), ("a", "b", True)}
+    assert changes_of(tmp_path, old) == []  # on a night when the later one is absent
 
 
 def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):
@@ -148,5 +149,6 @@ def test_series_that_seem_misread_are_told_of():
         return list(doubts_about_series(named))
 
     assert doubts(*((f"{r}/s{n}", f"{r}/s*", n) for n, r in enumerate("abc"))) == []
+    assert "b has no place" in doubts(("a", "s", 1), ("b", "s", None))[0]
     assert "a and b have the same step" in doubts(("a", "s", 1), ("b", "s", 1))[0]
     assert "not compared" in doubts(*((f"s{n}-{r}", f"s*-{r}", n) for n, r in enumerate("xyz")))[0]

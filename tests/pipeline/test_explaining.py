@@ -177,3 +177,13 @@ def test_training_text_is_read_by_its_own_flags(tmp_path):
     assert "--train-encoding" in overlap("utf-16.txt")
     told = overlap("utf-16.txt", "--train-encoding", "utf-16")
     assert ("1 of 1 documents flagged" in told, "An earlier check against" in told) == (True, True)
+
+
+def test_training_text_has_the_fields_that_are_named_for_the_test_set(tmp_path):
+    records = [{"text": "a b c", "summary": "d e f"}]
+    test, train = (write_jsonl(tmp_path / f"{name}.jsonl", records) for name in ("test", "train"))
+    (plain := tmp_path / "more.txt").write_text("x y z")
+    line = ["--corpus", test, "--prompt-field", "text", "--completion-field", "summary", "--json"]
+    line += ["--train", train, plain, "--ngram", 2, "--out", tmp_path / "out"]
+    (row,) = json.loads(CliRunner().invoke(app, ["overlap", *map(str, line)]).stdout)
+    assert row["share"] == 1

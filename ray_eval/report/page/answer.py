@@ -78,8 +78,8 @@ def failures(found: list[tuple[str, str, str]]) -> Section:
 
 def leaderboards(shelf: Shelf) -> Section:
     lead = (
-        "By bits per byte, with 95% intervals. A tie (=) means that a paired test cannot tell a model "
-        "from the first of its rank."
+        "By bits per byte, with 95% intervals. A tie (=) means that a paired test cannot tell a "
+        "model from the first of its rank."
     )
     if more := len(shelf.boards[MOST_BOARDS:]):
         lead += f" {more:,} more boards are in the view leaderboard."
