@@ -50,9 +50,8 @@ def test_the_same_bits_from_the_real_engine_after_a_worker_is_killed(job, script
     undisturbed = ray_eval.run(job | {"out": tmp_path / "undisturbed"})
     script.cues = {len(script.events("score")) + 3: "kill"}
     disturbed = ray_eval.run(job)
-    assert disturbed.drop("created_at", "worker_seconds").equals(
-        undisturbed.drop("created_at", "worker_seconds")
-    )
+    times = "created_at", "listed_at", "worker_seconds"
+    assert disturbed.drop(times).to_dicts() == undisturbed.drop(times).to_dicts()
 
 
 @pytest.mark.long
