@@ -210,7 +210,8 @@ def _reaching(name: str) -> Iterator[None]:
     ) as error:
         raise InputError(
             f"The data set {name} is not cached, and the hub does not give it "
-            f"({summarize(error)}). Run once with a network and without HF_HUB_OFFLINE."
+            f"({summarize(error)}). Run once where the hub answers, without HF_HUB_OFFLINE, or "
+            "name a copy of its files."
         ) from None
     except yaml.YAMLError:
         raise InputError(_BROKEN_CARD.format(name)) from None
