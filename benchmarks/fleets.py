@@ -101,11 +101,13 @@ def finding(folder, checkpoints):
 def overlaps(folder, data):
     """WikiText's and Wikipedia's words in new orders, so that no block repeats."""
     test, draw = data / "wikitext2-test-articles.jsonl", random.Random(0)
-    english = "".join(texts_of(data / "wikitext2-valid-articles.jsonl")).split(". ")
+    valid = data / "wikitext2-valid-articles.jsonl"
+    english = "".join(texts_of(valid)).split(". ")
     mixed = "".join(texts_of(data / "wikipedia-4-languages.jsonl")).split(". ")
     cores, peaks = len(os.sched_getaffinity(0)), []
     with session.connected(None):
-        ray_eval.overlap(test, [test] * 4 * cores, out=folder / "warm")  # starts every worker
+        copies = [shutil.copy(valid, folder / f"copy-{n}.jsonl") for n in range(4 * cores)]
+        ray_eval.overlap(test, copies, out=folder / "warm")  # starts every worker
         for name, sentences, megabytes in (
             ("english.jsonl", english, 100),
             ("english.jsonl", english, 1000),
