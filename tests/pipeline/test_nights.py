@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
+from ray_eval.cluster.metrics import Metrics
 from tests.support import reference, tiny
 from tests.support.corpora import letters, write_jsonl
 
@@ -46,6 +47,14 @@ def webhook(monkeypatch):
         server.shutdown()
 
 
+@pytest.fixture
+def scored(monkeypatch):
+    """The model of each shard, in order. Results are reduced side by side, so land in any order."""
+    models = []
+    monkeypatch.setattr(Metrics, "shard_done", lambda _, model, tokens: models.append(model))
+    return models
+
+
 def save(folder, sharpness):
     """A random model does the worse, the surer it is of itself."""
     model = tiny.model("llama")
@@ -54,7 +63,7 @@ def save(folder, sharpness):
     tiny.byte_tokenizer("eos").save_pretrained(folder)
 
 
-def test_a_night_scores_what_is_new_and_tells_what_got_worse(tmp_path, webhook):
+def test_a_night_scores_what_is_new_and_tells_what_got_worse(tmp_path, webhook, scored):
     write_jsonl(tmp_path / "c.jsonl", TEXTS)
     job = {
         "models": [{"source": "<!here>/step-*", "tags": ["big"]}],
@@ -92,7 +101,7 @@ def test_a_night_scores_what_is_new_and_tells_what_got_worse(tmp_path, webhook):
     reasons = dict(opened().outcomes.select("model", "reason").collect().rows())
     assert reasons["<!here>/step-300"] == "model.safetensors is cut short"
     assert "no readable config.json" in reasons["<!here>/step-50"]
-    assert opened().results.sort("created_at").collect()["step"].to_list() == [200, 100]
+    assert scored == ["<!here>/step-200", "<!here>/step-100"]
 
     late.write_bytes(weights)
     shutil.copy(run / "step-100/config.json", run / "step-50")
