@@ -18,6 +18,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Ray's workers import the stand-in engines from here.
 os.environ["PYTHONPATH"] = str(REPOSITORY)
 
+# What is printed must not depend on the terminal that the tests are run from.
+os.environ["TERM"] = "xterm"
+for name in "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE":
+    os.environ.pop(name, None)
+
 # Two lanes of tests share the cores, so torch's idle threads must not spin.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 

@@ -98,7 +98,7 @@ def test_the_slurm_script_with_stand_ins_for_slurms_commands(tmp_path, llama):
     ]
     slurm = {
         "SLURM_JOB_NODELIST": "n[1-2]",
-        "SLURM_JOB_ID": str(os.getpid()),
+        "SLURM_JOB_ID": str(nodes.free_port() - 20_000),  # the script takes its port from it
         "SLURM_CPUS_ON_NODE": "1",
     }
     slurm["PATH"] = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"

@@ -29,11 +29,15 @@ def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     with processes.command("run", *FLAGS, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as run:
         addresses = set()
-        while run.is_running():
+
+        def has_ended():
             for process in run.family():
                 with contextlib.suppress(psutil.Error):
                     for link in process.net_connections():
-                        addresses |= {end.ip for end in (link.laddr, link.raddr) if end}
+                        addresses.update(end.ip for end in (link.laddr, link.raddr) if end)
+            return not run.is_running()
+
+        processes.wait_until(has_ended, seconds=600)
         run.addresses = addresses
         run.out = folder / "ray-eval-out"
     return run

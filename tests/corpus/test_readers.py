@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ray_eval import InputError
@@ -96,12 +96,15 @@ def test_files_as_people_save_them(tmp_path, suffix):
 
 
 @given(st.lists(st.text(min_size=1), min_size=1, max_size=4))
+@example(["\t\n"])
 def test_text_inside_a_record_is_never_altered(tmp_path_factory, texts):
     folder, rows = tmp_path_factory.getbasetemp(), [(text, "0") for text in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "_AHEAD", 3)
         for suffix in TEXTUAL:
-            found = documents_in(folder, f"any.{suffix}", saved(suffix, rows, ("text", "id")))
+            content = saved(suffix, rows, ("text", "id"))
+            keys = {"format": "tsv"} if suffix == "tsv" else {}  # or its quotes may be ambiguous
+            found = documents_in(folder, f"any.{suffix}", content, **keys)
             assert [text for text, _, _ in found] == texts
 
 

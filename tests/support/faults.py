@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ray_eval.engines.base import load_engine
+from ray_eval.shard_reader import ShardReader
 from tests.support.engines import Formula, scrambled_loss
 from tests.support.processes import wait_until
 
@@ -36,6 +37,14 @@ class Script:
 
     def __call__(self, spec):
         self.note("load", model=spec.model)
+        read = ShardReader.read
+
+        def noted_read(*arguments):
+            filled = read(*arguments)
+            self.note("read")
+            return filled
+
+        ShardReader.read = noted_read  # in a worker's process, which ends with the job
         return _Scripted(self, spec, load_engine(spec) if self.is_real else Formula(scrambled_loss))
 
     def note(self, event, **facts):
@@ -51,7 +60,8 @@ class Script:
 
     def events(self, event):
         log = self.folder / "log"
-        entries = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        *lines, _unfinished = (log.read_text() if log.exists() else "").split("\n")
+        entries = map(json.loads, lines)
         return [entry for entry in entries if entry["event"] == event]
 
     def scored_again(self):

@@ -17,22 +17,26 @@ from tests.support.processes import wait_until
 
 
 def test_a_killed_worker_a_dead_engine_and_a_hang(job, script, cluster, monkeypatch):
-    monkeypatch.setattr(crews, "GRACE_SECONDS", 4)
-    script.cues = {2: "kill", 5: "die", 8: "hold"}
-    job["models"] = [{"source": job["models"][0], "name": "watched"}]
-    results = ray_eval.run(job | {"workers": 1, "patience": 0})
-    check_sums(job["out"], results)
-    assert script.lost_only_what_was_in_flight(3)
-    assert len(script.events("load")) == 4
-
-    def metric(name):
+    def metric(name, label="watched"):
         with nodes.get(f"http://127.0.0.1:{cluster.metrics_port}/metrics") as page:
             lines = re.findall(rf"^ray_eval_{name}{{(.*)}} (.*)$", page.read().decode(), re.M)
-        return (
-            sum(float(value) for labels, value in lines if "watched" in labels)
-            if "total" in name
-            else lines
-        )
+        return sum(float(value) for labels, value in lines if label in labels)
+
+    hands, allow = [], crews.Hand.allow
+    monkeypatch.setattr(crews.Hand, "allow", lambda *given: hands.append(given[0]) or allow(*given))
+    script.cues = {2: "kill", 5: "die", 8: "hold"}
+    job["models"] = [{"source": job["models"][0], "name": "watched"}]
+    running = start(job | {"workers": 1, "patience": 0})
+    script.wait_for_hold()
+    wait_until(lambda: metric("tokens_per_second", label="") > 0)  # it is gone soon after a job
+
+    # A deadline short enough to wait for would also end healthy workers on a busy machine.
+    hung = hands[-1]
+    assert crews.GRACE_SECONDS < hung.deadline - hung.since < crews.LOAD_SECONDS
+    wait_until(lambda: setattr(hung, "deadline", 0) or hung not in hung.crew.hands)
+    check_sums(job["out"], results := running.result(300))
+    assert script.lost_only_what_was_in_flight(3)
+    assert len(script.events("load")) == 4
 
     shards = len(script.events("score")) - script.scored_again()
     expected = {
@@ -40,8 +44,7 @@ def test_a_killed_worker_a_dead_engine_and_a_hang(job, script, cluster, monkeypa
         "shards_done_total": shards,
         "tokens_total": results["tokens"][0],
     }
-    wait_until(lambda: {name: metric(name) for name in expected} == expected, seconds=60)
-    assert metric("tokens_per_second")
+    wait_until(lambda: {name: metric(name) for name in expected} == expected)
 
 
 @pytest.mark.long
@@ -140,7 +143,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(job, script, small_disk):
     with pytest.raises(ray_eval.EvaluationError, match=r"No space left.*run the job again"):
         running.result(300)
     (small_disk / "ballast").unlink()
-    check_sums(job["out"], ray_eval.run(job))
+    check_sums(job["out"], ray_eval.run(job | {"workers": 1}))
     assert script.lost_only_what_was_in_flight(1)
 
 
@@ -148,7 +151,7 @@ def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path
     script.cues = {5: "hold"}
     running = start(job | {"workers": 1})
     script.wait_for_hold()
-    time.sleep(2)
+    wait_until(lambda: len(script.events("read")) == 7)
     job["out"].rename(tmp_path / "away")
     script.release()
     # The engine has its next shard in hand, and does not wait for the last one to be written.
@@ -170,7 +173,7 @@ def test_two_drivers_count_nothing_twice(job, script, cluster, tmp_path):
     with processes.command(scripts[1].folder, *flags, cwd=tmp_path, module=module) as second:
         with processes.command(scripts[0].folder, *flags, cwd=tmp_path, module=module) as first:
             for each in scripts:
-                wait_until(lambda each=each: each.events("score"))
+                each.wait_for_hold()
             scripts[0].release()
         scripts[1].release()
     assert (first.status, second.status) == (0, 0), first.stderr + second.stderr
