@@ -6,10 +6,12 @@ import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 
@@ -49,10 +51,12 @@ class Factory:
 
         modules, path = set_aside(), sys.path.copy()
         sys.path[:] = [*path, *self.import_path] if self.pickled else [*self.import_path, *path]
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _SourceFinder(local))
         importlib.invalidate_caches()
         try:
             yield
         finally:
+            sys.meta_path.remove(finder)
             set_aside()
             sys.modules.update(modules)
             sys.path[:] = path
@@ -70,6 +74,26 @@ class Factory:
                 found[name] = _files(Path(self.import_path[0], name))
                 wanted += [other for file in found[name] for other in _imports(file)]
         return {name: files for name, files in sorted(found.items()) if files}
+
+
+@dataclass(eq=False)
+class _SourceFinder:
+    """Python would run cached bytecode after an edit that keeps a file's size and its second."""
+
+    packages: Container[str]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self.packages:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _SourceLoader(name, spec.loader.path)
+        return spec
+
+
+class _SourceLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
 
 
 def _files(module: Path) -> list[Path]:

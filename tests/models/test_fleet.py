@@ -1,4 +1,6 @@
 import json
+import os
+import py_compile
 import shutil
 from types import SimpleNamespace
 
@@ -136,6 +138,23 @@ def test_another_machine_reads_no_weights_that_the_store_knows(tmp_path, llama, 
         monkeypatch.setattr("hashlib.file_digest", None)
         monkeypatch.setattr("ray_eval.models.readiness._is_short", None)
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("file", ["shape.py", "shape/__init__.py", "shape/sizes.py"])
+def test_an_edit_that_keeps_the_size_and_time_of_a_file_is_run(tmp_path, file):
+    (source := tmp_path / file).parent.mkdir(exist_ok=True)
+    module = file.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    (tmp_path / "mine.py").write_text(
+        f"import torch\nfrom {module} import SIZE\n"
+        "def make(): return torch.nn.Embedding(SIZE, SIZE), 'ab'"
+    )
+    job = Job(models={"factory": "mine:make", "code": tmp_path}, corpora="c")
+    for size in 2, 3:
+        source.write_text(f"SIZE = {size}")
+        os.utime(source, (0, 0))
+        if size == 2:  # as training leaves it
+            py_compile.compile(source)
+        assert find_fleet(job).checkpoints[0].vocabulary == size
 
 
 def test_a_factory_is_known_by_its_weights_and_by_all_the_code_that_it_imports(tmp_path):
