@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,7 +20,7 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 import ray_eval
 from ray_eval.cluster import sweeper
-from ray_eval.errors import InputError, summarize
+from ray_eval.errors import EvaluationError, InputError, summarize
 
 _OBJECT_STORE_BYTES = 2**28  # it carries only descriptions and tokenizers
 
@@ -87,23 +87,35 @@ def quiet_settings() -> Iterator[dict[str, str]]:
 
 @contextmanager
 def _embedded(chatter: dict[str, Any]) -> Iterator[None]:
-    real_home = str(Path.home())
-    with quiet_settings() as while_starting:
+    with quiet_settings() as while_starting, ExitStack() as after_shutdown:
         try:
-            with environment(while_starting):
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    runtime_env={"env_vars": {"HOME": real_home}},
-                    **chatter,
-                )
-            node: Any = ray._private.worker.global_worker.node
-            (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-            with sweeper.on_guard(raylet.process.pid, while_starting["RAY_TMPDIR"]):
-                yield
+            raylet_pid = _start(while_starting, chatter)
+            after_shutdown.enter_context(sweeper.on_guard(raylet_pid, while_starting["RAY_TMPDIR"]))
+            yield
         finally:
             ray.shutdown()
+
+
+def _start(while_starting: dict[str, str], chatter: dict[str, Any]) -> int:
+    """Returns the raylet's process id."""
+    real_home = str(Path.home())
+    try:
+        with environment(while_starting):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                runtime_env={"env_vars": {"HOME": real_home}},
+                **chatter,
+            )
+    except Exception as error:  # Ray raises a bare one when its fixed 30 seconds are up
+        raise EvaluationError(
+            f"Ray did not start ({summarize(error)}). If this machine was busy, run the job "
+            "again. --verbose shows Ray's log."
+        ) from error
+    node: Any = ray._private.worker.global_worker.node
+    (raylet,) = node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    return int(raylet.process.pid)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
-"""Clears up after a private Ray whose driver was killed outright.
+"""Clears up after a private Ray, even if its driver is killed outright.
 
 The kernel then ends Ray's main processes, but its agents would call the dead head for a minute,
-and its folder would stay.
+and its folder would stay. The agents also outlive a shutdown that finds the raylet slow to end.
 """
 
 import contextlib
@@ -23,12 +23,12 @@ def on_guard(raylet_pid: int, folder: str) -> Iterator[None]:
         try:
             yield
         finally:
-            sweeper.kill()
+            sweeper.communicate(b"\n")  # a fork of the driver may hold the pipe open
 
 
 def _sweep(raylet_pid: str, folder: str) -> None:
     agents = psutil.Process(int(raylet_pid)).children()
-    sys.stdin.read()  # ends when the driver does
+    sys.stdin.readline()  # ends when the driver does, at the latest
     for agent in agents:
         with contextlib.suppress(psutil.NoSuchProcess):  # also if its id is now another's
             agent.kill()
