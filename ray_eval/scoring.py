@@ -164,7 +164,7 @@ def _reduce(store: Store, assignment: Assignment, plan: Plan, record: Row) -> No
             "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
             "versions": json.dumps(assignment.versions),
             "has_tokens": assignment.keep_tokens,
-            **dict.fromkeys(["created_at", "listed_at"], datetime.now(UTC)),
+            "created_at": datetime.now(UTC),
         }
     )
 

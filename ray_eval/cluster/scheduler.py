@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -40,10 +41,14 @@ class Scheduler:
         self._resources, self._progress = context.resources, context.progress
         self._calls, self._metrics = Calls(), Metrics()
         self._crews: list[Crew] = []
+        self._listed_at: dict[Task, datetime] = {}
         self._next_round = 0.0
 
     def run(self, tasks: list[Task]) -> None:
         """Returns when each task has a result in the store, or an error."""
+        # Results are listed in the job's order, whichever happens to finish first.
+        now = datetime.now(UTC)
+        self._listed_at = {task: now + timedelta(microseconds=n) for n, task in enumerate(tasks)}
         self._crews = crews.form_crews(tasks, self._resources)
         for crew in self._crews:
             for task in crew.tasks:
@@ -286,7 +291,7 @@ class Scheduler:
     def _finish_if_scored(self, crew: Crew, task: Task) -> None:
         if not task.left:
             task.reductions += 1
-            record = task.evaluation.record()
+            record = task.evaluation.record() | {"listed_at": self._listed_at[task]}
             call = _finish.remote(self._store, task.shared, task.plan, record)
             self._calls.when_done(call, partial(self._finished, crew, task))
 

@@ -61,7 +61,7 @@ def without_notes(names: list[str]) -> list[str]:
 
 def _broken_links(folder: Location, is_deep: bool) -> Iterator[str]:
     """pyarrow lists a folder as if these were not there."""
-    paths = Path(folder.path).glob("**/*" if is_deep else "*")
+    paths = sorted(Path(folder.path).glob("**/*" if is_deep else "*"))
     return (str(path.relative_to(folder.path)) for path in paths if not path.exists())
 
 

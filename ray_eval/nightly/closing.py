@@ -1,5 +1,8 @@
 """The end of a run: results get their names, are compared with earlier ones, and are told of."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import polars as pl
 
 from ray_eval.errors import InputError, suggest
@@ -49,6 +52,15 @@ def _slot(row: Row) -> tuple[object, ...]:
     return tuple(row[name] for name in views.SLOT)
 
 
+def _shared_names(results: list[Row]) -> Iterator[str]:
+    for (model, corpus, *_), count in Counter(map(_slot, results)).items():
+        if count > 1:
+            yield (
+                f"{count} results of the job are called {model} on {corpus}, and leaderboards "
+                "show only one. Give each model and corpus a 'name' of its own."
+            )
+
+
 def close(
     job: Job,
     finished: list[tuple[Evaluation, Row]],
@@ -64,7 +76,8 @@ def close(
     changes = Changes(store, Lineage(stored, results))
     pinned = [(row, e.checkpoint.given.baseline or job.watch.baseline) for e, row in finished]
     compared = changes.find(pinned, job.watch.min_change)
-    warnings = list(dict.fromkeys([*doubts_about_series(results), *changes.warnings]))
+    doubts = *_shared_names(results), *doubts_about_series(results)
+    warnings = list(dict.fromkeys([*doubts, *changes.warnings]))
     for warning in warnings:
         progress.note(f"Warning: {warning}")
     found = worst_of_each(compared)

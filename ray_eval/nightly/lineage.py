@@ -9,26 +9,34 @@ from ray_eval.store.views import CUT
 
 _ALIKE = ("corpus_fingerprint", *CUT)
 _NAMES = ("evaluation_id", "model", "series", "step", "corpus")
+_SCORED_BY = ("revision", "dtype", "engine")
 
 
 class Lineage:
     def __init__(self, stored: pl.DataFrame, tonight: list[Row]) -> None:
         self._order = {row["model"]: number for number, row in enumerate(tonight)}
-        self._by_name: dict[tuple[object, ...], Row] = {}
+        self._tonight = {(row["model"], row["evaluation_id"]) for row in tonight}
+        self._by_name: dict[tuple[object, ...], list[Row]] = {}
         self._by_series: dict[tuple[object, ...], dict[str, list[Row]]] = {}
-        wanted = *_NAMES, *_ALIKE, "dtype", "bpb", "bytes", "tokens_left_out", "listed_at"
+        wanted = *_NAMES, *_ALIKE, *_SCORED_BY, "bpb", "bytes", "tokens_left_out", "listed_at"
         for row in stored.select(wanted).iter_rows(named=True):
             self._by_series.setdefault(_series_of(row), {}).setdefault(row["model"], []).append(row)
             for name in row["model"], row["evaluation_id"]:
-                self._by_name[name, *_text_of(row)] = row
+                self._by_name.setdefault((name, *_text_of(row)), []).append(row)
 
     def named(self, name: str, like: Row) -> Row | None:
-        return self._by_name.get((name, *_text_of(like)))
+        """Of the weights that the name stands for now, the result scored most like `like`."""
+        rows = self._by_name.get((name, *_text_of(like)), [])
+        current = (row for row in reversed(rows) if row["revision"] == rows[-1]["revision"])
+        return max(
+            current, key=lambda row: [row[n] == like[n] for n in ("dtype", "engine")], default=None
+        )
 
     def replaced(self, result: Row) -> list[Row]:
-        """What its name stood for before."""
+        """What its name stood for before, and stands for no more."""
         own = self._by_series.get(_series_of(result), {}).get(result["model"], [])
-        return [row for row in own if row["listed_at"] < result["listed_at"]]
+        older = (row for row in own if row["listed_at"] < result["listed_at"])
+        return [row for row in older if (row["model"], row["evaluation_id"]) not in self._tonight]
 
     def earlier(self, result: Row) -> list[Row]:
         """The nearest comes last."""

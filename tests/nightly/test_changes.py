@@ -116,6 +116,19 @@ def test_a_baseline_that_comes_late_meets_the_newest_step(tmp_path):
     assert alarms(tmp_path, *steps, baseline="b") == {("s3", "b")}
 
 
+def test_a_baseline_is_met_in_the_same_dtype_unless_it_has_newer_weights(tmp_path):
+    at_level(tmp_path, "b", 3, revision="1")
+    at_level(tmp_path, "b", 2, revision="1", dtype="bfloat16")
+    assert alarms(tmp_path, at_level(tmp_path, "m", 2.9), baseline="b") == set()
+    at_level(tmp_path, "b", 2.1, revision="2", dtype="bfloat16")
+    assert alarms(tmp_path, at_level(tmp_path, "n", 2.8), baseline="b") == {("n", "b")}
+
+
+def test_one_model_on_two_engines_does_not_replace_itself(tmp_path):
+    both = at_level(tmp_path, "m", 2), at_level(tmp_path, "m", 3, engine="vllm")
+    assert changes_of(tmp_path, *both) == []
+
+
 def test_weights_that_were_overwritten_are_not_the_best_so_far(tmp_path):
     step(tmp_path, 1, 2)
     step(tmp_path, 1, 3)

@@ -31,6 +31,7 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
         job | {"models": [llama, gpt2], "protocols": protocols, "keep_tokens": True, "workers": 1}
     )
     assert len(results) == 20
+    assert results["listed_at"].is_sorted()
 
     names = "results", "domains", "documents", "spans", "positions", "histogram", "tokens"
     tables = {name: pl.read_parquet(f"{job['out']}/{name}/**/*.parquet") for name in names}
@@ -87,6 +88,16 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
     assert both["model"].to_list() == [str(llama), str(copy)]
     assert both.select("evaluation_id", "nll", "created_at").n_unique() == 1
     assert len(ray_eval.open(job["out"]).results.collect()) == 2
+
+
+@pytest.mark.usefixtures("quick_engine")
+def test_two_models_under_one_name_are_warned_of_and_not_compared(job, llama, gpt2):
+    job["models"] = [{"source": source, "name": "twin"} for source in (llama, gpt2)]
+    assert len(ray_eval.run(job | {"workers": 1})) == 2
+    assert "2 results of the job are called twin on" in (job["out"] / "summary.md").read_text()
+    stored = ray_eval.open(job["out"])
+    assert stored.changes.collect().is_empty()
+    assert stored.latest.collect()["model_source"].to_list() == [str(gpt2)]
 
 
 @pytest.mark.usefixtures("quick_engine")

@@ -2,6 +2,7 @@
 
 import tempfile
 from concurrent.futures import Executor, Future
+from datetime import UTC, datetime
 from pathlib import Path
 
 import ray_eval
@@ -96,7 +97,8 @@ class Setting:
         scorer = scoring.Scorer(engine, _ThisThread(), self.store)
         for shard in sorted(assignment.left(self.store, self.plan)):
             scorer.score(assignment, shard, one_by_one)
-        record = self.record | {"evaluation_id": assignment.evaluation_id} | record
+        listing = {"evaluation_id": assignment.evaluation_id, "listed_at": datetime.now(UTC)}
+        record = self.record | listing | record
         assert scoring.finish(self.store, assignment, self.plan, record) == []
 
 

@@ -26,11 +26,14 @@ def last_runs(shelf: Shelf) -> list[Row]:
 
 def standing_regressions(shelf: Shelf, changes: pl.DataFrame) -> list[Row]:
     """What each job's last run with any comparison found, and what each series' last step has."""
-    changes = changes.join(shelf.tables.runs.select("run_id", "job").collect(), "run_id", "left")
+    jobs = shelf.tables.runs.select("run_id", "job").collect()
+    changes = changes.join(jobs, "run_id", "left", maintain_order="left")
     current = changes.filter(
         pl.col("listed_at") == pl.col("listed_at").max().over("evaluation_id", "model")
     )
-    of_newest = current.join(shelf.newest, ["evaluation_id", "model", "corpus"], how="semi")
+    of_newest = current.join(
+        shelf.newest, ["evaluation_id", "model", "corpus"], "semi", maintain_order="left"
+    )
     of_last_night = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
     return nights.worst_of_each(
         pl.concat([of_last_night, of_newest]).filter("is_regression").to_dicts()
