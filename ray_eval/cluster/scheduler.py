@@ -11,12 +11,12 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from ray_eval import scoring
 from ray_eval.cluster import crews
 from ray_eval.cluster.calls import Calls
 from ray_eval.cluster.context import Context
 from ray_eval.cluster.crews import Crew, Hand, Task, Work
 from ray_eval.cluster.metrics import Metrics
+from ray_eval.cluster.reducing import Reducers
 from ray_eval.cluster.resources import on_node
 from ray_eval.cluster.worker import Failure, Worker
 from ray_eval.engines.base import load_engine
@@ -29,8 +29,6 @@ _ROUND_SECONDS = 0.5
 
 # The scheduler replaces a worker itself, so that it knows what was lost.
 _Worker: Any = ray.remote(max_restarts=0, max_task_retries=0)(Worker)
-# It takes no CPU of its own, since the workers may hold them all.
-_finish = ray.remote(num_cpus=0, max_retries=10)(scoring.finish)
 _prefetch = ray.remote(CheckpointCache.prefetch)
 _ping = ray.remote(max_retries=0)(lambda: None)
 
@@ -39,7 +37,7 @@ class Scheduler:
     def __init__(self, context: Context) -> None:
         self._context, self._store = context, context.store
         self._resources, self._progress = context.resources, context.progress
-        self._calls, self._metrics = Calls(), Metrics()
+        self._calls, self._metrics, self._reducers = Calls(), Metrics(), Reducers()
         self._crews: list[Crew] = []
         self._listed_at: dict[Task, datetime] = {}
         self._next_round = 0.0
@@ -63,6 +61,7 @@ class Scheduler:
         finally:
             for hand in self._hands():
                 self._dismiss(hand)
+            self._reducers.dismiss()
             self._metrics.rate(0)
 
     def _hands(self) -> list[Hand]:
@@ -126,6 +125,7 @@ class Scheduler:
         engine = load_engine, hand.spec, crew.weights, crew.tasks[0].assignment.versions
         call = hand.actor.load.remote(*engine, self._store, self._context.cache)
         self._await(hand, call, self._loaded)
+        self._reducers.ready_for(crew.tasks[0].plan)  # while the engine loads
 
     def _loaded(self, hand: Hand, can_swap: bool) -> None:
         if not can_swap:
@@ -292,7 +292,8 @@ class Scheduler:
         if not task.left:
             task.reductions += 1
             record = task.evaluation.record() | {"listed_at": self._listed_at[task]}
-            call = _finish.remote(self._store, task.shared, task.plan, record)
+            finish = self._reducers.ready_for(task.plan)
+            call = finish.remote(self._store, task.shared, task.plan, record)
             self._calls.when_done(call, partial(self._finished, crew, task))
 
     def _finished(self, crew: Crew, task: Task, lost: list[Shard] | Failure) -> None:

@@ -7,9 +7,10 @@ import time
 
 import pyarrow.parquet as pq
 import pytest
+import ray
 
 import ray_eval
-from ray_eval.cluster import crews
+from ray_eval.cluster import crews, reducing, scheduler
 from tests.cluster.shared.conftest import TEXTS, check_sums, start
 from tests.support import nodes, processes
 from tests.support.corpora import write_jsonl
@@ -105,7 +106,8 @@ def test_a_shard_that_always_fails_names_its_document_and_spares_the_rest(
     check_sums(job["out"], failure.value.results)
 
 
-def test_damaged_shards_are_scored_again(job, script):
+def test_damaged_shards_are_scored_again(job, script, monkeypatch):
+    monkeypatch.setattr(reducing, "SMALL_TARGETS", 0)  # a task adds them up, as in a large job
     script.cues = {6: "hold"}
     running = start(job | {"workers": 1})
     script.wait_for_hold()
@@ -145,6 +147,18 @@ def test_a_full_disk_stops_the_job_and_it_resumes(job, script, small_disk):
     (small_disk / "ballast").unlink()
     check_sums(job["out"], ray_eval.run(job | {"workers": 1}))
     assert script.lost_only_what_was_in_flight(1)
+
+
+def test_a_reducer_that_is_killed_is_started_again(job, script, monkeypatch):
+    monkeypatch.setattr(scheduler, "Reducers", lambda: reducers)
+    reducers, script.cues = reducing.Reducers(), {3: "hold"}
+    running = start(job | {"workers": 1})
+    script.wait_for_hold()
+    ray.get(reducers._actor.__ray_ready__.remote())
+    ray.kill(reducers._actor, no_restart=False)
+    script.release()
+    check_sums(job["out"], running.result(300))
+    assert script.scored_again() == 0
 
 
 def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path):
