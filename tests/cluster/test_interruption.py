@@ -11,9 +11,16 @@ from tests.support.engines import scrambled_loss
 from tests.support.faults import IN_FLIGHT, Script
 
 TEXTS = [letters(length) for length in range(150, 190)]
+# How the signal is sent, the exit status and the workers. A terminal signals the whole group.
+CTRL_C = os.killpg, signal.SIGINT, 130, 1
+TERM = os.kill, signal.SIGTERM, 143, 2
+KILL = os.kill, signal.SIGKILL, -9, 1
 
 
-def test_a_driver_that_is_stopped_in_each_way_resumes_and_leaves_no_process(tmp_path, llama):
+@pytest.mark.parametrize(
+    "ways", [[CTRL_C, KILL], pytest.param([CTRL_C, TERM, KILL], marks=pytest.mark.long)]
+)
+def test_a_driver_that_is_stopped_resumes_and_leaves_no_process(tmp_path, llama, ways):
     flags = ["run", "--model", llama, "--corpus", write_jsonl(tmp_path / "c.jsonl", TEXTS)]
     flags += ["--engine", "torch", "--device", "cpu", "--threads", 1, "--json"]
     scripts = []
@@ -23,12 +30,6 @@ def test_a_driver_that_is_stopped_in_each_way_resumes_and_leaves_no_process(tmp_
         arguments = scripts[-1].folder, *flags, "--workers", workers
         return processes.command(*arguments, cwd=tmp_path, module="tests.support.scripted_command")
 
-    # A terminal sends Ctrl-C to the whole process group.
-    ways = [
-        (os.killpg, signal.SIGINT, 130, 1),
-        (os.kill, signal.SIGTERM, 143, 2),
-        (os.kill, signal.SIGKILL, -9, 1),
-    ]
     for send, number, status, workers in ways:
         with launch(workers) as run:
             scripts[-1].wait_for_hold(workers)

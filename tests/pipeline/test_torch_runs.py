@@ -91,6 +91,7 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
 
 
 @pytest.mark.usefixtures("quick_engine")
+@pytest.mark.long
 def test_two_models_under_one_name_are_warned_of_and_not_compared(job, llama, gpt2):
     job["models"] = [{"source": source, "name": "twin"} for source in (llama, gpt2)]
     assert len(ray_eval.run(job | {"workers": 1})) == 2
@@ -192,6 +193,7 @@ def test_the_wrong_tokenizer_is_refused(job, llama, forbid_workers):
         ray_eval.run(job | {"models": [{"source": llama, "tokenizer": "openai-community/gpt2"}]})
 
 
+@pytest.mark.usefixtures("quick_engine")
 def test_the_wrong_tokenizer_stops_no_other_model(job, llama):
     wrong = {"source": llama, "tokenizer": "openai-community/gpt2", "name": "wrong"}
     with pytest.raises(ray_eval.EvaluationError, match=r"^wrong on .* knows 258 tokens") as raised:

@@ -79,11 +79,13 @@ class Server:
             region="us-east-1",
             endpoint_override=endpoint,
             allow_bucket_creation=True,
+            allow_delayed_open=True,  # one request for a small file, not three
         )
 
     def upload(self, folder, path):
+        files = self.files
         for file in folder.iterdir():
-            with self.files.open_output_stream(f"bucket/{path}/{file.name}") as upload:
+            with files.open_output_stream(f"bucket/{path}/{file.name}") as upload:
                 upload.write(file.read_bytes())
         return f"s3://bucket/{path}"
 
