@@ -18,7 +18,7 @@ KILL = os.kill, signal.SIGKILL, -9, 1
 
 
 @pytest.mark.parametrize(
-    "ways", [[CTRL_C, KILL], pytest.param([CTRL_C, TERM, KILL], marks=pytest.mark.long)]
+    "ways", [[KILL], pytest.param([CTRL_C, TERM, KILL], marks=pytest.mark.long)]
 )
 def test_a_driver_that_is_stopped_resumes_and_leaves_no_process(tmp_path, llama, ways):
     flags = ["run", "--model", llama, "--corpus", write_jsonl(tmp_path / "c.jsonl", TEXTS)]

@@ -140,6 +140,7 @@ def test_a_real_quantizers_checkpoint_against_a_plain_loop(apart, tmp_path):
     assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)
 
 
+@pytest.mark.long
 def test_the_engines_agree_on_a_real_model(apart):
     name, lines = "distilbert/distilgpt2", (REPOSITORY / "jobs/sample.jsonl").read_bytes()
     texts = [json.loads(line)["text"] for line in lines.splitlines()[:12]]

@@ -27,12 +27,14 @@ def token_losses(job, row):
     return tokens.collect()["nll"].to_list()
 
 
-@pytest.mark.parametrize("other_shapes", [0, pytest.param(1, marks=pytest.mark.long)])
-def test_full_length_windows_under_every_protocol_and_one_engine_for_five_checkpoints(
-    job, tmp_path, llama, monkeypatch, other_shapes
+@pytest.mark.parametrize(
+    ("checkpoints", "other_shapes"), [(2, 0), pytest.param(5, 1, marks=pytest.mark.long)]
+)
+def test_full_length_windows_under_every_protocol_and_one_engine_for_all_checkpoints(
+    job, tmp_path, llama, monkeypatch, checkpoints, other_shapes
 ):
     monkeypatch.setattr(scheduler, "load_engine", script := Script(tmp_path / "log", is_real=True))
-    steps = [tiny.save(tmp_path / f"step-{n}", "gpt2", seed=n) for n in range(5)]
+    steps = [tiny.save(tmp_path / f"step-{n}", "gpt2", seed=n) for n in range(checkpoints)]
     job |= {"models": [llama] * other_shapes + steps, "protocols": reference.PROTOCOLS}
     script.seconds = 0
     results = ray_eval.run(job | {"workers": 1})
@@ -85,6 +87,7 @@ def test_auto_takes_torch_where_vllm_cannot_serve_and_says_why(job, tmp_path, ca
     assert "no attention heads of size 8" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_mistyped_engine_option_is_refused(job, llama):
     job["models"] = [{"source": llama, "engine_options": {"kv_cache_dtpye": "fp8"}}]
     with pytest.raises(ray_eval.InputError, match="Did you mean 'kv_cache_dtype'"):

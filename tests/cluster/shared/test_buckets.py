@@ -17,40 +17,42 @@ from tests.support.corpora import letters, write_jsonl
 from tests.support.processes import wait_until
 
 
-def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_path, cluster, capsys):
+# A listing comes in pages of 1,000 objects.
+@pytest.mark.parametrize("files", [10, pytest.param(1010, marks=pytest.mark.long)])
+def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_path, capsys, files):
     (folder := tmp_path / "many").mkdir()
-    texts = [letters(5, seed) for seed in range(1010)]
+    texts = [letters(5, seed) for seed in range(files)]
     for number, text in enumerate(texts[:-1]):
         write_jsonl(folder / f"{number:04} é.jsonl", [text])
     pl.DataFrame({"text": texts[-1:]}).write_parquet(folder / "last.parquet")
     job |= {
-        "models": [bucket.upload(llama, "llama")],
-        "corpora": [bucket.upload(folder, "many")],
-        "out": "s3://bucket/all",
+        "models": [bucket.upload(llama, f"llama-{files}")],
+        "corpora": [bucket.upload(folder, f"many-{files}")],
+        "out": f"s3://bucket/all-{files}",
     }
 
     results = ray_eval.run(job | {"workers": 1})
     expected = reference.evaluate(llama, "sliding", texts, tiny.LIMIT)
     documents = ray_eval.open(job["out"]).documents.collect()
     assert documents["nll"].to_list() == pytest.approx(
-        [sum(expected[at : at + 5]) for at in range(0, 5050, 5)], abs=1e-3
+        [sum(expected[at : at + 5]) for at in range(0, 5 * files, 5)], abs=1e-3
     )
 
     options = {name.lower(): value for name, value in bucket.environment.items()} | {
         "aws_allow_http": "true"
     }
-    assert pl.read_parquet("s3://bucket/all/results/**/*.parquet", storage_options=options).equals(
+    assert pl.read_parquet(f"{job['out']}/results/**/*.parquet", storage_options=options).equals(
         results
     )
-    listing = bucket.files.get_file_info(fs.FileSelector("bucket/all", recursive=True))
+    listing = bucket.files.get_file_info(fs.FileSelector(f"bucket/all-{files}", recursive=True))
     assert len([file for file in listing if file.is_file and results[0, 0] in file.path]) == 6
     assert ray_eval.open(job["out"]).leaderboard.collect()["bpb"].equals(results["bpb"])
     assert s3.SECRET not in capsys.readouterr().err + str(results.row(0))
 
     assert ray_eval.run(job).equals(results)
-    bucket.upload(fleet(tmp_path, 2)[1], "llama")
+    bucket.upload(fleet(tmp_path, 2)[1], f"llama-{files}")
     (planned,) = pipeline.plan(ray_eval.Job(**job))
-    assert planned["tokens_to_score"] == 5050
+    assert planned["tokens_to_score"] == 5 * files
 
 
 @pytest.mark.long

@@ -149,6 +149,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(job, script, small_disk):
     assert script.lost_only_what_was_in_flight(1)
 
 
+@pytest.mark.long
 def test_a_reducer_that_is_killed_is_started_again(job, script, monkeypatch):
     monkeypatch.setattr(scheduler, "Reducers", lambda: reducers)
     reducers, script.cues = reducing.Reducers(), {3: "hold"}

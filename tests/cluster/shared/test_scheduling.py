@@ -73,6 +73,7 @@ def test_a_slow_worker_does_not_hold_up_the_end(job, script):
     assert script.scored_again() == 1
 
 
+@pytest.mark.long
 def test_shards_of_two_versions_are_never_mixed(job, script, monkeypatch):
     settle = survey.settle
 
