@@ -40,6 +40,7 @@ lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports --no-cache
 
 validate: .venv-test/installed $(LLAMA_CPP)
 	.venv-test/bin/python -m benchmarks.validate "$(DATA)" $(LLAMA_CPP) $(ARGS)

@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 
 import ray_eval
-from ray_eval.cluster import session
-from ray_eval.files import SETTLING_SECONDS
+from ray_eval.core.files import SETTLING_SECONDS
+from ray_eval.executors.ray import session
 from ray_eval.store.store import Store
 from tests.support import tiny
 from tests.support.corpora import letters, texts_of, write_jsonl

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import ray_eval
 from benchmarks.gguf_file import SMOL, write_quantized
 from benchmarks.table import Table, alternated, check_alike, spread
-from ray_eval.progress import Progress
+from ray_eval.core.progress import Progress
 
 CONTEXT, WINDOWS = 512, 16
 

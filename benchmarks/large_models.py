@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmarks import arithmetic
 from benchmarks.peers import guide_loop, strided, timed
 from benchmarks.table import Table, alternated, check_alike, spread
-from ray_eval.engines.base import EngineSpec, Window, load_engine
+from ray_eval.engines.base import EngineSpec, Window
+from ray_eval.engines.catalog import load_engine
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, SHRINK, WINDOWS = ("cuda", 1, 128) if ON_GPU else ("cpu", 16, 2)

@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.peers import timed
 from benchmarks.table import Table
-from ray_eval.engines.base import EngineSpec, Window, load_engine
+from ray_eval.engines.base import EngineSpec, Window
+from ray_eval.engines.catalog import load_engine
 
 ON_GPU = torch.cuda.is_available()
 

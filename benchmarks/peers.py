@@ -5,12 +5,11 @@
 
 import json
 import math
+import os
 import re
 import subprocess
 import time
 from pathlib import Path
-
-import torch
 
 
 def timed(function, *arguments):
@@ -28,15 +27,17 @@ def strided(ids, context, stride):
             return
 
 
-@torch.inference_mode()
 def guide_loop(model, windows):
     """A window at a time, with labels that mask the context."""
+    import torch  # here, so that llama-perplexity's process does not wait for it
+
     nll = 0
     for window, scored in windows:
         ids = torch.tensor([window], device=model.device)
         labels = ids.clone()
         labels[:, :-scored] = -100
-        nll += model(ids, labels=labels, use_cache=False).loss.double() * scored
+        with torch.inference_mode():
+            nll += model(ids, labels=labels, use_cache=False).loss.double() * scored
     return math.exp(nll / sum(scored for _, scored in windows))
 
 
@@ -105,18 +106,17 @@ class LlamaPerplexity:
         self.work = work
 
     def score(self, flags, trial=False):
-        work, threads = self.work, str(torch.get_num_threads())
+        work, threads = self.work, str(len(os.sched_getaffinity(0)))
         command = [work["program"], "-m", work["gguf"], "-f", work["corpus"], "-t", threads]
         command += ["-c", str(work["context"]), *flags.split()]
         command += ["--chunks", str(4 if trial else work["max_windows"])]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-        launched, log = time.perf_counter(), ""
+        log = ""
         with subprocess.Popen(command, **pipes) as process:
             for line in process.stdout:
                 log += line
                 if "calculating perplexity over" in line:
                     began = time.perf_counter()
-                    self.start_up = began - launched
                 if final := re.search(r"Final estimate: PPL = ([\d.]+)", line):
                     return float(final[1]), time.perf_counter() - began
         raise RuntimeError(log)
@@ -137,6 +137,7 @@ class PlainVllm:
             enable_prefix_caching=False,
             enforce_eager=not on_gpu,
             gpu_memory_utilization=0.5,
+            kv_cache_memory_bytes=None if on_gpu else 2**31,
         )
         self.windows = _joined_windows(work)
         self.trial_windows = 64 if on_gpu else 2

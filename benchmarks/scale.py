@@ -1,6 +1,7 @@
 """Measures everything but the model, with an engine that costs nothing. See docs/scale.md."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
@@ -13,9 +14,17 @@ from unittest.mock import patch
 
 import numpy as np
 
-from ray_eval import Job, pipeline, shards
-from ray_eval.cluster import scheduler
-from ray_eval.progress import Progress
+from ray_eval import Job
+from ray_eval.core.progress import Progress
+from ray_eval.corpus import shards
+from ray_eval.executors.ray import scheduler
+from ray_eval.pipeline.starting import started
+from ray_eval.steps import workloads
+from ray_eval.steps.plan import Round, plan
+from ray_eval.steps.prepare import prepare
+from ray_eval.steps.resolve import resolve
+from ray_eval.steps.score import score
+from ray_eval.steps.settle import settle
 
 CORES = len(os.sched_getaffinity(0))
 MODEL = "openai-community/gpt2"  # for its tokenizer
@@ -74,34 +83,48 @@ def job_in(folder, **protocol):
         protocols=protocol,
         engine="torch",
         device="cpu",
+        executor="ray",
         workers=CORES,
         out=out,
     )
 
 
-def driver_of(job):
-    progress = Progress()
-    return pipeline._driver(job, *pipeline._find(job, progress), progress, False)
+@contextlib.contextmanager
+def steps_of(job):
+    """Yields functions that plan and that score, and the store."""
+    evaluations, _, store = resolve(job, progress := Progress())
+    with started(job, evaluations, store, progress, False, False) as context:
+        round_ = Round(settle(evaluations, context))
+
+        def plan_it():
+            (task,) = plan(round_, prepare(round_.evaluations, context), context)
+            context.plans.clear()  # as a new driver would find it
+            return task
+
+        def score_it(task):
+            score(round_, [task], context)
+            assert not task.error, task.error
+
+        yield plan_it, score_it, store
 
 
 def whole_job(folder):
     began = time.perf_counter()
     with (
         patch.object(shards, "shard_tokens", lambda *_: GPU_SHARD_TOKENS),
-        driver_of(job_in(folder, name="sliding")) as driver,
+        steps_of(job_in(folder, name="sliding")) as (plan_it, score_it, store),
     ):
-        tasks = driver.prepare_and_plan(False)
+        task = plan_it()
         tokenized = next(folder.glob("out/cache/tokenized/*/corpus.json"))
         planning = time.time() - tokenized.stat().st_mtime
-        _, scoring = timed(driver.score_and_reduce, tasks)
-    assert not driver.failures, driver.failures
-    parts = tasks[0].assignment.corpus.parts
+        _, scoring = timed(score_it, task)
+    parts = task.assignment.corpus.parts
     return {
         "seconds": time.perf_counter() - began,
-        "tokens": tasks[0].plan.targets,
+        "tokens": task.plan.targets,
         "tokenizing_tasks": len({part.name.partition("-")[0] for part in parts}),
-        "tokens_per_core_second": tasks[0].plan.targets / (planning + scoring) / CORES,
-        "workers": driver.context.store.result(tasks[0].evaluation.id)["hardware"].count("process"),
+        "tokens_per_core_second": task.plan.targets / (planning + scoring) / CORES,
+        "workers": store.result(task.evaluation.id)["hardware"].count("process"),
         "driver_mb": peak_megabytes(),
     }
 
@@ -109,23 +132,22 @@ def whole_job(folder):
 def many_shards(folder, count):
     """One window a shard. The first pass stops short of reducing, as if its driver had died."""
 
-    def leave_unreduced(self, crew, task):
+    def leave_unreduced(self, pool, task):
         task.is_over = not task.left
 
     job = job_in(folder, name="chunked", context=128, max_windows=count)
     with (
         patch.object(shards, "shard_tokens", lambda *_: 1),
-        driver_of(job) as driver,
+        steps_of(job) as (plan_it, score_it, _),
     ):
-        (task,) = driver.prepare_and_plan(False)
+        task = plan_it()
         with patch.object(scheduler.Scheduler, "_finish_if_scored", leave_unreduced):
             driver_seconds = -time.process_time()
-            _, scoring = timed(driver.score_and_reduce, [task])
+            _, scoring = timed(score_it, task)
             driver_seconds += time.process_time()
-        (task,), finding = timed(driver.prepare_and_plan, False)
+        task, finding = timed(plan_it)
         assert (len(task.plan.shards), len(task.left)) == (count, 0)
-        _, reducing = timed(driver.score_and_reduce, [task])
-    assert not driver.failures, driver.failures
+        _, reducing = timed(score_it, task)
     return {
         "per_second": count / scoring,
         "per_driver_second": count / driver_seconds,
@@ -163,7 +185,7 @@ def main():
     parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.one:
-        with patch.object(scheduler, "load_engine", FreeEngine):
+        with patch.object(workloads, "load_engine", FreeEngine):
             measured = (
                 many_shards(given.one, given.shards) if given.shards else whole_job(given.one)
             )

@@ -6,15 +6,17 @@ The names in `__all__` are the whole public interface.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ray_eval.comparing import compare
-    from ray_eval.errors import EvaluationError, InputError
-    from ray_eval.job import Corpus, Gate, Job, Limits, Model, Protocol, Watch
-    from ray_eval.overlaps.checking import overlap
-    from ray_eval.pipeline import gate, run
-    from ray_eval.store.reading import open
+from ray_eval.core.versions import VERSION
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from ray_eval.analysis.compare import compare
+    from ray_eval.analysis.tables import open
+    from ray_eval.core.errors import EvaluationError, InputError
+    from ray_eval.pipeline.overlap import overlap
+    from ray_eval.pipeline.run import gate, run
+    from ray_eval.spec.job import Corpus, Gate, Job, Limits, Model, Protocol, Watch
+
+__version__ = VERSION
 __all__ = [
     "Corpus",
     "EvaluationError",
@@ -34,20 +36,20 @@ __all__ = [
 
 # Imported on first use, so that reading results or asking for help loads neither Ray nor torch.
 _HOMES = {
-    "Corpus": "job",
-    "EvaluationError": "errors",
-    "Gate": "job",
-    "InputError": "errors",
-    "Job": "job",
-    "Limits": "job",
-    "Model": "job",
-    "Protocol": "job",
-    "Watch": "job",
-    "compare": "comparing",
-    "gate": "pipeline",
-    "open": "store.reading",
-    "overlap": "overlaps.checking",
-    "run": "pipeline",
+    "Corpus": "spec.job",
+    "EvaluationError": "core.errors",
+    "Gate": "spec.job",
+    "InputError": "core.errors",
+    "Job": "spec.job",
+    "Limits": "spec.job",
+    "Model": "spec.job",
+    "Protocol": "spec.job",
+    "Watch": "spec.job",
+    "compare": "analysis.compare",
+    "gate": "pipeline.run",
+    "open": "analysis.tables",
+    "overlap": "pipeline.overlap",
+    "run": "pipeline.run",
 }
 
 

@@ -1,7 +1,10 @@
+import gc
 import os
 import sys
 
 from ray_eval.cli.main import app
+from ray_eval.core.machine import collect_garbage_rarely
+from ray_eval.core.patching import exit_on_sigterm
 
 
 def main() -> None:
@@ -9,7 +12,12 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    app(prog_name="ray-eval")
+    collect_garbage_rarely()
+    exit_on_sigterm()
+    try:
+        app(prog_name="ray-eval")
+    finally:
+        gc.freeze()  # or Python would spend a second on its way out, going through torch's objects
 
 
 if __name__ == "__main__":

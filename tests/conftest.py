@@ -39,8 +39,8 @@ needs_chromium = pytest.mark.skipif(
 def pytest_collection_modifyitems(items):
     """Two lanes of about equal length. Tests that share a Ray stay in one."""
     for item in items:
-        is_of_clusters = not item.nodeid.startswith(("tests/engines/", "tests/pipeline/"))
-        item.add_marker(pytest.mark.xdist_group("clusters" if is_of_clusters else "engines"))
+        is_of_ray = item.nodeid.startswith("tests/executors/")
+        item.add_marker(pytest.mark.xdist_group("executors" if is_of_ray else "others"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,8 +13,8 @@ import yaml
 from packaging.requirements import Requirement
 
 import ray_eval
-from ray_eval.cluster import session
-from ray_eval.jobfile import make_job
+from ray_eval.executors.ray import session
+from ray_eval.spec.job_file import make_job
 from tests.conftest import REPOSITORY
 from tests.support import nodes
 from tests.support.corpora import write_jsonl

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from ray_eval.errors import InputError
+from ray_eval.core.errors import InputError
 
 if TYPE_CHECKING:
-    from ray_eval.job import Job
+    from ray_eval.spec.job import Job
 
 
 def _flag(panel: str, metavar: str, text: str) -> Any:
@@ -90,6 +90,7 @@ def job_from_flags(
     engine: Annotated[str | None, _how("NAME", "auto, vllm or torch.")] = None,
     dtype: Annotated[str | None, _how("NAME", "auto, float32, bfloat16 or float16.")] = None,
     device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
+    executor: Annotated[str | None, _how("NAME", "auto, local (in this process) or ray.")] = None,
     workers: Annotated[int | None, _how("N", "Workers at one time. Default: all that fit.")] = None,
     threads: Annotated[int | None, _how("N", "CPU threads of each worker.")] = None,
     address: Address = None,
@@ -107,7 +108,7 @@ def job_from_flags(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the models' own code run.")
     ] = False,
-    reference: Annotated[str | None, _gate("M", "The model to hold the others against.")] = None,
+    reference: Annotated[str | None, _gate("M", "The model to compare the others with.")] = None,
     candidate: Annotated[list[str] | None, _gate("M...", "The models to judge.")] = None,
     candidate_engine: Annotated[str | None, _gate("NAME", "--engine, for them alone.")] = None,
     candidate_dtype: Annotated[str | None, _gate("NAME", "--dtype, for them alone.")] = None,
@@ -122,9 +123,9 @@ def job_from_flags(
     ] = False,
 ) -> "Job":
     flags = dict(locals())
-    from ray_eval.job import Corpus, Gate, Limits
-    from ray_eval.jobfile import make_job, read_job
-    from ray_eval.windows import RULES
+    from ray_eval.spec.job import Corpus, Gate, Limits
+    from ray_eval.spec.job_file import make_job, read_job
+    from ray_eval.spec.windows import RULES
 
     model = [*(model or ()), *(candidate or ())] or None
     lists = _given(
@@ -140,6 +141,7 @@ def job_from_flags(
         engine=engine,
         dtype=dtype,
         device=device,
+        executor=executor,
         workers=workers,
         threads=threads,
         address=address,

@@ -20,11 +20,11 @@ from ray_eval.cli.flags import (
     takes_corpus,
     takes_job,
 )
-from ray_eval.errors import EvaluationError, InputError, printable
+from ray_eval.core.errors import EvaluationError, InputError, printable
 
 if TYPE_CHECKING:
-    from ray_eval.job import Job
-    from ray_eval.pipeline import Outcome
+    from ray_eval.pipeline.conclusion import Conclusion
+    from ray_eval.spec.job import Job
 
 app = typer.Typer(
     help="Measure how well language models predict text.",
@@ -73,18 +73,18 @@ def run(
 
     if markdown:  # this finds a bad path early, and leaves no earlier night there
         printing.write_file(markdown, "The run ended without a summary. See its log.\n")
-    outcome = _carry_out(job, rescore, verbose)
+    ended = _run_job(job, rescore, verbose)
     if markdown:
-        printing.write_file(markdown, outcome.summary)
+        printing.write_file(markdown, ended.summary)
     if as_json:
-        printing.print_json(outcome.results)
+        printing.print_json(ended.results)
     elif job.gate:
-        printing.print_gate(outcome, job.out)
-    elif outcome.results:
-        printing.print_newest(outcome.results, job.out)
-        printing.print_regressions(outcome)
+        printing.print_gate(ended, job.out)
+    elif ended.results:
+        printing.print_newest(ended.results, job.out)
+        printing.print_regressions(ended)
         printing.print_way_back(job.out, "results")
-    _end(outcome, job)
+    _end(ended, job)
 
 
 @_command
@@ -97,38 +97,39 @@ def gate(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Hold candidates against a reference. Exits with 3 if one fails, and 4 if it cannot tell."""
+    """Compare candidates with a reference. Exits with 3 if one fails, and 4 if it cannot tell."""
     from ray_eval.cli import printing
-    from ray_eval.pipeline import Outcome, with_gate
+    from ray_eval.pipeline.conclusion import Conclusion
+    from ray_eval.pipeline.run import with_gate
 
     job = with_gate(job)
     # This finds a bad path early, and leaves no earlier verdict there if the gate is cut short.
-    unfinished = Outcome([], [], "the gate failed: it ended without a verdict. See its log.")
+    unfinished = Conclusion([], [], "the gate failed: it ended without a verdict. See its log.")
     printing.write_checks(unfinished, job.out, markdown, junit)
-    outcome = _carry_out(job, rescore, verbose)
-    printing.write_checks(outcome, job.out, markdown, junit)
+    ended = _run_job(job, rescore, verbose)
+    printing.write_checks(ended, job.out, markdown, junit)
     if as_json:
-        printing.print_json(outcome.comparisons)
+        printing.print_json(ended.comparisons)
     else:
-        printing.print_gate(outcome, job.out)
-    _end(outcome, job)
+        printing.print_gate(ended, job.out)
+    _end(ended, job)
 
 
 @_command
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model's name or an evaluation's id.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The one to hold against it.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Compare two stored evaluations, paired by document. Nothing is scored."""
-    from ray_eval import comparing
+    from ray_eval.analysis.compare import compare
     from ray_eval.cli.printing import print_json
-    from ray_eval.job import DEFAULT_OUT
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.comparisons import compare_report
+    from ray_eval.spec.job import DEFAULT_OUT
 
-    rows = comparing.compare(a, b, out or DEFAULT_OUT).to_dicts()
+    rows = compare(a, b, out or DEFAULT_OUT).to_dicts()
     print_json(rows) if as_json else print_blocks(compare_report(rows))
 
 
@@ -136,13 +137,13 @@ def compare(
 @takes_job(with_gate=True)
 def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
     """Print what would be scored and stored, without loading weights."""
-    from ray_eval import pipeline
     from ray_eval.cli.printing import print_json
+    from ray_eval.pipeline.dry_run import dry_run
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.results import plan_report
 
     with contextlib.redirect_stdout(sys.stderr):
-        rows = pipeline.plan(job, verbose=verbose)
+        rows = dry_run(job, verbose=verbose)
     print_json(rows) if as_json else print_blocks(plan_report(rows))
 
 
@@ -157,15 +158,15 @@ def show(
 ) -> None:
     """Print stored results."""
     from ray_eval.cli import printing
-    from ray_eval.errors import suggest
-    from ray_eval.job import DEFAULT_OUT
-    from ray_eval.store import reading
+    from ray_eval.core.errors import suggest
+    from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.scanning import naming_damage, scan
     from ray_eval.store.store import Store
 
     out = out or DEFAULT_OUT
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
-    with reading.naming_damage(store := Store.open(out)):
-        stored = reading.scan(store, "results").sort(order).collect().to_dicts()
+    with naming_damage(store := Store.open(out)):
+        stored = scan(store, "results").sort(order).collect().to_dicts()
     rows = [
         r
         for r in stored
@@ -190,16 +191,16 @@ def query(
     as_json: Json = False,
 ) -> None:
     """Ask the store's tables and views a question in SQL."""
-    from ray_eval import querying
+    from ray_eval.analysis import query
     from ray_eval.cli import printing
-    from ray_eval.job import DEFAULT_OUT
+    from ray_eval.spec.job import DEFAULT_OUT
     from ray_eval.store.store import Store
 
     if as_csv and as_json:
         raise InputError("--csv and --json exclude each other. Give one.")
-    rows = querying.query(sql, Store.open(out or DEFAULT_OUT))
+    rows = query.query(sql, Store.open(out or DEFAULT_OUT))
     if as_csv:
-        sys.stdout.buffer.write(querying.as_csv(rows).encode())
+        sys.stdout.buffer.write(query.as_csv(rows).encode())
     else:
         printing.print_json(rows.to_dicts()) if as_json else printing.print_frame(rows)
 
@@ -207,9 +208,9 @@ def query(
 @_command
 def report(out: Out = None) -> None:
     """Write report.html into the store: one file, which opens with no network."""
-    from ray_eval.job import DEFAULT_OUT
     from ray_eval.report.page.writing import page_of
-    from ray_eval.store.reading import naming_damage
+    from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.scanning import naming_damage
     from ray_eval.store.store import Store
 
     with naming_damage(store := Store.open(out or DEFAULT_OUT)):
@@ -240,8 +241,8 @@ def overlap(
 ) -> None:
     """Find test documents that repeat one another, or that the training text holds."""
     from ray_eval.cli import printing
-    from ray_eval.job import DEFAULT_OUT
-    from ray_eval.overlaps import checking
+    from ray_eval.pipeline.overlap import overlap
+    from ray_eval.spec.job import DEFAULT_OUT
 
     fields = {f"{kind}_field" for kind in ("text", "prompt", "completion", "messages")}
     shared = {key: reading[key] for key in fields & reading.keys()}
@@ -251,7 +252,7 @@ def overlap(
         "skip_broken": train_skip_broken,
     }
     with contextlib.redirect_stdout(sys.stderr):
-        found = checking.overlap(
+        found = overlap(
             reading | {"source": corpus},
             [shared | {"source": source} for source in train],
             out=(out := out or DEFAULT_OUT),
@@ -268,13 +269,13 @@ def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Clear a store's cached tokens and references, while no job uses it. Results stay."""
-    from ray_eval.job import DEFAULT_OUT
     from ray_eval.report.blocks import size
-    from ray_eval.store import cleaning
+    from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store import cache
     from ray_eval.store.store import Store
 
-    for cache, count in cleaning.clean(Store.open(out or DEFAULT_OUT), dry_run).items():
-        print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {cache}.")
+    for kind, count in cache.clean(Store.open(out or DEFAULT_OUT), dry_run).items():
+        print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {kind}.")
 
 
 @_command
@@ -282,7 +283,7 @@ def init(
     job_file: Annotated[Path, typer.Argument(metavar="[JOB.yaml]")] = Path("job.yaml"),
 ) -> None:
     """Write a commented job file, and beside it the schema with which editors complete it."""
-    from ray_eval.starter import write_starter
+    from ray_eval.cli.starter import write_starter
 
     write_starter(job_file)
     print(f"Wrote {job_file}. Name your models and corpora there, then: ray-eval run {job_file}")
@@ -306,13 +307,13 @@ def submit(
     stop: Annotated[str | None, _by_id("Stop a job. Submitting it again resumes.")] = None,
 ) -> None:
     """Send a job to a cluster, follow its log, and return its exit status."""
-    from ray_eval.jobfile import read_job
+    from ray_eval.spec.job_file import read_job
 
     if sum(map(bool, (job_file, attach, status, stop))) != 1:
         raise InputError("Give one of a job file, --attach, --status and --stop.")
     job = read_job(job_file) if job_file else None
 
-    from ray_eval.cluster.submission import Head
+    from ray_eval.executors.ray.submission import Head
 
     head = Head(address)
     if job:
@@ -331,17 +332,17 @@ def submit(
             raise typer.Exit(128 + signal.SIGINT) from None
 
 
-def _carry_out(job: "Job", rescore: bool, verbose: bool) -> "Outcome":
-    from ray_eval import pipeline
+def _run_job(job: "Job", rescore: bool, verbose: bool) -> "Conclusion":
+    from ray_eval.pipeline.run import run_job
 
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its workers' logs
-        return pipeline.carry_out(job, rescore, verbose)
+        return run_job(job, rescore, verbose)
 
 
-def _end(outcome: "Outcome", job: "Job") -> None:
+def _end(ended: "Conclusion", job: "Job") -> None:
     from ray_eval.cli.printing import exit_status
 
-    if outcome.failures:
-        raise EvaluationError(outcome.failures)
-    has_regressed = job.watch.fail_on_regression and outcome.regressions
-    raise typer.Exit(3 if has_regressed else exit_status(outcome))
+    if ended.failures:
+        raise EvaluationError(ended.failures)
+    has_regressed = job.watch.fail_on_regression and ended.regressions
+    raise typer.Exit(3 if has_regressed else exit_status(ended))

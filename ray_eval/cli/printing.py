@@ -8,16 +8,16 @@ import polars as pl
 from pydantic_core import to_json
 from rich.cells import cell_len
 
-from ray_eval.errors import InputError
-from ray_eval.files import Location
-from ray_eval.overlaps.held_out import without_overlaps
-from ray_eval.pipeline import Outcome
+from ray_eval.analysis.held_out import without_overlaps
+from ray_eval.core.errors import InputError
+from ray_eval.core.files import Location
+from ray_eval.pipeline.conclusion import Conclusion
 from ray_eval.report.blocks import Block, as_markdown, one_line, print_blocks
 from ray_eval.report.comparisons import gate_report, overall_verdict
 from ray_eval.report.junit import as_junit
-from ray_eval.report.nights import regressions_report
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
 from ray_eval.report.results import results_report
+from ray_eval.report.summary import regressions_report
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row, Store
@@ -58,10 +58,10 @@ def print_overlaps(found: pl.DataFrame, out: str) -> None:
     print_blocks([*overlap_report(found), *held_out, *other_checks_report(found, store)])
 
 
-def print_regressions(outcome: Outcome) -> None:
-    if outcome.regressions:
+def print_regressions(ended: Conclusion) -> None:
+    if ended.regressions:
         print()
-        print_blocks(regressions_report(outcome.regressions))
+        print_blocks(regressions_report(ended.regressions))
 
 
 def print_frame(rows: pl.DataFrame) -> None:
@@ -79,8 +79,8 @@ def print_frame(rows: pl.DataFrame) -> None:
         print("  ".join(g + t if kind.is_numeric() else t + g for t, g, kind in cells).rstrip())
 
 
-def print_gate(outcome: Outcome, out: str) -> None:
-    print_blocks(_gate_report(outcome, out, verdict_first=False))
+def print_gate(ended: Conclusion, out: str) -> None:
+    print_blocks(_gate_report(ended, out, verdict_first=False))
 
 
 def print_way_back(out: str, table: str) -> None:
@@ -88,16 +88,16 @@ def print_way_back(out: str, table: str) -> None:
     print(f"\nRead it back with polars:\n  pl.scan_parquet({files}).collect()")
 
 
-def write_checks(outcome: Outcome, out: str, markdown: Path | None, junit: Path | None) -> None:
+def write_checks(ended: Conclusion, out: str, markdown: Path | None, junit: Path | None) -> None:
     if markdown:
-        write_file(markdown, as_markdown(_gate_report(outcome, out, verdict_first=True)))
+        write_file(markdown, as_markdown(_gate_report(ended, out, verdict_first=True)))
     if junit:
-        write_file(junit, as_junit(outcome.comparisons, outcome.failures.splitlines()))
+        write_file(junit, as_junit(ended.comparisons, ended.failures.splitlines()))
 
 
-def _gate_report(outcome: Outcome, out: str, verdict_first: bool) -> list[Block]:
+def _gate_report(ended: Conclusion, out: str, verdict_first: bool) -> list[Block]:
     store = Store(Location.parse(out))
-    return gate_report(outcome.comparisons, store, bool(outcome.failures), verdict_first)
+    return gate_report(ended.comparisons, store, bool(ended.failures), verdict_first)
 
 
 def write_file(path: Path, text: str) -> None:
@@ -108,5 +108,5 @@ def write_file(path: Path, text: str) -> None:
         raise InputError(f"Cannot write {path} ({error.strerror}). Give another path.") from None
 
 
-def exit_status(outcome: Outcome) -> int:
-    return _EXIT_STATUSES[overall_verdict(outcome.comparisons)] if outcome.comparisons else 0
+def exit_status(ended: Conclusion) -> int:
+    return _EXIT_STATUSES[overall_verdict(ended.comparisons)] if ended.comparisons else 0

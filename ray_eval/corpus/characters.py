@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import tokenizers
 
+from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.fingerprints import digest
-from ray_eval.windows import Specials
+from ray_eval.spec.windows import Specials
 
 
 @dataclass(frozen=True)

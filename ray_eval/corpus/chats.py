@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from ray_eval.core.errors import InputError, summarize
 from ray_eval.corpus.documents import Chat
-from ray_eval.errors import InputError, summarize
 
 # Some templates state today's date, which would make each night's text another.
 _TODAY = datetime(2025, 1, 1)

@@ -4,10 +4,10 @@ import contextlib
 import json
 from typing import Any, Literal, NamedTuple
 
+from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import CorpusFile, Piece
-from ray_eval.errors import InputError, suggest
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _ROLES = ("assistant", "developer", "function", "ipython", "system", "tool", "user")
 

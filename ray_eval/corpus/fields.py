@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from typing import Any
 
-from ray_eval.errors import InputError, suggest
-from ray_eval.job import Corpus, scores_in_part
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.spec.job import Corpus, scores_in_part
 
 _USUAL = ("text", "prompt", "completion", "messages")
 _REQUIRED: Any = object()

@@ -8,10 +8,10 @@ from typing import Any
 
 from fsspec.utils import glob_translate
 
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.core.files import Location
 from ray_eval.corpus.pieces import Suffixes
-from ray_eval.errors import InputError, suggest
-from ray_eval.files import Location
-from ray_eval.job import HUB_SCHEME
+from ray_eval.spec.job import HUB_SCHEME
 
 _CLUTTER = re.compile(r"(^|/)(\.|__pycache__/|__MACOSX/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
 _ABOUT_RECORDS = re.compile(

@@ -13,11 +13,11 @@ import yaml
 from fsspec.utils import glob_translate
 from huggingface_hub import errors
 
+from ray_eval.core.errors import InputError, suggest, summarize
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import remembered
 from ray_eval.corpus.pieces import Suffixes
-from ray_eval.errors import InputError, suggest, summarize
-from ray_eval.files import Location
-from ray_eval.fingerprints import remembered
-from ray_eval.job import HUB_SCHEME, SHORT_NAMES, Corpus
+from ray_eval.spec.job import HUB_SCHEME, Corpus
 
 _URL = re.compile(rf"{HUB_SCHEME}([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?")
 _SPLIT_WORDS = {
@@ -36,19 +36,6 @@ class Listing:
     """At one commit."""
     files: dict[str, tuple[int, str]]
     """The size and the checksum of each, by its path."""
-
-
-def spelled_out(corpus: Corpus) -> Corpus:
-    """With a URL as its source, and what a short name stands for."""
-    if (short := SHORT_NAMES.get(source := str(corpus.source))) is None:
-        return corpus.model_copy(
-            update={"source": source if "://" in source else HUB_SCHEME + source}
-        )
-    name = corpus.name or (None if corpus.config or corpus.split else source)
-    unset = {key: value for key, value in short.items() if getattr(corpus, key) is None}
-    if corpus.domain_from:
-        unset.pop("domain_field", None)
-    return corpus.model_copy(update=unset | {"source": HUB_SCHEME + short["source"], "name": name})
 
 
 def find(corpus: Corpus) -> Listing:

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from ray_eval.core.errors import InputError, summarize
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus import fields, folders, hub, limits
 from ray_eval.corpus.pieces import CorpusFile, Piece, Suffixes
 from ray_eval.corpus.readers import read_documents, read_records
-from ray_eval.errors import InputError, summarize
-from ray_eval.files import Location
-from ray_eval.fingerprints import checksums, digest
-from ray_eval.job import Corpus, is_on_hub
+from ray_eval.spec.job import Corpus, is_on_hub, spelled_out
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
 _TEXT_FIELDS = ("text_field", "prompt_field", "completion_field", "messages_field")
@@ -76,7 +76,7 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
     """`only_text` is for training text, whose plain files are streamed and have no documents."""
     corpus = corpus.model_copy(update={"exclude_ids": _excluded(corpus)})
     if is_on_hub(corpus):
-        found = hub.find(corpus := hub.spelled_out(corpus))
+        found = hub.find(corpus := spelled_out(corpus))
         name, location = found.name, found.root
         sizes = {path: size for path, (size, _) in found.files.items()}
         files = _in_folder(location, sizes, corpus)

@@ -1,14 +1,16 @@
 """A corpus's files, and the pieces of them that can be read side by side."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ray_eval.errors import InputError
-from ray_eval.files import Location
-from ray_eval.job import Corpus, Format
+from ray_eval.core.errors import InputError
+from ray_eval.core.files import Location, patiently, unseen
+from ray_eval.spec.job import Corpus, Format
+
+T = TypeVar("T")
 
 PIECE_BYTES = 16 * 2**20
 
@@ -106,3 +108,11 @@ def is_utf8(corpus: Corpus) -> bool:
 def _is_divisible(file: CorpusFile, corpus: Corpus) -> bool:
     by_line = file.format == "json" or (file.format == "text" and corpus.document_per == "line")
     return not file.compression and (file.format == "parquet" or (by_line and is_utf8(corpus)))
+
+
+def read_patiently(some: list[Piece], patience: float, read: Callable[[], T]) -> T:
+    """Waits out an outage of a bucket. A local file must be here as the driver saw it."""
+    file = some[0].file
+    if file.location.is_local and file.location.size() != file.size:
+        raise InputError(unseen(file.location))
+    return patiently(read, 0 if file.location.is_local else patience)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from ray_eval.core.errors import InputError
 from ray_eval.corpus.documents import Document, Place, document_of
 from ray_eval.corpus.formats import columnar, delimited, json_records, plain
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.streams import Records, Unreadable
-from ray_eval.errors import InputError
-from ray_eval.job import Corpus, Format
+from ray_eval.spec.job import Corpus, Format
 
 _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
     "text": plain.read,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from ray_eval.corpus.documents import Document
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.readers import read_documents
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 Group = str | None
 """What a sample is drawn from: a domain, or None for the whole corpus."""

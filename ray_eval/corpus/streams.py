@@ -10,10 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from ray_eval.core.errors import summarize
 from ray_eval.corpus import hub, limits
 from ray_eval.corpus.pieces import CorpusFile, Piece, is_utf8
-from ray_eval.errors import summarize
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _BLOCK = 4 * 2**20
 _MAGIC = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"}

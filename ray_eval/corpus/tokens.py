@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 import pyarrow as pa
 
+from ray_eval.core.errors import InputError
 from ray_eval.corpus import limits
 from ray_eval.corpus.documents import Document, Skip
 from ray_eval.corpus.selection import Batch, selected
 from ray_eval.corpus.tokenizer import Encoded, Tokenizer
-from ray_eval.errors import InputError
-from ray_eval.job import Corpus, scores_in_part
-from ray_eval.windows import Ints, Mask, Reading, Specials
+from ray_eval.spec.job import Corpus, scores_in_part
+from ray_eval.spec.windows import Ints, Mask, Reading, Specials
 
+CACHE_VERSION = 4  # raise it when tokenizers or parts are stored in another form
 PART_CHARS = 2**21
 
 _WHITESPACE = re.compile(r"\s+")

@@ -1,7 +1,8 @@
-"""The interface that both engines keep."""
+"""The interface that every engine keeps."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,8 +50,15 @@ class EngineSpec:
         return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
 
 
+class Ability(Enum):
+    """What an engine may do beyond log-probs. `catalog.py` declares it before anything loads."""
+
+    LOGITS = "all the model's logits"
+    STATES = "the model's hidden states"
+
+
 class NoHead(Exception):
-    """The model's output head cannot be applied apart from its body."""
+    """Loading showed that the model's output head cannot be applied apart from its body."""
 
 
 class Engine(Protocol):
@@ -62,33 +70,22 @@ class Engine(Protocol):
     def score(self, windows: Sequence[Window]) -> list[Scores]: ...
 
     def reduce_logits(self, windows: Sequence[Window], reducer: "Reducer") -> "Tensor":
-        """The reducer's row for each target, in order. May raise NoHead."""
+        """The reducer's row for each target, in order. Needs LOGITS; may raise NoHead."""
 
     def head_and_states(self, windows: Sequence[Window]) -> tuple["Head", "Tensor"]:
-        """With the final hidden state before each target, in order. May raise NoHead."""
+        """With the final hidden state before each target. Needs STATES; may raise NoHead."""
 
     def swap(self, spec: EngineSpec) -> None:
         """Takes other weights, and then scores as a fresh engine would."""
+
+    def close(self) -> None:
+        """Gives back its memory, for a process that goes on."""
 
 
 def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]:
     ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])
     parts = zip(*(np.split(array, ends[:-1]) for array in arrays.values()), strict=True)
     return [dict(zip(arrays, of_window, strict=True)) for of_window in parts]
-
-
-def load_engine(spec: EngineSpec) -> Engine:
-    if spec.own:
-        from ray_eval.engines.own_engine import OwnEngine
-
-        return OwnEngine(spec)
-    if spec.engine == "vllm":
-        from ray_eval.engines.vllm_engine import VllmEngine
-
-        return VllmEngine(spec)
-    from ray_eval.engines.torch_engine import TorchEngine
-
-    return TorchEngine(spec)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ray_eval.engines import torch_private
+
 Product = Callable[[Tensor, Tensor | None], Tensor]
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _USUAL_ROWS = 1024
-
-_onednn: Any = torch.ops.mkldnn
 
 
 def set_up(threads: int) -> None:
@@ -30,14 +30,13 @@ def can_pack(weight: Tensor) -> bool:
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
     if weight.dtype == torch.bfloat16:
-        return bool(_onednn._is_mkldnn_bf16_supported())
+        return torch_private.onednn_has_bfloat16()
     return weight.dtype == torch.float32
 
 
 def packed(weight: Tensor) -> Product:
     """`linear`, with a copy of the weight that is laid out once for oneDNN's kernels."""
-    blocks = _onednn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
-    return lambda rows, bias: _onednn._linear_pointwise(rows, blocks, bias, "none", [], "")
+    return torch_private.onednn_linear(weight, _USUAL_ROWS)
 
 
 def _by_column(weight: Tensor) -> Product:

@@ -1,9 +1,28 @@
-"""Names the hardware and the libraries that a result comes from."""
+"""Counts and names the hardware that a result comes from."""
 
+import os
 import platform
 import re
-from importlib import metadata
 from pathlib import Path
+
+from ray_eval.core import machine
+from ray_eval.core.fingerprints import Memo
+from ray_eval.core.versions import installed_version
+
+
+def count_gpus() -> int:
+    """Remembered while they stay as they are, since asking takes the import of torch."""
+    if not (files := machine.gpu_files()):
+        return 0
+    shown = {name: value for name, value in os.environ.items() if name.endswith("VISIBLE_DEVICES")}
+    memo = Memo("gpus", [files, shown, installed_version("torch")])
+    if known := memo.read():
+        return int(known)
+    import torch
+
+    if count := torch.cuda.device_count():  # none may be a fault of the moment
+        memo.write(str(count))
+    return count
 
 
 def describe_hardware(device: str, threads: int, width: int = 1) -> str:
@@ -14,13 +33,3 @@ def describe_hardware(device: str, threads: int, width: int = 1) -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return f"{named[1] if named else platform.machine()}, {threads} thread{'s' * (threads > 1)}"
-
-
-def installed_version(*distributions: str) -> str | None:
-    """The version of the first of them that is installed."""
-    for name in distributions:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return None

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from pyarrow import fs
 
-from ray_eval.errors import EvaluationError
-from ray_eval.files import Location, cache_folder, patiently, unseen
-from ray_eval.models.making import Held, make
+from ray_eval.core.errors import EvaluationError
+from ray_eval.core.files import Location, cache_folder, patiently, unseen
+from ray_eval.models.conversion import Held, make
 from ray_eval.models.sources import (
     FolderSource,
     HubSource,
@@ -23,6 +23,7 @@ from ray_eval.models.sources import (
     folders_of,
     inputs_of,
 )
+from ray_eval.spec.job import Job
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ class CheckpointCache:
             )
         while not _reserve(copy, needed, self.limit_gb * 1e9):
             time.sleep(1)  # until the copies that fill the cache have been loaded
+
+
+def cache_for(job: Job) -> CheckpointCache:
+    return CheckpointCache(job.checkpoint_cache_gb, job.patience)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.characters import CharacterTable
 from ray_eval.engines.factories import OwnModel
-from ray_eval.fingerprints import digest
-from ray_eval.job import Model
 from ray_eval.models.sources import FolderSource, Source
+from ray_eval.spec.job import Model
 
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 _LIMIT_KEYS = (

@@ -2,8 +2,8 @@
 
 import io
 import json
-import math
 import threading
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,16 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
+from ray_eval.core.errors import BrokenModel, EvaluationError, InputError, summarize
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus.characters import CharacterTable
-from ray_eval.engines.gguf_header import is_gguf, parts_of, read_header
-from ray_eval.errors import BrokenModel, EvaluationError, InputError, summarize
-from ray_eval.files import Location
-from ray_eval.fingerprints import checksums, digest
-from ray_eval.job import DEFAULT_OUT, Model, name_of
+from ray_eval.engines.torch.gguf_header import parts_of, read_header
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
-from ray_eval.models.own import find_own, fingerprint_of
+from ray_eval.models.modules import find_own, fingerprint_of
 from ray_eval.models.sources import Converted, FolderSource, HubSource, Merged, NoSource, Source
+from ray_eval.spec.job import Model, is_gguf, name_of
 
 # What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
 _SHARED = ("config.json", "*.py")
@@ -34,19 +34,18 @@ _SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
 Files = HubSource | FolderSource
+Outlines = Callable[[str], Location]
+"""By its fingerprint, where a converted checkpoint's config and tokenizer are kept."""
 
 
-def find_checkpoint(
-    model: Model, out: str = DEFAULT_OUT, cache: CheckpointCache | None = None
-) -> Checkpoint:
+def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) -> Checkpoint:
     """Only a factory, or a convert command that is new to this store, is run."""
-    cache = cache or CheckpointCache(math.inf)
     if model.factory:
         return _own(model, cache)
     weights: Source
     if model.convert:
         weights = _converted(model)
-        outline = own_tokenizer = _outline(weights, Location.parse(out) / "outlines", cache)
+        outline = own_tokenizer = _outline(weights, outlines(weights.fingerprint), cache)
         config = _read_json(outline, "config.json")
     else:
         weights = files = _find(model.source, model.revision, _WEIGHTS)
@@ -135,9 +134,8 @@ def _converted(model: Model) -> Converted:
     return Converted(given, model.convert, str(folder), fingerprint)
 
 
-def _outline(weights: Converted, outlines: Location, cache: CheckpointCache) -> Files:
+def _outline(weights: Converted, folder: Location, cache: CheckpointCache) -> Files:
     """Its config and tokenizer stay in the store, so that a later night need not convert it."""
-    folder = outlines / weights.fingerprint
     if (folder / "config.json").size() is None:
         try:
             with _CONVERTING, cache.hold(weights) as (made, _):

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from ray_eval.errors import BrokenModel, InputError, summarize
-from ray_eval.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
+from ray_eval.core.errors import BrokenModel, InputError, summarize
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
-from ray_eval.models.finding import find_checkpoint
-from ray_eval.models.members import is_glob, members_of
+from ray_eval.models.finding import Outlines, find_checkpoint
+from ray_eval.models.patterns import is_glob, members_of
 from ray_eval.models.readiness import what_it_lacks
+from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
 
 
 class Absent(NamedTuple):
@@ -30,7 +30,7 @@ class Fleet:
     absent: list[Absent]
 
 
-def find_fleet(job: Job) -> Fleet:
+def find_fleet(job: Job, outlines: Outlines) -> Fleet:
     """Raises for a name that is wrong, and for a broken model if it is the only one named."""
     cache = CheckpointCache(job.checkpoint_cache_gb)
     wanted: list[tuple[Model, bool]] = []
@@ -50,7 +50,7 @@ def find_fleet(job: Job) -> Fleet:
         try:
             if (is_match or model.marker) and (lack := what_it_lacks(model)):
                 return Absent(name_of(model), "waiting", lack)
-            return replace(find_checkpoint(model, job.out, cache), is_match=is_match)
+            return replace(find_checkpoint(model, cache, outlines), is_match=is_match)
         except (InputError, OSError) as error:
             is_broken = isinstance(error, BrokenModel | OSError)
             if not (is_match or (is_broken and len(wanted) > 1)):
@@ -69,7 +69,7 @@ def find_fleet(job: Job) -> Fleet:
         return Fleet(checkpoints, absent)
     for model, _, reason in absent:
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
-    return Fleet([find_checkpoint(job.gate.reference, job.out, cache), *checkpoints], [])
+    return Fleet([find_checkpoint(job.gate.reference, cache, outlines), *checkpoints], [])
 
 
 def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

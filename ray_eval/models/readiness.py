@@ -2,9 +2,9 @@
 
 import json
 
-from ray_eval.files import Location
-from ray_eval.fingerprints import checksums, remembered
-from ray_eval.job import Model
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import checksums, remembered
+from ray_eval.spec.job import Model
 
 _LONGEST_HEADER = 10**8  # safetensors' own limit
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import huggingface_hub
 
-from ray_eval.engines.gguf_header import is_gguf
-from ray_eval.files import Location
-from ray_eval.fingerprints import checksums, digest
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import checksums, digest
+from ray_eval.spec.job import is_gguf
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ray_eval.errors import printable
+from ray_eval.core.errors import printable
 
 WIDTH = 100
 

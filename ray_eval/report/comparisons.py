@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from ray_eval.gating.verdicts import worst
+from ray_eval.analysis.verdicts import worst
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
 from ray_eval.store.store import Row, Store
 

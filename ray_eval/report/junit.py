@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from ray_eval.errors import printable
+from ray_eval.core.errors import printable
 from ray_eval.report.comparisons import check_cells, label, text_needed, title
 from ray_eval.store.store import Row
 

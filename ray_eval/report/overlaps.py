@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number
-from ray_eval.report.results import cut_of
 from ray_eval.store.store import Store
+from ray_eval.store.views import cut_of
 
 _MOST_LISTED = 10
 
@@ -57,5 +57,5 @@ def other_checks_report(found: pl.DataFrame, store: Store) -> Iterator[Block]:
             if count := rows["is_flagged"].sum():
                 yield Remark(
                     f"An earlier check against {rows['train'][0]} leaves out {count:,}. To "
-                    f"withdraw it, delete {store.root / 'overlaps' / key}."
+                    f"withdraw it, delete {store.table_folder('overlaps', key)}."
                 )

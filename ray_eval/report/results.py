@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_eval.report import explanations
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
+from ray_eval.store.views import cut_of
 
 _MOST_DOMAINS = 12
 
@@ -51,12 +52,6 @@ def _side_by_side(rows: Sequence[Row], whole: bool) -> Iterator[tuple[str, str, 
         key = f"{row['corpus']} · {row['model']}", row["corpus_fingerprint"]
         sweeps.setdefault(key, []).append({**row, "model": cut_of(row)})
     yield from ((title, "protocol", members) for (title, _), members in sweeps.items())
-
-
-def cut_of(row: Row) -> str:
-    """The protocol with its numbers."""
-    settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
-    return ", ".join([row["protocol"], *(f"{n.replace('_', ' ')} {row[n]}" for n in settings)])
 
 
 def _particulars(row: Row, read: Read, whole: bool) -> Iterator[Block]:

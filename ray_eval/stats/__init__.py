@@ -1,1 +1,1 @@
-"""Losses become sums, and sums become estimates."""
+"""Sums become estimates: intervals, paired tests and ranks."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ray_eval.windows import Ints
+from ray_eval.spec.windows import Ints
 
 Floats = NDArray[np.float64]
 

@@ -10,11 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
-from ray_eval.files import SETTLING_SECONDS
+from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.stats.ranking import grouped_sums
+from ray_eval.store import layout
+from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store, StoreError
+from ray_eval.store.store import Row, Store
 
+_RESULTS = layout.table("results")
 _SUMS = {"group_nll": pl.List(pl.Float64()), "group_bytes": pl.List(pl.Float64())}
 _COLUMNS = SCHEMAS["results"] | _SUMS | {"file": pl.String(), "stamp": pl.String()}
 
@@ -24,10 +27,10 @@ def indexed_results(store: Store) -> pl.DataFrame:
     settled_before = (time.time() - SETTLING_SECONDS) * 1e9
     stamps = {
         name: f"{size} {changed}" if changed < settled_before else None
-        for name, (size, changed) in (store.root / "results").stamps().items()
+        for name, (size, changed) in store.locate(_RESULTS).stamps().items()
         if name.endswith(".parquet")
     }
-    file, saved = store.root / "index" / "results.parquet", pl.DataFrame(schema=_COLUMNS)
+    file, saved = store.locate(layout.RESULTS_INDEX), pl.DataFrame(schema=_COLUMNS)
     with contextlib.suppress(OSError, pl.exceptions.PolarsError):
         saved = saved.vstack(pl.read_parquet(file.read()))
     now = pl.DataFrame(
@@ -46,7 +49,7 @@ def indexed_results(store: Store) -> pl.DataFrame:
 
 
 def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
-    if (row := store.row_at(store.root / "results" / name)) is None:
+    if (row := store.row_at(layout.inside(_RESULTS, name))) is None:
         return None
     with contextlib.suppress(StoreError):  # it is then ranked without ties
         spans = store.read_table("spans", row["evaluation_id"], ["document", "nll", "bytes"])

@@ -1,12 +1,14 @@
 """The views of `results` that everyone would write. Each takes the rows of the index."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from ray_eval.stats.ranking import ranks
 from ray_eval.store.schemas import LEADERBOARD, SCHEMAS
+from ray_eval.store.store import Row
 
 CUT = ("protocol", "context", "stride", "max_windows")
 SLOT = ("model", "corpus", *CUT, "engine", "dtype")
@@ -50,3 +52,13 @@ def _ranks(board: pl.DataFrame) -> Iterator[int]:
     padded = pl.all().list.gather(list(range(width)), null_on_oob=True).explode().fill_null(0)
     nll, sizes = board.select("group_nll", "group_bytes").select(padded).to_numpy().T
     return iter(ranks(*(np.reshape(sums, (len(board), width)) for sums in (nll, sizes))))
+
+
+def cut_of(row: Mapping[str, Any]) -> str:
+    """The protocol with its numbers."""
+    settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
+    return ", ".join([row["protocol"], *(f"{n.replace('_', ' ')} {row[n]}" for n in settings)])
+
+
+def slot_of(row: Row) -> tuple[object, ...]:
+    return tuple(row[name] for name in SLOT)

@@ -1,4 +1,4 @@
-"""The command as users run it: a process of its own, which starts its own Ray."""
+"""The command as users run it: a process of its own."""
 
 import contextlib
 import json
@@ -24,10 +24,11 @@ FLAGS = ["--model", MODEL, "--corpus", SAMPLE, "--domain-field", "domain", "--en
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A run on a real model, offline, with the addresses that its processes used."""
+    """A run on a real model and a private Ray, offline, with the addresses that it used."""
     huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     folder = tmp_path_factory.mktemp("run")
-    with processes.command("run", *FLAGS, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as run:
+    flags = *FLAGS, "--executor", "ray"
+    with processes.command("run", *flags, cwd=folder, env={"HF_HUB_OFFLINE": "1"}) as run:
         addresses = set()
 
         def has_ended():
@@ -51,6 +52,19 @@ def test_a_run_prints_its_result_and_no_chatter(finished):
     assert max(map(len, finished.stdout.splitlines())) <= 100
     assert "few documents (0%) are long enough to fill the context of 1024" in finished.stderr
     assert not any(sign in finished.stderr for sign in ("INFO", "WARNING", "pid=", "\x1b", "\r"))
+
+
+def test_a_small_job_imports_no_ray_and_prints_the_same(finished, tmp_path):
+    env = {"HF_HUB_OFFLINE": "1", "PYTHONPROFILEIMPORTTIME": "1"}
+    with processes.command("run", *FLAGS, cwd=tmp_path, env=env) as run:
+        pass
+    lines = run.stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert ("torch" in imported, "ray" in imported) == (True, False)
+    assert run.stdout == finished.stdout
+    said = [line for line in lines if not line.startswith("import time:")]
+    assert said[0] == "Executor: local, in this process."
+    assert not any(sign in "".join(said) for sign in ("INFO", "WARNING", "it/s", "\x1b"))
 
 
 def test_the_line_of_polars_that_it_prints_works(finished, monkeypatch):

@@ -5,9 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_eval import InputError
-from ray_eval.corpus.tokenizer import load_tokenizer
-from ray_eval.engines.base import EngineSpec, load_engine
-from tests.support import direct, tiny
+from tests.support import runs, tiny
 from tests.support.corpora import letters
 from tests.support.engines import uniform
 
@@ -23,7 +21,7 @@ def chat(*contents):
 def with_template(template, specials="eos"):
     tokenizer = tiny.byte_tokenizer(specials)
     tokenizer.chat_template = template
-    return direct.converted(tokenizer)
+    return tokenizer
 
 
 def loss(model, ids, scored):
@@ -32,18 +30,13 @@ def loss(model, ids, scored):
     return -sum(logprobs[place - 1, ids[place]].item() for place in scored)
 
 
-def engine_of(model, longest):
-    return load_engine(EngineSpec("torch", str(model), "float32", "cpu", longest))
-
-
 @pytest.mark.parametrize("protocol", ["sliding", "chunked", "lm-eval"])
 def test_a_completion_costs_what_it_costs_within_the_whole_text(tmp_path, gpt2, protocol):
     pairs = [(letters(a), letters(b, 1)) for a, b in [(0, 5), (3, 40), (70, 2), (15, 1), (9, 0)]]
-    tokenizer, engine = load_tokenizer(str(gpt2), None, False), engine_of(gpt2, 17)
     records = [{"prompt": prompt, "Completion": completion} for prompt, completion in pairs]
-    tables = direct.evaluate(tmp_path, records, tokenizer, engine, protocol)
+    tables = runs.evaluate(tmp_path, records, gpt2, None, protocol)
 
-    whole = direct.evaluate(tmp_path, ["".join(p) for p in pairs], tokenizer, engine, protocol)
+    whole = runs.evaluate(tmp_path, ["".join(p) for p in pairs], gpt2, None, protocol)
     rows = whole["tokens"].select("document", "position", "context", "nll").rows()
     wanted = [row for row in rows if row[1] >= len(pairs[row[0]][0])]
     found = tables["tokens"].select("document", "position", "context", "nll").rows()
@@ -56,19 +49,17 @@ def test_a_completion_costs_what_it_costs_within_the_whole_text(tmp_path, gpt2, 
 
 
 def test_a_token_that_straddles_is_scored_for_the_bytes_of_the_completion(tmp_path):
-    tokenizer = direct.converted(tiny.byte_tokenizer("eos", [("a", "b")]))
-    tables = direct.evaluate(
-        tmp_path, [{"prompt": "éa", "completion": "b é"}], tokenizer, uniform()
-    )
+    tokenizer = tiny.byte_tokenizer("eos", [("a", "b")])
+    tables = runs.evaluate(tmp_path, [{"prompt": "éa", "completion": "b é"}], tokenizer, uniform())
     assert tables["tokens"]["token_id"].to_list() == [256, 32, 0xC3, 0xA9]
     assert [tables["result"][n] for n in ("bytes", "chars", "words")] == [4, 3, 2]
 
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
-def test_a_chat_is_fed_as_its_template_renders_it(tmp_path, llama, opening):
-    tokenizer = with_template(opening + TURNS, "adds-bos")
+def test_a_chat_is_fed_as_its_template_renders_it(tmp_path, opening):
+    llama = tiny.save(tmp_path / "model", "llama", with_template(opening + TURNS, "adds-bos"))
     records = [chat("ok", " ok\n", "[a]", "é"), chat("alone")]
-    tables = direct.evaluate(tmp_path, records, tokenizer, engine_of(llama, 32), context=32)
+    tables = runs.evaluate(tmp_path, records, llama, None, context=32)
 
     start = [257] if opening else []
     ids = [*start, *b"[u]ok", 256, *b"[a]ok", 256, *b"[u][a]", 256, *"[a]é".encode(), 256]
@@ -90,8 +81,9 @@ def test_a_real_template_against_a_plain_loop(tmp_path):
         scored += range(start, ids.index(theirs.eos_token_id, start))
     expected = loss(AutoModelForCausalLM.from_pretrained(INSTRUCT, dtype="float32"), ids, scored)
 
-    ours = load_tokenizer(INSTRUCT, None, False), engine_of(INSTRUCT, 128)
-    result = direct.evaluate(tmp_path, [{"messages": messages}], *ours, context=128)["result"]
+    result = runs.evaluate(tmp_path, [{"messages": messages}], INSTRUCT, None, context=128)[
+        "result"
+    ]
     assert (result["tokens"], result["bytes"]) == (len(scored), len("Blue, I think.Grün.".encode()))
     assert result["nll"] == pytest.approx(expected, rel=1e-5)
 
@@ -99,8 +91,8 @@ def test_a_real_template_against_a_plain_loop(tmp_path):
 def test_a_template_may_rewrite_a_turn_and_sees_a_fixed_date(tmp_path):
     template = "{{ strftime_now('%Y') }}" + TURNS.replace("m.content", "m.content.split('/')[-1]")
     tokenizer = with_template(template)
-    assert tokenizer.chat_template.render([]) == "2025"
-    tables = direct.evaluate(tmp_path, [chat("q", "thought/said")], tokenizer, uniform())
+    assert runs.converted(tokenizer).chat_template.render([]) == "2025"
+    tables = runs.evaluate(tmp_path, [chat("q", "thought/said")], tokenizer, uniform())
     assert bytes(tables["tokens"]["token_id"].to_list()) == b"said"
 
 
@@ -118,11 +110,11 @@ def test_a_template_may_rewrite_a_turn_and_sees_a_fixed_date(tmp_path):
 def test_a_bad_chat_is_named(tmp_path, record, message):
     check = "{% if messages | length > 2 %}{{ raise_exception('too many turns') }}{% endif %}"
     with pytest.raises(InputError, match=rf"c\.jsonl, line 2: .*{message}"):
-        direct.evaluate(tmp_path, [chat(*"ab"), record], with_template(check + TURNS), uniform())
+        runs.evaluate(tmp_path, [chat(*"ab"), record], with_template(check + TURNS), uniform())
 
 
 @pytest.mark.parametrize("tools", [[{"name": "abc"}], '[{"name": "abc"}]'])
 def test_tools_reach_the_template(tmp_path, tools):
     tokenizer = with_template("{{ tools[0].name }}" + TURNS)
-    tables = direct.evaluate(tmp_path, [chat("q", "a") | {"tools": tools}], tokenizer, uniform())
+    tables = runs.evaluate(tmp_path, [chat("q", "a") | {"tools": tools}], tokenizer, uniform())
     assert tables["tokens"]["position"].to_list() == [len("abc[u]q.[a]")]

@@ -5,7 +5,7 @@ from huggingface_hub import constants, hf_api
 
 from ray_eval import Corpus, InputError
 from ray_eval.corpus.listing import find_corpus
-from ray_eval.jobfile import read_job
+from ray_eval.spec.job_file import read_job
 from tests.conftest import REPOSITORY
 from tests.support import hub
 from tests.support.corpora import read, texts_of

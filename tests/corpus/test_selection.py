@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from ray_eval.corpus import pieces, selection
-from tests.support import direct, tiny
+from tests.support import runs, tiny
 from tests.support.corpora import read, texts_of, write_jsonl
 from tests.support.engines import uniform
 
@@ -48,9 +48,9 @@ def test_a_sample_of_each_domain_is_drawn_from_what_is_eligible(corpus, monkeypa
 def test_what_is_left_out_is_counted(tmp_path, protocol):
     (ids := tmp_path / "ids.txt").write_bytes(b"\xef\xbb\xbfb\r\n\r\nabsent\r\n")
     records = [{"id": "b", "text": "left out"}, "kept", {"text": 1}, "no", "", "also kept"]
-    tokenizer = direct.converted(tiny.byte_tokenizer("eos"))
+    tokenizer = tiny.byte_tokenizer("eos")
     keys = {"exclude_ids": ids, "min_chars": 3, "skip_broken": True}
-    tables = direct.evaluate(tmp_path, records, tokenizer, uniform(), protocol, **keys)
+    tables = runs.evaluate(tmp_path, records, tokenizer, uniform(), protocol, **keys)
     counts = [tables["result"][f"documents_{why}"] for why in ("excluded", "broken", "unselected")]
     assert counts == [1, 1, 2]
     if protocol == "hf":

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from ray_eval import EvaluationError
-from ray_eval.corpus.tokenizer import load_tokenizer
-from tests.support import direct, tiny
+from ray_eval.models.tokenizers import load_tokenizer
+from tests.support import runs, tiny
 
 GPT2 = "openai-community/gpt2"
 # Byte-level; the same after NFC; unigram after NFKC; WordPiece in lower case.
@@ -20,7 +20,7 @@ awkward_texts = st.lists(st.text(" \n\tathe.1é\u0301ß½ﬁ語𝄞😀\u2028\0"
 def pair(request):
     """Transformers' tokenizer, and ours."""
     if request.param == "byte fallback":
-        return (theirs := tiny.byte_fallback_tokenizer()), direct.converted(theirs)
+        return (theirs := tiny.byte_fallback_tokenizer()), runs.converted(theirs)
     return AutoTokenizer.from_pretrained(request.param), load_tokenizer(request.param, None, False)
 
 
@@ -60,7 +60,7 @@ def test_a_byte_level_token_owns_its_own_bytes(gpt2_pair, texts):
 
 
 def test_a_fallback_byte_owns_itself_and_a_character_counts_with_its_last():
-    encoded = direct.converted(tiny.byte_fallback_tokenizer()).encode(
+    encoded = runs.converted(tiny.byte_fallback_tokenizer()).encode(
         ["𝄞 cat"], parse_special_tokens=True
     )
     assert encoded.bytes.tolist() == [0, 1, 1, 1, 1, 4]  # the added space, four bytes, " cat"
@@ -103,4 +103,4 @@ def test_a_saved_truncation_cuts_nothing(tmp_path):
 
 def test_a_tokenizer_without_offsets_is_refused():
     with pytest.raises(EvaluationError, match="which bytes a token stands for"):
-        direct.converted(ByT5Tokenizer())
+        runs.converted(ByT5Tokenizer())

@@ -5,12 +5,13 @@ import torch
 
 import ray_eval
 from benchmarks.gguf_file import write_gguf
-from ray_eval.corpus.tokenizer import load_tokenizer
-from ray_eval.engines.base import EngineSpec, load_engine
-from ray_eval.models.finding import find_checkpoint
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.catalog import load_engine
 from ray_eval.models.sources import size_on_disk
+from ray_eval.models.tokenizers import load_tokenizer
 from tests.support import reference, tiny
 from tests.support.architectures import losses_of, random_windows
+from tests.support.finding import find_checkpoint
 
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
 

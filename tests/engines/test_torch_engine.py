@@ -7,7 +7,8 @@ from transformers import LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from ray_eval.engines import cpu, head
-from ray_eval.engines.base import EngineSpec, Window, is_out_of_memory, load_engine
+from ray_eval.engines.base import EngineSpec, Window, is_out_of_memory
+from ray_eval.engines.catalog import load_engine
 from tests.support import reference, tiny
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 

@@ -13,10 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from ray_eval.engines import vllm_settings
-from ray_eval.engines.base import EngineSpec, load_engine
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.catalog import load_engine
+from ray_eval.engines.vllm import settings as vllm_settings
 from tests.conftest import REPOSITORY, needs_vllm
-from tests.support import direct, quantize, reference, tiny, two_models
+from tests.support import quantize, reference, runs, tiny, two_models
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
@@ -27,9 +28,10 @@ DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
 
 
 def inspect_architectures_in_this_process():
-    """vLLM would start a process for each, and import itself there."""
+    """vLLM and the executor would start a process for each, and import itself there."""
     vllm_settings.set_environment(spec_of(""))
     patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call).start()
+    patch("ray_eval.executors.local.ask_alone", lambda question, _: question()).start()
 
 
 @pytest.fixture(scope="module")
@@ -96,25 +98,25 @@ def test_windows_score_alike_with_shared_beginnings_in_any_order_and_chunk(apart
         assert losses == pytest.approx(reference.losses(model, order), abs=1e-3)
 
 
-def gate_rows(folder, texts, reference_spec, specs):
-    tokenizer = direct.converted(tiny.byte_tokenizer("eos"))
-    setting, rows = direct.Setting(folder, texts, tokenizer, context=tiny.LIMIT), []
-    gc.collect()
-    setting.score_reference(load_engine(reference_spec))
-    for number, spec in enumerate(specs):
-        gc.collect()
-        rows.append(setting.score_candidate(load_engine(spec), str(number))["row"])
-    return rows
+def model_of(folder, engine="vllm"):
+    options = spec_of(folder).options if engine == "vllm" else {}
+    return {"source": folder, "engine": engine, "dtype": "float32", "engine_options": options}
+
+
+def gate_rows(folder, texts, reference, candidates):
+    """With the local executor, which starts one vLLM after another in this process."""
+    job = runs.job_in(folder, texts, context=tiny.LIMIT) | {"device": DEVICE}
+    return [runs.compared(job, reference, candidate)["row"] for candidate in candidates]
 
 
 def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
     texts, settings = [letters(n) for n in range(30, 70, 4)], ARCHITECTURES["gemma2"]
     p, q = tiny.model("gemma2", **settings), two_models.nudged(tiny.model("gemma2", **settings))
-    p.save_pretrained(tmp_path / "p")
-    q.save_pretrained(tmp_path / "q")
-    on_torch = EngineSpec("torch", str(tmp_path / "q"), "float32", DEVICE, tiny.LIMIT)
-    specs = [spec_of(tmp_path / "p"), spec_of(tmp_path / "q"), on_torch]
-    itself, *others = apart(gate_rows, tmp_path, texts, specs[0], specs)
+    for name, model in ("p", p), ("q", q):
+        model.save_pretrained(tmp_path / name)
+        tiny.byte_tokenizer("eos").save_pretrained(tmp_path / name)
+    models = [model_of(tmp_path / "p"), model_of(tmp_path / "q"), model_of(tmp_path / "q", "torch")]
+    itself, *others = apart(gate_rows, tmp_path, texts, models[0], models)
     assert (itself["ppl_ratio"], itself["kld"]) == (1, pytest.approx(0, abs=1e-6))
     for row in others:
         two_models.check_means(row, two_models.token_rows(p, q, texts, tiny.byte_tokenizer("eos")))
@@ -122,7 +124,7 @@ def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
 
 def confidence_on_vllm(folder, work):
     gc.collect()
-    check_confidence(load_engine(spec_of(folder)), folder, work)
+    check_confidence(folder, work, engine="vllm", engine_options=spec_of(folder).options)
 
 
 def test_confidence_on_vllm_matches_whole_distributions(apart, tmp_path, llama):
@@ -133,8 +135,7 @@ def test_confidence_on_vllm_matches_whole_distributions(apart, tmp_path, llama):
 def test_a_real_quantizers_checkpoint_against_a_plain_loop(apart, tmp_path):
     both = quantize.original_and_quantized(tmp_path, "FP8_DYNAMIC")
     texts, tokenizer = [letters(length) for length in range(200, 210)], tiny.byte_tokenizer("eos")
-    on_torch = EngineSpec("torch", str(both[0]), "float32", DEVICE, tiny.LIMIT)
-    (row,) = apart(gate_rows, tmp_path, texts, on_torch, [spec_of(both[1])])
+    (row,) = apart(gate_rows, tmp_path, texts, model_of(both[0], "torch"), [model_of(both[1])])
     models = map(AutoModelForCausalLM.from_pretrained, both)
     expected = two_models.token_rows(*models, texts, tokenizer)
     assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)

@@ -11,10 +11,11 @@ import nbformat
 START_RAY = """
 import contextlib, json, math, os, pathlib
 import polars as pl, ray, ray_eval
-from ray_eval.cluster import session
+from ray_eval.core.patching import environment
+from ray_eval.executors.ray import session
 
 home, stack = {"HOME": os.environ["HOME"]}, contextlib.ExitStack()
-with session.environment(stack.enter_context(session.quiet_settings())):
+with environment(stack.enter_context(session.quiet_settings())):
     ray.init(address="local", include_dashboard=False, runtime_env={"env_vars": home})
 """
 SCORE = """

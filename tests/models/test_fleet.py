@@ -8,14 +8,15 @@ import huggingface_hub
 import pytest
 import torch
 
-from ray_eval import InputError, Job, Model, fingerprints
-from ray_eval.evaluation import expand
-from ray_eval.files import Location
-from ray_eval.models.fleet import find_fleet
-from ray_eval.models.members import members_of
+from ray_eval import InputError, Job, Model
+from ray_eval.core import fingerprints
+from ray_eval.core.files import Location
+from ray_eval.models.patterns import members_of
 from ray_eval.models.readiness import what_it_lacks
+from ray_eval.steps.resolve import expand
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
+from tests.support.finding import find_fleet
 
 
 @pytest.mark.parametrize(

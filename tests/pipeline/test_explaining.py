@@ -1,4 +1,4 @@
-"""Baselines, sweeps and overlaps, on Ray."""
+"""Baselines, sweeps and overlaps."""
 
 import gzip
 import itertools
@@ -15,17 +15,16 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval import shards
 from ray_eval.cli.main import app
-from ray_eval.cluster import scheduler
-from ray_eval.corpus import pieces
+from ray_eval.corpus import pieces, shards
+from ray_eval.steps import workloads
 from tests.support.corpora import letters, write_jsonl
 from tests.support.faults import Script
 
 
 @pytest.fixture
 def script(monkeypatch, tmp_path):
-    monkeypatch.setattr(scheduler, "load_engine", script := Script(tmp_path / "script", seconds=0))
+    monkeypatch.setattr(workloads, "load_engine", script := Script(tmp_path / "script", seconds=0))
     return script
 
 

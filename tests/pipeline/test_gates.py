@@ -1,4 +1,4 @@
-"""Gates through the command and the library, on real Ray."""
+"""Gates through the command and the library."""
 
 import json
 import re
@@ -13,9 +13,10 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval import pipeline, shards
 from ray_eval.cli.main import app
-from ray_eval.cluster import scheduler
+from ray_eval.corpus import shards
+from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.steps import workloads
 from ray_eval.store.schemas import COMPARISON_TABLES
 from tests.conftest import needs_vllm
 from tests.support import tiny, two_models
@@ -56,7 +57,7 @@ def gated(tmp_path_factory):
 
 @pytest.fixture
 def no_workers(monkeypatch):
-    monkeypatch.delattr(scheduler, "_Worker")
+    monkeypatch.setattr(workloads, "load_engine", None)
 
 
 def test_candidates_are_measured_ranked_and_judged(gated):
@@ -172,4 +173,4 @@ def test_candidates_that_read_otherwise_are_refused(job, tmp_path, tokenizer, me
 def test_vllm_that_hides_its_states_is_refused(job, llama):
     hidden = {"source": llama, "engine": "vllm", "engine_options": {"enforce_eager": False}}
     with pytest.raises(ray_eval.InputError, match="needs the model's hidden states"):
-        pipeline.plan(ray_eval.Job(**job | {"gate": {"reference": hidden}}))
+        dry_run(ray_eval.Job(**job | {"gate": {"reference": hidden}}))

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
-from ray_eval.cluster.metrics import Metrics
+from ray_eval.steps.scorer import Scorer
 from tests.support import reference, tiny
 from tests.support.corpora import letters, write_jsonl
 
@@ -49,9 +49,14 @@ def webhook(monkeypatch):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The model of each shard, in order. Results are reduced side by side, so land in any order."""
-    models = []
-    monkeypatch.setattr(Metrics, "shard_done", lambda _, model, tokens: models.append(model))
+    """The models, in the order in which they are loaded."""
+    models, load = [], Scorer._load
+
+    def noted(scorer, workload):
+        models.extend([] if scorer.is_ahead(workload) else [workload.name])
+        load(scorer, workload)
+
+    monkeypatch.setattr(Scorer, "_load", noted)
     return models
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import ray_eval
-from ray_eval import pipeline, shards
-from ray_eval.cluster import scheduler
-from ray_eval.corpus import pieces
+from ray_eval.corpus import pieces, shards
+from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.steps import workloads
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, tiny
 from tests.support.corpora import letters, texts_of, write_jsonl
@@ -16,13 +16,13 @@ from tests.support.faults import Script
 
 @pytest.fixture
 def forbid_workers(monkeypatch):
-    return lambda: monkeypatch.delattr(scheduler, "_Worker")
+    return lambda: monkeypatch.setattr(workloads, "load_engine", None)
 
 
 @pytest.fixture
 def quick_engine(monkeypatch, tmp_path):
     """For tests of what is scored, whose workers need not wait for torch."""
-    monkeypatch.setattr(scheduler, "load_engine", Script(tmp_path / "script", seconds=0))
+    monkeypatch.setattr(workloads, "load_engine", Script(tmp_path / "script", seconds=0))
 
 
 def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
@@ -71,7 +71,7 @@ def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch
 
 @pytest.mark.usefixtures("quick_engine")
 def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_workers):
-    (planned,) = pipeline.plan(ray_eval.Job(**job))
+    (planned,) = dry_run(ray_eval.Job(**job))
     first = ray_eval.run(job)
     assert (planned["windows"], planned["tokens_to_score"]) == first.select(
         "windows", "tokens"
@@ -82,7 +82,7 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
     leftover.mkdir(parents=True)
     assert ray_eval.run(job).equals(first)
     assert not leftover.exists()
-    assert pipeline.plan(ray_eval.Job(**job))[0]["tokens_to_score"] == 0
+    assert dry_run(ray_eval.Job(**job))[0]["tokens_to_score"] == 0
     copy = shutil.copytree(llama, tmp_path / "copy")
     both = ray_eval.run(job | {"models": [llama, copy]})
     assert both["model"].to_list() == [str(llama), str(copy)]

@@ -5,9 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ray_eval
-from ray_eval import choosing, pipeline
-from ray_eval.cluster import scheduler
-from ray_eval.evaluation import expand
+from ray_eval.executors.sizing import device_here
+from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.steps import workloads
+from ray_eval.steps.resolve import expand
+from ray_eval.steps.settle import settle_from_memory
 from tests.conftest import needs_vllm
 from tests.pipeline.conftest import TEXTS
 from tests.support import quantize, reference, tiny, two_models
@@ -33,7 +35,7 @@ def token_losses(job, row):
 def test_full_length_windows_under_every_protocol_and_one_engine_for_all_checkpoints(
     job, tmp_path, llama, monkeypatch, checkpoints, other_shapes
 ):
-    monkeypatch.setattr(scheduler, "load_engine", script := Script(tmp_path / "log", is_real=True))
+    monkeypatch.setattr(workloads, "load_engine", script := Script(tmp_path / "log", is_real=True))
     steps = [tiny.save(tmp_path / f"step-{n}", "gpt2", seed=n) for n in range(checkpoints)]
     job |= {"models": [llama] * other_shapes + steps, "protocols": reference.PROTOCOLS}
     script.seconds = 0
@@ -46,7 +48,7 @@ def test_full_length_windows_under_every_protocol_and_one_engine_for_all_checkpo
         assert row["nll"] == pytest.approx(sum(expected), rel=1e-4)
 
     described = ray_eval.Job(**job)
-    without_ray = choosing.settle_without_ray(described, expand(described)[0])
+    without_ray = settle_from_memory(expand(described)[0], device_here(described))
     assert [evaluation.id for evaluation in without_ray] == results["evaluation_id"].to_list()
 
 
@@ -82,7 +84,7 @@ def test_four_bit_weights_are_gated_on_vllm_where_it_has_the_kernels(job, tmp_pa
 @pytest.mark.long
 def test_auto_takes_torch_where_vllm_cannot_serve_and_says_why(job, tmp_path, capsys):
     narrow = tiny.save(tmp_path / "narrow", "llama", head_dim=8)
-    (row,) = pipeline.plan(ray_eval.Job(**job | {"models": [narrow]}))
+    (row,) = dry_run(ray_eval.Job(**job | {"models": [narrow]}))
     assert row["engine"] == "torch"
     assert "no attention heads of size 8" in capsys.readouterr().err
 

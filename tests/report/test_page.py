@@ -5,9 +5,9 @@ import polars as pl
 import pytest
 from typer.testing import CliRunner
 
+from ray_eval.analysis.lineage import Lineage
+from ray_eval.analysis.regressions import Changes
 from ray_eval.cli.main import app
-from ray_eval.nightly.changes import Changes
-from ray_eval.nightly.lineage import Lineage
 from ray_eval.report.page.writing import page_of
 from ray_eval.store.index import indexed_results
 from ray_eval.store.schemas import SCHEMAS

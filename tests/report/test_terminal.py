@@ -3,18 +3,18 @@ import io
 import pytest
 from rich.console import Console
 
-from ray_eval import progress
+from ray_eval.core import progress
 from ray_eval.report.blocks import print_blocks
 from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about
-from tests.support import direct, tiny
+from tests.support import runs, tiny
 from tests.support.corpora import letters
 from tests.support.engines import Formula, scrambled_loss
 
 
 @pytest.fixture(scope="module")
 def evaluate(tmp_path_factory):
-    tokenizer = direct.converted(tiny.byte_tokenizer("eos"))
+    tokenizer = tiny.byte_tokenizer("eos")
     names = {
         "model": "m",
         "corpus": "c",
@@ -26,7 +26,7 @@ def evaluate(tmp_path_factory):
 
     def evaluate(texts):
         folder = tmp_path_factory.mktemp("run")
-        return direct.evaluate(folder, texts, tokenizer, Formula(scrambled_loss))["result"] | names
+        return runs.evaluate(folder, texts, tokenizer, Formula(scrambled_loss))["result"] | names
 
     return evaluate
 

@@ -1,17 +1,18 @@
-"""Holds an engine's confidence against whole distributions from a plain Transformers loop."""
+"""Compares an engine's confidence with whole distributions from a plain Transformers loop."""
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import direct, reference, tiny
+from tests.support import reference, runs, tiny
 from tests.support.corpora import letters
 
 TEMPERATURES = (0.1, 0.7, 1.0, 2.0, 20.0)
 
 
-def check_confidence(engine, folder, work):
+def check_confidence(folder, work, **keys):
+    """The keys are the model's."""
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype="float32", attn_implementation="eager"
     )
@@ -22,13 +23,16 @@ def check_confidence(engine, folder, work):
             [model(torch.tensor([w[:-1]])).logits[0, -n:] for w, n in windows]
         ).double()
     targets = torch.tensor([token for window, n in windows for token in window[-n:]])
-    setting = direct.Setting(work, texts, direct.converted(tokenizer), context=tiny.LIMIT)
-    setting.score(engine, temperatures=TEMPERATURES)
-    result = setting.store.result("id")
 
-    for row, temperature in zip(
-        setting.store.rows("temperatures", "id"), TEMPERATURES, strict=True
-    ):
+    def evaluate(**job):
+        given = {"source": folder, **keys}
+        return runs.evaluate(work, texts, given, None, context=tiny.LIMIT, job=job)
+
+    tables = evaluate(temperatures=TEMPERATURES)
+    result, rows = tables["result"], tables["temperatures"].to_dicts()
+    assert {row["temperature"] for row in rows} >= set(TEMPERATURES)
+    for row in rows:
+        temperature = row["temperature"]
         odds = torch.distributions.Categorical(logits=logits / temperature)
         assert row["nll"] == pytest.approx(-odds.log_prob(targets).sum().item(), rel=1e-4)
         assert row["entropy_ppl"] == pytest.approx(odds.entropy().mean().exp().item(), rel=1e-4)
@@ -42,10 +46,9 @@ def check_confidence(engine, folder, work):
         quantiles, rel=0.006
     )
 
-    costliest = setting.store.rows("costliest_tokens", "id")
+    costliest = tables["costliest_tokens"].to_dicts()
     assert [row["nll"] for row in costliest] == pytest.approx(sorted(losses)[::-1][:50], abs=1e-3)
     for row in costliest:
         text, at = texts[row["document"]], row["position"]
         assert (row["text_before"], row["token"]) == (text[max(at - 24, 0) : at], text[at])
-    setting.score(engine, "plain")
-    assert setting.store.result("plain")["nll"] == result["nll"]
+    assert evaluate()["result"]["nll"] == result["nll"]

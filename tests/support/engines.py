@@ -14,6 +14,12 @@ class Formula:
     def __init__(self, loss):
         self.loss, self.seen = loss, []
 
+    def swap(self, spec):
+        pass
+
+    def close(self):
+        pass
+
     def score(self, windows):
         self.seen += windows
         return [{"logprob": -np.asarray(self.loss(w.ids), float)[w.targets[1:]]} for w in windows]

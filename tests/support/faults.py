@@ -1,10 +1,11 @@
-"""An engine that keeps a log, and misbehaves on cue inside a real worker."""
+"""An engine that keeps a log, and misbehaves on cue wherever it is loaded."""
 
 import contextlib
 import itertools
 import json
 import os
 import signal
+import threading
 import time
 import zlib
 from dataclasses import dataclass, field
@@ -12,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ray_eval.engines.base import load_engine
-from ray_eval.shard_reader import ShardReader
+from ray_eval.engines.catalog import load_engine
+from ray_eval.store.shard_reader import ShardReader
 from tests.support.engines import Formula, scrambled_loss
 from tests.support.processes import wait_until
 
@@ -30,6 +31,9 @@ class Script:
     poison: str | None = None
     """What to do at any window that holds a '!'."""
     least_halvings: int = 0
+    too_large: str | None = None
+    """A model that runs out of memory whatever its batches."""
+    notes_reads: bool = False
     seconds: float = 0.05
     is_real: bool = False
     can_swap: bool = True
@@ -37,20 +41,22 @@ class Script:
 
     def __call__(self, spec):
         self.note("load", model=spec.model)
-        read = ShardReader.read
+        if self.notes_reads:
+            read = ShardReader.read
 
-        def noted_read(*arguments):
-            filled = read(*arguments)
-            self.note("read")
-            return filled
+            def noted_read(*arguments):
+                filled = read(*arguments)
+                self.note("read")
+                return filled
 
-        ShardReader.read = noted_read  # in a worker's process, which ends with the job
+            ShardReader.read = noted_read  # in a worker's process, which ends with the job
         return _Scripted(self, spec, load_engine(spec) if self.is_real else Formula(scrambled_loss))
 
     def note(self, event, **facts):
         facts |= {
             "event": event,
             "pid": os.getpid(),
+            "thread": threading.get_ident(),
             "node": os.environ.get("TEST_NODE"),
             "at": time.time(),
         }
@@ -92,6 +98,9 @@ class _Scripted:
         if self.script.is_real:
             self.engine.swap(spec)
 
+    def __getattr__(self, name):
+        return getattr(self.engine, name)
+
     def score(self, windows):
         script, ids = self.script, np.concatenate([window.ids for window in windows])
         script.note("score", shard=zlib.crc32(ids), model=self.spec.model)
@@ -99,7 +108,7 @@ class _Scripted:
         self.is_dead |= action == "die"
         if self.is_dead:
             raise RuntimeError("the engine is dead")
-        if self.spec.halvings < script.least_halvings:
+        if self.spec.halvings < script.least_halvings or self.spec.model == script.too_large:
             np.empty(2**60, np.uint8)
         if action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

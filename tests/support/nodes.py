@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from ray_eval.cluster import session
+from ray_eval.core.patching import environment
+from ray_eval.executors.ray import session
 from tests.support.processes import wait_until
 
 # So that a lost node is noticed in seconds.
@@ -115,7 +116,7 @@ def cluster(folder, cpus=1, *, dashboard=False, bin_folder=Path(sys.executable).
             started.launch(
                 bin_folder / "python", "-m", "ray.scripts.scripts", "start", "--block", *head
             )
-            with session.environment({"RAY_TMPDIR": quiet["RAY_TMPDIR"]}):
+            with environment({"RAY_TMPDIR": quiet["RAY_TMPDIR"]}):
                 yield started
         finally:
             started.stop()

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from ray_eval.fingerprints import digest
+from ray_eval.core.fingerprints import digest
 from ray_eval.stats.intervals import measures
 from ray_eval.store.store import Store
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.corpus.streams import Records, Unreadable
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _ROWS = 256
 _BATCH_BYTES = 2**30

@@ -4,11 +4,11 @@ import csv
 import itertools
 from collections.abc import Iterator
 
+from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.streams import Records, Unreadable
-from ray_eval.errors import InputError
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _CURES = {
     "csv": "Put a text that holds commas or quotes in quotes, and double the quotes in it.",

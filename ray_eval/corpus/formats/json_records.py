@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any
 
+from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.streams import Records, Unreadable
-from ray_eval.errors import InputError
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _CURE = 'Write a record on each line, such as {"text": "..."}, or one array of records.'
 _AHEAD = 2**16

@@ -7,11 +7,11 @@ import json
 import re
 from collections.abc import Iterator
 
+from ray_eval.core.errors import InputError
 from ray_eval.corpus import limits, streams
 from ray_eval.corpus.pieces import Piece, Suffixes
 from ray_eval.corpus.streams import Records, Unreadable, is_blank
-from ray_eval.errors import InputError
-from ray_eval.job import Corpus
+from ray_eval.spec.job import Corpus
 
 _OPENS_JSON = re.compile(r'\s*(\[\s*)?(?=\{\s*")')
 

@@ -2,13 +2,20 @@
 
 import polars as pl
 
-from ray_eval.overlaps.held_out import without_overlaps
-from ray_eval.report import nights
+from ray_eval.analysis.held_out import without_overlaps
+from ray_eval.report import summary
 from ray_eval.report.blocks import interval
 from ray_eval.report.page.parts import Cell, Section, Table, bars, name, short
-from ray_eval.report.page.shelf import MOST_BOARDS, MOST_MODELS, Board, Shelf, grouped, title_of
-from ray_eval.report.results import cut_of
+from ray_eval.report.page.selection import (
+    MOST_BOARDS,
+    MOST_MODELS,
+    Board,
+    Selection,
+    grouped,
+    title_of,
+)
 from ray_eval.store.store import Row
+from ray_eval.store.views import cut_of
 
 _GATED = {
     "ppl_ratio": "perplexity ratio",
@@ -18,24 +25,24 @@ _GATED = {
 }
 
 
-def last_runs(shelf: Shelf) -> list[Row]:
+def last_runs(selection: Selection) -> list[Row]:
     """Of each job, the newest first."""
-    runs = shelf.tables.runs.sort("started_at", descending=True)
+    runs = selection.tables.runs.sort("started_at", descending=True)
     return runs.unique("job", keep="first", maintain_order=True).collect().to_dicts()
 
 
-def standing_regressions(shelf: Shelf, changes: pl.DataFrame) -> list[Row]:
+def standing_regressions(selection: Selection, changes: pl.DataFrame) -> list[Row]:
     """What each job's last run with any comparison found, and what each series' last step has."""
-    jobs = shelf.tables.runs.select("run_id", "job").collect()
+    jobs = selection.tables.runs.select("run_id", "job").collect()
     changes = changes.join(jobs, "run_id", "left", maintain_order="left")
     current = changes.filter(
         pl.col("listed_at") == pl.col("listed_at").max().over("evaluation_id", "model")
     )
     of_newest = current.join(
-        shelf.newest, ["evaluation_id", "model", "corpus"], "semi", maintain_order="left"
+        selection.newest, ["evaluation_id", "model", "corpus"], "semi", maintain_order="left"
     )
     of_last_night = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
-    return nights.worst_of_each(
+    return summary.worst_of_each(
         pl.concat([of_last_night, of_newest]).filter("is_regression").to_dicts()
     )
 
@@ -44,13 +51,13 @@ def regressions(found: list[Row]) -> Section:
     headers = [name("model"), name("against"), Cell("perplexity")]
     rows = [
         [name(model, short(where)), name(against), Cell(rise, ends, "bad")]
-        for model, where, against, rise, ends in nights.regression_cells(found[:MOST_MODELS])
+        for model, where, against, rise, ends in summary.regression_cells(found[:MOST_MODELS])
     ]
     lead = "Rises that are beyond the set size and sure, allowing for all that the night compared."
     return Section("regressions", "Regressions", lead, _table("", headers, rows, len(found)))
 
 
-def troubles(shelf: Shelf, runs: list[Row]) -> list[tuple[str, str, str]]:
+def troubles(selection: Selection, runs: list[Row]) -> list[tuple[str, str, str]]:
     """Who, what became of it, and why."""
     ended = ("ok", "regressed", "gated")
     found = [
@@ -59,7 +66,7 @@ def troubles(shelf: Shelf, runs: list[Row]) -> list[tuple[str, str, str]]:
         if run["status"] not in ended and run["regressions"] is None
     ]
     outcomes = [
-        row for run in runs for row in shelf.rows("outcomes", run["run_id"]) if row["reason"]
+        row for run in runs for row in selection.rows("outcomes", run["run_id"]) if row["reason"]
     ]
     found += [(row["model"], row["outcome"], row["reason"]) for row in outcomes]
     return sorted(dict.fromkeys(found), key=lambda one: one[1] == "waiting")
@@ -79,19 +86,19 @@ def failures(found: list[tuple[str, str, str]]) -> Section:
     return Section("failures", "Not scored", lead, table)
 
 
-def leaderboards(shelf: Shelf) -> Section:
+def leaderboards(selection: Selection) -> Section:
     lead = (
         "By bits per byte, with 95% intervals. A tie (=) means that a paired test cannot tell a "
         "model from the first of its rank."
     )
-    if more := len(shelf.boards[MOST_BOARDS:]):
+    if more := len(selection.boards[MOST_BOARDS:]):
         lead += f" {more:,} more boards are in the view leaderboard."
-    boards = [_board(board, shelf) for board in shelf.boards[:MOST_BOARDS]]
+    boards = [_board(board, selection) for board in selection.boards[:MOST_BOARDS]]
     return Section("leaderboard", "Leaderboard", lead, boards)
 
 
-def _board(board: Board, shelf: Shelf) -> Table:
-    labels = [shelf.tokenizers[row["tokenizer_fingerprint"]] for row in board.rows]
+def _board(board: Board, selection: Selection) -> Table:
+    labels = [selection.tokenizers[row["tokenizer_fingerprint"]] for row in board.rows]
     is_mixed = len(set(labels)) > 1
     rows = [
         [
@@ -116,9 +123,9 @@ def _board(board: Board, shelf: Shelf) -> Table:
     return Table(board.title, headers + [Cell("tokenizer")] * is_mixed, rows, " ".join(notes))
 
 
-def gated(shelf: Shelf) -> list[Row]:
+def gated(selection: Selection) -> list[Row]:
     """The last verdict on each candidate."""
-    rows = shelf.tables.comparisons.filter(pl.col("verdict").is_not_null()).sort("created_at")
+    rows = selection.tables.comparisons.filter(pl.col("verdict").is_not_null()).sort("created_at")
     slot = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
     return (
         rows.unique(slot, keep="last", maintain_order=True).tail(MOST_MODELS).collect().to_dicts()
@@ -156,8 +163,8 @@ def _against_limit(row: Row, measure: str) -> Cell:
     return Cell(value, f"{ends}\nno limit")
 
 
-def overlaps(shelf: Shelf) -> Section:
-    shown = [row for board in shelf.boards[:MOST_BOARDS] for row in board.rows][:MOST_MODELS]
+def overlaps(selection: Selection) -> Section:
+    shown = [row for board in selection.boards[:MOST_BOARDS] for row in board.rows][:MOST_MODELS]
     rows = [
         [
             name(row["model"]),
@@ -165,7 +172,7 @@ def overlaps(shelf: Shelf) -> Section:
             Cell(f"{row['documents'] - row['clean_documents']:,} of {row['documents']:,}"),
             *(Cell(*interval(row, measure, 4)) for measure in ("bpb", "clean_bpb")),
         ]
-        for row in without_overlaps(shelf.store, shown).drop_nulls("clean_documents").to_dicts()
+        for row in without_overlaps(selection.store, shown).drop_nulls("clean_documents").to_dicts()
     ]
     headers = [name("model"), name("corpus"), *map(Cell, ("flagged", "bits/byte", "without them"))]
     lead = "Results with and without the documents that repeat, or that the training text holds."

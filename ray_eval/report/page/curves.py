@@ -8,29 +8,29 @@ import polars as pl
 from ray_eval.report.blocks import interval, number
 from ray_eval.report.page.charts import COLOURS, Level, Line, Scale, draw
 from ray_eval.report.page.parts import Cell, Chart, Part, Section, Table, bars, name, short
-from ray_eval.report.page.shelf import Shelf, grouped
-from ray_eval.report.results import cut_of
+from ray_eval.report.page.selection import Selection, grouped
 from ray_eval.store.store import Row
+from ray_eval.store.views import cut_of
 
 _MOST_SERIES = 20
 _MOST_CHARTS = 6
 _WITHIN_SIGHT = 4  # times the curves' range; a level further off would flatten them
 
 
-def training(shelf: Shelf, changes: pl.DataFrame) -> Section:
+def training(selection: Selection, changes: pl.DataFrame) -> Section:
     flagged = set(changes.filter("is_regression").select("evaluation_id", "model").rows())
-    stepped = (r for r in reversed(shelf.latest) if r["series"] and r["step"] is not None)
+    stepped = (r for r in reversed(selection.latest) if r["series"] and r["step"] is not None)
     series = grouped(stepped, lambda row: (row["series"], row["tokenizer_fingerprint"]))
     series = [rows for rows in series if len({r["step"] for r in rows if r["ppl"]}) > 1]
     series.sort(key=lambda rows: not any((r["evaluation_id"], r["model"]) in flagged for r in rows))
     lead = "Perplexity on a log axis, with 95% bands. A red ring marks a regression."
     if more := len(series[_MOST_SERIES:]):
         lead += f" {more:,} more series are in the view history."
-    charts = [_series(rows, flagged, shelf) for rows in series[:_MOST_SERIES]]
+    charts = [_series(rows, flagged, selection) for rows in series[:_MOST_SERIES]]
     return Section("training", "Training", lead, charts)
 
 
-def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Chart:
+def _series(rows: list[Row], flagged: set[tuple[str, str]], selection: Selection) -> Chart:
     # By corpus, so that each has one colour in all charts.
     rows = sorted(rows, key=lambda row: (row["corpus"], _conditions(row), row["step"]))
     curves = grouped(
@@ -46,7 +46,7 @@ def _series(rows: list[Row], flagged: set[tuple[str, str]], shelf: Shelf) -> Cha
         legend.append((colour, short(_label(curve[0], [first for first, *_ in curves]))))
         levels += [
             Level(row["baseline"] * (len(lines) == 1), row["ppl"], colour)
-            for row in shelf.rows("baselines", curve[-1]["evaluation_id"])
+            for row in selection.rows("baselines", curve[-1]["evaluation_id"])
             if row["baseline"].endswith("gram")
         ]
     drawn = [row for curve in curves[: len(COLOURS)] for row in curve]
@@ -75,7 +75,7 @@ def _label(row: Row, firsts: list[Row]) -> str:
     return " · ".join([row["corpus"], *(text for text, all_ in own if len(set(all_)) > 1)])
 
 
-def positions(shelf: Shelf) -> Section:
+def positions(selection: Selection) -> Section:
     def lines(rows: list[Row], colour: str) -> list[Line]:
         return [
             Line([r["context_from"] for r in rows], [r["nll"] / r["tokens"] for r in rows], colour)
@@ -84,11 +84,14 @@ def positions(shelf: Shelf) -> Section:
     axes: _Axes = ("tokens of context, from", "doubling"), ("nats a token", "linear")
     lead = "The mean loss, by how much text came before. Each tokenizer has a chart of its own."
     return Section(
-        "positions", "Loss by context position", lead, _of_leaders(shelf, "positions", lines, axes)
+        "positions",
+        "Loss by context position",
+        lead,
+        _of_leaders(selection, "positions", lines, axes),
     )
 
 
-def histograms(shelf: Shelf) -> Section:
+def histograms(selection: Selection) -> Section:
     def lines(rows: list[Row], colour: str) -> list[Line]:
         shares = np.array([row["tokens"] for row in rows]) / sum(row["tokens"] for row in rows)
         shown = rows[: np.searchsorted(shares.cumsum(), 0.999) + 1]
@@ -102,11 +105,11 @@ def histograms(shelf: Shelf) -> Section:
     axes: _Axes = ("loss in nats", "linear"), ("% of tokens", "linear")
     lead = "How the loss is spread over tokens, but for the costliest one in a thousand."
     return Section(
-        "histogram", "Loss per token", lead, _of_leaders(shelf, "histogram", lines, axes)
+        "histogram", "Loss per token", lead, _of_leaders(selection, "histogram", lines, axes)
     )
 
 
-def temperatures(shelf: Shelf) -> Section:
+def temperatures(selection: Selection) -> Section:
     def lines(rows: list[Row], colour: str) -> list[Line]:
         at, ceiling = [row["temperature"] for row in rows], 3 * max(row["ppl"] or 0 for row in rows)
         own = [row["entropy_ppl"] if row["entropy_ppl"] < ceiling else None for row in rows]
@@ -121,7 +124,7 @@ def temperatures(shelf: Shelf) -> Section:
         "They cross at the best temperature."
     )
     return Section(
-        "temperatures", "Temperatures", lead, _of_leaders(shelf, "temperatures", lines, axes)
+        "temperatures", "Temperatures", lead, _of_leaders(selection, "temperatures", lines, axes)
     )
 
 
@@ -129,19 +132,21 @@ _Axes = tuple[tuple[str, Scale], tuple[str, Scale]]
 
 
 def _of_leaders(
-    shelf: Shelf, table: str, lines: Callable[[list[Row], str], list[Line]], axes: _Axes
+    selection: Selection, table: str, lines: Callable[[list[Row], str], list[Line]], axes: _Axes
 ) -> Sequence[Chart]:
     """A chart for each board and tokenizer, of its best few models that have this table."""
     charts: list[Chart] = []
-    has_table = set(shelf.store.keys(table))
-    for board in shelf.boards:
+    has_table = set(selection.store.keys(table))
+    for board in selection.boards:
         able = (row for row in board.rows if row["evaluation_id"] in has_table)
         for rows in grouped(able, lambda row: row["tokenizer_fingerprint"])[
             : _MOST_CHARTS - len(charts)
         ]:
             shown = list(zip(COLOURS, rows, strict=False))
             drawn = [
-                one for c, row in shown for one in lines(shelf.rows(table, row["evaluation_id"]), c)
+                one
+                for c, row in shown
+                for one in lines(selection.rows(table, row["evaluation_id"]), c)
             ]
             note = f"The best {len(shown)} of {len(rows):,}." if len(rows) > len(shown) else ""
             legend = [(colour, short(row["model"])) for colour, row in shown]
@@ -149,8 +154,8 @@ def _of_leaders(
     return charts
 
 
-def sweeps(shelf: Shelf) -> Section:
-    every = grouped(shelf.newest.to_dicts(), lambda row: (row["model"], row["corpus"]))
+def sweeps(selection: Selection) -> Section:
+    every = grouped(selection.newest.to_dicts(), lambda row: (row["model"], row["corpus"]))
     swept = [rows for rows in every if len(set(map(cut_of, rows))) > 1][:_MOST_CHARTS]
     lead = "One model on one corpus, cut in several ways."
     return Section(

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from ray_eval.measures.baselines import COMPRESSORS
 from ray_eval.report.blocks import number, size
 from ray_eval.report.explanations import on_scored_text
 from ray_eval.report.page.parts import Cell, Part, Passage, Record, Section, Table, name, short
-from ray_eval.report.page.shelf import MOST_BOARDS, Board, Shelf, grouped, title_of
-from ray_eval.stats.baselines import COMPRESSORS
-from ray_eval.store.reading import scan
+from ray_eval.report.page.selection import MOST_BOARDS, Board, Selection, grouped, title_of
+from ray_eval.store.scanning import scan
 from ray_eval.store.store import Row
 
 _MOST_MAPS, _MOST_DOMAINS, _HOTTEST = 4, 24, 0.5
@@ -25,21 +25,21 @@ stride max_windows prefix_token engine dtype quantization engine_options trust_r
 hardware tokens bytes nll created_at"""
 
 
-def domains(shelf: Shelf) -> Section:
-    maps = filter(None, (_heat_map(board, shelf) for board in shelf.boards))
+def domains(selection: Selection) -> Section:
+    maps = filter(None, (_heat_map(board, selection) for board in selection.boards))
     lead = "Bits per byte. The darker a cell, the further that model is behind the domain's best."
     return Section("domains", "Models and domains", lead, list(itertools.islice(maps, _MOST_MAPS)))
 
 
-def _heat_map(board: Board, shelf: Shelf) -> Table | None:
+def _heat_map(board: Board, selection: Selection) -> Table | None:
     sizes = Counter(
-        {d["domain"]: d["bytes"] for d in shelf.rows("domains", board.rows[0]["evaluation_id"])}
+        {d["domain"]: d["bytes"] for d in selection.rows("domains", board.rows[0]["evaluation_id"])}
     )
     if len(sizes) < 2:
         return None
     shown = sorted((domain for domain, _ in sizes.most_common(_MOST_DOMAINS)), key=str)
     found = (
-        {d["domain"]: d["bpb"] for d in shelf.rows("domains", r["evaluation_id"])}
+        {d["domain"]: d["bpb"] for d in selection.rows("domains", r["evaluation_id"])}
         for r in board.rows
     )
     values = [[of_model.get(domain) for domain in shown] for of_model in found]
@@ -62,18 +62,20 @@ def _heat_map(board: Board, shelf: Shelf) -> Table | None:
     return Table(board.title, headers, rows, note)
 
 
-def compressors(shelf: Shelf) -> Section:
-    tables = filter(None, (_compressed(board, shelf) for board in shelf.boards[:MOST_BOARDS]))
+def compressors(selection: Selection) -> Section:
+    tables = filter(
+        None, (_compressed(board, selection) for board in selection.boards[:MOST_BOARDS])
+    )
     lead = (
         "To what size each would compress the text. A decoder would need the model's weights too."
     )
     return Section("compressors", "Against compressors", lead, list(tables))
 
 
-def _compressed(board: Board, shelf: Shelf) -> Table | None:
+def _compressed(board: Board, selection: Selection) -> Table | None:
     models = board.rows[:_MOST_MODELS]
     baselines = next(
-        filter(None, (shelf.rows("baselines", r["evaluation_id"]) for r in models)), []
+        filter(None, (selection.rows("baselines", r["evaluation_id"]) for r in models)), []
     )
     rivals = [
         on_scored_text(row, models[0]) | {"model": row["baseline"]}
@@ -100,10 +102,10 @@ def _compressed(board: Board, shelf: Shelf) -> Table | None:
     return Table(f"{board.title} · {size(models[0]['bytes'])} of text", headers, rows)
 
 
-def worst_documents(shelf: Shelf) -> Section:
+def worst_documents(selection: Selection) -> Section:
     leaders = (
         row
-        for ranks in itertools.zip_longest(*(b.rows for b in shelf.boards))
+        for ranks in itertools.zip_longest(*(b.rows for b in selection.boards))
         for row in ranks
         if row
     )
@@ -113,13 +115,13 @@ def worst_documents(shelf: Shelf) -> Section:
     )
     distinct = grouped(chosen, lambda row: (row["model"], row["corpus"]))
     lead = "By bits per byte. Where tokens were kept, the darker one is, the more it cost."
-    parts = [part for row, *_ in distinct[:_MOST_READ] for part in _worst_of(row, shelf)]
+    parts = [part for row, *_ in distinct[:_MOST_READ] for part in _worst_of(row, selection)]
     return Section("documents", "Worst documents", lead, parts)
 
 
-def _worst_of(result: Row, shelf: Shelf) -> Iterator[Part]:
+def _worst_of(result: Row, selection: Selection) -> Iterator[Part]:
     key = result["evaluation_id"]
-    documents = scan(shelf.store, "documents", key).filter(pl.col("bytes") > 0)
+    documents = scan(selection.store, "documents", key).filter(pl.col("bytes") > 0)
     with_bits = documents.with_columns(bpb=pl.col("nll") / math.log(2) / pl.col("bytes"))
     worst = with_bits.sort("bpb", "document", descending=True).head(_WORST).collect().to_dicts()
     yield Table(
@@ -136,12 +138,12 @@ def _worst_of(result: Row, shelf: Shelf) -> Iterator[Part]:
     )
     for row in worst[:_SPELLED] if result["has_tokens"] else ():
         tokens = (
-            scan(shelf.store, "tokens", key)
+            scan(selection.store, "tokens", key)
             .filter(document=row["document"])
             .head(_TOKENS)
             .collect()
         )
-        texts = shelf.store.tokenizer(result["tokenizer_fingerprint"]).spell(
+        texts = selection.store.tokenizer(result["tokenizer_fingerprint"]).spell(
             tokens["token_id"].to_list()
         )
         title = short(row["document_id"]) + f", its first {_TOKENS} tokens" * (
@@ -150,12 +152,12 @@ def _worst_of(result: Row, shelf: Shelf) -> Iterator[Part]:
         yield Passage(title, list(zip(texts, tokens["nll"] / math.log(2), strict=True)))
 
 
-def records(shelf: Shelf) -> Section:
+def records(selection: Selection) -> Section:
     shown = sorted(
-        shelf.latest[-_MOST_RECORDS:], key=lambda r: (r["series"] or r["model"], r["step"] or 0)
+        selection.latest[-_MOST_RECORDS:], key=lambda r: (r["series"] or r["model"], r["step"] or 0)
     )
     lead = "What it takes to repeat each result."
-    if more := len(shelf.latest) - len(shown):
+    if more := len(selection.latest) - len(shown):
         lead += f" `ray-eval show ID` has those of {more:,} older ones."
     parts = [
         Record(

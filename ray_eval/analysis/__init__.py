@@ -1,0 +1,1 @@
+"""Reads stored tables: comparisons, queries, verdicts and regressions. Nothing is scored."""

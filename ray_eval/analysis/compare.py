@@ -1,0 +1,172 @@
+"""Compares two stored evaluations, and scores nothing."""
+
+import json
+import math
+import os
+from typing import NamedTuple
+
+import polars as pl
+
+from ray_eval.analysis.gate import notes_on
+from ray_eval.analysis.tables import Tables
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.core.fingerprints import digest
+from ray_eval.spec.job import DEFAULT_OUT
+from ray_eval.stats.paired import by_domain, paired_measures
+from ray_eval.steps.pairs import described_pair
+from ray_eval.store.schemas import COMPARED
+from ray_eval.store.store import Row, Store
+
+_SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
+_TEXT = ("corpus_fingerprint", "join", "max_windows")
+_CUT = ("protocol", "context", "stride")
+_MOVED_MOST = 10
+_MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
+_UNLIKE_TOKENS = (
+    "They scored different tokens, so their perplexities are in different units. Only bits per "
+    "byte are compared."
+)
+
+
+def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.DataFrame:
+    """B against A, each a model's name or an evaluation's id: a row for each text that both scored.
+
+    The columns are those of `comparisons`, with the lists `domains` and `moved_most`.
+    Raises `InputError` where the two are not comparable.
+    """
+    store = Store.open(os.fspath(out))
+    stored = Tables(store).results.sort("created_at", "evaluation_id").collect().to_dicts()
+    of_a, of_b = _find(a, stored), _find(b, stored)
+    if a == b and len(of_a) > 1:
+        raise _ambiguous(of_a)
+    pairs = _matched(of_a, of_b)
+    return pl.DataFrame([_compare(*pair, store) for pair in pairs], COMPARED)
+
+
+def _find(name: str, stored: list[Row]) -> list[Row]:
+    named = [row for row in stored if row["model"] == name]
+    rows = named or [row for row in stored if name and row["evaluation_id"].startswith(name)]
+    if not rows:
+        cure = suggest(name, {row["model"] for row in stored}) if stored else "It is empty."
+        raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
+    rows = list({row["evaluation_id"]: row for row in rows}.values())
+    if not named and len(rows) > 1:
+        raise _ambiguous(rows)
+    return rows
+
+
+def _matched(of_a: list[Row], of_b: list[Row]) -> list[tuple[Row, Row]]:
+    every = [(a, b) for a in of_a for b in of_b]
+    alike = [pair for pair in every if not _differences(*pair, _TEXT + _CUT)]
+    pairs = alike or [(a, b) for a, b in every if not _obstacles(a, b)]
+    if not pairs:
+        a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
+        raise InputError(
+            f"{a['model']} and {b['model']} were not scored alike: {'; '.join(_obstacles(a, b))}. "
+            "Score both in one job."
+        )
+    for side in 0, 1:
+        for pair in pairs:
+            if len(rivals := [other[1 - side] for other in pairs if other[side] is pair[side]]) > 1:
+                raise _ambiguous(rivals)
+    return pairs
+
+
+def _obstacles(a: Row, b: Row) -> list[str]:
+    is_one_model = not _differences(a, b, ("revision", "quantization"))
+    return _differences(a, b, _TEXT if is_one_model else _TEXT + _CUT)
+
+
+def _differences(a: Row, b: Row, columns: tuple[str, ...]) -> list[str]:
+    found = {name: f"{name} {a[name]} and {b[name]}" for name in columns if a[name] != b[name]}
+    if found.pop("corpus_fingerprint", None):
+        contents = f"the corpus's contents ({a['corpus']} and {b['corpus']})"
+        return [*(_differences(a, b, _SELECTION) or [contents]), *found.values()]
+    return list(found.values())
+
+
+def _ambiguous(rows: list[Row]) -> InputError:
+    told = "model", "corpus", "protocol", "context", "stride", "engine", "dtype", "engine_options"
+    lines = (
+        f"\n  {row['evaluation_id']}  {row['created_at']:%Y-%m-%d %H:%M}  "
+        + " ".join(str(row[name]) for name in told if row[name] not in (None, "{}"))
+        for row in rows
+    )
+    return InputError(f"Several evaluations fit. Give the id of one:{''.join(lines)}")
+
+
+class Paired(NamedTuple):
+    spans: pl.DataFrame
+    documents: pl.DataFrame
+    has_same_tokens: bool
+
+
+def paired_spans(a: Row, b: Row, store: Store) -> Paired:
+    """Raises `InputError` unless the two scored the same text."""
+    spans, documents = (_side_by_side(table, a, b, store) for table in ("spans", "documents"))
+    has_same_tokens = _check_same_text(a, b, spans, documents)
+    spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
+    return Paired(spans, documents, has_same_tokens)
+
+
+def _compare(a: Row, b: Row, store: Store) -> Row:
+    spans, documents, has_same_tokens = paired_spans(a, b, store)
+    spans = spans if has_same_tokens else spans.drop("tokens")
+    notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
+    return {
+        "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
+        **described_pair(a, b),
+        **paired_measures(spans),
+        "is_noise_floor": False,
+        "versions": b["versions"],
+        "reference_versions": a["versions"],
+        "notes": notes + notes_on(a["quantization"], b["quantization"]) + _on_versions(a, b),
+        "domains": by_domain(spans),
+        "moved_most": _moved_most(documents),
+    }
+
+
+def _side_by_side(table: str, a: Row, b: Row, store: Store) -> pl.DataFrame:
+    """A's columns begin with `reference_`. A sum that one side lacks is 0."""
+    keys = ["document", "span"] if table == "spans" else ["document"]
+    theirs, ours = (store.read_table(table, row["evaluation_id"]) for row in (a, b))
+    theirs = theirs.rename(lambda name: name if name in keys else f"reference_{name}")
+    both = ours.join(theirs, keys, how="full", coalesce=True).sort(keys)
+    both = both.with_columns(pl.col("^(reference_)?(tokens|bytes|nll)$").fill_null(0))
+    names = {"document_id", "domain"} & set(ours.columns)
+    return both.with_columns(pl.coalesce(name, f"reference_{name}") for name in names)
+
+
+def _check_same_text(a: Row, b: Row, spans: pl.DataFrame, documents: pl.DataFrame) -> bool:
+    """Returns whether they also cut it into the same tokens."""
+    has_same_tokens = all(spans[n].equals(spans[f"reference_{n}"]) for n in ("tokens", "bytes"))
+    if has_same_tokens and not _differences(a, b, _CUT):
+        return True
+    # Equal counts do not show that the same tokens were left out, unless hardly any were.
+    left_out = documents.select(pl.max_horizontal(pl.col("^.*tokens_left_out$")).max()).item()
+    unshared = (documents["bytes"] - documents["reference_bytes"]).abs().sum()
+    if left_out > 1 or unshared > _MOST_UNSHARED * a["bytes"]:
+        raise InputError(
+            f"{a['model']} and {b['model']} did not score the same text: one left out "
+            f"{a['tokens_left_out']:,} tokens, and the other {b['tokens_left_out']:,}. Score both "
+            "with a protocol that leaves none out, such as sliding, and without max_windows."
+        )
+    return has_same_tokens
+
+
+def _moved_most(documents: pl.DataFrame) -> list[Row]:
+    """By the bits that they add or save, and so by their part in the whole change."""
+    bits = pl.col("nll") / math.log(2), pl.col("reference_nll") / math.log(2)
+    moved = documents.with_columns(
+        bits_delta=bits[0] - bits[1],
+        bpb=bits[0] / pl.col("bytes").replace(0, None),
+        reference_bpb=bits[1] / pl.col("reference_bytes").replace(0, None),
+    ).filter(pl.col("bits_delta") != 0)
+    ordered = moved.sort(pl.col("bits_delta").abs(), descending=True, maintain_order=True)
+    return ordered.head(_MOVED_MOST).to_dicts()
+
+
+def _on_versions(a: Row, b: Row) -> list[str]:
+    theirs, ours = json.loads(a["versions"]), json.loads(b["versions"])
+    unlike = [f"{n} {v} and {ours[n]}" for n, v in theirs.items() if ours.get(n, v) != v]
+    return [f"They were scored with different versions: {', '.join(unlike)}."] if unlike else []

@@ -1,0 +1,90 @@
+"""The end of a gate: each stored comparison gets this job's names, verdict and rank."""
+
+import itertools
+import json
+
+import numpy as np
+
+from ray_eval.analysis.verdicts import EACH_DOMAIN, judge
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.models.sources import size_on_disk
+from ray_eval.spec.job import Gate
+from ray_eval.stats.intervals import clusters_of
+from ray_eval.stats.paired import holm, p_value, paired_mean
+from ray_eval.steps.pairs import Pair
+from ray_eval.store.store import Row, Store
+
+_GGUF = (
+    "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
+)
+_VERSIONS = "These were scored with different library versions. --rescore puts them on one footing."
+
+
+def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> list[Row]:
+    """The rows of `comparisons`, by corpus and protocol, and then by rank."""
+    domains = {
+        pair.id: store.read_table("comparison_domains", pair.id).to_dicts() for pair in pairs
+    }
+    known = {row["domain"] or "(none)" for rows in domains.values() for row in rows}
+    for name in sorted(gate.domains.keys() - known - {EACH_DOMAIN}) if is_whole else ():
+        raise InputError(
+            f"The gate limits the domain {name!r}, which has no text. {suggest(name, known)}"
+        )
+
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for pair in pairs:
+        row = (store.comparison(pair.id) or {}) | pair.record() | _facts(pair)
+        row |= dict.fromkeys(["verdict", "checks", "tokens_needed", "rank", "tied_with"])
+        if not pair.is_noise_floor:
+            row |= judge(gate, row, domains[pair.id])
+        groups.setdefault((pair.reference.id, row["corpus"]), []).append(row)
+    rows = []
+    for group in groups.values():
+        group.sort(key=lambda row: (row["is_noise_floor"], row["kld"]))
+        _rank([row for row in group if not row["is_noise_floor"]], store)
+        if _spans_versions(group):
+            for row in group:
+                row["notes"].append(_VERSIONS)
+        rows += group
+    for row in rows:
+        store.write_comparison(row)
+    return rows
+
+
+def notes_on(*quantizations: str | None) -> list[str]:
+    return [_GGUF] if "gguf" in quantizations else []
+
+
+def _spans_versions(rows: list[Row]) -> bool:
+    """A library that only one engine uses is no difference."""
+    listed = (json.loads(row[side]) for row in rows for side in ("versions", "reference_versions"))
+    versions = {item for libraries in listed for item in libraries.items()}
+    return len(versions) > len(dict(versions))
+
+
+def _facts(pair: Pair) -> Row:
+    theirs, ours = pair.reference.checkpoint, pair.candidate.checkpoint
+    return {
+        "reference_size": theirs.own.weight_bytes if theirs.own else size_on_disk(theirs.weights),
+        "size": ours.own.weight_bytes if ours.own else size_on_disk(ours.weights),
+        "notes": notes_on(theirs.quantization, ours.quantization),
+    }
+
+
+def _rank(ordered: list[Row], store: Store) -> None:
+    """Two are tied unless their KLDs differ, paired, after a correction for the number of pairs."""
+    for rank, row in enumerate(ordered, start=1):
+        row |= {"rank": rank, "tied_with": []}
+    if len(ordered) < 2:
+        return
+    klds = []
+    for row in ordered:
+        spans = store.read_table("comparison_spans", row["comparison_id"])
+        _, cluster = clusters_of(spans["document"].to_numpy())
+        klds.append(np.bincount(cluster, spans["kld_sum"].to_numpy()).astype(float))
+    tokens = np.bincount(cluster, spans["tokens"].to_numpy()).astype(float)
+    meetings = list(itertools.combinations(range(len(ordered)), 2))
+    differ = holm([p_value(paired_mean(klds[a] - klds[b], tokens)) for a, b in meetings])
+    for a, b in itertools.compress(meetings, (not flag for flag in differ)):
+        ordered[a]["tied_with"].append(b + 1)
+        ordered[b]["tied_with"].append(a + 1)

@@ -1,0 +1,54 @@
+"""The errors that users see, and helpers for wording them."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class InputError(ValueError):
+    """The job or its input is wrong, and nothing was scored."""
+
+
+class BrokenModel(InputError):
+    """A model is where the job says, and its files are at fault."""
+
+
+class EvaluationError(RuntimeError):
+    """Something did not finish. Running the job again takes up what is left.
+
+    `results` holds the rows of the evaluations that did finish, where the job ran to its end.
+    """
+
+    def __init__(self, message: str, results: "pl.DataFrame | None" = None) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+class BadScores(EvaluationError):
+    """An engine's answer cannot be used, and asking again would not help."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The cure for a word that is not among the known ones."""
+    choices = sorted(known)
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    listed = ", ".join(choices[:20]) + (", …" if len(choices) > 20 else "")
+    return f"Choose from: {listed}."
+
+
+def summarize(error: BaseException) -> str:
+    """An exception in one line."""
+    is_ours = isinstance(error, InputError | EvaluationError)
+    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    return textwrap.shorten(text, 500, placeholder=" …")
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a name cannot steer the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

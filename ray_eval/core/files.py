@@ -1,0 +1,169 @@
+"""Files on a disk or in a bucket, behind one small interface."""
+
+import functools
+import os
+import re
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ray_eval.core.errors import InputError
+
+T = TypeVar("T")
+
+# File times are coarse, so a file this fresh could change again and keep its times.
+SETTLING_SECONDS = 2
+
+
+@dataclass(frozen=True, order=True)
+class Location:
+    """An absolute path, or an s3:// or gs:// URL."""
+
+    url: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Location":
+        scheme, is_url, rest = text.partition("://")
+        if not is_url:
+            return cls(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+        if scheme not in ("s3", "gs"):
+            raise InputError(f"{scheme}:// is not supported. Give a path, s3:// or gs://.")
+        if not re.fullmatch(r"[\w.-]+(/.*)?", rest) or re.search(r"\?\w+=", rest):
+            # The URL is not repeated, since it may hold a password.
+            raise InputError(
+                f"Write a URL as {scheme}://BUCKET/PATH, and give credentials and the endpoint "
+                "in the environment."
+            )
+        return cls(text.rstrip("/"))
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("/")
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
+
+    @property
+    def path(self) -> str:
+        """The path within the file system."""
+        return self.url if self.is_local else self.url.partition("://")[2]
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _filesystem("/" if self.is_local else "/".join(self.url.split("/")[:3]))
+
+    def size(self) -> int | None:
+        """The size of the file, or None if there is no file here."""
+        info = self.filesystem.get_file_info(self.path)
+        return int(info.size) if info.is_file else None
+
+    def is_folder(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
+
+    def exists(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type != fs.FileType.NotFound)
+
+    def entries(self) -> dict[str, bool]:
+        """The names in this folder, in order, each with whether it is a folder."""
+        found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return dict(sorted((info.base_name, not info.is_file) for info in found))
+
+    def files(self, *, recursive: bool = False) -> dict[str, int]:
+        """The sizes of the files in this folder, by relative name and in order of it."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        found = {
+            info.path[len(self.path) :].lstrip("/"): info.size
+            for info in self.filesystem.get_file_info(selector)
+            if info.is_file
+        }
+        return dict(sorted(found.items()))
+
+    def stamps(self) -> dict[str, tuple[int, int]]:
+        """The size of each file at any depth, and when it last changed, in nanoseconds."""
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+        files, start = self.filesystem.get_file_info(selector), len(self.path) + 1
+        return {info.path[start:]: (info.size, info.mtime_ns) for info in files if info.is_file}
+
+    def open(self) -> pa.NativeFile:
+        return self.filesystem.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return bytes(file.read())
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        """Readers see all of the content or none of it."""
+        if not self.is_local:
+            with self.filesystem.open_output_stream(self.path, compression=None) as upload:
+                upload.write(content)
+            return
+        target = Path(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def delete(self) -> None:
+        """Deletes the file or folder, if it is there."""
+        try:
+            if self.is_folder():
+                self.filesystem.delete_dir(self.path)
+            else:
+                self.filesystem.delete_file(self.path)
+        except FileNotFoundError:
+            pass
+
+
+def patiently(operation: Callable[[], T], seconds: float) -> T:
+    """Tries again through a full disk or an outage, and raises the last error after `seconds`."""
+    give_up, pause = time.monotonic() + seconds, 0.1
+    while True:
+        try:
+            return operation()
+        except OSError:
+            if time.monotonic() >= give_up:
+                raise
+        time.sleep(pause := min(2 * pause, 5))
+
+
+def unseen(path: Location) -> str:
+    """What to say of a local path that this node lacks."""
+    return (
+        f"The node {socket.gethostname()} does not see {path} as the driver did. Put it on storage "
+        "that every node mounts at that path, or in a bucket (s3:// or gs://)."
+    )
+
+
+def cache_folder() -> Path:
+    """Where this machine keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ray-eval"
+
+
+@functools.cache
+def _filesystem(root: str) -> fs.FileSystem:
+    # Unlike S3FileSystem(), from_uri honours AWS_ENDPOINT_URL.
+    return fs.LocalFileSystem() if root == "/" else fs.FileSystem.from_uri(root)[0]

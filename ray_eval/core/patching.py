@@ -1,0 +1,64 @@
+"""Changes to the whole process that last for the length of a block."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Raises AttributeError if there is nothing of that name to replace."""
+    before = getattr(owner, name)
+    is_inherited = name not in vars(owner) and callable(before)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if is_inherited else setattr(owner, name, before)
+
+
+@contextmanager
+def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets variables inside the block. None unsets one."""
+
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in settings}
+    apply(settings)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@contextmanager
+def keeping_signal_handlers() -> Iterator[None]:
+    """Takes back any handler that a library installs inside the block."""
+    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items() if is_main_thread() else ():
+            if handler is not None and signal.getsignal(number) is not handler:
+                signal.signal(number, handler)
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def exit_on_sigterm() -> None:
+    """So that `finally` blocks run, as they do after Ctrl-C."""
+
+    def leave(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    if is_main_thread():
+        signal.signal(signal.SIGTERM, leave)

@@ -1,0 +1,59 @@
+"""Lets an engine run in its caller's process as it would in a fresh one, and leave no mark."""
+
+import os
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from ray_eval.core.patching import keeping_signal_handlers, replaced
+
+_ONE_AT_A_TIME = threading.RLock()  # these settings belong to the whole process
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    with _ONE_AT_A_TIME, keeping_signal_handlers(), ExitStack() as undo:
+        _keep_state(undo)
+        _use_defaults(undo)
+        yield
+
+
+def _keep_state(undo: ExitStack) -> None:
+    undo.callback(_restore_environment, dict(os.environ))
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    undo.enter_context(torch.random.fork_rng(devices=gpus))
+    shares = {gpu: torch.cuda.get_per_process_memory_fraction(gpu) for gpu in gpus}
+    undo.callback(_restore_memory_shares, shares)
+
+
+def _use_defaults(undo: ExitStack) -> None:
+    """A training script's settings for speed would change the losses in silence."""
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float32)
+    if torch.get_default_device().type != "cpu":
+        undo.enter_context(torch.device("cpu"))
+    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        undo.enter_context(torch.autocast(device, enabled=False))
+    backends: Any = torch.backends
+    for products in backends.cuda.matmul, backends.mkldnn.matmul:
+        if products.fp32_precision in ("tf32", "bf16"):
+            undo.enter_context(replaced(products, "fp32_precision", "ieee"))
+
+
+def _restore_memory_shares(before: dict[int, float]) -> None:
+    for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        torch.cuda.set_per_process_memory_fraction(before.get(gpu, 1.0), gpu)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)

@@ -1,0 +1,1 @@
+"""The engine for a user's own torch module."""

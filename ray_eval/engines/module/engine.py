@@ -1,0 +1,195 @@
+"""A user's plain `torch.nn.Module`, which turns ids of (batch, length) into logits."""
+
+import copy
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_eval.engines import cpu
+from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
+from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
+from ray_eval.engines.factories import Factory, OwnModel
+from ray_eval.engines.hardware import describe_hardware
+from ray_eval.engines.head import Head, Reducer, target_logprobs
+from ray_eval.engines.isolation import isolated
+
+_LOGITS_AT_ONCE = 2**26
+_BATCH_TOKENS = 16384
+_SAMPLE_TOKENS = 16
+_CASTS = {"float32": "float", "float16": "half", "bfloat16": "bfloat16"}
+
+
+class ModuleEngine:
+    method = "its own forward pass"
+    can_swap = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        assert spec.own
+        with ExitStack() as imports:
+            imports.enter_context(spec.own.factory.importable())
+            self.swap(spec)
+            self._imports = imports.pop_all()  # stays open, since a forward pass may import
+
+    def close(self) -> None:
+        self._imports.close()
+        del self._module
+
+    def swap(self, spec: EngineSpec) -> None:
+        assert spec.own
+        cpu.set_up(spec.threads)
+        module, characters = _make(spec.own.factory, spec.model)
+        made = spec.own.factory.code(), _hash(module), characters
+        if made != (spec.own.code, spec.own.weights, spec.own.characters):
+            raise ValueError(
+                "its factory gave a worker another model or table than it gave before. Seed "
+                "whatever it draws, and leave no buffer uninitialized. If a file that it reads has "
+                "changed, use --rescore."
+            )
+        self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
+        self._dtype, self._vocabulary = getattr(torch, spec.dtype), spec.own.vocabulary
+        if spec.own.factory.pickled and _would_change(module, self._device, self._dtype):
+            module = copy.deepcopy(module)  # it may be one that the caller goes on using
+        # Not with `to`, which would also make complex tensors real.
+        self._module = getattr(module.to(self._device), _CASTS[spec.dtype])()
+        self.hardware = describe_hardware(spec.device, spec.threads, 1)
+        tokens = spec.batch_tokens(min(_BATCH_TOKENS, _LOGITS_AT_ONCE // self._vocabulary))
+        self._batcher = Batcher(tokens, self._device)
+        with torch.inference_mode():
+            length = min(spec.longest_window - 1, _SAMPLE_TOKENS)
+            sample = sample_of(self._vocabulary, length).to(self._device)
+            check_causal(both := _logits(module, sample), self._dtype)
+            alone = _logits(module, sample[1:])
+        # As a recurrent layer does without batch_first, or a module that keeps its state.
+        if not predict_alike(both[1:], alone, self._dtype):
+            raise ValueError(
+                "one sequence's logits depend on others. It must take ids of (batch, length), and "
+                "keep no state between calls."
+            )
+
+    def score(self, windows: Sequence[Window]) -> list[Scores]:
+        logprobs = self.reduce_logits(windows, target_logprobs)
+        return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    @torch.inference_mode()
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return self._batcher.rows(windows, partial(self._reduced, reducer))
+
+    @torch.inference_mode()
+    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+        """Its logits stand in for states, under a head that changes nothing."""
+        logits = self.reduce_logits(windows, lambda tiles, _: _finite(next(tiles)[1]))
+        identity = torch.eye(self._vocabulary, dtype=self._dtype, device=self._device)
+        return Head(identity), logits.to(self._dtype)
+
+    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+        logits = _logits(self._module, fed).flatten(0, 1)[places].float()
+        return reducer(iter([(0, logits)]), targets)
+
+
+def describe(factory: Factory, checkpoint: str) -> OwnModel:
+    with isolated(), factory.importable():
+        module, characters = _make(factory, checkpoint)
+        hashed, saved = _hash(module), list(_tensors(module.state_dict().values()))
+        device = saved[0].device if saved else torch.device("cpu")
+        with torch.inference_mode():
+            logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=device))
+            vocabulary = logits.shape[2]
+            probe = _probe(module, vocabulary, device) if factory.pickled else ""
+    if characters and max(characters.values()) >= vocabulary:
+        raise ValueError(
+            f"it gives {vocabulary} logits, but its table has the id {max(characters.values())}."
+        )
+    size = sum({tensor.data_ptr(): tensor.nbytes for tensor in saved}.values())  # ties count once
+    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters, probe)
+
+
+def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] | None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # so that an untrained model is the same everywhere
+        made = factory.function()(*[checkpoint] if checkpoint else [])
+    module, table = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"it returned a {type(module).__name__}. Return (module, characters).")
+    return module.eval(), None if table is None else _numbered(table)
+
+
+def _would_change(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
+    return any(
+        tensor.device.type != device.type or (tensor.is_floating_point() and tensor.dtype != dtype)
+        for tensor in (*module.parameters(), *module.buffers())
+    )
+
+
+def _numbered(table: Any) -> dict[str, int]:
+    if not isinstance(table, Mapping | Sequence):
+        raise TypeError("its characters have no order. Return a string, a list or a dict.")
+    pairs = list(table.items() if isinstance(table, Mapping) else enumerate(table))
+    numbered: dict[Any, int] = dict(
+        (b, int(a)) if isinstance(b, str) else (a, int(b)) for a, b in pairs
+    )
+    is_text = all(isinstance(character, str) for character in numbered)
+    if not (is_text and len(pairs) == len(set(numbered.values()))):
+        raise ValueError("its table must give each character once, with an id of its own.")
+    return numbered
+
+
+def _logits(module: nn.Module, ids: Tensor) -> Tensor:
+    try:
+        output = module(ids)
+    except (IndexError, AssertionError, RuntimeError) as error:
+        if "memory" in str(error):
+            raise
+        raise ValueError(
+            f"its forward pass failed on {ids.shape[1]} token(s) ({error}). If it takes fewer, "
+            "set context_limit."
+        ) from error
+    logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
+        raise ValueError(
+            f"ids of {tuple(ids.shape)} gave {tuple(getattr(logits, 'shape', ()))}. Its forward "
+            "pass must return logits of (batch, length, vocabulary), for every position."
+        )
+    return logits
+
+
+def _finite(logits: Tensor) -> Tensor:
+    return logits.float().clamp(min=-1e4)
+
+
+def _hash(module: nn.Module) -> str:
+    """Of its outline, its weights and buffers, and the plain numbers that its parts hold."""
+    held = [item for part in module.modules() for item in vars(part).items()]
+    numbers = [(name, value) for name, value in held if type(value) in (int, float)]
+    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr([module, numbers])).encode())
+    for tensor in _tensors([*module.state_dict().values(), *module.buffers()]):
+        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach()
+        hashed.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
+        flat = plain.cpu().flatten().clone(memory_format=torch.contiguous_format)
+        hashed.update(flat.view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
+    """A quantized layer keeps its weights in a tuple."""
+    for value in values:
+        if isinstance(value, tuple | list):
+            yield from _tensors(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
+def _probe(module: nn.Module, vocabulary: int, device: torch.device) -> str:
+    hashed = hashlib.sha256()
+    for length in 2, 8, 32, 128:
+        try:
+            logits = _logits(module, sample_of(vocabulary, length).to(device))
+        except ValueError:  # past its limit
+            break
+        hashed.update(logits.float().cpu().contiguous().numpy().data)
+    return hashed.hexdigest()

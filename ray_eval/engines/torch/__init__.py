@@ -1,0 +1,1 @@
+"""The engine for any Transformers causal model."""

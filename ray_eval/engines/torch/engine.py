@@ -1,0 +1,109 @@
+"""Any Transformers causal model, on a CPU or a GPU."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from ray_eval.engines import cpu
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
+from ray_eval.engines.batches import Batcher, check_causal, sample_of
+from ray_eval.engines.hardware import describe_hardware
+from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+from ray_eval.engines.torch.loading import load_model
+from ray_eval.engines.torch.model import final_states, find_last_mlp, logits, separate_head
+from ray_eval.spec import engine_options
+
+_BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+_ROWS_AT_ONCE = 256  # of the ordinary forward pass's logits, when copied to float32
+
+
+class TorchEngine:
+    can_swap = True
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self._load(spec)
+
+    def swap(self, spec: EngineSpec) -> None:
+        """Only the process is kept, so any architecture will do."""
+        self.close()
+        gc.collect()
+        self._load(spec)
+
+    def close(self) -> None:
+        vars(self).clear()
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def score(self, windows: Sequence[Window]) -> list[Scores]:
+        # Fetched once at the end, so that a GPU does not wait between batches.
+        logprobs = self.reduce_logits(windows, target_logprobs)
+        return by_window(windows, logprob=logprobs.cpu().numpy())
+
+    @torch.inference_mode()
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return self._batcher.rows(windows, partial(self._reduced, reducer))
+
+    @torch.inference_mode()
+    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+        if not self._head:
+            raise NoHead
+        return self._head, self._batcher.rows(windows, self._states)
+
+    def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
+        return final_states(self._model, fed, places, self._last_mlp)
+
+    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+        if self._head:
+            states = self._states(fed, places, targets)
+            return self._head.reduce(states, targets.to(states.device), reducer)
+        rows = logits(self._model, fed)[0]
+        pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
+        return torch.cat([reducer(iter([(0, rows[p].float())]), t) for p, t in pieces])
+
+    def _load(self, spec: EngineSpec, pack: bool = True) -> None:
+        """Takes each fast path that gives what the ordinary forward pass gives on a sample."""
+        cpu.set_up(spec.threads)
+        self._model = load_model(spec)
+        config, device = self._model.config.get_text_config(), self._model.device
+        self._batcher = Batcher(spec.batch_tokens(_BATCH_TOKENS[spec.device]), device)
+        # LongRoPE goes by the length of the batch, so padding would change a window's scores.
+        if "longrope" in str(getattr(config, "rope_parameters", "")):
+            self._batcher = replace(self._batcher, shortest=1)
+        self.hardware = describe_hardware(
+            spec.device, spec.threads, engine_options.width(spec.options)
+        )
+        self._last_mlp: nn.Module | None = None
+        self.fast_paths = []
+
+        with torch.inference_mode():
+            sample = sample_of(config.vocab_size, min(spec.longest_window - 1, 16)).to(device)
+            check_causal(logits(self._model, sample), self._model.dtype)
+            self._head = separate_head(self._model, sample)
+            self.method = "tiled head" if self._head else "ordinary forward pass"
+            if not self._head:
+                self._batcher = replace(self._batcher, tokens=1)  # whole logits, so one at a time
+                return
+            places = torch.arange(1, sample.numel(), 2).to(sample)
+            expected = final_states(self._model, sample, places, None)
+
+            def holds(last_mlp: nn.Module | None) -> bool:
+                try:
+                    found = final_states(self._model, sample, places, last_mlp)
+                except (AttributeError, RuntimeError, TypeError, ValueError):
+                    return False  # such as a model that reaches for a layer's weight
+                return agree(found.float(), expected.float(), found.dtype)
+
+            if pack and spec.device == "cpu":
+                cpu.pack_layers(self._model)
+                self.fast_paths.append("packed layers")
+            is_spoilt = bool(self.fast_paths) and not holds(None)
+            if (last_mlp := find_last_mlp(self._model)) and holds(last_mlp):
+                self._last_mlp = last_mlp
+                self.fast_paths.append("short last layer")
+        if is_spoilt:
+            self._load(spec, pack=False)

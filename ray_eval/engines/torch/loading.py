@@ -1,0 +1,79 @@
+"""Loads a Transformers model, and refuses what Transformers would let pass in silence."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GgufConfig
+from transformers.utils import logging
+
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.torch.gguf_loading import GgufModel
+from ray_eval.spec import engine_options
+from ray_eval.spec.job import is_gguf
+
+_HIDDEN = {"disable": True}
+
+
+def setting(config: Any, *names: str) -> float | None:
+    return next(filter(None, (getattr(config, name, None) for name in names)), None)
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """The job has a bar of its own."""
+    before = logging.set_tqdm_hook(lambda bar, given, named: bar(*given, **named | _HIDDEN))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)
+
+
+@without_progress_bars()
+def load_model(spec: EngineSpec) -> Any:
+    overrides = spec.options.get("hf_overrides", {})
+    if not is_gguf(spec.model):
+        source = {"pretrained_model_name_or_path": spec.model, "revision": spec.revision}
+        return _load(spec, source | {"trust_remote_code": spec.trust_remote_code}, overrides)
+    file = GgufModel(spec.model)
+    overrides = file.settings(overrides)
+    with file.arguments() as source:
+        model = _load(spec, source, overrides, quantization_config=GgufConfig(dequantize=True))
+    file.complete(model, overrides)
+    return model
+
+
+def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], **more: Any) -> Any:
+    config = AutoConfig.from_pretrained(**source)
+    for key, value in overrides.items():
+        if not hasattr(config, key):
+            raise ValueError(f"its config has no {key!r} to override. Mend hf_overrides.")
+        setattr(config, key, value)
+    spread = _take_gpus(spec) if spec.device == "gpu" else {}
+    # Transformers' default attention leaves out Gemma-2's soft cap in silence.
+    is_capped = setting(config.get_text_config(), "attn_logit_softcapping")
+    model, report = AutoModelForCausalLM.from_pretrained(
+        config=config,
+        dtype=getattr(torch, spec.dtype),
+        attn_implementation=spec.options.get("attn_implementation", "eager" if is_capped else None),
+        output_loading_info=True,
+        **source | spread | more,
+    )
+    # Transformers fills what is missing with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+    if any(weight.is_meta for weight in model.parameters()):
+        raise ValueError("it does not fit its GPUs. Raise pipeline_parallel_size.")
+    return (model if spread else model.to("cuda" if spec.device == "gpu" else "cpu")).eval()
+
+
+def _take_gpus(spec: EngineSpec) -> dict[str, Any]:
+    """The arguments that spread a model's layers over the worker's GPUs, if it has several."""
+    if not torch.cuda.is_available():
+        raise RuntimeError("this torch cannot use the GPU. Install a CUDA build, or use the CPU.")
+    share, rooms = float(spec.options.get("gpu_memory_utilization", 1)), {}
+    for gpu in range(engine_options.width(spec.options)):
+        torch.cuda.set_per_process_memory_fraction(share, gpu)
+        rooms[gpu] = int(share * torch.cuda.mem_get_info(gpu)[0])
+    return {"device_map": "balanced", "max_memory": rooms} if len(rooms) > 1 else {}

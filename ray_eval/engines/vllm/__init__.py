@@ -1,0 +1,1 @@
+"""The engine that has vLLM run the model."""

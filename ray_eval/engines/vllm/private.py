@@ -1,0 +1,67 @@
+"""Every name of vLLM that this package uses beyond its documented interface."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.transformers_utils.config import checkpoint_has_lm_head
+
+from ray_eval.core.patching import replaced
+
+PLAIN_LAYERS = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
+
+
+def set_prefill_chunk(llm: Any, tokens: int) -> None:
+    llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = tokens
+
+
+def logits_processors(model: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, LogitsProcessor)]
+
+
+def head_of(model: Any, processor: Any, hidden: torch.Tensor) -> tuple[Any, Any]:
+    """The layer and the bias with which the model makes logits of these states."""
+    calls, get_logits = [], processor._get_logits
+
+    def noted(*arguments: Any, **more: Any) -> Any:
+        calls.append(arguments)
+        return get_logits(*arguments, **more)
+
+    with replaced(processor, "_get_logits", noted):
+        model.compute_logits(hidden)
+    _, layer, bias, *_ = calls[-1]
+    return layer, bias
+
+
+def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> None:
+    """From now on, models load inside what `guard` makes of their config."""
+    load = BaseModelLoader.load_model
+
+    def guarded(loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:
+        with guard(model_config):
+            return load(loader, vllm_config, model_config, **more)
+
+    BaseModelLoader.load_model = guarded
+
+
+def has_own_head(model: str, revision: str | None) -> bool:
+    return bool(checkpoint_has_lm_head(model, revision=revision))
+
+
+def repack_embeddings(model: Any, vllm_config: Any) -> None:
+    with set_current_vllm_config(vllm_config):
+        for layer in model.modules():
+            if isinstance(layer, VocabParallelEmbedding):
+                layer.quant_method.process_weights_after_loading(layer)
+
+
+def cpu_has_heads_of(size: int) -> bool:
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+
+    return bool(CPUAttentionBackend.supports_head_size(size))

@@ -1,0 +1,1 @@
+"""Where the steps run: in this process, or on Ray."""

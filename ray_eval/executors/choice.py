@@ -1,0 +1,117 @@
+"""Picks a job's executor. The choice changes how soon the answer comes, and never the answer."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing
+from typing import NamedTuple
+
+from ray_eval.core import machine
+from ray_eval.core.progress import Progress
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.shards import FLOPS
+from ray_eval.engines.catalog import declaration
+from ray_eval.engines.hardware import count_gpus
+from ray_eval.executors.local import LocalExecutor
+from ray_eval.executors.sizing import device_here, worker_threads
+from ray_eval.spec import engine_options
+from ray_eval.spec.job import Job
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.executor import Executor
+from ray_eval.store.store import Store
+
+LONG_SECONDS = 600  # of which Ray's start is a hundredth
+MUCH_TEXT = 64 * 2**20  # bytes, which take one core about a minute to tokenize
+
+# Rough figures, since nothing has been read yet.
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_DOCUMENT = 8000
+_DOMAINS = 10
+_UNPACKING = 3
+
+
+class Work(NamedTuple):
+    """What a job on this machine has to do, as far as that can be told before it starts."""
+
+    to_score: Sequence[Evaluation] = ()
+    text_bytes: int = 0
+
+
+def start_executor(
+    job: Job, store: Store, progress: Progress, work: Work, verbose: bool = False
+) -> AbstractContextManager[Executor]:
+    if not (reason := reason_for_ray(job, work)):
+        if work.to_score:
+            progress.note("Executor: local, in this process.")
+        return closing(LocalExecutor(job, store, progress, verbose))
+    progress.note(f"Executor: ray, {reason}.")
+    # Only now, so that no other job waits for this import.
+    from ray_eval.executors.ray.executor import start_ray
+
+    first = next((evaluation.spec(device_here(job), 1) for evaluation in work.to_score), None)
+    return start_ray(job, store, progress, first, verbose)
+
+
+def joins_cluster(job: Job) -> bool:
+    """The one that the job names, or the Ray that the caller has started."""
+    is_started = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return job.executor != "local" and bool(job.address or is_started)
+
+
+def reason_for_ray(job: Job, work: Work) -> str | None:
+    if joins_cluster(job):
+        return f"on the cluster at {job.address}" if job.address else "which is already started"
+    if job.executor == "local" or not (work.to_score or work.text_bytes):
+        return None
+    if job.executor == "ray":
+        return "as the job asks"
+    if reason := work.to_score and _reason_for_workers(job, work.to_score):
+        return reason
+    is_much = work.text_bytes > MUCH_TEXT and machine.cores() > 1
+    return "to read the text on all cores" if is_much else None
+
+
+def text_bytes(corpus: CorpusFiles) -> int:
+    """About as many as have to be read."""
+    size = sum(
+        file.size * (_UNPACKING if file.compression or file.format == "parquet" else 1)
+        for file in corpus.files
+    )
+    most = corpus.given.max_documents
+    return min(size, most * _BYTES_PER_DOCUMENT) if most else size
+
+
+def _reason_for_workers(job: Job, evaluations: Sequence[Evaluation]) -> str | None:
+    device, cores = device_here(job), machine.cores()
+    threads = worker_threads(job, device, [cores])
+    for evaluation in evaluations:
+        if declaration(evaluation.spec(device, threads)).wants_own_process:
+            return f"since {evaluation.engine} runs in a process of its own"
+    checkpoints = {e.checkpoint.fingerprint: e.checkpoint for e in evaluations}.values()
+    if len(checkpoints) > 1 and any(one.given.trust_remote_code for one in checkpoints):
+        return "so that one model's own code cannot affect another"
+    if device == "gpu" and count_gpus() > 1:
+        return "since there are several GPUs"
+    is_wide = any(engine_options.width(evaluation.options) > 1 for evaluation in evaluations)
+    if is_wide or (job.workers or (cores // threads if device == "cpu" else 1)) > 1:
+        return "since the job has several workers or devices"
+    if sum(_seconds(evaluation, device) for evaluation in evaluations) > LONG_SECONDS:
+        return "since the job is long"
+    # The kernel kills a process that takes too much, and only Ray can go on after that.
+    if 2 * max(map(_weight_bytes, evaluations)) > machine.free_memory():
+        return "since a model may not fit in memory"
+    return None
+
+
+def _seconds(evaluation: Evaluation, device: str) -> float:
+    corpus, cut = evaluation.corpus, evaluation.windowing
+    size = text_bytes(corpus)
+    if drawn := corpus.given.sample or (corpus.given.sample_per_domain or 0) * _DOMAINS:
+        size = min(size, drawn * _BYTES_PER_DOCUMENT)
+    windows = size / _BYTES_PER_TOKEN / cut.step
+    fed = min(windows, cut.max_windows or windows) * cut.size
+    return fed * evaluation.checkpoint.flops_per_token(cut.size) / FLOPS[device]
+
+
+def _weight_bytes(evaluation: Evaluation) -> int:
+    # A parameter takes two operations a token.
+    return evaluation.checkpoint.flops_per_token(0) * (2 if evaluation.dtype == "float32" else 1)

@@ -1,0 +1,38 @@
+"""Calls a function in a process of its own. Multiprocessing would run the user's script again."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from ray_eval.core.errors import EvaluationError, InputError, summarize
+
+T = TypeVar("T")
+
+
+def ask_alone(question: Callable[[], T], verbose: bool) -> T:
+    log = sys.__stderr__ if verbose else subprocess.DEVNULL
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "question")).write_bytes(pickle.dumps(question))
+        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.answer()"
+        command = [sys.executable, "-c", start, str(file)]
+        if status := subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log):
+            raise EvaluationError(f"A task ended with status {status}. --verbose shows its log.")
+        found: T = pickle.loads(file.read_bytes())
+    if isinstance(found, Exception):
+        raise found
+    return found
+
+
+def answer() -> None:
+    file = Path(sys.argv[1])
+    try:
+        found = pickle.loads(file.read_bytes())()
+    except (InputError, EvaluationError) as error:
+        found = error
+    except Exception as error:
+        found = EvaluationError(f"A task failed: {summarize(error)}")
+    file.write_bytes(pickle.dumps(found))

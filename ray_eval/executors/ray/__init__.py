@@ -1,0 +1,1 @@
+"""The Ray executor. Nothing else imports Ray."""

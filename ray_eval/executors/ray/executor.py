@@ -1,0 +1,136 @@
+"""Runs the steps as Ray tasks, and scores on actors."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import ray
+
+from ray_eval.core.errors import EvaluationError
+from ray_eval.core.progress import Progress
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.catalog import declaration, import_engine
+from ray_eval.executors.in_process import map_here
+from ray_eval.executors.ray import session
+from ray_eval.executors.ray.actor import start_actor
+from ray_eval.executors.ray.pools import Spare
+from ray_eval.executors.ray.resources import Needs, Resources
+from ray_eval.executors.ray.scheduler import Scheduler
+from ray_eval.executors.ray.visibility import Landmarks, check_everywhere, check_visible, of_store
+from ray_eval.models.cache import cache_for
+from ray_eval.spec import engine_options
+from ray_eval.spec.job import Job
+from ray_eval.steps.assignment import Task
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.executor import Executor
+from ray_eval.steps.workloads import Workload
+from ray_eval.store.store import Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_RETRIES = 10  # for lost nodes; an exception is not retried
+_ONE_CPU = Needs(cpus=1)
+
+
+@contextlib.contextmanager
+def start_ray(
+    job: Job, store: Store, progress: Progress, first: EngineSpec | None, verbose: bool
+) -> Iterator[Executor]:
+    """`first` is the engine that is likely to be needed first."""
+    progress.status("Connecting to Ray" if job.address else "Starting Ray")
+    with session.connected(job.address, verbose, job.patience):
+        resources = Resources(job, progress)
+        with (
+            of_store(store, resources) as landmarks,
+            contextlib.closing(RayExecutor(job, store, progress, resources, landmarks)) as executor,
+        ):
+            if first:
+                executor.warm_up(first)
+            yield executor
+
+
+class RayExecutor:
+    def __init__(
+        self, job: Job, store: Store, progress: Progress, resources: Resources, landmarks: Landmarks
+    ) -> None:
+        self._resources, self._landmarks = resources, landmarks
+        self.device: str = resources.device
+        self.threads = resources.threads
+        self.is_one_machine = resources.is_one_machine
+        self._store, self._cache = store, cache_for(job)
+        self._scheduler = Scheduler(job, store, progress, resources, landmarks)
+        self._expected: Workload | None = None
+
+    def close(self) -> None:
+        self._scheduler.close()
+
+    def warm_up(self, spec: EngineSpec) -> None:
+        """On a private Ray, a worker imports the engine while the rest of Ray comes up."""
+        needs = self._resources.worker_needs(engine_options.width(spec.options))
+        if self._resources.is_private and self._resources.room_for(needs):
+            actor = start_actor(self._store, self._cache, **needs.options)
+            actor.call.remote(partial(_import, spec))
+            self._scheduler.spare = Spare(actor, needs, spec)
+
+    def check_room(self, width: int) -> None:
+        if self.is_one_machine:  # a cluster may grow, once it is asked for workers
+            self._resources.check_room(self._resources.worker_needs(width))
+
+    def check_files(self, evaluations: Sequence[Evaluation]) -> None:
+        check_everywhere(self._resources, self._landmarks, evaluations)
+
+    def ask(self, question: Callable[[], T], *, alone: bool = False) -> T:
+        spare, gather = self._scheduler.spare, self._resources.gather
+        if spare and (not alone or declaration(spare.spec).wants_own_process):
+            with contextlib.suppress(EvaluationError):  # it may have died, so a task tries too
+                return cast(T, next(gather([spare.actor.call.remote(question)], spare.needs)))
+        self._scheduler.stop_spare()
+        # A sliver of a GPU brings the question to a node that has one.
+        needs = Needs(gpus=0.01) if self.device == "gpu" else Needs(cpus=0.01)
+        self._resources.check_room(needs)
+        call = (_call_once if alone else _call).options(**needs.options).remote({}, question)
+        return cast(T, next(gather([call], needs)))
+
+    def expect(self, workload: Workload) -> None:
+        self._expected = workload
+
+    def map(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+        if not self._resources.is_private:
+            self._scheduler.stop_spare()  # it may hold the CPUs that the tasks need
+            options: dict[str, Any] = _ONE_CPU.options
+        else:
+            self._load_ahead()
+            if len(items) == 1:  # a process would take longer to start than a small job's work
+                return map_here(function, items)
+            options = {"num_cpus": 0, "resources": {session.TASK_SLOT: 1}}
+        task, shared = _call.options(**options), ray.put(function)
+        calls = [task.remote(self._landmarks, shared, item) for item in items]
+        return self._resources.gather(calls, _ONE_CPU)
+
+    def score(self, tasks: list[Task], *, more_follow: bool = False) -> None:
+        self._expected = None
+        self._scheduler.run(tasks, more_follow)
+
+    def _load_ahead(self) -> None:
+        """Only on a private Ray, where nobody else could use the GPU meanwhile."""
+        spare, workload = self._scheduler.spare, self._expected
+        if spare and workload and not spare.holds:
+            needs = self._resources.worker_needs(engine_options.width(workload.spec.options))
+            if spare.fits(workload, needs):
+                spare.actor.load.remote(workload)  # a failure is met again when its turn comes
+                spare.holds = workload
+
+
+def _import(spec: EngineSpec) -> None:
+    import_engine(spec)
+
+
+def _checked(landmarks: Landmarks, function: Callable[..., T], *arguments: object) -> T:
+    check_visible(landmarks)
+    return function(*arguments)
+
+
+_call: Any = ray.remote(max_retries=_RETRIES)(_checked)
+_call_once: Any = ray.remote(max_retries=_RETRIES, max_calls=1)(_checked)

@@ -1,0 +1,104 @@
+"""What the cluster has, what a worker takes, and waiting for what is not there."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_eval.core.errors import EvaluationError, InputError, summarize
+from ray_eval.core.progress import Progress
+from ray_eval.executors.ray.session import TASK_SLOT
+from ray_eval.executors.sizing import TOO_SMALL, worker_threads
+from ray_eval.spec.job import Job
+
+
+class Needs(NamedTuple):
+    """Of one node."""
+
+    cpus: float = 0
+    gpus: float = 0
+
+    def __str__(self) -> str:
+        count, unit = (self.gpus, "GPU") if self.gpus else (self.cpus, "CPU")
+        return f"{math.ceil(count)} {unit}{'s' * (count > 1)}"
+
+    @property
+    def options(self) -> dict[str, float]:
+        return {"num_cpus": self.cpus, "num_gpus": self.gpus}
+
+    def times_in(self, node: "Needs") -> int:
+        # The margin is for shares such as a third.
+        return min(int(have / need + 1e-6) for have, need in zip(node, self, strict=True) if need)
+
+
+def on_node(node: str) -> dict[str, Any]:
+    """Options for a light task that must run there, and fails if the node is gone."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+
+
+class Resources:
+    def __init__(self, job: Job, progress: Progress) -> None:
+        self._job, self._progress = job, progress
+        self._wanted_since: dict[Needs, float] = {}
+        self.refresh()
+        self.is_one_machine = job.address is None and len(self.nodes) == 1
+        self.is_private = self.is_one_machine and TASK_SLOT in ray.nodes()[0]["Resources"]
+        has_gpus = any(node.gpus for node in self.nodes.values())
+        self.device = job.device if job.device != "auto" else "gpu" if has_gpus else "cpu"
+
+        cpus = [int(node.cpus) for node in self.nodes.values() if node.cpus >= 1] or [1]
+        self.threads = worker_threads(job, self.device, cpus)
+
+    def refresh(self) -> None:
+        self.nodes = {
+            node["NodeID"]: Needs(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
+            for node in ray.nodes()
+            if node["Alive"]
+        }
+
+    def worker_needs(self, width: int) -> Needs:
+        cpus: float = self.threads * (width if self.device == "cpu" else 1)
+        if self.is_one_machine:
+            # One machine will not grow, so the workers that were asked for share its cores.
+            (machine,) = self.nodes.values()
+            share = machine.cpus / (self._job.workers or 1)
+            cpus = min(cpus, int(share) or int(share * 1000) / 1000)  # above 1, Ray wants wholes
+        return Needs(cpus, width if self.device == "gpu" else 0)
+
+    def room_for(self, needs: Needs) -> int:
+        """How many of these the cluster could hold if nothing else ran."""
+        return sum(needs.times_in(node) for node in self.nodes.values())
+
+    def check_room(self, needs: Needs) -> None:
+        """Raises once no node has been large enough for longer than the job's patience."""
+        if self.room_for(needs):
+            self._wanted_since.pop(needs, None)
+            return
+        largest = max(node.gpus if needs.gpus else node.cpus for node in self.nodes.values())
+        lack = f"a node with {needs}, and the largest has {largest:g}"
+        if self.is_one_machine:
+            raise InputError(f"The job needs {lack}. {TOO_SMALL}")
+        if needs not in self._wanted_since:
+            self._wanted_since[needs] = time.monotonic()
+            self._progress.note(f"Waiting up to {self._job.patience:g} s for {lack}.")
+        if time.monotonic() - self._wanted_since[needs] > self._job.patience:
+            raise EvaluationError(f"Waited {self._job.patience:g} s for {lack}. {TOO_SMALL}")
+
+    def gather(self, calls: Sequence[Any], needs: Needs) -> Iterator[Any]:
+        """The results of tasks, in order. Whatever goes wrong comes as one of our errors."""
+        for call in calls:
+            while not ray.wait([call], timeout=1)[0]:
+                self.refresh()
+                self.check_room(needs)
+                self._progress.tick()
+            try:
+                yield ray.get(call)
+            except ray.exceptions.RayTaskError as error:
+                if isinstance(error.cause, InputError | EvaluationError):
+                    raise error.cause from None
+                raise EvaluationError(f"A task failed: {summarize(error.cause)}") from None
+            except ray.exceptions.RayError as error:
+                raise EvaluationError(f"Ray lost a task: {summarize(error)}") from None

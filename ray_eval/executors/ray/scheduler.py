@@ -1,0 +1,330 @@
+"""Keeps workers busy with shards, and puts right what breaks. See docs/architecture.md."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_eval.core.errors import EvaluationError
+from ray_eval.core.progress import Progress
+from ray_eval.corpus.shards import Shard
+from ray_eval.executors import faults
+from ray_eval.executors.faults import Failure
+from ray_eval.executors.ray import pools
+from ray_eval.executors.ray.actor import start_actor
+from ray_eval.executors.ray.calls import Calls
+from ray_eval.executors.ray.metrics import Metrics
+from ray_eval.executors.ray.pools import Pool, Spare, Work, Worker
+from ray_eval.executors.ray.reducers import Reducers
+from ray_eval.executors.ray.resources import Resources, on_node
+from ray_eval.executors.ray.visibility import Landmarks
+from ray_eval.models.cache import CheckpointCache, cache_for
+from ray_eval.spec.job import Job
+from ray_eval.steps.assignment import Task
+from ray_eval.store.store import Store
+
+_TICK_SECONDS = 0.5
+
+_prefetch = ray.remote(CheckpointCache.prefetch)
+_ping = ray.remote(max_retries=0)(lambda: None)
+
+
+class Scheduler:
+    def __init__(
+        self, job: Job, store: Store, progress: Progress, resources: Resources, landmarks: Landmarks
+    ) -> None:
+        self._limit, self._store, self._cache = job.workers, store, cache_for(job)
+        self._resources, self._progress, self._landmarks = resources, progress, landmarks
+        self._calls, self._metrics, self._reducers = Calls(), Metrics(), Reducers()
+        self._pools: list[Pool] = []
+        self._shared: dict[Task, Any] = {}
+        """Each assignment, in Ray's object store."""
+        self._next_tick, self._keeps_one = 0.0, False
+        self.spare: Spare | None = None
+
+    def run(self, tasks: list[Task], more_follow: bool) -> None:
+        """Returns when each task has a result in the store, or an error."""
+        self._pools, self._keeps_one = pools.form_pools(tasks, self._resources), more_follow
+        self._shared = {task: ray.put(task.assignment) for task in tasks}
+        for pool in self._pools:
+            for task in pool.tasks:
+                self._finish_if_scored(pool, task)
+        while self._pools:
+            self._calls.attend(timeout=max(self._next_tick - time.monotonic(), 0))
+            if time.monotonic() >= self._next_tick:
+                self._next_tick = time.monotonic() + _TICK_SECONDS
+                self._tick()
+        if not more_follow:
+            self.stop_spare()
+        self._metrics.rate(0)
+
+    def stop_spare(self) -> None:
+        if self.spare:
+            ray.kill(self.spare.actor)
+        self.spare = None
+
+    def close(self) -> None:
+        for worker in self._workers():
+            self._stop(worker)
+        self.stop_spare()
+        self._reducers.stop()
+        self._metrics.rate(0)
+
+    def _workers(self) -> list[Worker]:
+        return [worker for pool in self._pools for worker in pool.workers]
+
+    def _tick(self) -> None:
+        self._resources.refresh()
+        for worker in self._workers():
+            if time.monotonic() > worker.deadline:
+                silence = f"no answer in {worker.deadline - worker.since:.0f} s"
+                self._lose(
+                    worker, Failure("hang", silence), worker.work[0] if worker.work else None
+                )
+        for pool in self._pools:
+            self._tend(pool)
+        for pool in [c for c in self._pools if all(task.is_over for task in c.tasks)]:
+            self._pools.remove(pool)
+            for worker in list(pool.workers):  # one may have stayed for a loss that is in doubt
+                self._stop(worker)
+        while next_pool := pools.next_to_start(self._pools, self._resources, self._limit):
+            self._start(next_pool)
+        self._fetch_ahead()
+        workers = self._workers()
+        placed = sum(worker.node is not None for worker in workers)
+        loaded = sum(worker.is_loaded for worker in workers)
+        self._progress.workers(loaded, loading=placed - loaded, waiting=len(workers) - placed)
+        self._metrics.rate(self._progress.rate)
+
+    def _tend(self, pool: Pool) -> None:
+        if pool.queue:
+            try:
+                self._resources.check_room(pool.needs)
+            except EvaluationError as error:
+                self._fail_pool(pool, str(error))
+        if pool.queue and pool.gives_up_loading():
+            self._fail_pool(pool, faults.not_loaded(pool.workload, pool.load_error))
+        for worker in [worker for worker in pool.workers if worker.is_loaded and not worker.work]:
+            self._give_work(worker)
+        if not pool.queue:
+            # One worker stays while shards are out, to take over from one that lags or dies.
+            spares = sorted((h for h in pool.workers if not h.work), key=lambda h: not h.is_loaded)
+            is_out = bool(pool.in_doubt) or any(worker.work for worker in pool.workers)
+            for worker in spares[is_out and any(worker.is_loaded for worker in spares) :]:
+                self._pass_on(worker)
+
+    # A worker's life: started, placed on a node, loaded, given shards, passed on or stopped.
+
+    def _start(self, pool: Pool) -> None:
+        worker = self._from_spare(pool) or self._fresh(pool)
+        pool.workers.add(worker)
+        self._await(worker, worker.actor.arrive.remote(self._landmarks), self._placed)
+
+    def _from_spare(self, pool: Pool) -> Worker | None:
+        if not ((spare := self.spare) and spare.fits(pool.workload, pool.needs)):
+            self.stop_spare()  # or it would keep this worker from its place
+            return None
+        self.spare = None
+        return Worker(pool, spare.actor, pool.workload, is_inherited=spare.holds is not None)
+
+    def _fresh(self, pool: Pool) -> Worker:
+        options: dict[str, Any] = dict(pool.needs.options)
+        node = None if self._resources.is_one_machine else pool.claim_prepared_node()
+        if node:
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+        worker = Worker(pool, start_actor(self._store, self._cache, **options), pool.workload)
+        if node:  # someone else may take the place first, and then any node will do
+            worker.allow(pools.PREPARED_NODE_SECONDS)
+        return worker
+
+    def _placed(self, worker: Worker, node: str) -> None:
+        pool, worker.node, worker.pool.failed_starts = worker.pool, node, 0
+        worker.allow(pool.load_seconds() + self._store.patience)
+        self._await(worker, worker.actor.load.remote(worker.workload), self._loaded)
+        self._reducers.ready_for(pool.tasks[0].plan)  # while the engine loads
+
+    def _loaded(self, worker: Worker, can_swap: bool) -> None:
+        if not can_swap:
+            worker.pool.kind = None
+        if worker.workload.has_changed():
+            self._fail_pool(worker.pool, faults.FILES_CHANGED)
+            return
+        worker.is_loaded = worker.pool.has_loaded = True
+        worker.pool.load_failures = 0
+        self._progress.start_clock()
+        self._give_work(worker)
+
+    def _give_work(self, worker: Worker) -> None:
+        pool = worker.pool
+        while work := pool.next_for(worker):
+            worker.work.append(work)
+            task, shard = work
+            is_last_try = task.tries[shard] + len(pool.workers_on(work)) >= faults.MAX_TRIES
+            call = worker.actor.score.remote(self._shared[task], shard, is_last_try)
+            self._await(worker, call, self._scored, work)
+        # The worker may have to wait for the store before it can answer.
+        seconds = sum(map(pool.score_seconds, worker.work)) + self._store.patience
+        worker.allow(seconds if worker.work else float("inf"))
+
+    def _scored(self, worker: Worker, work: Work) -> None:
+        pool, (task, shard) = worker.pool, work
+        pool.seconds_per_token.append((time.monotonic() - worker.since) / shard.fed)
+        worker.work.remove(work)
+        if shard in task.left:
+            task.left.remove(shard)
+            self._progress.advance(shard.targets)
+            self._metrics.shard_done(pool.workload.name, shard.targets)
+            self._finish_if_scored(pool, task)
+        for overtaken in pool.workers_on(work):
+            self._stop(overtaken)
+        self._give_work(worker)
+        if not worker.work:
+            self._next_tick = 0
+
+    def _pass_on(self, worker: Worker) -> None:
+        worker.pool.workers.remove(worker)
+        heir = pools.next_to_inherit(self._pools, worker, self._resources, self._limit)
+        if not (heir and worker.node and worker.is_loaded):
+            self._keep_or_stop(worker)
+            return
+        heir.workers.add(successor := Worker(heir, worker.actor, heir.workload, is_inherited=True))
+        heir.follows = None
+        for pool in self._pools:
+            if pool.follows is worker:
+                pool.follows = successor
+        self._placed(successor, worker.node)
+
+    def _keep_or_stop(self, worker: Worker) -> None:
+        is_last = not any(pool.queue or pool.workers for pool in self._pools)
+        if self._keeps_one and is_last and worker.is_loaded and worker.pool.kind and not self.spare:
+            self.spare = Spare(
+                worker.actor, worker.pool.needs, worker.workload.spec, worker.workload
+            )
+        else:
+            self._stop(worker)
+
+    def _stop(self, worker: Worker) -> None:
+        worker.pool.workers.discard(worker)
+        ray.kill(worker.actor)
+        for work in reversed(worker.work):
+            worker.pool.put_back(work)
+
+    def _await(
+        self,
+        worker: Worker,
+        call: Any,
+        then: Callable[[Worker, Any], None],
+        work: Work | None = None,
+    ) -> None:
+        """`then` gets the work that was done, or else the call's result."""
+
+        def answered(outcome: Any) -> None:
+            if worker not in worker.pool.workers:
+                return
+            if isinstance(outcome, Failure):
+                self._lose(worker, outcome, work)
+            else:
+                then(worker, work or outcome)
+
+        self._calls.when_done(call, answered)
+
+    def _fetch_ahead(self) -> None:
+        """Gets each waiting checkpoint onto the node of a worker whose place it can take."""
+        followed = {pool.follows for pool in self._pools}
+        hosts = (
+            worker for worker in self._workers() if worker.is_loaded and worker not in followed
+        )
+        for pool, worker in zip((c for c in self._pools if c.wants_prefetch), hosts, strict=False):
+            assert worker.node
+            pool.follows = worker
+            fetch = _prefetch.options(**on_node(worker.node))
+            # If it fails, the worker that needs the checkpoint will meet the same error.
+            call = fetch.remote(self._cache, pool.workload.weights)
+            self._calls.when_done(call, lambda _: None)
+
+    # What breaks.
+
+    def _lose(self, worker: Worker, failure: Failure, work: Work | None) -> None:
+        if failure.kind == "job":
+            raise EvaluationError(failure.message)
+        if work:  # held back until it is known whether it uses up a try
+            worker.work.remove(work)
+        if work and failure.kind == "scores":
+            self._fail(worker.pool, work[0], failure.message)
+            if worker in worker.pool.workers:
+                self._give_work(worker)
+            return
+        self._stop(worker)  # an actor outlives its dead engine
+        worker.pool.in_doubt += 1
+        judge = partial(self._judge, worker, failure, work)
+        if worker.node is None:
+            judge(None)
+        else:
+            # Ray reports a lost node in many ways, some before it knows. A task sent there tells.
+            self._calls.when_done(_ping.options(**on_node(worker.node)).remote(), judge)
+
+    def _judge(
+        self, worker: Worker, failure: Failure, work: Work | None, answer_of_node: object
+    ) -> None:
+        pool, halvings = worker.pool, worker.workload.spec.halvings
+        pool.in_doubt -= 1
+        if isinstance(answer_of_node, Failure):
+            pool.load_failures = 0
+            self._retry(pool, work, "preemption", "a node has left")
+        elif failure.kind == "memory" and worker.is_loaded and halvings < faults.MAX_HALVINGS:
+            pool.workload = pool.workload.halved(max(pool.workload.spec.halvings, halvings + 1))
+            pool.kind = None
+            self._retry(pool, work, "memory", faults.HALVED)
+        elif work:
+            self._count_try(pool, work, failure)
+        elif worker.is_inherited and not worker.is_loaded:
+            pool.kind = None  # the swap may be at fault, so fresh engines get all the tries
+        else:
+            pool.load_failures += worker.node is not None
+            pool.failed_starts += worker.node is None
+            pool.load_error, pool.load_failed_at = failure.message, time.monotonic()
+
+    def _count_try(self, pool: Pool, work: Work, failure: Failure) -> None:
+        task, shard = work
+        if not (error := faults.use_try(task, shard, failure)):
+            self._retry(pool, work, failure.kind, f"a worker failed: {failure.message}")
+        elif shard in task.left:
+            self._fail(pool, task, error)
+
+    def _retry(self, pool: Pool, work: Work | None, reason: str, remark: str) -> None:
+        if work and pool.put_back(work):
+            self._metrics.retry(pool.workload.name, reason)
+            self._progress.note(faults.tried_again(pool.workload, remark))
+
+    def _fail_pool(self, pool: Pool, error: str) -> None:
+        for task in pool.tasks:
+            if task.left:
+                self._fail(pool, task, error)
+
+    def _fail(self, pool: Pool, task: Task, error: str) -> None:
+        if not task.is_over:
+            faults.fail(task, error, self._progress)
+            pool.queue = deque(work for work in pool.queue if work[0] is not task)
+            for worker in [h for h in pool.workers if any(work[0] is task for work in h.work)]:
+                self._stop(worker)
+
+    # An evaluation's end.
+
+    def _finish_if_scored(self, pool: Pool, task: Task) -> None:
+        if not task.left:
+            reducer = self._reducers.ready_for(task.plan)
+            call = reducer.remote(self._shared[task], task.plan, task.record())
+            self._calls.when_done(call, partial(self._finished, pool, task))
+
+    def _finished(self, pool: Pool, task: Task, lost: list[Shard] | Failure) -> None:
+        if isinstance(lost, Failure) and lost.kind == "job":
+            raise EvaluationError(lost.message)
+        faults.after_reducing(task, lost, self._progress)
+        if task.left:
+            self._metrics.retry(pool.workload.name, "damage")
+            pool.queue.extend((task, shard) for shard in sorted(task.left))
+        self._next_tick = 0

@@ -1,0 +1,138 @@
+"""Starts a private Ray, joins a cluster, or leaves alone the Ray that the caller has."""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from ray_eval.core import machine
+from ray_eval.core.errors import EvaluationError, InputError, summarize
+from ray_eval.core.patching import environment, exit_on_sigterm, keeping_signal_handlers
+from ray_eval.executors.ray import cleanup, private
+
+TASK_SLOT = "ray-eval-task"
+"""A private Ray has one for each core, so that tasks can run while a worker holds the CPUs."""
+
+_OBJECT_STORE_BYTES = 2**28  # it carries only descriptions and tokenizers
+_START_TRIES = 3
+
+
+@contextmanager
+def connected(address: str | None, verbose: bool = False, patience: float = 0) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    chatter = {
+        "log_to_driver": verbose,
+        "logging_level": logging.INFO if verbose else logging.ERROR,
+    }
+    with (
+        keeping_signal_handlers(),
+        private.driver_settings(verbose),
+        _joined(address, chatter) if address else _private(chatter, patience),
+    ):
+        # Ray's own handler prints a stack trace, and exits as if an evaluation had failed.
+        exit_on_sigterm()
+        yield
+
+
+def own_code() -> dict[str, Any]:
+    """The runtime environment in which workers run this copy of the package, and need no other."""
+    return {"py_modules": [str(Path(__file__).parents[2])], "excludes": ["__pycache__"]}
+
+
+@contextmanager
+def quiet_settings() -> Iterator[dict[str, str]]:
+    """Keeps a Ray that is started inside the block on loopback, and from contacting anything.
+
+    Yields more variables, to be set only while its head starts.
+    """
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    with (
+        # Not under TMPDIR, since the path of a socket has at most 107 bytes.
+        tempfile.TemporaryDirectory(
+            prefix="ray-eval-", dir="/tmp", ignore_cleanup_errors=True
+        ) as home,
+        environment(settings),
+        private.rereading_settings(),
+    ):
+        # Without this file in HOME, the head asks cloud metadata addresses which cloud it is on.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def _private(chatter: dict[str, Any], patience: float) -> Iterator[None]:
+    """Ray's processes give each other fixed times to answer, so a start may take several tries."""
+    give_up = time.monotonic() + max(patience, 30)
+    with ExitStack() as running:
+        for tries in range(1, _START_TRIES + 1):
+            try:
+                running.enter_context(_started(chatter, give_up))
+                break
+            except Exception as error:  # Ray raises a bare one
+                if tries == _START_TRIES or time.monotonic() > give_up:
+                    raise EvaluationError(
+                        f"Ray did not start ({summarize(error)}). If this machine was busy, run "
+                        "the job again, or raise 'patience'. --verbose shows Ray's log."
+                    ) from error
+        yield
+
+
+@contextmanager
+def _started(chatter: dict[str, Any], give_up: float) -> Iterator[None]:
+    head, real_home = private.Head(), str(Path.home())
+    with quiet_settings() as while_starting, ExitStack() as end:
+        end.callback(head.kill)  # also if the start fails or is interrupted
+        end.callback(ray.shutdown)
+        with environment(while_starting), head.starting(chatter["log_to_driver"], give_up):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                num_cpus=machine.cores(),
+                resources={TASK_SLOT: machine.cores()},
+                object_store_memory=_OBJECT_STORE_BYTES,
+                runtime_env={"env_vars": {"HOME": real_home}},
+                **chatter,
+            )
+        # Its exit comes last, once Ray is down.
+        with cleanup.on_guard(head.raylet_pid, while_starting["RAY_TMPDIR"]), end.pop_all():
+            yield
+
+
+@contextmanager
+def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
+    if "://" in address:
+        raise InputError(
+            "run takes the head's HOST:PORT or 'auto', on a node of the cluster. From outside, "
+            "use `ray-eval submit` with the dashboard's URL."
+        )
+    # A submitted job has brought this package already.
+    is_submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    try:
+        try:
+            ray.init(address=address, runtime_env=None if is_submitted else own_code(), **chatter)
+        except (OSError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"Cannot join Ray at {address} ({summarize(error)}). Check the address and "
+                "RAY_AUTH_TOKEN."
+            ) from None
+        yield
+    finally:
+        ray.shutdown()

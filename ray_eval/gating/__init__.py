@@ -1,1 +1,0 @@
-"""Candidates are held against a reference, token by token, and given a verdict."""

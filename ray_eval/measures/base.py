@@ -1,0 +1,116 @@
+"""The interface of a measure: what it needs of an engine, its sums, and its tables."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol, Self, TypeVar
+
+import polars as pl
+import pyarrow as pa
+
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.selection import Batch
+from ray_eval.corpus.shards import Plan, Shard
+from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.engines.base import Ability, Engine, Scores, Window
+from ray_eval.measures.sums import ScoredShard, Sums
+from ray_eval.spec.job import Job
+from ray_eval.spec.windows import Windowing
+from ray_eval.store.store import Row, Store
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+Ask = Callable[[Engine, slice], list[Scores]]
+"""Has an engine score some of a shard's windows. Each window's scores include `logprob`."""
+
+
+class Map(Protocol):
+    def __call__(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+        """The results in order. The function may run in another process."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    """All of an evaluation's shards."""
+
+    store: Store
+    corpus: TokenizedCorpus
+    read: Callable[[], Iterator[list[pa.Table]]]
+    """Gives them in order, a group at a time."""
+
+
+@dataclass(frozen=True)
+class Text:
+    """What an evaluation read, for a measure that needs no model."""
+
+    store: Store
+    files: CorpusFiles
+    corpus: TokenizedCorpus
+    windowing: Windowing
+    batches: Callable[[], list[Batch]]
+    plan: Callable[[int], Plan]
+    """Given the tokens of a shard."""
+    map: Map
+
+
+@dataclass(frozen=True)
+class Reduced:
+    columns: Row = field(default_factory=dict)
+    """Of `results`."""
+    tables: Mapping[str, Iterable[pl.DataFrame]] = field(default_factory=dict)
+
+
+class Measure:
+    """A subclass overrides the parts that it has. Its instances are sent to workers."""
+
+    title: ClassVar[str]
+    """What a message calls it."""
+    needs: ClassVar[Ability | None] = None
+    needs_model: ClassVar[bool] = True
+
+    @classmethod
+    def covering(cls, job: Job, result: Row) -> Self | None:
+        """All of it that the job asks for, or that the stored result has and must keep."""
+        return None
+
+    @classmethod
+    def is_asked_by(cls, job: Job) -> bool:
+        return cls.covering(job, {}) is not None
+
+    @property
+    def label(self) -> str:
+        """Unless empty, it is part of the name of the shards' folder."""
+        return ""
+
+    @property
+    def settings(self) -> Sequence[object]:
+        """Shards that were made with other settings are never mixed with these."""
+        return ()
+
+    # In a worker, for each shard.
+
+    def asker(self, shard: Shard, windows: list[Window]) -> Ask | None:
+        """A pass of its own over the windows, if log-probs are not enough."""
+        return None
+
+    def sum(self, scored: ScoredShard) -> Sums:
+        return Sums()
+
+    # Once, for its part of the result.
+
+    def reduce(self, shards: Committed) -> Reduced:
+        return Reduced()
+
+    def is_in(self, result: Row) -> bool:
+        return True
+
+    # Once, for tables that can be added beside a result that is stored.
+
+    def conclude(self, shards: Committed) -> None:
+        """Writes them from the shards."""
+
+    def conclude_from_text(self, text: Text, result: Row) -> None:
+        """Writes them without a model."""
+
+    def is_concluded(self, store: Store, evaluation_id: str) -> bool:
+        return True

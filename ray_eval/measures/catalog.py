@@ -1,0 +1,34 @@
+"""Finds the measures, so that a new one need not be listed anywhere."""
+
+import functools
+import importlib
+import pkgutil
+from pathlib import Path
+
+from ray_eval.engines.base import Ability
+from ray_eval.measures.base import Measure
+from ray_eval.measures.loss import Loss
+from ray_eval.spec.job import Job
+from ray_eval.store.store import Row
+
+
+def measures_for(job: Job, result: Row) -> list[Measure]:
+    """Those that the job asks for, and those that the stored result has."""
+    return [measure for kind in _kinds() if (measure := kind.covering(job, result))]
+
+
+def needs_of(job: Job) -> dict[Ability, str]:
+    """What an engine must be able to do for the job, and for whom."""
+    return {kind.needs: kind.title for kind in _kinds() if kind.needs and kind.is_asked_by(job)}
+
+
+def _kinds() -> list[type[Measure]]:
+    """In a fixed order, which the names of shards' folders follow."""
+    _import_all()
+    return sorted(Measure.__subclasses__(), key=lambda kind: (kind is not Loss, kind.__name__))
+
+
+@functools.cache
+def _import_all() -> None:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
+        importlib.import_module(module.name)

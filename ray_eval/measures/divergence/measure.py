@@ -1,0 +1,118 @@
+"""The reference leaves its hidden states and its head in the store.
+
+A candidate scores the same shards, and rebuilds the reference's distribution from them.
+"""
+
+import functools
+import weakref
+import zlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ray_eval.corpus.shards import Shard
+from ray_eval.engines.base import Ability, Engine, Scores, Window
+from ray_eval.measures.base import Ask, Committed, Measure
+from ray_eval.measures.divergence.reduction import LISTED, PairReduction
+from ray_eval.measures.divergence.worst_tokens import in_context
+from ray_eval.measures.sums import ScoredShard, Sums
+from ray_eval.spec.job import Job
+from ray_eval.store.references import StoredHead, StoredStates
+from ray_eval.store.store import Row, Store
+
+if TYPE_CHECKING:
+    import torch
+
+    from ray_eval.engines.head import Head
+
+
+@dataclass(frozen=True)
+class ReferenceStates(Measure):
+    states: StoredStates
+
+    title, needs = "a gate", Ability.STATES
+
+    def asker(self, shard: Shard, windows: list[Window]) -> Ask:
+        from ray_eval.measures.divergence import kld
+
+        def ask(engine: Engine, some: slice) -> list[Scores]:
+            head, scores = kld.score_keeping_states(engine, windows[some])
+            if shard.start == 0 and not self.states.head.exists():  # not by every worker at once
+                self.states.head.write(kld.head_to_bytes(head))
+            return scores
+
+        return ask
+
+    def sum(self, scored: ScoredShard) -> Sums:
+        states = b"".join(score["state"].tobytes() for score in scored.scores)
+        self.states.write_states(scored.shard, states, _seal_of(scored.windows))
+        return Sums(listed=scored.token_lists())
+
+
+@dataclass(frozen=True)
+class Divergence(Measure):
+    reference: StoredStates
+    reference_tokenizer: str
+    """Its fingerprint."""
+    record: Row
+    """The columns of `comparisons` that say what is compared."""
+    replaces: datetime | None
+    """When the stored comparison was made, if there is one."""
+
+    title, needs = "a gate", Ability.STATES
+
+    @classmethod
+    def is_asked_by(cls, job: Job) -> bool:
+        return job.gate is not None
+
+    def asker(self, shard: Shard, windows: list[Window]) -> Ask:
+        from ray_eval.measures.divergence import kld
+
+        content = self.reference.read_states(shard, _seal_of(windows))
+        states = np.frombuffer(content, np.uint8).reshape(shard.targets, -1)
+        starts = np.cumsum([0, *(np.count_nonzero(window.targets) for window in windows)])
+
+        def ask(engine: Engine, some: slice) -> list[Scores]:
+            first, stop, _ = some.indices(len(windows))
+            head_on = functools.partial(_head, self.reference.head, engine)
+            theirs = states[starts[first] : starts[stop]]
+            return kld.score_against(engine, windows[some], head_on, theirs)
+
+        return ask
+
+    def sum(self, scored: ScoredShard) -> Sums:
+        return Sums(listed=scored.token_lists() | {name: scored.all(name) for name in LISTED})
+
+    def conclude(self, shards: Committed) -> None:
+        store, reduction = shards.store, PairReduction()
+        for group in shards.read():
+            reduction.add(group)
+        measured, tables = reduction.finish()
+        tokenizer = store.tokenizer(self.reference_tokenizer)
+        worst = in_context(reduction.worst, store, shards.corpus, tokenizer)
+        for name, table in (tables | {"worst_tokens": worst}).items():
+            store.write_table(name, self.record["comparison_id"], [table])
+        store.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
+
+    def is_concluded(self, store: Store, evaluation_id: str) -> bool:
+        stored = store.comparison(self.record["comparison_id"])
+        return stored is not None and stored["created_at"] != self.replaces
+
+
+def _seal_of(windows: list[Window]) -> int:
+    """Ties states to the very ids and targets that they came from."""
+    return zlib.crc32(b"".join(part.tobytes() for window in windows for part in window))
+
+
+_HEADS: "weakref.WeakKeyDictionary[Engine, tuple[StoredHead, Head]]" = weakref.WeakKeyDictionary()
+
+
+def _head(stored: StoredHead, engine: Engine, device: "torch.device") -> "Head":
+    """Read once, and kept for as long as the engine that it is used with."""
+    from ray_eval.measures.divergence import kld
+
+    if engine not in _HEADS or _HEADS[engine][0] != stored:
+        _HEADS[engine] = stored, kld.head_from_bytes(stored.read(), device)
+    return _HEADS[engine][1]

@@ -1,0 +1,115 @@
+"""A shard's table: a row for each span, with what every measure adds up, lists and tallies."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ray_eval.corpus.shards import Shard
+from ray_eval.corpus.tokens import Tokens
+from ray_eval.engines.base import Scores, Window
+from ray_eval.spec.windows import Ints
+from ray_eval.stats.intervals import Floats
+
+SPAN_BYTES = 4096
+TOKEN_COLUMNS = {
+    "positions": "position",
+    "token_ids": "token_id",
+    "contexts": "context",
+    "token_bytes": "bytes",
+    "losses": "nll",
+}
+
+ByToken = Mapping[str, NDArray[Any]]
+"""Named arrays with an entry for each scored token."""
+
+
+@dataclass(frozen=True)
+class ScoredShard:
+    """Its arrays have an entry for each scored token, in the corpus's order."""
+
+    shard: Shard
+    tokens: Tokens
+    windows: list[Window]
+    scores: list[Scores]
+    """By window, from the measure's own pass where it has one."""
+    places: Ints
+    """Within `tokens`."""
+    contexts: Ints
+    """How many tokens it was predicted from."""
+    nll: Floats
+    facts: dict[str, Any]
+    """About the engine that scored it."""
+
+    @property
+    def context_bins(self) -> Ints:
+        return np.log2(self.contexts).astype(np.int64)
+
+    def all(self, name: str) -> NDArray[Any]:
+        return np.concatenate([score[name] for score in self.scores])
+
+    def token_lists(self) -> dict[str, NDArray[Any]]:
+        tokens, places = self.tokens, self.places
+        positions = places - tokens.document_starts[tokens.document_at(places)]
+        kept = positions, tokens.ids[places], self.contexts, tokens.bytes[places], self.nll
+        return dict(zip(TOKEN_COLUMNS, kept, strict=True))
+
+
+@dataclass(frozen=True)
+class Sums:
+    """One measure's part of a shard."""
+
+    summed: ByToken = field(default_factory=dict)
+    """Added up by span."""
+    listed: ByToken = field(default_factory=dict)
+    """Kept whole, as a list in each span."""
+    tallies: Mapping[str, Any] = field(default_factory=dict)
+    """Small values about the whole shard, which JSON can hold."""
+
+
+def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
+    tokens, places = scored.tokens, scored.places
+    document = tokens.document_at(places)
+    first, after = tokens.document_starts[document], tokens.document_starts[document + 1]
+    # An EOS has no byte of its own, and goes with the document's last.
+    first_byte = np.minimum(tokens.byte_starts[places], tokens.byte_starts[after] - 1)
+    span = (first_byte - tokens.byte_starts[first]) // SPAN_BYTES
+    starts = np.flatnonzero(np.diff(document, prepend=-1) | np.diff(span, prepend=-1))
+    bounds = np.append(starts, len(places))
+
+    documents = tokens.documents.take(document[starts])
+    columns = dict(zip(documents.column_names, documents.columns, strict=True)) | {
+        "span": span[starts],
+        "tokens": np.diff(bounds),
+        "bytes": np.add.reduceat(tokens.bytes[places], starts, dtype=np.int64),
+        "chars": np.add.reduceat(tokens.chars[places], starts, dtype=np.int64),
+        # A bit for each range of contexts, so that a document in two shards counts once in each.
+        "context_bins": np.bitwise_or.reduceat(1 << scored.context_bins, starts),
+    }
+    tallies: dict[str, Any] = {}
+    for part in parts:
+        columns |= {name: np.add.reduceat(values, starts) for name, values in part.summed.items()}
+        columns |= {name: pa.ListArray.from_arrays(bounds, v) for name, v in part.listed.items()}
+        tallies |= part.tallies
+    # In the first row rather than in the file's metadata, which has no checksum.
+    first_row = pa.array([json.dumps(tallies)] + [None] * (len(starts) - 1))
+    return pa.table(columns | {"tallies": first_row})
+
+
+def tallies_of(shard: pa.Table) -> dict[str, Any]:
+    return dict(json.loads(shard["tallies"][0].as_py()))
+
+
+def frame_of(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
+    return pl.DataFrame(pa.concat_tables(one.select(columns) for one in shards).combine_chunks())
+
+
+def run_starts(rows: pl.DataFrame, keys: list[str]) -> Ints:
+    """Of neighbouring rows with equal keys. A group_by would not promise the order of a sum."""
+    changes = np.any([np.diff(rows[key].to_numpy(), prepend=-1) != 0 for key in keys], axis=0)
+    return np.flatnonzero(changes)

@@ -1,0 +1,52 @@
+"""Makes a folder in Transformers' format out of a checkpoint that is not one."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ray_eval.core.errors import EvaluationError
+from ray_eval.engines.base import EngineSpec
+from ray_eval.models.sources import Converted, Made, Merged
+
+Held = tuple[str, str | None]
+"""The name and revision to give to a loader."""
+
+_LAST_BYTES = 400
+
+
+def make(source: Made, inputs: list[Held], target: Path) -> None:
+    if isinstance(source, Merged):
+        from ray_eval.engines.torch.adapters import save_merged
+
+        (base, revision), adapter = inputs
+        trust = source.trust_remote_code
+        spec = EngineSpec("torch", base, source.dtype, "cpu", 0, None, revision, 1, trust)
+        save_merged(spec, *adapter, target)
+    else:
+        _convert(source, inputs[0][0], target)
+
+
+def _convert(source: Converted, checkpoint: str, target: Path) -> None:
+    """No shell reads the command, so a checkpoint's name stays one argument."""
+    places = {"{source}": checkpoint, "{target}": str(target)}
+    words = [_filled(word, places) for word in source.command]
+    with tempfile.TemporaryFile() as log:
+        try:
+            status = subprocess.call(
+                words, cwd=source.run_in, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        except OSError as error:
+            raise EvaluationError(
+                f"its convert command did not start ({error.strerror}: {error.filename})."
+            ) from None
+        log.seek(max(log.seek(0, 2) - _LAST_BYTES, 0))
+        last = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
+    if status:
+        raise EvaluationError(f"its convert command ended with status {status}: {last}")
+    if not (target / "config.json").exists():
+        raise EvaluationError("its convert command left no config.json in {target}.")
+
+
+def _filled(word: str, places: dict[str, str]) -> str:
+    return re.sub("{source}|{target}", lambda found: places[found[0]], word)

@@ -1,0 +1,66 @@
+"""Finds out what a user's factory makes, by calling it once."""
+
+import json
+import sys
+import threading
+from dataclasses import asdict
+from pathlib import Path
+
+from ray_eval.core.errors import BrokenModel, InputError, summarize
+from ray_eval.core.fingerprints import digest, remembered
+from ray_eval.engines.factories import Factory, OwnModel
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import FolderSource, NoSource
+from ray_eval.spec.job import Model, factory_name
+
+FACTORIES = "factories"
+_IMPORTING = threading.Lock()
+
+
+def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCache) -> OwnModel:
+    factory = _factory(model)
+    try:
+        code = factory.code()
+    except (ModuleNotFoundError, SyntaxError) as error:
+        raise InputError(
+            f"Cannot import {factory.name} ({summarize(error)}). Put its module beside the job "
+            "file, or name its folder with the model's 'code' key."
+        ) from None
+
+    def describe() -> str:
+        from ray_eval.engines.module import engine
+
+        try:
+            with _IMPORTING, cache.hold(files) as (checkpoint, _):
+                found = engine.describe(factory, checkpoint)
+        except Exception as error:  # the user's code may raise anything
+            raise BrokenModel(f"{files}: its factory failed: {summarize(error)}") from error
+        return json.dumps(asdict(found) | {"factory": None})
+
+    # A function that is given no file may find its weights anywhere.
+    is_settled = isinstance(files, FolderSource) and not factory.pickled
+    told = remembered(FACTORIES, [code, files.fingerprint], describe) if is_settled else describe()
+    return OwnModel(**json.loads(told) | {"factory": factory})
+
+
+def fingerprint_of(own: OwnModel, files: FolderSource | NoSource) -> str:
+    """A pickle differs from one process to the next, so such code is known by what it does."""
+    # A checkpoint may hold settings beside its weights.
+    checkpoint = files.fingerprint if isinstance(files, FolderSource) else None
+    return digest([own.weights, own.behaviour or own.code, checkpoint])
+
+
+def _factory(model: Model) -> Factory:
+    if isinstance(model.factory, str):
+        return Factory(model.factory, (str(Path(model.code or ".").absolute()),))
+    import cloudpickle
+
+    name = factory_name(model.factory)
+    try:
+        pickled = cloudpickle.dumps(model.factory)
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot be sent to a worker ({summarize(error)}). Put it in a module, and "
+            "name it as 'module:function'."
+        ) from None
+    return Factory(name, tuple(str(Path(folder).absolute()) for folder in sys.path), pickled)

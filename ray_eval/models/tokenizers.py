@@ -1,0 +1,62 @@
+"""Has Transformers set a model's tokenizer up, and keeps it in a form that runs without."""
+
+import contextlib
+import json
+from typing import Any
+
+from ray_eval.core.errors import EvaluationError
+from ray_eval.core.fingerprints import digest
+from ray_eval.corpus.chats import ChatTemplate
+from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.engines.torch.gguf_loading import GgufModel
+from ray_eval.spec.job import is_gguf
+from ray_eval.spec.windows import Specials
+
+
+def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    if is_gguf(name):
+        with (file := GgufModel(name)).arguments() as source:
+            loaded = AutoTokenizer.from_pretrained(**source, add_bos_token=file.adds_bos)
+    else:
+        loaded = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
+        )
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise EvaluationError(
+            f"{type(loaded).__name__} cannot say which bytes a token stands for. Name a tokenizer "
+            "that has a tokenizer.json with the model's 'tokenizer' key."
+        )
+    backend = loaded.backend_tokenizer
+    backend.no_padding()
+    backend.no_truncation()
+    sample = backend.encode("a")
+    own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    if not own:
+        raise EvaluationError("it makes no token of the text 'a'. Check its vocabulary files.")
+    before, after = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
+    specials = Specials(
+        loaded.bos_token_id, loaded.eos_token_id, before[:1] == (loaded.bos_token_id,)
+    )
+    # Post-processing adds the special tokens noted above, and trims spaces from the offsets.
+    definition = json.loads(backend.to_str()) | {"post_processor": None}
+    fingerprint = digest([definition, vars(specials), before, after])
+    frame = before[specials.adds_bos :], after
+    return Tokenizer(
+        json.dumps(definition), specials, *frame, fingerprint, *_chat(loaded, specials)
+    )
+
+
+def _chat(loaded: Any, specials: Specials) -> tuple[ChatTemplate | None, Specials]:
+    no_prefix = Specials(None, None, False)
+    try:
+        named = ((k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str))
+        template = ChatTemplate(loaded.get_chat_template(), tuple(named))
+    except ValueError:  # it has none
+        return None, no_prefix
+    with contextlib.suppress(Exception):  # a broken template is reported when a chat needs it
+        opening = template.render([{"role": "user", "content": "a"}])
+        if loaded.bos_token and opening.startswith(loaded.bos_token):
+            return template, Specials(specials.bos, specials.bos, specials.adds_bos)
+    return template, no_prefix

@@ -1,0 +1,94 @@
+"""A job from its description to its results."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from ray_eval.core.errors import EvaluationError, InputError
+from ray_eval.core.progress import Progress
+from ray_eval.pipeline.conclusion import Conclusion, conclude
+from ray_eval.pipeline.starting import started
+from ray_eval.spec.job import Job
+from ray_eval.spec.job_file import make_job, read_job
+from ray_eval.steps.context import Context
+from ray_eval.steps.evaluation import Evaluation, distinct
+from ray_eval.steps.gate import candidates_of, comparable_pairs, gate_outcomes, references_of
+from ray_eval.steps.measure_text import measure_text
+from ray_eval.steps.outcomes import Outcomes, outcomes_of
+from ray_eval.steps.plan import Round, plan
+from ray_eval.steps.prepare import prepare
+from ray_eval.steps.resolve import resolve
+from ray_eval.steps.run_record import RunRecord
+from ray_eval.steps.score import look_ahead, score
+from ray_eval.steps.settle import settle
+from ray_eval.store.schemas import SCHEMAS
+
+GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
+    with Progress() as progress:
+        evaluations, absent, store = resolve(job, progress, rescore)
+        with RunRecord(job, store, progress, absent) as record:
+            with started(job, evaluations, store, progress, rescore, verbose) as context:
+                evaluations = settle(evaluations, context)
+                look_ahead(evaluations, context)
+                outcomes = (evaluate_gate if job.gate else evaluate_all)(evaluations, context)
+                measure_text(outcomes.finished(evaluations), context)
+            return conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
+
+
+def evaluate(round_: Round, context: Context) -> Outcomes:
+    prepared = prepare(round_.evaluations, context)
+    tasks = plan(round_, prepared, context)
+    score(round_, tasks, context)  # which commits each shard, and reduces each evaluation
+    return outcomes_of(round_.evaluations, tasks, prepared.failures)
+
+
+def evaluate_all(evaluations: list[Evaluation], context: Context) -> Outcomes:
+    return evaluate(Round(context.stored.lacking(evaluations)), context)
+
+
+def evaluate_gate(evaluations: list[Evaluation], context: Context) -> Outcomes:
+    pairs, prepared = comparable_pairs(evaluations, context)
+    of_references = evaluate(references_of(pairs, context), context)
+    of_candidates = evaluate(candidates_of(pairs, prepared, of_references), context)
+    return gate_outcomes(evaluations, prepared, of_references, of_candidates, context)
+
+
+def run(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
+    """Scores what the store lacks, and returns the job's rows of the `results` table.
+
+    The job is a `Job`, its keys in a dict, or the path of a job file. `rescore` scores stored
+    evaluations afresh, and `verbose` shows Ray's and the engines' logs. Raises `InputError`
+    before anything is scored, or `EvaluationError` once all that could finish has.
+    """
+    ended = run_job(_as_job(job), rescore, verbose)
+    return _unless_failed(ended, pl.DataFrame(ended.results, SCHEMAS["results"]))
+
+
+def gate(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
+    """As `run`, for a job with a gate. Returns its rows of `comparisons`, each with a verdict."""
+    ended = run_job(with_gate(_as_job(job)), rescore, verbose)
+    return _unless_failed(ended, pl.DataFrame(ended.comparisons, SCHEMAS["comparisons"]))
+
+
+def with_gate(job: Job) -> Job:
+    if not job.gate:
+        raise InputError("A gate needs a reference. Give --reference, or the job's key 'gate'.")
+    return job
+
+
+def _as_job(job: GivenJob) -> Job:
+    if isinstance(job, Job):
+        return job
+    return make_job(job) if isinstance(job, Mapping) else read_job(Path(job))
+
+
+def _unless_failed(ended: Conclusion, rows: pl.DataFrame) -> pl.DataFrame:
+    if ended.failures:
+        raise EvaluationError(ended.failures, rows)
+    return rows

@@ -1,0 +1,42 @@
+"""Foresees what a job has to do, and starts the executor that suits that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray_eval.core.progress import Progress
+from ray_eval.executors.choice import Work, joins_cluster, start_executor, text_bytes
+from ray_eval.executors.sizing import device_here
+from ray_eval.spec.job import Job
+from ray_eval.steps.context import Context
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.settle import likely, settle_from_memory
+from ray_eval.steps.stored import Stored
+from ray_eval.store.store import Store
+
+
+@contextmanager
+def started(
+    job: Job,
+    evaluations: list[Evaluation],
+    store: Store,
+    progress: Progress,
+    rescore: bool,
+    verbose: bool,
+    *,
+    scores: bool = True,
+) -> Iterator[Context]:
+    stored = Stored(job, store, rescore)
+    work = Work() if joins_cluster(job) else _foreseen(evaluations, device_here(job), stored)
+    work = work if scores else work._replace(to_score=())
+    with start_executor(job, store, progress, work, verbose) as executor:
+        executor.check_files(evaluations)
+        has_one_model = len({evaluation.checkpoint.name for evaluation in evaluations}) == 1
+        yield Context(job, store, stored, executor, progress, has_one_model)
+
+
+def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
+    known = settle_from_memory(evaluations, device)
+    to_score = likely(evaluations, device) if known is None else stored.to_score(known)
+    to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]
+    corpora = {evaluation.corpus.fingerprint: evaluation.corpus for evaluation in to_read}
+    return Work(to_score, sum(map(text_bytes, corpora.values())))

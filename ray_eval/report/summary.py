@@ -1,0 +1,98 @@
+"""A run's summary: what regressed, what failed, what waits, and what is new."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
+from ray_eval.store.views import cut_of
+
+Row = Mapping[str, Any]
+
+_MOST_ROWS = 20
+_ONE_REGRESSION = ("evaluation_id", "model", "corpus", "is_overall", "domain")
+_AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
+
+
+def worst_of_each(changes: Iterable[Row]) -> list[dict[str, Any]]:
+    """One regression for a result and domain, however many references show it. Worst first."""
+    flagged = sorted(
+        (c for c in changes if c["is_regression"]), key=lambda c: -(c["ppl_ratio"] or 1e308)
+    )
+    found: dict[object, dict[str, Any]] = {}
+    for change in flagged:
+        found.setdefault(tuple(change[name] for name in _ONE_REGRESSION), {**change})
+    return list(found.values())
+
+
+def summary_report(
+    run: Row,
+    outcomes: Sequence[Row],
+    changes: Sequence[Row],
+    results: Sequence[Row],
+    warnings: Sequence[str],
+) -> Iterator[Block]:
+    yield Heading(f"{run['job'] or 'ray-eval'}, {run['started_at']:%Y-%m-%d %H:%M} UTC")
+    yield Remark(f"{headline(run)} {counts(run)}")
+    if regressions := worst_of_each(changes):
+        yield from regressions_report(regressions)
+    yield from (Remark(f"Warning: {warning}") for warning in warnings[:_MOST_ROWS])
+    for outcome, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
+        rows = [[o["model"], o["reason"]] for o in outcomes if o["outcome"] == outcome]
+        if rows:
+            yield Heading(title)
+            yield Grid(["model", "why"], _some(list(dict.fromkeys(map(tuple, rows)))), 2, (0, 1))
+    scored = {(o["evaluation_id"], o["model"]) for o in outcomes if o["outcome"] == "scored"}
+    if new := [row for row in results if (row["evaluation_id"], row["model"]) in scored]:
+        yield Heading("New results")
+        cells = [[r["model"], r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new]
+        yield Grid(["model", "corpus", "protocol", "bits/byte", "95% interval"], _some(cells), 3)
+
+
+def headline(run: Row) -> str:
+    if run["regressions"] is None:
+        return f"The run has no summary: it is marked {run['status']}."
+    found = f"{run['regressions']:,} regression{'s' * (run['regressions'] != 1)}"
+    told = (
+        f"{found} in {run['compared']:,} comparisons." if run["compared"] else "Nothing to compare."
+    )
+    return told + (" A candidate did not pass its gate." if run["status"] == "gated" else "")
+
+
+def counts(run: Row) -> str:
+    told = ", ".join(f"{run[n] or 0:,} {n}" for n in ("scored", "reused", "failed", "waiting"))
+    if not run["tokens_per_second"]:
+        return f"{told}."
+    rate, hours = run["tokens_per_second"], run["worker_hours"]
+    return f"{told}. {run['tokens']:,} tokens at {rate:,.0f} a second, in {hours:.3g} worker hours."
+
+
+def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
+    yield Heading("Regressions")
+    headers = ["model", "where", "against", "perplexity", "95% interval"]
+    yield Grid(headers, _some(list(regression_cells(regressions))), 3, (0, 1, 2))
+
+
+def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
+    has_cuts = len(set(map(cut_of, regressions))) > 1
+    for row in regressions:
+        where = row["corpus"] + ("" if row["is_overall"] else f": {row['domain'] or '(none)'}")
+        value, low, high = (_rise(row[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
+        against = f"{row['reference']} ({_AGAINST[row['against']]})"
+        yield [
+            row["model"],
+            where + f" · {cut_of(row)}" * has_cuts,
+            against,
+            value,
+            f"{low} to {high}",
+        ]
+
+
+def _rise(ratio: float | None) -> str:
+    if ratio is None:  # too large for a float
+        return "×∞"
+    return f"{ratio - 1:+.1%}" if ratio < 10 else f"×{ratio:.3g}"
+
+
+def _some(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    more = [[f"and {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else []
+    return [*rows[:_MOST_ROWS], *more]

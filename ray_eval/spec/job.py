@@ -1,0 +1,552 @@
+"""What to evaluate. One description serves the YAML file, the flags and the Python API."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+import polars as pl
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from ray_eval.core.errors import suggest
+from ray_eval.spec import engine_options
+from ray_eval.spec.windows import RULES
+
+DEFAULT_OUT = "ray-eval-out"
+MAX_EVALUATIONS = 100_000
+USUAL_TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0)
+HUB_SCHEME = "hf://datasets/"
+SHORT_NAMES = {
+    "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},
+    "wikitext-103": {
+        "source": "Salesforce/wikitext",
+        "config": "wikitext-103-raw-v1",
+        "split": "test",
+    },
+    "c4": {"source": "allenai/c4", "config": "en", "split": "validation"},
+    "pile": {
+        "source": "EleutherAI/pile_val_test",
+        "split": "validation",
+        "domain_field": "meta.pile_set_name",
+    },
+}
+_BATCH = "max_num_batched_tokens"
+_MODEL_RIVALS = (
+    ("factory", "convert", "base"),
+    ("factory", "revision", "revisions"),
+    ("convert", "revision", "revisions"),
+)
+_CORPUS_RIVALS = (
+    ("text_field", "completion_field", "messages_field"),
+    ("domain_field", "domain_from"),
+    ("sample", "sample_per_domain"),
+)
+
+EngineName = Literal["auto", "vllm", "torch"]
+ExecutorName = Literal["auto", "local", "ray"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow"]
+
+
+def _whole(value: Any) -> Any:
+    """Takes 1e3, and YAML's 1_000, for 1000."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(_\d{3})+", value):
+        return int(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(_whole)]
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `off` so, and pydantic would take it for a number
+        raise ValueError("expected a number. A limit is taken away by null.")
+    return value
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+
+
+def _command(given: Any) -> tuple[str, ...]:
+    words = shlex.split(given) if isinstance(given, str) else given
+    if not isinstance(words, list | tuple) or not all(
+        any(place in str(word) for word in words) for place in ("{source}", "{target}")
+    ):
+        raise ValueError("expected a command with {source} and {target} in it.")
+    return tuple(map(str, words))
+
+
+def _factory(given: Any) -> str | Callable[..., Any]:
+    if hasattr(given, "state_dict"):
+        raise ValueError("this is a module. Give a function: lambda: (module, characters).")
+    if callable(given) or (isinstance(given, str) and re.fullmatch(r"\w+(\.\w+)*:\w+", given)):
+        return given  # type: ignore[no-any-return]
+    raise ValueError("expected 'module:function', or in Python the function itself.")
+
+
+def _source(given: Any) -> str | pl.DataFrame:
+    if isinstance(given, str | os.PathLike) and os.fspath(given):
+        return os.fspath(given)
+    if isinstance(given, list | tuple) and all(isinstance(text, str | None) for text in given):
+        return pl.DataFrame({"text": given}, {"text": pl.String})
+    if isinstance(given, pl.DataFrame):
+        return given
+    raise ValueError("expected a path or a name, or in Python a DataFrame or a list of strings.")
+
+
+def _ids(given: Any) -> str | tuple[str, ...]:
+    if isinstance(given, str | os.PathLike):
+        return os.fspath(given)
+    if isinstance(given, list | tuple | set) and all(type(one) in (str, int) for one in given):
+        return tuple(map(str, given))
+    raise ValueError("expected a list of ids, in quotes, or the path of a file of them.")
+
+
+Source = Annotated[str | pl.DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
+Ids = Annotated[
+    str | tuple[str, ...],
+    PlainValidator(_ids, json_schema_input_type=str | list[str | int]),
+    PlainSerializer(lambda ids: ids),
+]
+
+
+def _one_or_several(kind: Any) -> PlainValidator:
+    """Unlike a union, it words an error for the form that was given."""
+    one: TypeAdapter[Any] = TypeAdapter(kind)
+    several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=100)]
+    many: TypeAdapter[Any] = TypeAdapter(several)
+    return PlainValidator(
+        lambda given: (many if isinstance(given, list | tuple) else one).validate_python(given),
+        json_schema_input_type=kind | several,
+    )
+
+
+_AS_IT_IS = PlainSerializer(lambda value: value)
+Contexts = Annotated[
+    int | tuple[int, ...], _one_or_several(Annotated[Count, Field(ge=2)]), _AS_IT_IS
+]
+Strides = Annotated[int | tuple[int, ...], _one_or_several(Count), _AS_IT_IS]
+Command = Annotated[
+    tuple[str, ...], PlainValidator(_command, json_schema_input_type=str | list[str]), _AS_IT_IS
+]
+FactoryGiven = Annotated[
+    str | Callable[..., Any], PlainValidator(_factory, json_schema_input_type=str), _AS_IT_IS
+]
+Temperature = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_no_bool)]
+
+
+class _Strict(BaseModel):
+    # A job can hold a URL with a password in it, which an error must not repeat.
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+        arbitrary_types_allowed=True,
+    )
+    _shorthand: ClassVar[str | None] = None  # the key that a bare string stands for
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_and_check_keys(cls, given: Any) -> Any:
+        in_memory = cls is Corpus and isinstance(given, list | tuple | pl.DataFrame)
+        if cls._shorthand and (in_memory or isinstance(given, str | os.PathLike)):
+            return {cls._shorthand: given}
+        if cls is Model and callable(given):
+            return {"factory": given}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+class Model(_Strict):
+    """A causal language model, or several: Transformers' format, GGUF, or a module of your own."""
+
+    _shorthand = "source"
+
+    source: Annotated[str, BeforeValidator(_path_as_text)] = ""
+    """A hub name with an optional @revision; the path or URL of a folder or file; or a glob."""
+    name: Text | None = None
+    """What the results call it. The default is the source."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+    tokenizer: Text | None = None
+    """Another model whose tokenizer to use, written like `source`."""
+    engine: EngineName | None = None
+    """Overrides the job's."""
+    dtype: Dtype | None = None
+    """Overrides the job's."""
+    engine_options: dict[str, JsonValue] = {}
+    """Arguments for the engine, under vLLM's names."""
+    trust_remote_code: bool = False
+    """Lets the Python files that come with the model run."""
+
+    revisions: tuple[Text, ...] = ()
+    """Several branches or tags on the hub, or patterns of them such as `step*`."""
+    every: Count | None = None
+    """Of a glob or of revisions, keeps the steps that are multiples of this."""
+    marker: Text | None = None
+    """A file in a checkpoint's folder, without which it is left for the next run."""
+    series: Text | None = None
+    """The training run that it belongs to. A glob's default is the name with * for the step."""
+    step: Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(_whole)] | None = None
+    """Its place in the series. The default comes from its name."""
+    tags: tuple[Text, ...] = ()
+    """Free labels, which `results` repeats."""
+    baseline: Text | None = None
+    """Overrides the one under the job's `watch`."""
+
+    base: Text | None = None
+    """The model that this LoRA adapter goes on. The default is the one that the adapter names."""
+    convert: Command | None = None
+    """A command that reads {source} and writes Transformers' format into the folder {target}."""
+    factory: FactoryGiven | None = None
+    """`module:function`, which takes the source, if any, and returns (module, characters)."""
+    code: Text | None = None
+    """The folder of the factory's module, or in which to convert. The default is the job file's."""
+    context_limit: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens that a factory's module takes."""
+
+    @field_validator("engine_options")
+    @classmethod
+    def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        given = {key: _whole(value) for key, value in given.items()}
+        if fault := engine_options.fault(given):
+            raise ValueError(fault)
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.source or self.factory):
+            raise ValueError("the key 'source' is missing. Add it.")
+        _check_rivals(self, _MODEL_RIVALS)
+        if self.context_limit and not self.factory:
+            raise ValueError("context_limit goes with a factory. Set the protocol's context.")
+        if self.factory and (self.engine == "vllm" or self.engine_options.keys() - {_BATCH}):
+            raise ValueError(f"a factory's module runs on torch, with no option but {_BATCH}.")
+        return self
+
+
+def name_of(model: Model) -> str:
+    source = model.source.rstrip("/") or factory_name(model.factory)
+    return model.name or source + (f"@{model.revision}" if model.revision else "")
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def factory_name(factory: object) -> str:
+    return factory if isinstance(factory, str) else getattr(factory, "__name__", "factory")
+
+
+def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
+    fields = type(entry).model_fields
+    for rivals in groups:
+        both = [key for key in rivals if getattr(entry, key) != fields[key].default]
+        if len(both) > 1:
+            raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
+
+
+class Corpus(_Strict):
+    """Documents to score."""
+
+    _shorthand = "source"
+
+    source: Source
+    """A file, folder or glob, on disk or in a bucket; hf://datasets/OWNER/NAME; or one of
+    wikitext-2, wikitext-103, c4 and pile."""
+    name: Text | None = None
+    """What the results call it. The default is the last part of the source."""
+    config: Text | None = None
+    """Which configuration of a data set on the hub."""
+    split: Text | None = None
+    """Which split of a data set on the hub, or of one that `datasets` saved."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+
+    format: Format | None = None
+    """What the files hold. The default goes by their names."""
+    encoding: Text = "utf-8"
+    """Of text, JSON, CSV and TSV files."""
+    document_per: Literal["file", "line", "paragraph"] = "file"
+    """How plain text is divided. Blank lines part paragraphs."""
+    keep_line_ends: bool = False
+    """Keeps CRLF and CR in plain text, which are otherwise read as LF."""
+    skip_broken: bool = False
+    """Skips and counts broken records, which otherwise stop the job."""
+
+    text_field: Text | None = None
+    """The field that holds the text. The default is `text`. A dot goes into a nested record."""
+    prompt_field: Text | None = None
+    """The field of a prompt, which the model sees and which is not scored."""
+    completion_field: Text | None = None
+    """The field of the prompt's completion, which is scored."""
+    messages_field: Text | None = None
+    """The field of a chat, of which the assistant's turns are scored."""
+    id_field: Text | None = None
+    """The field that names a document. The default is `id` where there is one."""
+    domain_field: Text | None = None
+    """The field by which results are broken down."""
+    domain_from: Literal["folder", "file"] | None = None
+    """Takes the domain from the first folder within the source, or from the file's name."""
+
+    max_documents: Count | None = None
+    """Keeps the first records, empty ones included."""
+    exclude_ids: Ids = ()
+    """The ids to leave out, or the path of a file with one on each line."""
+    min_chars: Count | None = None
+    """Leaves out documents with fewer characters to score."""
+    sample: Count | None = None
+    """Draws this many documents at random."""
+    sample_per_domain: Count | None = None
+    """Draws this many from each domain."""
+    seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
+    """Of the sample."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.") from None
+        if bool(self.prompt_field) != bool(self.completion_field):
+            raise ValueError("prompt_field and completion_field go together. Give both.")
+        _check_rivals(self, _CORPUS_RIVALS)
+        if self.sample_per_domain and not has_domains(self):
+            raise ValueError("sample_per_domain needs domains. Set domain_field or domain_from.")
+        return self
+
+
+# Functions, since every attribute of a Corpus is public.
+def has_domains(corpus: Corpus) -> bool:
+    short = SHORT_NAMES.get(corpus.source, {}) if isinstance(corpus.source, str) else {}
+    return bool(corpus.domain_field or corpus.domain_from or "domain_field" in short)
+
+
+def scores_in_part(corpus: Corpus) -> bool:
+    return bool(corpus.completion_field or corpus.messages_field)
+
+
+def is_on_hub(corpus: Corpus, folder: Path = Path()) -> bool:
+    """A bare name is the hub's if it comes with a config, split or revision, and is no path."""
+    source = str(corpus.source)
+    is_named = corpus.config or corpus.split or corpus.revision
+    is_name = source in SHORT_NAMES or (is_named and re.fullmatch(r"\w[\w.-]*/[\w.@-]+", source))
+    return source.startswith("hf://") or bool(is_name and not (folder / source).exists())
+
+
+def spelled_out(corpus: Corpus) -> Corpus:
+    """With a URL as its source, and what a short name stands for."""
+    if (short := SHORT_NAMES.get(source := str(corpus.source))) is None:
+        return corpus.model_copy(
+            update={"source": source if "://" in source else HUB_SCHEME + source}
+        )
+    name = corpus.name or (None if corpus.config or corpus.split else source)
+    unset = {key: value for key, value in short.items() if getattr(corpus, key) is None}
+    if corpus.domain_from:
+        unset.pop("domain_field", None)
+    return corpus.model_copy(update=unset | {"source": HUB_SCHEME + short["source"], "name": name})
+
+
+class Protocol(_Strict):
+    """A way to cut text into windows."""
+
+    _shorthand = "name"
+
+    name: str = "sliding"
+    """One of the nine protocols."""
+    context: Contexts | None = None
+    """Tokens in a window, or a list. The default is the protocol's, capped at the model's limit."""
+    stride: Strides | None = None
+    """Tokens between windows of `sliding` and `hf`, or a list. The default is half the context."""
+    max_windows: Count | None = None
+    """Keeps the first windows."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name not in RULES:
+            raise ValueError(f"unknown protocol {self.name!r}. {suggest(self.name, RULES)}")
+        # Each context and each stride must have a partner.
+        contexts, strides = _listed(self.context), _listed(self.stride)
+        RULES[self.name].check_stride(strides[-1], contexts[-1])
+        RULES[self.name].check_stride(strides[0], contexts[0])
+        return self
+
+
+class Setting(NamedTuple):
+    context: int | None
+    stride: int | None
+
+
+def settings_of(protocol: Protocol) -> list[Setting]:
+    """Each context with each stride that skips no token."""
+    overlap = RULES[protocol.name].overlap
+    return [
+        Setting(context, stride)
+        for context in _listed(protocol.context)
+        for stride in _listed(protocol.stride)
+        if not (context and stride and stride > context - overlap)
+    ]
+
+
+def _listed(numbers: int | tuple[int, ...] | None) -> Sequence[int | None]:
+    return sorted(set(numbers)) if isinstance(numbers, tuple) else [numbers]
+
+
+class Limits(_Strict):
+    """How far a candidate may be from the reference. None sets no limit."""
+
+    max_ppl_ratio: Positive | None = None
+    """Its perplexity over the reference's."""
+    max_kld: Positive | None = None
+    """The mean KL divergence, in nats."""
+    min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)] | None = None
+    """The share of positions where both put the same token first."""
+
+
+class Gate(Limits):
+    """Holds each of a job's models against a reference."""
+
+    _shorthand = "reference"
+
+    reference: Model
+    """The model that the others stand in for."""
+    max_ppl_ratio: Positive | None = 1.02
+    max_kld: Positive | None = 0.05
+    domains: dict[str, Limits] = {}
+    """Limits on domains, by name. Those under `*` hold for each, unless it sets its own."""
+    noise_floor: bool = False
+    """Also scores the reference again, as a candidate without a verdict."""
+
+    @model_validator(mode="after")
+    def _check_some_limit(self) -> Self:
+        every = self, *self.domains.values()
+        if not any(getattr(limits, key) for limits in every for key in Limits.model_fields):
+            raise ValueError("a gate without a limit would pass anything. Set one.")
+        return self
+
+
+class Watch(_Strict):
+    """What counts as a regression, and who hears of it."""
+
+    min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)] = 0.01
+    """The rise in perplexity that matters, as a share: 0.01 is 1%."""
+    baseline: Text | None = None
+    """The name of a model, or the id of a result, against which to hold every new result."""
+    fail_on_regression: bool = False
+    """Makes a regression end the command with status 3."""
+    webhook_env: Text | None = None
+    """The environment variable that holds the URL to which the summary is posted."""
+
+    @field_validator("webhook_env")
+    @classmethod
+    def _check_is_a_name(cls, given: str | None) -> str | None:
+        if given and not given.isidentifier():
+            raise ValueError(
+                "expected the name of a variable. The URL is a secret, and goes there."
+            )
+        return given
+
+
+class Job(_Strict):
+    """Models × corpora × protocols. Each combination is one evaluation."""
+
+    models: Annotated[tuple[Model, ...], Field(min_length=1)]
+    """The models to score."""
+    corpora: Annotated[tuple[Corpus, ...], Field(min_length=1)]
+    """The text to score them on."""
+    protocols: Annotated[tuple[Protocol, ...], Field(min_length=1)] = (Protocol(),)
+    """The ways to cut it into windows."""
+    gate: Gate | None = None
+    """Makes the models candidates, and gives each a verdict."""
+    watch: Watch = Watch()
+    """How new results are held against earlier ones."""
+    name: Text | None = None
+    """What the `runs` table calls the job. The default is its file's name."""
+    engine: EngineName = "auto"
+    """`auto` takes vLLM where it is installed and can serve the model, else torch."""
+    dtype: Dtype = "auto"
+    """`auto` is float32 on a CPU and the model's own on a GPU."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """`auto` takes GPUs where the cluster has any."""
+    executor: ExecutorName = "auto"
+    """`auto` scores a short job for one torch worker in this process, and any other on Ray."""
+    workers: Count | None = None
+    """Workers at one time. The default is as many as the cluster holds."""
+    threads: Count | None = None
+    """CPU threads of each worker."""
+    address: Text | None = None
+    """The Ray cluster to join. Without one, the job runs on this machine."""
+    out: Text = DEFAULT_OUT
+    """The folder or URL of the store."""
+    keep_tokens: bool = False
+    """Also stores every token's loss."""
+    baselines: bool = False
+    """Also measures unigram and bigram models, and gzip, xz and zstd, on the same text."""
+    confidence: bool = False
+    """Also measures entropy, top-1 accuracy, temperatures and the spread of the loss."""
+    temperatures: Annotated[tuple[Temperature, ...], Field(max_length=32)] = ()
+    """More to try than the usual ones. It implies `confidence`."""
+    patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
+    """Seconds to wait for Ray to start, for a large enough node, or for the store to work again."""
+    checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
+    """The most that each node keeps of checkpoints that it downloads, converts or merges."""
+
+    @field_validator("models", "corpora", "protocols", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, given: Any) -> Any:
+        is_one = isinstance(given, str | dict | os.PathLike | _Strict | pl.DataFrame) or callable(
+            given
+        )
+        return [given] if is_one else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.gate and self.gate.domains and not any(map(has_domains, self.corpora)):
+            raise ValueError("the gate limits domains, but no corpus has any. Set domain_field.")
+        if self.executor == "local" and (self.address or (self.workers or 1) > 1):
+            raise ValueError(
+                "the local executor is one worker in this process. Remove 'address' and 'workers', "
+                "or use the executor ray."
+            )
+        if self.gate and temperatures_of(self):
+            raise ValueError(
+                "a gate does not measure confidence. Ask for that in a job of its own."
+            )
+        if (count := len(self.models) * evaluations_per_model(self)) > MAX_EVALUATIONS:
+            raise ValueError(
+                f"the job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
+            )
+        return self
+
+
+def evaluations_per_model(job: Job) -> int:
+    return len(job.corpora) * sum(len(settings_of(protocol)) for protocol in job.protocols)
+
+
+def temperatures_of(job: Job) -> set[float]:
+    """Empty unless the job asks for confidence."""
+    return {*USUAL_TEMPERATURES, *job.temperatures} if job.confidence or job.temperatures else set()

@@ -1,0 +1,1 @@
+"""The steps of a job, as plain functions over the store. None knows which executor runs it."""

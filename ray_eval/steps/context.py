@@ -1,0 +1,27 @@
+"""What each step of a job has at hand."""
+
+from dataclasses import dataclass, field
+
+from ray_eval.core.progress import Progress
+from ray_eval.corpus.shards import Plan
+from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.spec.job import Job
+from ray_eval.steps.executor import Executor
+from ray_eval.steps.stored import Stored
+from ray_eval.store.store import Store
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    store: Store
+    stored: Stored
+    executor: Executor
+    progress: Progress
+    has_one_model: bool
+
+    # What the steps have made, so that a later round of the job makes none of it again.
+    tokenizers: dict[object, Tokenizer | str] = field(default_factory=dict)
+    corpora: dict[str, TokenizedCorpus] = field(default_factory=dict)
+    plans: dict[object, Plan] = field(default_factory=dict)

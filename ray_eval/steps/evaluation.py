@@ -1,0 +1,127 @@
+"""One model, one corpus, one protocol, and the identity that they have together."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from ray_eval.core.fingerprints import digest
+from ray_eval.core.versions import Versions
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.choice import Request
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.sources import Merged, Source
+from ray_eval.spec import engine_options
+from ray_eval.spec.windows import Windowing
+
+# Raising this makes every stored result stale. Do so only when results were wrong.
+IDENTITY_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    checkpoint: Checkpoint
+    corpus: CorpusFiles
+    windowing: Windowing
+    engine: str
+    dtype: str
+    """This and the engine may be `auto` until the evaluation is settled."""
+    versions: Versions = field(default_factory=dict)
+    """Of the libraries that will score it."""
+
+    def __str__(self) -> str:
+        return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.checkpoint.given.engine_options
+
+    @cached_property
+    def id(self) -> str:
+        """A hash of all that can change the answer, and of nothing else."""
+        assert "auto" not in (self.engine, self.dtype)
+        sources = self.checkpoint, self.checkpoint.tokenizer, self.corpus
+        cut = self.windowing
+        return digest(
+            [
+                IDENTITY_VERSION,
+                [source.fingerprint for source in sources],
+                [cut.protocol, cut.context, cut.stride, cut.max_windows],
+                [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
+                engine_options.significant(self.options),
+            ]
+        )[:16]
+
+    @property
+    def weights(self) -> Source:
+        weights = self.checkpoint.weights
+        return replace(weights, dtype=self.dtype) if isinstance(weights, Merged) else weights
+
+    @property
+    def crosses_long_rope(self) -> bool:
+        threshold = self.checkpoint.long_rope_from
+        return threshold is not None and self.windowing.size > threshold
+
+    @property
+    def request(self) -> Request:
+        checkpoint = self.checkpoint
+        return Request(
+            checkpoint.name,
+            self.engine,
+            self.options,
+            checkpoint.is_gguf,
+            is_match=checkpoint.is_match,
+            packs_weights=engine_options.packs_weights(checkpoint.config),
+            crosses_long_rope=self.crosses_long_rope,
+        )
+
+    def spec(self, device: str, threads: int) -> EngineSpec:
+        return EngineSpec(
+            engine=self.engine,
+            model=str(self.checkpoint.weights),
+            dtype=self.dtype,
+            device=device,
+            longest_window=self.windowing.size,
+            vocabulary=self.checkpoint.vocabulary,
+            threads=threads,
+            trust_remote_code=self.checkpoint.given.trust_remote_code,
+            options=self.options,
+            own=self.checkpoint.own,
+        )
+
+    def names(self) -> dict[str, Any]:
+        """The columns of `results` that differ when equal files go by other names."""
+        return {
+            "model": self.checkpoint.name,
+            "corpus": self.corpus.name,
+            "series": self.checkpoint.given.series,
+            "step": self.checkpoint.given.step,
+            "tags": list(self.checkpoint.given.tags),
+            "model_source": str(self.checkpoint.weights),
+            "tokenizer": str(self.checkpoint.tokenizer),
+            "corpus_source": str(self.corpus.location),
+        }
+
+    def record(self) -> dict[str, Any]:
+        """The columns of `results` that say how to repeat it."""
+        return {
+            "evaluation_id": self.id,
+            **self.names(),
+            **asdict(self.windowing),
+            **self.corpus.record(),
+            "join": self.windowing.rule.reading.join,
+            "revision": self.checkpoint.fingerprint,
+            "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
+            "engine": self.engine,
+            "dtype": self.dtype,
+            "vocabulary": self.checkpoint.vocabulary,
+            "quantization": self.checkpoint.quantization,
+            "engine_options": json.dumps(self.options, sort_keys=True),
+            "trust_remote_code": self.checkpoint.given.trust_remote_code,
+        }
+
+
+def distinct(settled: list[Evaluation]) -> list[Evaluation]:
+    """Without those that the job asks for twice under the same names."""
+    return list({(e.id, str(e)): e for e in settled}.values())

@@ -1,0 +1,141 @@
+"""A gate's two rounds: references leave their states, and candidates are measured against them."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+from ray_eval.core.fingerprints import digest
+from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.measures.divergence import Divergence, ReferenceStates
+from ray_eval.spec import engine_options
+from ray_eval.steps.assignment import Assignment, Task, way_of
+from ray_eval.steps.context import Context
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.outcomes import Outcomes
+from ray_eval.steps.pairs import Pair, check_tokens, pairs_of
+from ray_eval.steps.plan import Round, assign
+from ray_eval.steps.prepare import Prepared, prepare
+from ray_eval.store.references import StoredHead, StoredStates
+from ray_eval.store.shards import ShardFolder
+
+MAX_STATE_BYTES = 2**28  # of one shard, which a worker holds in memory
+
+
+def comparable_pairs(
+    evaluations: list[Evaluation], context: Context
+) -> tuple[list[Pair], Prepared]:
+    """Those that lack a comparison. It refuses any that read the text differently."""
+    prepared = prepare(context.stored.to_score(evaluations), context)
+    lacking = context.stored.lacking_pairs(evaluations)
+    pairs = [p for p in lacking if {p.reference.id, p.candidate.id} <= prepared.corpora.keys()]
+    for pair in pairs:
+        check_tokens(pair, prepared.tokenizers, prepared.corpora)
+    return pairs, prepared
+
+
+def references_of(pairs: list[Pair], context: Context) -> Round:
+    references = list({pair.reference.id: pair.reference for pair in pairs}.values())
+    replaced = [str(context.stored.comparison(pair).get("created_at")) for pair in pairs]
+
+    def assign_reference(e: Evaluation, corpus: TokenizedCorpus, context: Context) -> Assignment:
+        assignment, states = _as_reference(e, corpus, context)
+        if context.stored.rescore:
+            states.start_afresh(replaced)
+        return assignment
+
+    return Round(references, assign_reference, "Reference", is_last=False)
+
+
+def candidates_of(pairs: list[Pair], prepared: Prepared, of_references: Outcomes) -> Round:
+    """Without those whose reference has failed."""
+    ready = {p.candidate.id: p for p in pairs if p.reference.id not in of_references.failures}
+    candidates = [pair.candidate for pair in ready.values()]
+    return Round(candidates, partial(_as_candidate, ready, prepared), "Candidates")
+
+
+def gate_outcomes(
+    evaluations: list[Evaluation],
+    prepared: Prepared,
+    of_references: Outcomes,
+    of_candidates: Outcomes,
+    context: Context,
+) -> Outcomes:
+    theirs, ours = (prepared.failures | one.failures for one in (of_references, of_candidates))
+    scored = of_references.scored | of_candidates.scored
+    lacking = {pair.id for pair in context.stored.lacking_pairs(evaluations)}
+    messages, compared, reasons = [], [], dict[str, str]()
+    for pair in pairs_of(context.job, evaluations):
+        reference, candidate = pair.reference.id, pair.candidate.id
+        if pair.id in lacking and reference in theirs:
+            messages.append(f"{pair.reference} failed: {theirs[reference]}")
+            reasons |= {candidate: "its reference failed", reference: theirs[reference]}
+        elif pair.id in lacking and candidate in ours:
+            messages.append(f"{pair} failed: {ours[candidate]}")
+            reasons |= {reference: "no candidate could be scored", candidate: ours[candidate]}
+        else:
+            compared.append(pair)
+    unscored = {e.id for e in context.stored.lacking(evaluations)} - scored
+    failures = {key: reasons[key] for key in unscored & reasons.keys()}
+    return Outcomes(scored, failures, list(dict.fromkeys(messages)), compared)
+
+
+def bytes_to_store(tasks: list[Task]) -> dict[str, int]:
+    """By evaluation id, what each reference will keep beside its tables."""
+    sizes, heads = {}, set()
+    for task in tasks:
+        if isinstance(states := task.assignment.shards, StoredStates):
+            rows = task.tokens_left
+            if not (states.head in heads or states.head.exists()):
+                rows += task.evaluation.checkpoint.vocabulary or 0
+            heads.add(states.head)
+            sizes[task.evaluation.id] = rows * _state_bytes(task.evaluation)
+    return sizes
+
+
+def _as_reference(
+    evaluation: Evaluation, corpus: TokenizedCorpus, context: Context
+) -> tuple[Assignment, StoredStates]:
+    plain, checkpoint = assign(evaluation, corpus, context), evaluation.checkpoint
+    size = min(plain.shard_tokens, MAX_STATE_BYTES // _state_bytes(evaluation))
+    model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
+    settings = evaluation.engine, evaluation.dtype, engine_options.significant(evaluation.options)
+    head = StoredHead(context.store, digest([model, settings, plain.versions])[:16])
+    # Unless it replaces the result, it leaves alone the shards of a rescoring that is under way.
+    needless = plain.shards.needless_after if context.stored.lacks(evaluation) else ()
+    states = StoredStates.beside(head, evaluation.id, _way(plain, size), needless)
+    measures = *plain.measures, ReferenceStates(states)
+    return replace(plain, shard_tokens=size, measures=measures, shards=states), states
+
+
+def _as_candidate(
+    pairs: dict[str, Pair],
+    prepared: Prepared,
+    evaluation: Evaluation,
+    corpus: TokenizedCorpus,
+    context: Context,
+) -> Assignment:
+    plain, pair = assign(evaluation, corpus, context), pairs[evaluation.id]
+    reference, states = _as_reference(pair.reference, prepared.corpora[pair.reference.id], context)
+    record = pair.record() | {
+        "versions": json.dumps(plain.versions),
+        "reference_versions": json.dumps(reference.versions),
+    }
+    replaces = context.stored.comparison(pair).get("created_at")
+    divergence = Divergence(states, reference.corpus.tokenizer_fingerprint, record, replaces)
+    measures = *plain.measures, divergence
+    size = reference.shard_tokens
+    way = digest([_way(plain, size), states.path])[:16]
+    folder = ShardFolder.of(context.store, pair.id, [], replaces, way)
+    return replace(plain, shard_tokens=size, measures=measures, shards=folder)
+
+
+def _way(plain: Assignment, size: int) -> str:
+    """A gate's shards always list their tokens, so the loss's label makes no difference."""
+    _, *others = plain.measures
+    way = way_of(plain.corpus, size, plain.versions, plain.measures)
+    return "-".join([way, *(measure.label for measure in others)])
+
+
+def _state_bytes(evaluation: Evaluation) -> int:
+    """What a reference stores for a token. Its head takes as much for each vocabulary entry."""
+    return evaluation.checkpoint.width * (4 if evaluation.dtype == "float32" else 2)

@@ -1,0 +1,77 @@
+"""Committed shards become tables. The `results` row comes last, and only then do the shards go."""
+
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import pyarrow as pa
+
+from ray_eval.corpus.shards import Plan, Shard
+from ray_eval.measures.base import Committed
+from ray_eval.steps.assignment import Assignment
+from ray_eval.store.shards import ShardFolder
+from ray_eval.store.store import Row
+
+_TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
+_SHARDS_PER_READ = 1024
+
+
+def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
+    """Returns the shards that are missing or damaged, if any, in place of finishing."""
+    folder = assignment.shards
+    shards = Committed(folder.store, assignment.corpus, partial(_read, folder, plan.shards))
+    try:
+        if not assignment.has_result():
+            _write_result(assignment, plan, record, shards)
+        for measure in assignment.unconcluded():
+            measure.conclude(shards)
+    except _Lost as lost:
+        if not assignment.is_finished():  # by another driver, which then deleted the shards
+            for shard in lost.shards:
+                folder.discard(shard)
+            return lost.shards
+    folder.clear_up()
+    return []
+
+
+@dataclass
+class _Lost(Exception):
+    shards: list[Shard]
+
+
+def _write_result(assignment: Assignment, plan: Plan, record: Row, shards: Committed) -> None:
+    store, corpus = shards.store, assignment.corpus
+    row = record | corpus.skipped()
+    for reduced in [measure.reduce(shards) for measure in assignment.measures]:
+        row |= reduced.columns
+        for name, frames in reduced.tables.items():
+            store.write_table(name, assignment.evaluation_id, frames)
+    made = {
+        "windows": plan.windows,
+        "full_context_share": plan.full_sequences / plan.sequences,
+        "prefix_token": assignment.windowing.prefix(corpus.specials),
+        "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
+        "versions": json.dumps(assignment.versions),
+        "created_at": datetime.now(UTC),
+    }
+    store.write_result(row | made)
+
+
+def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:
+    """Shards in order, a group at a time. Raises at the end with any that lack their targets."""
+    lost = []
+    size = max(1, min(_SHARDS_PER_READ, _TOKENS_PER_READ // max(shard.targets for shard in shards)))
+    with ThreadPoolExecutor(2 if folder.store.root.is_local else 32) as pool:
+        for start in range(0, len(shards), size):
+            group = shards[start : start + size]
+            tables = list(pool.map(folder.read, group))
+            for shard, table in zip(group, tables, strict=True):
+                if table is None or table["tokens"].to_numpy().sum() != shard.targets:
+                    lost.append(shard)
+            if not lost:
+                yield tables
+    if lost:
+        raise _Lost(lost)

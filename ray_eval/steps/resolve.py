@@ -1,0 +1,122 @@
+"""A job becomes evaluations. All that can be seen to be wrong without a worker is refused."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import sharing_memory
+from ray_eval.core.progress import Progress
+from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
+from ray_eval.engines import choice
+from ray_eval.measures.catalog import needs_of
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.fleet import Absent, find_fleet
+from ray_eval.models.modules import FACTORIES
+from ray_eval.spec.job import Job, Protocol, Setting, is_gguf, name_of, scores_in_part, settings_of
+from ray_eval.spec.windows import RULES, Windowing
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.in_memory import written_out
+from ray_eval.store.cache import files_index, outline_folder
+from ray_eval.store.index import indexed_results
+from ray_eval.store.store import Store
+
+
+class Resolved(NamedTuple):
+    evaluations: list[Evaluation]
+    absent: list[Absent]
+    store: Store
+
+
+def resolve(job: Job, progress: Progress, rescore: bool = False) -> Resolved:
+    progress.status("Finding models and corpora")
+    # A factory may read files that we know nothing of.
+    with sharing_memory(files_index(Location.parse(job.out)), [FACTORIES] * rescore):
+        evaluations, absent = expand(written_out(job))
+        store = Store.open(job.out, job.patience, create=True)
+    _check_baselines(job, evaluations, absent, store)
+    for model, outcome, reason in absent:
+        fate = "is left for the next run" if outcome == "waiting" else "cannot be scored"
+        progress.note(f"{model} {fate}: {reason.rstrip('.')}.")
+    return Resolved(evaluations, absent, store)
+
+
+def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
+    """Every combination in the job, by model, and a gate's reference first; and what must wait."""
+    models = (job.gate.reference, *job.models) if job.gate else job.models
+    for model in models:
+        engine, options = model.engine or job.engine, model.engine_options
+        choice.check_named(choice.Request(name_of(model), engine, options, is_gguf(model.source)))
+    with refusing_unreadable():
+        corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
+        fleet = find_fleet(job, partial(outline_folder, Location.parse(job.out)))
+    for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
+        for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
+            raise InputError(
+                f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
+                "together. Use a protocol that keeps documents apart, such as sliding."
+            )
+    # A gate's models must see the same windows, so the tightest limit holds for all.
+    tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
+    evaluations, absent, needs = [], list(fleet.absent), needs_of(job)
+    for checkpoint in fleet.checkpoints:
+        try:
+            given = checkpoint.given
+            asked = given.engine or job.engine, given.engine_options, checkpoint.is_gguf
+            request = choice.Request(checkpoint.name, *asked, is_module=bool(given.factory))
+            chosen = choice.narrowed(request, needs), given.dtype or job.dtype
+            cuts = [
+                _windowing(protocol, setting, tightest if job.gate and tightest else checkpoint)
+                for protocol in job.protocols
+                for setting in settings_of(protocol)
+            ]
+        except InputError as error:
+            if job.gate or not checkpoint.is_match:
+                raise
+            absent.append(Absent(checkpoint.name, "failed", str(error)))
+        else:
+            evaluations += [
+                Evaluation(checkpoint, corpus, cut, *chosen) for corpus in corpora for cut in cuts
+            ]
+    return evaluations, absent
+
+
+def _check_baselines(
+    job: Job, evaluations: list[Evaluation], absent: list[Absent], store: Store
+) -> None:
+    wanted = {model.baseline or job.watch.baseline or "" for model in job.models} - {""}
+    known = {e.checkpoint.name for e in evaluations} | {one.model for one in absent}
+    if wanted - known:
+        stored = indexed_results(store)
+        known |= set(stored["model"])
+        for name in sorted(wanted - known - set(stored["evaluation_id"])):
+            raise InputError(
+                f"The baseline {name!r} is neither in the job nor stored. {suggest(name, known)}"
+            )
+
+
+def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> Windowing:
+    rule, limit = RULES[protocol.name], checkpoint.context_limit
+    context = setting.context or min(rule.default_context, limit or rule.default_context)
+    if limit and context > limit:
+        raise InputError(
+            f"{checkpoint.name} has a limit of {limit} tokens, below the context of {context}. "
+            f"Use a context of at most {limit}."
+        )
+    stride = (setting.stride or context // 2) if rule.has_stride else None
+    rule.check_stride(stride, context)
+    return Windowing(protocol.name, context, stride, protocol.max_windows)
+
+
+def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
+    """Two files called test.jsonl go by their whole paths."""
+    uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
+    return [
+        replace(corpus, name=corpus.given.name or str(corpus.location))
+        if uses[corpus.name] > 1
+        else corpus
+        for corpus in corpora
+    ]

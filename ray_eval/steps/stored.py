@@ -1,0 +1,80 @@
+"""What the store held when the job began, and so what the job lacks."""
+
+from collections.abc import Sequence
+
+from ray_eval.measures.base import Measure
+from ray_eval.measures.catalog import measures_for
+from ray_eval.spec.job import Job
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.pairs import Pair, pairs_of
+from ray_eval.store.shards import discard_leftovers
+from ray_eval.store.store import Row, Store
+
+
+class Stored:
+    """Each row is read once. All that a job will replace is asked about before it scores."""
+
+    def __init__(self, job: Job, store: Store, rescore: bool) -> None:
+        self._job, self._store, self.rescore = job, store, rescore
+        self._asked = measures_for(job, {})
+        self._results: dict[str, Row] = {}
+        self._comparisons: dict[str, Row] = {}
+
+    def result(self, evaluation: Evaluation) -> Row:
+        """Empty if there is none."""
+        if evaluation.id not in self._results:
+            self._results[evaluation.id] = self._store.result(evaluation.id) or {}
+        return self._results[evaluation.id]
+
+    def comparison(self, pair: Pair) -> Row:
+        if pair.id not in self._comparisons:
+            self._comparisons[pair.id] = self._store.comparison(pair.id) or {}
+        return self._comparisons[pair.id]
+
+    def measures(self, evaluation: Evaluation) -> list[Measure]:
+        """Those that need the model. A result that is replaced keeps all that it had."""
+        replaced = self.result(evaluation) if self.lacks(evaluation) else {}
+        return [measure for measure in measures_for(self._job, replaced) if measure.needs_model]
+
+    def lacks(self, evaluation: Evaluation) -> bool:
+        result = self.result(evaluation)
+        is_whole = result and all(m.is_in(result) for m in self._asked)
+        return self.rescore or not is_whole
+
+    def lacking(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+        """One for each id."""
+        by_id = list({e.id: e for e in evaluations}.values())
+        self._store.each(self.result, [e for e in by_id if e.id not in self._results])
+        return [e for e in by_id if self.lacks(e)]
+
+    def lacking_pairs(self, evaluations: Sequence[Evaluation]) -> list[Pair]:
+        """One for each id, under the names that come first."""
+        lacking, first = {e.id for e in self.lacking(evaluations)}, dict[str, Pair]()
+        for pair in pairs_of(self._job, evaluations):
+            first.setdefault(pair.id, pair)
+        return [
+            pair
+            for pair in first.values()
+            if not self.comparison(pair) or lacking & {pair.reference.id, pair.candidate.id}
+        ]
+
+    def to_score(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+        """Of all the job's, those whose model has work to do."""
+        if not self._job.gate:
+            return self.lacking(evaluations)
+        pairs = self.lacking_pairs(evaluations)
+        return list({e.id: e for pair in pairs for e in (pair.reference, pair.candidate)}.values())
+
+    def lacking_of_text(self, evaluation: Evaluation) -> list[Measure]:
+        """The measures that need no model, and that it has yet to get."""
+        wanted = (m for m in self._asked if not m.needs_model)
+        return [m for m in wanted if not m.is_concluded(self._store, evaluation.id)]
+
+    def discard_leftovers(self) -> None:
+        def discard(result: Row) -> None:
+            labels = [m.label for m in measures_for(self._job, result) if m.label]
+            discard_leftovers(self._store, result["evaluation_id"], labels)
+
+        self._store.each(discard, filter(None, self._results.values()))
+        for key in (key for key, comparison in self._comparisons.items() if comparison):
+            discard_leftovers(self._store, key)

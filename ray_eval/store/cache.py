@@ -1,0 +1,75 @@
+"""What a store keeps only to save time, and can make again."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import polars as pl
+
+from ray_eval.core.files import Location
+from ray_eval.store import layout
+from ray_eval.store.store import Store
+
+_CLEANED = {
+    "tokenized": "tokenized corpora",
+    "references": "references of gates",
+    "baselines": "counts for baselines",
+    "overlaps": "searches for overlaps",
+}
+
+
+@dataclass(frozen=True)
+class Cache:
+    """The tables that one computation makes on its way, by name."""
+
+    store: Store
+    kind: str
+    key: str
+
+    def get(self, name: object, compute: Callable[[], pl.DataFrame]) -> pl.DataFrame:
+        """Computes a table once, or again if its file is lost."""
+        file = layout.cache(self.kind, self.key, f"{name}.parquet")
+        if (table := self.store.read_parquet(file)) is not None:
+            return pl.DataFrame(table)
+        frame = compute()
+        self.store.write_parquet(file, frame.to_arrow())
+        return frame
+
+    def clear(self) -> None:
+        self.store.delete(layout.cache(self.kind, self.key))
+
+
+def keep_texts(store: Store, key: str, content: bytes) -> Location:
+    store.write_once(file := layout.texts(key), content)
+    return store.locate(file)
+
+
+def outline_folder(root: Location, fingerprint: str) -> Location:
+    """This and the next are needed before the store is opened."""
+    return root / layout.outline(fingerprint)
+
+
+def files_index(root: Location) -> Location:
+    return root / layout.FILES_INDEX
+
+
+@contextmanager
+def landmark(store: Store) -> Iterator[Location]:
+    """An empty file with a fresh name, since another node may have an old store at that path."""
+    file = store.locate(layout.landmark(uuid.uuid4().hex))
+    try:
+        file.write(b"")
+        yield file
+    finally:
+        file.delete()
+
+
+def clean(store: Store, dry_run: bool) -> dict[str, int]:
+    """The bytes in each cache. No table is touched."""
+    sizes = {}
+    for kind, told in _CLEANED.items():
+        sizes[told] = sum(store.sizes(layout.cache(kind), recursive=True).values())
+        if not dry_run:
+            store.delete(layout.cache(kind))
+    return sizes

@@ -1,0 +1,75 @@
+import threading
+
+import psutil
+import pytest
+import ray
+from ray._private import services
+
+import ray_eval
+from ray_eval.executors.ray import session
+from tests.support.processes import Run, wait_until
+
+
+def own_processes():
+    return set(psutil.Process().children(recursive=True))
+
+
+def test_a_ray_that_does_not_start_is_named_as_the_cause(monkeypatch):
+    def time_out(**_):
+        raise Exception("The current node timed out during startup.")
+
+    monkeypatch.setattr(ray, "init", time_out)
+    with (
+        pytest.raises(ray_eval.EvaluationError, match=r"Ray did not start .*timed out"),
+        session.connected(None),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
+def test_a_start_that_breaks_off_leaves_nothing_and_is_tried_again(monkeypatch, fault):
+    before, first_try, connect = own_processes(), set(), ray._private.worker.connect
+
+    def break_off(*_, **__):
+        first_try.update(own_processes() - before)
+        monkeypatch.setattr(ray._private.worker, "connect", connect)
+        raise fault
+
+    monkeypatch.setattr(ray._private.worker, "connect", break_off)
+    try:
+        with session.connected(None, patience=600):
+            answer = ray.get(ray.remote(lambda: 7).remote())
+    except KeyboardInterrupt:
+        answer = None
+    assert answer == (7 if fault is RuntimeError else None)
+    assert len(first_try) > 2
+    assert not [p for p in first_try if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.long
+def test_a_raylet_that_takes_longer_than_ray_allows_is_waited_for(monkeypatch):
+    start_raylet, starts = services.start_raylet, []
+
+    def start_frozen(*arguments, **keywords):
+        starts.append(started := start_raylet(*arguments, **keywords))
+        (raylet := psutil.Process(started.process.pid)).suspend()
+        threading.Timer(35, raylet.resume).start()
+        return started
+
+    monkeypatch.setattr(services, "start_raylet", start_frozen)
+    with session.connected(None, patience=600):
+        assert ray.get(ray.remote(lambda: 7).remote()) == 7
+    assert len(starts) == 1
+
+
+@pytest.mark.long
+def test_a_raylet_that_is_slow_to_end_leaves_no_agent(monkeypatch):
+    with session.connected(None):
+        node = ray._private.worker.global_worker.node
+        run = Run(psutil.Process(node.all_processes["raylet"][0].process.pid))
+        wait_until(lambda: sum("Agent" in process.name() for process in run.family()) == 2)
+        end = node.kill_all_processes
+        monkeypatch.setattr(
+            node, "kill_all_processes", lambda **how: run.process.suspend() or end(**how)
+        )
+    wait_until(lambda: not run.living(), seconds=20)  # by themselves they would end after a minute

@@ -1,0 +1,56 @@
+"""Both executors give the same ids and the same bits, on the real engine."""
+
+import signal
+
+import pytest
+
+import ray_eval
+from ray_eval.corpus import pieces, shards
+from ray_eval.executors.ray import session
+from ray_eval.steps import workloads
+from ray_eval.store.schemas import COMPARISON_TABLES, TABLES
+from tests.support import tiny
+from tests.support.faults import Script
+
+CLOCKS = "created_at", "listed_at", "worker_seconds"
+
+
+@pytest.fixture(scope="module")
+def private_ray():
+    handler = signal.getsignal(signal.SIGTERM)
+    with session.connected(None):
+        yield
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
+def check_alike(first, second, names):
+    for name in names:
+        one, other = (
+            getattr(ray_eval.open(out), name).drop(CLOCKS, strict=False).collect()
+            for out in (first, second)
+        )
+        assert len(one)
+        assert one.equals(other), name
+
+
+@pytest.mark.usefixtures("private_ray")
+def test_every_table_of_a_run(job, gpt2, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 400)
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
+    job |= {"models": [*job["models"], gpt2], "protocols": ["sliding", "packed"], "threads": 1}
+    job |= dict.fromkeys(["keep_tokens", "baselines", "confidence"], True)
+    ray_eval.run(job | {"executor": "local", "out": tmp_path / "local"})
+    ray_eval.run(job | {"executor": "ray", "workers": 2, "out": tmp_path / "ray"})
+    check_alike(tmp_path / "local", tmp_path / "ray", TABLES)
+
+
+@pytest.mark.usefixtures("private_ray")
+def test_every_table_of_a_gate_whose_rounds_share_one_worker(job, llama, tmp_path, monkeypatch):
+    other = tiny.save(tmp_path / "other", "llama", tiny.byte_tokenizer("adds-bos"), seed=1)
+    job |= {"models": other, "gate": {"reference": llama}}
+    ray_eval.gate(job | {"executor": "local", "out": tmp_path / "local"})
+    monkeypatch.setattr(workloads, "load_engine", script := Script(tmp_path / "log", is_real=True))
+    ray_eval.gate(job | {"executor": "ray", "out": tmp_path / "ray"})
+    check_alike(tmp_path / "local", tmp_path / "ray", ["results", *COMPARISON_TABLES])
+    first, second = script.events("load")
+    assert first["pid"] == second["pid"]

@@ -1,0 +1,60 @@
+"""The promises to earlier releases. `record.py` made each folder here with that release's code."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+from typer.testing import CliRunner
+
+import ray_eval
+from ray_eval.cli.main import app
+from ray_eval.steps import workloads
+from tests.releases import record
+
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(release, tmp_path):
+    with tarfile.open(release / "store.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def test_every_flag_key_name_and_column_is_still_there(release, folder):
+    promised = json.loads((release / "interface.json").read_bytes())
+    offered = record.interface(folder / "out")
+    gone = {
+        heading: [name for name in names if name not in offered.get(heading, ())]
+        for heading, names in promised.items()
+    }
+    assert {heading: names for heading, names in gone.items() if names} == {}
+
+
+def test_its_store_opens_whole(folder):
+    tables = record.tables_of(folder / "out")
+    for file in (folder / "read").iterdir():
+        then = pl.read_parquet(file)
+        assert len(then)
+        assert_frame_equal(tables[file.stem].select(then.columns), then)
+    for command in "show", "report":
+        assert CliRunner().invoke(app, [command, "--out", str(folder / "out")]).exit_code == 0
+
+
+def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
+    monkeypatch.setattr(workloads, "load_engine", None)
+    for name in record.JOBS:
+        ray_eval.run(folder / f"{name}.yaml")
+    tables = record.tables_of(folder / "out")
+    for name in "results", "comparisons", "documents":
+        then = pl.read_parquet(folder / "read" / f"{name}.parquet")
+        assert_frame_equal(tables[name].select(then.columns), then)
+    assert tables["runs"].sort("started_at")["scored"].tail(2).to_list() == [0, 0]

@@ -1,0 +1,17 @@
+"""Finds models as a job would, for tests that go no further."""
+
+import math
+from functools import partial
+
+from ray_eval.core.files import Location
+from ray_eval.models import finding, fleet
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.store.cache import outline_folder
+
+
+def find_checkpoint(model):
+    return finding.find_checkpoint(model, CheckpointCache(math.inf), outlines=None)
+
+
+def find_fleet(job):
+    return fleet.find_fleet(job, partial(outline_folder, Location.parse(job.out)))
