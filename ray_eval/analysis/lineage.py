@@ -1,4 +1,4 @@
-"""Which stored results a result is held against. See docs/fleets.md."""
+"""Which stored results a result is compared with. See docs/fleets.md."""
 
 from collections.abc import Iterator
 

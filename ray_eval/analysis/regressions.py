@@ -85,7 +85,7 @@ class Changes:
             return [found]
         self.warnings.append(
             f"The baseline {baseline} has no result on {result['corpus']} under {cut_of(result)}, "
-            "so nothing was held against it there. Score it with these settings."
+            "so nothing was compared with it there. Score it with these settings."
         )
         return []
 

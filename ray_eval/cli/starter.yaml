@@ -34,7 +34,7 @@ out: ray-eval-out
 # baselines: true  # unigram, bigram, gzip, xz and zstd on the same text
 # confidence: true  # entropy, top-1 accuracy and temperatures
 
-# To hold the models against a reference, and get a verdict for each:
+# To compare the models with a reference, and get a verdict for each:
 # gate:
 #   reference: HuggingFaceTB/SmolLM2-135M
 #   max_ppl_ratio: 1.02

@@ -428,7 +428,7 @@ class Limits(_Strict):
 
 
 class Gate(Limits):
-    """Holds each of a job's models against a reference."""
+    """Compares each of a job's models with a reference."""
 
     _shorthand = "reference"
 
@@ -455,7 +455,7 @@ class Watch(_Strict):
     min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)] = 0.01
     """The rise in perplexity that matters, as a share: 0.01 is 1%."""
     baseline: Text | None = None
-    """The name of a model, or the id of a result, against which to hold every new result."""
+    """The name of a model, or the id of a result, with which to compare every new result."""
     fail_on_regression: bool = False
     """Makes a regression end the command with status 3."""
     webhook_env: Text | None = None
@@ -483,7 +483,7 @@ class Job(_Strict):
     gate: Gate | None = None
     """Makes the models candidates, and gives each a verdict."""
     watch: Watch = Watch()
-    """How new results are held against earlier ones."""
+    """How new results are compared with earlier ones."""
     name: Text | None = None
     """What the `runs` table calls the job. The default is its file's name."""
     engine: EngineName = "auto"
