@@ -12,6 +12,7 @@ def main() -> None:
     if sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     collect_garbage_rarely()
     exit_on_sigterm()
     try:

@@ -20,6 +20,7 @@ OF_RAY = [
     "ray._private.ray_constants:PROCESS_TYPE_RAYLET",
     "ray._private.worker:_worker_logs_enabled",
     "ray._private.services:get_node",
+    "ray._private.node:Node.start_gcs_server",
     "ray._private.node:Node.start_monitor",
     "ray._private.node:Node.start_api_server",
     "ray._private.node:Node.start_log_monitor",

@@ -1,10 +1,11 @@
-"""Lets an engine run in its caller's process as it would in a fresh one, and leave no mark."""
+"""Lets an engine run in its caller's process as in a fresh one, and restores its settings."""
 
+import gc
 import os
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def _keep_state(undo: ExitStack) -> None:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     undo.enter_context(torch.random.fork_rng(devices=gpus))
     shares = {gpu: torch.cuda.get_per_process_memory_fraction(gpu) for gpu in gpus}
-    undo.callback(_restore_memory_shares, shares)
+    undo.callback(_give_back_gpus, shares)
 
 
 def _use_defaults(undo: ExitStack) -> None:
@@ -48,9 +49,13 @@ def _use_defaults(undo: ExitStack) -> None:
             undo.enter_context(replaced(products, "fp32_precision", "ieee"))
 
 
-def _restore_memory_shares(before: dict[int, float]) -> None:
-    for gpu in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        torch.cuda.set_per_process_memory_fraction(before.get(gpu, 1.0), gpu)
+def _give_back_gpus(shares: dict[int, float]) -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        with suppress(RuntimeError):  # after a fault, which has been reported
+            torch.cuda.empty_cache()
+            for gpu in range(torch.cuda.device_count()):
+                torch.cuda.set_per_process_memory_fraction(shares.get(gpu, 1.0), gpu)
 
 
 def _restore_environment(before: dict[str, str]) -> None:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, closing
 from typing import NamedTuple
 
 from ray_eval.core import machine
+from ray_eval.core.patching import is_main_thread
 from ray_eval.core.progress import Progress
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.shards import FLOPS
@@ -30,7 +31,7 @@ _UNPACKING = 3
 
 
 class Work(NamedTuple):
-    """What a job on this machine has to do, as far as that can be told before it starts."""
+    """What a job has to do, as far as that can be told before it starts."""
 
     to_score: Sequence[Evaluation] = ()
     text_bytes: int = 0
@@ -48,7 +49,7 @@ def start_executor(
     from ray_eval.executors.ray.executor import start_ray
 
     first = next((evaluation.spec(device_here(job), 1) for evaluation in work.to_score), None)
-    return start_ray(job, store, progress, first, verbose)
+    return start_ray(job, store, progress, first, work.text_bytes <= MUCH_TEXT, verbose)
 
 
 def joins_cluster(job: Job) -> bool:
@@ -58,9 +59,11 @@ def joins_cluster(job: Job) -> bool:
 
 
 def reason_for_ray(job: Job, work: Work) -> str | None:
+    if not (work.to_score or work.text_bytes):
+        return None
     if joins_cluster(job):
         return f"on the cluster at {job.address}" if job.address else "which is already started"
-    if job.executor == "local" or not (work.to_score or work.text_bytes):
+    if job.executor == "local":
         return None
     if job.executor == "ray":
         return "as the job asks"
@@ -86,11 +89,13 @@ def _reason_for_workers(job: Job, evaluations: Sequence[Evaluation]) -> str | No
     for evaluation in evaluations:
         if declaration(evaluation.spec(device, threads)).wants_own_process:
             return f"since {evaluation.engine} runs in a process of its own"
-    checkpoints = {e.checkpoint.fingerprint: e.checkpoint for e in evaluations}.values()
-    if len(checkpoints) > 1 and any(one.given.trust_remote_code for one in checkpoints):
-        return "so that one model's own code cannot affect another"
-    if device == "gpu" and count_gpus() > 1:
-        return "since there are several GPUs"
+    if any(evaluation.checkpoint.given.trust_remote_code for evaluation in evaluations):
+        return "so that a model's own code stays out of this process"
+    if not is_main_thread():
+        return "since other threads share this process's seeds and settings"
+    # Some faults on a GPU leave it useless to the process, and so to the models that follow.
+    if device == "gpu" and (count_gpus() > 1 or len({e.checkpoint.name for e in evaluations}) > 1):
+        return "since there are several GPUs, or several models for one"
     is_wide = any(engine_options.width(evaluation.options) > 1 for evaluation in evaluations)
     if is_wide or (job.workers or (cores // threads if device == "cpu" else 1)) > 1:
         return "since the job has several workers or devices"

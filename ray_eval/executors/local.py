@@ -165,7 +165,7 @@ class LocalExecutor:
 
     def _unload(self) -> None:
         self._loaded = None
-        self._scorer.close()
+        self._attempt(self._scorer.close)  # a GPU that has faulted raises here too
 
     def _attempt(self, step: Callable[[], T]) -> T | Failure:
         try:

@@ -26,7 +26,10 @@ def started(
     scores: bool = True,
 ) -> Iterator[Context]:
     stored = Stored(job, store, rescore)
-    work = Work() if joins_cluster(job) else _foreseen(evaluations, device_here(job), stored)
+    if joins_cluster(job):  # only its nodes can settle what is stored
+        work = Work(text_bytes=_text_bytes(evaluations))
+    else:
+        work = _foreseen(evaluations, device_here(job), stored)
     work = work if scores else work._replace(to_score=())
     with start_executor(job, store, progress, work, verbose) as executor:
         executor.check_files(evaluations)
@@ -38,5 +41,9 @@ def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Wor
     known = settle_from_memory(evaluations, device)
     to_score = likely(evaluations, device) if known is None else stored.to_score(known)
     to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]
-    corpora = {evaluation.corpus.fingerprint: evaluation.corpus for evaluation in to_read}
-    return Work(to_score, sum(map(text_bytes, corpora.values())))
+    return Work(to_score, _text_bytes(to_read))
+
+
+def _text_bytes(evaluations: list[Evaluation]) -> int:
+    corpora = {evaluation.corpus.fingerprint: evaluation.corpus for evaluation in evaluations}
+    return sum(map(text_bytes, corpora.values()))

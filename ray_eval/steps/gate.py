@@ -102,7 +102,13 @@ def _as_reference(
     head = StoredHead(context.store, digest([model, settings, plain.versions])[:16])
     # Unless it replaces the result, it leaves alone the shards of a rescoring that is under way.
     needless = plain.shards.needless_after if context.stored.lacks(evaluation) else ()
-    states = StoredStates.beside(head, evaluation.id, _way(plain, size), needless)
+    # A gate that replaced the result has left its states beside sums of all the result's measures.
+    whole = replace(plain, measures=context.stored.all_measures(evaluation))
+    states = StoredStates.beside(head, evaluation.id, _way(whole, size), needless)
+    if states.exists():
+        plain = whole
+    else:
+        states = StoredStates.beside(head, evaluation.id, _way(plain, size), needless)
     measures = *plain.measures, ReferenceStates(states)
     return replace(plain, shard_tokens=size, measures=measures, shards=states), states
 

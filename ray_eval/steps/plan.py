@@ -28,7 +28,7 @@ def assign(evaluation: Evaluation, corpus: TokenizedCorpus, context: Context) ->
     stored, versions, cut = context.stored, evaluation.versions, evaluation.windowing
     flops = evaluation.checkpoint.flops_per_token(cut.size)
     size = shards.shard_tokens(flops, context.executor.device)
-    measures = tuple(stored.measures(evaluation))
+    measures = stored.measures(evaluation)
     replaces = stored.result(evaluation).get("created_at") if stored.lacks(evaluation) else None
     labels = [measure.label for measure in measures if measure.label]
     way = way_of(corpus, size, versions, measures)

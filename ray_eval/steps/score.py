@@ -16,7 +16,9 @@ def look_ahead(evaluations: list[Evaluation], context: Context) -> None:
     if reused := len({e.id for e in evaluations}) - len(to_score):
         some = f"{reused:,} evaluation(s) already stored."
         context.progress.note(some if to_score else "All results are stored; nothing to score.")
-    for first, _ in itertools.islice(workloads_of(to_score, executor.device, executor.threads), 1):
+    # A gate's reference may have stored all that its candidates need.
+    lacking = context.stored.lacking(to_score)
+    for first, _ in itertools.islice(workloads_of(lacking, executor.device, executor.threads), 1):
         executor.expect(first)
 
 

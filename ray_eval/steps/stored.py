@@ -31,10 +31,14 @@ class Stored:
             self._comparisons[pair.id] = self._store.comparison(pair.id) or {}
         return self._comparisons[pair.id]
 
-    def measures(self, evaluation: Evaluation) -> list[Measure]:
+    def measures(self, evaluation: Evaluation) -> tuple[Measure, ...]:
         """Those that need the model. A result that is replaced keeps all that it had."""
-        replaced = self.result(evaluation) if self.lacks(evaluation) else {}
-        return [measure for measure in measures_for(self._job, replaced) if measure.needs_model]
+        asked = tuple(measure for measure in self._asked if measure.needs_model)
+        return self.all_measures(evaluation) if self.lacks(evaluation) else asked
+
+    def all_measures(self, evaluation: Evaluation) -> tuple[Measure, ...]:
+        """Those with which it is scored if its result has to be replaced."""
+        return tuple(m for m in measures_for(self._job, self.result(evaluation)) if m.needs_model)
 
     def lacks(self, evaluation: Evaluation) -> bool:
         result = self.result(evaluation)

@@ -63,6 +63,9 @@ class StoredStates(ShardFolder):
                 self.discard(shard)
         return left
 
+    def exists(self) -> bool:
+        return bool(self.store.sizes(self.path))
+
     def write_states(self, shard: Shard, states: bytes, seal: int) -> None:
         _write_sealed(self.store, layout.inside(self.path, _states_name(shard)), states, seal)
 

@@ -1,5 +1,8 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+import ray_eval
 from ray_eval import InputError, Job
 from ray_eval.core import machine
 from ray_eval.executors import choice, sizing
@@ -7,7 +10,6 @@ from ray_eval.executors.choice import Work, reason_for_ray, text_bytes
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.resolve import expand
 from ray_eval.steps.settle import likely
-from tests.support import tiny
 
 
 @pytest.fixture
@@ -73,10 +75,16 @@ def test_a_model_that_may_not_fit_gets_a_process_that_can_be_lost(reason, monkey
     assert "may not fit" in reason(models="openai-community/gpt2")
 
 
-def test_a_models_own_code_is_kept_from_other_models(reason, llama, tmp_path):
-    trusted = {"source": llama, "trust_remote_code": True}
-    assert reason(models=trusted) is None
-    assert "own code" in reason(models=[trusted, tiny.save(tmp_path / "other", "gpt2")])
+def test_what_could_spoil_the_callers_process_stays_out_of_it(reason, llama, gpt2):
+    assert "own code" in reason(models={"source": llama, "trust_remote_code": True})
+    assert "several models for one" in reason(models=[llama, gpt2], gpus=1)
+    with ThreadPoolExecutor() as pool:
+        assert "other threads" in pool.submit(reason).result()
+
+
+def test_a_night_on_which_all_must_wait_needs_no_cluster(job, tmp_path):
+    (tmp_path / "step-1").mkdir()
+    assert ray_eval.run(job | {"models": tmp_path / "step-*", "address": "a://b"}).is_empty()
 
 
 @pytest.mark.parametrize("keys", [{"workers": 2}, {"address": "auto"}])

@@ -10,11 +10,14 @@ import torch
 
 import ray_eval
 from ray_eval import EvaluationError
+from ray_eval.executors import in_process
 from ray_eval.measures.divergence import Divergence
+from ray_eval.steps import workloads
 from ray_eval.steps.scorer import Scorer
 from tests.support import runs, tiny, two_models
 from tests.support.architectures import ARCHITECTURES
 from tests.support.corpora import letters
+from tests.support.faults import Script
 from tests.support.two_models import check_means, nudged
 
 TEXTS = [letters(length) for length in range(40, 100, 3)]
@@ -168,10 +171,22 @@ def test_a_rescoring_makes_the_reference_anew_once_even_if_it_is_interrupted(job
     assert states_in(job) == second
 
 
-def test_a_gate_that_rescores_keeps_a_results_confidence(job, saved):
+def test_a_gate_that_rescores_keeps_a_results_confidence_and_the_new_states(job, saved):
     both = [saved(tiny.model("llama")), saved(nudged(tiny.model("llama")))]
     before = ray_eval.run(job | {"models": both, "confidence": True})
     runs.compared(job, *both, rescore=True)
     after = ray_eval.run(job | {"models": both})
     assert (after["created_at"] > before["created_at"]).all()
     assert after["entropy_ppl"].to_list() == pytest.approx(before["entropy_ppl"].to_list())
+    states = states_in(job)
+    runs.compared(job, both[0], saved(nudged(tiny.model("llama"), seed=2)))
+    assert states_in(job) == states
+
+
+def test_a_reference_whose_states_are_stored_is_not_loaded(job, saved, tmp_path, monkeypatch):
+    reference, candidate = saved(tiny.model("llama")), saved(nudged(tiny.model("llama")))
+    runs.compared(job, reference, reference)
+    monkeypatch.setattr(in_process, "HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(workloads, "load_engine", script := Script(tmp_path / "log", is_real=True))
+    runs.compared(job, reference, candidate)
+    assert [load["model"] for load in script.events("load")] == [str(candidate)]

@@ -31,13 +31,11 @@ class TorchEngine:
         """Only the process is kept, so any architecture will do."""
         self.close()
         gc.collect()
+        torch.cuda.empty_cache()
         self._load(spec)
 
     def close(self) -> None:
         vars(self).clear()
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
         # Fetched once at the end, so that a GPU does not wait between batches.

@@ -36,7 +36,12 @@ _ONE_CPU = Needs(cpus=1)
 
 @contextlib.contextmanager
 def start_ray(
-    job: Job, store: Store, progress: Progress, first: EngineSpec | None, verbose: bool
+    job: Job,
+    store: Store,
+    progress: Progress,
+    first: EngineSpec | None,
+    has_little_text: bool,
+    verbose: bool,
 ) -> Iterator[Executor]:
     """`first` is the engine that is likely to be needed first."""
     progress.status("Connecting to Ray" if job.address else "Starting Ray")
@@ -46,6 +51,7 @@ def start_ray(
             of_store(store, resources) as landmarks,
             contextlib.closing(RayExecutor(job, store, progress, resources, landmarks)) as executor,
         ):
+            executor.has_little_text = has_little_text
             if first:
                 executor.warm_up(first)
             yield executor
@@ -62,12 +68,13 @@ class RayExecutor:
         self._store, self._cache = store, cache_for(job)
         self._scheduler = Scheduler(job, store, progress, resources, landmarks)
         self._expected: Workload | None = None
+        self.has_little_text = False
 
     def close(self) -> None:
         self._scheduler.close()
 
     def warm_up(self, spec: EngineSpec) -> None:
-        """On a private Ray, a worker imports the engine while the rest of Ray comes up."""
+        """On a private Ray, a worker imports the engine as soon as Ray can start one."""
         needs = self._resources.worker_needs(engine_options.width(spec.options))
         if self._resources.is_private and self._resources.room_for(needs):
             actor = start_actor(self._store, self._cache, **needs.options)
@@ -102,7 +109,7 @@ class RayExecutor:
             options: dict[str, Any] = _ONE_CPU.options
         else:
             self._load_ahead()
-            if len(items) == 1:  # a process would take longer to start than a small job's work
+            if self.has_little_text and len(items) == 1:  # a process takes longer to start
                 return map_here(function, items)
             options = {"num_cpus": 0, "resources": {session.TASK_SLOT: 1}}
         task, shared = _call.options(**options), ray.put(function)

@@ -44,9 +44,11 @@ class Head:
     def starting(self, verbose: bool, give_up: float) -> Iterator[None]:
         """Leaves out what a private Ray has no use for, and waits past Ray's fixed 30 seconds."""
         get_node: Any = services.get_node
+        start_gcs_server: Any = node.Node.start_gcs_server
 
-        def note(started: Any, **_: object) -> None:
+        def note(started: Any) -> None:
             self._node = started
+            start_gcs_server(started)
 
         def get_node_patiently(*arguments: Any) -> Any:
             while True:
@@ -61,7 +63,8 @@ class Head:
         unused = ["start_monitor", "start_api_server", *["start_log_monitor"] * (not verbose)]
         with ExitStack() as stack:
             for name in unused:
-                stack.enter_context(replaced(node.Node, name, note))
+                stack.enter_context(replaced(node.Node, name, lambda *_, **__: None))
+            stack.enter_context(replaced(node.Node, "start_gcs_server", note))
             stack.enter_context(replaced(services, "get_node", get_node_patiently))
             yield
 

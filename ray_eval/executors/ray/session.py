@@ -16,6 +16,7 @@ import ray
 from ray_eval.core import machine
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.patching import environment, exit_on_sigterm, keeping_signal_handlers
+from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.ray import cleanup, private
 
 TASK_SLOT = "ray-eval-task"
@@ -106,6 +107,7 @@ def _started(chatter: dict[str, Any], give_up: float) -> Iterator[None]:
                 address="local",
                 include_dashboard=False,
                 num_cpus=machine.cores(),
+                num_gpus=count_gpus(),
                 resources={TASK_SLOT: machine.cores()},
                 object_store_memory=_OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": real_home}},

@@ -69,7 +69,11 @@ def test_a_raylet_that_is_slow_to_end_leaves_no_agent(monkeypatch):
         run = Run(psutil.Process(node.all_processes["raylet"][0].process.pid))
         wait_until(lambda: sum("Agent" in process.name() for process in run.family()) == 2)
         end = node.kill_all_processes
-        monkeypatch.setattr(
-            node, "kill_all_processes", lambda **how: run.process.suspend() or end(**how)
-        )
+
+        def freeze_and_end(**how):
+            monkeypatch.undo()
+            run.process.suspend()
+            end(**how)
+
+        monkeypatch.setattr(node, "kill_all_processes", freeze_and_end)
     wait_until(lambda: not run.living(), seconds=20)  # by themselves they would end after a minute
