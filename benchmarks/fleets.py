@@ -20,7 +20,7 @@ import psutil
 import ray_eval
 from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.executors.ray import session
-from ray_eval.store.store import Store
+from ray_eval.store.opening import open_store
 from tests.support import tiny
 from tests.support.corpora import letters, texts_of, write_jsonl
 from tests.support.stored import add_result
@@ -43,7 +43,7 @@ def command(*arguments, **env):
 
 def leaderboard(folder, evaluations):
     """Of 200 series on five corpora, each result with 200 documents in 20 domains."""
-    draw, store = np.random.default_rng(0), Store.open(str(folder), create=True)
+    draw, store = np.random.default_rng(0), open_store(str(folder), writes=True)
     base = draw.normal(3, 0.5, 200)
     for number in range(evaluations):
         corpus, run, step = number % CORPORA, number // CORPORA % 200, number // CORPORA // 200

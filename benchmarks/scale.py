@@ -92,8 +92,8 @@ def job_in(folder, **protocol):
 @contextlib.contextmanager
 def steps_of(job):
     """Yields functions that plan and that score, and the store."""
-    evaluations, _, store = resolve(job, progress := Progress())
-    with started(job, evaluations, store, progress, False, False) as context:
+    resolved = evaluations, _, store, _ = resolve(job, progress := Progress())
+    with started(job, resolved, progress, False, False) as context:
         round_ = Round(settle(evaluations, context))
 
         def plan_it():

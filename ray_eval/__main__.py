@@ -1,8 +1,10 @@
 import gc
 import os
 import sys
+import warnings
 
 from ray_eval.cli.main import app
+from ray_eval.core.errors import printable
 from ray_eval.core.machine import collect_garbage_rarely
 from ray_eval.core.patching import exit_on_sigterm
 
@@ -13,6 +15,7 @@ def main() -> None:
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     collect_garbage_rarely()
     exit_on_sigterm()
     try:

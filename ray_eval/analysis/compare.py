@@ -13,7 +13,10 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.stats.paired import by_domain, paired_measures
+from ray_eval.stats.withholding import is_withheld, withheld
 from ray_eval.steps.pairs import described_pair
+from ray_eval.store.opening import open_store
+from ray_eval.store.scanning import naming_damage
 from ray_eval.store.schemas import COMPARED
 from ray_eval.store.store import Row, Store
 
@@ -34,8 +37,9 @@ def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.Dat
     The columns are those of `comparisons`, with the lists `domains` and `moved_most`.
     Raises `InputError` where the two are not comparable.
     """
-    store = Store.open(os.fspath(out))
-    stored = Tables(store).results.sort("created_at", "evaluation_id").collect().to_dicts()
+    store = open_store(os.fspath(out))
+    with naming_damage(store):
+        stored = Tables(store).results.sort("created_at", "evaluation_id").collect().to_dicts()
     of_a, of_b = _find(a, stored), _find(b, stored)
     if a == b and len(of_a) > 1:
         raise _ambiguous(of_a)
@@ -61,9 +65,11 @@ def _matched(of_a: list[Row], of_b: list[Row]) -> list[tuple[Row, Row]]:
     pairs = alike or [(a, b) for a, b in every if not _obstacles(a, b)]
     if not pairs:
         a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
+        least = min(a["context"], b["context"])
+        same_context = f", with --context {least}" * (a["context"] != b["context"])
         raise InputError(
             f"{a['model']} and {b['model']} were not scored alike: {'; '.join(_obstacles(a, b))}. "
-            "Score both in one job."
+            f"Score both in one job{same_context}."
         )
     for side in 0, 1:
         for pair in pairs:
@@ -74,7 +80,11 @@ def _matched(of_a: list[Row], of_b: list[Row]) -> list[tuple[Row, Row]]:
 
 def _obstacles(a: Row, b: Row) -> list[str]:
     is_one_model = not _differences(a, b, ("revision", "quantization"))
-    return _differences(a, b, _TEXT if is_one_model else _TEXT + _CUT)
+    if is_one_model:
+        return _differences(a, b, _TEXT)
+    # Where no document reached either context, each was one window for both.
+    is_unreached = a["full_context_share"] == b["full_context_share"] == 0
+    return _differences(a, b, _TEXT + (_CUT[:1] if is_unreached else _CUT))
 
 
 def _differences(a: Row, b: Row, columns: tuple[str, ...]) -> list[str]:
@@ -105,6 +115,17 @@ def paired_spans(a: Row, b: Row, store: Store) -> Paired:
     """Raises `InputError` unless the two scored the same text."""
     spans, documents = (_side_by_side(table, a, b, store) for table in ("spans", "documents"))
     has_same_tokens = _check_same_text(a, b, spans, documents)
+    for result in a, b:
+        if result["withdrawn"]:
+            raise InputError(
+                f"The result of {result['model']} is withdrawn: {result['withdrawn']}. Run its "
+                "job again."
+            )
+        if is_withheld(result) and not has_same_tokens:
+            raise InputError(
+                f"The tokenizer of {result['model']} loses text, so it cannot be compared with "
+                "another tokenizer. Use text that it can spell."
+            )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
     return Paired(spans, documents, has_same_tokens)
 
@@ -113,16 +134,17 @@ def _compare(a: Row, b: Row, store: Store) -> Row:
     spans, documents, has_same_tokens = paired_spans(a, b, store)
     spans = spans if has_same_tokens else spans.drop("tokens")
     notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
+    kept = withheld if is_withheld(a) or is_withheld(b) else dict
     return {
         "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
         **described_pair(a, b),
-        **paired_measures(spans),
+        **kept(paired_measures(spans)),
         "is_noise_floor": False,
         "versions": b["versions"],
         "reference_versions": a["versions"],
         "notes": notes + notes_on(a["quantization"], b["quantization"]) + _on_versions(a, b),
-        "domains": by_domain(spans),
-        "moved_most": _moved_most(documents),
+        "domains": list(map(kept, by_domain(spans))),
+        "moved_most": list(map(kept, _moved_most(documents))),
     }
 
 

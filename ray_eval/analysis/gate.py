@@ -5,13 +5,12 @@ import json
 
 import numpy as np
 
-from ray_eval.analysis.verdicts import EACH_DOMAIN, judge
-from ray_eval.core.errors import InputError, suggest
+from ray_eval.analysis.verdicts import judge
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
 from ray_eval.stats.intervals import clusters_of
 from ray_eval.stats.paired import holm, p_value, paired_mean
-from ray_eval.steps.pairs import Pair
+from ray_eval.steps.pairs import Pair, check_domains
 from ray_eval.store.store import Row, Store
 
 _GGUF = (
@@ -25,11 +24,8 @@ def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> 
     domains = {
         pair.id: store.read_table("comparison_domains", pair.id).to_dicts() for pair in pairs
     }
-    known = {row["domain"] or "(none)" for rows in domains.values() for row in rows}
-    for name in sorted(gate.domains.keys() - known - {EACH_DOMAIN}) if is_whole else ():
-        raise InputError(
-            f"The gate limits the domain {name!r}, which has no text. {suggest(name, known)}"
-        )
+    if is_whole:
+        check_domains(gate, {row["domain"] for rows in domains.values() for row in rows})
 
     groups: dict[tuple[str, str], list[Row]] = {}
     for pair in pairs:

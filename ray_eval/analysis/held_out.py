@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ray_eval.stats.intervals import clusters_of, exp, named, ratio_of_sums
+from ray_eval.stats.withholding import is_withheld, withheld
 from ray_eval.store.schemas import WITHOUT_OVERLAPS
 from ray_eval.store.store import Row, Store
 
@@ -22,7 +23,7 @@ def without_overlaps(store: Store, results: Iterable[Row]) -> pl.DataFrame:
         return pl.concat(tables).filter("is_flagged")["document"].to_list() if tables else None
 
     rows = [
-        result | _clean(store, result, documents)
+        (withheld if is_withheld(result) else dict)(result | _clean(store, result, documents))
         for result in results
         if (documents := flagged(result["text_fingerprint"])) is not None
     ]

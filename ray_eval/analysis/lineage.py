@@ -10,6 +10,7 @@ from ray_eval.store.views import CUT
 _ALIKE = ("corpus_fingerprint", *CUT)
 _NAMES = ("evaluation_id", "model", "series", "step", "corpus")
 _SCORED_BY = ("revision", "dtype", "engine")
+_FIGURES = ("nll", "bpb", "bytes", "bytes_lost", "tokens_left_out", "withdrawn")
 
 
 class Lineage:
@@ -18,8 +19,10 @@ class Lineage:
         self._tonight = {(row["model"], row["evaluation_id"]) for row in tonight}
         self._by_name: dict[tuple[object, ...], list[Row]] = {}
         self._by_series: dict[tuple[object, ...], dict[str, list[Row]]] = {}
-        wanted = *_NAMES, *_ALIKE, *_SCORED_BY, "bpb", "bytes", "tokens_left_out", "listed_at"
-        for row in stored.select(wanted).iter_rows(named=True):
+        wanted = *_NAMES, *_ALIKE, *_SCORED_BY, "listed_at", *_FIGURES
+        for row in (
+            stored.filter(pl.col("withdrawn").is_null()).select(wanted).iter_rows(named=True)
+        ):
             self._by_series.setdefault(_series_of(row), {}).setdefault(row["model"], []).append(row)
             for name in row["model"], row["evaluation_id"]:
                 self._by_name.setdefault((name, *_text_of(row)), []).append(row)

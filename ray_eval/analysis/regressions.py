@@ -25,7 +25,7 @@ class Changes:
 
     def __init__(self, store: Store, lineage: Lineage) -> None:
         self._store, self._lineage = store, lineage
-        self._bpb_by_domain = functools.cache(self._read_domains)
+        self._loss_by_domain = functools.cache(self._read_domains)
         self.warnings: list[str] = []
         self._met: dict[str, dict[str, datetime]] = {}
         """By result and reference, when the result was listed."""
@@ -67,7 +67,7 @@ class Changes:
         if unmet.keys() <= known:
             return
         measured = functools.cache(lambda key: self._measure(unmet[key], result))
-        domains = list(self._bpb_by_domain(result["evaluation_id"]))
+        domains = list(self._loss_by_domain(result["evaluation_id"]))
         for domain in [_WHOLE, *domains] if len(domains) > 1 else [_WHOLE]:
             references = {"previous": earlier[-1:], "best": self._best(earlier, domain)}
             for against, found in (references | {"baseline": pinned}).items():
@@ -92,16 +92,16 @@ class Changes:
     def _best(self, rows: list[Row], domain: object) -> list[Row]:
         """Domain by domain, or decay in one would hide behind progress in the others."""
 
-        def bpb(row: Row) -> float:
+        def loss(row: Row) -> float:
             if domain is _WHOLE:
-                return float(row["bpb"] or 0)
-            return self._bpb_by_domain(row["evaluation_id"]).get(domain, np.inf)
+                return float(row["nll"] / (row["bytes"] or 1))
+            return self._loss_by_domain(row["evaluation_id"]).get(domain, np.inf)
 
-        return sorted(rows, key=bpb)[:1]
+        return sorted(rows, key=loss)[:1]
 
     def _read_domains(self, evaluation_id: str) -> dict[object, float]:
-        rows = self._store.read_table("domains", evaluation_id, ["domain", "bpb"])
-        return dict(rows.fill_null(0).iter_rows())
+        rows = self._store.read_table("domains", evaluation_id, ["domain", "nll", "bytes"])
+        return {domain: nll / (size or 1) for domain, nll, size in rows.iter_rows()}
 
     def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
         columns = ["evaluation_id", "reference_id", "listed_at"]

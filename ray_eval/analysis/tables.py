@@ -8,6 +8,7 @@ from ray_eval.analysis.held_out import without_overlaps
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
+from ray_eval.store.opening import open_store
 from ray_eval.store.scanning import scan
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store
@@ -128,4 +129,4 @@ class Tables:
 
 def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:
     """Opens the store in a folder or at a URL."""
-    return Tables(Store.open(os.fspath(out)))
+    return Tables(open_store(os.fspath(out)))

@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ray_eval.spec.job import Gate, Limits
+from ray_eval.spec.job import EACH_DOMAIN, Gate, Limits
 from ray_eval.store.store import Row
-
-EACH_DOMAIN = "*"
 
 _MEASURES = {
     "max_ppl_ratio": "ppl_ratio",

@@ -76,7 +76,10 @@ def job_from_flags(
     ] = False,
     text_field: Annotated[str | None, _read("NAME", "Default: text.")] = None,
     prompt_field: Annotated[str | None, _read("NAME", "A prompt, which is not scored.")] = None,
-    completion_field: Annotated[str | None, _read("NAME", "Its completion, which is.")] = None,
+    input_field: Annotated[str | None, _read("NAME", "Its second part, as in Alpaca.")] = None,
+    completion_field: Annotated[
+        str | None, _read("NAME", "Its completion, which is scored.")
+    ] = None,
     messages_field: Annotated[str | None, _read("NAME", "A chat.")] = None,
     id_field: Annotated[str | None, _read("NAME", "Default: id.")] = None,
     domain_field: Annotated[str | None, _read("NAME", "Break results down by it.")] = None,

@@ -160,12 +160,12 @@ def show(
     from ray_eval.cli import printing
     from ray_eval.core.errors import suggest
     from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.opening import open_store
     from ray_eval.store.scanning import naming_damage, scan
-    from ray_eval.store.store import Store
 
     out = out or DEFAULT_OUT
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
-    with naming_damage(store := Store.open(out)):
+    with naming_damage(store := open_store(out)):
         stored = scan(store, "results").sort(order).collect().to_dicts()
     rows = [
         r
@@ -194,11 +194,11 @@ def query(
     from ray_eval.analysis import query
     from ray_eval.cli import printing
     from ray_eval.spec.job import DEFAULT_OUT
-    from ray_eval.store.store import Store
+    from ray_eval.store.opening import open_store
 
     if as_csv and as_json:
         raise InputError("--csv and --json exclude each other. Give one.")
-    rows = query.query(sql, Store.open(out or DEFAULT_OUT))
+    rows = query.query(sql, open_store(out or DEFAULT_OUT))
     if as_csv:
         sys.stdout.buffer.write(query.as_csv(rows).encode())
     else:
@@ -210,10 +210,10 @@ def report(out: Out = None) -> None:
     """Write report.html into the store: one file, which opens with no network."""
     from ray_eval.report.page.writing import page_of
     from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.opening import open_store
     from ray_eval.store.scanning import naming_damage
-    from ray_eval.store.store import Store
 
-    with naming_damage(store := Store.open(out or DEFAULT_OUT)):
+    with naming_damage(store := open_store(out or DEFAULT_OUT)):
         print(f"Wrote {store.write_report(page_of(store))}")
 
 
@@ -244,7 +244,7 @@ def overlap(
     from ray_eval.pipeline.overlap import overlap
     from ray_eval.spec.job import DEFAULT_OUT
 
-    fields = {f"{kind}_field" for kind in ("text", "prompt", "completion", "messages")}
+    fields = {f"{kind}_field" for kind in ("text", "prompt", "input", "completion", "messages")}
     shared = {key: reading[key] for key in fields & reading.keys()}
     shared = ({"text_field": train_text_field} if train_text_field else shared) | {
         "format": train_format,
@@ -272,9 +272,9 @@ def clean(
     from ray_eval.report.blocks import size
     from ray_eval.spec.job import DEFAULT_OUT
     from ray_eval.store import cache
-    from ray_eval.store.store import Store
+    from ray_eval.store.opening import open_store
 
-    for kind, count in cache.clean(Store.open(out or DEFAULT_OUT), dry_run).items():
+    for kind, count in cache.clean(open_store(out or DEFAULT_OUT), dry_run).items():
         print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {kind}.")
 
 

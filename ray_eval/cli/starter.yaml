@@ -10,7 +10,7 @@ models:
     # engine_options: {tensor_parallel_size: 2}
 
 corpora:
-  # A file, folder or glob of text, JSON, CSV, TSV, Parquet or Arrow, perhaps in gzip or zstd;
+  # A file, folder or glob of text, JSON, CSV, TSV, Parquet or Arrow, perhaps compressed;
   # hf://datasets/OWNER/NAME; or one of wikitext-2, wikitext-103, c4 and pile.
   - source: wikitext-2
     # text_field: body

@@ -18,6 +18,10 @@ class BrokenModel(InputError):
     """A model is where the job says, and its files are at fault."""
 
 
+class HubUnavailable(InputError):
+    """The hub did not answer, so nothing is known of the name that it was asked for."""
+
+
 class EvaluationError(RuntimeError):
     """Something did not finish. Running the job again takes up what is left.
 
@@ -47,6 +51,23 @@ def summarize(error: BaseException) -> str:
     is_ours = isinstance(error, InputError | EvaluationError)
     text = str(error) if is_ours else f"{type(error).__name__}: {error}"
     return textwrap.shorten(text, 500, placeholder=" …")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Allocators and engines report it with different types, and wrap each other's errors."""
+    words = f"{type(error).__name__} {error}".lower()
+    if any(
+        sign in words
+        for sign in (
+            "memoryerror",
+            "out of memory",
+            "allocate memory",
+            "allocation error",
+            "bad_alloc",
+        )
+    ):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def printable(text: str) -> str:

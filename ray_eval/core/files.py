@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import socket
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -14,12 +15,13 @@ from typing import TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-from ray_eval.core.errors import InputError
+from ray_eval.core.errors import InputError, printable, summarize
 
 T = TypeVar("T")
 
 # File times are coarse, so a file this fresh could change again and keep its times.
 SETTLING_SECONDS = 2
+GCS_RETRY_SECONDS = 15
 
 
 @dataclass(frozen=True, order=True)
@@ -138,15 +140,19 @@ class Location:
             pass
 
 
-def patiently(operation: Callable[[], T], seconds: float) -> T:
+def patiently(operation: Callable[[], T], seconds: float, what: object = "a file") -> T:
     """Tries again through a full disk or an outage, and raises the last error after `seconds`."""
-    give_up, pause = time.monotonic() + seconds, 0.1
+    give_up, pause, has_told = time.monotonic() + seconds, 0.1, False
     while True:
         try:
             return operation()
-        except OSError:
+        except OSError as error:
             if time.monotonic() >= give_up:
                 raise
+            if pause > 1 and not has_told:
+                told = f"Waiting up to {seconds:g} s for {what} ({summarize(error)})."
+                print(printable(told), file=sys.stderr)
+                has_told = True
         time.sleep(pause := min(2 * pause, 5))
 
 
@@ -165,5 +171,9 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _filesystem(root: str) -> fs.FileSystem:
+    if root == "/":
+        return fs.LocalFileSystem()
+    # Google's client would retry for a quarter of an hour, even without credentials.
+    limit = f"?retry_limit_seconds={GCS_RETRY_SECONDS}" if root.startswith("gs:") else ""
     # Unlike S3FileSystem(), from_uri honours AWS_ENDPOINT_URL.
-    return fs.LocalFileSystem() if root == "/" else fs.FileSystem.from_uri(root)[0]
+    return fs.FileSystem.from_uri(root + limit)[0]

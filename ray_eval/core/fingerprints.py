@@ -11,8 +11,11 @@ from pathlib import Path
 
 from ray_eval.core.files import SETTLING_SECONDS, Location, cache_folder
 
+_CHECKSUM = "checksum"
+
 _shared: dict[str, str] = {}
-_distrusted: set[str] = set()
+_fresh: set[str] | None = None
+"""While nothing is trusted, what has been computed since."""
 
 
 def digest(value: object) -> str:
@@ -48,35 +51,41 @@ def _hash(file: Location) -> str:
     return remembered("hashes", key, compute) if is_settled else compute()
 
 
-def remembered(kind: str, key: object, compute: Callable[[], str]) -> str:
+def remembered(kind: str, key: object, compute: Callable[[], str], *, always: bool = False) -> str:
     """Computes a text once on this machine, or on those that share what they remember."""
     memo = Memo(kind, key)
     name = f"{kind}/{memo.file.name}"
     text = _shared[name] if name in _shared else memo.read()
-    if text is None or kind in _distrusted:
+    if text is None or (_fresh is not None and name not in _fresh and not always):
         memo.write(text := compute())
+    if _fresh is not None:
+        _fresh.add(name)
     _shared[name] = text
     return text
 
 
 @contextlib.contextmanager
-def sharing_memory(file: Location, afresh: Iterable[str] = ()) -> Iterator[None]:
+def sharing_memory(file: Location, afresh: bool = False) -> Iterator[None]:
     """Keeps what the block remembers in a store's file too, since a night's driver may be new.
 
-    The kinds in `afresh` are computed again.
+    With `afresh`, all that it asks for is computed again.
     """
+    global _fresh
     _shared.clear()
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        _shared.update(json.loads(file.read()))
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
+        saved = json.loads(file.read())
+        # An earlier version has no checksum here, and could take an emptied file for a hash.
+        if saved.pop(_CHECKSUM, None) in (None, digest(saved)):
+            _shared.update({k: v for k, v in saved.items() if v or not k.startswith("hashes/")})
     known = _shared.copy()
-    _distrusted.update(afresh)
+    _fresh = set() if afresh else None
     try:
         yield
     finally:
-        _distrusted.clear()
+        _fresh = None
     if _shared != known:
         with contextlib.suppress(OSError):
-            file.write(json.dumps(_shared).encode())
+            file.write(json.dumps(_shared | {_CHECKSUM: digest(_shared)}).encode())
 
 
 @dataclass(unsafe_hash=True)
@@ -89,10 +98,12 @@ class Memo:
         self.file = Location(str(cache_folder().absolute() / kind / digest(key)))
 
     def read(self) -> str | None:
-        with contextlib.suppress(OSError):
-            return self.file.read().decode()
+        """None if there is none, or if its file is no longer as it was written."""
+        with contextlib.suppress(OSError, UnicodeDecodeError):
+            checksum, _, text = self.file.read().decode().partition("\n")
+            return text if checksum == digest(text) else None
         return None
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a read-only home costs only time
-            self.file.write(text.encode())
+            self.file.write(f"{digest(text)}\n{text}".encode())

@@ -1,7 +1,10 @@
 """Tells how a job is going, on standard error: a bar in a terminal, and plain lines elsewhere."""
 
+import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Self
@@ -34,7 +37,7 @@ class Progress:
         self._console = console or Console(stderr=True)
         self._live = Live(console=self._console, transient=True, redirect_stdout=False)
         self._noted: set[str] = set()
-        self._status = ""
+        self._status = self._detail = ""
         self._printed_at = time.monotonic()
         self._total = self._done = 0
         self._history: deque[tuple[float, int]] = deque()
@@ -58,6 +61,24 @@ class Progress:
     def status(self, text: str) -> None:
         self._status = printable(text)
         self.tick()
+
+    @contextmanager
+    def watching(self, detail: Callable[[], str]) -> Iterator[None]:
+        """Adds what `detail` says to the status, every second, while the caller waits."""
+
+        def watch() -> None:
+            while not stop.wait(1):
+                self._detail = detail()
+                self.tick()
+
+        stop = threading.Event()
+        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        try:
+            yield
+        finally:
+            stop.set()
+            watcher.join()
+            self._detail = ""
 
     def begin(self, total: int, done: int, title: str = "") -> None:
         """Says what a round of scoring has to do. Each round has a bar and a rate of its own."""
@@ -120,7 +141,7 @@ class Progress:
 
     def _line(self) -> str:
         if not self._total:
-            return self._status
+            return self._status + self._detail
         parts = [f"{self._done / self._total:.0%} of {self._total:,} tokens"]
         if rate := self.rate:
             left = timedelta(seconds=round((self._total - self._done) / rate))

@@ -17,6 +17,8 @@ _MARK = "\ue000turn\ue001"
 class ChatTemplate:
     source: str
     special_tokens: tuple[tuple[str, str], ...]
+    tool_source: str | None = None
+    """The model's `tool_use` template, for chats that have tools."""
 
     def render(self, messages: list[dict[str, Any]], tools: list[Any] | None = None) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -24,7 +26,7 @@ class ChatTemplate:
         (text,), _ = render_jinja_template(
             [messages],
             tools,
-            chat_template=self.source,
+            chat_template=self.tool_source if tools and self.tool_source else self.source,
             strftime_now=_TODAY.strftime,
             **dict(self.special_tokens),
         )
@@ -37,7 +39,7 @@ class ChatTemplate:
             text.encode()  # half a character may lie in any of its fields
             cuts = [0]
             for number, message in enumerate(chat.messages):
-                if message["role"] == "assistant" and message["content"]:
+                if chat.scored[number] and message["content"]:
                     cuts += self._turn(chat, number, text, cuts[-1])
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(

@@ -4,12 +4,11 @@ import contextlib
 import json
 from typing import Any, Literal, NamedTuple
 
-from ray_eval.core.errors import InputError, suggest
+from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits, streams
+from ray_eval.corpus.messages import is_scored, messages_in
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.spec.job import Corpus
-
-_ROLES = ("assistant", "developer", "function", "ipython", "system", "tool", "user")
 
 Skip = Literal["broken", "excluded", "unselected"]
 
@@ -32,6 +31,8 @@ class Chat(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[Any] | None
     place: Place
+    scored: list[bool]
+    """For each message."""
 
 
 class Document(NamedTuple):
@@ -56,7 +57,7 @@ class Document(NamedTuple):
         """For each text that it holds."""
         if isinstance(self.context, str):
             return [False, True]
-        return [message["role"] == "assistant" for message in self.context.messages]
+        return self.context.scored
 
 
 def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
@@ -66,7 +67,7 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
     elif fields.are_named(corpus):
         raise InputError("this is a bare text, which has no fields. Name none, or give records.")
     else:
-        document = Document(record or "", file.document_id, file.domain)
+        document = Document(record or "", file.document_id, domain_named(file.domain))
     try:
         size = sum(
             len(text.encode()) for text in (*document.held, document.id, document.domain) if text
@@ -80,18 +81,34 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
 
 
 def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document:
-    context: str | Chat = _text(record, corpus.prompt_field) if corpus.prompt_field else ""
+    context: str | Chat
     if corpus.messages_field:
-        messages = _messages(record, corpus.messages_field)
-        context = Chat(messages, _tools(record), place)
-        text = "".join(m["content"] for m in messages if m["role"] == "assistant")
+        before = messages_in(record, corpus.prompt_field) if corpus.prompt_field else []
+        own = messages_in(record, corpus.messages_field)
+        scored = [False] * len(before) + list(map(is_scored, own))
+        context = Chat(before + own, _tools(record), place, scored)
+        text = "".join(message["content"] for message in own if is_scored(message))
     else:
-        text = _text(record, fields.content_field(corpus))
+        context, text = _prompt(record, corpus), _text(record, fields.content_field(corpus))
     found = (
         fields.get(record, corpus.id_field) if corpus.id_field else fields.get(record, "id", None)
     )
     identifier = None if found is None else str(found)
     return Document(text, identifier, _domain(record, place.piece.file, corpus), context)
+
+
+def domain_named(name: object) -> str | None:
+    """Spaces round a name are no part of it, and an empty name is none."""
+    return None if name is None else str(name).strip() or None
+
+
+def _prompt(record: dict[str, Any], corpus: Corpus) -> str:
+    prompt = _text(record, corpus.prompt_field) if corpus.prompt_field else ""
+    if not corpus.input_field:
+        return prompt
+    has_input = fields.get(record, corpus.input_field, None) is not None
+    parts = prompt, _text(record, corpus.input_field) if has_input else ""
+    return "".join(f"{part}\n\n" for part in parts if part)
 
 
 def _text(record: dict[str, Any], field: str) -> str:
@@ -112,7 +129,7 @@ def _domain(record: dict[str, Any], file: CorpusFile, corpus: Corpus) -> str | N
             f"the field {corpus.domain_field!r} holds {fields.kind(domain)}, not a domain's name. "
             "A dot goes into a nested record, as in meta.source."
         )
-    return None if domain is None else str(domain)
+    return domain_named(domain)
 
 
 def _tools(record: dict[str, Any]) -> list[Any] | None:
@@ -123,22 +140,3 @@ def _tools(record: dict[str, Any]) -> list[Any] | None:
     if tools and not isinstance(tools, list):
         raise InputError(f"the field 'tools' holds {fields.kind(tools)}. Give a list of tools.")
     return tools or None
-
-
-def _messages(record: dict[str, Any], field: str) -> list[dict[str, Any]]:
-    given = fields.get(record, field)
-    given = [] if given is None else given
-    if not isinstance(given, list) or not all(
-        isinstance(one, dict) and "role" in one and isinstance(one.get("content"), str | None)
-        for one in given
-    ):
-        raise InputError(
-            f"the field {field!r} is not a list of messages. Write each as "
-            '{"role": "user", "content": "..."}.'
-        )
-    if len(given) > limits.MESSAGES:
-        raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
-    for role in (one["role"] for one in given if one["role"] not in _ROLES):
-        raise InputError(f"{role!r} is not a role. {suggest(str(role), _ROLES)}")
-    # Parquet gives each message the keys of all, and templates ask which keys there are.
-    return [{"content": ""} | {k: v for k, v in one.items() if v is not None} for one in given]

@@ -34,13 +34,30 @@ def is_undecided(corpus: Corpus) -> bool:
 
 
 def decided(corpus: Corpus, names: Collection[str]) -> Corpus:
-    text, prompt, completion, messages = (_key(name, names) is not None for name in _USUAL)
-    chosen = {"text_field": "text"}
-    if not text and prompt and completion:
-        chosen = {"prompt_field": "prompt", "completion_field": "completion"}
-    elif not text and messages:
-        chosen = {"messages_field": "messages"}
-    return corpus.model_copy(update=chosen)
+    return corpus.model_copy(update=_chosen(names))
+
+
+def with_chats(corpus: Corpus, first: dict[str, Any]) -> Corpus:
+    """A completion that is a list is a chat, and so is the prompt before it."""
+    if not (corpus.completion_field and isinstance(get(first, corpus.completion_field), list)):
+        return corpus
+    as_chat = {"messages_field": corpus.completion_field, "completion_field": None}
+    return corpus.model_copy(update=as_chat)
+
+
+def _chosen(names: Collection[str]) -> dict[str, str]:
+    def has(*wanted: str) -> bool:
+        return all(_key(name, names) is not None for name in wanted)
+
+    if has("text"):
+        return {"text_field": "text"}
+    if has("prompt", "completion"):
+        return {"prompt_field": "prompt", "completion_field": "completion"}
+    for chat in filter(has, ("messages", "conversations")):
+        return {"messages_field": chat}
+    if has("instruction", "output"):
+        return {"prompt_field": "instruction", "input_field": "input", "completion_field": "output"}
+    return {"text_field": "text"}
 
 
 def are_named(corpus: Corpus) -> bool:
@@ -59,9 +76,12 @@ def has_content(names: Collection[str], corpus: Corpus) -> bool:
 
 def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     """Those that hold a field of the job, or a record that it lies in."""
-    named = [content_field(corpus), corpus.prompt_field, corpus.id_field or "id"]
-    named += [corpus.domain_field, corpus.messages_field and "tools"]
-    named += _USUAL if is_undecided(corpus) else ()
+    named: list[str | None] = [*_USUAL] if is_undecided(corpus) else []
+    corpus = decided(corpus, columns) if is_undecided(corpus) else corpus
+    named += [content_field(corpus), corpus.prompt_field, corpus.input_field]
+    named += [corpus.id_field or "id", corpus.domain_field]
+    named += ["tools"] * scores_in_part(corpus)
+    named += ["system"] * (corpus.messages_field == "conversations")
     chosen = [name for name in columns if any(_reaches(field, name) for field in named if field)]
     for name in (name for name in chosen if chosen.count(name) > 1):
         raise InputError(f"{chosen.count(name)} columns are named {name!r}. Rename one.")

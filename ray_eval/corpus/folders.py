@@ -14,6 +14,7 @@ from ray_eval.corpus.pieces import Suffixes
 from ray_eval.spec.job import HUB_SCHEME
 
 _CLUTTER = re.compile(r"(^|/)(\.|__pycache__/|__MACOSX/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
+_BACKUP = re.compile(r"(.*/)?(?:#(.*)#|(.*?)(?:\.~\d+~|~|\.(?:bak|backup|old|orig|tmp)))", re.I)
 _ABOUT_RECORDS = re.compile(
     r"(^|/)((README|LICEN[CS]E)(\.(md|rst|txt))?|dataset_infos?\.json|(_common)?_metadata)$"
     r"|\.(md5|sha\d+)$",
@@ -50,13 +51,29 @@ def list_folder(location: Location, split: str | None) -> tuple[Location, dict[s
             raise InputError(f"{folder / name} is a link to nothing. Fetch its file, or remove it.")
     if not sizes:
         raise InputError(f"{location}: no such corpus file. {_cure(location)}")
-    return folder, sizes
+    sizes = {name: size for name, size in sizes.items() if _original_of(name) not in sizes}
+    return folder, _each_once(folder, sizes) if folder.is_local else sizes
 
 
 def without_notes(names: list[str]) -> list[str]:
     """A README beside records is about them. Among text files, it is one more."""
     data = [name for name in names if not _ABOUT_RECORDS.search(name)]
     return data if any(Suffixes.of(name).is_of_records for name in data) else names
+
+
+def _original_of(name: str) -> str | None:
+    """If it is named as an editor or a person names a backup."""
+    return "".join(found.groups("")) if (found := _BACKUP.fullmatch(name)) else None
+
+
+def _each_once(folder: Location, sizes: dict[str, int]) -> dict[str, int]:
+    """A file that links lead to goes by its own name, or else by the first of theirs."""
+    root = Path(folder.path).resolve()
+    targets = {name: (root / name).resolve() for name in sizes}
+    chosen: dict[Path, str] = {}
+    for name in sorted(sizes, key=lambda name: targets[name] != root / name):
+        chosen.setdefault(targets[name], name)
+    return {name: size for name, size in sizes.items() if chosen[targets[name]] == name}
 
 
 def _broken_links(folder: Location, is_deep: bool) -> Iterator[str]:

@@ -3,9 +3,11 @@
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -87,7 +89,7 @@ class _Repository:
         folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         is_deep = "**" in pattern or "/" in pattern[len(folder) + 1 :]
         ask = functools.partial(self._tree, folder, is_deep)
-        tree = json.loads(remembered("hub", [self.name, self.commit, folder, is_deep], ask))
+        tree = _remembered([self.name, self.commit, folder, is_deep], ask)
         matches = re.compile(glob_translate(pattern)).match
         chosen = (path for path in sorted(tree) if matches(path) and not _NOT_DATA.fullmatch(path))
         return {path: tuple(tree[path]) for path in chosen}
@@ -100,7 +102,7 @@ class _Repository:
                 card = {}
             return json.dumps(card.get("configs") or [], default=str)
 
-        return list(json.loads(remembered("hub", [self.name, self.commit], ask)))
+        return list(_remembered([self.name, self.commit], ask))
 
     def _tree(self, folder: str, is_deep: bool) -> str:
         entries = huggingface_hub.list_repo_tree(
@@ -113,11 +115,16 @@ class _Repository:
         return json.dumps({file.path: (file.size, file.blob_id) for file in files})
 
 
+def _remembered(key: object, ask: Callable[[], str]) -> Any:
+    """Offline, even a rescoring has nothing else to go by."""
+    return json.loads(remembered("hub", key, ask, always=huggingface_hub.is_offline_mode()))
+
+
 def _split(repository: _Repository, corpus: Corpus) -> tuple[str, dict[str, tuple[int, str]]]:
     configs = {str(c.get("config_name")): c for c in repository.configs()} or {"default": {}}
     usual = next((name for name, config in configs.items() if config.get("default")), "default")
     name = _choose(corpus.config, usual, list(configs), "config", repository)
-    folder = f"{configs[name].get('data_dir') or ''}/".lstrip("/")
+    folder = f"{PurePosixPath('/', str(configs[name].get('data_dir') or ''))}/".lstrip("/")
     if declared := configs[name].get("data_files"):
         try:
             splits = _declared_splits(declared)
@@ -130,8 +137,16 @@ def _split(repository: _Repository, corpus: Corpus) -> tuple[str, dict[str, tupl
         every = repository.matching(f"{folder}**")
         splits = _named_splits([path.removeprefix(folder) for path in every], repository)
         split = _choose(corpus.split, "test", list(splits), "split", repository)
-        files = {folder + path: every[folder + path] for path in splits[split]}
+        files = _in_one_format({folder + path: every[folder + path] for path in splits[split]})
     return split if name == "default" else f"{name}/{split}", files
+
+
+def _in_one_format(files: dict[str, tuple[int, str]]) -> dict[str, tuple[int, str]]:
+    """Many data sets hold a split in two. As in `datasets`, the commonest wins, then Parquet."""
+    kinds = {path: kind for path in files if (kind := Suffixes.of(path).format)}
+    counts = Counter(kinds.values())
+    chosen = max(counts, key=lambda kind: (counts[kind], kind == "parquet", kind), default=None)
+    return {path: facts for path, facts in files.items() if kinds.get(path, chosen) == chosen}
 
 
 def _declared_splits(data_files: Any) -> dict[str, list[str]]:

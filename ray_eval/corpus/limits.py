@@ -1,6 +1,6 @@
 """What a corpus may not exceed. docs/corpora.md states each."""
 
-# A document is tokenized in one call, which takes over a hundred times its size in memory.
+# A document and its tokens are held whole, which takes under 2 GB at this size.
 RECORD_BYTES = 100 * 10**6
 NESTING = 100
 MESSAGES = 1000

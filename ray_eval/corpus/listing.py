@@ -86,14 +86,16 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
         name, files = _default_name(location, corpus), _stored(location, corpus)
         sums = checksums(file.location for file in files)
     if is_streamed := only_text and all(file.format == "text" for file in files):
-        corpus = corpus.model_copy(update=dict.fromkeys(_TEXT_FIELDS) | {"document_per": "line"})
+        as_lines = {"document_per": "line", "input_field": None}
+        corpus = corpus.model_copy(update=dict.fromkeys(_TEXT_FIELDS) | as_lines)
     _check(location, files, corpus)
     _check_no_copies(files)
     corpus = (
         corpus if is_streamed and files[0].size > limits.RECORD_BYTES else _decided(corpus, files)
     )
     fingerprint = _fingerprint(corpus, files, sums)
-    texts = digest([[file.format for file in files], sums, corpus.model_dump(include=_OF_TEXTS)])
+    reading = corpus.model_dump(include=_OF_TEXTS | {"input_field" if corpus.input_field else ""})
+    texts = digest([[file.format for file in files], sums, reading])
     return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint, texts[:16])
 
 
@@ -149,11 +151,13 @@ def _check_no_copies(files: tuple[CorpusFile, ...]) -> None:
 def _decided(corpus: Corpus, files: tuple[CorpusFile, ...]) -> Corpus:
     """Looks at the first record. A corpus that is wrong from its start is refused here."""
     pieces = [Piece.whole(file) for file in files]
-    if fields.is_undecided(corpus):
+    if fields.is_undecided(corpus) or corpus.completion_field:
         records = (record for piece in pieces for _, record in read_records(piece, corpus))
         firsts = itertools.islice(records, _MOST_SKIPPED if corpus.skip_broken else 1)
         whole = (one for one in firsts if isinstance(one, dict) and fields.has_content(one, corpus))
-        corpus = fields.decided(corpus, () if files[0].format == "text" else next(whole, ()))
+        first = {} if files[0].format == "text" else next(whole, {})
+        corpus = fields.decided(corpus, first) if fields.is_undecided(corpus) else corpus
+        corpus = fields.with_chats(corpus, first) if first else corpus
     next(read_documents(pieces[0], corpus), None)
     return corpus
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 PIECE_BYTES = 16 * 2**20
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_COMPRESSIONS |= {".xz": "xz", ".bz2": "bzip2"}
 _FORMATS: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "json",
@@ -26,7 +27,7 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_UNREAD = {".7z", ".bz2", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".xz", ".zip"}
+_UNREAD = {".7z", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".zip"}
 
 
 class Suffixes(NamedTuple):
@@ -40,6 +41,10 @@ class Suffixes(NamedTuple):
         if compression := _COMPRESSIONS.get(path.suffix.lower()):
             path = PurePath(path.stem)
         return cls(path.stem, path.suffix.lower(), compression)
+
+    @property
+    def format(self) -> Format | None:
+        return _FORMATS.get(self.kind)
 
     @property
     def is_of_records(self) -> bool:
@@ -64,7 +69,7 @@ class CorpusFile:
         if suffix in _UNREAD and not corpus.format:
             raise InputError(
                 f"{location}: {suffix} files are not read. Give text, JSON, CSV, TSV, Parquet or "
-                "Arrow, plain or compressed with gzip or zstd. In a folder, choose files by a glob."
+                "Arrow, plain or in gzip, zstd, xz or bzip2. In a folder, choose files by a glob."
             )
         kind = corpus.format or _FORMATS.get(suffix, "text")
         folder = within.partition("/")[0] if within and "/" in within else location.parent.name
@@ -115,4 +120,4 @@ def read_patiently(some: list[Piece], patience: float, read: Callable[[], T]) ->
     file = some[0].file
     if file.location.is_local and file.location.size() != file.size:
         raise InputError(unseen(file.location))
-    return patiently(read, 0 if file.location.is_local else patience)
+    return patiently(read, 0 if file.location.is_local else patience, file.location)

@@ -1,7 +1,9 @@
 """A piece's bytes, unpacked, and its text, decoded."""
 
+import bz2
 import codecs
 import io
+import lzma
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +12,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from ray_eval.core.errors import summarize
+from ray_eval.core.errors import is_out_of_memory, summarize
 from ray_eval.corpus import hub, limits
 from ray_eval.corpus.pieces import CorpusFile, Piece, is_utf8
 from ray_eval.spec.job import Corpus
 
 _BLOCK = 4 * 2**20
 _MAGIC = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"}
+_MAGIC |= {"xz": rb"\xfd7zXZ\x00", "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"}
+_MAGIC_BYTES = 10
+_SUFFIXES = {"gzip": ".gz", "zstd": ".zst", "xz": ".xz", "bzip2": ".bz2"}
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -47,9 +52,9 @@ def opened(file: CorpusFile) -> Iterator[pa.NativeFile]:
                 raise Unreadable("this is a Git LFS pointer, not the data. Run `git lfs pull`.")
             stored.seek(0)
             yield stored
-        except (pa.ArrowException, UnicodeDecodeError, OSError) as error:
-            if re.search("AWS Error|google::cloud", str(error)):
-                raise  # an outage, which may pass
+        except (pa.ArrowException, UnicodeDecodeError, OSError, EOFError, lzma.LZMAError) as error:
+            if re.search("AWS Error|google::cloud", str(error)) or is_out_of_memory(error):
+                raise  # which may pass, and says nothing against the file
             raise Unreadable(
                 f"it is cut short or damaged ({summarize(error)}). Copy or write it again."
             ) from None
@@ -58,13 +63,13 @@ def opened(file: CorpusFile) -> Iterator[pa.NativeFile]:
 def unpacked(stored: pa.NativeFile, compression: str) -> Iterator[bytes]:
     def blocks() -> Iterator[tuple[int, bytes]]:
         packed, size = _Blocks(_range(stored, 0, stored.size())), 0
-        stream = pa.CompressedInputStream(pa.PythonFile(packed, "r"), compression)
+        stream = _unpacking(packed, compression)
         while block := stream.read(_BLOCK):
             if limits.is_too_packed(size := size + len(block), packed.tell()):
                 raise Unreadable(limits.TOO_PACKED)
             yield packed.tell(), block
 
-    if not re.match(_MAGIC[compression], stored.read_at(4, 0)):
+    if not re.match(_MAGIC[compression], stored.read_at(_MAGIC_BYTES, 0)):
         raise Unreadable(f"it is not {compression}, as its name says. Rename it, or copy it again.")
     any(position > limits.SCOUTED for position, _ in blocks())
     return (block for _, block in blocks())
@@ -79,7 +84,7 @@ def decoded(piece: Piece, corpus: Corpus, newline: str | None = "") -> Iterator[
         else:
             blocks = _range(stored, *(_line_start(stored, at) for at in (piece.start, piece.stop)))
         raw = io.BufferedReader(_Blocks(blocks))
-        _check_head(raw.peek(4), corpus)
+        _check_head(raw.peek(_MAGIC_BYTES), corpus)
         encoding = "utf-8-sig" if is_utf8(corpus) and not piece.start else corpus.encoding
         try:
             yield io.TextIOWrapper(raw, encoding, "surrogateescape", newline)
@@ -121,10 +126,16 @@ def lines_before(piece: Piece) -> int:
         return sum(block.count(b"\n") for block in blocks)
 
 
+def _unpacking(packed: Any, compression: str) -> Any:
+    if compression in ("xz", "bzip2"):
+        return (lzma.open if compression == "xz" else bz2.open)(packed)
+    return pa.CompressedInputStream(pa.PythonFile(packed, "r"), compression)
+
+
 def _check_head(head: bytes, corpus: Corpus) -> None:
     for compression, magic in _MAGIC.items():
         if re.match(magic, head):
-            suffix = {"gzip": ".gz", "zstd": ".zst"}[compression]
+            suffix = _SUFFIXES[compression]
             raise Unreadable(f"it is compressed with {compression}. End its name with {suffix}.")
     marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
     named = "utf-8" if is_utf8(corpus) else codecs.lookup(corpus.encoding).name

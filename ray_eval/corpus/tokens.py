@@ -13,14 +13,17 @@ import pyarrow as pa
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import limits
-from ray_eval.corpus.documents import Document, Skip
+from ray_eval.corpus.documents import Chat, Document, Skip
+from ray_eval.corpus.encoded import Encoded
+from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.selection import Batch, selected
-from ray_eval.corpus.tokenizer import Encoded, Tokenizer
+from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus, scores_in_part
-from ray_eval.spec.windows import Ints, Mask, Reading, Specials
+from ray_eval.spec.windows import Ints, Mask, Reading, Specials, Windowing
 
-CACHE_VERSION = 4  # raise it when tokenizers or parts are stored in another form
+CACHE_VERSION = 5  # raise it when text is read otherwise, or is stored in another form
 PART_CHARS = 2**21
+MOST_LOST = 0.001
 
 _WHITESPACE = re.compile(r"\s+")
 
@@ -43,6 +46,13 @@ class Part:
     broken: int
     excluded: int
     unselected: int
+    bytes: int
+    """Of the targets."""
+    bytes_read: int
+    bytes_lost: int
+    bytes_changed: int
+    tool_chats: int
+    """Those that a `tool_use` template rendered."""
 
 
 class Outline(NamedTuple):
@@ -82,6 +92,16 @@ class TokenizedCorpus:
         empty = sum(part.records - part.documents for part in self.parts) - sum(counts.values())
         return counts | {"documents_skipped": empty}
 
+    def unread(self) -> dict[str, int]:
+        """What the tokenizer kept from the model, as columns of `results`."""
+        names = "bytes_lost", "bytes_changed"
+        return {name: sum(getattr(part, name) for part in self.parts) for name in names}
+
+    def is_too_lossy(self, windowing: Windowing) -> bool:
+        """Whether it gets no measure by the byte, character or word."""
+        most = MOST_LOST * sum(part.bytes_read for part in self.parts)
+        return self.unread()["bytes_lost"] > most and not windowing.rule.is_another_tools
+
     def parts_holding(self, start: int, end: int) -> range:
         first, last = np.searchsorted(self.token_starts, [start, end - 1], side="right") - 1
         return range(first, last + 1)
@@ -93,11 +113,14 @@ def write_parts(
     corpus: Corpus,
     reading: Reading,
     tokenizer: Tokenizer,
+    on_progress: Callable[[float], None],
 ) -> list[Part]:
     """Tokenizes a batch. `write` stores a part, and gives its file's name and size."""
     parts = []
     for records in _in_parts(as_read(batch, corpus, reading)):
-        table = _tokenize(records, corpus, reading, tokenizer)
+        table, fidelity = _tokenize(records, corpus, reading, tokenizer, on_progress)
+        chats = (record.context for record in records if isinstance(record.context, Chat))
+        has_tool_template = tokenizer.chat_template and tokenizer.chat_template.tool_source
         ids, scored = _flat(table, "ids"), scored_in(table)
         checksum = zlib.crc32(ids, zlib.crc32(table["length"].to_numpy()))
         skips = Counter(record.skip for record in records)
@@ -112,6 +135,11 @@ def write_parts(
             broken=skips["broken"],
             excluded=skips["excluded"],
             unselected=skips["unselected"],
+            bytes=int(_flat(table, "bytes").sum()),
+            bytes_read=fidelity.read,
+            bytes_lost=fidelity.lost,
+            bytes_changed=fidelity.changed,
+            tool_chats=sum(bool(chat.tools) for chat in chats) if has_tool_template else 0,
         )
         parts.append(part)
     return parts
@@ -132,19 +160,25 @@ def scored_in(part: pa.Table) -> Mask | None:
 
 
 def _flat(part: pa.Table, column: str) -> Any:
-    return part[column].combine_chunks().flatten().to_numpy(zero_copy_only=False)
+    lists = part[column]
+    whole = lists.chunk(0) if lists.num_chunks == 1 else lists.combine_chunks()
+    return whole.flatten().to_numpy(zero_copy_only=False)
 
 
 def _tokenize(
-    records: list[Document], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
-) -> pa.Table:
+    records: list[Document],
+    corpus: Corpus,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    on_progress: Callable[[float], None],
+) -> tuple[pa.Table, Fidelity]:
     """A row for each record that has tokens to score."""
     # Some tokenizers make a token even of an empty text.
     numbered = [(number, document) for number, document in enumerate(records) if document.text]
     texts = [_stretches(document, tokenizer) for _, document in numbered]
     for (_, document), text in zip(numbered, texts, strict=True) if tokenizer.alphabet else ():
         _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
-    encoded = _encode(texts, corpus, reading, tokenizer)
+    encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
     offsets = np.cumsum([0, *encoded.lengths])
     lists = {
         name: pa.array(getattr(encoded, name), pa.int32()) for name in ("ids", "bytes", "chars")
@@ -153,7 +187,7 @@ def _tokenize(
     if encoded.scored is not None:
         lists["scored"] = pa.array(encoded.scored)
         targets = np.diff(np.append(0, np.cumsum(encoded.scored))[offsets])
-    words = [sum(_WHITESPACE.subn("", one)[1] + 1 for one in text[1::2] if one) for text in texts]
+    words = [sum(map(_count_words, filter(None, text[1::2]))) for text in texts]
     table = pa.table(
         {
             "record": pa.array([number for number, _ in numbered], pa.int64()),
@@ -165,7 +199,14 @@ def _tokenize(
         }
         | {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
     )
-    return table.filter(targets > 0)
+    return table if targets.all() else table.filter(targets > 0), encoded.fidelity
+
+
+def _count_words(text: str) -> int:
+    """A stretch at a time, since a list of a long text's words would take gigabytes."""
+    starts = range(0, len(text), PART_CHARS)
+    gaps = sum(_WHITESPACE.subn("", text[at : at + PART_CHARS])[1] for at in starts)
+    return gaps + 1 - sum(text[at - 1 : at + 1].isspace() for at in starts[1:])
 
 
 def _check_known(text: str, document: Document, corpus: Corpus, alphabet: str) -> None:
@@ -190,12 +231,17 @@ def _stretches(document: Document, tokenizer: Tokenizer) -> list[str]:
 
 
 def _encode(
-    texts: list[list[str]], corpus: Corpus, reading: Reading, tokenizer: Tokenizer
+    texts: list[list[str]],
+    corpus: Corpus,
+    reading: Reading,
+    tokenizer: Tokenizer,
+    on_progress: Callable[[float], None],
 ) -> Encoded:
     is_chat = bool(corpus.messages_field)
     encoded = tokenizer.encode(
-        ["".join(text) for text in texts],
+        ["".join(filter(None, text)) for text in texts],  # which copies no lone text
         parse_special_tokens=reading.parses_special_tokens or is_chat,
+        on_progress=on_progress,
     )
     if scores_in_part(corpus):
         bos, encoded = tokenizer.chat_specials.bos, encoded.scoring_only(texts)
@@ -253,7 +299,8 @@ class Tokens:
             _flat(table, name) for name in ("ids", "bytes", "chars")
         )
         self.scored = scored_in(table)
-        self.byte_starts: Ints = np.concatenate([[0], np.cumsum(self.bytes, dtype=np.int64)])
+        self.byte_starts: Ints = np.zeros(len(self.bytes) + 1, np.int64)
+        np.cumsum(self.bytes, out=self.byte_starts[1:])
         self.document_starts: Ints = np.concatenate([[0], np.cumsum(table["length"].to_numpy())])
 
         before = np.repeat(corpus.record_starts[list(parts)], [len(part) for part in tables])

@@ -45,6 +45,8 @@ class EngineSpec:
     """How often the batch has been halved for want of memory."""
     own: OwnModel | None = None
     """Where a factory makes the model. It is given `model`, unless that is empty."""
+    unused_weights: tuple[str, ...] = ()
+    """Patterns of weights in its files that it may leave unused."""
 
     def batch_tokens(self, default: int) -> int:
         return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
@@ -86,11 +88,3 @@ def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]
     ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])
     parts = zip(*(np.split(array, ends[:-1]) for array in arrays.values()), strict=True)
     return [dict(zip(arrays, of_window, strict=True)) for of_window in parts]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Allocators and engines report it with different types, and wrap each other's errors."""
-    words = f"{type(error).__name__} {error}".lower()
-    if any(sign in words for sign in ("memoryerror", "out of memory", "allocate memory")):
-        return True
-    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

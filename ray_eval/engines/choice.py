@@ -27,6 +27,7 @@ class Request:
     is_match: bool = False
     packs_weights: bool = False
     crosses_long_rope: bool = False
+    crosses_dynamic_rope: bool = False
 
     @property
     def may_use_vllm(self) -> bool:
@@ -82,9 +83,12 @@ def chosen(request: Request, obstacle: str) -> tuple[str, str]:
     """The engine, given why vLLM cannot serve the model, and a remark on the choice."""
     if request.engine == "torch":
         return "torch", ""
+    if request.crosses_dynamic_rope:
+        obstacle = obstacle or "vLLM has no dynamic rotary scaling past the trained length"
     if request.engine == "vllm":
         # A glob's match is left to fail in its worker, so that the others go on.
-        if obstacle == NO_VLLM or (obstacle and not request.is_match):
+        is_sure = obstacle == NO_VLLM or request.crosses_dynamic_rope
+        if is_sure or (obstacle and not request.is_match):
             raise InputError(
                 f"{request.name}: {obstacle}. Use --engine torch, or see the extra 'vllm'."
             )

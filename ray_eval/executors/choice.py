@@ -14,6 +14,7 @@ from ray_eval.engines.catalog import declaration
 from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.local import LocalExecutor
 from ray_eval.executors.sizing import device_here, worker_threads
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
@@ -38,18 +39,23 @@ class Work(NamedTuple):
 
 
 def start_executor(
-    job: Job, store: Store, progress: Progress, work: Work, verbose: bool = False
+    job: Job,
+    store: Store,
+    cache: CheckpointCache,
+    progress: Progress,
+    work: Work,
+    verbose: bool = False,
 ) -> AbstractContextManager[Executor]:
     if not (reason := reason_for_ray(job, work)):
         if work.to_score:
             progress.note("Executor: local, in this process.")
-        return closing(LocalExecutor(job, store, progress, verbose))
+        return closing(LocalExecutor(job, store, cache, progress, verbose))
     progress.note(f"Executor: ray, {reason}.")
     # Only now, so that no other job waits for this import.
     from ray_eval.executors.ray.executor import start_ray
 
     first = next((evaluation.spec(device_here(job), 1) for evaluation in work.to_score), None)
-    return start_ray(job, store, progress, first, work.text_bytes <= MUCH_TEXT, verbose)
+    return start_ray(job, store, cache, progress, first, work.text_bytes <= MUCH_TEXT, verbose)
 
 
 def joins_cluster(job: Job) -> bool:

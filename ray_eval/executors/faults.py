@@ -2,10 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from ray_eval.core.errors import BadScores, summarize
+from ray_eval.core.errors import BadScores, is_out_of_memory, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.corpus.shards import Shard
-from ray_eval.engines.base import is_out_of_memory
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.workloads import Workload
 from ray_eval.store.files import StoreError

@@ -19,7 +19,7 @@ from ray_eval.executors import faults, sizing
 from ray_eval.executors.faults import Failure
 from ray_eval.executors.in_process import as_our_error, map_beside, map_here
 from ray_eval.executors.one_question import ask_alone
-from ray_eval.models.cache import cache_for
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.evaluation import Evaluation
@@ -35,11 +35,13 @@ U = TypeVar("U")
 class LocalExecutor:
     is_one_machine = True
 
-    def __init__(self, job: Job, store: Store, progress: Progress, verbose: bool) -> None:
+    def __init__(
+        self, job: Job, store: Store, cache: CheckpointCache, progress: Progress, verbose: bool
+    ) -> None:
         self._progress, self._verbose = progress, verbose
         self.device = sizing.device_here(job)
         self.threads = sizing.worker_threads(job, self.device, [machine.cores()])
-        self._scorer, self._isolation = Scorer(store, cache_for(job)), ExitStack()
+        self._scorer, self._isolation = Scorer(store, cache), ExitStack()
         self._is_isolated = self._has_loaded = False
         self._expected: Workload | None = None
         self._loaded: Workload | None = None

@@ -35,6 +35,8 @@ class Committed:
 
     store: Store
     corpus: TokenizedCorpus
+    is_too_lossy: bool
+    """Whether measures by the byte, character and word are withheld."""
     read: Callable[[], Iterator[list[pa.Table]]]
     """Gives them in order, a group at a time."""
 
@@ -111,6 +113,9 @@ class Measure:
 
     def conclude_from_text(self, text: Text, result: Row) -> None:
         """Writes them without a model."""
+
+    def forget(self, store: Store) -> None:
+        """Deletes what it keeps in the store to save time."""
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         return True

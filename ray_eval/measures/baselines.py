@@ -22,7 +22,8 @@ from ray_eval.measures.base import Measure, Text
 from ray_eval.spec.job import Corpus, Job
 from ray_eval.spec.windows import Reading, Windowing
 from ray_eval.stats.intervals import exp
-from ray_eval.store.cache import Cache
+from ray_eval.stats.withholding import is_withheld
+from ray_eval.store.cache import Cache, clear
 from ray_eval.store.shard_reader import ShardReader
 from ray_eval.store.store import Row, Store
 
@@ -52,6 +53,9 @@ class Baselines(Measure):
     def conclude_from_text(self, text: Text, result: Row) -> None:
         rows = _rows(result, _entropies_of(text), _sizes_of(text))
         text.store.write_table("baselines", result["evaluation_id"], [rows])
+
+    def forget(self, store: Store) -> None:
+        clear(store, "baselines")
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         return store.has_table("baselines", evaluation_id)
@@ -84,7 +88,9 @@ def _counted(
 def _sizes_of(text: Text) -> Row:
     reading = text.windowing.rule.reading
     way = reading.is_one_document and reading.join, pieces.PIECE_BYTES, BLOCK_BYTES
-    cache = Cache(text.store, "baselines", digest([text.files.fingerprint, way]))
+    cache = Cache(
+        text.store, "baselines", digest([text.files.fingerprint, way, tokens.CACHE_VERSION])
+    )
 
     def compress() -> pl.DataFrame:
         compressed = partial(_compressed, cache, text.files.given, reading)
@@ -168,4 +174,6 @@ def _rows(result: Row, entropy: Row, sizes: Row) -> pl.DataFrame:
             {"baseline": name, "bytes": sizes["bytes"], "bits": 8.0 * sizes[name], "ppl": ppl}
         )
     bits, of = pl.col("bits"), pl.col("bytes").replace(0, None)
-    return pl.DataFrame(rows).with_columns(bpb=bits / of, compressed_bytes=(bits / 8).ceil())
+    is_known = pl.col("baseline").is_in(list(COMPRESSORS)) | (not is_withheld(result))
+    bpb = pl.when(is_known).then(bits / of)
+    return pl.DataFrame(rows).with_columns(bpb=bpb, compressed_bytes=(bits / 8).ceil())

@@ -3,6 +3,7 @@
 import fcntl
 import shutil
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pyarrow import fs
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.files import Location, cache_folder, patiently, unseen
+from ray_eval.core.fingerprints import digest
 from ray_eval.models.conversion import Held, make
 from ray_eval.models.sources import (
     FolderSource,
@@ -22,14 +24,16 @@ from ray_eval.models.sources import (
     Source,
     folders_of,
     inputs_of,
+    templates_of,
 )
-from ray_eval.spec.job import Job
 
 
 @dataclass(frozen=True)
 class CheckpointCache:
     limit_gb: float
     patience: float = 0
+    occasion: str = ""
+    """Unless empty, a copy that was made for another occasion is made again."""
 
     @contextmanager
     def hold(self, source: Source) -> Iterator[Held]:
@@ -43,7 +47,7 @@ class CheckpointCache:
                 raise EvaluationError(unseen(source.folder))
             yield str(source), None
         else:
-            copy = cache_folder() / "checkpoints" / source.fingerprint
+            copy = cache_folder() / "checkpoints" / _name_of(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             with _locked(copy.with_suffix(".in-use"), fcntl.LOCK_SH):
                 self._fetch(copy, source)
@@ -57,7 +61,11 @@ class CheckpointCache:
 
     def _fetch(self, copy: Path, source: FolderSource | Made) -> None:
         with _locked(copy.with_suffix(".download"), fcntl.LOCK_EX):
-            if not copy.exists():
+            made_for = copy.with_suffix(".occasion")
+            is_stale = self.occasion and (
+                not made_for.exists() or made_for.read_text() != self.occasion
+            )
+            if is_stale or not copy.exists():
                 draft = copy.with_suffix(".draft")
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
@@ -67,13 +75,16 @@ class CheckpointCache:
                     self._make(copy, draft, source)
                 if any(folder.has_changed() for folder in folders_of(source)):
                     raise EvaluationError(f"{source} changed while the job ran. Run the job again.")
+                if copy.exists():  # renamed, so that half a copy never has the name of a whole one
+                    shutil.rmtree(copy.rename(copy.with_suffix(f".{uuid.uuid4().hex}")))
                 draft.rename(copy)
+                made_for.write_text(self.occasion)
         copy.with_suffix(".size").touch()
 
     def _download(self, copy: Path, draft: Path, source: FolderSource) -> None:
         self._book(copy, source, sum(size for _, size in source.sizes))
         for name, _ in source.sizes:
-            patiently(partial(_copy, source.folder / name, draft / name), self.patience)
+            patiently(partial(_copy, source.folder / name, draft / name), self.patience, source)
 
     def _make(self, copy: Path, draft: Path, source: Made) -> None:
         """Its size is known only afterwards, so the cache may overflow by that much meanwhile."""
@@ -97,8 +108,9 @@ class CheckpointCache:
             time.sleep(1)  # until the copies that fill the cache have been loaded
 
 
-def cache_for(job: Job) -> CheckpointCache:
-    return CheckpointCache(job.checkpoint_cache_gb, job.patience)
+def _name_of(source: FolderSource | Made) -> str:
+    templates = templates_of(source)
+    return digest([source.fingerprint, templates]) if templates else source.fingerprint
 
 
 @contextmanager

@@ -10,14 +10,18 @@ from ray_eval.models.sources import FolderSource, Source
 from ray_eval.spec.job import Model
 
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+LIMIT = "max_position_embeddings"
 _LIMIT_KEYS = (
-    "max_position_embeddings",
+    LIMIT,
     "n_positions",
     "max_seq_len",
     "seq_length",
     "max_sequence_length",
     "max_target_positions",
 )
+_DEEPEST = 256
+# These count positions from the one after the padding token's id.
+_ROBERTAS = ("roberta", "camembert", "data2vec-text", "xmod")
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Checkpoint:
     own: OwnModel | None = None
     is_match: bool = False
     """Whether a glob found it, so that what is wrong with it is no mistake in the job."""
+    trained_length: int | None = None
+    """Its limit before the job's overrides."""
 
     def _number(self, *keys: str) -> int | None:
         values = (self.config.get(key) for key in keys)
@@ -47,7 +53,50 @@ class Checkpoint:
 
     @property
     def context_limit(self) -> int | None:
-        return self._number(*_LIMIT_KEYS)
+        """The most that a protocol takes by default."""
+        limit, padding = self._number(*_LIMIT_KEYS), self.config.get("pad_token_id", 1)
+        is_roberta = any(kind in str(self.config.get("model_type")) for kind in _ROBERTAS)
+        return limit - (padding or 0) - 1 if limit and is_roberta else limit
+
+    @property
+    def longest_context(self) -> int | None:
+        """The most that a job may ask for."""
+        if start := self.dynamic_rope_from:
+            return max(int(start * self._rope["factor"]), self.context_limit or 0)
+        return self.context_limit
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """A raised limit must not reach a dynamic model, whose scaling would start there."""
+        given: dict[str, Any] = self.given.engine_options
+        start = self.dynamic_rope_from
+        if start and (given.get("hf_overrides") or {}).get(LIMIT, 0) > start:
+            return given | {"hf_overrides": given["hf_overrides"] | {LIMIT: start}}
+        return given
+
+    @property
+    def unused_weights(self) -> tuple[str, ...]:
+        """Patterns of those that may go unused. A job that overrides the depth means to."""
+        overrides = self.engine_options.get("hf_overrides") or {}
+        depth = overrides.get("num_hidden_layers") or overrides.get("n_layer")
+        cut_off = range(depth, _DEEPEST) if isinstance(depth, int) else ()
+        return (*self.given.unused_weights, *(f"*.{layer}.*" for layer in cut_off))
+
+    @property
+    def dynamic_rope_from(self) -> int | None:
+        """The length past which dynamic NTK scaling sets in."""
+        is_dynamic = self._rope_type == "dynamic" and "factor" in self._rope
+        if not is_dynamic or self._rope.keys() & {"alpha", "max_trained_positions"}:  # fixed ones
+            return None
+        return min(filter(None, [self.trained_length, self._number(LIMIT)]), default=None)
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        return self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+
+    @property
+    def _rope_type(self) -> object:
+        return self._rope.get("rope_type", self._rope.get("type"))
 
     @property
     def vocabulary(self) -> int | None:
@@ -75,11 +124,10 @@ class Checkpoint:
     @property
     def long_rope_from(self) -> int | None:
         """The length past which a LongRoPE model changes its rotary frequencies."""
-        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        if self._rope_type not in ("longrope", "su"):
             return None
         key = "original_max_position_embeddings"
-        return self._number(key) or rope.get(key)
+        return self._number(key) or self._rope.get(key)
 
     def flops_per_token(self, context: int) -> int:
         """A rough figure, for sizing shards and deadlines."""

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ray_eval.core.errors import EvaluationError
@@ -22,6 +23,7 @@ def make(source: Made, inputs: list[Held], target: Path) -> None:
         (base, revision), adapter = inputs
         trust = source.trust_remote_code
         spec = EngineSpec("torch", base, source.dtype, "cpu", 0, None, revision, 1, trust)
+        spec = replace(spec, unused_weights=source.unused_weights)
         save_merged(spec, *adapter, target)
     else:
         _convert(source, inputs[0][0], target)

@@ -1,7 +1,9 @@
 """Finds a model's files and reads its config, without loading weights or importing torch."""
 
 import io
+import itertools
 import json
+import re
 import threading
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -11,13 +13,13 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from ray_eval.core.errors import BrokenModel, EvaluationError, InputError, summarize
+from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus.characters import CharacterTable
 from ray_eval.engines.torch.gguf_header import parts_of, read_header
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.checkpoint import LIMIT, Checkpoint
 from ray_eval.models.modules import find_own, fingerprint_of
 from ray_eval.models.sources import Converted, FolderSource, HubSource, Merged, NoSource, Source
 from ray_eval.spec.job import Model, is_gguf, name_of
@@ -26,11 +28,12 @@ from ray_eval.spec.job import Model, is_gguf, name_of
 _SHARED = ("config.json", "*.py")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*quant*.json", "adapter_*")
 _TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
-_VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-_TOKENIZER = (*_VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
+VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_TOKENIZER = (*VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
 _ADAPTER = "adapter_config.json"
 _NESTED = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
-_SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml")
+_TEMPLATES = "additional_chat_templates"
+_SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
 Files = HubSource | FolderSource
@@ -51,7 +54,8 @@ def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) ->
         weights = files = _find(model.source, model.revision, _WEIGHTS)
         outline = own_tokenizer = _without_weights(files)
         if adapter := _adapter_config(model, files):
-            weights = Merged(files, base := _base(model, adapter), model.trust_remote_code)
+            base = _base(model, adapter)
+            weights = Merged(files, base, model.trust_remote_code, model.unused_weights)
             files, outline = base, _without_weights(base)
             own_tokenizer = own_tokenizer if _has_vocabulary(own_tokenizer) else outline
         config = _read_config(files)
@@ -61,14 +65,14 @@ def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) ->
     overrides = model.engine_options.get("hf_overrides") or {}
     if not isinstance(overrides, dict):
         raise InputError(f"{weights}: hf_overrides must hold keys of config.json with values.")
+    own_limit = config.get(LIMIT)
     config |= overrides
     for key in (key for key in _NESTED if not isinstance(config.get(key) or {}, dict)):
         raise BrokenModel(f"{weights}: {key} in config.json must hold keys with values. Mend it.")
     config |= config.get("text_config") or {}
     tokenizer = _tokenizer(model, own_tokenizer)
-    return Checkpoint(
-        name_of(model), model, weights.fingerprint, weights, tokenizer, outline, config
-    )
+    found = weights.fingerprint, weights, tokenizer, outline, config
+    return Checkpoint(name_of(model), model, *found, trained_length=own_limit)
 
 
 def _tokenizer(model: Model, own: Files | None) -> Files:
@@ -86,7 +90,7 @@ def _tokenizer(model: Model, own: Files | None) -> Files:
 def _has_vocabulary(files: Files) -> bool:
     if isinstance(files, HubSource):
         return _on_hub(files, "tokenizer_config.json") is not None
-    return files.is_gguf or any(_matches(name, _VOCABULARY) for name, _ in files.sizes)
+    return files.is_gguf or any(_matches(name, VOCABULARY) for name, _ in files.sizes)
 
 
 def _without_weights(files: Files) -> Files:
@@ -128,7 +132,12 @@ def _everything(source: str) -> FolderSource:
 def _converted(model: Model) -> Converted:
     assert model.convert
     given, folder = _everything(model.source), Path(model.code or ".").absolute()
-    named = (Location(str(folder / word)) for word in model.convert if word.endswith(_SCRIPTS))
+    # A file may be named as in `--config=cfg.yaml`, `-m tools.convert` or `sh -c 'python x.py'`.
+    words = [w for word in model.convert for w in dict.fromkeys([word, *re.split(r"[=,\s]", word)])]
+    words += [
+        f"{b.replace('.', '/')}.py" for a, b in itertools.pairwise(model.convert) if a == "-m"
+    ]
+    named = (Location(str(folder / w)) for w in words if w.endswith(_SCRIPTS))
     sums = checksums(script for script in named if script.size())
     fingerprint = digest(["converted", given.fingerprint, model.convert, sums])
     return Converted(given, model.convert, str(folder), fingerprint)
@@ -136,10 +145,12 @@ def _converted(model: Model) -> Converted:
 
 def _outline(weights: Converted, folder: Location, cache: CheckpointCache) -> Files:
     """Its config and tokenizer stay in the store, so that a later night need not convert it."""
-    if (folder / "config.json").size() is None:
+    if cache.occasion or (folder / "config.json").size() is None:
         try:
             with _CONVERTING, cache.hold(weights) as (made, _):
-                names = [n for n in Location(made).files() if _matches(n, _TOKENIZER + _SHARED)]
+                wanted = *_TOKENIZER, *_SHARED, f"{_TEMPLATES}/*"
+                names = [n for n in Location(made).files(recursive=True) if _matches(n, wanted)]
+                folder.delete()
                 for name in sorted(names, key="config.json".__eq__):  # which marks it as whole
                     (folder / name).write((Location(made) / name).read())
         except EvaluationError as error:
@@ -167,6 +178,8 @@ def _base(model: Model, adapter: dict[str, Any]) -> Files:
         return _find(
             adapter.get("base_model_name_or_path") or "/-", adapter.get("revision"), _WEIGHTS
         )
+    except HubUnavailable:
+        raise
     except InputError:
         raise BrokenModel(
             f"{model.source} is an adapter on {adapter.get('base_model_name_or_path')!r}, which "
@@ -194,7 +207,9 @@ def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Files
         for n, size in folder.files().items()
         if _matches(n, patterns + _SHARED) and not _matches(n, _TRAINER)
     }
-    return FolderSource.of(folder, sizes)
+    further = (folder / _TEMPLATES).files() if patterns is _TOKENIZER else {}
+    templates = {f"{_TEMPLATES}/{name}": size for name, size in further.items()}
+    return FolderSource.of(folder, sizes | templates, templates=templates)
 
 
 def _find_gguf(file: Location, revision: str | None) -> FolderSource:
@@ -242,11 +257,13 @@ def _find_on_hub(source: str, revision: str | None) -> HubSource:
     except hub_errors.RevisionNotFoundError:
         raise InputError(f"{repository} has no revision {revision!r}. Check the name.") from None
     except hub_errors.RevisionResolutionError:
-        raise InputError(
+        raise HubUnavailable(
             f"{source} is not a folder or a cached model, and the hub is out of reach. Check the "
             "name, or run once with a network and without HF_HUB_OFFLINE."
         ) from None
-    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError):
+    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
+        if getattr(getattr(error, "response", None), "status_code", None) in (408, 429):
+            raise _unavailable(source, error) from None
         raise InputError(
             f"{source} is neither a folder nor a model that you can read on the hub. Check the "
             "name. For a private or gated model, set HF_TOKEN."
@@ -282,8 +299,22 @@ def _on_hub(source: HubSource, name: str) -> Location | None:
         )
     except hub_errors.GatedRepoError:
         raise InputError(f"{source} is gated. Accept its terms, and set HF_TOKEN.") from None
-    except hub_errors.EntryNotFoundError:
+    except hub_errors.RemoteEntryNotFoundError:
         return None
+    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
+        # Without an answer, a file is absent only if the hub has said so before, or is not asked.
+        where = {"repo_id": source.repository, "revision": source.fingerprint}
+        is_unknown = huggingface_hub.try_to_load_from_cache(filename=name, **where) is None
+        if is_unknown and not huggingface_hub.is_offline_mode():
+            raise _unavailable(f"{source}'s {name}", error) from None
+        return None
+
+
+def _unavailable(what: str, error: Exception) -> HubUnavailable:
+    return HubUnavailable(
+        f"The hub is busy or out of reach, and did not give {what} ({summarize(error)}). Run the "
+        "job again later. With HF_TOKEN set, it allows more requests."
+    )
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

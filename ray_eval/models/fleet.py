@@ -30,9 +30,8 @@ class Fleet:
     absent: list[Absent]
 
 
-def find_fleet(job: Job, outlines: Outlines) -> Fleet:
+def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     """Raises for a name that is wrong, and for a broken model if it is the only one named."""
-    cache = CheckpointCache(job.checkpoint_cache_gb)
     wanted: list[tuple[Model, bool]] = []
     absent = []
     for entry in job.models:

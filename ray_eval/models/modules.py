@@ -13,7 +13,6 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, NoSource
 from ray_eval.spec.job import Model, factory_name
 
-FACTORIES = "factories"
 _IMPORTING = threading.Lock()
 
 
@@ -39,7 +38,9 @@ def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
 
     # A function that is given no file may find its weights anywhere.
     is_settled = isinstance(files, FolderSource) and not factory.pickled
-    told = remembered(FACTORIES, [code, files.fingerprint], describe) if is_settled else describe()
+    told = (
+        remembered("factories", [code, files.fingerprint], describe) if is_settled else describe()
+    )
     return OwnModel(**json.loads(told) | {"factory": factory})
 
 

@@ -1,9 +1,11 @@
 """Tells a checkpoint that a trainer is still writing from one that is whole."""
 
 import json
+from fnmatch import fnmatchcase
 
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, remembered
+from ray_eval.models.finding import VOCABULARY
 from ray_eval.spec.job import Model
 
 _LONGEST_HEADER = 10**8  # safetensors' own limit
@@ -20,7 +22,11 @@ def what_it_lacks(model: Model) -> str | None:
         if not marker.exists():
             return f"{marker.name} is absent"
     sizes = place.files() if is_folder else {place.name: place.size() or 0}
+    lacks_tokenizer = None
     if is_folder and not (model.factory or model.convert):
+        # Once the marker is there, no tokenizer will come.
+        if not (model.tokenizer or model.marker) and (absent := _absent_tokenizer(place, sizes)):
+            lacks_tokenizer = f"{absent} is absent or cut short"
         sizes = {
             n: size for n, size in sizes.items() if n.startswith(_NAMED_WEIGHTS) or "json" in n
         }
@@ -32,7 +38,21 @@ def what_it_lacks(model: Model) -> str | None:
     def look() -> str:
         return next((f"{file.name} is cut short" for file in files if _is_short(file)), "")
 
-    return remembered("short-files", [[f.name for f in files], checksums(files)], look) or None
+    key = [[file.name for file in files], checksums(files)]
+    return remembered("short-files", key, look) or lacks_tokenizer
+
+
+def _absent_tokenizer(folder: Location, sizes: dict[str, int]) -> str | None:
+    """Trainers write it after the weights. An adapter may take its base's."""
+    has_vocabulary = any(fnmatchcase(name, pattern) for name in sizes for pattern in VOCABULARY)
+    if not (has_vocabulary or "adapter_config.json" in sizes):
+        return "its tokenizer"
+    for name in sorted(sizes.keys() & {"tokenizer.json", "tokenizer_config.json", "vocab.json"}):
+        with (folder / name).open() as file:
+            end = file.read_at(min(sizes[name], 16), max(sizes[name] - 16, 0))
+        if not end.rstrip().endswith(b"}"):
+            return name
+    return None
 
 
 def _absent(folder: Location, sizes: dict[str, int]) -> str | None:

@@ -1,5 +1,6 @@
 """Where a model's files come from, and what they are known by."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,13 +31,22 @@ class FolderSource:
     fingerprint: str
     file: str | None = None
     """Where the model is one file and not the folder, its name, or that of its first part."""
+    templates: tuple[tuple[str, str], ...] = ()
+    """The checksums of its further chat templates, which are no part of the fingerprint."""
 
     @classmethod
-    def of(cls, folder: Location, sizes: dict[str, int], file: str | None = None) -> "FolderSource":
-        sums = checksums(folder / name for name in sizes)
+    def of(
+        cls,
+        folder: Location,
+        sizes: dict[str, int],
+        file: str | None = None,
+        templates: Iterable[str] = (),
+    ) -> "FolderSource":
+        sums = dict(zip(sizes, checksums(folder / name for name in sizes), strict=True))
+        further = {name: sums.pop(name) for name in templates}
         # A file's name is the model's name, and no part of its identity.
-        fingerprint = digest(sums if file else dict(zip(sizes, sums, strict=True)))
-        return cls(folder, tuple(sizes.items()), fingerprint, file)
+        fingerprint = digest(list(sums.values()) if file else sums)
+        return cls(folder, tuple(sizes.items()), fingerprint, file, tuple(further.items()))
 
     def __str__(self) -> str:
         return str(self.folder / self.file if self.file else self.folder)
@@ -47,7 +57,7 @@ class FolderSource:
 
     def has_changed(self) -> bool:
         try:
-            return self.of(self.folder, dict(self.sizes), self.file) != self
+            return self.of(self.folder, dict(self.sizes), self.file, dict(self.templates)) != self
         except FileNotFoundError:
             return True
 
@@ -83,6 +93,7 @@ class Merged:
     given: HubSource | FolderSource
     base: HubSource | FolderSource
     trust_remote_code: bool
+    unused_weights: tuple[str, ...]
     dtype: str = "auto"
     """That of the evaluation, since a narrower one would round the adapter away."""
 
@@ -110,17 +121,25 @@ def folders_of(source: object) -> list[FolderSource]:
     return [one for one in inputs if isinstance(one, FolderSource)]
 
 
+def templates_of(source: object) -> tuple[tuple[str, str], ...]:
+    return source.templates if isinstance(source, FolderSource) else ()
+
+
+def snapshot_of(source: HubSource) -> Location | None:
+    """Its folder in this machine's cache of the hub, if it has one."""
+    names = "config.json", "adapter_config.json"
+    where = {"repo_id": source.repository, "revision": source.fingerprint}
+    cached = (huggingface_hub.try_to_load_from_cache(filename=name, **where) for name in names)
+    return next((Location(str(Path(f).parent)) for f in cached if isinstance(f, str)), None)
+
+
 def size_on_disk(source: Source) -> int | None:
     """The bytes of the weights. Those of a hub model are known where it has been loaded."""
     if isinstance(source, Merged):
         base, adapter = map(size_on_disk, inputs_of(source))
         return base and adapter and base + adapter
     if isinstance(source, HubSource):
-        names = "config.json", "adapter_config.json"
-        where = {"repo_id": source.repository, "revision": source.fingerprint}
-        cached = (huggingface_hub.try_to_load_from_cache(filename=n, **where) for n in names)
-        config = next((file for file in cached if isinstance(file, str)), None)
-        return weight_bytes(Location(str(Path(config).parent)).files() if config else {})
+        return weight_bytes(folder.files() if (folder := snapshot_of(source)) else {})
     return weight_bytes(dict(source.sizes)) if isinstance(source, FolderSource) else None
 
 

@@ -41,6 +41,8 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     )
     # Post-processing adds the special tokens noted above, and trims spaces from the offsets.
     definition = json.loads(backend.to_str()) | {"post_processor": None}
+    if definition["model"].get("dropout"):  # left from training, it would make every run differ
+        definition["model"]["dropout"] = None
     fingerprint = digest([definition, vars(specials), before, after])
     frame = before[specials.adds_bos :], after
     return Tokenizer(
@@ -52,7 +54,8 @@ def _chat(loaded: Any, specials: Specials) -> tuple[ChatTemplate | None, Special
     no_prefix = Specials(None, None, False)
     try:
         named = ((k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str))
-        template = ChatTemplate(loaded.get_chat_template(), tuple(named))
+        usual, with_tools = loaded.get_chat_template(), loaded.get_chat_template(tools=[])
+        template = ChatTemplate(usual, tuple(named), None if with_tools == usual else with_tools)
     except ValueError:  # it has none
         return None, no_prefix
     with contextlib.suppress(Exception):  # a broken template is reported when a chat needs it

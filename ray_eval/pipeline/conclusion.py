@@ -14,7 +14,7 @@ from ray_eval.models.fleet import Absent
 from ray_eval.report import webhook
 from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.summary import summary_report, worst_of_each
-from ray_eval.report.warnings import warnings_about
+from ray_eval.report.warnings import doubts_about, warnings_about
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
@@ -76,6 +76,7 @@ def _compare_and_tell(
     warnings = list(dict.fromkeys([*doubts, *changes.warnings]))
     for warning in warnings:
         progress.note(f"Warning: {warning}")
+    warnings += (f"{r['model']} on {r['corpus']}: {d}" for r in results for d in doubts_about(r))
     found = worst_of_each(compared)
     status = "regressed" if found and status == "ok" else status
     record.close(status, compared=len(compared), regressions=len(found))

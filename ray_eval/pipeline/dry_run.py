@@ -13,6 +13,7 @@ from ray_eval.steps.gate import bytes_to_store, candidates_of, comparable_pairs,
 from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.plan import Round, plan
 from ray_eval.steps.prepare import prepare
+from ray_eval.steps.recheck import recheck
 from ray_eval.steps.resolve import resolve
 from ray_eval.steps.settle import settle
 from ray_eval.store.store import Row
@@ -24,9 +25,10 @@ _COLUMNS |= {"stride", "max_documents", "max_windows", "engine", "dtype"}
 def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
     """A row for each evaluation. It tokenizes, for `run` to reuse, and loads no weights."""
     with Progress() as progress:
-        evaluations, _, store = resolve(job, progress)
-        with started(job, evaluations, store, progress, False, verbose, scores=False) as context:
-            evaluations = settle(evaluations, context)
+        resolved = resolve(job, progress, is_dry=True)
+        with started(job, resolved, progress, False, verbose, scores=False) as context:
+            evaluations = settle(resolved.evaluations, context)
+            recheck(evaluations, context, writes=False)
             tasks = _tasks(evaluations, context)
     plans = {task.evaluation.id: (task.plan.windows, task.plan.targets) for task in tasks}
     left, to_store, rows = Counter[str](), bytes_to_store(tasks), []

@@ -16,11 +16,12 @@ from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadabl
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.executors.choice import Work, start_executor, text_bytes
 from ray_eval.measures.overlap.search import Search, Stretch, about_training_text
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import DEFAULT_OUT, Corpus
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.in_memory import written_out
-from ray_eval.store.store import Store
+from ray_eval.store.opening import open_store
 
 GivenCorpus = Corpus | dict[str, Any] | str | os.PathLike[str] | pl.DataFrame
 
@@ -55,11 +56,13 @@ def overlap(
             with about_training_text():
                 training = [find_corpus(_unselected(c), only_text=True) for c in job.corpora[1:]]
         _check_apart(test, training)
-        search = Search(Store.open(job.out, job.patience, create=True), test, ngram)
+        search = Search(open_store(job.out, job.patience, writes=True), test, ngram)
 
         stretches = [stretch for files in training for stretch in _stretches(files)]
         work = Work(text_bytes=sum(map(text_bytes, (test, *training))))
-        with start_executor(job, search.store, progress, work) as executor:
+        with start_executor(
+            job, search.store, CheckpointCache(job.checkpoint_cache_gb), progress, work
+        ) as executor:
             found = _search(search, stretches, executor, progress)
     for files in (files for files in (test, *training) if files.has_changed()):
         search.forget()

@@ -20,6 +20,7 @@ from ray_eval.steps.measure_text import measure_text
 from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.plan import Round, plan
 from ray_eval.steps.prepare import prepare
+from ray_eval.steps.recheck import recheck
 from ray_eval.steps.resolve import resolve
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.score import look_ahead, score
@@ -31,10 +32,11 @@ GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
 
 def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
     with Progress() as progress:
-        evaluations, absent, store = resolve(job, progress, rescore)
+        resolved = evaluations, absent, store, _ = resolve(job, progress, rescore)
         with RunRecord(job, store, progress, absent) as record:
-            with started(job, evaluations, store, progress, rescore, verbose) as context:
+            with started(job, resolved, progress, rescore, verbose) as context:
                 evaluations = settle(evaluations, context)
+                recheck(evaluations, context)
                 look_ahead(evaluations, context)
                 outcomes = (evaluate_gate if job.gate else evaluate_all)(evaluations, context)
                 measure_text(outcomes.finished(evaluations), context)

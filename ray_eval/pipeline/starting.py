@@ -9,37 +9,38 @@ from ray_eval.executors.sizing import device_here
 from ray_eval.spec.job import Job
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.settle import likely, settle_from_memory
 from ray_eval.steps.stored import Stored
-from ray_eval.store.store import Store
 
 
 @contextmanager
 def started(
     job: Job,
-    evaluations: list[Evaluation],
-    store: Store,
+    resolved: Resolved,
     progress: Progress,
     rescore: bool,
     verbose: bool,
     *,
     scores: bool = True,
 ) -> Iterator[Context]:
+    evaluations, _, store, cache = resolved
     stored = Stored(job, store, rescore)
     if joins_cluster(job):  # only its nodes can settle what is stored
         work = Work(text_bytes=_text_bytes(evaluations))
     else:
         work = _foreseen(evaluations, device_here(job), stored)
     work = work if scores else work._replace(to_score=())
-    with start_executor(job, store, progress, work, verbose) as executor:
+    with start_executor(job, store, cache, progress, work, verbose) as executor:
         executor.check_files(evaluations)
-        has_one_model = len({evaluation.checkpoint.name for evaluation in evaluations}) == 1
-        yield Context(job, store, stored, executor, progress, has_one_model)
+        limits = {e.checkpoint.name: e.checkpoint.context_limit for e in evaluations}
+        yield Context(job, store, cache, stored, executor, progress, limits)
 
 
 def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
     known = settle_from_memory(evaluations, device)
     to_score = likely(evaluations, device) if known is None else stored.to_score(known)
+    to_score += stored.unchecked(known or ())  # which may prove wrong
     to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]
     return Work(to_score, _text_bytes(to_read))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_eval.report import explanations
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
+from ray_eval.report.warnings import doubts_about
 from ray_eval.store.views import cut_of
 
 _MOST_DOMAINS = 12
@@ -120,6 +121,7 @@ def _remarks(row: Row) -> Iterator[str]:
     else:
         yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
     yield from (f"{words}: {row[column]:,}." for column, words in _SKIPS.items() if row[column])
+    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
     if row["tokens_left_out"]:
         yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
     if row["protocol"] == "paloma" and (

@@ -35,7 +35,8 @@ def summary_report(
     yield Remark(f"{headline(run)} {counts(run)}")
     if regressions := worst_of_each(changes):
         yield from regressions_report(regressions)
-    yield from (Remark(f"Warning: {warning}") for warning in warnings[:_MOST_ROWS])
+    if warnings:  # in a grid, whose cells stay text, since they name models
+        yield Grid(["warning"], _some([[warning] for warning in warnings]))
     for outcome, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
         rows = [[o["model"], o["reason"]] for o in outcomes if o["outcome"] == outcome]
         if rows:

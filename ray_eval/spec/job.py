@@ -29,6 +29,7 @@ from ray_eval.spec.windows import RULES
 DEFAULT_OUT = "ray-eval-out"
 MAX_EVALUATIONS = 100_000
 USUAL_TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0)
+EACH_DOMAIN = "*"
 HUB_SCHEME = "hf://datasets/"
 SHORT_NAMES = {
     "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},
@@ -202,6 +203,8 @@ class Model(_Strict):
     """Arguments for the engine, under vLLM's names."""
     trust_remote_code: bool = False
     """Lets the Python files that come with the model run."""
+    unused_weights: tuple[Text, ...] = ()
+    """Patterns of weights in its files that the model may leave unused."""
 
     revisions: tuple[Text, ...] = ()
     """Several branches or tags on the hub, or patterns of them such as `step*`."""
@@ -302,6 +305,8 @@ class Corpus(_Strict):
     """The field that holds the text. The default is `text`. A dot goes into a nested record."""
     prompt_field: Text | None = None
     """The field of a prompt, which the model sees and which is not scored."""
+    input_field: Text | None = None
+    """The field of a prompt's second part. Each part is then followed by a blank line."""
     completion_field: Text | None = None
     """The field of the prompt's completion, which is scored."""
     messages_field: Text | None = None
@@ -332,8 +337,11 @@ class Corpus(_Strict):
             "".encode(self.encoding)
         except LookupError:
             raise ValueError(f"unknown encoding {self.encoding!r}. Try cp1252 or utf-16.") from None
-        if bool(self.prompt_field) != bool(self.completion_field):
+        is_chat = self.prompt_field and self.messages_field
+        if bool(self.prompt_field) != bool(self.completion_field) and not is_chat:
             raise ValueError("prompt_field and completion_field go together. Give both.")
+        if self.input_field and not self.completion_field:
+            raise ValueError("input_field goes with prompt_field and completion_field. Give those.")
         _check_rivals(self, _CORPUS_RIVALS)
         if self.sample_per_domain and not has_domains(self):
             raise ValueError("sample_per_domain needs domains. Set domain_field or domain_from.")

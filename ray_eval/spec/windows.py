@@ -82,6 +82,11 @@ class Rule:
     """Tokens by which a window exceeds the context: a last token is predicted, never fed."""
     default_context: int = 2048
 
+    @property
+    def is_another_tools(self) -> bool:
+        """Its figures must be that tool's, even where they flatter."""
+        return self.reading not in (_OWN, _PACKED)
+
     def check_stride(self, stride: int | None, context: int | None) -> None:
         if stride and not self.has_stride:
             raise InputError(f"{self.name} has no stride. Leave it out, or use sliding or hf.")

@@ -46,7 +46,9 @@ def jackknife(statistic: Callable[..., Any], *by_cluster: Floats, freedom: float
 
 
 def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
-    return jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)
+    """Of losses or counts, which cannot be negative, and so neither can the interval."""
+    found = jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)
+    return found._replace(low=found.low and max(found.low, 0.0))
 
 
 def clusters_of(documents: Ints) -> tuple[str, Ints]:

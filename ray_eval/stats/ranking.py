@@ -22,8 +22,9 @@ def ranks(nll: Floats, sizes: Floats) -> list[int]:
     from scipy.special import stdtrit
 
     models, groups = nll.shape
-    if models < 2 or groups < 2:
-        return [1] * models
+    if models < 2 or groups < 2:  # nothing can be tested, so only equal values tie
+        listed = (nll.sum(1) / sizes.sum(1)).tolist()
+        return [listed.index(value) + 1 for value in listed]
     totals, of = nll.sum(1, keepdims=True), sizes.sum(1, keepdims=True)
     with np.errstate(all="ignore"):
         values, without_each = (totals / of)[:, 0].tolist(), (totals - nll) / (of - sizes)

@@ -6,6 +6,7 @@ from ray_eval.core.progress import Progress
 from ray_eval.corpus.shards import Plan
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import Job
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.stored import Stored
@@ -16,10 +17,12 @@ from ray_eval.store.store import Store
 class Context:
     job: Job
     store: Store
+    cache: CheckpointCache
     stored: Stored
     executor: Executor
     progress: Progress
-    has_one_model: bool
+    limits: dict[str, int | None]
+    """The context limit of each of the job's models, by name."""
 
     # What the steps have made, so that a later round of the job makes none of it again.
     tokenizers: dict[object, Tokenizer | str] = field(default_factory=dict)

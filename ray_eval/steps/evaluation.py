@@ -11,7 +11,7 @@ from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.choice import Request
 from ray_eval.models.checkpoint import Checkpoint
-from ray_eval.models.sources import Merged, Source
+from ray_eval.models.sources import Merged, Source, templates_of
 from ray_eval.spec import engine_options
 from ray_eval.spec.windows import Windowing
 
@@ -43,6 +43,7 @@ class Evaluation:
         assert "auto" not in (self.engine, self.dtype)
         sources = self.checkpoint, self.checkpoint.tokenizer, self.corpus
         cut = self.windowing
+        templates = templates_of(self.checkpoint.tokenizer)
         return digest(
             [
                 IDENTITY_VERSION,
@@ -50,6 +51,7 @@ class Evaluation:
                 [cut.protocol, cut.context, cut.stride, cut.max_windows],
                 [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
                 engine_options.significant(self.options),
+                *(templates if self.corpus.given.messages_field else ()),
             ]
         )[:16]
 
@@ -64,6 +66,11 @@ class Evaluation:
         return threshold is not None and self.windowing.size > threshold
 
     @property
+    def crosses_dynamic_rope(self) -> bool:
+        threshold = self.checkpoint.dynamic_rope_from
+        return threshold is not None and self.windowing.size - 1 > threshold  # the last is not fed
+
+    @property
     def request(self) -> Request:
         checkpoint = self.checkpoint
         return Request(
@@ -74,6 +81,7 @@ class Evaluation:
             is_match=checkpoint.is_match,
             packs_weights=engine_options.packs_weights(checkpoint.config),
             crosses_long_rope=self.crosses_long_rope,
+            crosses_dynamic_rope=self.crosses_dynamic_rope,
         )
 
     def spec(self, device: str, threads: int) -> EngineSpec:
@@ -86,8 +94,9 @@ class Evaluation:
             vocabulary=self.checkpoint.vocabulary,
             threads=threads,
             trust_remote_code=self.checkpoint.given.trust_remote_code,
-            options=self.options,
+            options=self.checkpoint.engine_options,
             own=self.checkpoint.own,
+            unused_weights=self.checkpoint.unused_weights,
         )
 
     def names(self) -> dict[str, Any]:

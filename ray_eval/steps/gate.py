@@ -8,13 +8,15 @@ from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.divergence import Divergence, ReferenceStates
 from ray_eval.spec import engine_options
+from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
 from ray_eval.steps.assignment import Assignment, Task, way_of
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
-from ray_eval.steps.pairs import Pair, check_tokens, pairs_of
+from ray_eval.steps.pairs import Pair, check_domains, check_tokens, pairs_of
 from ray_eval.steps.plan import Round, assign
 from ray_eval.steps.prepare import Prepared, prepare
+from ray_eval.store.corpora import domains_in
 from ray_eval.store.references import StoredHead, StoredStates
 from ray_eval.store.shards import ShardFolder
 
@@ -30,6 +32,8 @@ def comparable_pairs(
     pairs = [p for p in lacking if {p.reference.id, p.candidate.id} <= prepared.corpora.keys()]
     for pair in pairs:
         check_tokens(pair, prepared.tokenizers, prepared.corpora)
+    if pairs:
+        _check_domains(evaluations, context)
     return pairs, prepared
 
 
@@ -90,6 +94,20 @@ def bytes_to_store(tasks: list[Task]) -> dict[str, int]:
             heads.add(states.head)
             sizes[task.evaluation.id] = rows * _state_bytes(task.evaluation)
     return sizes
+
+
+def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
+    """Those that the gate names, before any scoring is spent on a mistyped one."""
+    assert context.job.gate
+    if not context.job.gate.domains.keys() - {EACH_DOMAIN}:
+        return
+    prepared = prepare(evaluations[: evaluations_per_model(context.job)], context)
+    known: set[str | None] = set()
+    for corpus in {corpus.key: corpus for corpus in prepared.corpora.values()}.values():
+        read = partial(domains_in, context.store, corpus)
+        known.update(*context.executor.map(read, [range(len(corpus.parts))]))
+    if not prepared.failures:
+        check_domains(context.job.gate, known)
 
 
 def _as_reference(

@@ -9,7 +9,7 @@ from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
 from ray_eval.spec.job import Corpus, Job
 from ray_eval.store.cache import keep_texts
-from ray_eval.store.store import Store
+from ray_eval.store.opening import open_store
 
 
 def written_out(job: Job) -> Job:
@@ -22,7 +22,7 @@ def _written(corpus: Corpus, job: Job) -> Corpus:
     # JSON Lines, whose bytes and so whose fingerprint outlast polars' versions.
     content = _needed(corpus.source, corpus).write_ndjson().encode()
     key = hashlib.sha256(content).hexdigest()[:32]
-    file = keep_texts(Store.open(job.out, job.patience, create=True), key, content)
+    file = keep_texts(open_store(job.out, job.patience, writes=True, migrates=False), key, content)
     return corpus.model_copy(update={"source": file.url, "name": corpus.name or f"texts-{key[:6]}"})
 
 

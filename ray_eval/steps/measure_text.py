@@ -15,6 +15,9 @@ from ray_eval.steps.prepare import batches_of, prepare
 def measure_text(finished: list[Evaluation], context: Context) -> None:
     store, by_id = context.store, {e.id: e for e in finished}
     lacking = {key: some for key, e in by_id.items() if (some := context.stored.lacking_of_text(e))}
+    if context.stored.rescore:
+        for measure in {type(m): m for some in lacking.values() for m in some}.values():
+            measure.forget(store)
     for key, corpus in prepare([by_id[key] for key in lacking], context).corpora.items():
         files, windowing = by_id[key].corpus, by_id[key].windowing
         batches = partial(batches_of, files, windowing.rule.reading, context)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ray_eval.core.errors import InputError
+from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.spec.job import Job, evaluations_per_model
+from ray_eval.spec.job import EACH_DOMAIN, Gate, Job, evaluations_per_model
 from ray_eval.spec.windows import Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store.store import Row
@@ -56,6 +56,14 @@ def pairs_of(job: Job, settled: Sequence[Evaluation]) -> list[Pair]:
     pairs = [Pair(references[n % each], candidate) for n, candidate in enumerate(settled[each:])]
     pairs += [Pair(one, one, is_noise_floor=True) for one in references if job.gate.noise_floor]
     return list({(pair.id, str(pair), pair.is_noise_floor): pair for pair in pairs}.values())
+
+
+def check_domains(gate: Gate, present: set[str | None]) -> None:
+    known = {domain or "(none)" for domain in present}
+    for name in sorted(gate.domains.keys() - known - {EACH_DOMAIN}):
+        raise InputError(
+            f"The gate limits the domain {name!r}, which has no text. {suggest(name, known)}"
+        )
 
 
 def check_tokens(

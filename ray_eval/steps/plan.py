@@ -64,6 +64,7 @@ def plan(round_: Round, prepared: Prepared, context: Context) -> list[Task]:
             # Results are listed in the job's order, whichever happens to finish first.
             listed_at = now + timedelta(microseconds=len(tasks))
             tasks.append(Task(evaluation, assignment, own, left, listed_at))
+    _warn_of_unlike_contexts(tasks, context)
     return tasks
 
 
@@ -80,6 +81,23 @@ def plans_of(cuts: Sequence[Cut], context: Context) -> list[Plan]:
             started[key] = context.executor.map(partial(_plan, context.store, cut), groups)
     context.plans.update({key: shards.merge(list(plans)) for key, plans in started.items()})
     return [context.plans[key] for key in keys]
+
+
+def _warn_of_unlike_contexts(tasks: list[Task], context: Context) -> None:
+    """A protocol's default context is capped at each model's own limit."""
+    defaulted = {protocol.name for protocol in context.job.protocols if protocol.context is None}
+    for task in tasks:
+        cut = task.evaluation.windowing
+        if cut.protocol in defaulted and task.plan.full_sequences:
+            usual = cut.rule.default_context
+            contexts = sorted({min(usual, limit or usual) for limit in context.limits.values()})
+            if len(contexts) > 1 and not context.job.gate:
+                context.progress.note(
+                    f"Warning: the models get contexts of {' and '.join(map(str, contexts))}"
+                    f", and {task.evaluation.corpus.name} has longer documents, so they cannot be "
+                    f"compared. To compare them, give --context {min(contexts)}.",
+                    once=True,
+                )
 
 
 def _plan(store: Store, cut: Cut, parts: range) -> Plan:

@@ -17,7 +17,7 @@ from ray_eval.spec.windows import Reading
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.tokenizers import tokenizers_of
-from ray_eval.store.corpora import load_corpus, part_writer, save_corpus
+from ray_eval.store.corpora import load_corpus, note_progress, part_writer, progress_of, save_corpus
 from ray_eval.store.store import Store
 
 
@@ -45,7 +45,7 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
             _check_vocabulary(evaluation, corpus)
             corpora[evaluation.id] = corpus
         except BrokenModel as error:
-            if context.has_one_model or context.job.gate:
+            if len(context.limits) == 1 or context.job.gate:
                 raise
             failures[evaluation.id] = str(error)
     return Prepared(tokenizers, corpora, failures)
@@ -76,7 +76,9 @@ def _tokenize_all(wanted: dict[str, tuple[Evaluation, Tokenizer]], context: Cont
     """Leaves each in `context.corpora`. All are begun before any is waited for."""
     store, started = context.store, {}
     for key, (evaluation, tokenizer) in wanted.items():
-        if cached := context.corpora.get(key) or load_corpus(store, key):
+        if key in context.corpora:
+            continue
+        if not context.stored.rescore and (cached := load_corpus(store, key)):
             context.corpora[key] = cached
             continue
         files, reading = evaluation.corpus, evaluation.windowing.rule.reading
@@ -87,14 +89,19 @@ def _tokenize_all(wanted: dict[str, tuple[Evaluation, Tokenizer]], context: Cont
     for key, (files, tokenizer, count, tokenized) in started.items():
         parts: list[Part] = []
         context.progress.status(f"Tokenizing {files.name}")
-        for done, more in enumerate(tokenized, start=1):
-            parts += more
-            context.progress.status(f"Tokenizing {files.name}: {done / count:.0%}")
+        for batch in range(count):
+            with context.progress.watching(partial(_within_batch, store, key, batch)):
+                parts += next(tokenized)
+            context.progress.status(f"Tokenizing {files.name}: {(batch + 1) / count:.0%}")
         if files.has_changed():
             raise InputError(f"{files.location} changed while it was read. Run the job again.")
         specials = tokens.specials_for(files.given, tokenizer)
         context.corpora[key] = TokenizedCorpus(key, tokenizer.fingerprint, specials, tuple(parts))
         save_corpus(store, context.corpora[key])
+
+
+def _within_batch(store: Store, key: str, batch: int) -> str:
+    return f", {share} of a long document" if (share := progress_of(store, key, batch)) else ""
 
 
 def _count(corpus: Corpus, patience: float, batch: Batch) -> Census:
@@ -112,8 +119,8 @@ def _tokenize(
     number, batch = numbered
 
     def write() -> list[Part]:
-        writer = part_writer(store, key, number)
-        return tokens.write_parts(writer, batch, corpus, reading, tokenizer)
+        writer, tell = part_writer(store, key, number), partial(note_progress, store, key, number)
+        return tokens.write_parts(writer, batch, corpus, reading, tokenizer, tell)
 
     return pieces.read_patiently(batch.pieces, store.patience, write)
 

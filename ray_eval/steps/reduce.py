@@ -11,7 +11,9 @@ import pyarrow as pa
 
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.measures.base import Committed
+from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.steps.assignment import Assignment
+from ray_eval.store.replacing import replacing
 from ray_eval.store.shards import ShardFolder
 from ray_eval.store.store import Row
 
@@ -22,7 +24,9 @@ _SHARDS_PER_READ = 1024
 def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     """Returns the shards that are missing or damaged, if any, in place of finishing."""
     folder = assignment.shards
-    shards = Committed(folder.store, assignment.corpus, partial(_read, folder, plan.shards))
+    is_too_lossy = assignment.corpus.is_too_lossy(assignment.windowing)
+    read = partial(_read, folder, plan.shards)
+    shards = Committed(folder.store, assignment.corpus, is_too_lossy, read)
     try:
         if not assignment.has_result():
             _write_result(assignment, plan, record, shards)
@@ -43,21 +47,24 @@ class _Lost(Exception):
 
 
 def _write_result(assignment: Assignment, plan: Plan, record: Row, shards: Committed) -> None:
-    store, corpus = shards.store, assignment.corpus
-    row = record | corpus.skipped()
-    for reduced in [measure.reduce(shards) for measure in assignment.measures]:
-        row |= reduced.columns
-        for name, frames in reduced.tables.items():
-            store.write_table(name, assignment.evaluation_id, frames)
-    made = {
+    corpus, key = assignment.corpus, assignment.evaluation_id
+    parts = [measure.reduce(shards) for measure in assignment.measures]
+    row = record | corpus.skipped() | corpus.unread()
+    row |= {name: value for part in parts for name, value in part.columns.items()}
+    row |= {
         "windows": plan.windows,
         "full_context_share": plan.full_sequences / plan.sequences,
         "prefix_token": assignment.windowing.prefix(corpus.specials),
         "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
         "versions": json.dumps(assignment.versions),
-        "created_at": datetime.now(UTC),
     }
-    store.write_result(row | made)
+    with replacing(shards.store, "results", key) as store:
+        for name, frames in (table for part in parts for table in part.tables.items()):
+            store.write_table(
+                name, key, map(withheld_in, frames) if shards.is_too_lossy else frames
+            )
+        row["created_at"] = datetime.now(UTC)
+        store.write_result(withheld(row) if shards.is_too_lossy else row)
 
 
 def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:

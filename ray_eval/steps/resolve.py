@@ -1,6 +1,7 @@
 """A job becomes evaluations. All that can be seen to be wrong without a worker is refused."""
 
 import math
+import uuid
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -13,15 +14,16 @@ from ray_eval.core.progress import Progress
 from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
 from ray_eval.engines import choice
 from ray_eval.measures.catalog import needs_of
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
-from ray_eval.models.modules import FACTORIES
 from ray_eval.spec.job import Job, Protocol, Setting, is_gguf, name_of, scores_in_part, settings_of
 from ray_eval.spec.windows import RULES, Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.in_memory import written_out
 from ray_eval.store.cache import files_index, outline_folder
 from ray_eval.store.index import indexed_results
+from ray_eval.store.opening import open_store
 from ray_eval.store.store import Store
 
 
@@ -29,22 +31,27 @@ class Resolved(NamedTuple):
     evaluations: list[Evaluation]
     absent: list[Absent]
     store: Store
+    cache: CheckpointCache
 
 
-def resolve(job: Job, progress: Progress, rescore: bool = False) -> Resolved:
+def resolve(
+    job: Job, progress: Progress, rescore: bool = False, *, is_dry: bool = False
+) -> Resolved:
     progress.status("Finding models and corpora")
-    # A factory may read files that we know nothing of.
-    with sharing_memory(files_index(Location.parse(job.out)), [FACTORIES] * rescore):
-        evaluations, absent = expand(written_out(job))
-        store = Store.open(job.out, job.patience, create=True)
+    # A rescoring trusts nothing that is remembered, since a command or factory may read any file.
+    occasion = uuid.uuid4().hex if rescore else ""
+    cache = CheckpointCache(job.checkpoint_cache_gb, job.patience, occasion)
+    with sharing_memory(files_index(Location.parse(job.out)), afresh=rescore):
+        evaluations, absent = expand(written_out(job), cache)
+        store = open_store(job.out, job.patience, writes=True, migrates=not is_dry)
     _check_baselines(job, evaluations, absent, store)
     for model, outcome, reason in absent:
         fate = "is left for the next run" if outcome == "waiting" else "cannot be scored"
         progress.note(f"{model} {fate}: {reason.rstrip('.')}.")
-    return Resolved(evaluations, absent, store)
+    return Resolved(evaluations, absent, store, cache)
 
 
-def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
+def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Absent]]:
     """Every combination in the job, by model, and a gate's reference first; and what must wait."""
     models = (job.gate.reference, *job.models) if job.gate else job.models
     for model in models:
@@ -52,7 +59,7 @@ def expand(job: Job) -> tuple[list[Evaluation], list[Absent]]:
         choice.check_named(choice.Request(name_of(model), engine, options, is_gguf(model.source)))
     with refusing_unreadable():
         corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
-        fleet = find_fleet(job, partial(outline_folder, Location.parse(job.out)))
+        fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
     for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
         for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
             raise InputError(
@@ -101,10 +108,10 @@ def _check_baselines(
 def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> Windowing:
     rule, limit = RULES[protocol.name], checkpoint.context_limit
     context = setting.context or min(rule.default_context, limit or rule.default_context)
-    if limit and context > limit:
+    if (most := checkpoint.longest_context) and context > most:
         raise InputError(
-            f"{checkpoint.name} has a limit of {limit} tokens, below the context of {context}. "
-            f"Use a context of at most {limit}."
+            f"{checkpoint.name} has a limit of {most} tokens, below the context of {context}. "
+            f"Use a context of at most {most}."
         )
     stride = (setting.stride or context // 2) if rule.has_stride else None
     rule.check_stride(stride, context)

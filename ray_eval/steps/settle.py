@@ -10,7 +10,7 @@ from ray_eval.core.versions import Versions
 from ray_eval.engines import catalog, choice
 from ray_eval.engines.base import EngineSpec
 from ray_eval.measures.catalog import needs_of
-from ray_eval.models.cache import CheckpointCache, cache_for
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import Source
 from ray_eval.spec import engine_options
 from ray_eval.steps.context import Context
@@ -29,11 +29,10 @@ def settle(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
 
     context.progress.status("Choosing engines")
     installed = catalog.installed() if is_here else executor.ask(catalog.installed)
-    evaluations = [_with_dtype(evaluation, device) for evaluation in evaluations]
-    obstacles = _obstacles(evaluations, installed, context)
+    obstacles = _obstacles([_with_dtype(e, device) for e in evaluations], installed, context)
     settled = []
     for asked, obstacle in zip(evaluations, obstacles, strict=True):
-        evaluation, remark = _with_engine(asked, obstacle, installed)
+        evaluation, remark = _with_engine(asked, obstacle, device, installed)
         choice.check_able(evaluation.checkpoint.name, evaluation.spec(device, 1), needs)
         executor.check_room(engine_options.width(evaluation.options))
         who = evaluation.checkpoint.given.series or evaluation.checkpoint.name
@@ -52,19 +51,21 @@ def settle_from_memory(evaluations: list[Evaluation], device: str) -> list[Evalu
 def likely(evaluations: list[Evaluation], device: str) -> list[Evaluation]:
     """Where it cannot be told, vLLM is taken to serve the model."""
     return [
-        _from_memory(e, device) or _with_engine(_with_dtype(e, device), "", catalog.installed())[0]
+        _from_memory(e, device) or _with_engine(e, "", device, catalog.installed())[0]
         for e in evaluations
     ]
 
 
 def _from_memory(evaluation: Evaluation, device: str) -> Evaluation | None:
-    evaluation, installed = _with_dtype(evaluation, device), catalog.installed()
+    installed = catalog.installed()
     obstacle: str | None = ""
     if evaluation.engine == "auto" and evaluation.request.may_use_vllm:
         vllm = choice.vllm_among(installed)
-        obstacle = _memo(evaluation, device, vllm).read() if vllm else choice.NO_VLLM
+        asked = _with_dtype(evaluation, device)
+        obstacle = _memo(asked, device, vllm).read() if vllm else choice.NO_VLLM
     with contextlib.suppress(InputError):  # the obstacle may have been put right
-        return None if obstacle is None else _with_engine(evaluation, obstacle, installed)[0]
+        if obstacle is not None:
+            return _with_engine(evaluation, obstacle, device, installed)[0]
     return None
 
 
@@ -75,9 +76,13 @@ def _with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
     return replace(evaluation, dtype=choice.auto_dtype(evaluation.request, own, device))
 
 
-def _with_engine(asked: Evaluation, obstacle: str, installed: Installed) -> tuple[Evaluation, str]:
+def _with_engine(
+    asked: Evaluation, obstacle: str, device: str, installed: Installed
+) -> tuple[Evaluation, str]:
+    """And with the dtype that goes with that engine."""
     engine, remark = choice.chosen(asked.request, obstacle)
-    return replace(asked, engine=engine, versions=installed.get(engine, {})), remark
+    chosen = replace(asked, engine=engine, versions=installed.get(engine, {}))
+    return _with_dtype(chosen, device), remark
 
 
 def _obstacles(evaluations: list[Evaluation], installed: Installed, context: Context) -> list[str]:
@@ -86,13 +91,14 @@ def _obstacles(evaluations: list[Evaluation], installed: Installed, context: Con
         return [choice.NO_VLLM] * len(evaluations)
     executor = context.executor
     memos = [_memo(evaluation, executor.device, vllm) for evaluation in evaluations]
+    trusts_memory = executor.is_one_machine and not context.stored.rescore
     # Only a yes is taken from memory, since an obstacle may have been put right.
     questions = {
         memo: (e.checkpoint.name, e.checkpoint.outline, e.spec(executor.device, 1))
         for memo, e in zip(memos, evaluations, strict=True)
-        if e.request.may_use_vllm and not (executor.is_one_machine and memo.read() == "")
+        if e.request.may_use_vllm and not (trusts_memory and memo.read() == "")
     }
-    ask = partial(_ask_vllm, list(questions.values()), cache_for(context.job))
+    ask = partial(_ask_vllm, list(questions.values()), context.cache)
     obstacles = dict(
         zip(questions, executor.ask(ask, alone=True) if questions else [], strict=True)
     )

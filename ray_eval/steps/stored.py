@@ -7,6 +7,7 @@ from ray_eval.measures.catalog import measures_for
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import Pair, pairs_of
+from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shards import discard_leftovers
 from ray_eval.store.store import Row, Store
 
@@ -18,17 +19,24 @@ class Stored:
         self._job, self._store, self.rescore = job, store, rescore
         self._asked = measures_for(job, {})
         self._results: dict[str, Row] = {}
+        self._incomplete: set[str] = set()
         self._comparisons: dict[str, Row] = {}
 
     def result(self, evaluation: Evaluation) -> Row:
         """Empty if there is none."""
         if evaluation.id not in self._results:
-            self._results[evaluation.id] = self._store.result(evaluation.id) or {}
+            self._results[evaluation.id] = result = self._store.result(evaluation.id) or {}
+            if result and not self._store.has_tables_of(result):
+                self._incomplete.add(evaluation.id)
         return self._results[evaluation.id]
 
     def comparison(self, pair: Pair) -> Row:
         if pair.id not in self._comparisons:
-            self._comparisons[pair.id] = self._store.comparison(pair.id) or {}
+            self._comparisons[pair.id] = row = self._store.comparison(pair.id) or {}
+            if row and not all(
+                self._store.has_table(name, pair.id) for name in OF_EVERY_COMPARISON
+            ):
+                self._incomplete.add(pair.id)
         return self._comparisons[pair.id]
 
     def measures(self, evaluation: Evaluation) -> tuple[Measure, ...]:
@@ -43,13 +51,16 @@ class Stored:
     def lacks(self, evaluation: Evaluation) -> bool:
         result = self.result(evaluation)
         is_whole = result and all(m.is_in(result) for m in self._asked)
-        return self.rescore or not is_whole
+        is_sound = not result.get("withdrawn") and evaluation.id not in self._incomplete
+        return self.rescore or not (is_whole and is_sound)
+
+    def unchecked(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+        """One for each id whose result is of format 1."""
+        return [e for e in self._read(evaluations) if self.result(e).get("bytes_lost", 0) is None]
 
     def lacking(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
         """One for each id."""
-        by_id = list({e.id: e for e in evaluations}.values())
-        self._store.each(self.result, [e for e in by_id if e.id not in self._results])
-        return [e for e in by_id if self.lacks(e)]
+        return list(filter(self.lacks, self._read(evaluations)))
 
     def lacking_pairs(self, evaluations: Sequence[Evaluation]) -> list[Pair]:
         """One for each id, under the names that come first."""
@@ -59,7 +70,9 @@ class Stored:
         return [
             pair
             for pair in first.values()
-            if not self.comparison(pair) or lacking & {pair.reference.id, pair.candidate.id}
+            if not self.comparison(pair)
+            or pair.id in self._incomplete
+            or lacking & {pair.reference.id, pair.candidate.id}
         ]
 
     def to_score(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
@@ -72,7 +85,11 @@ class Stored:
     def lacking_of_text(self, evaluation: Evaluation) -> list[Measure]:
         """The measures that need no model, and that it has yet to get."""
         wanted = (m for m in self._asked if not m.needs_model)
-        return [m for m in wanted if not m.is_concluded(self._store, evaluation.id)]
+        is_new = self.lacks(evaluation)
+        return [m for m in wanted if is_new or not m.is_concluded(self._store, evaluation.id)]
+
+    def forget_comparisons(self) -> None:
+        self._comparisons.clear()
 
     def discard_leftovers(self) -> None:
         def discard(result: Row) -> None:
@@ -82,3 +99,9 @@ class Stored:
         self._store.each(discard, filter(None, self._results.values()))
         for key in (key for key, comparison in self._comparisons.items() if comparison):
             discard_leftovers(self._store, key)
+
+    def _read(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+        """Reads their results side by side, and gives one evaluation for each id."""
+        by_id = list({e.id: e for e in evaluations}.values())
+        self._store.each(self.result, [e for e in by_id if e.id not in self._results])
+        return by_id

@@ -8,8 +8,8 @@ from ray_eval.core.fingerprints import Memo
 from ray_eval.corpus.characters import CharacterTable
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import CACHE_VERSION
-from ray_eval.models.cache import CheckpointCache, cache_for
-from ray_eval.models.sources import FolderSource, Source
+from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import FolderSource, Source, templates_of
 from ray_eval.models.tokenizers import load_tokenizer
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
@@ -32,12 +32,12 @@ def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, 
             continue
         if isinstance(source := evaluation.checkpoint.tokenizer, CharacterTable):
             found[memo] = source.tokenizer()
-        elif remembered := memo.read():
+        elif not context.stored.rescore and (remembered := memo.read()):
             found[memo] = distinct.setdefault(one := Tokenizer.from_json(remembered), one)
         else:
             wanted[memo] = _Wanted(source, evaluation.checkpoint.given.trust_remote_code)
 
-    load_all = partial(_load_all, list(wanted.values()), cache_for(context.job))
+    load_all = partial(_load_all, list(wanted.values()), context.cache)
     for memo, loaded in zip(wanted, context.executor.ask(load_all) if wanted else [], strict=True):
         found[memo] = distinct.setdefault(loaded, loaded)
         if isinstance(loaded, Tokenizer):
@@ -52,7 +52,11 @@ def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, 
 def _memo(evaluation: Evaluation) -> Memo:
     """Importing Transformers takes longer than tokenizing a small corpus."""
     checkpoint = evaluation.checkpoint
-    how = checkpoint.given.trust_remote_code, evaluation.versions
+    how = (
+        checkpoint.given.trust_remote_code,
+        evaluation.versions,
+        templates_of(checkpoint.tokenizer),
+    )
     return Memo("tokenizers", [CACHE_VERSION, checkpoint.tokenizer.fingerprint, *how])
 
 

@@ -40,6 +40,10 @@ class Cache:
         self.store.delete(layout.cache(self.kind, self.key))
 
 
+def clear(store: Store, kind: str) -> None:
+    store.delete(layout.cache(kind))
+
+
 def keep_texts(store: Store, key: str, content: bytes) -> Location:
     store.write_once(file := layout.texts(key), content)
     return store.locate(file)
@@ -71,5 +75,7 @@ def clean(store: Store, dry_run: bool) -> dict[str, int]:
     for kind, told in _CLEANED.items():
         sizes[told] = sum(store.sizes(layout.cache(kind), recursive=True).values())
         if not dry_run:
-            store.delete(layout.cache(kind))
+            clear(store, kind)
+    if not dry_run:
+        store.delete(layout.pending())  # drafts that were cut off before they were ready
     return sizes

@@ -1,5 +1,6 @@
 """Tokenized corpora in the store. The description is written last, and marks one as whole."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Callable
@@ -7,19 +8,24 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
+from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus, scored_in
 from ray_eval.spec.windows import Specials
 from ray_eval.store import layout
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
 
-_KIND, _DESCRIPTION = "tokenized", "corpus.json"
+_KIND, _DESCRIPTION, _PROGRESS = "tokenized", "corpus.json", "progress"
 
 
 def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
-    if (content := store.read(layout.cache(_KIND, key, _DESCRIPTION))) is None:
+    """None unless it is there, whole."""
+    try:
+        saved = json.loads(store.read(layout.cache(_KIND, key, _DESCRIPTION)) or b"")
+    except ValueError:
         return None
-    saved = json.loads(content)
+    if saved.pop("checksum", None) != digest(saved):
+        return None
     parts = tuple(Part(**part) for part in saved["parts"])
     sizes = store.sizes(layout.cache(_KIND, key))
     if any(sizes.get(part.name) != part.file_size for part in parts):
@@ -29,7 +35,20 @@ def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
 
 
 def save_corpus(store: Store, corpus: TokenizedCorpus) -> None:
-    store.write(layout.cache(_KIND, corpus.key, _DESCRIPTION), json.dumps(asdict(corpus)).encode())
+    described = asdict(corpus) | {"checksum": digest(asdict(corpus))}
+    store.write(layout.cache(_KIND, corpus.key, _DESCRIPTION), json.dumps(described).encode())
+    store.delete(layout.cache(_KIND, corpus.key, _PROGRESS))
+
+
+def note_progress(store: Store, key: str, batch: int, share: float) -> None:
+    """A task that is deep in one long document tells the driver through the store."""
+    store.write(layout.cache(_KIND, key, _PROGRESS, batch), f"{share:.0%}".encode())
+
+
+def progress_of(store: Store, key: str, batch: int) -> str | None:
+    with contextlib.suppress(OSError):  # it is no reason to wait for the store
+        return store.locate(layout.cache(_KIND, key, _PROGRESS, batch)).read().decode()
+    return None
 
 
 def part_writer(store: Store, key: str, batch: int) -> Callable[[pa.Table], tuple[str, int]]:
@@ -40,6 +59,11 @@ def part_writer(store: Store, key: str, batch: int) -> Callable[[pa.Table], tupl
         return name, store.write_parquet(layout.cache(_KIND, key, name), table)
 
     return write
+
+
+def domains_in(store: Store, corpus: TokenizedCorpus, parts: range) -> set[str | None]:
+    columns = (read_part(store, corpus, part, ["domain"])["domain"] for part in parts)
+    return {domain for column in columns for domain in column.unique().to_pylist()}
 
 
 def read_outline(store: Store, corpus: TokenizedCorpus, part: int) -> Outline:

@@ -1,19 +1,17 @@
 """A store's files, read and written through an outage or a full disk."""
 
-import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ray_eval.core.errors import EvaluationError, InputError, summarize
+from ray_eval.core.errors import EvaluationError, is_out_of_memory, summarize
 from ray_eval.core.files import Location, patiently
-from ray_eval.store import layout
+from ray_eval.store import layout, seals
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import FORMAT_VERSION
 
 T = TypeVar("T")
 
@@ -26,27 +24,6 @@ class StoreError(EvaluationError):
 class StoreFiles:
     root: Location
     patience: float = 0
-
-    @classmethod
-    def open(cls, out: str, patience: float = 0, *, create: bool = False) -> Self:
-        store = cls(Location.parse(out), patience)
-        marker = store.locate(layout.MARKER)
-        try:
-            if marker.size() is None:
-                if not create:
-                    raise InputError(f"{store.root} holds no results. Give the job's --out.")
-                marker.write(json.dumps({"format": FORMAT_VERSION}).encode())
-            version = json.loads(marker.read())["format"]
-        except OSError as error:
-            raise InputError(
-                f"Cannot use {store.root} as the store ({summarize(error)}). Give --out a folder "
-                "or a bucket that you can write to."
-            ) from None
-        except (json.JSONDecodeError, KeyError, TypeError):
-            raise InputError(f"{marker} is not ray-eval's. Give --out another folder.") from None
-        if version != FORMAT_VERSION:
-            raise InputError(f"{store.root} has the newer format {version}. Upgrade ray-eval.")
-        return store
 
     def locate(self, path: StorePath) -> Location:
         return self.root / path
@@ -70,12 +47,12 @@ class StoreFiles:
 
         return self._patiently(read)
 
-    def write(self, file: StorePath, content: bytes | pa.Buffer) -> None:
+    def write(self, file: StorePath, content: bytes) -> None:
         self._patiently(lambda: self.locate(file).write(content))
 
     def write_once(self, file: StorePath, content: bytes) -> None:
         """For a file whose name says what it holds."""
-        if self.size(file) != len(content):
+        if self.read(file) != content:
             self.write(file, content)
 
     def delete(self, path: StorePath) -> None:
@@ -83,20 +60,22 @@ class StoreFiles:
 
     def read_parquet(self, file: StorePath, columns: list[str] | None = None) -> pa.Table | None:
         """None if it is missing or damaged."""
-        content = pa.BufferReader(self.read(file) or b"")
+        if not seals.is_intact(content := self.read(file) or b""):
+            return None
         try:
-            opened = pq.ParquetFile(content, page_checksum_verification=True)
-            return opened.read(columns, use_threads=False)
-        except (pa.ArrowException, OSError):
+            opened = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+            return opened.read(columns, use_threads=False).replace_schema_metadata()
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if seals.has_seal(content) or is_out_of_memory(error):  # the file is not at fault
+                raise
             return None
 
     def write_parquet(self, file: StorePath, table: pa.Table) -> int:
         """Returns the file's size."""
         sink = pa.BufferOutputStream()
-        pq.write_table(
-            table, sink, compression="zstd", write_page_checksum=True, write_statistics=False
-        )
-        self.write(file, content := sink.getvalue())
+        marked = table.replace_schema_metadata(seals.BLANK)
+        pq.write_table(marked, sink, compression="zstd", write_statistics=False)
+        self.write(file, content := seals.sealed(sink.getvalue().to_pybytes()))
         return len(content)
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
@@ -112,7 +91,7 @@ class StoreFiles:
             return operation()
 
         try:
-            return patiently(attempt, self.patience)
+            return patiently(attempt, self.patience, f"the store {self.root}")
         except OSError as error:
             raise StoreError(
                 f"The store {self.root} is out of order ({summarize(error)}). Mend that and run "

@@ -6,13 +6,14 @@ It is checked against the folder on every use, so it is never out of date, and m
 import contextlib
 import io
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
 from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.stats.ranking import grouped_sums
-from ray_eval.store import layout
+from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Row, Store
@@ -32,7 +33,8 @@ def indexed_results(store: Store) -> pl.DataFrame:
     }
     file, saved = store.locate(layout.RESULTS_INDEX), pl.DataFrame(schema=_COLUMNS)
     with contextlib.suppress(OSError, pl.exceptions.PolarsError):
-        saved = saved.vstack(pl.read_parquet(file.read()))
+        if seals.is_intact(kept_before := file.read()):
+            saved = saved.vstack(pl.read_parquet(kept_before))
     now = pl.DataFrame(
         [list(stamps), list(stamps.values())], {"file": str, "stamp": str}, orient="col"
     )
@@ -42,14 +44,17 @@ def indexed_results(store: Store) -> pl.DataFrame:
         rows = filter(None, pool.map(lambda name: _entry(store, name, stamps[name]), fresh))
         index = kept.vstack(pl.DataFrame(list(rows), _COLUMNS)).sort("listed_at", "file")
     if fresh or len(kept) < len(saved):
-        index.write_parquet(content := io.BytesIO())
+        index.write_parquet(content := io.BytesIO(), metadata=seals.BLANK)
         with contextlib.suppress(OSError):  # a reader may have no right to write
-            file.write(content.getvalue())
+            file.write(seals.sealed(content.getvalue()))
     return index.drop("file", "stamp")
 
 
 def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
-    if (row := store.row_at(layout.inside(_RESULTS, name))) is None:
+    if (row := store.row_at(file := layout.inside(_RESULTS, name))) is None:
+        if store.holds(file):
+            told = f"{store.locate(file)} is damaged, and is left out. Run its job again."
+            warnings.warn(told, stacklevel=1)
         return None
     with contextlib.suppress(StoreError):  # it is then ranked without ties
         spans = store.read_table("spans", row["evaluation_id"], ["document", "nll", "bytes"])

@@ -35,6 +35,11 @@ def row_file(name: str, key: str, names: Sequence[object]) -> StorePath:
     return inside(table(name, key), f"{digest(names)[:16]}.parquet")
 
 
+def pending(*names: str) -> StorePath:
+    """Where a result's replacement is written, before it takes that result's place."""
+    return StorePath("/".join(["pending", *names]))
+
+
 def summary(run_id: str) -> StorePath:
     return StorePath(f"summaries/{run_id}.md")
 

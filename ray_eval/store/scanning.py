@@ -1,40 +1,103 @@
-"""A table's files as one polars LazyFrame."""
+"""A table's files as one polars LazyFrame, which checks each file that it reads."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import polars as pl
-import pyarrow.dataset
+from polars.io.plugins import register_io_source
 
-from ray_eval.store import layout
+from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError
-from ray_eval.store.schemas import SCHEMAS, TABLES
+from ray_eval.store.layout import StorePath
+from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_RESULT, SCHEMAS, TABLES
 from ray_eval.store.store import Store
+
+_BYTES_AT_ONCE = 2**25
 
 
 def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
     """All of a table, or its rows under one id."""
-    folder = store.table_folder(table, key)
-    names = folder.files(recursive=True)
-    paths = [(folder / name).path for name in names if name.endswith(".parquet")]
-    if not paths:
-        return pl.LazyFrame(schema=SCHEMAS[table])
-    if folder.is_local:
-        return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
-    # Through pyarrow, so that the credentials that wrote the store also read it.
-    return pl.scan_pyarrow_dataset(pyarrow.dataset.dataset(paths, filesystem=folder.filesystem))
+    folder, schema = layout.table(table, key), SCHEMAS[table]
+    listed = store.sizes(folder, recursive=True).items()
+    sizes = {layout.inside(folder, n): size for n, size in listed if n.endswith(".parquet")}
+    if table in OF_EVERY_RESULT and not key:
+        _warn_of_missing(store, table, set(map(_key_of, sizes)))
+
+    def frames(
+        columns: list[str] | None, predicate: pl.Expr | None, rows: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        wanted = sizes if rows is not None else _may_match(sizes, next(iter(schema)), predicate)
+        for files in _in_groups(wanted):
+            contents = store.each(lambda file: _checked(store, table, file), files)
+            # A file of an earlier format lacks the later columns.
+            frame = pl.scan_parquet(contents, schema=schema, missing_columns="insert")
+            if rows is not None:
+                head = frame.head(rows).collect()
+                frame, rows = head.lazy(), rows - len(head)
+            frame = frame if predicate is None else frame.filter(predicate)
+            yield (frame if columns is None else frame.select(columns)).collect()
+            if rows == 0:
+                return
+
+    return register_io_source(frames, schema=schema) if sizes else pl.LazyFrame(schema=schema)
 
 
 @contextmanager
 def naming_damage(store: Store) -> Iterator[None]:
-    """Polars does not say which of a table's files it could not read."""
+    """Polars wraps our error in one of its own, and does not say which file it could not read."""
     try:
         yield
-    except (pl.exceptions.ComputeError, pyarrow.ArrowException, OSError):
+    except (pl.exceptions.ComputeError, OSError):
         for table in SCHEMAS:
             for name in store.sizes(layout.table(table), recursive=True):
                 file = layout.inside(layout.table(table), name)
-                if name.endswith(".parquet") and store.read_parquet(file, []) is None:
-                    cure = "Delete it" + ", and score again with --rescore" * (table in TABLES)
-                    raise StoreError(f"{store.locate(file)} is damaged. {cure}.") from None
+                if name.endswith(".parquet") and store.read_parquet(file) is None:
+                    raise _damaged(store, table, file) from None
         raise
+
+
+def _checked(store: Store, table: str, file: StorePath) -> bytes:
+    if (content := store.read(file)) is None or not seals.is_intact(content):
+        raise _damaged(store, table, file)
+    return content
+
+
+def _damaged(store: Store, table: str, file: StorePath) -> StoreError:
+    is_made_again = table in TABLES or table in COMPARISON_TABLES
+    cure = "Delete its folder" + ", and run its job again" * is_made_again
+    return StoreError(f"{store.locate(file)} is damaged. {cure}.")
+
+
+def _warn_of_missing(store: Store, table: str, present: set[str]) -> None:
+    if missing := sorted(store.finished() - present):
+        warnings.warn(
+            f"{table} lacks the rows of {len(missing):,} result(s), such as {missing[0]}. Run "
+            "their job again.",
+            stacklevel=4,
+        )
+
+
+def _may_match(
+    sizes: dict[StorePath, int], id_column: str, predicate: pl.Expr | None
+) -> dict[StorePath, int]:
+    """A filter on the id alone is answered by the folders' names."""
+    if predicate is None or set(predicate.meta.root_names()) != {id_column}:
+        return sizes
+    keys = set(pl.DataFrame({id_column: map(_key_of, sizes)}).filter(predicate)[id_column])
+    return {file: size for file, size in sizes.items() if _key_of(file) in keys}
+
+
+def _key_of(file: StorePath) -> str:
+    return file.split("/")[1]
+
+
+def _in_groups(sizes: dict[StorePath, int]) -> Iterator[list[StorePath]]:
+    group, total = [], 0
+    for file, size in sizes.items():
+        group.append(file)
+        if (total := total + size) >= _BYTES_AT_ONCE:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

@@ -1,12 +1,12 @@
 """The tables' columns. docs/tables.md says what each means.
 
 Polars refuses a folder of mixed schemas, so any change here needs a new format version and a
-migration of the stored files.
+migration of the stored files, in opening.py.
 """
 
 import polars as pl
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Columns = dict[str, pl.DataType]
 
@@ -66,7 +66,9 @@ TABLES: dict[str, Columns] = {
     | _text("quantization engine_options method versions hardware")
     | _of(pl.Boolean(), "trust_remote_code has_tokens")
     | _reals("worker_seconds")
-    | _of(pl.Datetime("us", "UTC"), "created_at listed_at"),
+    | _of(pl.Datetime("us", "UTC"), "created_at listed_at")
+    | _counts("bytes_lost bytes_changed")
+    | _text("withdrawn"),
     "domains": _text("evaluation_id domain") | _MEASURES,
     "documents": _DOCUMENT
     | _text("domain")
@@ -93,6 +95,7 @@ TABLES: dict[str, Columns] = {
     | _reals("nll"),
 }
 
+OF_EVERY_RESULT = ("domains", "documents", "spans", "positions", "histogram")
 
 PAIRED = (
     _counts("documents tokens bytes")
@@ -135,6 +138,8 @@ COMPARISON_TABLES: dict[str, Columns] = {
     | _text("text_before token reference_top_token top_token")
     | _reals("kld reference_nll nll reference_confidence"),
 }
+
+OF_EVERY_COMPARISON = tuple(COMPARISON_TABLES)[1:]
 
 _MOMENT = pl.Datetime("us", "UTC")
 _CUT = _text("corpus protocol") | _counts("context stride")

@@ -9,13 +9,14 @@ import polars as pl
 
 from ray_eval.core.files import Location
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.store import layout
+from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.schemas import OF_EVERY_RESULT, SCHEMAS
 
 Row = dict[str, Any]
 
+_COMPARISONS = layout.table("comparisons")
 _LABELS = ("series", "step", "tags")
 _NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source", "listed_at", *_LABELS)
 
@@ -27,7 +28,7 @@ class Store(StoreFiles):
         for number, frame in enumerate(frames):
             written.add(file := layout.table_file(name, key, number))
             labelled = frame.with_columns(pl.lit(key).alias(next(iter(SCHEMAS[name]))))
-            self.write(file, _typed(name, labelled))
+            self.write(file, as_parquet(name, labelled))
         for stale in set(self._files(name, key)) - written:
             self.delete(stale)
 
@@ -37,6 +38,11 @@ class Store(StoreFiles):
 
     def has_table(self, name: str, key: str) -> bool:
         return self.holds(layout.table_file(name, key))
+
+    def has_tables_of(self, result: Row) -> bool:
+        names = [*OF_EVERY_RESULT, *["tokens"] * bool(result["has_tokens"])]
+        names += ["temperatures", "costliest_tokens"] * bool(result["temperatures"])
+        return all(self.has_table(name, result["evaluation_id"]) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:
         return self.locate(layout.table(name, key))
@@ -55,6 +61,11 @@ class Store(StoreFiles):
 
     # Results and comparisons, which have a file for each row.
 
+    def finished(self) -> set[str]:
+        """The ids that have a file in `results`."""
+        names = self.sizes(layout.table("results"), recursive=True)
+        return {name.partition("/")[0] for name in names if name.endswith(".parquet")}
+
     def listings(self, evaluation_id: str) -> list[Row]:
         """Its rows in `results`: one for each pair of names that it was asked for by."""
         return [row for _, row in self._rows("results", evaluation_id)]
@@ -69,12 +80,16 @@ class Store(StoreFiles):
             if (listing["model"], listing["corpus"]) == (row["model"], row["corpus"]):
                 row = row | {"listed_at": listing["listed_at"]}  # scored again, but no newer
         self._write_listing(row)
+        self._drop_damaged("results", row["evaluation_id"])
 
     def list_under(self, evaluation_id: str, names: Row) -> Row:
         """The row of a finished evaluation under these names, added if it is not there."""
         listing = self.row_at(_listing_file(names | {"evaluation_id": evaluation_id}))
         if listing is None:
-            return self.list_again(next(self._rows("results", evaluation_id))[1] | names)
+            if (result := self.result(evaluation_id)) is None:
+                folder = self.table_folder("results", evaluation_id)
+                raise StoreError(f"{folder} went missing while the job ran. Run the job again.")
+            return self.list_again(result | names)
         labels = {name: names[name] for name in _LABELS}
         # A job that gives none leaves alone those that another gave.
         if any(labels.values()) and listing | labels != listing:
@@ -93,14 +108,25 @@ class Store(StoreFiles):
         """Takes away any row that gives older figures under other names, with its verdict."""
         names = [row[name] for name in ("reference", "candidate", "corpus", "is_noise_floor")]
         file = layout.row_file("comparisons", row["comparison_id"], names)
-        self.write(file, _typed("comparisons", pl.DataFrame([row], SCHEMAS["comparisons"])))
+        self.write(file, as_parquet("comparisons", pl.DataFrame([row], SCHEMAS["comparisons"])))
         for other, listed in self._rows("comparisons", row["comparison_id"]):
             if listed["created_at"] < row["created_at"]:
                 self.delete(other)
+        self._drop_damaged("comparisons", row["comparison_id"])
+
+    def drop_dependents(self, evaluation_id: str) -> None:
+        """What was made from a result, and would outlast its replacement."""
+        self.delete(layout.table("baselines", evaluation_id))
+        for key in {name.partition("/")[0] for name in self.sizes(_COMPARISONS, recursive=True)}:
+            row = self.comparison(key) or {}
+            if evaluation_id in (row.get("evaluation_id"), row.get("reference_id")):
+                self.delete(layout.table("comparisons", key))
 
     def row_at(self, file: StorePath) -> Row | None:
-        table = self.read_parquet(file)
-        return None if table is None else dict(table.to_pylist()[0])
+        """With null for the columns that came after its format."""
+        if (table := self.read_parquet(file)) is None:
+            return None
+        return dict.fromkeys(SCHEMAS[file.partition("/")[0]]) | dict(table.to_pylist()[0])
 
     # What goes with the tables: the tokenizers that spell their ids, and what people read.
 
@@ -108,9 +134,13 @@ class Store(StoreFiles):
         self.write_once(layout.tokenizer(tokenizer.fingerprint), tokenizer.to_json().encode())
 
     def tokenizer(self, fingerprint: str) -> Tokenizer:
-        if (content := self.read(file := layout.tokenizer(fingerprint))) is None:
-            raise StoreError(f"{self.locate(file)} is missing. Run its job again with --rescore.")
-        return Tokenizer.from_json(content.decode())
+        content = self.read(file := layout.tokenizer(fingerprint))
+        try:
+            return Tokenizer.from_json((content or b"").decode())
+        except (ValueError, KeyError):
+            raise StoreError(
+                f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
+            ) from None
 
     def write_summary(self, run_id: str, markdown: str) -> None:
         for file in layout.summary(run_id), layout.SUMMARY:
@@ -127,15 +157,23 @@ class Store(StoreFiles):
     def _rows(self, table: str, key: str) -> Iterator[tuple[StorePath, Row]]:
         return ((file, row) for file in self._files(table, key) if (row := self.row_at(file)))
 
+    def _drop_damaged(self, table: str, key: str) -> None:
+        """Such a row said no more than its names, and would stop every reader of the table."""
+        for file in self._files(table, key):
+            if self.read_parquet(file, []) is None:
+                self.delete(file)
+
     def _write_listing(self, row: Row) -> None:
-        self.write(_listing_file(row), _typed("results", pl.DataFrame([row], SCHEMAS["results"])))
+        self.write(
+            _listing_file(row), as_parquet("results", pl.DataFrame([row], SCHEMAS["results"]))
+        )
 
 
 def _listing_file(row: Row) -> StorePath:
     return layout.row_file("results", row["evaluation_id"], [row["model"], row["corpus"]])
 
 
-def _typed(table: str, frame: pl.DataFrame) -> bytes:
+def as_parquet(table: str, frame: pl.DataFrame) -> bytes:
     columns = (pl.col(name).cast(dtype) for name, dtype in SCHEMAS[table].items())
-    frame.select(columns).write_parquet(buffer := io.BytesIO())
-    return buffer.getvalue()
+    frame.select(columns).write_parquet(buffer := io.BytesIO(), metadata=seals.BLANK)
+    return seals.sealed(buffer.getvalue())

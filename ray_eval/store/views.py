@@ -31,16 +31,22 @@ def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
     is_partial = pl.col("tokens_left_out") > pl.col("documents")
     rows = latest(results).with_columns(only=pl.when(is_partial).then("tokenizer_fingerprint"))
     alike = ["corpus", *CUT, "corpus_fingerprint", "only"]
-    rows = rows.sort(*alike, "bpb", "model", nulls_last=True)
+    is_ranked = pl.col("bpb").is_not_null() & pl.col("withdrawn").is_null()
+    rows = rows.sort(*alike, ~is_ranked, "bpb", "model", nulls_last=True)
     rows = rows.with_columns(board=pl.struct(alike).rle_id().cast(pl.Int64) + 1)
-    boards = rows.select("board", "group_nll", "group_bytes").partition_by("board")
+    boards = rows.select("board", "group_nll", "group_bytes", is_ranked=is_ranked)
+    ranked = [rank for board in boards.partition_by("board") for rank in _ranks_of_all(board)]
     return (
-        rows.with_columns(
-            rank=pl.Series([r for one in boards for r in _ranks(one)], dtype=pl.Int64)
-        )
-        .with_columns(is_tied=pl.len().over("board", "rank") > 1)
+        rows.with_columns(rank=pl.Series(ranked, dtype=pl.Int64))
+        .with_columns(is_tied=is_ranked & (pl.len().over("board", "rank") > 1))
         .select(*LEADERBOARD)
     )
+
+
+def _ranks_of_all(board: pl.DataFrame) -> list[int | None]:
+    """Those without a rank come last."""
+    ranked = board.filter("is_ranked")
+    return [*(_ranks(ranked) if len(ranked) else ()), *[None] * (len(board) - len(ranked))]
 
 
 def _ranks(board: pl.DataFrame) -> Iterator[int]:

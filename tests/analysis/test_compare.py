@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
-from ray_eval.store.store import Store
+from ray_eval.store.opening import open_store
 from tests.support import runs, tiny
 from tests.support.engines import Formula, uniform
 
@@ -101,7 +101,7 @@ def test_one_model_under_two_contexts(score, compare):
 
 def test_unlike_versions_are_told(score, compare, tmp_path):
     keys = score("a", uniform()), score("b", uniform())
-    store = Store.open(str(tmp_path / "out"))
+    store = open_store(str(tmp_path / "out"))
     for version, key in enumerate(keys, start=1):
         store.write_result(store.result(key) | {"versions": json.dumps({"torch": version})})
     assert compare("a", "b")["notes"] == [
@@ -116,3 +116,27 @@ def test_a_name_that_has_meant_two_models_or_none_is_refused(score, compare):
         compare("a", "b")
     with pytest.raises(ray_eval.InputError, match="no evaluation or model 'c'"):
         compare("a", "c")
+
+
+@pytest.mark.parametrize("length", [14, 15])
+def test_models_of_unlike_limits_compare_unless_a_document_fills_one(tmp_path, capsys, length):
+    models = [
+        {
+            "name": name,
+            "source": runs.without_weights(
+                tmp_path / name, tiny.byte_tokenizer("eos"), max_position_embeddings=limit
+            ),
+        }
+        for name, limit in (("a", 16), ("b", 32))
+    ]
+    job = runs.job_in(tmp_path, ["x" * length, "yy"], context=None) | {"models": models}
+    with runs.using(uniform()):
+        ray_eval.run(job)
+    told = capsys.readouterr().err
+    if length == 14:
+        assert ray_eval.compare("a", "b", job["out"])["ppl_ratio"].to_list() == [1]
+        assert "--context" not in told
+    else:
+        assert told.index("give --context 16") < told.index("tokens to score")
+        with pytest.raises(ray_eval.InputError, match="in one job, with --context 16"):
+            ray_eval.compare("a", "b", job["out"])

@@ -69,7 +69,10 @@ def test_a_query_prints_a_table_csv_or_json_and_text_stays_text(tmp_path):
     sql = 'SELECT model, -rank AS "=rank", tags, sqrt(-bpb) AS odd FROM leaderboard'
     header, *rows = csv.reader(io.StringIO(query(tmp_path, sql, "--csv").stdout))
     assert header == ["model", "'=rank", "tags", "odd"]
-    assert [row[0] for row in rows] == [f"'{name}" for name in names[:4]] + names[4:]
+    assert [row[0] for row in rows] == [f"'{name}" for name in names[:4]] + [
+        *names[4:6],
+        "\\x1b[31m",
+    ]
     assert rows[1][1:3] == ["-2", '["t"]']
     as_json = json.loads(query(tmp_path, sql, "--json").stdout)
     assert as_json[0] == {"model": "=1+1", "=rank": -1, "tags": [], "odd": None}
@@ -95,3 +98,46 @@ def test_a_bad_query_gets_a_message(tmp_path, sql, cure):
     add_result(tmp_path, "m", BASE)
     ended = query(tmp_path, sql)
     assert (ended.exit_code, cure in ended.stderr) == (2, True), ended.stderr
+
+
+def asked(out, *words):
+    return CliRunner().invoke(app, ["query", *words, "--out", str(out)], catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "DELETE FROM results",
+        "/* tidy */ drop table results",
+        "TRUNCATE results",
+        "WITH old AS (SELECT 1) DELETE FROM results",
+        "CREATE TABLE mine AS SELECT * FROM results",
+    ],
+)
+def test_a_query_that_would_write_is_refused(tmp_path, sql):
+    add_result(tmp_path, "delete", [1.0] * 8)
+    assert (ended := asked(tmp_path, sql)).exit_code == 2
+    assert "only reads the store" in ended.stderr
+    assert "1" in asked(tmp_path, "SELECT count(*) FROM results WHERE model = 'delete'").stdout
+
+
+def test_show_tables_lists_tables_and_views(tmp_path):
+    add_result(tmp_path, "m", [1.0] * 8)
+    assert {"results", "tokens", "leaderboard"} <= set(
+        asked(tmp_path, "show tables;").stdout.split()
+    )
+
+
+def test_no_escape_code_reaches_a_terminal_through_csv(tmp_path):
+    add_result(tmp_path, "a\x1b[2J\x9b\nb", [1.0] * 8)
+    printed = asked(tmp_path, "SELECT model FROM results", "--csv").stdout
+    assert printed == '"model"\n"a\\x1b[2J\\x9b\nb"\n'
+
+
+def test_one_document_ranks_by_value_and_two_give_no_impossible_bound(tmp_path):
+    for name, loss in ("good", 1.0), ("twin", 1.0), ("bad", 900.0):
+        add_result(tmp_path / "one", name, [loss])
+    board = ray_eval.open(tmp_path / "one").leaderboard.collect()
+    assert board["model", "rank"].rows() == [("good", 1), ("twin", 1), ("bad", 3)]
+    result = add_result(tmp_path / "two", "m", [1.0, 3.0])
+    assert (result["ppl_low"], result["bpb_low"]) == (1, 0)

@@ -8,6 +8,7 @@ from ray_eval.analysis.regressions import Changes
 from ray_eval.core.files import Location
 from ray_eval.stats.changes import change, regressions
 from ray_eval.store.index import indexed_results
+from ray_eval.store.opening import open_store
 from ray_eval.store.store import Store
 from tests.support.stored import add_result
 
@@ -151,7 +152,7 @@ def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):
     steps = [step(tmp_path, 1, 2), step(tmp_path, 2, 3)]
     assert alarms(tmp_path, *steps) == {("s2", "s1"), ("s2", "s2")}
     assert alarms(tmp_path, step(tmp_path, 1, 2), step(tmp_path, 2, 3)) == set()
-    store = Store.open(str(tmp_path))
+    store = open_store(str(tmp_path))
     renamed = [store.list_again(row | {"model": f"t{row['step']}", "series": "t"}) for row in steps]
     assert alarms(tmp_path, *renamed) == set()
 

@@ -1,12 +1,14 @@
 """Only completions and the assistant's turns are scored and counted."""
 
+import polars as pl
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ray_eval
 from ray_eval import InputError
-from tests.support import runs, tiny
-from tests.support.corpora import letters
+from tests.support import flawed, runs, tiny
+from tests.support.corpora import letters, write_jsonl
 from tests.support.engines import uniform
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,7 +102,8 @@ def test_a_template_may_rewrite_a_turn_and_sees_a_fixed_date(tmp_path):
     ("record", "message"),
     [
         ({"messages": "hello"}, "is not a list of messages"),
-        ({"messages": [{"from": "gpt", "value": "a"}]}, "is not a list of messages"),
+        ({"messages": [{"speaker": "gpt", "value": "a"}]}, "is not a list of messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text .image"),
         ({"messages": [{"role": "Assistant", "content": "a"}]}, "Did you mean 'assistant'"),
         (chat(*"a" * 1001), "1,000 messages at most"),
         (chat(*"abcd"), "template cannot render this .*too many turns"),
@@ -118,3 +121,94 @@ def test_tools_reach_the_template(tmp_path, tools):
     tokenizer = with_template("{{ tools[0].name }}" + TURNS)
     tables = runs.evaluate(tmp_path, [chat("q", "a") | {"tools": tools}], tokenizer, uniform())
     assert tables["tokens"]["position"].to_list() == [len("abc[u]q.[a]")]
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def shared(speaker, value, **more):
+    return {"from": speaker, "value": value, **more}
+
+
+def part(text):
+    return {"type": "text", "text": text}
+
+
+CONTEXT = [said("system", "s"), said("user", "q"), said("assistant", "no"), said("user", "r")]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "frame"])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "messages": [
+                *CONTEXT[:2],
+                CONTEXT[2] | {"weight": 0},
+                CONTEXT[3],
+                said("assistant", "yes", weight=1),
+            ]
+        },
+        {
+            "messages": [
+                *CONTEXT[:2],
+                CONTEXT[2] | {"train": False},
+                CONTEXT[3],
+                said("assistant", "yes"),
+            ]
+        },
+        {"prompt": CONTEXT, "completion": [said("assistant", "yes")]},
+        {
+            "prompt": [said(one["role"], [part(one["content"])]) for one in CONTEXT],
+            "completion": [said("assistant", [part("y"), part("es")])],
+        },
+        {
+            "system": "s",
+            "conversations": [
+                *(shared("human", "q"), shared("gpt", "no", weight=0)),
+                *(shared("human", "r"), shared("gpt", "yes")),
+            ],
+        },
+    ],
+    ids=["weight", "train", "prompt and completion", "parts", "ShareGPT"],
+)
+def test_one_chat_in_each_form_that_people_save(tmp_path, record, form):
+    source = write_jsonl(tmp_path / "chat.jsonl", [record])
+    if form != "jsonl":
+        source = pl.read_ndjson(source)
+    if form == "parquet":
+        source.write_parquet(source := tmp_path / "chat.parquet")
+    job = {"corpora": [source], "protocols": {"context": 64}}
+    tables = runs.evaluate(tmp_path, [], with_template(flawed.TURNS), engine := uniform(), job=job)
+    ((ids, targets),) = engine.seen
+    assert (bytes(ids.tolist()), bytes(ids[targets].tolist())) == (
+        b"[s]s[u]q[a]no[u]r[a]yes",
+        b"yes",
+    )
+    assert tables["result"]["bytes"] == 3
+
+
+def test_alpacas_three_fields(tmp_path):
+    records = [{"instruction": "Add", "input": given, "output": "4"} for given in ("2+2", "", None)]
+    runs.evaluate(tmp_path, records, tiny.byte_tokenizer("none"), engine := uniform())
+    fed = [bytes(window.ids.tolist()) for window in engine.seen]
+    assert fed == [b"Add\n\n2+2\n\n4", b"Add\n\n4", b"Add\n\n4"]
+    assert [window.targets.sum() for window in engine.seen] == [1, 1, 1]
+
+
+def test_chats_with_tools_get_the_template_for_tools_which_is_in_their_id_alone(tmp_path):
+    model = runs.without_weights(tmp_path / "m", tokenizer := flawed.with_tool_template())
+    records = [chat("q", "a"), chat("q", "a") | {"tools": [{"name": "f"}]}]
+    job = runs.job_in(tmp_path, records) | {"models": model}
+    job["corpora"] = [job["corpora"], ["plain text"]]
+    with runs.using(engine := uniform()):
+        first = ray_eval.run(job)["evaluation_id"]
+        (model / "additional_chat_templates/tool_use.jinja").write_text("tools" + flawed.TURNS)
+        second = ray_eval.run(job)["evaluation_id"]
+    expected = [
+        tokenizer.apply_chat_template(r["messages"], r.get("tools")).input_ids for r in records
+    ]
+    assert [window.ids.tolist() for window in engine.seen[:2]] == expected
+    assert bytes(engine.seen[-1].ids.tolist()) == b"tools[u]q[a]a"
+    assert (first == second).to_list() == [False, True]

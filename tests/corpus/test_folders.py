@@ -84,3 +84,15 @@ def test_no_file_is_passed_over_or_read_twice_in_silence(tmp_path):
     (tmp_path / "gone.jsonl").symlink_to(tmp_path / "absent")
     with pytest.raises(InputError, match=r"gone\.jsonl is a link to nothing"):
         read(tmp_path / "*.jsonl")
+
+
+def test_links_and_backups_add_no_second_copy(tmp_path):
+    names = "v2/a.txt", "v2/a.txt~", "v2/a.txt.bak", "v2/#a.txt#", "v2/b.orig"
+    write_files(tmp_path / "c", {name: name.encode() for name in names})
+    write_files(tmp_path, {"elsewhere.txt": b"linked"})
+    (tmp_path / "c/latest").symlink_to("v2")
+    for name in "x.txt", "y.txt":
+        (tmp_path / "c" / name).symlink_to(tmp_path / "elsewhere.txt")
+    found = [(document.id, document.text) for document in read(tmp_path / "c")]
+    assert found == [("v2/a.txt", "v2/a.txt"), ("v2/b.orig", "v2/b.orig"), ("x.txt", "linked")]
+    assert texts_of(tmp_path / "c/v2/*.bak") == ["v2/a.txt.bak"]

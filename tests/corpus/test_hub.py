@@ -3,12 +3,13 @@
 import pytest
 from huggingface_hub import constants, hf_api
 
-from ray_eval import Corpus, InputError
+from ray_eval import Corpus, InputError, Model
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.spec.job_file import read_job
 from tests.conftest import REPOSITORY
 from tests.support import hub
 from tests.support.corpora import read, texts_of
+from tests.support.finding import find_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,8 @@ def _stand_in(tmp_path, monkeypatch):
         ("org/folders", {"split": "validation"}, ["dev"]),
         ("hf://datasets/org/folders/data/train", {}, ["train"]),
         ("org/plain", {"split": "train"}, ["contest"]),
+        ("org/twice", {"split": "test"}, ["a"]),
+        ("org/slash", {"split": "test"}, ["en"]),
     ],
 )
 def test_a_data_set_by_name_online_and_then_offline(monkeypatch, source, keys, texts):
@@ -87,3 +90,22 @@ def test_shipped_jobs_find_their_data_sets(tmp_path, name):
 def test_what_the_hub_lacks_is_named(source, keys, message):
     with pytest.raises(InputError, match=message):
         read(source, **keys)
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        {"adapter/resolve/" + "a" * 40 + "/tokenizer_config.json": 504},
+        {"org/adapter": 429},
+        {"org/base": 429},
+    ],
+)
+def test_a_hub_that_does_not_answer_is_not_taken_for_a_no(monkeypatch, trouble):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(hub, "TROUBLES", trouble)
+        with pytest.raises(InputError, match="The hub is busy or out of reach"):
+            find_checkpoint(Model(source="org/adapter"))
+    for is_offline in False, True:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        assert str(find_checkpoint(Model(source="org/adapter")).tokenizer) == "org/base"

@@ -1,9 +1,11 @@
 """The same text gives the same documents however it is saved. What is broken is named."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import polars as pl
 import pyarrow as pa
@@ -270,3 +272,36 @@ def test_the_first_whole_record_says_where_the_text_is_unless_the_job_does(tmp_p
     file = write_jsonl(tmp_path / "c.jsonl", [{"note": 1}, {"prompt": "a", "completion": "b"}])
     assert texts_of(file, skip_broken=True) == ["b"]
     assert texts_of(file, skip_broken=True, text_field="text") == []
+
+
+def test_stray_quotes_in_a_tsv_of_one_column_merge_no_rows(tmp_path):
+    (file := tmp_path / "c.tsv").write_text('text\n"So it begins\nand goes on\nto the end"\nlast\n')
+    with pytest.raises(InputError, match=r"line 2: the quotes are in doubt.*raw-tsv"):
+        read(file)
+    assert (len(read(file, format="raw-tsv")), len(read(file, format="tsv"))) == (4, 2)
+
+
+@pytest.mark.parametrize("header", ["kind,text,id", "kind, text, id", "id, kind, text"])
+def test_a_space_after_each_comma_is_no_part_of_a_field(tmp_path, header):
+    row = header.replace("kind", "b").replace("text", "a b").replace("id", "7")
+    (file := tmp_path / "c.csv").write_text(f"{header}\n{row}\n")
+    assert [one[:3] for one in read(file, domain_field="kind")] == [("a b", "7", "b")]
+
+
+def test_domains_that_would_look_alike_are_one(tmp_path):
+    kinds = "", None, " ", "b", " b"
+    file = write_jsonl(tmp_path / "c.jsonl", [{"text": "a", "kind": kind} for kind in kinds])
+    assert [one.domain for one in read(file, domain_field="kind")] == [None, None, None, "b", "b"]
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("xz", lzma.compress), ("bz2", bz2.compress)])
+def test_xz_and_bzip2(tmp_path, suffix, compress):
+    content = compress(b'{"text": "one"}\n') + compress(b'{"text": "two"}\n')  # as `cat` leaves it
+    (file := tmp_path / f"c.jsonl.{suffix}").write_bytes(content)
+    assert texts_of(file) == ["one", "two"]
+    file.write_bytes(content[:-9])
+    with pytest.raises(InputError, match="cut short or damaged"):
+        read(file)
+    (file := tmp_path / "c.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=f"End its name with .{suffix}"):
+        read(file)

@@ -6,8 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
+from ray_eval.core.errors import is_out_of_memory
 from ray_eval.engines import cpu, head
-from ray_eval.engines.base import EngineSpec, Window, is_out_of_memory
+from ray_eval.engines.base import EngineSpec, Window
 from ray_eval.engines.catalog import load_engine
 from tests.support import reference, tiny
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows

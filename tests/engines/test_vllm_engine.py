@@ -17,7 +17,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings as vllm_settings
 from tests.conftest import REPOSITORY, needs_vllm
-from tests.support import quantize, reference, runs, tiny, two_models
+from tests.support import flawed, quantize, reference, runs, tiny, two_models
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
@@ -210,3 +210,15 @@ def test_windows_that_vllm_interleaves_take_prompt_logprobs(apart, tmp_path):
     ((losses, method),) = apart(score_each, [spec], windows)
     assert method == "prompt log-probs"
     assert losses == pytest.approx(reference.losses(model, windows), abs=1e-3)
+
+
+def test_weights_that_go_unused_are_refused_fresh_or_swapped(apart, tmp_path, llama):
+    bias = {"model.layers.0.mlp.down_proj.bias": torch.ones(64)}
+    for folder, message in (
+        (flawed.with_fp8_scales(tiny.save(tmp_path / "a", "llama")), "quantization_config"),
+        (flawed.with_config(tiny.save(tmp_path / "b", "llama"), num_hidden_layers=1), r"layers\.1"),
+        (flawed.add_weights(tiny.save(tmp_path / "c", "llama"), **bias), r"down_proj\.bias"),
+    ):
+        for specs in [spec_of(folder)], [spec_of(llama), spec_of(folder)]:
+            with pytest.raises((ValueError, KeyError), match=message):
+                apart(score_each, specs, random_windows([9]))

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+import ray
 
 import ray_eval
 from ray_eval.corpus import pieces, shards
@@ -54,3 +55,11 @@ def test_every_table_of_a_gate_whose_rounds_share_one_worker(job, llama, tmp_pat
     check_alike(tmp_path / "local", tmp_path / "ray", ["results", *COMPARISON_TABLES])
     first, second = script.events("load")
     assert first["pid"] == second["pid"]
+
+
+@pytest.mark.usefixtures("private_ray")
+def test_an_address_other_than_that_of_the_started_ray_is_refused(job, script):
+    with pytest.raises(ray_eval.InputError, match="has already started Ray at"):
+        ray_eval.run(job | {"address": "127.0.0.1:1"})
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    assert len(ray_eval.run(job | {"address": f"localhost:{port}"})) == 1

@@ -8,8 +8,8 @@ from ray_eval.core import machine
 from ray_eval.executors import choice, sizing
 from ray_eval.executors.choice import Work, reason_for_ray, text_bytes
 from ray_eval.spec.job_file import make_job
-from ray_eval.steps.resolve import expand
 from ray_eval.steps.settle import likely
+from tests.support.finding import expand
 
 
 @pytest.fixture

@@ -13,10 +13,9 @@ from ray_eval.core import fingerprints
 from ray_eval.core.files import Location
 from ray_eval.models.patterns import members_of
 from ray_eval.models.readiness import what_it_lacks
-from ray_eval.steps.resolve import expand
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
-from tests.support.finding import find_fleet
+from tests.support.finding import expand, find_fleet
 
 
 @pytest.mark.parametrize(
@@ -221,3 +220,13 @@ def test_a_modules_size_has_its_buffers_and_quantized_weights_and_ties_once():
 
     size = find_fleet(Job(models=make, corpora="c")).checkpoints[0].own.weight_bytes
     assert size == 4 * 100 + 100 + 4 * 1000 + 4 + 8  # the last two are a scale and a zero point
+
+
+@pytest.mark.parametrize("written", [None, 0, 100])
+def test_a_checkpoint_whose_tokenizer_is_not_yet_written_waits(tmp_path, llama, written):
+    file = shutil.copytree(llama, tmp_path / "step-1") / "tokenizer.json"
+    file.unlink() if written is None else file.write_bytes(file.read_bytes()[:written])
+    (absent,) = find_fleet(Job(models=tmp_path / "step-*", corpora="c")).absent
+    assert (absent.outcome, "tokenizer" in absent.reason) == ("waiting", True)
+    other = {"source": tmp_path / "step-*", "tokenizer": llama}
+    assert not find_fleet(Job(models=other, corpora="c")).absent

@@ -67,7 +67,6 @@ def test_baselines_are_added_to_a_stored_result_and_outlast_the_caches(job, scri
     assert tables() == kept
 
 
-@pytest.mark.long
 def test_a_sweep_tokenizes_once_and_loads_once(job, script):
     protocols = [{"context": [32, 8], "stride": [4, 16]}, {"name": "chunked", "context": [8, 16]}]
     results = ray_eval.run(job | {"protocols": protocols, "workers": 1})

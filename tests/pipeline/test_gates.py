@@ -140,7 +140,6 @@ def test_a_job_file_with_a_gate(gated):
         ray_eval.gate(file)
 
 
-@pytest.mark.long
 def test_a_later_candidate_needs_no_reference_and_a_broken_one_fails_alone(gated, tmp_path):
     broken = shutil.copytree(gated.folder / "far", gated.folder / "broken")
     (broken / "tokenizer.json").write_text("{")
@@ -174,3 +173,11 @@ def test_vllm_that_hides_its_states_is_refused(job, llama):
     hidden = {"source": llama, "engine": "vllm", "engine_options": {"enforce_eager": False}}
     with pytest.raises(ray_eval.InputError, match="needs the model's hidden states"):
         dry_run(ray_eval.Job(**job | {"gate": {"reference": hidden}}))
+
+
+@pytest.mark.usefixtures("no_workers")
+def test_a_mistyped_domain_is_refused_before_any_scoring(job, llama):
+    corpus = {"source": job["corpora"][0], "domain_from": "file"}
+    gate = {"reference": llama, "domains": {"corpsu": {"max_kld": 1}}}
+    with pytest.raises(ray_eval.InputError, match="Did you mean 'corpus'"):
+        ray_eval.gate(job | {"corpora": corpus, "gate": gate})

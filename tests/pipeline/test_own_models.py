@@ -63,7 +63,6 @@ def test_the_values_by_hand(job):
     assert found["spread"]["tokens_needed_iid"] == round(240_100 * 1000 / 999)
 
 
-@pytest.mark.long
 def test_the_values_by_hand_under_unlike_tokenizers(job, tmp_path):
     def spending(nats, *pieces):
         """A model that spends so much on each token, all of which are among the pieces."""
@@ -119,7 +118,6 @@ def test_the_example_learns_and_a_second_run_loads_nothing(tmp_path, monkeypatch
     assert ray_eval.run(folder / "job.yaml").equals(results)
 
 
-@pytest.mark.long
 def test_a_gate_on_modules_and_text_that_their_table_lacks(job):
     job |= {"corpora": [["abba" * n for n in range(1, 10)]], "protocols": {"context": 16}}
     gate = {"reference": {"name": "p", "factory": always([0.5, 0.5], "ab")}}
@@ -131,7 +129,6 @@ def test_a_gate_on_modules_and_text_that_their_table_lacks(job):
         ray_eval.run(job | {"models": always([0.5, 0.5], "ab"), "corpora": [corpus]})
 
 
-@pytest.mark.long
 def test_a_module_runs_in_the_recorded_dtype_and_with_the_table_that_it_has_now(job, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import pathlib, torch\n"

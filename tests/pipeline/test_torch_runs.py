@@ -1,8 +1,10 @@
+import re
 import shutil
 
 import polars as pl
 import pytest
 import torch
+from markdown_it import MarkdownIt
 
 import ray_eval
 from ray_eval.corpus import pieces, shards
@@ -55,7 +57,6 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
     assert "thread" in record["hardware"]
 
 
-@pytest.mark.long
 def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 200)
     write_jsonl(job["corpora"][0], ["ab", letters(20_000), *TEXTS])
@@ -91,7 +92,6 @@ def test_nothing_is_scored_twice_under_any_name(job, llama, tmp_path, forbid_wor
 
 
 @pytest.mark.usefixtures("quick_engine")
-@pytest.mark.long
 def test_two_models_under_one_name_are_warned_of_and_not_compared(job, llama, gpt2):
     job["models"] = [{"source": source, "name": "twin"} for source in (llama, gpt2)]
     assert len(ray_eval.run(job | {"workers": 1})) == 2
@@ -102,7 +102,6 @@ def test_two_models_under_one_name_are_warned_of_and_not_compared(job, llama, gp
 
 
 @pytest.mark.usefixtures("quick_engine")
-@pytest.mark.long
 def test_asking_for_tokens_or_a_rescore_scores_again(job, llama):
     job["models"] = [{"source": llama, "name": name} for name in ("a", "b")]
     first = ray_eval.run(job)
@@ -219,7 +218,6 @@ def test_texts_in_memory_and_a_sample_of_many_pieces(job, monkeypatch, quick_eng
     assert results["documents_excluded"].to_list() == [0, 0, 2]
 
 
-@pytest.mark.long
 def test_chats_need_a_template_and_are_scored_again_when_it_changes(job, tmp_path, quick_engine):
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "bc "}]
     write_jsonl(job["corpora"][0], [{"messages": messages}])
@@ -230,3 +228,12 @@ def test_chats_need_a_template_and_are_scored_again_when_it_changes(job, tmp_pat
         template = "{% for m in messages %}<{{ " + content + " }}>{% endfor %}"
         (model / "chat_template.jinja").write_text(template)
         assert ray_eval.run(job | {"models": model})["bytes"].to_list() == [scored]
+
+
+@pytest.mark.usefixtures("quick_engine")
+def test_a_name_in_a_warning_is_no_markup(job, llama, gpt2):
+    name = "<img src=x> [a](b) @all"
+    ray_eval.run(job | {"models": [{"source": source, "name": name} for source in (llama, gpt2)]})
+    page = MarkdownIt().enable("table").render((job["out"] / "summary.md").read_text())
+    assert "are called &lt;img src=x&gt; [a](b) @all" in page
+    assert not re.search("<(img|a )", page)

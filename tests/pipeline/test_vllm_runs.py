@@ -8,13 +8,13 @@ import ray_eval
 from ray_eval.executors.sizing import device_here
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.steps import workloads
-from ray_eval.steps.resolve import expand
 from ray_eval.steps.settle import settle_from_memory
 from tests.conftest import needs_vllm
 from tests.pipeline.conftest import TEXTS
 from tests.support import quantize, reference, tiny, two_models
 from tests.support.corpora import letters, write_jsonl
 from tests.support.faults import Script
+from tests.support.finding import expand
 
 pytestmark = needs_vllm
 

@@ -10,15 +10,15 @@ from ray_eval.analysis.regressions import Changes
 from ray_eval.cli.main import app
 from ray_eval.report.page.writing import page_of
 from ray_eval.store.index import indexed_results
+from ray_eval.store.opening import open_store
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Store
 from tests.conftest import needs_chromium
 from tests.support import browser
 from tests.support.stored import add_result
 
 
 def test_an_empty_store_says_so(tmp_path):
-    page = page_of(Store.open(str(tmp_path), create=True))
+    page = page_of(open_store(str(tmp_path), writes=True))
     assert ("no finished evaluation" in page, "<section" in page) == (True, False)
 
 
@@ -27,7 +27,7 @@ def test_two_hundred_models_stay_short_and_sections_without_data_are_left_out(tm
     draw = np.random.default_rng(0)
     for number in range(200):
         add_result(tmp_path, f"team/model-{number}", draw.normal(3, 0.1, 40), domains=20)
-    store = Store.open(str(tmp_path))
+    store = open_store(str(tmp_path))
     store.write_report(page := page_of(store))
     assert re.findall('<section id="(.*)"', page) == [
         "leaderboard",
@@ -48,13 +48,13 @@ def test_a_line_joins_only_like_results_and_tells_of_those_it_cannot_draw(tmp_pa
     for step, level in enumerate([3, 2.9, 2, 1.9, 800]):
         text = {"corpus_fingerprint": "old" if step < 2 else "new"}
         add_result(tmp_path, f"s{step}", [level] * 10, series="s", step=step, **text)
-    page = page_of(Store.open(str(tmp_path)))
+    page = page_of(open_store(str(tmp_path)))
     for text in "c · version old", "c · version new", "Too high to draw at step 4.":
         assert text in page
 
 
 def test_each_jobs_last_regressions_are_shown(tmp_path):
-    store = Store.open(str(tmp_path), create=True)
+    store = open_store(str(tmp_path), writes=True)
     for run, job in enumerate(["first", "second"]):
         rows = [
             add_result(

@@ -10,10 +10,10 @@ import pytest
 from ray_eval import Corpus, InputError, Job, Model, Protocol
 from ray_eval.core import fingerprints
 from ray_eval.spec.job_file import make_job, read_job
-from ray_eval.steps.resolve import expand
 from tests.conftest import REPOSITORY
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
+from tests.support.finding import expand
 
 
 @pytest.fixture

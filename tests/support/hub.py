@@ -1,4 +1,4 @@
-"""A stand-in for the hub's data sets on loopback, with the layouts of the real ones."""
+"""A stand-in for the hub on loopback, with the layouts of the real ones."""
 
 import contextlib
 import gzip
@@ -57,16 +57,29 @@ REPOSITORIES = {
     "org/sharded": {f"data/{s}-00000-of-00001.parquet": parquet(s) for s in ("train", "test_sft")},
     "org/folders": {f"data/{s}/latest.jsonl": jsonl(s) for s in ("train", "dev")},
     "org/plain": {"README.md": b"No front matter.", "contest.jsonl": jsonl("contest")},
+    "org/twice": {"test.jsonl": jsonl("a"), "data/test.parquet": parquet("a")},
+    "org/slash": {
+        "README.md": b"---\nconfigs: [{config_name: default, data_dir: en/}]\n---\n",
+        "en/test.jsonl": jsonl("en"),
+    },
+    "org/adapter": {"adapter_config.json": b'{"base_model_name_or_path": "org/base"}'},
+    "org/base": {"config.json": b"{}", "tokenizer_config.json": b"{}"},
     "org/script": {"script.py": b"raise SystemExit"},
 }
+TROUBLES = {}
+"""The status with which to answer, by the end of the path."""
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, query = unquote(self.path).partition("?")
-        found = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path)
+        found = re.fullmatch(
+            r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/]+)(?:/(\w+)/([^/]+)/?(.*))?", path
+        )
         name, verb, revision, inner = found.groups() if found else [None] * 4
         commit = COMMITS.get(revision or "main", revision)
+        if status := next((s for end, s in TROUBLES.items() if path.endswith(end)), None):
+            return self._reply(status, {})
         if name not in REPOSITORIES:
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
         if commit not in COMMITS.values():

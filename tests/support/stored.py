@@ -7,14 +7,14 @@ import polars as pl
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.stats.intervals import measures
-from ray_eval.store.store import Store
+from ray_eval.store.opening import open_store
 
 TOKENS, BYTES = 100, 400
 
 
 def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
     """`losses` has each document's nats for every four bytes. Domains take equal stretches."""
-    store, count = Store.open(str(out), create=True), len(losses)
+    store, count = open_store(str(out), writes=True), len(losses)
     key = digest([list(map(float, losses)), tokens, str(columns)])[:16]
     spans = pl.DataFrame({"document": np.arange(count), "nll": np.asarray(losses, float) * TOKENS})
     spans = spans.with_columns(

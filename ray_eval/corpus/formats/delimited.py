@@ -22,13 +22,16 @@ def read(piece: Piece, corpus: Corpus) -> Records:
         rows = _rows(streams.lines(decoded), piece.file.format, corpus)
         for number, header in itertools.islice(rows, 1):
             names = _names(header, number, corpus)
+            # A header that has a space after each separator shows that the rows have one too.
+            padding = " " * all(name == f" {name.strip()}" for name in header[1:])
         for number, row in rows:
             if len(row) > 1 and not any(row):
                 continue  # a spreadsheet's blank line
             if fault := _fault(row, header, piece.file.format, corpus):
                 yield number, InputError(fault)
             else:
-                yield number, {name: cell or None for name, cell in zip(names, row, strict=True)}
+                cells = [row[0], *(cell.removeprefix(padding) for cell in row[1:])]
+                yield number, {name: cell or None for name, cell in zip(names, cells, strict=True)}
 
 
 def _names(header: list[str], number: int, corpus: Corpus) -> list[str]:
@@ -82,7 +85,7 @@ def _rows(lines: Iterator[tuple[int, str]], kind: str, corpus: Corpus) -> Record
     try:
         for row in rows:
             tabs = [line.count("\t") for _, line in taken]
-            if kind == "tsv" and not corpus.format and len(row) > 1 and tabs == [len(row) - 1] * 2:
+            if kind == "tsv" and not corpus.format and tabs == [len(row) - 1] * 2:
                 raise csv.Error(
                     "they run over lines that look like records, unless --format is tsv"
                 )

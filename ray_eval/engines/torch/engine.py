@@ -53,12 +53,19 @@ class TorchEngine:
         return self._head, self._batcher.rows(windows, self._states)
 
     def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
+        self._forget_length(fed)
         return final_states(self._model, fed, places, self._last_mlp)
+
+    def _forget_length(self, fed: Tensor) -> None:
+        """Transformers keeps its longest batch's dynamic scaling, until it meets a short one."""
+        if self._is_dynamic:
+            logits(self._model, fed[:1, :1])
 
     def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         if self._head:
             states = self._states(fed, places, targets)
             return self._head.reduce(states, targets.to(states.device), reducer)
+        self._forget_length(fed)
         rows = logits(self._model, fed)[0]
         pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
         return torch.cat([reducer(iter([(0, rows[p].float())]), t) for p, t in pieces])
@@ -69,8 +76,12 @@ class TorchEngine:
         self._model = load_model(spec)
         config, device = self._model.config.get_text_config(), self._model.device
         self._batcher = Batcher(spec.batch_tokens(_BATCH_TOKENS[spec.device]), device)
-        # LongRoPE goes by the length of the batch, so padding would change a window's scores.
-        if "longrope" in str(getattr(config, "rope_parameters", "")):
+        # These scalings go by the length of the batch, so padding would change a window's scores.
+        rope = str(getattr(config, "rope_parameters", ""))
+        self._is_dynamic = "'dynamic'" in rope and (
+            spec.longest_window - 1 > config.max_position_embeddings
+        )
+        if "longrope" in rope or self._is_dynamic:
             self._batcher = replace(self._batcher, shortest=1)
         self.hardware = describe_hardware(
             spec.device, spec.threads, engine_options.width(spec.options)

@@ -10,6 +10,7 @@ from transformers.utils import logging
 
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.torch.gguf_loading import GgufModel
+from ray_eval.engines.unused_weights import check_none_matter
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import is_gguf
 
@@ -63,6 +64,9 @@ def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], *
     # Transformers fills what is missing with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
+    # And it drops what it has no place for. A GGUF file's are counted apart.
+    unused = () if "gguf_file" in source else report["unexpected_keys"]
+    check_none_matter(unused, config.get_text_config().to_dict(), spec.unused_weights)
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("it does not fit its GPUs. Raise pipeline_parallel_size.")
     return (model if spread else model.to("cuda" if spec.device == "gpu" else "cpu")).eval()

@@ -1,18 +1,23 @@
 """vLLM runs the model. Log-probs come from the tiled head, or else from vLLM itself."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 from vllm import LLM, SamplingParams
 
+from ray_eval.core.files import Location
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+from ray_eval.engines.unused_weights import check_files, names_in
 from ray_eval.engines.vllm import private, settings
 from ray_eval.engines.vllm.tap import NotSeen, Tap
 from ray_eval.spec import engine_options
@@ -22,7 +27,10 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         cpu.set_up(spec.threads)
         self._spec, self._arguments = spec, settings.arguments(spec)
+        _check_files(spec)
         self._llm = LLM(**self._arguments)
+        self._unbiased, *_ = self._llm.collective_rpc("unbiased_layers")
+        _check_files(spec, self._unbiased)  # those of a model on the hub may only now be here
         self.hardware = describe_hardware(
             spec.device, spec.threads, engine_options.width(spec.options)
         )
@@ -30,7 +38,9 @@ class VllmEngine:
         self._use(self._checked_tap())
 
     def swap(self, spec: EngineSpec) -> None:
+        _check_files(spec)
         self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
+        _check_files(spec, self._unbiased)
         self._use(self._checked_tap())
 
     def close(self) -> None:
@@ -118,6 +128,18 @@ class VllmEngine:
         ]
         replies = self._llm.generate(_prompts(windows), requests, use_tqdm=False)
         return [_read(reply, window) for reply, window in zip(replies, windows, strict=True)]
+
+
+def _check_files(spec: EngineSpec, unbiased: Collection[str] = ()) -> None:
+    """vLLM passes over some weights that it has no place for, and names no cause for the others."""
+    file: object = f"{spec.model}/config.json"
+    if not Path(spec.model).is_dir():
+        file = try_to_load_from_cache(spec.model, "config.json", revision=spec.revision)
+    if isinstance(file, str):
+        config = json.loads(Path(file).read_bytes()) | (spec.options.get("hf_overrides") or {})
+        config |= config.get("text_config") or {}
+        names = names_in(Location.parse(file).parent)
+        check_files(names, config, spec.options, spec.unused_weights, unbiased)
 
 
 def _prompts(windows: Sequence[Window]) -> list[Any]:

@@ -44,6 +44,17 @@ class Swapping:
             if list(layer.parameters(recurse=False))
         )
 
+    def unbiased_layers(self: Any) -> list[str]:
+        """The kinds of layers that have no bias, as checkpoints name them. vLLM would drop one."""
+        model, has_bias = self.get_model(), dict[str, bool]()
+        for name, layer in model.named_modules():
+            if isinstance(layer, private.PLAIN_LAYERS):
+                kind = name.rpartition(".")[2]
+                for part in getattr(model, "packed_modules_mapping", {}).get(kind, [kind]):
+                    is_biased = getattr(layer, "bias", None) is not None
+                    has_bias[part] = has_bias.get(part, False) or is_biased
+        return [kind for kind, is_biased in has_bias.items() if not is_biased]
+
     def swap(self: Any, model: str, revision: str | None) -> None:
         config, module, loaded = self.model_config, self.get_model(), set[str]()
         is_tied = getattr(config.hf_config, "tie_word_embeddings", False)

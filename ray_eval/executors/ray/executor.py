@@ -18,7 +18,7 @@ from ray_eval.executors.ray.pools import Spare
 from ray_eval.executors.ray.resources import Needs, Resources
 from ray_eval.executors.ray.scheduler import Scheduler
 from ray_eval.executors.ray.visibility import Landmarks, check_everywhere, check_visible, of_store
-from ray_eval.models.cache import cache_for
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
@@ -38,6 +38,7 @@ _ONE_CPU = Needs(cpus=1)
 def start_ray(
     job: Job,
     store: Store,
+    cache: CheckpointCache,
     progress: Progress,
     first: EngineSpec | None,
     has_little_text: bool,
@@ -49,7 +50,9 @@ def start_ray(
         resources = Resources(job, progress)
         with (
             of_store(store, resources) as landmarks,
-            contextlib.closing(RayExecutor(job, store, progress, resources, landmarks)) as executor,
+            contextlib.closing(
+                RayExecutor(job, store, cache, progress, resources, landmarks)
+            ) as executor,
         ):
             executor.has_little_text = has_little_text
             if first:
@@ -59,14 +62,20 @@ def start_ray(
 
 class RayExecutor:
     def __init__(
-        self, job: Job, store: Store, progress: Progress, resources: Resources, landmarks: Landmarks
+        self,
+        job: Job,
+        store: Store,
+        cache: CheckpointCache,
+        progress: Progress,
+        resources: Resources,
+        landmarks: Landmarks,
     ) -> None:
         self._resources, self._landmarks = resources, landmarks
         self.device: str = resources.device
         self.threads = resources.threads
         self.is_one_machine = resources.is_one_machine
-        self._store, self._cache = store, cache_for(job)
-        self._scheduler = Scheduler(job, store, progress, resources, landmarks)
+        self._store, self._cache = store, cache
+        self._scheduler = Scheduler(job, store, cache, progress, resources, landmarks)
         self._expected: Workload | None = None
         self.has_little_text = False
 

@@ -22,7 +22,7 @@ from ray_eval.executors.ray.pools import Pool, Spare, Work, Worker
 from ray_eval.executors.ray.reducers import Reducers
 from ray_eval.executors.ray.resources import Resources, on_node
 from ray_eval.executors.ray.visibility import Landmarks
-from ray_eval.models.cache import CheckpointCache, cache_for
+from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
 from ray_eval.store.store import Store
@@ -35,9 +35,15 @@ _ping = ray.remote(max_retries=0)(lambda: None)
 
 class Scheduler:
     def __init__(
-        self, job: Job, store: Store, progress: Progress, resources: Resources, landmarks: Landmarks
+        self,
+        job: Job,
+        store: Store,
+        cache: CheckpointCache,
+        progress: Progress,
+        resources: Resources,
+        landmarks: Landmarks,
     ) -> None:
-        self._limit, self._store, self._cache = job.workers, store, cache_for(job)
+        self._limit, self._store, self._cache = job.workers, store, cache
         self._resources, self._progress, self._landmarks = resources, progress, landmarks
         self._calls, self._metrics, self._reducers = Calls(), Metrics(), Reducers()
         self._pools: list[Pool] = []

@@ -4,10 +4,11 @@ import logging
 import os
 import secrets
 import site
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ _START_TRIES = 3
 @contextmanager
 def connected(address: str | None, verbose: bool = False, patience: float = 0) -> Iterator[None]:
     if ray.is_initialized():
+        _check_is_at(address)
         yield
         return
     chatter = {
@@ -43,6 +45,23 @@ def connected(address: str | None, verbose: bool = False, patience: float = 0) -
         # Ray's own handler prints a stack trace, and exits as if an evaluation had failed.
         exit_on_sigterm()
         yield
+
+
+def _check_is_at(address: str | None) -> None:
+    """A process has one Ray, so the job would otherwise run on another cluster than it names."""
+    own = str(ray.get_runtime_context().gcs_address)
+    if address in (None, "auto", own):
+        return
+    (host, _, port), (own_host, _, own_port) = (str(one).rpartition(":") for one in (address, own))
+    with suppress(OSError):
+        found = socket.gethostbyname(host)
+        is_here = found.startswith("127.") and own_host == ray.util.get_node_ip_address()
+        if port == own_port and (found == own_host or is_here):
+            return
+    raise InputError(
+        f"This program has already started Ray at {own}, so it cannot join another cluster. Call "
+        "ray.shutdown() first, or remove the job's 'address'."
+    )
 
 
 def own_code() -> dict[str, Any]:

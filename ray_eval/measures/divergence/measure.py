@@ -19,7 +19,9 @@ from ray_eval.measures.divergence.reduction import LISTED, PairReduction
 from ray_eval.measures.divergence.worst_tokens import in_context
 from ray_eval.measures.sums import ScoredShard, Sums
 from ray_eval.spec.job import Job
+from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.store.references import StoredHead, StoredStates
+from ray_eval.store.replacing import replacing
 from ray_eval.store.store import Row, Store
 
 if TYPE_CHECKING:
@@ -92,9 +94,12 @@ class Divergence(Measure):
         measured, tables = reduction.finish()
         tokenizer = store.tokenizer(self.reference_tokenizer)
         worst = in_context(reduction.worst, store, shards.corpus, tokenizer)
-        for name, table in (tables | {"worst_tokens": worst}).items():
-            store.write_table(name, self.record["comparison_id"], [table])
-        store.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
+        if shards.is_too_lossy:
+            measured, tables = withheld(measured), {n: withheld_in(t) for n, t in tables.items()}
+        with replacing(store, "comparisons", key := self.record["comparison_id"]) as target:
+            for name, table in (tables | {"worst_tokens": worst}).items():
+                target.write_table(name, key, [table])
+            target.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         stored = store.comparison(self.record["comparison_id"])

@@ -1,5 +1,7 @@
 """The top of the page: what regressed, what failed, how the gates went, and who leads."""
 
+import itertools
+
 import polars as pl
 
 from ray_eval.analysis.held_out import without_overlaps
@@ -14,6 +16,7 @@ from ray_eval.report.page.selection import (
     grouped,
     title_of,
 )
+from ray_eval.report.warnings import doubts_about
 from ray_eval.store.store import Row
 from ray_eval.store.views import cut_of
 
@@ -23,6 +26,8 @@ _GATED = {
     "top1_agreement": "top-1 agreement",
     "rms_dp": "RMS Δp",
 }
+
+_MOST_DOUBTS = 5
 
 
 def last_runs(selection: Selection) -> list[Row]:
@@ -102,7 +107,7 @@ def _board(board: Board, selection: Selection) -> Table:
     is_mixed = len(set(labels)) > 1
     rows = [
         [
-            Cell(f"{row['rank']}{'=' * row['is_tied']}", style="rank"),
+            Cell(f"{row['rank'] or '–'}{'=' * row['is_tied']}", style="rank"),
             name(row["model"], short(", ".join(row["tags"]))),
             Cell(*interval(row, "bpb", 4), style="strong"),
             bar,
@@ -119,6 +124,8 @@ def _board(board: Board, selection: Selection) -> Table:
         Cell("perplexity"),
     ]
     notes = ["Perplexities compare only within one tokenizer."] * is_mixed
+    doubts = (f"{short(r['model'])}: {doubt}" for r in board.rows for doubt in doubts_about(r))
+    notes += itertools.islice(doubts, _MOST_DOUBTS)
     notes += [f"{board.left_out:,} more are in the view leaderboard."] * bool(board.left_out)
     return Table(board.title, headers + [Cell("tokenizer")] * is_mixed, rows, " ".join(notes))
 

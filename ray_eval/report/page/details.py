@@ -73,7 +73,7 @@ def compressors(selection: Selection) -> Section:
 
 
 def _compressed(board: Board, selection: Selection) -> Table | None:
-    models = board.rows[:_MOST_MODELS]
+    models = [row for row in board.rows if row["rank"]][:_MOST_MODELS]
     baselines = next(
         filter(None, (selection.rows("baselines", r["evaluation_id"]) for r in models)), []
     )

@@ -182,7 +182,6 @@ def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path
     assert script.scored_again() == 0
 
 
-@pytest.mark.long
 def test_two_drivers_count_nothing_twice(job, script, cluster, tmp_path):
     """Both are held in mid-job. One then finishes and deletes the shards under the other."""
     flags = ["run", "--model", job["models"][0], "--corpus", job["corpora"][0], "--engine", "torch"]
@@ -236,3 +235,22 @@ def test_a_path_that_a_node_cannot_see_is_found_before_scoring(
     with pytest.raises(ray_eval.InputError, match=f"does not see {job[key]} .* in a bucket"):
         ray_eval.run(job)
     assert not script.events("load")
+
+
+def test_a_pool_that_ends_while_a_loss_is_in_doubt_leaves_no_worker(job, script, monkeypatch):
+    def score_in_doubt(self, worker, work):
+        worker.pool.in_doubt = 1
+        scored(self, worker, work)
+
+    def actors():
+        every = ray._private.state.actors().values()
+        return [actor for actor in every if actor["ActorClassName"] == "_Actor"]
+
+    def close_when_they_are_gone(self):
+        wait_until(lambda: all(actor["State"] == "DEAD" for actor in actors()), seconds=30)
+        close(self)
+
+    scored, close = scheduler.Scheduler._scored, scheduler.Scheduler.close
+    monkeypatch.setattr(scheduler.Scheduler, "_scored", score_in_doubt)
+    monkeypatch.setattr(scheduler.Scheduler, "close", close_when_they_are_gone)
+    check_sums(job["out"], ray_eval.run(job | {"workers": 1}))

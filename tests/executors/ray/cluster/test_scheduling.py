@@ -77,8 +77,9 @@ def test_a_slow_worker_does_not_hold_up_the_end(job, script):
 
 @pytest.mark.long
 def test_shards_of_two_versions_are_never_mixed(job, script, monkeypatch):
-    def claim_another_torch(asked, obstacle, installed):
-        return with_engine(asked, obstacle, {"torch": installed["torch"] | {"torch": "0.0"}})
+    def claim_another_torch(*arguments):
+        *others, installed = arguments
+        return with_engine(*others, {"torch": installed["torch"] | {"torch": "0.0"}})
 
     with_engine = settle._with_engine
     monkeypatch.setattr(settle, "_with_engine", claim_another_torch)

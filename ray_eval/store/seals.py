@@ -1,0 +1,32 @@
+"""A checksum of a whole Parquet file, kept in its footer, where other readers pass over it.
+
+Parquet's own checksums leave out the headers and the footer, and polars does not read them.
+"""
+
+import zlib
+
+_MARK, _DIGITS = b"ray-eval-crc32:", 8
+BLANK = {"checksum": _MARK.decode() + "0" * _DIGITS}
+"""The metadata to write a file with, so that `sealed` has a place to fill in."""
+
+
+def sealed(content: bytes) -> bytes:
+    at = content.rindex(_MARK) + len(_MARK)
+    view = memoryview(content)
+    return b"".join([view[:at], _checksum(view, at), view[at + _DIGITS :]])
+
+
+def has_seal(content: bytes) -> bool:
+    return content.rfind(_MARK) >= 0
+
+
+def is_intact(content: bytes) -> bool:
+    """A file of format 1 has no checksum, and passes unless it is cut short."""
+    if (found := content.rfind(_MARK)) < 0:
+        return content.endswith(b"PAR1")
+    at = found + len(_MARK)
+    return content[at : at + _DIGITS] == _checksum(memoryview(content), at)
+
+
+def _checksum(view: memoryview, at: int) -> bytes:
+    return b"%08x" % zlib.crc32(view[at + _DIGITS :], zlib.crc32(view[:at]))

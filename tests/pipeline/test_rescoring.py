@@ -1,0 +1,72 @@
+"""No stale result is reused."""
+
+import sys
+
+import pytest
+
+import ray_eval
+from ray_eval.core import fingerprints
+from ray_eval.steps.scorer import Scorer
+from tests.pipeline.conftest import TEXTS
+from tests.support import reference, runs, tiny
+
+CONVERTER = """
+import pathlib, shutil, sys
+chosen = pathlib.Path("cfg.yaml").read_text() or pathlib.Path("unnamed").read_text()
+shutil.copytree(pathlib.Path(sys.argv[-2], chosen), sys.argv[-1], dirs_exist_ok=True)
+"""
+
+
+def test_a_conversion_follows_the_files_that_it_names_and_a_rescoring_any(job, tmp_path):
+    def score(**how):
+        return ray_eval.run(job, **how)["nll"][0]
+
+    folders = [tiny.save(tmp_path / "raw" / name, "llama", seed=ord(name)) for name in "ab"]
+    a, b = (pytest.approx(sum(reference.evaluate(f, "sliding", TEXTS, 32))) for f in folders)
+    (tmp_path / "conv.py").write_text(CONVERTER)
+    command = f"{sys.executable} conv.py --config=cfg.yaml {{source}} {{target}}"
+    job["models"] = {"source": tmp_path / "raw", "convert": command, "code": tmp_path}
+    for name, expected in ("a", a), ("b", b):
+        (tmp_path / "cfg.yaml").write_text(name)
+        assert score() == expected
+    (tmp_path / "cfg.yaml").write_text("")
+    (tmp_path / "unnamed").write_text("a")
+    assert score() == a
+    (tmp_path / "unnamed").write_text("b")
+    assert (score(), score(rescore=True)) == (a, b)
+
+
+def test_a_rescoring_trusts_no_remembered_hash_tokenizer_or_token(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", -1)
+
+    def written():
+        kinds = "cache/ray-eval/*/*", "out/cache/tokenized/*/*", "out/cache/baselines/*/*"
+        files = (file for kind in kinds for file in tmp_path.glob(kind))
+        return {file: file.stat().st_mtime_ns for file in files}
+
+    ray_eval.run(job := job | {"baselines": True})
+    before = written()
+    assert {"hashes", "tokenizers"} <= {file.parent.name for file in before}
+    ray_eval.run(job, rescore=True)
+    assert written().keys() == before.keys()
+    assert not written().items() & before.items()
+
+
+def test_a_gate_leaves_the_shards_of_an_interrupted_rescoring(job, llama, monkeypatch, capsys):
+    def score_two(scorer, *arguments):
+        if len(scored) == 2:
+            raise KeyboardInterrupt
+        scored.append(score(scorer, *arguments))
+
+    score, scored = Scorer.score, []
+    with runs.using():
+        ray_eval.run(job)
+        with monkeypatch.context() as patch:
+            patch.setattr(Scorer, "score", score_two)
+            with pytest.raises(KeyboardInterrupt):
+                ray_eval.run(job, rescore=True)
+        ray_eval.gate(job | {"gate": llama})
+        capsys.readouterr()
+        ray_eval.run(job, rescore=True)
+    assert "Resuming after" in capsys.readouterr().err
