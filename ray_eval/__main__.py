@@ -21,7 +21,10 @@ def main() -> None:
     try:
         app(prog_name="ray-eval")
     finally:
-        gc.freeze()  # or Python would spend a second on its way out, going through torch's objects
+        # Python would spend a second on its way out, going through torch's objects. Triton, though,
+        # prints a page about leaks if its own are left uncollected.
+        if "triton" not in sys.modules:
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def test_a_small_job_imports_no_ray_and_prints_the_same(finished, tmp_path):
     assert run.stdout == finished.stdout
     said = [line for line in lines if not line.startswith("import time:")]
     assert said[0] == "Executor: local, in this process."
-    assert not any(sign in "".join(said) for sign in ("INFO", "WARNING", "it/s", "\x1b"))
+    assert not any(sign in "".join(said) for sign in ("INFO", "WARNING", "it/s", "\x1b", "leak"))
 
 
 def test_the_line_of_polars_that_it_prints_works(finished, monkeypatch):
