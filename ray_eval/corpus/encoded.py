@@ -10,8 +10,17 @@ from numpy.typing import NDArray
 from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.spec.windows import Ints, Mask
 
-Narrow = NDArray[np.int32]
-"""For arrays with an entry for each token, of which one document may have tens of millions."""
+Narrow = NDArray[np.signedinteger[Any]]
+"""For arrays with an entry for each token, of which one document may have 100 million."""
+
+
+def narrowest(highest: int) -> np.dtype[Any]:
+    """Signed, since numpy makes floats of a sum of signed and unsigned numbers."""
+    return np.min_scalar_type(-int(highest) - 1)
+
+
+def narrowed(counts: Ints) -> Narrow:
+    return counts.astype(narrowest(counts.max(initial=0)))
 
 
 @dataclass(frozen=True)
@@ -19,7 +28,7 @@ class Encoded:
     """The tokens of several texts, end to end."""
 
     lengths: Ints
-    ids: Narrow
+    ids: NDArray[np.int32]
     bytes: Narrow
     chars: Narrow
     scored: Mask | None = None
@@ -46,8 +55,8 @@ class Encoded:
 
         def within(sizes: Ints, shares: Narrow) -> Narrow:
             bounds, counted = (np.append(0, np.cumsum(n)) for n in (sizes, sizes * counts))
-            reached = np.interp(np.cumsum(shares), bounds, counted).astype(np.int32)
-            return np.diff(reached, prepend=np.int32(0))
+            reached = np.interp(np.cumsum(shares), bounds, counted).astype(np.int64)
+            return narrowed(np.diff(reached, prepend=0))
 
         # A token without bytes goes with the byte after it, or with its text's last.
         ends, lengths = np.cumsum(self.bytes), self.lengths[self.lengths > 0]

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import tokenizers
 
 from ray_eval.corpus import long_texts
 from ray_eval.corpus.chats import ChatTemplate
-from ray_eval.corpus.encoded import Encoded, share_out
+from ray_eval.corpus.encoded import Encoded, narrowed, share_out
 from ray_eval.corpus.fidelity import Auditor
 from ray_eval.spec.windows import Ints, Specials
 
@@ -45,25 +45,26 @@ class Tokenizer:
         """Adds no special token. `on_progress` hears what share of a long text is done."""
         backend = _load(self).backend
         backend.encode_special_tokens = not parse_special_tokens
-        parts = []
+        parts: list[Encoded] = []
         for is_long, run in itertools.groupby(texts, lambda t: len(t) > long_texts.STRETCH_CHARS):
             if is_long:
-                parts += [self._encode_long(text, on_progress) for text in run]
+                parts += (one for text in run for one in self._stretches(text, on_progress))
             else:
                 some = list(run)
                 parts.append(self._encoded(some, *_passes(backend, some)))
         parts = parts or [self._encoded([], *_passes(backend, []))]
         return parts[0] if len(parts) == 1 else Encoded.joined(parts)
 
-    def _encode_long(self, text: str, on_progress: Callable[[float], None]) -> Encoded:
-        backend, parts, done = _load(self).backend, [], 0
+    def _stretches(self, text: str, on_progress: Callable[[float], None]) -> Iterator[Encoded]:
+        """Of one long text. Only the last has a length, which is that of them all."""
+        backend, done, count = _load(self).backend, 0, 0
         is_greedy = isinstance(backend.model, tokenizers.models.BPE)
         found = long_texts.stretches(text, lambda one: _passes(backend, [one])[1], is_greedy)
         for stretch, tokens in found:
-            parts.append(self._encoded([stretch], np.array([len(tokens.ids)]), tokens))
-            on_progress((done := done + len(stretch)) / len(text))
-        whole = Encoded.joined(parts)
-        return replace(whole, lengths=whole.lengths.sum(keepdims=True))
+            done, count = done + len(stretch), count + len(tokens.ids)
+            encoded = self._encoded([stretch], np.array([len(tokens.ids)]), tokens)
+            yield replace(encoded, lengths=np.array([count] * (done == len(text)), np.int64))
+            on_progress(done / len(text))
 
     def _encoded(self, texts: list[str], lengths: Ints, tokens: long_texts.Pass) -> Encoded:
         _, vocabulary, auditor = _load(self)
@@ -73,8 +74,8 @@ class Tokenizer:
         # A text that yields no token has no bytes to hand out.
         kept = [text for text, length in zip(texts, lengths, strict=True) if length]
         shares = share_out(kept, lengths[lengths > 0], tokens.offsets, facts)
-        ids, in_bytes, in_chars = (array.astype(np.int32) for array in (tokens.ids, *shares))
-        return Encoded(lengths, ids, in_bytes, in_chars, fidelity=fidelity)
+        in_bytes, in_chars = map(narrowed, shares)
+        return Encoded(lengths, tokens.ids.astype(np.int32), in_bytes, in_chars, fidelity=fidelity)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(

@@ -14,7 +14,7 @@ import pyarrow as pa
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import limits
 from ray_eval.corpus.documents import Chat, Document, Skip
-from ray_eval.corpus.encoded import Encoded
+from ray_eval.corpus.encoded import Encoded, Narrow, narrowest
 from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.selection import Batch, selected
 from ray_eval.corpus.tokenizer import Tokenizer
@@ -180,9 +180,7 @@ def _tokenize(
         _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
     encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
     offsets = np.cumsum([0, *encoded.lengths])
-    lists = {
-        name: pa.array(getattr(encoded, name), pa.int32()) for name in ("ids", "bytes", "chars")
-    }
+    lists = {name: pa.array(getattr(encoded, name)) for name in ("ids", "bytes", "chars")}
     targets = encoded.lengths
     if encoded.scored is not None:
         lists["scored"] = pa.array(encoded.scored)
@@ -289,18 +287,25 @@ def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:
         yield batch
 
 
+def _running_sum(counts: Narrow) -> Narrow:
+    """From zero. It goes a block at a time, since numpy would first widen them all."""
+    sums = np.zeros(len(counts) + 1, narrowest(counts.sum()))
+    for at in range(0, len(counts), PART_CHARS):
+        sums[at + 1 : at + PART_CHARS + 1] = sums[at] + np.cumsum(counts[at : at + PART_CHARS])
+    return sums
+
+
 class Tokens:
     """Neighbouring parts in memory. Places are counted from the first token of the first."""
 
     def __init__(self, corpus: TokenizedCorpus, parts: range, tables: list[pa.Table]) -> None:
-        table = pa.concat_tables(tables).combine_chunks()
+        table = pa.concat_tables(tables, promote_options="permissive").combine_chunks()
         self.offset = int(corpus.token_starts[parts.start])
         self.ids, self.bytes, self.chars = (
             _flat(table, name) for name in ("ids", "bytes", "chars")
         )
         self.scored = scored_in(table)
-        self.byte_starts: Ints = np.zeros(len(self.bytes) + 1, np.int64)
-        np.cumsum(self.bytes, out=self.byte_starts[1:])
+        self.byte_starts = _running_sum(self.bytes)
         self.document_starts: Ints = np.concatenate([[0], np.cumsum(table["length"].to_numpy())])
 
         before = np.repeat(corpus.record_starts[list(parts)], [len(part) for part in tables])

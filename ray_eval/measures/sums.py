@@ -56,7 +56,8 @@ class ScoredShard:
     def token_lists(self) -> dict[str, NDArray[Any]]:
         tokens, places = self.tokens, self.places
         positions = places - tokens.document_starts[tokens.document_at(places)]
-        kept = positions, tokens.ids[places], self.contexts, tokens.bytes[places], self.nll
+        sizes = tokens.bytes[places].astype(np.int32)
+        kept = positions, tokens.ids[places], self.contexts, sizes, self.nll
         return dict(zip(TOKEN_COLUMNS, kept, strict=True))
 
 
@@ -78,7 +79,7 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
     first, after = tokens.document_starts[document], tokens.document_starts[document + 1]
     # An EOS has no byte of its own, and goes with the document's last.
     first_byte = np.minimum(tokens.byte_starts[places], tokens.byte_starts[after] - 1)
-    span = (first_byte - tokens.byte_starts[first]) // SPAN_BYTES
+    span = (first_byte.astype(np.int64) - tokens.byte_starts[first]) // SPAN_BYTES
     starts = np.flatnonzero(np.diff(document, prepend=-1) | np.diff(span, prepend=-1))
     bounds = np.append(starts, len(places))
 

@@ -55,8 +55,8 @@ def part_writer(store: Store, key: str, batch: int) -> Callable[[pa.Table], tupl
     numbers = itertools.count()
 
     def write(table: pa.Table) -> tuple[str, int]:
-        name = f"{batch:06}-{next(numbers):06}.parquet"
-        return name, store.write_parquet(layout.cache(_KIND, key, name), table)
+        name = f"{batch:06}-{next(numbers):06}.arrow"
+        return name, store.write_arrow(layout.cache(_KIND, key, name), table)
 
     return write
 
@@ -76,7 +76,7 @@ def read_part(
     store: Store, corpus: TokenizedCorpus, part: int, columns: list[str] | None = None
 ) -> pa.Table:
     file = layout.cache(_KIND, corpus.key, corpus.parts[part].name)
-    if (table := store.read_parquet(file, columns)) is None:
+    if (table := store.read_arrow(file, columns)) is None:
         store.delete(file)
         raise StoreError(
             f"{store.locate(file)} is missing or damaged. Run the job again to make it anew."

@@ -70,11 +70,27 @@ class StoreFiles:
                 raise
             return None
 
-    def write_parquet(self, file: StorePath, table: pa.Table) -> int:
-        """Returns the file's size."""
+    def write_parquet(self, file: StorePath, table: pa.Table) -> None:
         sink = pa.BufferOutputStream()
         marked = table.replace_schema_metadata(seals.BLANK)
         pq.write_table(marked, sink, compression="zstd", write_statistics=False)
+        self.write(file, seals.sealed(sink.getvalue().to_pybytes()))
+
+    def read_arrow(self, file: StorePath, columns: list[str] | None = None) -> pa.Table | None:
+        """None if it is missing or damaged."""
+        if not seals.has_seal(content := self.read(file) or b"") or not seals.is_intact(content):
+            return None
+        names = pa.ipc.open_file(content).schema.names
+        wanted = [number for number, name in enumerate(names) if name in (columns or names)]
+        options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+        return pa.ipc.open_file(content, options=options).read_all().replace_schema_metadata()
+
+    def write_arrow(self, file: StorePath, table: pa.Table) -> int:
+        """Returns the file's size. Parquet would take several times a long list's memory."""
+        sink, marked = pa.BufferOutputStream(), table.replace_schema_metadata(seals.BLANK)
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_file(sink, marked.schema, options=options) as writer:
+            writer.write_table(marked)
         self.write(file, content := seals.sealed(sink.getvalue().to_pybytes()))
         return len(content)
 

@@ -1,4 +1,4 @@
-"""A checksum of a whole Parquet file, kept in its footer, where other readers pass over it.
+"""A checksum of a whole file, kept in its footer, where other readers pass over it.
 
 Parquet's own checksums leave out the headers and the footer, and polars does not read them.
 """

@@ -74,3 +74,14 @@ def test_the_user_hears_how_far_a_long_document_is(tmp_path, shorten, monkeypatc
     monkeypatch.setattr(prepare, "note_progress", note_and_wait)
     tables = runs.evaluate(tmp_path, [PROSE], tiny.byte_tokenizer("eos"), uniform(), context=512)
     assert (heard, tables["result"]["bytes"]) == ([True], len(PROSE.encode()))
+
+
+@pytest.mark.parametrize("protocol", ["sliding", "packed"])
+def test_parts_whose_counts_need_different_widths_add_up(tmp_path, monkeypatch, protocol):
+    """A run that the tokenizer does not know is one token, of as many bytes as it has."""
+    monkeypatch.setattr(tokens, "PART_CHARS", 40)
+    texts = ["a short one" * 4, "a" + "語" * 50, "b" * 127, "c" + "語" * 20_000, "the last one"]
+    tokenizer = flawed.with_unknown()
+    tables = runs.evaluate(tmp_path, texts, tokenizer, uniform(), name=protocol, context=256)
+    assert tables["result"]["bytes"] == len("".join(texts).encode())
+    assert tables["documents"]["chars"].to_list() == [len(text) for text in texts]

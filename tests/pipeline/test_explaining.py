@@ -63,7 +63,7 @@ def test_baselines_are_added_to_a_stored_result_and_outlast_the_caches(job, scri
 
     kept, cleaned = tables(), CliRunner().invoke(app, ["clean", "--out", str(job["out"])])
     assert "KB of tokenized corpora" in cleaned.stdout
-    assert not list((job["out"] / "cache").rglob("*.parquet"))
+    assert not [file for file in (job["out"] / "cache").rglob("*") if file.is_file()]
     assert tables() == kept
 
 
