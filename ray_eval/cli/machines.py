@@ -1,0 +1,56 @@
+"""The commands about the machines that a job runs on."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ray_eval.cli.flags import Out, Rescore
+from ray_eval.core.errors import InputError
+
+
+def _by_id(text: str) -> Any:
+    return typer.Option(metavar="ID", help=text, show_default=False)
+
+
+def submit(
+    address: Annotated[
+        str, typer.Option(metavar="URL", help="The dashboard. Its token goes in RAY_AUTH_TOKEN.")
+    ],
+    job_file: Annotated[Path | None, typer.Argument(metavar="[JOB.yaml]")] = None,
+    out: Out = None,
+    rescore: Rescore = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Print its id, and return.")] = False,
+    attach: Annotated[str | None, _by_id("Follow a job that was submitted before.")] = None,
+    status: Annotated[str | None, _by_id("Print a job's status.")] = None,
+    stop: Annotated[str | None, _by_id("Stop a job. Submitting it again resumes.")] = None,
+) -> None:
+    """Send a job to a cluster, follow its log, and return its exit status."""
+    from ray_eval.spec.job_file import read_job
+
+    if sum(map(bool, (job_file, attach, status, stop))) != 1:
+        raise InputError("Give one of a job file, --attach, --status and --stop.")
+    job = read_job(job_file) if job_file else None
+
+    from ray_eval.executors.ray.submission import Head
+
+    head = Head(address)
+    if job:
+        submission = head.submit(job.model_copy(update={"out": out or job.out}), rescore=rescore)
+        print(submission, flush=True)
+        attach = None if detach else submission
+    if status:
+        print(head.status(status))
+    if stop:
+        print("stopping" if head.stop(stop) else "it had ended already")
+    if attach:
+        try:
+            raise typer.Exit(head.follow(attach))
+        except KeyboardInterrupt:
+            print(f"The job runs on. Use --attach or --stop with {attach}.", file=sys.stderr)
+            raise typer.Exit(128 + signal.SIGINT) from None
+
+
+COMMANDS = (submit,)
