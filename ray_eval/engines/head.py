@@ -26,11 +26,10 @@ class Head:
 
     def tiles(self, hidden: Tensor, start: int = 0, stop: int | None = None) -> Tiles:
         step = _TILES[hidden.device.type][1]
-        # Packing the states, and not the weights, takes no memory to speak of.
-        by_states = cpu.packed(hidden) if cpu.can_pack(hidden) else None
+        times_states = _product_with(hidden)
         for first in range(start, stop or len(self.weight), step):
             weight = self.weight[:stop][first : first + step]
-            logits = (by_states(weight, None).T if by_states else hidden @ weight.T).float()
+            logits = times_states(weight)
             if self.bias is not None:
                 logits.add_(self.bias[first : first + len(weight)])
             if self.scale != 1:
@@ -54,6 +53,17 @@ class Head:
             if not agree(logits, own_logits(gain).to(logits), hidden.dtype):
                 return False
         return True
+
+
+def _product_with(hidden: Tensor) -> Callable[[Tensor], Tensor]:
+    """Gives float32 logits. Rounding them to 16 bits would cost more than quantizing to 8 does."""
+    if hidden.is_cuda and hidden.dtype != torch.float32:
+        return lambda weight: torch.mm(hidden, weight.T, out_dtype=torch.float32)
+    if not cpu.can_pack(wide := hidden.float()):
+        return lambda weight: wide @ weight.float().T
+    # Packing the states, and not the weights, takes no memory to speak of.
+    by_states = cpu.packed(wide)
+    return lambda weight: by_states(weight.float(), None).T
 
 
 def rows_at_once(hidden: Tensor) -> int:

@@ -44,6 +44,8 @@ class Evaluation:
         sources = self.checkpoint, self.checkpoint.tokenizer, self.corpus
         cut = self.windowing
         templates = templates_of(self.checkpoint.tokenizer)
+        # Format 1 has results whose logits were rounded to 16 bits. These are not to be reused.
+        widens_head = self.dtype != "float32" and not self.checkpoint.own
         return digest(
             [
                 IDENTITY_VERSION,
@@ -52,6 +54,7 @@ class Evaluation:
                 [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
                 engine_options.significant(self.options),
                 *(templates if self.corpus.given.messages_field else ()),
+                *(["float32 head"] if widens_head else []),
             ]
         )[:16]
 
