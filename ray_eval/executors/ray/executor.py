@@ -11,6 +11,7 @@ from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import declaration, import_engine
+from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.in_process import map_here
 from ray_eval.executors.ray import session
 from ray_eval.executors.ray.actor import start_actor
@@ -46,7 +47,12 @@ def start_ray(
 ) -> Iterator[Executor]:
     """`first` is the engine that is likely to be needed first."""
     progress.status("Connecting to Ray" if job.address else "Starting Ray")
-    with session.connected(job.address, verbose, job.patience):
+    # An import may fix which GPUs a process sees, and Ray has not yet given out any.
+    can_import = first and (
+        first.device == "cpu" or engine_options.width(first.options) == count_gpus()
+    )
+    prepare = partial(_import, first) if first and can_import else None
+    with session.connected(job.address, verbose, job.patience, prepare) as prepared:
         resources = Resources(job, progress)
         with (
             of_store(store, resources) as landmarks,
@@ -56,7 +62,7 @@ def start_ray(
         ):
             executor.has_little_text = has_little_text
             if first:
-                executor.warm_up(first)
+                executor.warm_up(first, prepared)
             yield executor
 
 
@@ -82,11 +88,11 @@ class RayExecutor:
     def close(self) -> None:
         self._scheduler.close()
 
-    def warm_up(self, spec: EngineSpec) -> None:
-        """On a private Ray, a worker imports the engine as soon as Ray can start one."""
+    def warm_up(self, spec: EngineSpec, prepared: session.RuntimeEnv) -> None:
+        """On a private Ray, a worker imports the engine before there is work for it."""
         needs = self._resources.worker_needs(engine_options.width(spec.options))
         if self._resources.is_private and self._resources.room_for(needs):
-            actor = start_actor(self._store, self._cache, **needs.options)
+            actor = start_actor(self._store, self._cache, **needs.options, runtime_env=prepared)
             actor.call.remote(partial(_import, spec))
             self._scheduler.spare = Spare(actor, needs, spec)
 

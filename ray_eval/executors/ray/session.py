@@ -7,7 +7,7 @@ import site
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ray_eval.core import machine
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.patching import environment, exit_on_sigterm, keeping_signal_handlers
 from ray_eval.engines.hardware import count_gpus
-from ray_eval.executors.ray import cleanup, private
+from ray_eval.executors.ray import cleanup, early_worker, private
 
 TASK_SLOT = "ray-eval-task"
 """A private Ray has one for each core, so that tasks can run while a worker holds the CPUs."""
@@ -26,12 +26,18 @@ TASK_SLOT = "ray-eval-task"
 _OBJECT_STORE_BYTES = 2**28  # it carries only descriptions and tokenizers
 _START_TRIES = 3
 
+Prepare = Callable[[], object] | None
+RuntimeEnv = dict[str, str]
+
 
 @contextmanager
-def connected(address: str | None, verbose: bool = False, patience: float = 0) -> Iterator[None]:
+def connected(
+    address: str | None, verbose: bool = False, patience: float = 0, prepare: Prepare = None
+) -> Iterator[RuntimeEnv]:
+    """While a private Ray starts, a process calls `prepare`. Yields what makes it an actor's."""
     if ray.is_initialized():
         _check_is_at(address)
-        yield
+        yield {}
         return
     chatter = {
         "log_to_driver": verbose,
@@ -40,11 +46,11 @@ def connected(address: str | None, verbose: bool = False, patience: float = 0) -
     with (
         keeping_signal_handlers(),
         private.driver_settings(verbose),
-        _joined(address, chatter) if address else _private(chatter, patience),
+        _joined(address, chatter) if address else _private(chatter, patience, prepare) as prepared,
     ):
         # Ray's own handler prints a stack trace, and exits as if an evaluation had failed.
         exit_on_sigterm()
-        yield
+        yield prepared
 
 
 def _check_is_at(address: str | None) -> None:
@@ -98,13 +104,13 @@ def quiet_settings() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _private(chatter: dict[str, Any], patience: float) -> Iterator[None]:
+def _private(chatter: dict[str, Any], patience: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
     """Ray's processes give each other fixed times to answer, so a start may take several tries."""
     give_up = time.monotonic() + max(patience, 30)
     with ExitStack() as running:
         for tries in range(1, _START_TRIES + 1):
             try:
-                running.enter_context(_started(chatter, give_up))
+                prepared = running.enter_context(_started(chatter, give_up, prepare))
                 break
             except Exception as error:  # Ray raises a bare one
                 if tries == _START_TRIES or time.monotonic() > give_up:
@@ -112,13 +118,15 @@ def _private(chatter: dict[str, Any], patience: float) -> Iterator[None]:
                         f"Ray did not start ({summarize(error)}). If this machine was busy, run "
                         "the job again, or raise 'patience'. --verbose shows Ray's log."
                     ) from error
-        yield
+        yield prepared
 
 
 @contextmanager
-def _started(chatter: dict[str, Any], give_up: float) -> Iterator[None]:
+def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
     head, real_home = private.Head(), str(Path.home())
     with quiet_settings() as while_starting, ExitStack() as end:
+        folder = while_starting["RAY_TMPDIR"]
+        prepared = end.enter_context(early_worker.started(prepare, folder)) if prepare else {}
         end.callback(head.kill)  # also if the start fails or is interrupted
         end.callback(ray.shutdown)
         with environment(while_starting), head.starting(chatter["log_to_driver"], give_up):
@@ -133,12 +141,12 @@ def _started(chatter: dict[str, Any], give_up: float) -> Iterator[None]:
                 **chatter,
             )
         # Its exit comes last, once Ray is down.
-        with cleanup.on_guard(head.raylet_pid, while_starting["RAY_TMPDIR"]), end.pop_all():
-            yield
+        with cleanup.on_guard(head.raylet_pid, folder), end.pop_all():
+            yield prepared
 
 
 @contextmanager
-def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
+def _joined(address: str, chatter: dict[str, Any]) -> Iterator[RuntimeEnv]:
     if "://" in address:
         raise InputError(
             "run takes the head's HOST:PORT or 'auto', on a node of the cluster. From outside, "
@@ -154,6 +162,6 @@ def _joined(address: str, chatter: dict[str, Any]) -> Iterator[None]:
                 f"Cannot join Ray at {address} ({summarize(error)}). Check the address and "
                 "RAY_AUTH_TOKEN."
             ) from None
-        yield
+        yield {}
     finally:
         ray.shutdown()

@@ -1,4 +1,6 @@
+import os
 import threading
+from functools import partial
 
 import psutil
 import pytest
@@ -24,6 +26,39 @@ def test_a_ray_that_does_not_start_is_named_as_the_cause(monkeypatch):
         session.connected(None),
     ):
         pass
+
+
+def note_process(file, fails):
+    file.write_text(str(os.getpid()))
+    assert not fails
+
+
+@ray.remote(num_cpus=0)
+class Process:
+    def facts(self):
+        return os.getpid(), os.environ["HOME"]
+
+
+@pytest.mark.parametrize("fails", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_first_worker_prepares_while_ray_starts(monkeypatch, tmp_path, fails):
+    init, file = ray.init, tmp_path / "pid"
+
+    def init_once_prepared(**arguments):
+        wait_until(file.exists)
+        return init(**arguments)
+
+    monkeypatch.setattr(ray, "init", init_once_prepared)
+    with session.connected(None, prepare=partial(note_process, file, fails)) as prepared:
+        actors, pids = [], []
+        for _ in range(2):
+            actors.append(Process.options(runtime_env=prepared).remote())
+            pid, home = ray.get(actors[-1].facts.remote())
+            pids.append(pid)
+            assert home == os.environ["HOME"]
+        early = int(file.read_text())
+        assert [pid == early for pid in pids] == [not fails, False]
+        ray.kill(actors[0])
+        wait_until(lambda: not psutil.pid_exists(early))
 
 
 @pytest.mark.parametrize("fault", [RuntimeError, KeyboardInterrupt])
