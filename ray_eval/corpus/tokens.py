@@ -16,12 +16,13 @@ from ray_eval.corpus import limits
 from ray_eval.corpus.documents import Chat, Document, Skip
 from ray_eval.corpus.encoded import Encoded, Narrow, narrowest
 from ray_eval.corpus.fidelity import Fidelity
+from ray_eval.corpus.hashes import hashes_of
 from ray_eval.corpus.selection import Batch, selected
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus, scores_in_part
 from ray_eval.spec.windows import Ints, Mask, Reading, Specials, Windowing
 
-CACHE_VERSION = 5  # raise it when text is read otherwise, or is stored in another form
+CACHE_VERSION = 6  # raise it when text is read otherwise, or is stored in another form
 PART_CHARS = 2**21
 MOST_LOST = 0.001
 
@@ -195,6 +196,7 @@ def _tokenize(
             "length": encoded.lengths,
             "targets": targets,
         }
+        | hashes_of([one for _, one in numbered], encoded, specials_for(corpus, tokenizer))
         | {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
     )
     return table if targets.all() else table.filter(targets > 0), encoded.fidelity
@@ -317,6 +319,7 @@ class Tokens:
                 "domain": table["domain"],
                 "document_words": table["words"],
                 "document_tokens": table["targets"],
+                "tokens_hash": table["tokens_hash"],
             }
         )
 
