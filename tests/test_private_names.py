@@ -29,6 +29,8 @@ OF_RAY = [
 ]
 OF_VLLM = [
     "vllm.config:set_current_vllm_config",
+    "vllm.config:VllmConfig.use_v2_model_runner",
+    "vllm.distributed:tensor_model_parallel_all_gather",
     "vllm.model_executor.layers.linear:LinearBase",
     "vllm.model_executor.layers.logits_processor:LogitsProcessor._get_logits",
     "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding",

@@ -1,9 +1,9 @@
 """The interface that every engine keeps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from ray_eval.engines.head import Head, Reducer
+
+T = TypeVar("T")
 
 
 class Window(NamedTuple):
@@ -74,8 +76,13 @@ class Engine(Protocol):
     def reduce_logits(self, windows: Sequence[Window], reducer: "Reducer") -> "Tensor":
         """The reducer's row for each target, in order. Needs LOGITS; may raise NoHead."""
 
-    def head_and_states(self, windows: Sequence[Window]) -> tuple["Head", "Tensor"]:
-        """With the final hidden state before each target. Needs STATES; may raise NoHead."""
+    def with_states(
+        self, windows: Sequence[Window], work: Callable[["Head", "Tensor"], T]
+    ) -> list[T]:
+        """What `work` makes, on each rank, of its head and the hidden state before each target.
+
+        Needs STATES; may raise NoHead. `work` and reducers are pickled where there are ranks.
+        """
 
     def swap(self, spec: EngineSpec) -> None:
         """Takes other weights, and then scores as a fresh engine would."""

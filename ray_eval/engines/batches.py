@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ray_eval.engines.base import Window
-from ray_eval.engines.head import agree
+from ray_eval.engines.head import agree, sent_to
 
 _MASKED_BELOW_PEAK = 500
 
@@ -50,10 +50,8 @@ class Batcher:
         scored = np.zeros(ids.shape, bool)
         for row, window in enumerate(windows):
             ids[row, : len(window.ids)], scored[row, : len(window.ids)] = window
-        return (
-            torch.tensor(array).to(self.device, non_blocking=True)
-            for array in (ids[:, :-1], np.flatnonzero(scored[:, 1:]), ids[scored])
-        )
+        arrays = ids[:, :-1], np.flatnonzero(scored[:, 1:]), ids[scored]
+        return (sent_to(self.device, array) for array in arrays)
 
 
 def sample_of(vocabulary: int, length: int) -> Tensor:

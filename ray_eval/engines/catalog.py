@@ -43,8 +43,8 @@ _ENGINES = {
     "vllm": Declaration(
         "ray_eval.engines.vllm.engine:VllmEngine",
         _of_vllm,
-        "vLLM gives only from one GPU and without CUDA graphs. Remove those engine options, or "
-        "use the torch engine, which spreads a model by pipeline_parallel_size.",
+        "vLLM gives only without pipeline parallelism and CUDA graphs. Use tensor_parallel_size "
+        "and leave enforce_eager on, or use the torch engine.",
         swaps_architectures=False,
         before_import=set_environment,
         wants_own_process=True,

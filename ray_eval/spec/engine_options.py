@@ -78,10 +78,14 @@ def width(options: Mapping[str, Any]) -> int:
     return math.prod(int(options.get(key, 1)) for key in _WIDTHS)
 
 
+def spans_nodes(options: Mapping[str, Any]) -> bool:
+    """Whether vLLM's ranks are Ray actors, which may lie on several nodes."""
+    return options.get("distributed_executor_backend") == "ray"
+
+
 def hides_head(options: Mapping[str, Any]) -> bool:
-    """Whether vLLM's model would be in other processes, or inside a CUDA graph."""
-    is_here = options.get("distributed_executor_backend", "uni") == "uni" and width(options) == 1
-    return not (is_here and options.get("enforce_eager", True))
+    """Whether vLLM's head would be on a rank that sees no ids, or its model in a CUDA graph."""
+    return options.get("pipeline_parallel_size", 1) > 1 or not options.get("enforce_eager", True)
 
 
 def significant(options: Mapping[str, Any]) -> dict[str, Any]:

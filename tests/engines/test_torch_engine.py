@@ -24,7 +24,7 @@ def engine_for(model, folder, longest=tiny.LIMIT, dtype="float32", **options):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_fast_paths_match_the_ordinary_forward_pass(tmp_path, monkeypatch, architecture):
-    monkeypatch.setitem(head._TILES, "cpu", (7, 100))
+    monkeypatch.setattr(head, "_CPU_TILE", (7, 100))
     model = tiny.model(architecture, **ARCHITECTURES[architecture])
     if (bias := model.get_output_embeddings().bias) is not None:
         torch.nn.init.normal_(bias)

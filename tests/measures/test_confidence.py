@@ -18,7 +18,7 @@ TEXTS = texts_of(REPOSITORY / "jobs/sample.jsonl")
 
 @pytest.mark.parametrize("has_head", [True, False])
 def test_confidence_matches_whole_distributions(tmp_path, monkeypatch, has_head):
-    monkeypatch.setitem(head._TILES, "cpu", (7, 50))
+    monkeypatch.setattr(head, "_CPU_TILE", (7, 50))
     folder = tiny.save(tmp_path / "model", "llama")
     if not has_head:
         monkeypatch.setattr("ray_eval.engines.torch.engine.separate_head", lambda *_: None)

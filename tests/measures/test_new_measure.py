@@ -26,7 +26,7 @@ class TopOne(Measure):
         return cls() if job.name == NAME else None
 
     def asker(self, shard, windows):
-        def reduce(tiles, targets):
+        def reduce(tiles, targets, gather):
             logprobs = torch.cat([tile for _, tile in tiles], 1).log_softmax(1)
             own = logprobs[range(len(targets)), targets]
             return torch.stack([own, (own == logprobs.amax(1)).float()], 1)

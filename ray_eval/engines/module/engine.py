@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ray_eval.engines import cpu
-from ray_eval.engines.base import EngineSpec, Scores, Window, by_window
+from ray_eval.engines.base import EngineSpec, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, target_logprobs
+from ray_eval.engines.head import Head, Reducer, reduce_whole, target_logprobs
 from ray_eval.engines.isolation import isolated
 
 _LOGITS_AT_ONCE = 2**26
@@ -81,15 +81,14 @@ class ModuleEngine:
         return self._batcher.rows(windows, partial(self._reduced, reducer))
 
     @torch.inference_mode()
-    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+    def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         """Its logits stand in for states, under a head that changes nothing."""
-        logits = self.reduce_logits(windows, lambda tiles, _: _finite(next(tiles)[1]))
+        logits = self.reduce_logits(windows, lambda tiles, *_: _finite(next(tiles)[1]))
         identity = torch.eye(self._vocabulary, dtype=self._dtype, device=self._device)
-        return Head(identity), logits.to(self._dtype)
+        return [work(Head(identity), logits.to(self._dtype))]
 
     def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-        logits = _logits(self._module, fed).flatten(0, 1)[places].float()
-        return reducer(iter([(0, logits)]), targets)
+        return reduce_whole(_logits(self._module, fed).flatten(0, 1)[places], targets, reducer)
 
 
 def describe(factory: Factory, checkpoint: str) -> OwnModel:

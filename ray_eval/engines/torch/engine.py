@@ -1,7 +1,7 @@
 """Any Transformers causal model, on a CPU or a GPU."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ray_eval.engines import cpu
-from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, sample_of
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+from ray_eval.engines.head import Head, Reducer, agree, reduce_whole, target_logprobs
 from ray_eval.engines.torch.loading import load_model
 from ray_eval.engines.torch.model import final_states, find_last_mlp, logits, separate_head
 from ray_eval.spec import engine_options
@@ -47,10 +47,10 @@ class TorchEngine:
         return self._batcher.rows(windows, partial(self._reduced, reducer))
 
     @torch.inference_mode()
-    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
+    def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         if not self._head:
             raise NoHead
-        return self._head, self._batcher.rows(windows, self._states)
+        return [work(self._head, self._batcher.rows(windows, self._states))]
 
     def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
         self._forget_length(fed)
@@ -68,7 +68,7 @@ class TorchEngine:
         self._forget_length(fed)
         rows = logits(self._model, fed)[0]
         pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
-        return torch.cat([reducer(iter([(0, rows[p].float())]), t) for p, t in pieces])
+        return torch.cat([reduce_whole(rows[p], t, reducer) for p, t in pieces])
 
     def _load(self, spec: EngineSpec, pack: bool = True) -> None:
         """Takes each fast path that gives what the ordinary forward pass gives on a sample."""

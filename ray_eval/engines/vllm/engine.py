@@ -2,7 +2,8 @@
 
 import gc
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +15,33 @@ from vllm import LLM, SamplingParams
 
 from ray_eval.core.files import Location
 from ray_eval.engines import cpu
-from ray_eval.engines.base import EngineSpec, NoHead, Scores, Window, by_window
-from ray_eval.engines.hardware import describe_hardware
+from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
 from ray_eval.engines.unused_weights import check_files, names_in
 from ray_eval.engines.vllm import private, settings
-from ray_eval.engines.vllm.tap import NotSeen, Tap
+from ray_eval.engines.vllm.tap import PerChunk
 from ray_eval.spec import engine_options
 
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         cpu.set_up(spec.threads)
-        self._spec, self._arguments = spec, settings.arguments(spec)
+        self._spec = spec
         _check_files(spec)
-        self._llm = LLM(**self._arguments)
+        self._llm = LLM(**settings.with_memory_share(spec))
         self._unbiased, *_ = self._llm.collective_rpc("unbiased_layers")
         _check_files(spec, self._unbiased)  # those of a model on the hub may only now be here
-        self.hardware = describe_hardware(
-            spec.device, spec.threads, engine_options.width(spec.options)
-        )
+        devices = spec.device, spec.threads, engine_options.width(spec.options)
+        self.hardware: str = self._llm.collective_rpc("describe_hardware", args=devices)[0]
         self.can_swap = all(self._llm.collective_rpc("can_swap"))
-        self._use(self._checked_tap())
+        self._llm.collective_rpc("widen_logits")
+        self._use_tap(self._is_tap_right())
 
     def swap(self, spec: EngineSpec) -> None:
         _check_files(spec)
         self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
         _check_files(spec, self._unbiased)
-        self._use(self._checked_tap())
+        self._use_tap(self._is_tap_right())
 
     def close(self) -> None:
         vars(self).clear()
@@ -49,70 +49,61 @@ class VllmEngine:
         torch.cuda.empty_cache()
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
-        if self._tap:
-            try:
-                return self._from_head(self._tap, windows)
-            except NotSeen:
-                self._use(None)
+        try:
+            return self._from_head(windows)
+        except NoHead:
+            self._use_tap(False)
         return self._from_prompt_logprobs(windows)
 
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
-        if not self._tap:
-            raise NoHead
-        try:
-            return self._reduced(self._tap, windows, reducer)
-        except NotSeen:
-            raise NoHead from None
+        return self._tapped(windows, partial(Head.reduce, reducer=reducer), _of_first_rank)[0]
 
-    @torch.inference_mode()
-    def head_and_states(self, windows: Sequence[Window]) -> tuple[Head, Tensor]:
-        if not self._tap:
-            raise NoHead
-        try:
-            return self._tap.head, torch.cat([rows for rows, _ in self._tapped(self._tap, windows)])
-        except NotSeen:
-            raise NoHead from None
+    def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
+        return self._tapped(windows, _states, work)
 
-    def _use(self, tap: Tap | None) -> None:
-        self._tap, self.method = tap, "tiled head" if tap else "prompt log-probs"
+    def _use_tap(self, uses: bool) -> None:
+        self._has_tap, self.method = uses, "tiled head" if uses else "prompt log-probs"
+        is_whole = uses or private.uses_v2_runner(self._llm.llm_engine.vllm_config)
         private.set_prefill_chunk(
-            self._llm,
-            self._arguments["max_num_batched_tokens"]
-            if tap
-            else settings.chunk_for_prompt_logprobs(self._spec),
+            self._llm, settings.chunk(self._spec) if is_whole else settings.small_chunk(self._spec)
         )
 
-    def _checked_tap(self) -> Tap | None:
-        """The tap, if it gives what vLLM's own prompt log-probs give."""
-        if engine_options.hides_head(self._spec.options):
-            return None
+    def _is_tap_right(self) -> bool:
+        """Whether it gives what vLLM's own prompt log-probs give."""
+        is_hidden = engine_options.hides_head(self._spec.options)
+        if is_hidden or not all(self._llm.collective_rpc("attach_tap")):
+            return False
+        self._use_tap(True)
         model = self._llm.llm_engine.model_config
-        if not (tap := Tap.on(self._llm.apply_model(lambda module: module)[0], model)):
-            return None
         shape = 2, min(self._spec.longest_window, 17)
         rows = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)
         sample = [Window(ids, np.arange(len(ids)) > 0) for ids in rows]
         try:
-            both = self._from_head(tap, sample), self._from_prompt_logprobs(sample)
-        except NotSeen:
-            return None
+            both = self._from_head(sample), self._from_prompt_logprobs(sample)
+        except NoHead:
+            return False
         ours, own = (torch.tensor(np.concatenate([s["logprob"] for s in one])) for one in both)
-        return tap if agree(ours, own, model.dtype) else None
+        return agree(ours, own, model.dtype)
 
-    def _from_head(self, tap: Tap, windows: Sequence[Window]) -> list[Scores]:
-        logprobs = self._reduced(tap, windows, target_logprobs)
-        return by_window(windows, logprob=logprobs.cpu().numpy())
+    def _from_head(self, windows: Sequence[Window]) -> list[Scores]:
+        return by_window(windows, logprob=self.reduce_logits(windows, target_logprobs).numpy())
 
-    @torch.inference_mode()
-    def _reduced(self, tap: Tap, windows: Sequence[Window], reducer: Reducer) -> Tensor:
-        return torch.cat([tap.head.reduce(*found, reducer) for found in self._tapped(tap, windows)])
-
-    def _tapped(self, tap: Tap, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _tapped(
+        self, windows: Sequence[Window], per_chunk: PerChunk, work: Callable[[Head, Tensor], T]
+    ) -> list[T]:
+        if not self._has_tap:
+            raise NoHead
         request = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
-        for batch in _in_one_step(windows, self._arguments["max_num_batched_tokens"]):
-            with tap.listening():
-                self._llm.generate(_prompts(batch), request, use_tqdm=False)
-            yield tap.states_and_targets(batch)
+        self._ask_taps("listen")
+        for batch in _in_one_step(windows, settings.chunk(self._spec)):
+            self._llm.generate(_prompts(batch), request, use_tqdm=False)
+            self._ask_taps("take", batch, per_chunk)
+        if not all(answers := self._ask_taps("finish", work)):
+            raise NoHead
+        return [answer for (answer,) in answers]
+
+    def _ask_taps(self, *call: object) -> list[Any]:
+        return list(self._llm.collective_rpc("ask_tap", args=call))
 
     def _from_prompt_logprobs(self, windows: Sequence[Window]) -> list[Scores]:
         requests = [
@@ -128,6 +119,14 @@ class VllmEngine:
         ]
         replies = self._llm.generate(_prompts(windows), requests, use_tqdm=False)
         return [_read(reply, window) for reply, window in zip(replies, windows, strict=True)]
+
+
+def _states(_: Head, states: Tensor, __: Tensor) -> Tensor:
+    return states
+
+
+def _of_first_rank(head: Head, rows: Tensor) -> Tensor:
+    return (rows[:0].clone() if head.first else rows).cpu()
 
 
 def _check_files(spec: EngineSpec, unbiased: Collection[str] = ()) -> None:

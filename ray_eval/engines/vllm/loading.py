@@ -31,8 +31,6 @@ private.surround_loading(
 
 
 class Swapping:
-    """vLLM mixes this into its worker."""
-
     def can_swap(self: Any) -> bool:
         """Whether all its weights are in kinds of layers that are known to take new ones.
 

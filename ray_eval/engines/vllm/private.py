@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -13,6 +14,7 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.transformers_utils.config import checkpoint_has_lm_head
 
 from ray_eval.core.patching import replaced
+from ray_eval.engines.head import Gather, one_rank
 
 PLAIN_LAYERS = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
 
@@ -25,18 +27,33 @@ def logits_processors(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, LogitsProcessor)]
 
 
-def head_of(model: Any, processor: Any, hidden: torch.Tensor) -> tuple[Any, Any]:
-    """The layer and the bias with which the model makes logits of these states."""
-    calls, get_logits = [], processor._get_logits
+def head_of(model: Any, hidden: torch.Tensor) -> tuple[Any, Any, Any]:
+    """The processor, the layer and the bias with which the model makes logits of these states."""
+    calls = []
 
-    def noted(*arguments: Any, **more: Any) -> Any:
-        calls.append(arguments)
-        return get_logits(*arguments, **more)
+    def noted(processor: Any, *arguments: Any, **more: Any) -> Any:
+        calls.append((processor, *arguments))
+        return get_logits(processor, *arguments, **more)
 
-    with replaced(processor, "_get_logits", noted):
+    get_logits = LogitsProcessor._get_logits
+    with replaced(LogitsProcessor, "_get_logits", noted):
         model.compute_logits(hidden)
-    _, layer, bias, *_ = calls[-1]
-    return layer, bias
+    ((processor, _, layer, bias, *_),) = calls
+    return processor, layer, bias
+
+
+def rank_of(head: Any) -> tuple[int, Gather]:
+    """The first id of this rank's part of the head, and its way to the other ranks."""
+    first = head.shard_indices.padded_org_vocab_start_index
+    return first, _from_all_ranks if head.tp_size > 1 else one_rank
+
+
+def _from_all_ranks(tensor: torch.Tensor) -> Any:
+    return tensor_model_parallel_all_gather(tensor[None].contiguous(), dim=0)
+
+
+def uses_v2_runner(config: Any) -> bool:
+    return bool(config.use_v2_model_runner)
 
 
 def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> None:

@@ -9,17 +9,58 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.spec import engine_options
 
 _CHUNK_TOKENS = {"cpu": 1024, "gpu": 16384}
-# For prompt log-probs vLLM makes float32 logits of a whole prefill chunk, several times over, and
-# its memory plan leaves them out. So that chunk shrinks as the vocabulary grows, and some memory
-# is held back.
-_LOGITS_AT_ONCE = 2**28
-_MEMORY_SHARE = 0.8
 _CPU_KV_CACHE_BYTES = 2**31
+_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+# For prompt log-probs, vLLM's V1 runner makes logits of a whole prefill chunk, so that chunk
+# shrinks as the vocabulary grows. V2 makes them a fixed number of rows at a time.
+_V1_LOGITS_AT_ONCE, _V2_ROWS_AT_ONCE = 2**28, 1024
+_BYTES_PER_LOGIT = 12  # three copies in float32
+_BYTES_FOR_MEASURES = 2**31  # tiles, and a gate's states and reference head
+_LEAST_SHARE, _MOST_SHARE, _SHARE_PER_HALVING = 0.8, 0.92, 0.02
 
 
-def chunk_for_prompt_logprobs(spec: EngineSpec) -> int:
-    fitting = _LOGITS_AT_ONCE // (spec.vocabulary or 2**18) // 256 * 256 or 256
+def chunk(spec: EngineSpec) -> int:
+    """The tokens that are fed in one step."""
+    return spec.batch_tokens(_CHUNK_TOKENS[spec.device])
+
+
+def small_chunk(spec: EngineSpec) -> int:
+    fitting = _V1_LOGITS_AT_ONCE // _vocabulary(spec) // 256 * 256 or 256
     return spec.batch_tokens(min(_CHUNK_TOKENS[spec.device], fitting))
+
+
+def memory_share(spec: EngineSpec, card_bytes: int, uses_v2: bool) -> float:
+    """What vLLM may plan with. The rest is for the logits and tiles, which its plan leaves out."""
+    rows = _V2_ROWS_AT_ONCE if uses_v2 else small_chunk(spec)
+    unplanned = rows * _vocabulary(spec) * _BYTES_PER_LOGIT + _BYTES_FOR_MEASURES
+    share = min(max(1 - unplanned / card_bytes, _LEAST_SHARE), _MOST_SHARE)
+    # Else vLLM would give all that a smaller chunk saves to its cache.
+    return share - _SHARE_PER_HALVING * spec.halvings
+
+
+def with_memory_share(spec: EngineSpec) -> dict[str, Any]:
+    """The arguments, sized for this card and for the runner that vLLM picks."""
+    if spec.device == "cpu" or "gpu_memory_utilization" in spec.options:
+        return arguments(spec)
+    from vllm.platforms import current_platform
+
+    from ray_eval.engines.vllm import private
+
+    uses_v2 = private.uses_v2_runner(_engine_args(spec).create_engine_config())
+    share = memory_share(spec, current_platform.get_device_total_memory(), uses_v2)
+    return arguments(spec) | {"gpu_memory_utilization": share}
+
+
+def _vocabulary(spec: EngineSpec) -> int:
+    return spec.vocabulary or 2**18
+
+
+def _engine_args(spec: EngineSpec) -> Any:
+    from vllm import EngineArgs
+
+    known = {field.name for field in dataclasses.fields(EngineArgs)}
+    return EngineArgs(**{key: value for key, value in arguments(spec).items() if key in known})
 
 
 def option_names(spec: EngineSpec) -> set[str]:
@@ -32,16 +73,13 @@ def option_names(spec: EngineSpec) -> set[str]:
 def check_servable(spec: EngineSpec) -> None:
     """Raises the reason why vLLM cannot serve the model here, if any. Loads no weights."""
     set_environment(spec)
-    from vllm import EngineArgs
     from vllm.platforms import current_platform
 
     if not (
         current_platform.is_cpu() if spec.device == "cpu" else current_platform.is_cuda_alike()
     ):
         raise RuntimeError(f"this build does not run on a {spec.device.upper()}")
-    known = {field.name for field in dataclasses.fields(EngineArgs)}
-    given = {key: value for key, value in arguments(spec).items() if key in known}
-    config = EngineArgs(**given).create_model_config()
+    config = _engine_args(spec).create_model_config()
     if config.runner_type != "generate" or config.is_encoder_decoder:
         raise RuntimeError(f"it does not take {config.architecture} for a causal model")
     if spec.device == "cpu" and config.is_attention_free:
@@ -66,25 +104,24 @@ def environment_for(spec: EngineSpec) -> dict[str, str]:
     defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     if spec.device == "cpu":
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+    environment = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         # A window of L+1 at the model's limit L feeds only L tokens, so no position is past it.
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",
         "VLLM_NO_USAGE_STATS": "1",
-        # One engine's processes are all on one node.
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
     }
+    if spec.device == "cpu" and engine_options.width(spec.options) > 1:
+        environment["OMP_NUM_THREADS"] = str(spec.threads)  # of each rank
+    return environment | ({} if engine_options.spans_nodes(spec.options) else _ON_LOOPBACK)
 
 
 def arguments(spec: EngineSpec) -> dict[str, Any]:
-    chunk = spec.batch_tokens(_CHUNK_TOKENS[spec.device])
     return {
         "distributed_executor_backend": "mp" if engine_options.width(spec.options) > 1 else "uni",
         # Compiling and CUDA graphs pay off in decoding, and scoring decodes nothing.
         "enforce_eager": True,
-        "gpu_memory_utilization": _MEMORY_SHARE,
+        # A multimodal model's other towers would take memory, and ask for a tokenizer.
+        "language_model_only": True,
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
         **({"kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES} if spec.device == "cpu" else {}),
@@ -94,9 +131,9 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "trust_remote_code": spec.trust_remote_code,
         "dtype": spec.dtype,
         "max_model_len": spec.longest_window,
-        "max_num_batched_tokens": chunk,
-        "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk),
+        "max_num_batched_tokens": chunk(spec),
+        "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk(spec)),
         "enable_prefix_caching": False,
         "generation_config": "vllm",
-        "worker_extension_cls": "ray_eval.engines.vllm.loading.Swapping",
+        "worker_extension_cls": "ray_eval.engines.vllm.worker.Extension",
     }

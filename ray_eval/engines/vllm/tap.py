@@ -1,92 +1,138 @@
-"""Reaches into a model that vLLM has loaded, for its hidden states and its head."""
+"""Takes hidden states and the head from a model that vLLM has loaded. It runs on each rank."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ray_eval.engines.base import Window
-from ray_eval.engines.head import Head
+from ray_eval.engines.base import T, Window
+from ray_eval.engines.head import Head, sent_to
 from ray_eval.engines.vllm import private
 
+# From a quantized head, one of another width, or a pipeline's stage that has none.
+_NO_PLAIN_HEAD = AttributeError, IndexError, RuntimeError, TypeError, ValueError
 
-class NotSeen(Exception):
-    """A window did not pass through the model in one piece."""
+PerChunk = Callable[[Head, Tensor, Tensor], Tensor]
+"""Makes a row for each target from the head, the states before the targets, and the targets."""
 
 
 class Tap:
     """Takes the final hidden states as vLLM makes them, and holds the head that goes with them.
 
     Rows are told apart by their own token ids and positions, so nothing rests on vLLM's order.
+    The host waits for the device only in `finish`.
     """
 
     def __init__(self, model: Any, head: Head) -> None:
-        self._model, self.head = model, head
+        self._model, self._head = model, head
+        self._hook: Any = None
         self._steps: list[list[Tensor]] = []
+        self._chunks: list[tuple[Tensor, Tensor] | None] = []
 
-    @classmethod
-    @torch.inference_mode()
-    def on(cls, model: Any, config: Any) -> "Tap | None":
-        """None unless the head can be taken out."""
-        processors = private.logits_processors(model)
-        if len(processors) != 1 or config.head_dtype != config.dtype:
-            return None
-        (processor,) = processors
-        hidden = torch.randn(
-            8, config.get_hidden_size(), generator=torch.Generator().manual_seed(0)
-        )
-        hidden = hidden.to(next(model.parameters()).device, config.dtype)
-        try:
-            layer, bias = private.head_of(model, processor, hidden)
-            size = processor.org_vocab_size
-            bias = None if bias is None else bias[:size]
-            head = Head(layer.weight[:size], bias, processor.scale, processor.soft_cap)
-            is_right = head.matches(hidden, lambda gain: model.compute_logits(hidden * gain))
-        except (
-            AttributeError,
-            IndexError,
-            RuntimeError,
-        ):  # a quantized head, or one of another width
-            return None
-        return cls(model, head) if is_right else None
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen(self) -> None:
         def note(_: Any, __: Any, inputs: dict[str, Any], hidden: Any) -> None:
-            step: list[Any] = [inputs.get("input_ids"), inputs.get("positions"), hidden]
+            positions = inputs.get("positions")
+            if isinstance(positions, Tensor) and positions.dim() == 2:
+                positions = positions[0]  # time, height and width, which are equal for text
+            step: list[Any] = [inputs.get("input_ids"), positions, hidden]
             if all(isinstance(part, Tensor) and len(part) == len(hidden) for part in step):
                 self._steps.append([part.clone() for part in step])
 
-        self._steps = []
-        with self._model.register_forward_hook(note, with_kwargs=True):
-            yield
+        self._stop()
+        self._hook = self._model.register_forward_hook(note, with_kwargs=True)
 
-    def states_and_targets(self, windows: Sequence[Window]) -> tuple[Tensor, Tensor]:
-        """Of windows that were fed while it listened."""
-        if not self._steps:
-            raise NotSeen
-        ids, positions, hidden = map(torch.cat, zip(*self._steps, strict=True))
-        self._steps = []
-        starts = _starts(ids.cpu().numpy().astype(np.int64), positions.cpu().numpy())
-        try:
-            rows = [starts[w.ids[:-1].tobytes()] + np.flatnonzero(w.targets[1:]) for w in windows]
-        except KeyError:
-            raise NotSeen from None
-        places, targets = (
-            torch.from_numpy(np.concatenate(parts)).to(hidden.device)
-            for parts in (rows, [window.ids[window.targets] for window in windows])
+    @torch.inference_mode()
+    def take(self, windows: Sequence[Window], per_chunk: PerChunk) -> None:
+        """Of windows that were fed since the last call."""
+        steps, self._steps = self._steps, []
+        if not steps:
+            self._chunks.append(None)
+            return
+        ids, positions, hidden = map(torch.cat, zip(*steps, strict=True))
+        rows, is_found = rows_before_targets(ids.long(), positions.long(), windows)
+        targets = sent_to(hidden.device, np.concatenate([w.ids[w.targets] for w in windows]))
+        self._chunks.append((per_chunk(self._head, hidden[rows], targets), is_found))
+
+    @torch.inference_mode()
+    def finish(self, work: Callable[[Head, Tensor], T]) -> list[T]:
+        """What `work` makes of the head and all the rows, or nothing if a window was not found."""
+        chunks = self._chunks
+        self._stop()
+        if None in chunks:
+            return []
+        rows, are_found = zip(*filter(None, chunks), strict=True)
+        is_whole = self._head.gather(torch.stack(are_found).float()).all()
+        return [work(self._head, torch.cat(rows))] if is_whole else []
+
+    def _stop(self) -> None:
+        if self._hook:
+            self._hook.remove()
+        self._hook, self._steps, self._chunks = None, [], []
+
+
+def rows_before_targets(
+    ids: Tensor, positions: Tensor, windows: Sequence[Window]
+) -> tuple[Tensor, Tensor]:
+    """And whether each window lies there in one piece."""
+    fed = [window.ids[:-1] for window in windows]
+    owners, wanted_ids, wanted_positions, before_targets = (
+        sent_to(ids.device, values)
+        for values in (
+            np.repeat(np.arange(len(fed)), [len(one) for one in fed]),
+            np.concatenate(fed),
+            np.concatenate([np.arange(len(one)) for one in fed]),
+            np.flatnonzero(np.concatenate([window.targets[1:] for window in windows])),
         )
-        return hidden[places], targets
+    )
+    # A row less its position is where its sequence starts, and there the sequence's hash is summed.
+    firsts = (torch.arange(len(ids), device=ids.device) - positions).clamp(0, len(ids) - 1)
+    hashes = torch.zeros_like(ids).index_add_(0, firsts, _mixed(ids, positions))
+    wanted = ids.new_zeros(len(fed)).index_add_(0, owners, _mixed(wanted_ids, wanted_positions))
+    starts = (wanted[:, None] == hashes).byte().argmax(1)
+    rows = (starts[owners] + wanted_positions).clamp(max=len(ids) - 1)
+    is_found = ((ids[rows] == wanted_ids) & (positions[rows] == wanted_positions)).all()
+    return rows[before_targets], is_found
 
 
-def _starts(ids: Any, positions: Any) -> dict[bytes, int]:
-    """By its ids, the first row of each sequence that lies there in one piece."""
-    starts = np.flatnonzero(positions == 0)
-    return {
-        ids[start:end].tobytes(): start
-        for start, end in zip(starts, [*starts[1:], len(ids)], strict=False)
-        if np.array_equal(positions[start:end], np.arange(end - start))
-    }
+def _mixed(ids: Tensor, positions: Tensor) -> Tensor:
+    bits = (ids << 32) + positions + 1
+    for odd in 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D:
+        bits = (bits ^ (bits >> 29)) * odd
+    return bits ^ (bits >> 32)
+
+
+@torch.inference_mode()
+def widen_logits(model: Any, config: Any) -> None:
+    """Has vLLM's own head accumulate in float32, where it can."""
+    for processor in private.logits_processors(model):
+        before, processor.head_dtype = processor.head_dtype, torch.float32
+        try:
+            model.compute_logits(_sample_of_states(model, config))
+        except _NO_PLAIN_HEAD:
+            processor.head_dtype = before
+
+
+@torch.inference_mode()
+def separate_head(model: Any, config: Any) -> Head | None:
+    """This rank's part of the head, if applying it apart gives the model's own logits."""
+    hidden = _sample_of_states(model, config)
+    with contextlib.suppress(*_NO_PLAIN_HEAD):
+        processor, layer, bias = private.head_of(model, hidden)
+        first, gather = private.rank_of(layer)
+        size = max(processor.org_vocab_size - first, 0)
+        bias = None if bias is None else bias[:size]
+        head = Head(layer.weight[:size], bias, processor.scale, processor.soft_cap)
+        head = replace(head, first=first, whole=processor.org_vocab_size, gather=gather)
+        if head.matches(hidden, lambda gain: model.compute_logits(hidden * gain)):
+            return head
+    return None
+
+
+def _sample_of_states(model: Any, config: Any) -> Tensor:
+    hidden = torch.randn(8, config.get_hidden_size(), generator=torch.Generator().manual_seed(0))
+    devices = (weight.device for weight in model.parameters() if not weight.is_meta)
+    return hidden.to(next(devices), config.dtype)

@@ -1,42 +1,68 @@
 """A candidate's whole distribution against a reference's, which is rebuilt from hidden states."""
 
-from collections.abc import Callable, Sequence
+import copy
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ray_eval.engines.base import Engine, Scores, Window, by_window
-from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once, target_logprobs
+from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once, sent_to, target_logprobs
+from ray_eval.store.references import StoredHead
+
+Arrays = dict[str, NDArray[Any]]
+
+_REFERENCES: weakref.WeakKeyDictionary[Head, tuple[StoredHead, Head]] = weakref.WeakKeyDictionary()
 
 
-@torch.inference_mode()
-def score_keeping_states(engine: Engine, windows: Sequence[Window]) -> tuple[Head, list[Scores]]:
-    """Adds `state`: the bytes of the final hidden state before each target, with nothing lost."""
-    head, states = engine.head_and_states(windows)
-    logprobs = head.reduce(states, _targets(windows, states.device), target_logprobs)
-    return head, _fetched(windows, {"logprob": logprobs, "state": states.view(torch.uint8)})
-
-
-@torch.inference_mode()
-def score_against(
-    engine: Engine,
-    windows: Sequence[Window],
-    head_on: Callable[[torch.device], Head],
-    stored: np.ndarray[Any, Any],
+def score_keeping_states(
+    engine: Engine, windows: Sequence[Window], store_head: StoredHead | None
 ) -> list[Scores]:
-    """Adds what `compare` gives. The head and the `stored` states are the reference's."""
-    head, states = engine.head_and_states(windows)
-    reference = head_on(states.device)
-    theirs = torch.tensor(stored, device=states.device).view(reference.weight.dtype)
-    columns = theirs, states, _targets(windows, states.device)
+    """Adds `state`: the bytes of the final hidden state before each target, with nothing lost."""
+    ranks = engine.with_states(windows, partial(_keep, _targets(windows), store_head is not None))
+    if store_head:
+        store_head.write(head_to_bytes([head for _, head in ranks if head]))
+    return by_window(windows, **ranks[0][0])
+
+
+def score_against(
+    engine: Engine, windows: Sequence[Window], head: StoredHead, states: NDArray[np.uint8]
+) -> list[Scores]:
+    """Adds what `compare` gives. The head and the states are the reference's."""
+    found, *_ = engine.with_states(windows, partial(_against, _targets(windows), head, states))
+    return by_window(windows, **found)
+
+
+def _keep(
+    targets: NDArray[np.int64], wants_head: bool, head: Head, states: Tensor
+) -> tuple[Arrays, Head | None]:
+    logprobs = head.reduce(states, sent_to(states.device, targets), target_logprobs)
+    found = _fetched(head, {"logprob": logprobs, "state": states.view(torch.uint8)})
+    return found, _moved(head, torch.device("cpu")) if wants_head else None
+
+
+def _against(
+    targets: NDArray[np.int64],
+    stored_head: StoredHead,
+    stored_states: NDArray[np.uint8],
+    head: Head,
+    states: Tensor,
+) -> Arrays:
+    reference = _reference_beside(head, stored_head)
+    theirs = sent_to(states.device, stored_states).view(reference.weight.dtype)
+    columns = theirs, states, sent_to(states.device, targets)
     blocks = [
-        compare(reference, p, head, q, targets)
-        for p, q, targets in zip(*(c.split(rows_at_once(states)) for c in columns), strict=True)
+        compare(reference, p, head, q, ids)
+        for p, q, ids in zip(*(c.split(rows_at_once(states)) for c in columns), strict=True)
     ]
-    return _fetched(windows, {name: torch.cat([b[name] for b in blocks]) for name in blocks[0]})
+    return _fetched(head, {name: torch.cat([b[name] for b in blocks]) for name in blocks[0]})
 
 
 def compare(
@@ -46,7 +72,7 @@ def compare(
 
     Rows that pad one vocabulary count in that model's own log-probs, and in nothing else.
     """
-    shared = min(len(reference.weight), len(candidate.weight))
+    shared = min(reference.vocabulary, candidate.vocabulary)
     p, q = (RunningSoftmax(targets, finds_top=True) for _ in range(2))
     gap = torch.zeros(len(targets), device=targets.device)
     both = zip(
@@ -56,38 +82,63 @@ def compare(
         difference = of_p - of_q
         q.add(first, of_q)
         gap = gap * p.add(first, of_p) + difference.mul_(of_p).sum(1)
+    padded_p, padded_q, gather = copy.copy(p), copy.copy(q), candidate.gather
+    gap = gather(gap * p.merge(gather)).sum(0)
+    q.merge(gather)
     kld = gap.double() / p.total + q.log_total() - p.log_total()
-    found = {
+    for softmax, head, states in (padded_p, reference, theirs), (padded_q, candidate, ours):
+        for first, logits in head.tiles(states, start=shared):
+            softmax.add(first, logits)
+        softmax.merge(gather)
+    return {
         "kld": kld.clamp(min=0).float(),
         "top": q.top,
         "reference_top": p.top,
         "reference_confidence": 1 / p.total,
+        # The caller checks this array, so a broken KLD must show in it.
+        "logprob": torch.where(kld.isfinite(), padded_q.logprobs(), torch.nan),
+        "reference_logprob": padded_p.logprobs(),
     }
-    for softmax, head, states in (p, reference, theirs), (q, candidate, ours):
-        softmax.finds_top = False
-        for first, logits in head.tiles(states, start=shared):
-            softmax.add(first, logits)
-    # The caller checks this array, so a broken KLD must show in it.
-    logprobs = torch.where(kld.isfinite(), q.logprobs(), torch.nan)
-    return found | {"logprob": logprobs, "reference_logprob": p.logprobs()}
 
 
-def head_to_bytes(head: Head) -> bytes:
-    tensors = {"weight": head.weight} | ({} if head.bias is None else {"bias": head.bias})
-    tensors["settings"] = torch.tensor([head.scale, head.soft_cap or 0], dtype=torch.float64)
-    return safetensors.torch.save({n: t.detach().cpu().contiguous() for n, t in tensors.items()})
+def head_to_bytes(parts: Sequence[Head]) -> bytes:
+    settings = torch.tensor([parts[0].scale, parts[0].soft_cap or 0], dtype=torch.float64)
+    tensors = {"weight": torch.cat([p.weight for p in parts]).contiguous(), "settings": settings}
+    if biases := [part.bias for part in parts if part.bias is not None]:
+        tensors["bias"] = torch.cat(biases)
+    return safetensors.torch.save(tensors)
 
 
-def head_from_bytes(content: bytes, device: torch.device) -> Head:
+def head_from_bytes(content: bytes) -> Head:
     tensors = safetensors.torch.load(content)
-    scale, soft_cap = tensors.pop("settings").tolist()
-    placed = {name: tensor.to(device) for name, tensor in tensors.items()}
-    return Head(placed["weight"], placed.get("bias"), scale, soft_cap or None)
+    scale, soft_cap = tensors["settings"].tolist()
+    return Head(tensors["weight"], tensors.get("bias"), scale, soft_cap or None)
 
 
-def _targets(windows: Sequence[Window], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate([w.ids[w.targets] for w in windows])).to(device)
+def part_beside(candidate: Head, reference: Head) -> Head:
+    """The reference's rows for the ids of this rank. The last rank also takes those past them."""
+    is_last = candidate.first < candidate.end == candidate.vocabulary
+    end = reference.vocabulary if is_last else candidate.end
+    return reference.part(candidate.first, end, candidate.gather)
 
 
-def _fetched(windows: Sequence[Window], tensors: dict[str, Tensor]) -> list[Scores]:
-    return by_window(windows, **{name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+def _reference_beside(candidate: Head, stored: StoredHead) -> Head:
+    """Read once, and kept for as long as the candidate's head."""
+    if candidate not in _REFERENCES or _REFERENCES[candidate][0] != stored:
+        part = part_beside(candidate, head_from_bytes(stored.read()))
+        _REFERENCES[candidate] = stored, _moved(part, candidate.weight.device)
+    return _REFERENCES[candidate][1]
+
+
+def _moved(head: Head, device: torch.device) -> Head:
+    bias = None if head.bias is None else head.bias.detach().to(device)
+    return replace(head, weight=head.weight.detach().to(device), bias=bias)
+
+
+def _targets(windows: Sequence[Window]) -> NDArray[np.int64]:
+    return np.concatenate([window.ids[window.targets] for window in windows])
+
+
+def _fetched(head: Head, tensors: dict[str, Tensor]) -> Arrays:
+    """All ranks have the same, so only the first hands it over."""
+    return {} if head.first else {name: tensor.cpu().numpy() for name, tensor in tensors.items()}

@@ -3,12 +3,9 @@
 A candidate scores the same shards, and rebuilds the reference's distribution from them.
 """
 
-import functools
-import weakref
 import zlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,14 +17,9 @@ from ray_eval.measures.divergence.worst_tokens import in_context
 from ray_eval.measures.sums import ScoredShard, Sums
 from ray_eval.spec.job import Job
 from ray_eval.stats.withholding import withheld, withheld_in
-from ray_eval.store.references import StoredHead, StoredStates
+from ray_eval.store.references import StoredStates
 from ray_eval.store.replacing import replacing
 from ray_eval.store.store import Row, Store
-
-if TYPE_CHECKING:
-    import torch
-
-    from ray_eval.engines.head import Head
 
 
 @dataclass(frozen=True)
@@ -40,10 +32,9 @@ class ReferenceStates(Measure):
         from ray_eval.measures.divergence import kld
 
         def ask(engine: Engine, some: slice) -> list[Scores]:
-            head, scores = kld.score_keeping_states(engine, windows[some])
-            if shard.start == 0 and not self.states.head.exists():  # not by every worker at once
-                self.states.head.write(kld.head_to_bytes(head))
-            return scores
+            head = self.states.head
+            is_due = shard.start == 0 and not head.exists()  # not by every worker at once
+            return kld.score_keeping_states(engine, windows[some], head if is_due else None)
 
         return ask
 
@@ -78,9 +69,8 @@ class Divergence(Measure):
 
         def ask(engine: Engine, some: slice) -> list[Scores]:
             first, stop, _ = some.indices(len(windows))
-            head_on = functools.partial(_head, self.reference.head, engine)
             theirs = states[starts[first] : starts[stop]]
-            return kld.score_against(engine, windows[some], head_on, theirs)
+            return kld.score_against(engine, windows[some], self.reference.head, theirs)
 
         return ask
 
@@ -109,15 +99,3 @@ class Divergence(Measure):
 def _seal_of(windows: list[Window]) -> int:
     """Ties states to the very ids and targets that they came from."""
     return zlib.crc32(b"".join(part.tobytes() for window in windows for part in window))
-
-
-_HEADS: "weakref.WeakKeyDictionary[Engine, tuple[StoredHead, Head]]" = weakref.WeakKeyDictionary()
-
-
-def _head(stored: StoredHead, engine: Engine, device: "torch.device") -> "Head":
-    """Read once, and kept for as long as the engine that it is used with."""
-    from ray_eval.measures.divergence import kld
-
-    if engine not in _HEADS or _HEADS[engine][0] != stored:
-        _HEADS[engine] = stored, kld.head_from_bytes(stored.read(), device)
-    return _HEADS[engine][1]
