@@ -62,7 +62,10 @@ def job_from_flags(
     config: Annotated[str | None, _read("NAME", "A hub data set's configuration.")] = None,
     split: Annotated[str | None, _read("NAME", "A data set's split.")] = None,
     format: Annotated[
-        str | None, _read("NAME", "text, json, csv, tsv, raw-tsv, parquet or arrow.")
+        str | None, _read("NAME", "text, json, csv, tsv, raw-tsv, parquet, arrow or tokens.")
+    ] = None,
+    token_dtype: Annotated[
+        str | None, _read("TYPE", "Of a bare file of token ids, such as uint16.")
     ] = None,
     encoding: Annotated[str | None, _read("NAME", "Default: utf-8.")] = None,
     document_per: Annotated[
@@ -81,6 +84,7 @@ def job_from_flags(
         str | None, _read("NAME", "Its completion, which is scored.")
     ] = None,
     messages_field: Annotated[str | None, _read("NAME", "A chat.")] = None,
+    tokens_field: Annotated[str | None, _read("NAME", "Token ids. Default: input_ids.")] = None,
     id_field: Annotated[str | None, _read("NAME", "Default: id.")] = None,
     domain_field: Annotated[str | None, _read("NAME", "Break results down by it.")] = None,
     domain_from: Annotated[str | None, _read("WHAT", "Or by: folder or file.")] = None,

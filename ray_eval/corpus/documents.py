@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits, streams
+from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.messages import is_scored, messages_in
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.spec.job import Corpus
@@ -19,7 +20,7 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         file = self.piece.file
-        if self.number is None:
+        if self.number is None or file.format == "tokens":
             return str(file.location)
         if file.format in ("parquet", "arrow"):
             return f"{file.location}, row {self.number}"
@@ -44,6 +45,8 @@ class Document(NamedTuple):
     """The prompt, or the whole chat."""
     skip: Skip | None = None
     """Why it is not scored. It still keeps its number."""
+    tokens: Encoded | None = None
+    """Where the corpus gives ids, of which `text` is the spelling."""
 
     @property
     def held(self) -> list[str]:
@@ -82,7 +85,9 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
 
 def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document:
     context: str | Chat
-    if corpus.messages_field:
+    if corpus.tokens_field:
+        context = text = ""  # until its ids are spelled
+    elif corpus.messages_field:
         before = messages_in(record, corpus.prompt_field) if corpus.prompt_field else []
         own = messages_in(record, corpus.messages_field)
         scored = [False] * len(before) + list(map(is_scored, own))

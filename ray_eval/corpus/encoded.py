@@ -40,7 +40,10 @@ class Encoded:
         names = "lengths", "ids", "bytes", "chars"
         arrays: list[Any] = [np.concatenate([getattr(one, n) for one in parts]) for n in names]
         fidelity = Fidelity(*map(sum, zip(*(one.fidelity for one in parts), strict=True)))
-        return replace(cls(*arrays), fidelity=fidelity)
+        if all(one.scored is None for one in parts):
+            return replace(cls(*arrays), fidelity=fidelity)
+        masks = [np.ones(len(one.ids), bool) if one.scored is None else one.scored for one in parts]
+        return replace(cls(*arrays), scored=np.concatenate(masks), fidelity=fidelity)
 
     def scoring_only(self, texts: list[list[str]]) -> "Encoded":
         """Each text is given in stretches, of which every second is scored and counted.
@@ -68,11 +71,10 @@ class Encoded:
 
     def without_opening(self, token: int) -> "Encoded":
         """Less that token, where a text opens with it."""
-        assert self.scored is not None
         starts = np.cumsum(self.lengths) - self.lengths
         opens = (self.lengths > 0) & (np.append(self.ids, -1)[starts] == token)
         arrays = self.ids, self.bytes, self.chars, self.scored
-        kept: list[Any] = [np.delete(array, starts[opens]) for array in arrays]
+        kept: list[Any] = [np.delete(one, starts[opens]) for one in arrays if one is not None]
         return replace(Encoded(self.lengths - opens, *kept), fidelity=self.fidelity)
 
     def framed(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Encoded":

@@ -7,6 +7,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.spec.job import Corpus, scores_in_part
 
 _USUAL = ("text", "prompt", "completion", "messages")
+BESIDE_IDS = ("labels", "attention_mask")
 _REQUIRED: Any = object()
 
 
@@ -30,7 +31,7 @@ def get(record: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
 
 def is_undecided(corpus: Corpus) -> bool:
     """Whether the job leaves it to the first record to say where the text is."""
-    return not (corpus.text_field or scores_in_part(corpus))
+    return not (corpus.text_field or corpus.tokens_field or scores_in_part(corpus))
 
 
 def decided(corpus: Corpus, names: Collection[str]) -> Corpus:
@@ -57,7 +58,7 @@ def _chosen(names: Collection[str]) -> dict[str, str]:
         return {"messages_field": chat}
     if has("instruction", "output"):
         return {"prompt_field": "instruction", "input_field": "input", "completion_field": "output"}
-    return {"text_field": "text"}
+    return {"tokens_field": "input_ids"} if has("input_ids") else {"text_field": "text"}
 
 
 def are_named(corpus: Corpus) -> bool:
@@ -66,7 +67,8 @@ def are_named(corpus: Corpus) -> bool:
 
 
 def content_field(corpus: Corpus) -> str:
-    return corpus.messages_field or corpus.completion_field or corpus.text_field or "text"
+    parts = corpus.messages_field or corpus.completion_field
+    return parts or corpus.tokens_field or corpus.text_field or "text"
 
 
 def has_content(names: Collection[str], corpus: Corpus) -> bool:
@@ -81,6 +83,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     named += [content_field(corpus), corpus.prompt_field, corpus.input_field]
     named += [corpus.id_field or "id", corpus.domain_field]
     named += ["tools"] * scores_in_part(corpus)
+    named += BESIDE_IDS if corpus.tokens_field else ()
     named += ["system"] * (corpus.messages_field == "conversations")
     chosen = [name for name in columns if any(_reaches(field, name) for field in named if field)]
     for name in (name for name in chosen if chosen.count(name) > 1):

@@ -56,9 +56,9 @@ def list_folder(location: Location, split: str | None) -> tuple[Location, dict[s
 
 
 def without_notes(names: list[str]) -> list[str]:
-    """A README beside records is about them. Among text files, it is one more."""
+    """A README beside records or ids is about them. Among text files, it is one more."""
     data = [name for name in names if not _ABOUT_RECORDS.search(name)]
-    return data if any(Suffixes.of(name).is_of_records for name in data) else names
+    return data if any(Suffixes.of(name).is_of_data for name in data) else names
 
 
 def _original_of(name: str) -> str | None:

@@ -2,6 +2,7 @@
 
 # A document and its tokens are held whole, which takes under 2 GB at this size.
 RECORD_BYTES = 100 * 10**6
+RECORD_IDS = RECORD_BYTES // 4
 NESTING = 100
 MESSAGES = 1000
 # Text packs to a third, and logs to a fiftieth.

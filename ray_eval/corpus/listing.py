@@ -2,9 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ray_eval.core.errors import InputError, summarize
@@ -12,12 +12,16 @@ from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus import fields, folders, hub, limits
 from ray_eval.corpus.pieces import CorpusFile, Piece, Suffixes
+from ray_eval.corpus.pretokenized import TokenCorpus
 from ray_eval.corpus.readers import read_documents, read_records
+from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus, is_on_hub, spelled_out
+from ray_eval.spec.windows import Reading
 
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
 _TEXT_FIELDS = ("text_field", "prompt_field", "completion_field", "messages_field")
 _OF_TEXTS = {"encoding", "document_per", *_TEXT_FIELDS}
+_IF_SET = ("input_field", "tokens_field", "token_dtype")  # so that earlier fingerprints hold
 _MOST_SKIPPED = 1000
 _WHEREABOUTS = {"source", "name", "config", "split", "revision"}
 
@@ -36,10 +40,22 @@ class CorpusFiles:
     text_fingerprint: str
     """Of the records' texts and their numbers alone."""
 
+    @property
+    def holds_ids(self) -> bool:
+        return bool(self.given.tokens_field) or self.files[0].format == "tokens"
+
+    def read_with(self, tokenizer: Tokenizer, reading: Reading) -> "CorpusFiles":
+        """Ids have documents and a text only by a tokenizer."""
+        if not self.holds_ids:
+            return self
+        fingerprint = digest([self.fingerprint, tokenizer.fingerprint])
+        given = TokenCorpus.of(self.given, tokenizer, reading)
+        return replace(self, given=given, fingerprint=fingerprint)
+
     def has_changed(self) -> bool:
         if is_on_hub(self.given):
             return False
-        sums = checksums(file.location for file in self.files)
+        sums = _sums(self.files, checksums)
         return _fingerprint(self.given, self.files, sums) != self.fingerprint
 
     def record(self) -> dict[str, Any]:
@@ -80,11 +96,12 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
         name, location = found.name, found.root
         sizes = {path: size for path, (size, _) in found.files.items()}
         files = _in_folder(location, sizes, corpus)
-        sums = [found.files[file.location.url.removeprefix(f"{location}/")][1] for file in files]
+        known = {location / path: checksum for path, (_, checksum) in found.files.items()}
+        sums = _sums(files, lambda some: [known[one] for one in some])
     else:
         location = Location.parse(str(corpus.source))
         name, files = _default_name(location, corpus), _stored(location, corpus)
-        sums = checksums(file.location for file in files)
+        sums = _sums(files, checksums)
     if is_streamed := only_text and all(file.format == "text" for file in files):
         as_lines = {"document_per": "line", "input_field": None}
         corpus = corpus.model_copy(update=dict.fromkeys(_TEXT_FIELDS) | as_lines)
@@ -94,7 +111,7 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
         corpus if is_streamed and files[0].size > limits.RECORD_BYTES else _decided(corpus, files)
     )
     fingerprint = _fingerprint(corpus, files, sums)
-    reading = corpus.model_dump(include=_OF_TEXTS | {"input_field" if corpus.input_field else ""})
+    reading = corpus.model_dump(include=_OF_TEXTS | {n for n in _IF_SET if getattr(corpus, n)})
     texts = digest([[file.format for file in files], sums, reading])
     return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint, texts[:16])
 
@@ -102,21 +119,47 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
 def _stored(location: Location, corpus: Corpus) -> tuple[CorpusFile, ...]:
     if corpus.config or corpus.revision:
         raise InputError(f"{location} is not on the hub. Remove its config and revision.")
-    if (size := location.size()) is None:
+    # Megatron's pair also goes by its index, or by its name without an ending.
+    stem = location.url.removesuffix(".idx").removesuffix(".bin")
+    data, index = (replace(location, url=stem + ending) for ending in (".bin", ".idx"))
+    is_pair = corpus.format != "text" and data.size() is not None and index.size() is not None
+    is_pair &= location in (data, index) or not location.exists()
+    if (size := (data if is_pair else location).size()) is None:
         return _in_folder(*folders.list_folder(location, corpus.split), corpus)
     if corpus.split:
         raise InputError(f"{location} has no splits. Remove --split.")
-    return (CorpusFile.at(location, size, None, corpus),)
+    return (_with_index(CorpusFile.at(data if is_pair else location, size, None, corpus)),)
 
 
 def _in_folder(folder: Location, sizes: dict[str, int], corpus: Corpus) -> tuple[CorpusFile, ...]:
     names = list(sizes) if corpus.format == "text" else folders.without_notes(list(sizes))
-    return tuple(CorpusFile.at(folder / name, sizes[name], name, corpus) for name in names)
+    listed = {(folder / n).url: size for n, size in sizes.items()} if is_on_hub(corpus) else None
+    files = [_with_index(CorpusFile.at(folder / n, sizes[n], n, corpus), listed) for n in names]
+    indexes = {file.index.location for file in files if file.index}
+    return tuple(file for file in files if file.location not in indexes)
+
+
+def _with_index(file: CorpusFile, listed: Mapping[str, int] | None = None) -> CorpusFile:
+    """`listed` holds the sizes of files on the hub."""
+    if file.format != "tokens" or not file.location.name.endswith(".bin"):
+        return file
+    index = file.location.parent / f"{file.location.name.removesuffix('.bin')}.idx"
+    size = index.size() if listed is None else listed.get(index.url)
+    return file if size is None else replace(file, index=replace(file, location=index, size=size))
+
+
+def _sums(files: tuple[CorpusFile, ...], of: Callable[[list[Location]], list[str]]) -> list[str]:
+    """One for each file, which covers its index too."""
+    indexes = iter(of([file.index.location for file in files if file.index]))
+    own = zip(files, of([file.location for file in files]), strict=True)
+    return [checksum + (next(indexes) if file.index else "") for file, checksum in own]
 
 
 def _check(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) -> None:
     if not any(file.size for file in files):
         raise InputError(f"{location} is empty. Give a corpus that holds text.")
+    if corpus.token_dtype or any(file.format == "tokens" for file in files):
+        _check_ids(location, files, corpus)
     examples = {file.format == "text": file.location.name for file in reversed(files)}
     if len(examples) > 1:
         raise InputError(
@@ -136,6 +179,16 @@ def _check(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) ->
         )
 
 
+def _check_ids(location: Location, files: tuple[CorpusFile, ...], corpus: Corpus) -> None:
+    for other in (file.location for file in files if file.format != "tokens"):
+        raise InputError(
+            f"{other} is not named as a file of token ids is. Choose files with a glob, such as "
+            "'FOLDER/*.bin', give --format tokens, or remove --token-dtype."
+        )
+    if fields.are_named(corpus):
+        raise InputError(f"{location} holds token ids, which have no fields. Name none.")
+
+
 def _check_no_copies(files: tuple[CorpusFile, ...]) -> None:
     seen: dict[tuple[Location, str, str], CorpusFile] = {}
     for file in files:
@@ -151,6 +204,10 @@ def _check_no_copies(files: tuple[CorpusFile, ...]) -> None:
 def _decided(corpus: Corpus, files: tuple[CorpusFile, ...]) -> Corpus:
     """Looks at the first record. A corpus that is wrong from its start is refused here."""
     pieces = [Piece.whole(file) for file in files]
+    if files[0].format == "tokens":
+        for piece in pieces:
+            next(read_records(piece, corpus), None)  # which checks its layout
+        return corpus
     if fields.is_undecided(corpus) or corpus.completion_field:
         records = (record for piece in pieces for _, record in read_records(piece, corpus))
         firsts = itertools.islice(records, _MOST_SKIPPED if corpus.skip_broken else 1)

@@ -27,6 +27,7 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
+_OF_IDS = {".bin", ".npy"}
 _UNREAD = {".7z", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".zip"}
 
 
@@ -50,6 +51,10 @@ class Suffixes(NamedTuple):
     def is_of_records(self) -> bool:
         return self.kind in _FORMATS
 
+    @property
+    def is_of_data(self) -> bool:
+        return self.kind in _FORMATS or self.kind in _OF_IDS
+
 
 @dataclass(frozen=True)
 class CorpusFile:
@@ -61,6 +66,8 @@ class CorpusFile:
     """For a whole text file among others, its path in the folder."""
     domain: str | None
     """Where its folder or its name gives one."""
+    index: "CorpusFile | None" = None
+    """The .idx beside Megatron's .bin."""
 
     @classmethod
     def at(cls, location: Location, size: int, within: str | None, corpus: Corpus) -> "CorpusFile":
@@ -71,7 +78,7 @@ class CorpusFile:
                 f"{location}: {suffix} files are not read. Give text, JSON, CSV, TSV, Parquet or "
                 "Arrow, plain or in gzip, zstd, xz or bzip2. In a folder, choose files by a glob."
             )
-        kind = corpus.format or _FORMATS.get(suffix, "text")
+        kind = corpus.format or _FORMATS.get(suffix, "tokens" if suffix in _OF_IDS else "text")
         folder = within.partition("/")[0] if within and "/" in within else location.parent.name
         domain = {"folder": folder, "file": stem, None: None}[corpus.domain_from]
         is_whole = kind == "text" and corpus.document_per == "file"
@@ -112,7 +119,8 @@ def is_utf8(corpus: Corpus) -> bool:
 
 def _is_divisible(file: CorpusFile, corpus: Corpus) -> bool:
     by_line = file.format == "json" or (file.format == "text" and corpus.document_per == "line")
-    return not file.compression and (file.format == "parquet" or (by_line and is_utf8(corpus)))
+    is_seekable = file.format in ("parquet", "tokens") or (by_line and is_utf8(corpus))
+    return is_seekable and not file.compression
 
 
 def read_patiently(some: list[Piece], patience: float, read: Callable[[], T]) -> T:

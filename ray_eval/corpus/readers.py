@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.documents import Document, Place, document_of
-from ray_eval.corpus.formats import columnar, delimited, json_records, plain
+from ray_eval.corpus.formats import columnar, delimited, json_records, plain, token_files
 from ray_eval.corpus.pieces import Piece
+from ray_eval.corpus.pretokenized import document_of_ids
 from ray_eval.corpus.streams import Records, Unreadable
 from ray_eval.spec.job import Corpus, Format
 
@@ -17,6 +18,7 @@ _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
     "raw-tsv": delimited.read,
     "parquet": columnar.read_parquet,
     "arrow": columnar.read_arrow,
+    "tokens": token_files.read,
 }
 
 
@@ -27,7 +29,8 @@ def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
         try:
             if isinstance(record, InputError):
                 raise record
-            document = document_of(record, place, corpus)
+            is_of_ids = corpus.tokens_field or piece.file.format == "tokens"
+            document = (document_of_ids if is_of_ids else document_of)(record, place, corpus)
         except InputError as error:
             if not corpus.skip_broken:
                 raise InputError(f"{place}: {error}") from None

@@ -142,20 +142,27 @@ class _Loaded(NamedTuple):
 def _load(tokenizer: Tokenizer) -> _Loaded:
     backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
     definition = json.loads(tokenizer.definition)
-    steps = json.dumps([definition["normalizer"], definition["pre_tokenizer"]])
-    is_byte_level = '"type": "ByteLevel"' in steps
-    added = backend.get_added_tokens_decoder()
-    vocabulary = backend.get_vocab()
-    facts = np.zeros((2, max(vocabulary.values()) + 1), np.int64)
-    for token, token_id in vocabulary.items():
-        if is_byte_level and token_id not in added:
-            raw = bytes(_BYTE_OF_LETTER.get(letter, 0) for letter in token)
-        elif definition["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token):
-            raw = bytes.fromhex(token[3:5])
-        else:
-            continue
+    facts = np.zeros((2, max(backend.get_vocab().values()) + 1), np.int64)
+    for token_id, raw in raw_bytes(backend, definition).items():
         facts[:, token_id] = len(raw), len(raw) - len(raw.lstrip(_CONTINUATION_BYTES))
-    return _Loaded(backend, facts, Auditor.of(backend, definition, is_byte_level))
+    return _Loaded(backend, facts, Auditor.of(backend, definition, _is_byte_level(definition)))
+
+
+def raw_bytes(backend: Any, definition: dict[str, Any]) -> dict[int, bytes]:
+    """Of the tokens that stand for bytes, and not for characters."""
+    is_byte_level, added = _is_byte_level(definition), backend.get_added_tokens_decoder()
+    found = {}
+    for token, token_id in backend.get_vocab().items():
+        if is_byte_level and token_id not in added:
+            found[token_id] = bytes(_BYTE_OF_LETTER.get(letter, 0) for letter in token)
+        elif definition["model"].get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token):
+            found[token_id] = bytes.fromhex(token[3:5])
+    return found
+
+
+def _is_byte_level(definition: dict[str, Any]) -> bool:
+    steps = json.dumps([definition["normalizer"], definition["pre_tokenizer"]])
+    return '"type": "ByteLevel"' in steps
 
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
@@ -177,9 +177,12 @@ def _tokenize(
     # Some tokenizers make a token even of an empty text.
     numbered = [(number, document) for number, document in enumerate(records) if document.text]
     texts = [_stretches(document, tokenizer) for _, document in numbered]
-    for (_, document), text in zip(numbered, texts, strict=True) if tokenizer.alphabet else ():
-        _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
-    encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
+    if given := [document.tokens for _, document in numbered if document.tokens]:
+        encoded = _as_given(Encoded.joined(given), reading, tokenizer)
+    else:
+        for (_, document), text in zip(numbered, texts, strict=True) if tokenizer.alphabet else ():
+            _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
+        encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
     offsets = np.cumsum([0, *encoded.lengths])
     lists = {name: pa.array(getattr(encoded, name)) for name in ("ids", "bytes", "chars")}
     targets = encoded.lengths
@@ -249,6 +252,17 @@ def _encode(
         return encoded.without_opening(bos) if is_chat and bos is not None else encoded
     if reading.is_one_document and (tokenizer.adds_before or tokenizer.adds_after):
         return encoded.framed(tokenizer.adds_before, tokenizer.adds_after)
+    return _packed(encoded, reading, tokenizer)
+
+
+def _as_given(encoded: Encoded, reading: Reading, tokenizer: Tokenizer) -> Encoded:
+    specials = tokenizer.specials
+    if reading.is_one_document and specials.adds_bos and specials.bos is not None:
+        return encoded.without_opening(specials.bos)  # which comes back as the prefix
+    return _packed(encoded, reading, tokenizer)
+
+
+def _packed(encoded: Encoded, reading: Reading, tokenizer: Tokenizer) -> Encoded:
     if reading.join == "eos" and tokenizer.specials.eos is not None:
         return encoded.framed((), (tokenizer.specials.eos,))
     return encoded
@@ -256,12 +270,13 @@ def _encode(
 
 def _joined(documents: Iterable[Document], reading: Reading, corpus: Corpus) -> Iterator[Document]:
     """One document, and then the records that were left out of it, to be counted."""
-    texts, size, skips = [], 0, Counter[Document]()
+    texts, given, size, skips = [], [], 0, Counter[Document]()
     for document in documents:
         if document.skip:
             skips[document] += 1
             continue
         texts.append(document.text)
+        given += [document.tokens] if document.tokens else []
         size += len(document.text.encode()) + 2
         if size > limits.RECORD_BYTES:
             raise InputError(
@@ -270,6 +285,9 @@ def _joined(documents: Iterable[Document], reading: Reading, corpus: Corpus) -> 
             )
     if not any(texts):
         yield Document("")  # separators alone are not text
+    elif given:  # which keep their own separators
+        whole = Encoded.joined(given)
+        yield Document("".join(texts), tokens=replace(whole, lengths=whole.lengths.sum()[None]))
     elif reading.join == "newline":
         yield Document("\n".join(texts).removesuffix("\n"))
     else:
@@ -282,6 +300,7 @@ def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:
     for document in documents:
         batch.append(document)
         size += sum(map(len, document.held)) + 32  # so that a part of tiny ones stays small too
+        size += len(document.tokens.ids) if document.tokens else 0
         if size >= PART_CHARS:
             yield batch
             batch, size = [], 0

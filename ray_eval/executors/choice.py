@@ -85,6 +85,7 @@ def text_bytes(corpus: CorpusFiles) -> int:
         file.size * (_UNPACKING if file.compression or file.format == "parquet" else 1)
         for file in corpus.files
     )
+    size *= 2 if corpus.files[0].format == "tokens" else 1  # an id may take half its text's bytes
     most = corpus.given.max_documents
     return min(size, most * _BYTES_PER_DOCUMENT) if most else size
 

@@ -55,6 +55,10 @@ def overlap(
             test = find_corpus(_unselected(job.corpora[0]))
             with about_training_text():
                 training = [find_corpus(_unselected(c), only_text=True) for c in job.corpora[1:]]
+        for files in (files for files in (test, *training) if files.holds_ids):
+            raise InputError(
+                f"{files.location} holds token ids. Give the text that they came from."
+            )
         _check_apart(test, training)
         search = Search(open_store(job.out, job.patience, writes=True), test, ngram)
 

@@ -1,9 +1,10 @@
 """What to evaluate. One description serves the YAML file, the flags and the Python API."""
 
+import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
@@ -52,7 +53,7 @@ _MODEL_RIVALS = (
     ("convert", "revision", "revisions"),
 )
 _CORPUS_RIVALS = (
-    ("text_field", "completion_field", "messages_field"),
+    ("text_field", "completion_field", "messages_field", "tokens_field"),
     ("domain_field", "domain_from"),
     ("sample", "sample_per_domain"),
 )
@@ -60,7 +61,8 @@ _CORPUS_RIVALS = (
 EngineName = Literal["auto", "vllm", "torch"]
 ExecutorName = Literal["auto", "local", "ray"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow"]
+Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow", "tokens"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
 
 def _whole(value: Any) -> Any:
@@ -113,7 +115,41 @@ def _source(given: Any) -> str | pl.DataFrame:
         return pl.DataFrame({"text": given}, {"text": pl.String})
     if isinstance(given, pl.DataFrame):
         return given
-    raise ValueError("expected a path or a name, or in Python a DataFrame or a list of strings.")
+    if hasattr(given, "to_polars"):  # as a data set of `datasets` has
+        return pl.DataFrame(given.to_polars())
+    with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
+        if _is_in_memory(given):
+            return _frame_of([_plain(row) for row in given])
+    raise ValueError(
+        "expected a path or a name, or in Python a DataFrame, or a list of strings, of records or "
+        "of rows of ids."
+    )
+
+
+def _is_in_memory(given: Any) -> bool:
+    return isinstance(given, list | tuple) or _is_table(given)
+
+
+def _is_table(given: Any) -> bool:
+    return isinstance(given, pl.DataFrame) or hasattr(given, "to_polars") or _is_matrix(given)
+
+
+def _is_matrix(given: Any) -> bool:
+    return hasattr(given, "tolist") and getattr(given, "ndim", 0) == 2
+
+
+def _plain(value: Any) -> Any:
+    """With lists for arrays and tensors."""
+    if isinstance(value, Mapping):
+        return {key: _plain(one) for key, one in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _frame_of(rows: list[Any]) -> pl.DataFrame:
+    if not all(isinstance(row, dict | list) for row in rows):
+        raise TypeError
+    records = [row if isinstance(row, dict) else {"input_ids": row} for row in rows]
+    return pl.DataFrame(records, infer_schema_length=None)
 
 
 def _ids(given: Any) -> str | tuple[str, ...]:
@@ -171,7 +207,7 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _expand_and_check_keys(cls, given: Any) -> Any:
-        in_memory = cls is Corpus and isinstance(given, list | tuple | pl.DataFrame)
+        in_memory = cls is Corpus and _is_in_memory(given)
         if cls._shorthand and (in_memory or isinstance(given, str | os.PathLike)):
             return {cls._shorthand: given}
         if cls is Model and callable(given):
@@ -292,6 +328,8 @@ class Corpus(_Strict):
 
     format: Format | None = None
     """What the files hold. The default goes by their names."""
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in a file of tokens that has no header or index to say it."""
     encoding: Text = "utf-8"
     """Of text, JSON, CSV and TSV files."""
     document_per: Literal["file", "line", "paragraph"] = "file"
@@ -311,6 +349,8 @@ class Corpus(_Strict):
     """The field of the prompt's completion, which is scored."""
     messages_field: Text | None = None
     """The field of a chat, of which the assistant's turns are scored."""
+    tokens_field: Text | None = None
+    """The field of token ids. The default is `input_ids`, where the records have no text."""
     id_field: Text | None = None
     """The field that names a document. The default is `id` where there is one."""
     domain_field: Text | None = None
@@ -526,10 +566,8 @@ class Job(_Strict):
     @field_validator("models", "corpora", "protocols", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
-        is_one = isinstance(given, str | dict | os.PathLike | _Strict | pl.DataFrame) or callable(
-            given
-        )
-        return [given] if is_one else given
+        is_one = isinstance(given, str | dict | os.PathLike | _Strict) or _is_table(given)
+        return [given] if is_one or callable(given) else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

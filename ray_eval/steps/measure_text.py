@@ -18,8 +18,10 @@ def measure_text(finished: list[Evaluation], context: Context) -> None:
     if context.stored.rescore:
         for measure in {type(m): m for some in lacking.values() for m in some}.values():
             measure.forget(store)
-    for key, corpus in prepare([by_id[key] for key in lacking], context).corpora.items():
-        files, windowing = by_id[key].corpus, by_id[key].windowing
+    prepared = prepare([by_id[key] for key in lacking], context)
+    for key, corpus in prepared.corpora.items():
+        windowing = by_id[key].windowing
+        files = by_id[key].corpus.read_with(prepared.tokenizers[key], windowing.rule.reading)
         batches = partial(batches_of, files, windowing.rule.reading, context)
         plan = partial(_plan, corpus, windowing, context)
         text = Text(store, files, corpus, windowing, batches, plan, context.executor.map)

@@ -82,8 +82,9 @@ def _tokenize_all(wanted: dict[str, tuple[Evaluation, Tokenizer]], context: Cont
             context.corpora[key] = cached
             continue
         files, reading = evaluation.corpus, evaluation.windowing.rule.reading
-        batches = list(enumerate(batches_of(files, reading, context)))
-        tokenize = partial(_tokenize, store, key, files.given, reading, tokenizer)
+        readable = files.read_with(tokenizer, reading)
+        batches = list(enumerate(batches_of(readable, reading, context)))
+        tokenize = partial(_tokenize, store, key, readable.given, reading, tokenizer)
         started[key] = files, tokenizer, len(batches), context.executor.map(tokenize, batches)
 
     for key, (files, tokenizer, count, tokenized) in started.items():
@@ -153,6 +154,11 @@ def _check_vocabulary(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
     checkpoint, prefix = evaluation.checkpoint, evaluation.windowing.prefix(corpus.specials) or 0
     highest = max(prefix, *(part.highest_id for part in corpus.parts))
     if checkpoint.vocabulary and highest >= checkpoint.vocabulary:
+        if evaluation.corpus.holds_ids:
+            raise BrokenModel(
+                f"{checkpoint.name} knows {checkpoint.vocabulary} tokens, but "
+                f"{evaluation.corpus.location} has the id {highest}. Give ids of its tokenizer."
+            )
         raise BrokenModel(
             f"{checkpoint.name} knows {checkpoint.vocabulary} tokens, but its tokenizer gives the "
             f"id {highest}. Name the right one with the model's 'tokenizer' key."
