@@ -72,6 +72,8 @@ $(LLAMA_CPP):
 	@echo "Installing ray-eval, vLLM and the test tools into .venv-test"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-test
 	@$(INSTALL) --python .venv-test $(TESTED) --group dev
+	@# vLLM's multimodal models import it. Aside, since it fails to import beside a CPU's torch.
+	@$(INSTALL) --python .venv-test --no-deps --target .venv-test/vision torchvision==0.28.0
 	@touch $@
 
 # Apart, since it and vLLM each pin their own compressed-tensors.

@@ -13,6 +13,7 @@ data:
     out: s3://BUCKET/ray-eval
     engine: vllm
     device: gpu  # the cluster has none until the autoscaler adds them
+    checkpoint_cache_gb: 100
     workers: 8  # what the autoscaler is asked for
     patience: 1800  # a spot node can take a while to come, and to pull the image
 ---
@@ -37,6 +38,13 @@ spec:
         num-gpus: "0"
       template:
         spec:
+          # Losing the head loses the cluster. On GKE the label is cloud.google.com/gke-spot.
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+                nodeSelectorTerms:
+                  - matchExpressions:
+                      - {key: karpenter.sh/capacity-type, operator: NotIn, values: [spot]}
           containers:
             - name: ray
               image: REGISTRY/ray-eval:0.1.0
@@ -73,7 +81,8 @@ spec:
                   - secretRef:
                       name: ray-eval-credentials
                 resources:
-                  requests: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+                  # The disk holds checkpoint_cache_gb, and the hub's downloads beside it.
+                  requests: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1", ephemeral-storage: 150G}
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
                 volumeMounts:
                   - {name: cache, mountPath: /root/.cache}

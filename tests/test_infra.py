@@ -52,6 +52,19 @@ def test_the_ray_job_holds_a_sound_job():
     assert job.workers <= RAY_JOB["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
 
 
+def test_the_ray_job_has_room_for_its_cache_and_keeps_its_head_off_spot_nodes():
+    cluster = RAY_JOB["spec"]["rayClusterSpec"]
+    head = cluster["headGroupSpec"]["template"]["spec"]
+    worker = cluster["workerGroupSpecs"][0]["template"]["spec"]
+    disk = worker["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+    job = make_job(yaml.safe_load(JOB["data"]["job.yaml"]))
+    assert int(disk.removesuffix("G")) > job.checkpoint_cache_gb
+    ((label, spot),) = worker["nodeSelector"].items()
+    rule = head["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    off_spot = {"key": label, "operator": "NotIn", "values": [spot]}
+    assert rule["nodeSelectorTerms"] == [{"matchExpressions": [off_spot]}]
+
+
 @pytest.mark.parametrize(
     ("last", "starts"),
     [("", True), (":Complete", True), (":Failed", True), (":Running", False), (":", False)],

@@ -1,5 +1,7 @@
 """The commands about the machines that a job runs on."""
 
+import json
+import math
 import signal
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ray_eval.cli.flags import Out, Rescore
+from ray_eval.cli.flags import Json, Out, Rescore, Verbose
 from ray_eval.core.errors import InputError
 
 
@@ -53,4 +55,33 @@ def submit(
             raise typer.Exit(128 + signal.SIGINT) from None
 
 
-COMMANDS = (submit,)
+def check(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE", help="Check this model, and not tiny ones.", show_default=False
+        ),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
+    ] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Compare each engine and dtype on this machine with Transformers. Exits with 1 if one errs."""
+    from ray_eval.check.run import check
+    from ray_eval.report.blocks import print_blocks
+    from ray_eval.report.checks import check_report, faults_among
+
+    rows = check(
+        model, trust_remote_code, verbose, lambda s: print(f"Running {s}", file=sys.stderr)
+    )
+    if as_json:
+        finite = [{k: None if v == math.inf else v for k, v in row.items()} for row in rows]
+        print(json.dumps(finite, indent=2))
+    else:
+        print_blocks(check_report(rows))
+    raise typer.Exit(1 if faults_among(rows) else 0)
+
+
+COMMANDS = submit, check

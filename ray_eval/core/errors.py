@@ -64,6 +64,7 @@ def is_out_of_memory(error: BaseException) -> bool:
             "allocate memory",
             "allocation error",
             "bad_alloc",
+            "_alloc_failed",  # the status of cuBLAS, cuDNN and their like
         )
     ):
         return True

@@ -49,6 +49,8 @@ class EngineSpec:
     """Where a factory makes the model. It is given `model`, unless that is empty."""
     unused_weights: tuple[str, ...] = ()
     """Patterns of weights in its files that it may leave unused."""
+    spans_nodes: bool = False
+    """Whether its ranks go in the placement group of the actor that loads it."""
 
     def batch_tokens(self, default: int) -> int:
         return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)

@@ -1,18 +1,21 @@
 """What `engine: auto` and `dtype: auto` come to, and which choices are refused."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray_eval.core.errors import InputError, suggest, summarize
 from ray_eval.core.versions import Versions
 from ray_eval.engines import catalog
 from ray_eval.engines.base import Ability, EngineSpec
+from ray_eval.engines.hardware import Device
 from ray_eval.engines.vllm import settings as vllm_settings
 from ray_eval.spec import engine_options
 
 NO_VLLM = "vLLM is not installed"
 _LONG_ROPE = "vLLM gives short windows the rotary scaling of long ones"
+_OVERFLOW_IN_FLOAT16 = "gemma2", "gemma3", "gemma3_text", "glm4"  # so vLLM refuses it
+_FLOAT32_ON_CPU = None, "gguf", "bitsandbytes", "compressed-tensors", "torchao"
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,8 @@ class Request:
     is_gguf: bool
     is_module: bool = False
     is_match: bool = False
-    packs_weights: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)
+    quantization: str | None = None
     crosses_long_rope: bool = False
     crosses_dynamic_rope: bool = False
 
@@ -54,11 +58,24 @@ def narrowed(request: Request, needs: Collection[Ability]) -> str:
     return "torch" if request.engine == "auto" and needs_torch else request.engine
 
 
-def auto_dtype(request: Request, own_dtype: str, device: str) -> str:
-    if device != "cpu":
+def auto_dtype(request: Request, own_dtype: str, device: Device) -> str:
+    if device.kind == "cpu":
+        return "bfloat16" if _needs_bfloat16_on_cpu(request) else "float32"
+    able = ["bfloat16"] if device.has_bfloat16 else []
+    able += [] if request.config.get("model_type") in _OVERFLOW_IN_FLOAT16 else ["float16"]
+    if own_dtype in able or (own_dtype == "float32" and request.quantization in (None, "gguf")):
         return own_dtype
-    # vLLM's CPU kernels for packed weights take only 16-bit activations.
-    return "bfloat16" if request.packs_weights and request.may_use_vllm else "float32"
+    # Quantized kernels take only 16 bits, and some of GPTQ's and AWQ's only float16.
+    is_for_float16 = request.quantization in ("gptq", "awq") and "float16" in able
+    return "float16" if is_for_float16 else next(iter(able), "float32")
+
+
+def _needs_bfloat16_on_cpu(request: Request) -> bool:
+    """vLLM's kernels for these take no float32."""
+    if request.engine == "vllm" and engine_options.has_linear_attention(request.config):
+        return True
+    is_packed = engine_options.packs_weights(request.config)
+    return request.may_use_vllm and (is_packed or request.quantization not in _FLOAT32_ON_CPU)
 
 
 def vllm_among(installed: Mapping[str, Versions]) -> Versions | None:

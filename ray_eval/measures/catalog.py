@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import pkgutil
 from pathlib import Path
 
 from ray_eval.engines.base import Ability
@@ -30,5 +29,8 @@ def _kinds() -> list[type[Measure]]:
 
 @functools.cache
 def _import_all() -> None:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)], f"{__package__}."):
-        importlib.import_module(module.name)
+    here = Path(__file__).parent
+    for file in *here.glob("[!_]*.py"), *here.glob("*/measure.py"):
+        importlib.import_module(
+            ".".join([__package__, *file.relative_to(here).with_suffix("").parts])
+        )

@@ -26,7 +26,9 @@ from ray_eval.spec.job import Model, is_gguf, name_of
 
 # What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
 _SHARED = ("config.json", "*.py")
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.index.json", "*quant*.json", "adapter_*")
+_TENSORS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
+# vLLM reads params.json in place of config.json where the weights are in Mistral's own format.
+_WEIGHTS = (*_TENSORS, "*.index.json", "*quant*.json", "adapter_*", "params.json")
 _TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
 VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _TOKENIZER = (*VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")

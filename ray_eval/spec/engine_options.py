@@ -78,8 +78,7 @@ def width(options: Mapping[str, Any]) -> int:
     return math.prod(int(options.get(key, 1)) for key in _WIDTHS)
 
 
-def spans_nodes(options: Mapping[str, Any]) -> bool:
-    """Whether vLLM's ranks are Ray actors, which may lie on several nodes."""
+def asks_to_span_nodes(options: Mapping[str, Any]) -> bool:
     return options.get("distributed_executor_backend") == "ray"
 
 
@@ -101,3 +100,11 @@ def packs_weights(config: Mapping[str, Any]) -> bool:
     """Whether a model with this config.json keeps several weights in each integer."""
     told = config.get("quantization_config") or {}
     return told.get("quant_method") in ("gptq", "awq") or told.get("format") == "pack-quantized"
+
+
+def has_linear_attention(config: Mapping[str, Any]) -> bool:
+    return "linear_attention" in (config.get("layer_types") or ())
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")

@@ -25,6 +25,7 @@ from pydantic import (
 
 from ray_eval.core.errors import suggest
 from ray_eval.spec import engine_options
+from ray_eval.spec.engine_options import is_gguf as is_gguf
 from ray_eval.spec.windows import RULES
 
 DEFAULT_OUT = "ray-eval-out"
@@ -291,10 +292,6 @@ class Model(_Strict):
 def name_of(model: Model) -> str:
     source = model.source.rstrip("/") or factory_name(model.factory)
     return model.name or source + (f"@{model.revision}" if model.revision else "")
-
-
-def is_gguf(name: str) -> bool:
-    return name.lower().endswith(".gguf")
 
 
 def factory_name(factory: object) -> str:

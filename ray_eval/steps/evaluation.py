@@ -82,7 +82,8 @@ class Evaluation:
             self.options,
             checkpoint.is_gguf,
             is_match=checkpoint.is_match,
-            packs_weights=engine_options.packs_weights(checkpoint.config),
+            config=checkpoint.config,
+            quantization=checkpoint.quantization,
             crosses_long_rope=self.crosses_long_rope,
             crosses_dynamic_rope=self.crosses_dynamic_rope,
         )

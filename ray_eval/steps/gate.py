@@ -6,7 +6,7 @@ from functools import partial
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.measures.divergence import Divergence, ReferenceStates
+from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
 from ray_eval.steps.assignment import Assignment, Task, way_of

@@ -9,6 +9,7 @@ from ray_eval.core.fingerprints import Memo
 from ray_eval.core.versions import Versions
 from ray_eval.engines import catalog, choice
 from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.hardware import Device, device_of
 from ray_eval.measures.catalog import needs_of
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import Source
@@ -29,10 +30,12 @@ def settle(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
 
     context.progress.status("Choosing engines")
     installed = catalog.installed() if is_here else executor.ask(catalog.installed)
-    obstacles = _obstacles([_with_dtype(e, device) for e in evaluations], installed, context)
+    is_known = is_here or device == "cpu"
+    cards = device_of(device) if is_known else executor.ask(partial(device_of, device))
+    obstacles = _obstacles([_with_dtype(e, cards) for e in evaluations], installed, context)
     settled = []
     for asked, obstacle in zip(evaluations, obstacles, strict=True):
-        evaluation, remark = _with_engine(asked, obstacle, device, installed)
+        evaluation, remark = _with_engine(asked, obstacle, cards, installed)
         choice.check_able(evaluation.checkpoint.name, evaluation.spec(device, 1), needs)
         executor.check_room(engine_options.width(evaluation.options))
         who = evaluation.checkpoint.given.series or evaluation.checkpoint.name
@@ -44,32 +47,33 @@ def settle(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
 
 def settle_from_memory(evaluations: list[Evaluation], device: str) -> list[Evaluation] | None:
     """What this machine would settle, if that can be told without importing vLLM."""
-    settled = [_from_memory(evaluation, device) for evaluation in evaluations]
+    settled = [_from_memory(evaluation, device_of(device)) for evaluation in evaluations]
     return None if None in settled else list(filter(None, settled))
 
 
 def likely(evaluations: list[Evaluation], device: str) -> list[Evaluation]:
     """Where it cannot be told, vLLM is taken to serve the model."""
+    cards = device_of(device)
     return [
-        _from_memory(e, device) or _with_engine(e, "", device, catalog.installed())[0]
+        _from_memory(e, cards) or _with_engine(e, "", cards, catalog.installed())[0]
         for e in evaluations
     ]
 
 
-def _from_memory(evaluation: Evaluation, device: str) -> Evaluation | None:
+def _from_memory(evaluation: Evaluation, device: Device) -> Evaluation | None:
     installed = catalog.installed()
     obstacle: str | None = ""
     if evaluation.engine == "auto" and evaluation.request.may_use_vllm:
         vllm = choice.vllm_among(installed)
         asked = _with_dtype(evaluation, device)
-        obstacle = _memo(asked, device, vllm).read() if vllm else choice.NO_VLLM
+        obstacle = _memo(asked, device.kind, vllm).read() if vllm else choice.NO_VLLM
     with contextlib.suppress(InputError):  # the obstacle may have been put right
         if obstacle is not None:
             return _with_engine(evaluation, obstacle, device, installed)[0]
     return None
 
 
-def _with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
+def _with_dtype(evaluation: Evaluation, device: Device) -> Evaluation:
     if evaluation.dtype != "auto":
         return evaluation
     own = evaluation.checkpoint.own_dtype
@@ -77,7 +81,7 @@ def _with_dtype(evaluation: Evaluation, device: str) -> Evaluation:
 
 
 def _with_engine(
-    asked: Evaluation, obstacle: str, device: str, installed: Installed
+    asked: Evaluation, obstacle: str, device: Device, installed: Installed
 ) -> tuple[Evaluation, str]:
     """And with the dtype that goes with that engine."""
     engine, remark = choice.chosen(asked.request, obstacle)

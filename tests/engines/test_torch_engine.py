@@ -60,6 +60,19 @@ def test_a_head_with_an_unknown_twist_takes_the_ordinary_path(tmp_path, monkeypa
     assert losses_of(engine, windows) == pytest.approx(reference.losses(model, windows), abs=1e-4)
 
 
+def test_the_ordinary_path_has_float32_logits_too(tmp_path, monkeypatch):
+    model, windows = tiny.model("llama"), random_windows([31])
+    monkeypatch.setattr("ray_eval.engines.torch.engine.separate_head", lambda *_: None)
+    ordinary = engine_for(model, tmp_path, dtype="bfloat16")
+    ((ids, count),), fed = windows, torch.tensor([windows[0][0][:-1]])
+    plain = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    states = plain.model(fed).last_hidden_state[0, -count:].double()
+    logprobs = (states @ plain.lm_head.weight.double().T).log_softmax(1).detach()
+    assert ordinary.method == "ordinary forward pass"
+    expected = -logprobs[range(count), ids[-count:]].numpy()
+    assert losses_of(ordinary, windows) == pytest.approx(expected, abs=1e-5)
+
+
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen2"])
 def test_layers_are_packed_for_either_kind_of_cpu(tmp_path, monkeypatch, capability, architecture):

@@ -2,9 +2,7 @@
 
 import gc
 import json
-import multiprocessing
-import operator
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -14,47 +12,15 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_eval.engines.base import EngineSpec
-from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings as vllm_settings
 from tests.conftest import REPOSITORY, needs_vllm
-from tests.support import flawed, quantize, reference, runs, tiny, two_models
-from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
+from tests.support import flawed, quantize, reference, tiny, two_models
+from tests.support.architectures import ARCHITECTURES, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
+from tests.support.on_vllm import DEVICE, gate_rows, model_of, score_each, spec_of
 
 pytestmark = needs_vllm
-
-DEVICE = "gpu" if torch.cuda.is_available() else "cpu"
-
-
-def inspect_architectures_in_this_process():
-    """vLLM and the executor would start a process for each, and import itself there."""
-    vllm_settings.set_environment(spec_of(""))
-    patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call).start()
-    patch("ray_eval.executors.local.ask_alone", lambda question, _: question()).start()
-
-
-@pytest.fixture(scope="module")
-def apart():
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, inspect_architectures_in_this_process) as pool:
-        yield lambda function, *arguments: pool.submit(function, *arguments).result()
-
-
-def spec_of(folder, longest=tiny.LIMIT + 1, vocabulary=258, **options):
-    options |= {"kv_cache_memory_bytes": 2**26, "gpu_memory_utilization": 0.2}
-    return EngineSpec("vllm", str(folder), "float32", DEVICE, longest, vocabulary, options=options)
-
-
-def score_each(specs, windows):
-    """On one engine, which is swapped from each to the next if it can be."""
-    gc.collect()
-    engine = load_engine(specs[0])
-    found = [(losses_of(engine, windows), engine.method)]
-    for spec in specs[1:] if engine.can_swap else ():
-        engine.swap(spec)
-        found.append((losses_of(engine, windows), engine.method))
-    return found
 
 
 @pytest.mark.parametrize(
@@ -96,17 +62,6 @@ def test_windows_score_alike_with_shared_beginnings_in_any_order_and_chunk(apart
         spec = spec_of(tmp_path, 512, max_num_batched_tokens=chunk)
         ((losses, _),) = apart(score_each, [spec], order)
         assert losses == pytest.approx(reference.losses(model, order), abs=1e-3)
-
-
-def model_of(folder, engine="vllm"):
-    options = spec_of(folder).options if engine == "vllm" else {}
-    return {"source": folder, "engine": engine, "dtype": "float32", "engine_options": options}
-
-
-def gate_rows(folder, texts, reference, candidates):
-    """With the local executor, which starts one vLLM after another in this process."""
-    job = runs.job_in(folder, texts, context=tiny.LIMIT) | {"device": DEVICE}
-    return [runs.compared(job, reference, candidate)["row"] for candidate in candidates]
 
 
 def test_kld_against_a_reference_on_vllm_matches_a_plain_loop(apart, tmp_path):
@@ -201,6 +156,19 @@ def test_a_head_with_an_unknown_twist_takes_prompt_logprobs_in_small_chunks(apar
     losses, method, rows = apart(score_with_clamped_logits, spec, windows)
     assert (method, rows) == ("prompt log-probs", 256)
     assert losses == pytest.approx(reference.losses(model, windows), abs=1e-3)
+
+
+def widest_error_of_logits(spec, windows):
+    """Between vLLM's own prompt log-probs and the tiled head, on the same hidden states."""
+    with patch("ray_eval.engines.vllm.worker.separate_head", return_value=None):
+        ((own, method),) = score_each([spec], windows)
+    assert method == "prompt log-probs"
+    return abs(own - score_each([spec], windows)[0][0]).max()
+
+
+def test_prompt_logprobs_come_from_float32_logits_too(apart, tmp_path):
+    spec = replace(spec_of(tiny.save(tmp_path, "llama")), dtype="bfloat16")
+    assert apart(widest_error_of_logits, spec, random_windows()) < 1e-5
 
 
 def test_windows_that_vllm_interleaves_take_prompt_logprobs(apart, tmp_path):

@@ -11,7 +11,7 @@ import torch
 import ray_eval
 from ray_eval import EvaluationError
 from ray_eval.executors import in_process
-from ray_eval.measures.divergence import Divergence
+from ray_eval.measures.divergence.measure import Divergence
 from ray_eval.steps import workloads
 from ray_eval.steps.scorer import Scorer
 from tests.support import runs, tiny, two_models

@@ -112,9 +112,11 @@ class _Scripted:
             np.empty(2**60, np.uint8)
         if action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        if action == "hold":
+        if action in ("hold", "hold-then-die"):
             script.note("hold")
             wait_until((script.folder / "released").exists, seconds=600)
+        if action == "hold-then-die":
+            raise RuntimeError("a rank is gone")
         time.sleep(script.seconds)
         return self.engine.score(windows)
 

@@ -8,6 +8,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 LIMIT = 32
+SHAPE = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": LIMIT,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
 
 
 def byte_tokenizer(specials, merges=()):
@@ -44,22 +58,8 @@ def byte_fallback_tokenizer():
 
 def model(architecture, seed=0, **settings):
     """The weights are large enough for each prediction to depend on its context."""
-    shape = {
-        "vocab_size": 258,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": LIMIT,
-        "initializer_range": 0.2,
-        "bos_token_id": None,
-        "eos_token_id": None,
-        "pad_token_id": None,
-    }
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(architecture, **(shape | settings))
+    config = AutoConfig.for_model(architecture, **(SHAPE | settings))
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

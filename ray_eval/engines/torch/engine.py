@@ -14,7 +14,13 @@ from ray_eval.engines.batches import Batcher, check_causal, sample_of
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, reduce_whole, target_logprobs
 from ray_eval.engines.torch.loading import load_model
-from ray_eval.engines.torch.model import final_states, find_last_mlp, logits, separate_head
+from ray_eval.engines.torch.model import (
+    final_states,
+    find_last_mlp,
+    logits,
+    separate_head,
+    widen_head,
+)
 from ray_eval.spec import engine_options
 
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
@@ -96,6 +102,8 @@ class TorchEngine:
             self.method = "tiled head" if self._head else "ordinary forward pass"
             if not self._head:
                 self._batcher = replace(self._batcher, tokens=1)  # whole logits, so one at a time
+                if self._model.dtype != torch.float32:
+                    widen_head(self._model)
                 return
             places = torch.arange(1, sample.numel(), 2).to(sample)
             expected = final_states(self._model, sample, places, None)

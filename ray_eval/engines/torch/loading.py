@@ -5,16 +5,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GgufConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GgufConfig,
+)
 from transformers.utils import logging
 
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.torch.gguf_loading import GgufModel
 from ray_eval.engines.unused_weights import check_none_matter
 from ray_eval.spec import engine_options
-from ray_eval.spec.job import is_gguf
 
 _HIDDEN = {"disable": True}
+_ON_ONE_GPU = {"device_map": {"": 0}}
 
 
 def setting(config: Any, *names: str) -> float | None:
@@ -34,7 +41,7 @@ def without_progress_bars() -> Iterator[None]:
 @without_progress_bars()
 def load_model(spec: EngineSpec) -> Any:
     overrides = spec.options.get("hf_overrides", {})
-    if not is_gguf(spec.model):
+    if not engine_options.is_gguf(spec.model):
         source = {"pretrained_model_name_or_path": spec.model, "revision": spec.revision}
         return _load(spec, source | {"trust_remote_code": spec.trust_remote_code}, overrides)
     file = GgufModel(spec.model)
@@ -51,15 +58,13 @@ def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], *
         if not hasattr(config, key):
             raise ValueError(f"its config has no {key!r} to override. Mend hf_overrides.")
         setattr(config, key, value)
-    spread = _take_gpus(spec) if spec.device == "gpu" else {}
-    # Transformers' default attention leaves out Gemma-2's soft cap in silence.
-    is_capped = setting(config.get_text_config(), "attn_logit_softcapping")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    placing = _take_gpus(spec) if spec.device == "gpu" else {}
+    model, report = class_for(config).from_pretrained(
         config=config,
         dtype=getattr(torch, spec.dtype),
-        attn_implementation=spec.options.get("attn_implementation", "eager" if is_capped else None),
+        attn_implementation=spec.options.get("attn_implementation", attention_for(config)),
         output_loading_info=True,
-        **source | spread | more,
+        **source | placing | more,
     )
     # Transformers fills what is missing with random numbers.
     if missing := sorted(report["missing_keys"]):
@@ -69,15 +74,28 @@ def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], *
     check_none_matter(unused, config.get_text_config().to_dict(), spec.unused_weights)
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("it does not fit its GPUs. Raise pipeline_parallel_size.")
-    return (model if spread else model.to("cuda" if spec.device == "gpu" else "cpu")).eval()
+    return model.eval()
+
+
+def attention_for(config: Any) -> str | None:
+    """Transformers' default attention leaves out Gemma-2's soft cap in silence."""
+    return "eager" if setting(config.get_text_config(), "attn_logit_softcapping") else None
+
+
+def class_for(config: Any) -> Any:
+    """Some multimodal models have no class for their language model alone."""
+    kind = type(config)
+    is_wrapper = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+    is_only_wrapped = is_wrapper and kind not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if is_only_wrapped else AutoModelForCausalLM
 
 
 def _take_gpus(spec: EngineSpec) -> dict[str, Any]:
-    """The arguments that spread a model's layers over the worker's GPUs, if it has several."""
+    """The arguments that load each weight straight onto one of the worker's GPUs."""
     if not torch.cuda.is_available():
         raise RuntimeError("this torch cannot use the GPU. Install a CUDA build, or use the CPU.")
     share, rooms = float(spec.options.get("gpu_memory_utilization", 1)), {}
     for gpu in range(engine_options.width(spec.options)):
         torch.cuda.set_per_process_memory_fraction(share, gpu)
         rooms[gpu] = int(share * torch.cuda.mem_get_info(gpu)[0])
-    return {"device_map": "balanced", "max_memory": rooms} if len(rooms) > 1 else {}
+    return {"device_map": "balanced", "max_memory": rooms} if len(rooms) > 1 else _ON_ONE_GPU

@@ -60,6 +60,18 @@ def separate_head(model: Any, sample: Tensor) -> Head | None:
     return head if head.matches(hidden, own_logits) else None
 
 
+def widen_head(model: Any) -> None:
+    """Has a head that cannot be applied apart accumulate in float32 too."""
+    if type(layer := model.get_output_embeddings()) is nn.Linear:
+        head = Head(layer.weight, layer.bias)
+
+        def forward(states: Tensor) -> Tensor:
+            tiles = head.tiles(states.flatten(0, -2).to(layer.weight.device))
+            return torch.cat([tile for _, tile in tiles], 1).view(*states.shape[:-1], -1)
+
+        layer.forward = forward  # type: ignore[method-assign,assignment]
+
+
 def find_last_mlp(model: Any) -> nn.Module | None:
     """No later position depends on it, so positions that are not scored can do without."""
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)

@@ -18,7 +18,7 @@ from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
 from ray_eval.engines.unused_weights import check_files, names_in
-from ray_eval.engines.vllm import private, settings
+from ray_eval.engines.vllm import private, rank_errors, settings
 from ray_eval.engines.vllm.tap import PerChunk
 from ray_eval.spec import engine_options
 
@@ -28,20 +28,21 @@ class VllmEngine:
         cpu.set_up(spec.threads)
         self._spec = spec
         _check_files(spec)
-        self._llm = LLM(**settings.with_memory_share(spec))
+        with rank_errors.named():
+            self._llm = LLM(**settings.with_memory_share(spec))
         self._unbiased, *_ = self._llm.collective_rpc("unbiased_layers")
         _check_files(spec, self._unbiased)  # those of a model on the hub may only now be here
         devices = spec.device, spec.threads, engine_options.width(spec.options)
         self.hardware: str = self._llm.collective_rpc("describe_hardware", args=devices)[0]
         self.can_swap = all(self._llm.collective_rpc("can_swap"))
         self._llm.collective_rpc("widen_logits")
-        self._use_tap(self._is_tap_right())
+        self.use_tap(self._is_tap_right())
 
     def swap(self, spec: EngineSpec) -> None:
         _check_files(spec)
         self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
         _check_files(spec, self._unbiased)
-        self._use_tap(self._is_tap_right())
+        self.use_tap(self._is_tap_right())
 
     def close(self) -> None:
         vars(self).clear()
@@ -52,7 +53,7 @@ class VllmEngine:
         try:
             return self._from_head(windows)
         except NoHead:
-            self._use_tap(False)
+            self.use_tap(False)
         return self._from_prompt_logprobs(windows)
 
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
@@ -61,7 +62,7 @@ class VllmEngine:
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         return self._tapped(windows, _states, work)
 
-    def _use_tap(self, uses: bool) -> None:
+    def use_tap(self, uses: bool) -> None:
         self._has_tap, self.method = uses, "tiled head" if uses else "prompt log-probs"
         is_whole = uses or private.uses_v2_runner(self._llm.llm_engine.vllm_config)
         private.set_prefill_chunk(
@@ -73,7 +74,7 @@ class VllmEngine:
         is_hidden = engine_options.hides_head(self._spec.options)
         if is_hidden or not all(self._llm.collective_rpc("attach_tap")):
             return False
-        self._use_tap(True)
+        self.use_tap(True)
         model = self._llm.llm_engine.model_config
         shape = 2, min(self._spec.longest_window, 17)
         rows = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)

@@ -10,6 +10,7 @@ from ray_eval.spec import engine_options
 
 _CHUNK_TOKENS = {"cpu": 1024, "gpu": 16384}
 _CPU_KV_CACHE_BYTES = 2**31
+_BACKEND = "distributed_executor_backend"
 _ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 # For prompt log-probs, vLLM's V1 runner makes logits of a whole prefill chunk, so that chunk
@@ -89,6 +90,9 @@ def check_servable(spec: EngineSpec) -> None:
 
         if torch.backends.cpu.get_cpu_capability() == "AVX2":
             raise RuntimeError("its CPU kernels for packed weights need AVX-512")
+    is_linear = engine_options.has_linear_attention(config.hf_text_config.to_dict())
+    if spec.device == "cpu" and is_linear and spec.dtype != "bfloat16":
+        raise RuntimeError("its CPU kernels for linear attention need bfloat16")
     if spec.device == "cpu" and not config.use_mla:
         from ray_eval.engines.vllm import private
 
@@ -112,12 +116,11 @@ def environment_for(spec: EngineSpec) -> dict[str, str]:
     }
     if spec.device == "cpu" and engine_options.width(spec.options) > 1:
         environment["OMP_NUM_THREADS"] = str(spec.threads)  # of each rank
-    return environment | ({} if engine_options.spans_nodes(spec.options) else _ON_LOOPBACK)
+    return environment | ({} if spec.spans_nodes else _ON_LOOPBACK)
 
 
 def arguments(spec: EngineSpec) -> dict[str, Any]:
     return {
-        "distributed_executor_backend": "mp" if engine_options.width(spec.options) > 1 else "uni",
         # Compiling and CUDA graphs pay off in decoding, and scoring decodes nothing.
         "enforce_eager": True,
         # A multimodal model's other towers would take memory, and ask for a tokenizer.
@@ -126,6 +129,7 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "use_tqdm_on_load": False,
         **({"kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES} if spec.device == "cpu" else {}),
         **spec.options,
+        _BACKEND: _backend(spec),
         "model": spec.model,
         "revision": spec.revision,
         "trust_remote_code": spec.trust_remote_code,
@@ -137,3 +141,11 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "generation_config": "vllm",
         "worker_extension_cls": "ray_eval.engines.vllm.worker.Extension",
     }
+
+
+def _backend(spec: EngineSpec) -> Any:
+    if spec.spans_nodes:
+        return "ray"
+    # Outside a placement group, "ray" would start a Ray or wait for the GPUs that we hold.
+    asked = None if engine_options.asks_to_span_nodes(spec.options) else spec.options.get(_BACKEND)
+    return asked or ("mp" if engine_options.width(spec.options) > 1 else "uni")

@@ -1,10 +1,14 @@
 """What the engine may ask of each of vLLM's workers, in this process or another."""
 
+import logging
 from typing import Any
 
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.vllm.loading import Swapping
+from ray_eval.engines.vllm.rank_errors import Noting
 from ray_eval.engines.vllm.tap import Tap, separate_head, widen_logits
+
+logging.getLogger("vllm").addHandler(Noting(logging.ERROR))
 
 
 class Extension(Swapping):

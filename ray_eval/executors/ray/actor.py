@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayTaskError
 
 from ray_eval.core.errors import InputError
 from ray_eval.core.machine import collect_garbage_rarely
@@ -41,7 +42,7 @@ class _Actor:
             return Failure("job", str(error))
         return str(ray.get_runtime_context().get_node_id())
 
-    def load(self, workload: Workload) -> Failure | bool:
+    def load(self, workload: Workload, *_awaited: None) -> Failure | bool:
         """Returns whether its engine could take other weights."""
         return _attempt(lambda: self._scorer.load(workload)) or self._scorer.can_swap
 
@@ -62,5 +63,5 @@ def _attempt(step: Callable[[], None]) -> Failure | None:
         step()
     except Exception as error:
         traceback.print_exception(error)  # to the worker's log, which --verbose shows
-        return failure_of(error)
+        return failure_of(error.cause if isinstance(error, RayTaskError) else error)
     return None

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray_eval.corpus.shards import FLOPS, Shard
@@ -11,9 +11,8 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import declaration
 from ray_eval.executors import faults
 from ray_eval.executors.ray.actor import SHARDS_IN_HAND
-from ray_eval.executors.ray.resources import Needs, Resources
+from ray_eval.executors.ray.resources import Needs, Resources, total
 from ray_eval.models.sources import FolderSource, HubSource, Made
-from ray_eval.spec import engine_options
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.workloads import Workload, workloads_of
 
@@ -43,6 +42,8 @@ class Worker:
     actor: Any
     workload: Workload
     node: str | None = None
+    other_nodes: set[str] = field(default_factory=set)
+    """Where some of its ranks are."""
     is_loaded: bool = False
     is_inherited: bool = False
     """Its engine was started for another pool."""
@@ -187,7 +188,8 @@ def form_pools(tasks: list[Task], resources: Resources) -> list[Pool]:
     evaluations, pools = [task.evaluation for task in tasks], []
     for workload, places in workloads_of(evaluations, resources.device, resources.threads):
         own = [tasks[place] for place in places]
-        needs = resources.worker_needs(engine_options.width(workload.spec.options))
+        needs = resources.needs_of(workload.spec)
+        workload = replace(workload, spec=replace(workload.spec, spans_nodes=needs.spans_nodes))
         queue = deque((task, shard) for task in own for shard in sorted(task.left))
         pools.append(Pool(workload, needs, own, queue, workload.kind))
     return pools
@@ -221,9 +223,9 @@ def next_to_start(pools: list[Pool], resources: Resources, limit: int | None) ->
         has_place = sum(len(pool.workers) for pool in placeable) < limit
         fitting = placeable if has_place else []
     else:
-        totals = map(sum, zip(*resources.nodes.values(), strict=True))
-        taken = [sum(c.needs[kind] * len(c.workers) for c in placeable) for kind in range(2)]
-        free = Needs(*(total - used for total, used in zip(totals, taken, strict=True)))
+        had = total(resources.nodes.values())
+        taken = total(pool.needs for pool in placeable for _ in pool.workers)
+        free = Needs(had.cpus - taken.cpus, had.gpus - taken.gpus)
         fitting = [
             c for c in placeable if c.needs.times_in(free) > 0 and len(c.workers) < room[c.needs]
         ]

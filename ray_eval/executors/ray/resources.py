@@ -1,8 +1,9 @@
 """What the cluster has, what a worker takes, and waiting for what is not there."""
 
+import contextlib
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -10,16 +11,21 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.ray.session import TASK_SLOT
 from ray_eval.executors.sizing import TOO_SMALL, worker_threads
+from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
+
+_count_gpus: Any = ray.remote(max_retries=0, max_calls=1)(count_gpus)
 
 
 class Needs(NamedTuple):
-    """Of one node."""
-
     cpus: float = 0
     gpus: float = 0
+    spans_nodes: bool = False
+    """Whether its GPUs may lie on several nodes."""
 
     def __str__(self) -> str:
         count, unit = (self.gpus, "GPU") if self.gpus else (self.cpus, "CPU")
@@ -31,7 +37,13 @@ class Needs(NamedTuple):
 
     def times_in(self, node: "Needs") -> int:
         # The margin is for shares such as a third.
-        return min(int(have / need + 1e-6) for have, need in zip(node, self, strict=True) if need)
+        both = (node.cpus, self.cpus), (node.gpus, self.gpus)
+        return min(int(have / need + 1e-6) for have, need in both if need)
+
+
+def total(all_needs: Iterable[Needs]) -> Needs:
+    listed = list(all_needs)
+    return Needs(sum(one.cpus for one in listed), sum(one.gpus for one in listed))
 
 
 def on_node(node: str) -> dict[str, Any]:
@@ -46,8 +58,7 @@ class Resources:
         self.refresh()
         self.is_one_machine = job.address is None and len(self.nodes) == 1
         self.is_private = self.is_one_machine and TASK_SLOT in ray.nodes()[0]["Resources"]
-        has_gpus = any(node.gpus for node in self.nodes.values())
-        self.device = job.device if job.device != "auto" else "gpu" if has_gpus else "cpu"
+        self.device = job.device if job.device != "auto" else self._usable_device()
 
         cpus = [int(node.cpus) for node in self.nodes.values() if node.cpus >= 1] or [1]
         self.threads = worker_threads(job, self.device, cpus)
@@ -58,6 +69,28 @@ class Resources:
             for node in ray.nodes()
             if node["Alive"]
         }
+
+    def _usable_device(self) -> str:
+        """Ray also counts GPUs that no engine can use, such as Apple's."""
+        if not (with_gpus := [name for name, node in self.nodes.items() if node.gpus]):
+            return "cpu"
+        if self.is_private:  # it was told how many there are
+            return "gpu"
+        call = _count_gpus.options(**on_node(with_gpus[0])).remote()
+        with contextlib.suppress(EvaluationError):  # a node that has just left says nothing
+            if not next(self.gather([call], Needs(gpus=0.01))):
+                self._progress.note("Using the CPUs, since torch cannot use the GPUs that Ray has.")
+                return "cpu"
+        return "gpu"
+
+    def needs_of(self, spec: EngineSpec) -> Needs:
+        """vLLM spans nodes where the job asks for that, or where only several together will do."""
+        needs = self.worker_needs(engine_options.width(spec.options))
+        if self.is_one_machine or spec.engine != "vllm" or needs.gpus < 2:
+            return needs
+        spread = needs._replace(spans_nodes=True)
+        is_asked = engine_options.asks_to_span_nodes(spec.options)
+        return spread if is_asked or (self.room_for(spread) and not self.room_for(needs)) else needs
 
     def worker_needs(self, width: int) -> Needs:
         cpus: float = self.threads * (width if self.device == "cpu" else 1)
@@ -70,6 +103,8 @@ class Resources:
 
     def room_for(self, needs: Needs) -> int:
         """How many of these the cluster could hold if nothing else ran."""
+        if needs.spans_nodes:
+            return needs.times_in(total(self.nodes.values()))
         return sum(needs.times_in(node) for node in self.nodes.values())
 
     def check_room(self, needs: Needs) -> None:
@@ -79,6 +114,8 @@ class Resources:
             return
         largest = max(node.gpus if needs.gpus else node.cpus for node in self.nodes.values())
         lack = f"a node with {needs}, and the largest has {largest:g}"
+        if needs.spans_nodes:
+            lack = f"{needs}, and the cluster has {total(self.nodes.values()).gpus:g}"
         if self.is_one_machine:
             raise InputError(f"The job needs {lack}. {TOO_SMALL}")
         if needs not in self._wanted_since:

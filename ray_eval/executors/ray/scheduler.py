@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
@@ -15,9 +14,9 @@ from ray_eval.corpus.shards import Shard
 from ray_eval.executors import faults
 from ray_eval.executors.faults import Failure
 from ray_eval.executors.ray import pools
-from ray_eval.executors.ray.actor import start_actor
 from ray_eval.executors.ray.calls import Calls
 from ray_eval.executors.ray.metrics import Metrics
+from ray_eval.executors.ray.placement import Placement
 from ray_eval.executors.ray.pools import Pool, Spare, Work, Worker
 from ray_eval.executors.ray.reducers import Reducers
 from ray_eval.executors.ray.resources import Resources, on_node
@@ -30,7 +29,7 @@ from ray_eval.store.store import Store
 _TICK_SECONDS = 0.5
 
 _prefetch = ray.remote(CheckpointCache.prefetch)
-_ping = ray.remote(max_retries=0)(lambda: None)
+_ping = ray.remote(max_retries=0)(lambda *_: None)
 
 
 class Scheduler:
@@ -46,6 +45,7 @@ class Scheduler:
         self._limit, self._store, self._cache = job.workers, store, cache
         self._resources, self._progress, self._landmarks = resources, progress, landmarks
         self._calls, self._metrics, self._reducers = Calls(), Metrics(), Reducers()
+        self._placement = Placement(store, cache)
         self._pools: list[Pool] = []
         self._shared: dict[Task, Any] = {}
         """Each assignment, in Ray's object store."""
@@ -70,7 +70,7 @@ class Scheduler:
 
     def stop_spare(self) -> None:
         if self.spare:
-            ray.kill(self.spare.actor)
+            self._placement.stop(self.spare.actor)
         self.spare = None
 
     def close(self) -> None:
@@ -138,11 +138,9 @@ class Scheduler:
         return Worker(pool, spare.actor, pool.workload, is_inherited=spare.holds is not None)
 
     def _fresh(self, pool: Pool) -> Worker:
-        options: dict[str, Any] = dict(pool.needs.options)
-        node = None if self._resources.is_one_machine else pool.claim_prepared_node()
-        if node:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
-        worker = Worker(pool, start_actor(self._store, self._cache, **options), pool.workload)
+        has_choice = not (self._resources.is_one_machine or pool.needs.spans_nodes)
+        node = pool.claim_prepared_node() if has_choice else None
+        worker = Worker(pool, self._placement.start(pool.needs, node), pool.workload)
         if node:  # someone else may take the place first, and then any node will do
             worker.allow(pools.PREPARED_NODE_SECONDS)
         return worker
@@ -150,7 +148,9 @@ class Scheduler:
     def _placed(self, worker: Worker, node: str) -> None:
         pool, worker.node, worker.pool.failed_starts = worker.pool, node, 0
         worker.allow(pool.load_seconds() + self._store.patience)
-        self._await(worker, worker.actor.load.remote(worker.workload), self._loaded)
+        worker.other_nodes = self._placement.nodes_of_ranks(worker.actor) - {node}
+        copies = [self._fetch(pool, other) for other in worker.other_nodes]
+        self._await(worker, worker.actor.load.remote(worker.workload, *copies), self._loaded)
         self._reducers.ready_for(pool.tasks[0].plan)  # while the engine loads
 
     def _loaded(self, worker: Worker, can_swap: bool) -> None:
@@ -215,7 +215,7 @@ class Scheduler:
 
     def _stop(self, worker: Worker) -> None:
         worker.pool.workers.discard(worker)
-        ray.kill(worker.actor)
+        self._placement.stop(worker.actor)
         for work in reversed(worker.work):
             worker.pool.put_back(work)
 
@@ -247,10 +247,11 @@ class Scheduler:
         for pool, worker in zip((c for c in self._pools if c.wants_prefetch), hosts, strict=False):
             assert worker.node
             pool.follows = worker
-            fetch = _prefetch.options(**on_node(worker.node))
             # If it fails, the worker that needs the checkpoint will meet the same error.
-            call = fetch.remote(self._cache, pool.workload.weights)
-            self._calls.when_done(call, lambda _: None)
+            self._calls.when_done(self._fetch(pool, worker.node), lambda _: None)
+
+    def _fetch(self, pool: Pool, node: str) -> Any:
+        return _prefetch.options(**on_node(node)).remote(self._cache, pool.workload.weights)
 
     # What breaks.
 
@@ -271,7 +272,8 @@ class Scheduler:
             judge(None)
         else:
             # Ray reports a lost node in many ways, some before it knows. A task sent there tells.
-            self._calls.when_done(_ping.options(**on_node(worker.node)).remote(), judge)
+            others = [_ping.options(**on_node(node)).remote() for node in worker.other_nodes]
+            self._calls.when_done(_ping.options(**on_node(worker.node)).remote(*others), judge)
 
     def _judge(
         self, worker: Worker, failure: Failure, work: Work | None, answer_of_node: object

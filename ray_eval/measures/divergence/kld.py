@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors.torch
@@ -15,9 +15,15 @@ from torch import Tensor
 
 from ray_eval.engines.base import Engine, Scores, Window, by_window
 from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once, sent_to, target_logprobs
-from ray_eval.store.references import StoredHead
 
 Arrays = dict[str, NDArray[Any]]
+
+
+class StoredHead(Protocol):
+    def write(self, content: bytes) -> None: ...
+
+    def read(self) -> bytes: ...
+
 
 _REFERENCES: weakref.WeakKeyDictionary[Head, tuple[StoredHead, Head]] = weakref.WeakKeyDictionary()
 

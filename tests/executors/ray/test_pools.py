@@ -32,6 +32,11 @@ def test_each_model_gets_a_worker_and_the_rest_go_where_the_work_is():
     assert start_all([pool(shards=10), pool(gpus=4, shards=10), pool(shards=90)], [8]) == [1, 1, 3]
 
 
+def test_a_model_that_spans_nodes_counts_all_their_gpus():
+    wide = Pool(None, Needs(1, 16, spans_nodes=True), [], deque(range(50)))
+    assert start_all([wide, pool(shards=3)], [8] * 5) == [2, 3]
+
+
 def test_no_more_workers_than_shards():
     assert start_all([pool(shards=2)], [8, 8]) == [2]
 

@@ -91,6 +91,15 @@ def test_the_next_checkpoint_is_downloaded_ahead_of_its_turn(
     assert (copy / "model.safetensors").stat().st_mtime_ns == downloaded
 
 
+def test_mistrals_own_config_comes_along_with_its_weights(bucket, tmp_path):
+    folder = tiny.save(tmp_path / "mistral", "mistral")
+    for name in "params.json", "consolidated.safetensors":
+        (folder / name).write_text("{}")
+    weights = find_checkpoint(ray_eval.Model(source=bucket.upload(folder, "mistral"))).weights
+    with CheckpointCache(1).hold(weights) as (copy, _):
+        assert Path(copy, "params.json").read_text() == "{}"
+
+
 def test_a_nodes_cache_downloads_once_and_stays_bounded(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     urls = [bucket.upload(model, f"cached/{model.name}") for model in fleet(tmp_path, 3)]

@@ -75,7 +75,7 @@ def test_nodes_that_leave_use_no_try_and_those_that_join_are_put_to_work(
     monkeypatch.setattr(faults, "MAX_TRIES", 2)
     script.cues = {3: "hold", 4: "hold"}  # the same shard twice
     node = add_node(gpus=1)
-    running = start(job)
+    running = start(job | {"device": "gpu"})
     for count in 1, 2:
         assert script.wait_for_hold(count)["node"] == node.label
         nodes.end(node)

@@ -1,11 +1,13 @@
 import pytest
+import ray
+import torch
 
 import ray_eval
 from ray_eval.executors import faults
 from ray_eval.steps import settle
 from tests.executors.conftest import TEXTS, check_sums
 from tests.executors.ray.cluster.conftest import start
-from tests.support import tiny
+from tests.support import nodes, tiny
 from tests.support.corpora import write_jsonl
 
 
@@ -34,7 +36,7 @@ def test_models_of_different_widths_run_side_by_side(job, script, add_node, tmp_
         write_jsonl(tmp_path / "again.jsonl", [{"text": t, "id": 0} for t in TEXTS])
     )
     script.cues = {0: "hold", 1: "hold", 2: "hold"}
-    running = start(job | {"engine": "vllm", "patience": 3})
+    running = start(job | {"engine": "vllm", "device": "gpu", "patience": 3})
     script.wait_for_hold(3)
     assert {load["model"] for load in script.events("load")} == {str(m) for m in list(widths)[:3]}
     script.release()
@@ -45,6 +47,34 @@ def test_models_of_different_widths_run_side_by_side(job, script, add_node, tmp_
         running.result(300)
     assert len(failure.value.results) == 8
     check_sums(job["out"], failure.value.results)
+
+
+@pytest.mark.usefixtures("vllm_by_decree")
+@pytest.mark.long
+def test_a_model_wider_than_any_node_spans_two_and_outlives_the_loss_of_one(
+    job, script, add_node, llama, monkeypatch
+):
+    monkeypatch.setattr(faults, "MAX_TRIES", 1)
+    both = {node.label: node for node in (add_node(gpus=1), add_node(gpus=1))}
+    job["models"] = [{"source": llama, "engine_options": {"tensor_parallel_size": 2}}]
+    script.cues = {2: "hold-then-die"}
+    running = start(job | {"engine": "vllm", "device": "gpu"})
+    del both[script.wait_for_hold()["node"]]
+    (group,) = ray.util.placement_group_table().values()
+    assert len(set(group["bundles_to_node_id"].values())) == 2
+    nodes.end(*both.values())
+    script.release()
+    add_node(gpus=1)
+    check_sums(job["out"], running.result(300))
+    assert {g["state"] for g in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+def test_auto_passes_over_gpus_that_torch_cannot_use(job, script, add_node, capsys):
+    if torch.cuda.is_available():
+        pytest.skip("these nodes' GPUs would be real")
+    add_node(gpus=1)  # as Ray reports of Apple's
+    check_sums(job["out"], ray_eval.run(job | {"workers": 1}))
+    assert "torch in float32 on the CPU" in capsys.readouterr().err
 
 
 @pytest.mark.long

@@ -1,0 +1,54 @@
+"""Language models that come wrapped with a vision tower."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ray_eval.engines.vllm import settings
+from tests.conftest import needs_vllm
+from tests.support import multimodal, reference, tiny, two_models
+from tests.support.architectures import random_windows
+from tests.support.corpora import letters
+from tests.support.on_vllm import DEVICE, gate_rows, model_of, score_each, spec_of
+
+pytestmark = needs_vllm
+
+TEXTS = [letters(n) for n in range(30, 70, 4)]
+
+
+def two_saved(folder, architecture):
+    both = multimodal.model(architecture), two_models.nudged(multimodal.model(architecture))
+    for name, model in zip("pq", both, strict=True):
+        model.save_pretrained(folder / name)
+        tiny.byte_tokenizer("eos").save_pretrained(folder / name)
+    return two_models.token_rows(*both, TEXTS, tiny.byte_tokenizer("eos"))
+
+
+@pytest.mark.parametrize("architecture", sorted(multimodal.WRAPPERS))
+def test_gates_on_both_engines_match_a_plain_loop(apart, tmp_path, architecture):
+    expected = two_saved(tmp_path, architecture)
+    for engine in ["torch"] + ["vllm"] * (architecture != "qwen3_5"):
+        p, q = (model_of(tmp_path / name, engine) for name in "pq")
+        (row,) = apart(gate_rows, tmp_path, TEXTS, p, [q])
+        assert row["engine"] == engine
+        two_models.check_means(row, expected)
+
+
+def test_linear_attention_on_vllm_is_as_close_as_transformers_in_bfloat16(apart, tmp_path):
+    expected, windows = two_saved(tmp_path, "qwen3_5"), random_windows()
+    if DEVICE == "cpu":
+        with pytest.raises(RuntimeError, match="linear attention need bfloat16"):
+            apart(settings.check_servable, spec_of(tmp_path / "p"))
+    exact, rounded = (
+        np.array(reference.losses(multimodal.model("qwen3_5").to(dtype), windows))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    spec = replace(spec_of(tmp_path / "p"), dtype="bfloat16")
+    ((losses, method),) = apart(score_each, [spec], windows)
+    assert method == "tiled head"
+    assert abs(losses - exact).mean() < 1.5 * abs(rounded - exact).mean()
+    p, q = model_of(tmp_path / "p", "torch"), model_of(tmp_path / "q", dtype="bfloat16")
+    (row,) = apart(gate_rows, tmp_path, TEXTS, p, [q])
+    assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)
