@@ -18,13 +18,16 @@ from ray_eval.steps.pairs import described_pair
 from ray_eval.store.opening import open_store
 from ray_eval.store.scanning import naming_damage
 from ray_eval.store.schemas import COMPARED
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.views import fullest, with_earlier_text
 
 _SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
 _TEXT = ("corpus_fingerprint", "join", "max_windows")
 _CUT = ("protocol", "context", "stride")
 _MOVED_MOST = 10
 _MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
+_FEWEST_SHARED = 30
+_EARLIER_TEXT = "This is the corpus's earlier text."
 _UNLIKE_TOKENS = (
     "They scored different tokens, so their perplexities are in different units. Only bits per "
     "byte are compared."
@@ -39,7 +42,9 @@ def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.Dat
     """
     store = open_store(os.fspath(out))
     with naming_damage(store):
-        stored = Tables(store).results.sort("created_at", "evaluation_id").collect().to_dicts()
+        stored = with_earlier_text(
+            Tables(store).results.sort("created_at", "evaluation_id").collect()
+        )
     of_a, of_b = _find(a, stored), _find(b, stored)
     if a == b and len(of_a) > 1:
         raise _ambiguous(of_a)
@@ -47,11 +52,11 @@ def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.Dat
     return pl.DataFrame([_compare(*pair, store) for pair in pairs], COMPARED)
 
 
-def _find(name: str, stored: list[Row]) -> list[Row]:
-    named = [row for row in stored if row["model"] == name]
-    rows = named or [row for row in stored if name and row["evaluation_id"].startswith(name)]
+def _find(name: str, stored: pl.DataFrame) -> list[Row]:
+    named = fullest(stored.filter(model=name)).to_dicts()
+    rows = named or stored.filter(pl.col("evaluation_id").str.starts_with(name or "?")).to_dicts()
     if not rows:
-        cure = suggest(name, {row["model"] for row in stored}) if stored else "It is empty."
+        cure = suggest(name, set(stored["model"])) if len(stored) else "It is empty."
         raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
     rows = list({row["evaluation_id"]: row for row in rows}.values())
     if not named and len(rows) > 1:
@@ -109,11 +114,19 @@ class Paired(NamedTuple):
     spans: pl.DataFrame
     documents: pl.DataFrame
     has_same_tokens: bool
+    share_scored: float
 
 
 def paired_spans(a: Row, b: Row, store: Store) -> Paired:
     """Raises `InputError` unless the two scored the same text."""
     spans, documents = (_side_by_side(table, a, b, store) for table in ("spans", "documents"))
+    share = 1.0
+    if is_sample(a) or is_sample(b):
+        weights = _shared_weights(a, b, store)
+        spans, documents = (
+            table.join(weights, "document", maintain_order="left") for table in (spans, documents)
+        )
+        share = b["share_scored"] * int(spans["tokens"].sum()) / b["tokens"]
     has_same_tokens = _check_same_text(a, b, spans, documents)
     for result in a, b:
         if result["withdrawn"]:
@@ -127,19 +140,41 @@ def paired_spans(a: Row, b: Row, store: Store) -> Paired:
                 "another tokenizer. Use text that it can spell."
             )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
-    return Paired(spans, documents, has_same_tokens)
+    return Paired(spans, documents, has_same_tokens, share)
+
+
+def _shared_weights(a: Row, b: Row, store: Store) -> pl.DataFrame:
+    """The documents that both scored, each with one over its chance of that."""
+    first, *others = (
+        store.read_table("samples", row["evaluation_id"], ["document", "weight"])
+        for row in (a, b)
+        if is_sample(row)
+    )
+    for other in others:
+        both = pl.col("weight"), pl.col("weight_right")
+        # Under one seed, a document that the smaller chance draws is drawn by the larger too.
+        weight = pl.max_horizontal(both) if a["seed"] == b["seed"] else both[0] * both[1]
+        first = first.join(other, "document").select("document", weight=weight)
+    if len(first) < _FEWEST_SHARED:
+        raise InputError(
+            f"The samples of {a['model']} and {b['model']} share only {len(first)} documents. "
+            "Score both with one seed."
+        )
+    return first
 
 
 def _compare(a: Row, b: Row, store: Store) -> Row:
-    spans, documents, has_same_tokens = paired_spans(a, b, store)
+    spans, documents, has_same_tokens, share = paired_spans(a, b, store)
     spans = spans if has_same_tokens else spans.drop("tokens")
     notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
+    notes += [_EARLIER_TEXT] * b["is_earlier_text"]
     kept = withheld if is_withheld(a) or is_withheld(b) else dict
     return {
         "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
         **described_pair(a, b),
         **kept(paired_measures(spans)),
         "is_noise_floor": False,
+        "share_scored": share,
         "versions": b["versions"],
         "reference_versions": a["versions"],
         "notes": notes + notes_on(a["quantization"], b["quantization"]) + _on_versions(a, b),

@@ -3,12 +3,12 @@
 import itertools
 import json
 
-import numpy as np
+import polars as pl
 
 from ray_eval.analysis.verdicts import judge
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
-from ray_eval.stats.intervals import clusters_of
+from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.pairs import Pair, check_domains
 from ray_eval.store.store import Row, Store
@@ -16,6 +16,7 @@ from ray_eval.store.store import Row, Store
 _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
 )
+_SPANS = ["document", "span", "tokens", "bytes", "kld_sum"]
 _VERSIONS = "These were scored with different library versions. --rescore puts them on one footing."
 
 
@@ -73,14 +74,22 @@ def _rank(ordered: list[Row], store: Store) -> None:
         row |= {"rank": rank, "tied_with": []}
     if len(ordered) < 2:
         return
-    klds = []
-    for row in ordered:
-        spans = store.read_table("comparison_spans", row["comparison_id"])
-        _, cluster = clusters_of(spans["document"].to_numpy())
-        klds.append(np.bincount(cluster, spans["kld_sum"].to_numpy()).astype(float))
-    tokens = np.bincount(cluster, spans["tokens"].to_numpy()).astype(float)
+    spans = [_weighted_spans(row["comparison_id"], store) for row in ordered]
     meetings = list(itertools.combinations(range(len(ordered)), 2))
-    differ = holm([p_value(paired_mean(klds[a] - klds[b], tokens)) for a, b in meetings])
+    differ = holm([_p_of_unlike_klds(spans[a], spans[b]) for a, b in meetings])
     for a, b in itertools.compress(meetings, (not flag for flag in differ)):
         ordered[a]["tied_with"].append(b + 1)
         ordered[b]["tied_with"].append(a + 1)
+
+
+def _weighted_spans(key: str, store: Store) -> pl.DataFrame:
+    weights = store.read_table("comparison_documents", key).select("document", "weight")
+    spans = store.read_table("comparison_spans", key, _SPANS)
+    return spans.join(weights, "document", maintain_order="left")
+
+
+def _p_of_unlike_klds(a: pl.DataFrame, b: pl.DataFrame) -> float | None:
+    """On the documents that both scored. The smaller sample lies within the larger."""
+    both = a.join(b, ["document", "span"], maintain_order="left")
+    _, by = cluster_sums(both.with_columns(weight=pl.max_horizontal("weight", "weight_right")))
+    return p_value(paired_mean(by("kld_sum") - by("kld_sum_right"), by("tokens")))

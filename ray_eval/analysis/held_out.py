@@ -4,13 +4,12 @@ import functools
 import math
 from collections.abc import Iterable
 
-import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import clusters_of, exp, named, ratio_of_sums
+from ray_eval.stats.intervals import cluster_sums, exp, named, ratio_of_sums
 from ray_eval.stats.withholding import is_withheld, withheld
 from ray_eval.store.schemas import WITHOUT_OVERLAPS
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Row, Store, is_sample
 
 
 def without_overlaps(store: Store, results: Iterable[Row]) -> pl.DataFrame:
@@ -36,11 +35,10 @@ def _clean(store: Store, result: Row, flagged: list[int]) -> Row:
     spans = store.read_table("spans", result["evaluation_id"])
     if (spans := spans.filter(~pl.col("document").is_in(flagged))).is_empty():
         return {"clean_documents": 0}
-    _, cluster = clusters_of(spans["document"].to_numpy())
-    nll, tokens, size = (
-        np.bincount(cluster, spans[name].to_numpy()).astype(float)
-        for name in ("nll", "tokens", "bytes")
-    )
+    if is_sample(result):
+        weights = store.read_table("samples", result["evaluation_id"], ["document", "weight"])
+        spans = spans.join(weights, "document", maintain_order="left")
+    nll, tokens, size = map(cluster_sums(spans)[1], ("nll", "tokens", "bytes"))
     return (
         {"clean_documents": spans["document"].n_unique(), "clean_tokens": spans["tokens"].sum()}
         | named("clean_ppl", [exp(end) for end in ratio_of_sums(nll, tokens).ends])

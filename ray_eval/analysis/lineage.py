@@ -5,27 +5,28 @@ from collections.abc import Iterator
 import polars as pl
 
 from ray_eval.store.store import Row
-from ray_eval.store.views import CUT
+from ray_eval.store.views import CUT, fullest
 
 _ALIKE = ("corpus_fingerprint", *CUT)
 _NAMES = ("evaluation_id", "model", "series", "step", "corpus")
 _SCORED_BY = ("revision", "dtype", "engine")
 _FIGURES = ("nll", "bpb", "bytes", "bytes_lost", "tokens_left_out", "withdrawn")
+_OF_SAMPLES = ("tokens", "share_scored", "seed", "sample_of")
 
 
 class Lineage:
     def __init__(self, stored: pl.DataFrame, tonight: list[Row]) -> None:
         self._order = {row["model"]: number for number, row in enumerate(tonight)}
-        self._tonight = {(row["model"], row["evaluation_id"]) for row in tonight}
+        self._tonight = {(row["model"], _whole_id(row)) for row in tonight}
         self._by_name: dict[tuple[object, ...], list[Row]] = {}
         self._by_series: dict[tuple[object, ...], dict[str, list[Row]]] = {}
-        wanted = *_NAMES, *_ALIKE, *_SCORED_BY, "listed_at", *_FIGURES
-        for row in (
-            stored.filter(pl.col("withdrawn").is_null()).select(wanted).iter_rows(named=True)
-        ):
+        wanted = *_NAMES, *_ALIKE, *_SCORED_BY, "listed_at", *_FIGURES, *_OF_SAMPLES
+        sound = stored.filter(pl.col("withdrawn").is_null()).select(wanted)
+        for row in sound.iter_rows(named=True):  # even one that a fuller result stands in for
+            self._by_name[row["evaluation_id"], *_text_of(row)] = [row]
+        for row in fullest(sound).iter_rows(named=True):
             self._by_series.setdefault(_series_of(row), {}).setdefault(row["model"], []).append(row)
-            for name in row["model"], row["evaluation_id"]:
-                self._by_name.setdefault((name, *_text_of(row)), []).append(row)
+            self._by_name.setdefault((row["model"], *_text_of(row)), []).append(row)
 
     def named(self, name: str, like: Row) -> Row | None:
         """Of the weights that the name stands for now, the result scored most like `like`."""
@@ -39,7 +40,7 @@ class Lineage:
         """What its name stood for before, and stands for no more."""
         own = self._by_series.get(_series_of(result), {}).get(result["model"], [])
         older = (row for row in own if row["listed_at"] < result["listed_at"])
-        return [row for row in older if (row["model"], row["evaluation_id"]) not in self._tonight]
+        return [row for row in older if (row["model"], _whole_id(row)) not in self._tonight]
 
     def earlier(self, result: Row) -> list[Row]:
         """The nearest comes last."""
@@ -90,6 +91,10 @@ def doubts_about_series(results: list[Row]) -> Iterator[str]:
                 f"The checkpoints {before}… are not compared with each other, since their names "
                 "differ in more than the step. If they are one run, give them a 'series'."
             )
+
+
+def _whole_id(row: Row) -> str:
+    return str(row["sample_of"] or row["evaluation_id"])
 
 
 def _text_of(row: Row) -> tuple[object, ...]:

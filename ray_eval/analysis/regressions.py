@@ -1,6 +1,7 @@
 """Compares each new result with those before it. See docs/fleets.md."""
 
 import functools
+import math
 from collections.abc import Iterator
 from datetime import datetime
 
@@ -10,7 +11,7 @@ import polars as pl
 from ray_eval.analysis.compare import paired_spans
 from ray_eval.analysis.lineage import Lineage
 from ray_eval.core.errors import InputError
-from ray_eval.stats.changes import SUMS, change, regressions
+from ray_eval.stats.changes import change, regressions
 from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Row, Store
@@ -94,14 +95,14 @@ class Changes:
 
         def loss(row: Row) -> float:
             if domain is _WHOLE:
-                return float(row["nll"] / (row["bytes"] or 1))
+                return _per_byte(row)
             return self._loss_by_domain(row["evaluation_id"]).get(domain, np.inf)
 
         return sorted(rows, key=loss)[:1]
 
     def _read_domains(self, evaluation_id: str) -> dict[object, float]:
-        rows = self._store.read_table("domains", evaluation_id, ["domain", "nll", "bytes"])
-        return {domain: nll / (size or 1) for domain, nll, size in rows.iter_rows()}
+        rows = self._store.read_table("domains", evaluation_id, ["domain", "nll", "bytes", "bpb"])
+        return {row["domain"]: _per_byte(row) for row in rows.iter_rows(named=True)}
 
     def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
         columns = ["evaluation_id", "reference_id", "listed_at"]
@@ -113,16 +114,18 @@ class Changes:
 
     def _measure(self, reference: Row, result: Row) -> dict[object, Row]:
         try:
-            spans = paired_spans(reference, result, self._store).spans
+            spans, *_, share = paired_spans(reference, result, self._store)
         except InputError as error:
             self.warnings.append(str(error))
             return {}
         parts: dict[object, pl.DataFrame] = {_WHOLE: spans}
         parts |= {domain: rows for (domain,), rows in spans.group_by("domain")}
-        return {
-            domain: change({name: rows[name].to_numpy() for name in ("document", *SUMS)})
-            for domain, rows in parts.items()
-        }
+        return {domain: change(rows) | {"share_scored": share} for domain, rows in parts.items()}
+
+
+def _per_byte(row: Row) -> float:
+    """A sample's own sums would favour whichever drew the easier documents."""
+    return float(row["bpb"] or row["nll"] / math.log(2) / (row["bytes"] or 1))
 
 
 def _row(result: Row, against: str, reference: Row, domain: object) -> Row:

@@ -10,7 +10,7 @@ from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from ray_eval.store.scanning import scan
-from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS
 from ray_eval.store.store import Store
 
 VIEWS = ("leaderboard", "latest", "history", "without_overlaps")
@@ -40,6 +40,14 @@ class Tables:
     @property
     def spans(self) -> pl.LazyFrame:
         return scan(self._store, "spans")
+
+    @property
+    def samples(self) -> pl.LazyFrame:
+        return scan(self._store, "samples")
+
+    @property
+    def sample_groups(self) -> pl.LazyFrame:
+        return scan(self._store, "sample_groups")
 
     @property
     def positions(self) -> pl.LazyFrame:
@@ -113,7 +121,7 @@ class Tables:
     @property
     def latest(self) -> pl.LazyFrame:
         """The result of the weights that each model's name now stands for."""
-        return views.latest(indexed_results(self._store)).select(*SCHEMAS["results"]).lazy()
+        return views.latest(indexed_results(self._store)).select(*RESULTS_VIEW).lazy()
 
     @property
     def history(self) -> pl.LazyFrame:

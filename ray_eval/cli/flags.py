@@ -93,7 +93,13 @@ def job_from_flags(
     min_chars: Annotated[int | None, _read("N", "Leave out shorter documents.")] = None,
     sample: Annotated[int | None, _read("N", "Draw documents at random.")] = None,
     sample_per_domain: Annotated[int | None, _read("N", "Draw so many from each domain.")] = None,
-    seed: Annotated[int | None, _read("N", "Of the sample. Default: 0.")] = None,
+    precision: Annotated[
+        float | None, _read("SHARE", "Stop once perplexity is known this well: 0.01 is 1%.")
+    ] = None,
+    precision_per_domain: Annotated[
+        float | None, _read("SHARE", "The same, in each domain.")
+    ] = None,
+    seed: Annotated[int | None, _read("N", "Of the sample or the order. Default: 0.")] = None,
     engine: Annotated[str | None, _how("NAME", "auto, vllm or torch.")] = None,
     dtype: Annotated[str | None, _how("NAME", "auto, float32, bfloat16 or float16.")] = None,
     device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
@@ -127,6 +133,9 @@ def job_from_flags(
     ] = False,
     noise_floor: Annotated[
         bool, _switch("--noise-floor", "Also score the reference as a candidate.")
+    ] = False,
+    early_stop: Annotated[
+        bool, _switch("--early-stop", "End each candidate once its verdict is sure.")
     ] = False,
 ) -> "Job":
     flags = dict(locals())
@@ -164,6 +173,7 @@ def job_from_flags(
         max_kld=max_kld,
         min_top1_agreement=min_top1_agreement,
         noise_floor=noise_floor or None,
+        early_stop=early_stop or None,
     )
     job["gate"] = gate = (job.get("gate") or {}) | flagged or None
     if (gate or each_domain or candidate) and not (gate and "reference" in gate):

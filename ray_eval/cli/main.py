@@ -137,11 +137,11 @@ def compare(
 @_command
 @takes_job(with_gate=True)
 def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
-    """Print what would be scored and stored, without loading weights."""
+    """Print what would be scored and stored, and its cost, without loading weights."""
     from ray_eval.cli.printing import print_json
     from ray_eval.pipeline.dry_run import dry_run
     from ray_eval.report.blocks import print_blocks
-    from ray_eval.report.results import plan_report
+    from ray_eval.report.costs import plan_report
 
     with contextlib.redirect_stdout(sys.stderr):
         rows = dry_run(job, verbose=verbose)
@@ -163,11 +163,12 @@ def show(
     from ray_eval.spec.job import DEFAULT_OUT
     from ray_eval.store.opening import open_store
     from ray_eval.store.scanning import naming_damage, scan
+    from ray_eval.store.views import with_earlier_text
 
     out = out or DEFAULT_OUT
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
     with naming_damage(store := open_store(out)):
-        stored = scan(store, "results").sort(order).collect().to_dicts()
+        stored = with_earlier_text(scan(store, "results").sort(order).collect()).to_dicts()
     rows = [
         r
         for r in stored
@@ -277,6 +278,24 @@ def clean(
 
     for kind, count in cache.clean(open_store(out or DEFAULT_OUT), dry_run).items():
         print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {kind}.")
+
+
+@_command
+def forget(
+    which: Annotated[
+        str, typer.Argument(metavar="ID_OR_MODEL", help="A model's name or an evaluation's id.")
+    ],
+    out: Out = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove results and all that hangs on them, while no job uses the store."""
+    from ray_eval.report.blocks import print_blocks
+    from ray_eval.report.results import forgotten_report
+    from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.forgetting import forget
+    from ray_eval.store.opening import open_store
+
+    print_blocks(forgotten_report(forget(open_store(out or DEFAULT_OUT), which, dry_run), dry_run))
 
 
 @_command

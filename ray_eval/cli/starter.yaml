@@ -16,6 +16,7 @@ corpora:
     # text_field: body
     # domain_field: meta.source
     # min_chars: 200
+    # precision: 0.01  # Stop once perplexity is known to 1%.
     sample: 100  # Remove this line to score every document.
 
 protocols:

@@ -12,6 +12,7 @@ from ray_eval.corpus.selection import Batch
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.engines.base import Ability, Engine, Scores, Window
+from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import ScoredShard, Sums
 from ray_eval.spec.job import Job
 from ray_eval.spec.windows import Windowing
@@ -39,6 +40,8 @@ class Committed:
     """Whether measures by the byte, character and word are withheld."""
     read: Callable[[], Iterator[list[pa.Table]]]
     """Gives them in order, a group at a time."""
+    drawn: Drawn | None = None
+    """Unless they hold every document."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Measure:
     """What a message calls it."""
     needs: ClassVar[Ability | None] = None
     needs_model: ClassVar[bool] = True
+    is_by_document: ClassVar[bool] = False
+    """Whether it leaves nothing in a shard's tallies, so that a document's rows can be reused."""
 
     @classmethod
     def covering(cls, job: Job, result: Row) -> Self | None:
@@ -88,6 +93,11 @@ class Measure:
     def settings(self) -> Sequence[object]:
         """Shards that were made with other settings are never mixed with these."""
         return ()
+
+    @property
+    def listing(self) -> str:
+        """Names the values that its `reduce` or `conclude` needs of each token, if any."""
+        return ""
 
     # In a worker, for each shard.
 

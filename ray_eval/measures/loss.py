@@ -11,13 +11,13 @@ import polars as pl
 import pyarrow as pa
 
 from ray_eval.measures.base import Committed, Measure, Reduced
+from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import (
     TOKEN_COLUMNS,
     ScoredShard,
     Sums,
     frame_of,
     run_starts,
-    tallies_of,
 )
 from ray_eval.spec.job import Job
 from ray_eval.stats.intervals import measures
@@ -25,6 +25,10 @@ from ray_eval.store.store import Row
 
 _SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
 _PLACE = ("document", "document_id", "domain", "document_words", "document_tokens", "span")
+_BINNED = ("context_bin", "context_bin_tokens", "context_bin_sums", "loss_bin", "loss_bin_tokens")
+_FACTS = {"hardware": pa.string(), "method": pa.string(), "weight_bytes": pa.int64()}
+KEPT = ("tokens_hash", "document", "span", *_SUMS, "context_bins", *_BINNED, "seconds", *_FACTS)
+"""The columns of a shard from which, with the corpus, the loss can be added up again."""
 _CONTEXT_BINS = 63
 LOSS_BIN_NATS = 0.25
 LOSS_BINS = 129  # the last has no upper end
@@ -34,7 +38,7 @@ LOSS_BINS = 129  # the last has no upper end
 class Loss(Measure):
     keeps_tokens: bool
 
-    title = "the loss"
+    title, is_by_document = "the loss", True
 
     @classmethod
     def covering(cls, job: Job, result: Row) -> Self:
@@ -44,22 +48,27 @@ class Loss(Measure):
     def label(self) -> str:
         return "tokens" * self.keeps_tokens
 
+    @property
+    def listing(self) -> str:
+        return self.label
+
     def sum(self, scored: ScoredShard) -> Sums:
-        nll, context_bins = scored.nll, scored.context_bins
+        nll, facts = scored.nll, scored.facts
         loss_bins = np.clip(nll / LOSS_BIN_NATS, 0, LOSS_BINS - 1).astype(np.int64)
-        tallies = scored.facts | {
-            "tokens_by_context": np.bincount(context_bins).tolist(),
-            "nll_by_context": np.bincount(context_bins, nll).tolist(),
-            "tokens_by_loss": np.bincount(loss_bins).tolist(),
-        }
-        listed = scored.token_lists() if self.keeps_tokens else {}
-        return Sums({"nll": nll, "nll_squared": nll * nll}, listed, tallies)
+        seconds = np.full(len(nll), facts["seconds"] / len(nll))
+        return Sums(
+            {"nll": nll, "nll_squared": nll * nll, "seconds": seconds},
+            scored.token_lists() if self.keeps_tokens else {},
+            binned={"context_bin": (scored.context_bins, nll), "loss_bin": (loss_bins, None)},
+            repeated={name: pa.scalar(facts[name], kind) for name, kind in _FACTS.items()},
+        )
 
     def reduce(self, shards: Committed) -> Reduced:
         reduction = _Reduction()
         for group in shards.read():
             reduction.add(group)
-        columns, tables = reduction.finish(sum(part.targets for part in shards.corpus.parts))
+        targets = sum(part.targets for part in shards.corpus.parts)
+        columns, tables = reduction.finish(targets, shards.drawn)
         tokens = {"tokens": map(_token_rows, shards.read())} if self.keeps_tokens else {}
         whole = {name: [table] for name, table in tables.items()}
         return Reduced(columns | {"has_tokens": self.keeps_tokens}, {**tokens, **whole})
@@ -73,26 +82,27 @@ class _Reduction:
 
     def __init__(self) -> None:
         self._spans: list[pl.DataFrame] = []
-        self._tallies: dict[str, Any] = {
-            "tokens_by_context": np.zeros(_CONTEXT_BINS, np.int64),
-            "nll_by_context": np.zeros(_CONTEXT_BINS),
-            "tokens_by_loss": np.zeros(LOSS_BINS, np.int64),
+        self._by_bin: dict[str, Any] = {
+            "context_bin_tokens": np.zeros(_CONTEXT_BINS, np.int64),
+            "context_bin_sums": np.zeros(_CONTEXT_BINS),
+            "loss_bin_tokens": np.zeros(LOSS_BINS, np.int64),
         }
         self._facts: dict[str, set[str]] = {"hardware": set(), "method": set()}
         self._seconds = 0.0
         self._weight_bytes: int | None = None
 
     def add(self, shards: list[pa.Table]) -> None:
-        for tallies in map(tallies_of, shards):
-            for name, total in self._tallies.items():
-                total[: len(tallies[name])] += tallies[name]
-            for name, seen in self._facts.items():
-                seen.add(tallies[name])
-            self._seconds += tallies["seconds"]
-            self._weight_bytes = tallies["weight_bytes"]
+        rows = frame_of(shards, [*_BINNED, *_FACTS, "seconds"])
+        for name, total in self._by_bin.items():
+            bins, values = (rows[n].explode().to_numpy() for n in (name.rpartition("_")[0], name))
+            total += np.bincount(bins, values, len(total)).astype(total.dtype)
+        for name, seen in self._facts.items():
+            seen.update(rows[name].unique())
+        self._seconds += math.fsum(rows["seconds"].to_numpy())
+        self._weight_bytes = rows["weight_bytes"][-1]
         self._spans.append(frame_of(shards, [*_PLACE, *_SUMS, "context_bins"]))
 
-    def finish(self, corpus_targets: int) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
+    def finish(self, targets: int, drawn: Drawn | None) -> tuple[Row, dict[str, pl.DataFrame]]:
         """The measured columns of `results`, and the other tables."""
         spans = _add_runs(pl.concat(self._spans), ["document", "span"])
         left_out = pl.col("document_tokens") - pl.col("tokens")
@@ -105,7 +115,8 @@ class _Reduction:
             {"domain": domain} | _measures(rows, words_by_domain[domain])
             for (domain,), rows in spans.group_by("domain", maintain_order=True)
         ]
-        tokens_left_out = corpus_targets - int(spans["tokens"].sum())
+        targets = int(documents["document_tokens"].sum()) if drawn else targets
+        tokens_left_out = targets - int(spans["tokens"].sum())
         result = _measures(spans, None if tokens_left_out else int(documents["words"].sum()))
         compressed, weights = math.ceil(result["nll"] / math.log(2) / 8), self._weight_bytes
         result |= {
@@ -118,7 +129,11 @@ class _Reduction:
             "weight_bytes": weights,
             "description_bytes": None if weights is None else compressed + weights,
         }
-        return result, {
+        of_sample = {}
+        if drawn:
+            result, domains = drawn.estimated(result, domains)
+            of_sample = {"samples": drawn.weights(), "sample_groups": drawn.groups()}
+        return result, of_sample | {
             "domains": pl.DataFrame(domains, infer_schema_length=None),
             "documents": documents,
             "spans": spans,
@@ -127,21 +142,21 @@ class _Reduction:
         }
 
     def _positions(self, documents: pl.DataFrame) -> pl.DataFrame:
-        bins = np.flatnonzero(self._tallies["tokens_by_context"])
+        bins = np.flatnonzero(self._by_bin["context_bin_tokens"])
         reached = documents["context_bins"].to_numpy()
         return pl.DataFrame(
             {
                 "context_from": 1 << bins,
                 "context_to": 2 << bins,
                 "documents": [np.count_nonzero(reached & (1 << bin_)) for bin_ in bins],
-                "tokens": self._tallies["tokens_by_context"][bins],
-                "nll": self._tallies["nll_by_context"][bins],
+                "tokens": self._by_bin["context_bin_tokens"][bins],
+                "nll": self._by_bin["context_bin_sums"][bins],
             }
         )
 
     def _histogram(self) -> pl.DataFrame:
         edges = (np.arange(LOSS_BINS) * LOSS_BIN_NATS).tolist()
-        tokens = self._tallies["tokens_by_loss"]
+        tokens = self._by_bin["loss_bin_tokens"]
         return pl.DataFrame({"nll_from": edges, "nll_to": [*edges[1:], None], "tokens": tokens})
 
 

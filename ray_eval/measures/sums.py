@@ -17,6 +17,7 @@ from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
 
 SPAN_BYTES = 4096
+_MOST_BINS = 256
 TOKEN_COLUMNS = {
     "positions": "position",
     "token_ids": "token_id",
@@ -70,7 +71,11 @@ class Sums:
     listed: ByToken = field(default_factory=dict)
     """Kept whole, as a list in each span."""
     tallies: Mapping[str, Any] = field(default_factory=dict)
-    """Small values about the whole shard, which JSON can hold."""
+    """Small values about the whole shard, which JSON can hold. No document can take them along."""
+    binned: Mapping[str, tuple[Ints, Floats | None]] = field(default_factory=dict)
+    """Each token's bin, and perhaps a value. A span lists its bins, their `_tokens` and `_sums`."""
+    repeated: Mapping[str, pa.Scalar] = field(default_factory=dict)
+    """The same in every span."""
 
 
 def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
@@ -96,10 +101,24 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
     for part in parts:
         columns |= {name: np.add.reduceat(values, starts) for name, values in part.summed.items()}
         columns |= {name: pa.ListArray.from_arrays(bounds, v) for name, v in part.listed.items()}
+        columns |= {name: pa.repeat(value, len(starts)) for name, value in part.repeated.items()}
+        for name, (bins, values) in part.binned.items():
+            columns |= {name + end: one for end, one in _by_bin(bounds, bins, values).items()}
         tallies |= part.tallies
     # In the first row rather than in the file's metadata, which has no checksum.
     first_row = pa.array([json.dumps(tallies)] + [None] * (len(starts) - 1))
     return pa.table(columns | {"tallies": first_row})
+
+
+def _by_bin(bounds: Ints, bins: Ints, values: Floats | None) -> dict[str, pa.Array]:
+    first_cells = np.arange(len(bounds)) * _MOST_BINS
+    cell = np.repeat(first_cells[:-1], np.diff(bounds)) + bins
+    cells, counts = np.unique(cell, return_counts=True)
+    lists = {"": (cells % _MOST_BINS).astype(np.uint8), "_tokens": counts.astype(np.int32)}
+    if values is not None:
+        lists["_sums"] = np.bincount(cells.searchsorted(cell), values)
+    offsets = cells.searchsorted(first_cells)
+    return {end: pa.ListArray.from_arrays(offsets, one) for end, one in lists.items()}
 
 
 def tallies_of(shard: pa.Table) -> dict[str, Any]:

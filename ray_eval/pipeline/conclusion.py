@@ -47,6 +47,7 @@ def conclude(
     broken = (f"{one.model} failed: {one.reason}" for one in absent if one.outcome == "failed")
     failures = "\n".join([*broken, *outcomes.messages])
     results, index = publish(finished := outcomes.finished(evaluations), store)
+    record.count_reused(results)
     for warning in warnings_about(results):
         progress.note(warning)
     comparisons = judge_pairs(job.gate, outcomes.compared, store, not failures) if job.gate else []

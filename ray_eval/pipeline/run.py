@@ -10,6 +10,7 @@ import polars as pl
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import Conclusion, conclude
+from ray_eval.pipeline.rounds import evaluate_in_rounds, gate_in_rounds
 from ray_eval.pipeline.starting import started
 from ray_eval.spec.job import Job
 from ray_eval.spec.job_file import make_job, read_job
@@ -22,6 +23,7 @@ from ray_eval.steps.plan import Round, plan
 from ray_eval.steps.prepare import prepare
 from ray_eval.steps.recheck import recheck
 from ray_eval.steps.resolve import resolve
+from ray_eval.steps.rounds import explain_no_reuse, first_looks
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.score import look_ahead, score
 from ray_eval.steps.settle import settle
@@ -38,12 +40,16 @@ def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
                 evaluations = settle(evaluations, context)
                 recheck(evaluations, context)
                 look_ahead(evaluations, context)
+                explain_no_reuse(evaluations, context)
                 outcomes = (evaluate_gate if job.gate else evaluate_all)(evaluations, context)
+                context.executor.score([])  # which lets go of a worker that was kept for a round
                 measure_text(outcomes.finished(evaluations), context)
+            record.tokens_scored = context.tokens_scored
             return conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
 
 
 def evaluate(round_: Round, context: Context) -> Outcomes:
+    """In one go."""
     prepared = prepare(round_.evaluations, context)
     tasks = plan(round_, prepared, context)
     score(round_, tasks, context)  # which commits each shard, and reduces each evaluation
@@ -51,14 +57,21 @@ def evaluate(round_: Round, context: Context) -> Outcomes:
 
 
 def evaluate_all(evaluations: list[Evaluation], context: Context) -> Outcomes:
-    return evaluate(Round(context.stored.lacking(evaluations)), context)
+    prepared = prepare(lacking := context.stored.lacking(evaluations), context)
+    looks = first_looks(Round(lacking), prepared, context)
+    outcomes = evaluate(Round([e for e in lacking if e not in looks], is_last=not looks), context)
+    return outcomes | evaluate_in_rounds(looks, prepared, context)
 
 
 def evaluate_gate(evaluations: list[Evaluation], context: Context) -> Outcomes:
     pairs, prepared = comparable_pairs(evaluations, context)
-    of_references = evaluate(references_of(pairs, context), context)
-    of_candidates = evaluate(candidates_of(pairs, prepared, of_references), context)
-    return gate_outcomes(evaluations, prepared, of_references, of_candidates, context)
+    looks = first_looks(candidates_of(pairs, prepared, Outcomes()), prepared, context)
+    at_once = [pair for pair in pairs if pair.candidate not in looks]
+    of_references = evaluate(references_of(at_once, context), context)
+    of_candidates = evaluate(candidates_of(at_once, prepared, of_references), context)
+    theirs, ours = gate_in_rounds(looks, pairs, prepared, context)
+    of_both = of_references | theirs, of_candidates | ours
+    return gate_outcomes(evaluations, prepared, *of_both, context)
 
 
 def run(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:

@@ -39,6 +39,7 @@ def started(
 
 def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
     known = settle_from_memory(evaluations, device)
+    known = known and stored.answering(known)
     to_score = likely(evaluations, device) if known is None else stored.to_score(known)
     to_score += stored.unchecked(known or ())  # which may prove wrong
     to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]

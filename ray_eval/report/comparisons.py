@@ -7,7 +7,8 @@ import polars as pl
 
 from ray_eval.analysis.verdicts import worst
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.views import marked
 
 _MOST_DOMAINS = 12
 _WORST_SHOWN = 5
@@ -32,7 +33,7 @@ _BROKEN_DOWN = ("ppl_ratio", "kld", "top1_agreement")
 
 def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
     for row in rows:
-        yield Heading(f"{label(row)} against {row['reference']} · {title(row)}")
+        yield Heading(f"{marked(label(row), row)} against {row['reference']} · {title(row)}")
         sides = [
             [name, row[key][:6], number(row[f"{side}ppl"], 3), number(row[f"{side}bpb"], 5)]
             for name, key, side in (
@@ -107,13 +108,14 @@ def text_needed(row: Row) -> str:
 
 
 def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
-    first = group[0]
+    first = max(group, key=lambda row: row["tokens"])
     yield Heading(f"Against {first['reference']} · {title(first)}")
     headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
     yield Grid(headers, map(_ranked, group), left=2, folding=(1,))
     yield Remark(
         f"The reference has a perplexity of {number(first['reference_ppl'], 3)} on "
-        f"{first['tokens']:,} tokens, and takes {size(first['reference_size'])}."
+        f"{'a sample of ' * is_sample(first)}{first['tokens']:,} tokens, "
+        f"and takes {size(first['reference_size'])}."
     )
     if any(row["tied_with"] for row in group):
         yield Remark("A rank after = is one whose KLD cannot be told from this one's.")
@@ -121,7 +123,7 @@ def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
 
 
 def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
-    yield Heading(f"{label(row)} · {title(row)}: {row['verdict']}")
+    yield Heading(f"{marked(label(row), row)} · {title(row)}: {row['verdict']}")
     shown = [c for c in row["checks"] if c["domain"] is None or c["verdict"] != "pass"]
     if shown:
         headers = "text", "limit on", "estimate (95% interval)", "limit", "verdict"
@@ -171,7 +173,7 @@ def _ranked(row: Row) -> list[str]:
     rank = "".join([str(row["rank"] or ""), *(f" ={other}" for other in row["tied_with"] or ())])
     values = (_MEASURES[name][1](row[name]) for name in (*_BROKEN_DOWN, "rms_dp"))
     name = "the reference again (noise floor)" if row["is_noise_floor"] else label(row)
-    return [rank, name, size(row["size"]), *values, row["verdict"] or "–"]
+    return [rank, marked(name, row), size(row["size"]), *values, row["verdict"] or "–"]
 
 
 def _moved(document: Row) -> list[str]:
@@ -197,6 +199,11 @@ def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
     first = rows[0]
     if first["bpb_delta_low"] is None:
         yield Remark("There is too little text for an interval.")
+    elif any(map(is_sample, rows)):
+        yield Remark(
+            "A sample's figures are estimates from the documents that both models scored. Its "
+            "intervals are paired by document, and include the error from sampling."
+        )
     elif first["cluster_unit"] == "document":
         yield Remark(f"Intervals are paired by document ({first['clusters']:,}).")
     else:

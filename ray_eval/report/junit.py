@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 
 from ray_eval.core.errors import printable
 from ray_eval.report.comparisons import check_cells, label, text_needed, title
-from ray_eval.store.store import Row
+from ray_eval.store.store import Row, is_sample
+from ray_eval.store.views import marks_of
 
 
 def as_junit(rows: Sequence[Row], errors: Sequence[str]) -> str:
@@ -22,7 +23,8 @@ def as_junit(rows: Sequence[Row], errors: Sequence[str]) -> str:
     for row in judged:
         case = ElementTree.SubElement(suite, "testcase", classname=title(row), name=label(row))
         lines = ["  ".join(check_cells(check)) for check in row["checks"]]
-        ElementTree.SubElement(case, "system-out").text = "\n".join(lines + row["notes"])
+        notes = row["notes"] + [f"The verdict rests on a {marks_of(row)}."] * is_sample(row)
+        ElementTree.SubElement(case, "system-out").text = "\n".join(lines + notes)
         if (verdict := row["verdict"]) != "pass":
             reasons = [line for line in lines if line.endswith(verdict)]
             reasons += [text_needed(row)] * (verdict == "inconclusive")

@@ -6,7 +6,7 @@ import polars as pl
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number
 from ray_eval.store.store import Store
-from ray_eval.store.views import cut_of
+from ray_eval.store.views import cut_of, marked
 
 _MOST_LISTED = 10
 
@@ -37,7 +37,7 @@ def held_out_report(results: pl.DataFrame) -> Iterator[Block]:
     groups: dict[str, list[list[str]]] = {}
     for row in results.to_dicts():
         cells = groups.setdefault(f"{row['corpus']} · {cut_of(row)}", [])
-        for name, kind, of in (row["model"], "all", ""), ("", "clean", "clean_"):
+        for name, kind, of in (marked(row["model"], row), "all", ""), ("", "clean", "clean_"):
             count = row[f"{of}documents"]
             measures = *interval(row, f"{of}ppl", 2), *interval(row, f"{of}bpb", 4)
             cells.append([name, kind if count is None else f"{kind} {count:,}", *measures])

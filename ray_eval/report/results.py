@@ -1,12 +1,15 @@
-"""Results and plans as tables that fit 100 columns."""
+"""Results as tables that fit 100 columns."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_eval.report import explanations
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
 from ray_eval.report.warnings import doubts_about
-from ray_eval.store.views import cut_of
+from ray_eval.store.forgetting import Forgotten
+from ray_eval.store.store import is_sample
+from ray_eval.store.views import cut_of, marked
 
 _MOST_DOMAINS = 12
 
@@ -27,8 +30,10 @@ def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> I
     """`whole` shows every detail, and each result's full record."""
     for title, first, rows in _side_by_side(results, whole):
         yield Heading(title)
-        headline = ([_name(row), _short_id(row), *_headline(row)] for row in rows)
+        headline = ([_name(row), short_id(row), *_headline(row)] for row in rows)
         yield Grid([first, "id", *_HEADLINE], headline, left=2)
+        if samples := list(filter(is_sample, rows)):
+            yield from _samples(first, samples)
         details = ("bits/tok", "bits/char", "word ppl", "nats/tok", "± SE", "iid SE")
         yield Grid([first, "engine", *details], map(_details, rows), left=2)
         if confident := [row for row in rows if row["temperatures"]]:
@@ -46,13 +51,28 @@ def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> I
 def _side_by_side(rows: Sequence[Row], whole: bool) -> Iterator[tuple[str, str, Sequence[Row]]]:
     """Models under one protocol or, in a sweep, one model's protocols under their own labels."""
     if whole or len({row["model"] for row in rows}) >= len(set(map(cut_of, rows))):
-        yield from ((title, "model", members) for title, members in _groups(rows))
+        yield from ((title, "model", members) for title, members in by_text(rows))
         return
     sweeps: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         key = f"{row['corpus']} · {row['model']}", row["corpus_fingerprint"]
         sweeps.setdefault(key, []).append({**row, "model": cut_of(row)})
     yield from ((title, "protocol", members) for (title, _), members in sweeps.items())
+
+
+def _samples(first: str, rows: Sequence[Row]) -> Iterator[Block]:
+    cells = (
+        [
+            row["model"],
+            ", ".join(key[:6] for key in row["control_ids"]) or "none",
+            f"{row['documents']:,}",
+            number(row["ppl"], 2),
+            interval({**row, "ppl_corpus": row["ppl"]}, "ppl_corpus", 2)[1],
+        ]
+        for row in rows
+    )
+    headers = first, "control variates", "documents", "perplexity", "of the whole corpus (95%)"
+    yield Grid(headers, cells, left=2)
 
 
 def _particulars(row: Row, read: Read, whole: bool) -> Iterator[Block]:
@@ -66,20 +86,26 @@ def _particulars(row: Row, read: Read, whole: bool) -> Iterator[Block]:
         yield from explanations.baselines_report(row, baselines)
 
 
-def plan_report(plan: Sequence[Row]) -> Iterator[Block]:
-    counts = "windows", "tokens", "tokens_to_score"
-    for title, rows in _groups(plan):
-        yield Heading(title)
-        cells = ([_name(r), _short_id(r), _engine(r), *(f"{r[n]:,}" for n in counts)] for r in rows)
-        yield Grid(["model", "id", "engine", "windows", "tokens", "to score"], cells, left=3)
-    yield Remark(f"{sum(row['tokens_to_score'] for row in plan):,} tokens to score in all.")
-    if stored := sum(row["bytes_to_store"] for row in plan):
-        yield Remark(
-            f"The reference's hidden states and head will add {size(stored)} to the store."
-        )
+def forgotten_report(gone: Forgotten, is_dry: bool) -> Iterator[Block]:
+    cells = (
+        [
+            _name(r),
+            r["corpus"],
+            cut_of(r),
+            short_id(r) + " *" * (r["evaluation_id"] in gone.renamed),
+        ]
+        for r in gone.results
+    )
+    yield Grid(["model", "corpus", "protocol", "id"], cells, left=4, folding=(0, 1, 2))
+    yield Remark(
+        f"{'Would remove' if is_dry else 'Removed'} {len(gone.results):,} result(s), "
+        f"{gone.comparisons:,} comparison(s) and {gone.changes:,} change(s): {size(gone.size)}."
+    )
+    if gone.renamed:
+        yield Remark("A * marks one that stays under another name. Give its id to remove it too.")
 
 
-def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
+def by_text(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
     """Rows side by side only where the text and the way of cutting it are the same."""
     groups: dict[tuple[str, object], list[Row]] = {}
     for row in rows:
@@ -90,7 +116,9 @@ def _groups(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
 
 def _domains(result: Row, domains: Sequence[Row], most: int | None) -> Grid:
     largest = sorted(domains, key=lambda domain: -domain["tokens"])[:most]
-    rows = [[d["domain"] or "(none)", f"{d['documents']:,}", *_headline(d)] for d in largest]
+    rows = [
+        [marked(d["domain"] or "(none)", d), f"{d['documents']:,}", *_headline(d)] for d in largest
+    ]
     if len(largest) < len(domains):
         rows.append([f"and {len(domains) - len(largest):,} more"])
     macro_ppl, macro_bpb = number(result["macro_ppl"], 2), number(result["macro_bpb"], 4)
@@ -104,23 +132,31 @@ def _headline(row: Row) -> list[str]:
 
 def _details(row: Row) -> list[str]:
     return [
-        _name(row),
-        _engine(row),
+        row["model"],
+        engine_of(row),
         number(row["bits_per_token"], 4),
         number(row["bpc"], 4),
         number(row["word_ppl"], 2),
-        *(number(v, 4) for v in (row["nll"] / row["tokens"], row["nll_se"], row["nll_se_iid"])),
+        *(
+            number(v, 4)
+            for v in (row["bits_per_token"] * math.log(2), row["nll_se"], row["nll_se_iid"])
+        ),
     ]
 
 
 def _remarks(row: Row) -> Iterator[str]:
+    skips = {n: words for n, words in _SKIPS.items() if not (is_sample(row) and "unselected" in n)}
     if row["nll_se"] is None:
         yield "There is too little text for an interval."
+    elif is_sample(row):
+        yield "Intervals and SE are clustered by document, and include the error from sampling."
     elif row["cluster_unit"] == "document":
         yield f"Intervals and SE are clustered by document ({row['clusters']:,})."
     else:
         yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
-    yield from (f"{words}: {row[column]:,}." for column, words in _SKIPS.items() if row[column])
+    if is_sample(row):
+        yield "A sample's measures are estimates for the whole corpus. Its tokens are those scored."
+    yield from (f"{words}: {row[column]:,}." for column, words in skips.items() if row[column])
     yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
     if row["tokens_left_out"]:
         yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
@@ -131,12 +167,12 @@ def _remarks(row: Row) -> Iterator[str]:
 
 
 def _name(row: Row) -> str:
-    return str(row["model"])
+    return marked(row["model"], row)
 
 
-def _short_id(row: Row) -> str:
+def short_id(row: Row) -> str:
     return str(row["evaluation_id"][:6])
 
 
-def _engine(row: Row) -> str:
+def engine_of(row: Row) -> str:
     return f"{row['engine']} {row['dtype']}"

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
-from ray_eval.store.views import cut_of
+from ray_eval.store.views import cut_of, marked
 
 Row = Mapping[str, Any]
 
@@ -45,7 +45,9 @@ def summary_report(
     scored = {(o["evaluation_id"], o["model"]) for o in outcomes if o["outcome"] == "scored"}
     if new := [row for row in results if (row["evaluation_id"], row["model"]) in scored]:
         yield Heading("New results")
-        cells = [[r["model"], r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new]
+        cells = [
+            [marked(r["model"], r), r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new
+        ]
         yield Grid(["model", "corpus", "protocol", "bits/byte", "95% interval"], _some(cells), 3)
 
 
@@ -61,10 +63,12 @@ def headline(run: Row) -> str:
 
 def counts(run: Row) -> str:
     told = ", ".join(f"{run[n] or 0:,} {n}" for n in ("scored", "reused", "failed", "waiting"))
+    reused = f" {run['tokens_reused']:,} tokens reused." if run["tokens_reused"] else ""
     if not run["tokens_per_second"]:
-        return f"{told}."
+        return f"{told}.{reused}"
     rate, hours = run["tokens_per_second"], run["worker_hours"]
-    return f"{told}. {run['tokens']:,} tokens at {rate:,.0f} a second, in {hours:.3g} worker hours."
+    scored = f"{run['tokens']:,} tokens at {rate:,.0f} a second, in {hours:.3g} worker hours"
+    return f"{told}. {scored}.{reused}"
 
 
 def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
@@ -80,7 +84,7 @@ def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
         value, low, high = (_rise(row[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
         against = f"{row['reference']} ({_AGAINST[row['against']]})"
         yield [
-            row["model"],
+            marked(row["model"], row),
             where + f" · {cut_of(row)}" * has_cuts,
             against,
             value,

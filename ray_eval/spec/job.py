@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import polars as pl
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -83,6 +84,15 @@ def _no_bool(value: Any) -> Any:
 
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
+
+
+def _below_one(value: float) -> float:
+    if value >= 1:
+        raise ValueError("expected a share below 1. For 1%, give 0.01.")
+    return value
+
+
+Precision = Annotated[Positive, AfterValidator(_below_one)]
 
 
 def _path_as_text(value: Any) -> Any:
@@ -365,8 +375,12 @@ class Corpus(_Strict):
     """Draws this many documents at random."""
     sample_per_domain: Count | None = None
     """Draws this many from each domain."""
+    precision: Precision | None = None
+    """Stops once perplexity is within this share of the whole corpus's: 0.01 is 1%."""
+    precision_per_domain: Precision | None = None
+    """Asks the same of each domain."""
     seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
-    """Of the sample."""
+    """Of the sample, and of the order in which a job that stops early scores."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -380,8 +394,9 @@ class Corpus(_Strict):
         if self.input_field and not self.completion_field:
             raise ValueError("input_field goes with prompt_field and completion_field. Give those.")
         _check_rivals(self, _CORPUS_RIVALS)
-        if self.sample_per_domain and not has_domains(self):
-            raise ValueError("sample_per_domain needs domains. Set domain_field or domain_from.")
+        for key in "sample_per_domain", "precision_per_domain":
+            if getattr(self, key) and not has_domains(self):
+                raise ValueError(f"{key} needs domains. Set domain_field or domain_from.")
         return self
 
 
@@ -485,6 +500,8 @@ class Gate(Limits):
     """Limits on domains, by name. Those under `*` hold for each, unless it sets its own."""
     noise_floor: bool = False
     """Also scores the reference again, as a candidate without a verdict."""
+    early_stop: bool = False
+    """Ends each candidate once its verdict is sure."""
 
     @model_validator(mode="after")
     def _check_some_limit(self) -> Self:

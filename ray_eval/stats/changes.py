@@ -3,22 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ray_eval.stats.intervals import clusters_of, exp, jackknife, named
+from ray_eval.stats.intervals import Spans, cluster_sums, exp, jackknife, named
 from ray_eval.stats.paired import freedom_of, holm, p_value
 
-SUMS = ("nll", "bytes", "reference_nll", "reference_bytes", "tokens")
+_SUMS = ("nll", "bytes", "reference_nll", "reference_bytes", "tokens")
 
 
-def change(spans: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
+def change(spans: Spans) -> dict[str, Any]:
     """The perplexity ratio, with the one-sided p-value of a rise.
 
     The reference's loss is taken per byte and put into these tokens, so tokenizers may differ.
     """
-    _, cluster = clusters_of(spans["document"])
-    sums = [np.bincount(cluster, spans[name]).astype(float) for name in SUMS]
+    sums = list(map(cluster_sums(spans)[1], _SUMS))
     rise = jackknife(
         lambda q, q_bytes, p, p_bytes, tokens: (q - p * (q_bytes / p_bytes)) / tokens,
         *sums,

@@ -1,15 +1,17 @@
 """Estimates with intervals, from sums by span. See docs/statistics.md."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from ray_eval.spec.windows import Ints
 
 Floats = NDArray[np.float64]
+Spans = pl.DataFrame | Mapping[str, NDArray[Any]]
 
 MIN_DOCUMENTS = 8
 MAX_BLOCKS = 20
@@ -51,13 +53,29 @@ def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
     return found._replace(low=found.low and max(found.low, 0.0))
 
 
-def clusters_of(documents: Ints) -> tuple[str, Ints]:
-    """The unit of the clusters, and each span's cluster, for spans that come in order."""
+def clusters_of(documents: Ints, *, is_sample: bool = False) -> tuple[str, Ints]:
+    """The unit of the clusters, and each span's cluster, for spans that come in order.
+
+    Blocks say nothing of the documents that a sample left out.
+    """
     by_document = np.cumsum(np.diff(documents, prepend=documents[0]) != 0)
-    if by_document[-1] + 1 >= MIN_DOCUMENTS:
+    if is_sample or by_document[-1] + 1 >= MIN_DOCUMENTS:
         return "document", by_document
     spans = len(documents)
     return "block", np.arange(spans) * min(MAX_BLOCKS, spans) // spans
+
+
+def cluster_sums(spans: Spans) -> tuple[str, Callable[[str], Floats]]:
+    """The unit of the clusters, and what gives a column's sum in each.
+
+    A sample's spans have a `weight`. It is scaled to leave as much text as was seen.
+    """
+    has_weights = "weight" in spans
+    weights = np.asarray(spans["weight"] if has_weights else 1.0)
+    unit, cluster = clusters_of(np.asarray(spans["document"]), is_sample=weights.max() > 1)
+    if weights.max() > 1:
+        weights = weights / np.average(weights, weights=np.asarray(spans["bytes"]) + 1)
+    return unit, lambda name: np.bincount(cluster, np.asarray(spans[name]) * weights).astype(float)
 
 
 def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any]:
@@ -83,8 +101,8 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
         "nll_se": per_token.error,
         "nll_se_iid": variance and math.sqrt(variance / tokens),
         "nll_std": variance and math.sqrt(variance),
-        "tokens_needed": _tokens_needed(per_token.error and per_token.error**2 * tokens),
-        "tokens_needed_iid": _tokens_needed(variance),
+        "tokens_needed": tokens_needed(per_token.error and per_token.error**2 * tokens),
+        "tokens_needed_iid": tokens_needed(variance),
         "ppl": exp(per_token.value),
         "ppl_low": exp(per_token.low),
         "ppl_high": exp(per_token.high),
@@ -96,10 +114,12 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
         "word_ppl": exp(nll / words) if words else None,
         "cluster_unit": unit,
         "clusters": len(nll_by),
+        "share_scored": 1.0,
+        **dict.fromkeys(["ppl_corpus_low", "ppl_corpus_high"], exp(per_token.value)),
     }
 
 
-def _tokens_needed(variance: float | None) -> int | None:
+def tokens_needed(variance: float | None) -> int | None:
     """For a 95% interval of ±1% on perplexity, which is ±0.01 nats."""
     return None if variance is None else min(round(variance * (1.96 / 0.01) ** 2), 2**62)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, jackknife, named
+from ray_eval.stats.intervals import Estimate, Floats, cluster_sums, exp, jackknife, named
 
 ALPHA = 0.05
 _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
@@ -18,11 +18,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
 
     The columns of a gate, from `kld` on, may be absent too.
     """
-    unit, cluster = clusters_of(spans["document"].to_numpy())
-
-    def by(name: str) -> Floats:
-        return np.bincount(cluster, spans[name].to_numpy()).astype(float)
-
+    unit, by = cluster_sums(spans)
     sums = by("nll"), by("bytes"), by("reference_nll"), by("reference_bytes")
     bpb = jackknife(
         lambda q, q_bytes, p, p_bytes: (q / q_bytes - p / p_bytes) / math.log(2),

@@ -1,5 +1,6 @@
 """What each step of a job has at hand."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ray_eval.core.progress import Progress
@@ -28,3 +29,5 @@ class Context:
     tokenizers: dict[object, Tokenizer | str] = field(default_factory=dict)
     corpora: dict[str, TokenizedCorpus] = field(default_factory=dict)
     plans: dict[object, Plan] = field(default_factory=dict)
+    tokens_scored: Counter[str] = field(default_factory=Counter)
+    """By evaluation id."""

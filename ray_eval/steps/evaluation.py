@@ -1,6 +1,7 @@
 """One model, one corpus, one protocol, and the identity that they have together."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +18,19 @@ from ray_eval.spec.windows import Windowing
 
 # Raising this makes every stored result stale. Do so only when results were wrong.
 IDENTITY_VERSION = 1
+_OF_SAMPLING = ("seed", "precision", "precision_per_domain")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """When to stop short of the whole corpus."""
+
+    seed: int
+    precision: float | None
+    precision_per_domain: float | None
+    is_by_domain: bool
+    gate: str = ""
+    """A hash of what else the end depends on, in a gate."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +43,7 @@ class Evaluation:
     """This and the engine may be `auto` until the evaluation is settled."""
     versions: Versions = field(default_factory=dict)
     """Of the libraries that will score it."""
+    sampling: Sampling | None = None
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
@@ -41,19 +56,33 @@ class Evaluation:
     def id(self) -> str:
         """A hash of all that can change the answer, and of nothing else."""
         assert "auto" not in (self.engine, self.dtype)
-        sources = self.checkpoint, self.checkpoint.tokenizer, self.corpus
+        if self.sampling:
+            return digest([self.whole.id, asdict(self.sampling)])[:16]
+        has_chats = self.corpus.given.messages_field
+        templates = templates_of(self.checkpoint.tokenizer) if has_chats else ()
+        return self._hash([self.corpus.fingerprint], templates)
+
+    @cached_property
+    def scoring(self) -> str:
+        """A hash of how it scores a document, whichever corpus that is in."""
+        return self._hash([], [self.versions])
+
+    @cached_property
+    def whole(self) -> "Evaluation":
+        return replace(self, sampling=None) if self.sampling else self
+
+    def _hash(self, corpus: list[str], more: Iterable[object]) -> str:
         cut = self.windowing
-        templates = templates_of(self.checkpoint.tokenizer)
         # Format 1 has results whose logits were rounded to 16 bits. These are not to be reused.
         widens_head = self.dtype != "float32" and not self.checkpoint.own
         return digest(
             [
                 IDENTITY_VERSION,
-                [source.fingerprint for source in sources],
+                [self.checkpoint.fingerprint, self.checkpoint.tokenizer.fingerprint, *corpus],
                 [cut.protocol, cut.context, cut.stride, cut.max_windows],
                 [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
                 engine_options.significant(self.options),
-                *(templates if self.corpus.given.messages_field else ()),
+                *more,
                 *(["float32 head"] if widens_head else []),
             ]
         )[:16]
@@ -132,6 +161,9 @@ class Evaluation:
             "quantization": self.checkpoint.quantization,
             "engine_options": json.dumps(self.options, sort_keys=True),
             "trust_remote_code": self.checkpoint.given.trust_remote_code,
+            "flops_per_token": self.checkpoint.flops_per_token(self.windowing.size),
+            "sample_of": self.sampling and self.whole.id,
+            **{name: getattr(self.sampling, name, None) for name in _OF_SAMPLING},
         }
 
 

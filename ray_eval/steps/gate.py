@@ -9,7 +9,7 @@ from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
-from ray_eval.steps.assignment import Assignment, Task, way_of
+from ray_eval.steps.assignment import Assignment, Task, sums_for, way_of
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
@@ -37,12 +37,12 @@ def comparable_pairs(
     return pairs, prepared
 
 
-def references_of(pairs: list[Pair], context: Context) -> Round:
+def references_of(pairs: list[Pair], context: Context, *, is_round: bool = False) -> Round:
     references = list({pair.reference.id: pair.reference for pair in pairs}.values())
     replaced = [str(context.stored.comparison(pair).get("created_at")) for pair in pairs]
 
     def assign_reference(e: Evaluation, corpus: TokenizedCorpus, context: Context) -> Assignment:
-        assignment, states = _as_reference(e, corpus, context)
+        assignment, states = _as_reference(e, corpus, context, is_round)
         if context.stored.rescore:
             states.start_afresh(replaced)
         return assignment
@@ -50,11 +50,13 @@ def references_of(pairs: list[Pair], context: Context) -> Round:
     return Round(references, assign_reference, "Reference", is_last=False)
 
 
-def candidates_of(pairs: list[Pair], prepared: Prepared, of_references: Outcomes) -> Round:
+def candidates_of(
+    pairs: list[Pair], prepared: Prepared, of_references: Outcomes, *, is_round: bool = False
+) -> Round:
     """Without those whose reference has failed."""
     ready = {p.candidate.id: p for p in pairs if p.reference.id not in of_references.failures}
     candidates = [pair.candidate for pair in ready.values()]
-    return Round(candidates, partial(_as_candidate, ready, prepared), "Candidates")
+    return Round(candidates, partial(_as_candidate, ready, prepared, is_round), "Candidates")
 
 
 def gate_outcomes(
@@ -92,7 +94,7 @@ def bytes_to_store(tasks: list[Task]) -> dict[str, int]:
             if not (states.head in heads or states.head.exists()):
                 rows += task.evaluation.checkpoint.vocabulary or 0
             heads.add(states.head)
-            sizes[task.evaluation.id] = rows * _state_bytes(task.evaluation)
+            sizes[task.evaluation.id] = rows * state_bytes(task.evaluation)
     return sizes
 
 
@@ -111,10 +113,10 @@ def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
 
 
 def _as_reference(
-    evaluation: Evaluation, corpus: TokenizedCorpus, context: Context
+    evaluation: Evaluation, corpus: TokenizedCorpus, context: Context, is_round: bool
 ) -> tuple[Assignment, StoredStates]:
     plain, checkpoint = assign(evaluation, corpus, context), evaluation.checkpoint
-    size = min(plain.shard_tokens, MAX_STATE_BYTES // _state_bytes(evaluation))
+    size = min(plain.shard_tokens, MAX_STATE_BYTES // state_bytes(evaluation))
     model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
     settings = evaluation.engine, evaluation.dtype, engine_options.significant(evaluation.options)
     head = StoredHead(context.store, digest([model, settings, plain.versions])[:16])
@@ -122,35 +124,42 @@ def _as_reference(
     needless = plain.shards.needless_after if context.stored.lacks(evaluation) else ()
     # A gate that replaced the result has left its states beside sums of all the result's measures.
     whole = replace(plain, measures=context.stored.all_measures(evaluation))
-    states = StoredStates.beside(head, evaluation.id, _way(whole, size), needless)
+    # Those of some documents serve every sample that draws them.
+    key = evaluation.whole.id + corpus.key[:8] * is_round
+    states = StoredStates.beside(head, key, _way(whole, size), needless)
     if states.exists():
         plain = whole
     else:
-        states = StoredStates.beside(head, evaluation.id, _way(plain, size), needless)
+        states = StoredStates.beside(head, key, _way(plain, size), needless)
     measures = *plain.measures, ReferenceStates(states)
-    return replace(plain, shard_tokens=size, measures=measures, shards=states), states
+    sums = sums_for(evaluation, plain.measures, context.store)
+    return replace(plain, shard_tokens=size, measures=measures, shards=states, sums=sums), states
 
 
 def _as_candidate(
     pairs: dict[str, Pair],
     prepared: Prepared,
+    is_round: bool,
     evaluation: Evaluation,
     corpus: TokenizedCorpus,
     context: Context,
 ) -> Assignment:
     plain, pair = assign(evaluation, corpus, context), pairs[evaluation.id]
-    reference, states = _as_reference(pair.reference, prepared.corpora[pair.reference.id], context)
+    theirs = prepared.corpora[pair.reference.id]
+    reference, states = _as_reference(pair.reference, theirs, context, is_round)
     record = pair.record() | {
         "versions": json.dumps(plain.versions),
         "reference_versions": json.dumps(reference.versions),
     }
     replaces = context.stored.comparison(pair).get("created_at")
-    divergence = Divergence(states, reference.corpus.tokenizer_fingerprint, record, replaces)
+    tokenizer = reference.corpus.tokenizer_fingerprint
+    divergence = Divergence(states, tokenizer, pair.reference.scoring, record, replaces)
     measures = *plain.measures, divergence
     size = reference.shard_tokens
     way = digest([_way(plain, size), states.path])[:16]
     folder = ShardFolder.of(context.store, pair.id, [], replaces, way)
-    return replace(plain, shard_tokens=size, measures=measures, shards=folder)
+    sums = sums_for(evaluation, measures, context.store)
+    return replace(plain, shard_tokens=size, measures=measures, shards=folder, sums=sums)
 
 
 def _way(plain: Assignment, size: int) -> str:
@@ -160,6 +169,6 @@ def _way(plain: Assignment, size: int) -> str:
     return "-".join([way, *(measure.label for measure in others)])
 
 
-def _state_bytes(evaluation: Evaluation) -> int:
+def state_bytes(evaluation: Evaluation) -> int:
     """What a reference stores for a token. Its head takes as much for each vocabulary entry."""
     return evaluation.checkpoint.width * (4 if evaluation.dtype == "float32" else 2)

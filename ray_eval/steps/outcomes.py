@@ -18,6 +18,11 @@ class Outcomes:
     """A line for each thing that failed."""
     compared: list[Pair] = field(default_factory=list)
 
+    def __or__(self, other: "Outcomes") -> "Outcomes":
+        failures = self.failures | other.failures
+        scored = (self.scored | other.scored) - failures.keys()
+        return Outcomes(scored, failures, self.messages + other.messages)
+
     def finished(self, evaluations: list[Evaluation]) -> list[Evaluation]:
         return [e for e in evaluations if e.id not in self.failures]
 

@@ -1,14 +1,14 @@
 """A gate's pairs of evaluations, and whether the two of a pair can be compared token by token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.spec.job import EACH_DOMAIN, Gate, Job, evaluations_per_model
+from ray_eval.spec.job import EACH_DOMAIN, Gate, Job, Limits, evaluations_per_model
 from ray_eval.spec.windows import Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store.store import Row
@@ -56,6 +56,15 @@ def pairs_of(job: Job, settled: Sequence[Evaluation]) -> list[Pair]:
     pairs = [Pair(references[n % each], candidate) for n, candidate in enumerate(settled[each:])]
     pairs += [Pair(one, one, is_noise_floor=True) for one in references if job.gate.noise_floor]
     return list({(pair.id, str(pair), pair.is_noise_floor): pair for pair in pairs}.values())
+
+
+def in_gate(evaluation: Evaluation, gate: Gate, reference: Evaluation | None) -> Evaluation:
+    """Where a gate's sample ends depends on the reference and the limits, and so does its id."""
+    if not evaluation.sampling:
+        return evaluation
+    limits = gate.early_stop and gate.model_dump(include={*Limits.model_fields, "domains"})
+    sampling = replace(evaluation.sampling, gate=digest([reference and reference.id, limits]))
+    return replace(evaluation, sampling=sampling)
 
 
 def check_domains(gate: Gate, present: set[str | None]) -> None:

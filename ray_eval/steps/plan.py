@@ -10,7 +10,7 @@ from ray_eval.corpus import shards
 from ray_eval.corpus.shards import Plan
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.spec.windows import Windowing
-from ray_eval.steps.assignment import Assignment, Task, way_of
+from ray_eval.steps.assignment import Assignment, Task, sums_for, way_of
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.prepare import Prepared
@@ -33,7 +33,8 @@ def assign(evaluation: Evaluation, corpus: TokenizedCorpus, context: Context) ->
     labels = [measure.label for measure in measures if measure.label]
     way = way_of(corpus, size, versions, measures)
     folder = ShardFolder.of(context.store, evaluation.id, labels, replaces, way)
-    return Assignment(evaluation.id, corpus, cut, size, versions, measures, folder, replaces)
+    sums = sums_for(evaluation, measures, context.store)
+    return Assignment(evaluation.id, corpus, cut, size, versions, measures, folder, replaces, sums)
 
 
 @dataclass(frozen=True)

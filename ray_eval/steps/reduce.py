@@ -17,7 +17,7 @@ from ray_eval.store.replacing import replacing
 from ray_eval.store.shards import ShardFolder
 from ray_eval.store.store import Row
 
-_TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
+TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
 _SHARDS_PER_READ = 1024
 
 
@@ -28,10 +28,13 @@ def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     read = partial(_read, folder, plan.shards)
     shards = Committed(folder.store, assignment.corpus, is_too_lossy, read)
     try:
-        if not assignment.has_result():
-            _write_result(assignment, plan, record, shards)
-        for measure in assignment.unconcluded():
-            measure.conclude(shards)
+        if not assignment.is_finished():
+            for sums in assignment.sums:
+                sums.write(assignment.set_name, assignment.evaluation_id, read())
+        if not assignment.is_round:
+            write_tables(assignment, record | _of_plan(plan), shards)
+            for sums in assignment.sums if assignment.replaces else ():
+                sums.release(assignment.evaluation_id, but=[assignment.set_name])
     except _Lost as lost:
         if not assignment.is_finished():  # by another driver, which then deleted the shards
             for shard in lost.shards:
@@ -41,19 +44,32 @@ def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     return []
 
 
+def write_tables(assignment: Assignment, record: Row, shards: Committed) -> None:
+    if not assignment.has_result():
+        _write_result(assignment, record, shards)
+    for measure in assignment.unconcluded():
+        measure.conclude(shards)
+
+
+def _of_plan(plan: Plan) -> Row:
+    return {
+        "windows": plan.windows,
+        "tokens_fed": sum(shard.fed for shard in plan.shards),
+        "full_context_share": plan.full_sequences / plan.sequences,
+    }
+
+
 @dataclass
 class _Lost(Exception):
     shards: list[Shard]
 
 
-def _write_result(assignment: Assignment, plan: Plan, record: Row, shards: Committed) -> None:
+def _write_result(assignment: Assignment, record: Row, shards: Committed) -> None:
     corpus, key = assignment.corpus, assignment.evaluation_id
     parts = [measure.reduce(shards) for measure in assignment.measures]
-    row = record | corpus.skipped() | corpus.unread()
+    row = corpus.skipped() | corpus.unread() | record
     row |= {name: value for part in parts for name, value in part.columns.items()}
     row |= {
-        "windows": plan.windows,
-        "full_context_share": plan.full_sequences / plan.sequences,
         "prefix_token": assignment.windowing.prefix(corpus.specials),
         "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
         "versions": json.dumps(assignment.versions),
@@ -70,7 +86,7 @@ def _write_result(assignment: Assignment, plan: Plan, record: Row, shards: Commi
 def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:
     """Shards in order, a group at a time. Raises at the end with any that lack their targets."""
     lost = []
-    size = max(1, min(_SHARDS_PER_READ, _TOKENS_PER_READ // max(shard.targets for shard in shards)))
+    size = max(1, min(_SHARDS_PER_READ, TOKENS_PER_READ // max(shard.targets for shard in shards)))
     with ThreadPoolExecutor(2 if folder.store.root.is_local else 32) as pool:
         for start in range(0, len(shards), size):
             group = shards[start : start + size]

@@ -21,6 +21,7 @@ from ray_eval.spec.job import Job, Protocol, Setting, is_gguf, name_of, scores_i
 from ray_eval.spec.windows import RULES, Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.in_memory import written_out
+from ray_eval.steps.sampling import drawn_from, sampling_of
 from ray_eval.store.cache import files_index, outline_folder
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
@@ -57,8 +58,9 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
     for model in models:
         engine, options = model.engine or job.engine, model.engine_options
         choice.check_named(choice.Request(name_of(model), engine, options, is_gguf(model.source)))
+    samplings = [sampling_of(corpus, job) for corpus in job.corpora]
     with refusing_unreadable():
-        corpora = _named_apart([find_corpus(corpus) for corpus in job.corpora])
+        corpora = _named_apart([find_corpus(drawn_from(corpus, job)) for corpus in job.corpora])
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
     for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
         for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
@@ -86,7 +88,9 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
             absent.append(Absent(checkpoint.name, "failed", str(error)))
         else:
             evaluations += [
-                Evaluation(checkpoint, corpus, cut, *chosen) for corpus in corpora for cut in cuts
+                Evaluation(checkpoint, corpus, cut, *chosen, sampling=sampling)
+                for corpus, sampling in zip(corpora, samplings, strict=True)
+                for cut in cuts
             ]
     return evaluations, absent
 

@@ -30,7 +30,13 @@ class RunRecord:
         self.id = f"{progress.started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         self.outcomes: list[Row] = [one._asdict() for one in absent]
         self.row: Row = {"run_id": self.id, "job": job.name, "host": socket.gethostname()}
-        self.row |= {"started_at": progress.started_at, "status": "unfinished"}
+        self.row |= {
+            "started_at": progress.started_at,
+            "status": "unfinished",
+            "tokens_reused": None,
+        }
+        self.tokens_scored = Counter[str]()
+        """By evaluation id."""
 
     def __enter__(self) -> Self:
         self._write(self._store)
@@ -59,6 +65,10 @@ class RunRecord:
                 | vars(e.windowing)
                 | {"outcome": outcome, "reason": failures.get(e.id)}
             )
+
+    def count_reused(self, results: Iterable[Row]) -> None:
+        tokens = {row["evaluation_id"]: row["tokens"] for row in results}
+        self.row["tokens_reused"] = (Counter(tokens) - self.tokens_scored).total()
 
     def close(self, status: str, **columns: object) -> None:
         counts, work = Counter(row["outcome"] for row in self.outcomes), self._progress.work

@@ -27,6 +27,8 @@ def score(round_: Round, tasks: list[Task], context: Context) -> None:
     if tasks:
         total, left = sum(t.plan.targets for t in tasks), sum(t.tokens_left for t in tasks)
         progress.begin(total, total - left, round_.title)
+    for task in tasks:
+        context.tokens_scored[task.evaluation.id] += task.tokens_left
     context.executor.score(tasks, more_follow=not round_.is_last)
     if tasks:
         progress.summarize()

@@ -25,7 +25,7 @@ def settle(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
     executor, needs = context.executor, needs_of(context.job)
     device, is_here = executor.device, executor.is_one_machine
     known = settle_from_memory(evaluations, device) if is_here else None
-    if known is not None and not context.stored.to_score(known):
+    if known is not None and not context.stored.to_score(known := context.stored.answering(known)):
         return known
 
     context.progress.status("Choosing engines")
@@ -42,7 +42,7 @@ def settle(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
         where = f"{evaluation.engine} in {evaluation.dtype} on the {device.upper()}"
         context.progress.note(f"{who}: {where}{remark}.", once=True)
         settled.append(evaluation)
-    return settled
+    return context.stored.answering(settled)
 
 
 def settle_from_memory(evaluations: list[Evaluation], device: str) -> list[Evaluation] | None:

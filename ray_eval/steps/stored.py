@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ray_eval.measures.base import Measure
 from ray_eval.measures.catalog import measures_for
-from ray_eval.spec.job import Job
+from ray_eval.spec.job import Job, evaluations_per_model
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.pairs import Pair, pairs_of
+from ray_eval.steps.pairs import Pair, in_gate, pairs_of
 from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shards import discard_leftovers
 from ray_eval.store.store import Row, Store
@@ -29,6 +29,23 @@ class Stored:
             if result and not self._store.has_tables_of(result):
                 self._incomplete.add(evaluation.id)
         return self._results[evaluation.id]
+
+    def answering(self, settled: list[Evaluation]) -> list[Evaluation]:
+        """A whole result that is stored takes the place of a sample of it."""
+        if not any(e.sampling for e in settled):
+            return settled
+        wholes, gate = [e.whole for e in settled], self._job.gate
+        if not gate:
+            lacking = {e.id for e in self.lacking(wholes)}
+            return [e if e.whole.id in lacking else e.whole for e in settled]
+        lacking = {pair.reference.id for pair in self.lacking_pairs(wholes)}
+        each = evaluations_per_model(self._job)
+        return [
+            in_gate(e, gate, wholes[n % each] if n >= each else None)
+            if wholes[n % each].id in lacking
+            else e.whole
+            for n, e in enumerate(settled)
+        ]
 
     def comparison(self, pair: Pair) -> Row:
         if pair.id not in self._comparisons:

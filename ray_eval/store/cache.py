@@ -14,6 +14,7 @@ from ray_eval.store.store import Store
 _CLEANED = {
     "tokenized": "tokenized corpora",
     "references": "references of gates",
+    "sums": "tokens' losses that were kept for reuse",
     "baselines": "counts for baselines",
     "overlaps": "searches for overlaps",
 }

@@ -16,7 +16,8 @@ from ray_eval.stats.ranking import grouped_sums
 from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.views import with_earlier_text
 
 _RESULTS = layout.table("results")
 _SUMS = {"group_nll": pl.List(pl.Float64()), "group_bytes": pl.List(pl.Float64())}
@@ -24,7 +25,7 @@ _COLUMNS = SCHEMAS["results"] | _SUMS | {"file": pl.String(), "stamp": pl.String
 
 
 def indexed_results(store: Store) -> pl.DataFrame:
-    """With `group_nll` and `group_bytes`, in the order in which they were listed."""
+    """With `group_nll`, `group_bytes` and `is_earlier_text`, in the order of their listing."""
     settled_before = (time.time() - SETTLING_SECONDS) * 1e9
     stamps = {
         name: f"{size} {changed}" if changed < settled_before else None
@@ -47,7 +48,7 @@ def indexed_results(store: Store) -> pl.DataFrame:
         index.write_parquet(content := io.BytesIO(), metadata=seals.BLANK)
         with contextlib.suppress(OSError):  # a reader may have no right to write
             file.write(seals.sealed(content.getvalue()))
-    return index.drop("file", "stamp")
+    return with_earlier_text(index.drop("file", "stamp"))
 
 
 def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
@@ -57,6 +58,12 @@ def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
             warnings.warn(told, stacklevel=1)
         return None
     with contextlib.suppress(StoreError):  # it is then ranked without ties
-        spans = store.read_table("spans", row["evaluation_id"], ["document", "nll", "bytes"])
-        row |= dict(zip(_SUMS, grouped_sums(spans), strict=True))
+        row |= dict(zip(_SUMS, _grouped(store, row), strict=True))
     return row | {"file": name, "stamp": stamp}
+
+
+def _grouped(store: Store, result: Row) -> list[list[float]]:
+    key = result["evaluation_id"]
+    if is_sample(result):
+        return [one.to_list() for one in store.read_table("sample_groups", key, ["nll", "bytes"])]
+    return grouped_sums(store.read_table("spans", key, ["document", "nll", "bytes"]))

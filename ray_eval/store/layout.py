@@ -13,6 +13,7 @@ StorePath = NewType("StorePath", str)
 MARKER = StorePath("store.json")
 SUMMARY = StorePath("summary.md")
 REPORT = StorePath("report.html")
+SHARDS = StorePath("shards")
 RESULTS_INDEX = StorePath("index/results.parquet")
 FILES_INDEX = StorePath("index/files.json")
 
@@ -53,13 +54,18 @@ def outline(fingerprint: str) -> StorePath:
     return StorePath(f"outlines/{fingerprint}")
 
 
+def sums(key: str = "", *, by_token: bool) -> StorePath:
+    """Of documents, for reuse. Those with a value for each token are large, and so a cache."""
+    return StorePath(f"{cache('sums') if by_token else 'sums'}/{key}".rstrip("/"))
+
+
 # Shards. Those that were made in different ways, or for an earlier result, never meet.
 
 
 def shard_roots(key: str, labels: Sequence[str]) -> list[StorePath]:
     """One for every choice among these optional outputs, and last that of all."""
     choices = itertools.product(*(["", f"-{label}"] for label in labels))
-    return [StorePath(f"shards/{key}{''.join(chosen)}") for chosen in choices]
+    return [inside(SHARDS, key + "".join(chosen)) for chosen in choices]
 
 
 def generation(root: StorePath, replaces: datetime | None) -> StorePath:

@@ -11,9 +11,18 @@ from ray_eval.store import layout
 from ray_eval.store.cache import landmark
 from ray_eval.store.files import StoreError
 from ray_eval.store.replacing import finish_replacing
-from ray_eval.store.schemas import FORMAT_VERSION, SCHEMAS
-from ray_eval.store.store import Store, as_parquet
+from ray_eval.store.schemas import FORMAT_VERSION
+from ray_eval.store.store import Store, as_parquet, completed
 
+_CHANGED = (
+    "domains",
+    "temperatures",
+    "comparison_documents",
+    "comparisons",
+    "changes",
+    "runs",
+    "results",
+)
 _FLOORS = {"ppl_low": 1.0, "entropy_ppl_low": 1.0, "bpb_low": 0.0}
 
 
@@ -60,13 +69,11 @@ def _migrate(store: Store) -> None:
         if not name.endswith(".parquet") or (found := store.read_parquet(file)) is None:
             return
         old = pl.DataFrame(found)
-        added = {name: None for name in SCHEMAS[table] if name not in old}
         floors = (pl.col(name).clip(least) for name, least in _FLOORS.items() if name in old)
-        if not (new := old.with_columns(*floors, **added)).equals(old):
+        if not (new := completed(table, found).with_columns(floors)).equals(old):
             store.write(file, as_parquet(table, new))
 
-    tables = "domains", "temperatures", "results"
-    files = [(t, name) for t in tables for name in store.sizes(layout.table(t), recursive=True)]
+    files = [(t, name) for t in _CHANGED for name in store.sizes(layout.table(t), recursive=True)]
     store.each(lambda one: bring_up(*one), files)
     store.write(layout.MARKER, _marker())
 

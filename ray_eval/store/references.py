@@ -3,7 +3,8 @@
 import statistics
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from ray_eval.core.errors import BadScores
 from ray_eval.core.fingerprints import digest
@@ -49,6 +50,9 @@ class StoredStates(ShardFolder):
         path = layout.cache("references", head.model, f"{evaluation_id}-{way}")
         return cls(head.store, path, needless, head=head)
 
+    def for_a_round(self) -> Self:
+        return replace(self, needless_after=())
+
     def missing(self, shards: Sequence[Shard]) -> set[Shard]:
         """Also takes back the shards that have lost their states, or the head that they wrote."""
         files = self.store.sizes(self.path)
@@ -62,9 +66,6 @@ class StoredStates(ShardFolder):
             if shard.name in files:
                 self.discard(shard)
         return left
-
-    def exists(self) -> bool:
-        return bool(self.store.sizes(self.path))
 
     def write_states(self, shard: Shard, states: bytes, seal: int) -> None:
         _write_sealed(self.store, layout.inside(self.path, _states_name(shard)), states, seal)

@@ -10,7 +10,13 @@ from polars.io.plugins import register_io_source
 from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_RESULT, SCHEMAS, TABLES
+from ray_eval.store.schemas import (
+    COMPARISON_TABLES,
+    OF_EVERY_RESULT,
+    SCHEMAS,
+    TABLES,
+    in_this_format,
+)
 from ray_eval.store.store import Store
 
 _BYTES_AT_ONCE = 2**25
@@ -32,6 +38,7 @@ def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
             contents = store.each(lambda file: _checked(store, table, file), files)
             # A file of an earlier format lacks the later columns.
             frame = pl.scan_parquet(contents, schema=schema, missing_columns="insert")
+            frame = in_this_format(table, frame)
             if rows is not None:
                 head = frame.head(rows).collect()
                 frame, rows = head.lazy(), rows - len(head)

@@ -40,6 +40,7 @@ _MEASURES = (
     | _reals("nll_std")
     | _counts("tokens_needed tokens_needed_iid")
 )
+_SAMPLED = _reals("share_scored ppl_corpus_low ppl_corpus_high")
 _DOCUMENT = _text("evaluation_id") | _counts("document") | _text("document_id")
 
 TABLES: dict[str, Columns] = {
@@ -68,13 +69,21 @@ TABLES: dict[str, Columns] = {
     | _reals("worker_seconds")
     | _of(pl.Datetime("us", "UTC"), "created_at listed_at")
     | _counts("bytes_lost bytes_changed")
-    | _text("withdrawn"),
-    "domains": _text("evaluation_id domain") | _MEASURES,
+    | _text("withdrawn")
+    | _SAMPLED
+    | _reals("precision precision_per_domain")
+    | _counts("seed")
+    | _text("sample_of")
+    | _of(pl.List(pl.String()), "control_ids")
+    | _counts("tokens_fed flops_per_token"),
+    "domains": _text("evaluation_id domain") | _MEASURES | _SAMPLED,
     "documents": _DOCUMENT
     | _text("domain")
     | _counts("tokens bytes chars words tokens_left_out")
     | _reals("nll"),
     "spans": _DOCUMENT | _counts("span tokens bytes") | _reals("nll"),
+    "samples": _DOCUMENT | _reals("weight"),
+    "sample_groups": _text("evaluation_id") | _counts("group bytes") | _reals("nll"),
     "positions": _text("evaluation_id")
     | _counts("context_from context_to documents tokens")
     | _reals("nll"),
@@ -124,12 +133,13 @@ COMPARISON_TABLES: dict[str, Columns] = {
     | _text("reference_quantization versions reference_versions")
     | _counts("reference_context reference_stride reference_size")
     | _of(pl.List(pl.String()), "notes")
-    | _of(pl.Datetime("us", "UTC"), "created_at"),
+    | _of(pl.Datetime("us", "UTC"), "created_at")
+    | _reals("share_scored"),
     "comparison_domains": _text("comparison_id domain") | PAIRED | _of(pl.Boolean(), "is_flagged"),
     "comparison_positions": _text("comparison_id") | _counts("context_from context_to") | PAIRED,
     "comparison_documents": _COMPARED_DOCUMENT
     | _counts("tokens bytes")
-    | _reals("reference_nll nll ppl_ratio kld top1_agreement rms_dp"),
+    | _reals("reference_nll nll ppl_ratio kld top1_agreement rms_dp weight"),
     "comparison_spans": _COMPARED_DOCUMENT
     | _counts("span tokens bytes flips")
     | _reals("reference_nll nll kld_sum dp_squared"),
@@ -149,7 +159,8 @@ RUN_TABLES: dict[str, Columns] = {
     | _of(_MOMENT, "started_at ended_at")
     | _counts("scored reused failed waiting compared regressions tokens")
     | _reals("tokens_per_second worker_hours")
-    | _text("webhook"),
+    | _text("webhook")
+    | _counts("tokens_reused"),
     "outcomes": _text("run_id evaluation_id model") | _CUT | _text("outcome reason"),
     "changes": _text("run_id evaluation_id model series")
     | _counts("step")
@@ -159,7 +170,8 @@ RUN_TABLES: dict[str, Columns] = {
     | _with_intervals("ppl_ratio")
     | _reals("p_value")
     | _counts("clusters")
-    | _of(pl.Boolean(), "is_overall is_regression"),
+    | _of(pl.Boolean(), "is_overall is_regression")
+    | _reals("share_scored"),
     "overlaps": _text("overlap_id corpus text_fingerprint train")
     | _counts("ngram document")
     | _text("document_id")
@@ -171,24 +183,43 @@ RUN_TABLES: dict[str, Columns] = {
 
 SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES
 
+OF_EVERY_SAMPLE = ("samples", "sample_groups")
+
+# What is known of the columns that format 1 lacks. It had no samples.
+_IN_FORMAT_1 = dict.fromkeys(["share_scored", "weight"], pl.lit(1.0)) | dict.fromkeys(
+    ["ppl_corpus_low", "ppl_corpus_high"], pl.col("ppl")
+)
+
+
+def in_this_format(table: str, rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Rows with all the table's columns, of which those that their file lacked are null."""
+    known = {n: pl.coalesce(n, v) for n, v in _IN_FORMAT_1.items() if n in SCHEMAS[table]}
+    is_old = pl.col("share_scored").is_null() if "share_scored" in known else pl.lit(True)
+    return rows.with_columns(**{n: pl.when(is_old).then(v).otherwise(n) for n, v in known.items()})
+
 
 def _of_results(names: str) -> Columns:
     return {name: TABLES["results"][name] for name in names.split()}
 
 
 # Views, which are not stored.
+EARLIER: Columns = {"is_earlier_text": pl.Boolean()}
+RESULTS_VIEW = SCHEMAS["results"] | EARLIER
 LEADERBOARD = (
     _counts("board rank")
     | _of(pl.Boolean(), "is_tied")
     | _of_results("model corpus protocol context stride max_windows bpb bpb_low bpb_high")
     | _of_results("ppl ppl_low ppl_high tokenizer_fingerprint tokens engine dtype")
-    | _of_results("series step tags evaluation_id")
+    | _of_results("series step tags evaluation_id share_scored")
+    | EARLIER
 )
 WITHOUT_OVERLAPS = (
     _of_results("evaluation_id model corpus protocol context stride documents tokens")
     | _with_intervals("ppl bpb")
     | _counts("clean_documents clean_tokens")
     | _with_intervals("clean_ppl clean_bpb")
+    | _of_results("share_scored")
+    | EARLIER
 )
 
 _MOVED = _text("document_id domain") | _counts("bytes") | _reals("reference_bpb bpb bits_delta")

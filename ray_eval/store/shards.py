@@ -1,7 +1,7 @@
 """Committed shards, which are a job's only record of its progress."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Self
 
@@ -30,9 +30,16 @@ class ShardFolder:
         roots = layout.shard_roots(key, labels)
         return cls(store, layout.inside(layout.generation(roots[-1], replaces), way), tuple(roots))
 
+    def for_a_round(self) -> Self:
+        """Its end makes no other folder needless."""
+        return replace(self, needless_after=(self.path,))
+
     def missing(self, shards: Sequence[Shard]) -> set[Shard]:
         committed = self.store.sizes(self.path)
         return {shard for shard in shards if shard.name not in committed}
+
+    def exists(self) -> bool:
+        return bool(self.store.sizes(self.path))
 
     def holds(self, shard: Shard) -> bool:
         return self.store.holds(self._file(shard))
@@ -50,6 +57,13 @@ class ShardFolder:
     def clear_up(self) -> None:
         for folder in self.needless_after:
             self.store.delete(folder)
+
+    def note_round(self, documents: pa.Table) -> None:
+        """Which documents are being scored, where that is not all."""
+        self.store.write_parquet(StorePath(f"{self.path}-round.parquet"), documents)
+
+    def round(self) -> pa.Table | None:
+        return self.store.read_parquet(StorePath(f"{self.path}-round.parquet"))
 
     def note_suspect(self, shard: Shard, suspect: str) -> None:
         self.store.write(self._file(shard, ".suspect"), suspect.encode())

@@ -1,18 +1,19 @@
 """A store's tables. An evaluation's row in `results` is written last, and marks it as finished."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from ray_eval.core.files import Location
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import OF_EVERY_RESULT, SCHEMAS
+from ray_eval.store.schemas import OF_EVERY_RESULT, OF_EVERY_SAMPLE, SCHEMAS, in_this_format
 
 Row = dict[str, Any]
 
@@ -42,6 +43,7 @@ class Store(StoreFiles):
     def has_tables_of(self, result: Row) -> bool:
         names = [*OF_EVERY_RESULT, *["tokens"] * bool(result["has_tokens"])]
         names += ["temperatures", "costliest_tokens"] * bool(result["temperatures"])
+        names += OF_EVERY_SAMPLE * is_sample(result)
         return all(self.has_table(name, result["evaluation_id"]) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:
@@ -53,7 +55,7 @@ class Store(StoreFiles):
             raise StoreError(
                 f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
             )
-        return pl.DataFrame(table)
+        return pl.DataFrame(table) if columns else completed(name, table)
 
     def rows(self, name: str, key: str) -> list[Row]:
         """No rows, of an optional table that was not asked for."""
@@ -117,16 +119,21 @@ class Store(StoreFiles):
     def drop_dependents(self, evaluation_id: str) -> None:
         """What was made from a result, and would outlast its replacement."""
         self.delete(layout.table("baselines", evaluation_id))
-        for key in {name.partition("/")[0] for name in self.sizes(_COMPARISONS, recursive=True)}:
-            row = self.comparison(key) or {}
-            if evaluation_id in (row.get("evaluation_id"), row.get("reference_id")):
-                self.delete(layout.table("comparisons", key))
+        for key in self.comparisons_of({evaluation_id}):
+            self.delete(layout.table("comparisons", key))
+
+    def comparisons_of(self, ids: set[str]) -> list[str]:
+        """The ids of those that have one of these results on either side."""
+        keys = {name.partition("/")[0] for name in self.sizes(_COMPARISONS, recursive=True)}
+        rows = filter(None, self.each(self.comparison, keys))
+        return [r["comparison_id"] for r in rows if ids & {r["evaluation_id"], r["reference_id"]}]
 
     def row_at(self, file: StorePath) -> Row | None:
-        """With null for the columns that came after its format."""
         if (table := self.read_parquet(file)) is None:
             return None
-        return dict.fromkeys(SCHEMAS[file.partition("/")[0]]) | dict(table.to_pylist()[0])
+        name = file.partition("/")[0]
+        is_complete = table.num_columns == len(SCHEMAS[name])
+        return dict(table.to_pylist()[0]) if is_complete else completed(name, table).to_dicts()[0]
 
     # What goes with the tables: the tokenizers that spell their ids, and what people read.
 
@@ -169,8 +176,20 @@ class Store(StoreFiles):
         )
 
 
+def is_sample(row: Mapping[str, Any]) -> bool:
+    """Whether a result, comparison or change rests on only some of the documents."""
+    return (row.get("share_scored") or 1) < 1
+
+
 def _listing_file(row: Row) -> StorePath:
     return layout.row_file("results", row["evaluation_id"], [row["model"], row["corpus"]])
+
+
+def completed(table: str, stored: pa.Table) -> pl.DataFrame:
+    """With the columns that came after its format."""
+    rows = pl.DataFrame(stored)
+    added = {n: pl.lit(None, kind) for n, kind in SCHEMAS[table].items() if n not in rows}
+    return in_this_format(table, rows.lazy().with_columns(**added)).collect() if added else rows
 
 
 def as_parquet(table: str, frame: pl.DataFrame) -> bytes:

@@ -7,21 +7,38 @@ import numpy as np
 import polars as pl
 
 from ray_eval.stats.ranking import ranks
-from ray_eval.store.schemas import LEADERBOARD, SCHEMAS
-from ray_eval.store.store import Row
+from ray_eval.store.schemas import LEADERBOARD, RESULTS_VIEW
+from ray_eval.store.store import Row, is_sample
 
 CUT = ("protocol", "context", "stride", "max_windows")
 SLOT = ("model", "corpus", *CUT, "engine", "dtype")
 """A newer result takes the place of an older one with which it shares these."""
 
 
+WHOLE_ID = pl.coalesce("sample_of", "evaluation_id")
+
+
+def with_earlier_text(results: pl.DataFrame) -> pl.DataFrame:
+    """A corpus's text is that of the result that was last listed under its name."""
+    newest = pl.col("text_fingerprint").sort_by("listed_at").last().over("corpus")
+    return results.with_columns(is_earlier_text=pl.col("text_fingerprint").ne_missing(newest))
+
+
+def fullest(results: pl.DataFrame) -> pl.DataFrame:
+    """Of a whole result and its samples, the one that scored most, in the place of the last."""
+    same = "model", "corpus", WHOLE_ID
+    placed = results.with_row_index("place").with_columns(pl.max("place").over(same))
+    ordered = placed.sort("place", "share_scored", maintain_order=True)
+    return ordered.unique("place", keep="last", maintain_order=True).drop("place")
+
+
 def latest(results: pl.DataFrame) -> pl.DataFrame:
-    return results.unique(SLOT, keep="last", maintain_order=True)
+    return fullest(results).unique(SLOT, keep="last", maintain_order=True)
 
 
 def history(results: pl.DataFrame) -> pl.DataFrame:
     """A model in no series is a series of its own, of the weights that its name has stood for."""
-    rows = results.with_columns(series=pl.coalesce("series", "model")).select(*SCHEMAS["results"])
+    rows = results.with_columns(series=pl.coalesce("series", "model")).select(*RESULTS_VIEW)
     return rows.sort("series", "corpus", *CUT, "step", "listed_at")
 
 
@@ -64,6 +81,16 @@ def cut_of(row: Mapping[str, Any]) -> str:
     """The protocol with its numbers."""
     settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
     return ", ".join([row["protocol"], *(f"{n.replace('_', ' ')} {row[n]}" for n in settings)])
+
+
+def marks_of(row: Mapping[str, Any]) -> str:
+    """What must stand beside its name, so that it is not taken for more than it is."""
+    marks = [f"{row['share_scored']:.1%} sample".replace("100.0", "99.9")] if is_sample(row) else []
+    return ", ".join(marks + ["earlier text"] * bool(row.get("is_earlier_text")))
+
+
+def marked(name: object, row: Mapping[str, Any]) -> str:
+    return f"{name} ({marks})" if (marks := marks_of(row)) else str(name)
 
 
 def slot_of(row: Row) -> tuple[object, ...]:

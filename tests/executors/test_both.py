@@ -9,9 +9,11 @@ import ray_eval
 from ray_eval.corpus import pieces, shards
 from ray_eval.executors.ray import session
 from ray_eval.steps import workloads
-from ray_eval.store.schemas import COMPARISON_TABLES, TABLES
+from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_SAMPLE, TABLES
 from tests.support import tiny
+from tests.support.corpora import write_jsonl
 from tests.support.faults import Script
+from tests.support.sampled import records
 
 CLOCKS = "created_at", "listed_at", "worker_seconds"
 
@@ -42,7 +44,23 @@ def test_every_table_of_a_run(job, gpt2, tmp_path, monkeypatch):
     job |= dict.fromkeys(["keep_tokens", "baselines", "confidence"], True)
     ray_eval.run(job | {"executor": "local", "out": tmp_path / "local"})
     ray_eval.run(job | {"executor": "ray", "workers": 2, "out": tmp_path / "ray"})
-    check_alike(tmp_path / "local", tmp_path / "ray", TABLES)
+    check_alike(tmp_path / "local", tmp_path / "ray", TABLES.keys() - OF_EVERY_SAMPLE)
+
+
+@pytest.mark.usefixtures("private_ray")
+@pytest.mark.parametrize("several", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_sample_in_rounds_and_a_gate_that_stops_early(job, llama, tmp_path, monkeypatch, several):
+    monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 4000)
+    corpus = {"source": write_jsonl(tmp_path / "many.jsonl", records(1500)), "precision": 0.025}
+    other = tiny.save(tmp_path / "other", "llama", tiny.byte_tokenizer("adds-bos"), seed=1)
+    gate = {"models": other, "gate": {"reference": llama, "early_stop": True}}
+    for executor, workers in ("local", 1), ("ray", several):
+        job |= {"executor": executor, "workers": workers, "threads": 1, "out": tmp_path / executor}
+        assert 0.35 < ray_eval.run(job | {"corpora": corpus})["share_scored"][0] < 1
+        job["workers"] = 1
+        assert ray_eval.gate(job | gate | {"corpora": corpus["source"]})["share_scored"][0] < 0.35
+    names = "results", "documents", "comparisons", *OF_EVERY_SAMPLE
+    check_alike(tmp_path / "local", tmp_path / "ray", names)
 
 
 @pytest.mark.usefixtures("private_ray")

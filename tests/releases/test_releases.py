@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 import ray_eval
 from ray_eval.cli.main import app
 from ray_eval.steps import workloads
+from ray_eval.store.opening import open_store
+from ray_eval.store.schemas import SCHEMAS
 from tests.releases import record
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
@@ -58,3 +60,17 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
         then = pl.read_parquet(folder / "read" / f"{name}.parquet")
         assert_frame_equal(tables[name].select(then.columns), then)
     assert tables["runs"].sort("started_at")["scored"].tail(2).to_list() == [0, 0]
+
+
+def test_its_results_are_whole_ones_before_and_after_a_migration(folder):
+    read = record.tables_of(out := folder / "out")
+    open_store(str(out), writes=True)
+    for name, rows in read.items():
+        if name in SCHEMAS and len(rows):  # plain polars takes one schema
+            assert_frame_equal(pl.read_parquet(out / name / "**/*.parquet"), rows)
+    for name in "results", "domains", "comparisons", "changes":
+        assert set(read[name]["share_scored"]) == {1}
+    for name in "results", "domains":
+        assert all(read[name]["ppl"].equals(read[name][f"ppl_corpus_{e}"]) for e in ("low", "high"))
+    assert set(read["comparison_documents"]["weight"]) == {1}
+    assert set(read["runs"]["tokens_reused"]) == set(read["results"]["sample_of"]) == {None}

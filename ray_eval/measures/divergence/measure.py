@@ -49,12 +49,18 @@ class Divergence(Measure):
     reference: StoredStates
     reference_tokenizer: str
     """Its fingerprint."""
+    reference_scoring: str
+    """A hash of how the reference scores a document."""
     record: Row
     """The columns of `comparisons` that say what is compared."""
     replaces: datetime | None
     """When the stored comparison was made, if there is one."""
 
-    title, needs = "a gate", Ability.STATES
+    title, needs, is_by_document = "a gate", Ability.STATES, True
+
+    @property
+    def listing(self) -> str:
+        return self.reference_scoring
 
     @classmethod
     def is_asked_by(cls, job: Job) -> bool:
@@ -78,7 +84,7 @@ class Divergence(Measure):
         return Sums(listed=scored.token_lists() | {name: scored.all(name) for name in LISTED})
 
     def conclude(self, shards: Committed) -> None:
-        store, reduction = shards.store, PairReduction()
+        store, reduction = shards.store, PairReduction(shards.drawn)
         for group in shards.read():
             reduction.add(group)
         measured, tables = reduction.finish()

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import TOKEN_COLUMNS, run_starts
 from ray_eval.stats.paired import by_domain, paired_measures
 
@@ -22,7 +23,8 @@ _REALS = ("nll", "reference_nll", "kld", "dp_squared")
 class PairReduction:
     """Takes the shards in order, and gives the comparison's tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, drawn: Drawn | None) -> None:
+        self._drawn = drawn
         self._cells: list[pl.DataFrame] = []  # sums by span and range of contexts
         self._klds: list[Any] = []
         self.worst = pl.DataFrame()
@@ -38,10 +40,12 @@ class PairReduction:
             keys = ["document", "span", "context_bin"]
             self._cells.append(_add_runs(tokens.sort(keys, maintain_order=True), keys))
 
+    def spans(self) -> pl.DataFrame:
+        return _add_runs(self._weighted_cells(), ["document", "span"])
+
     def finish(self) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """The measured columns of `comparisons`, and the other tables."""
-        cells = pl.concat(self._cells)
-        spans = _add_runs(cells, ["document", "span"])
+        cells, spans = self._weighted_cells(), self.spans()
         quantiles = np.quantile(np.concatenate(self._klds), list(_QUANTILES.values())).tolist()
         positions = [
             {"context_from": 1 << bin_, "context_to": 2 << bin_}
@@ -55,12 +59,20 @@ class PairReduction:
             top1_agreement=1 - pl.col("flips") / each,
             rms_dp=(pl.col("dp_squared") / each).sqrt(),
         )
-        return paired_measures(spans) | dict(zip(_QUANTILES, quantiles, strict=True)), {
+        measured = paired_measures(spans) | dict(zip(_QUANTILES, quantiles, strict=True))
+        return measured | {"share_scored": self._drawn.sample.share if self._drawn else 1.0}, {
             "comparison_domains": pl.DataFrame(by_domain(spans), infer_schema_length=None),
             "comparison_positions": pl.DataFrame(positions, infer_schema_length=None),
             "comparison_documents": documents,
             "comparison_spans": spans.rename({"kld": "kld_sum"}),
         }
+
+    def _weighted_cells(self) -> pl.DataFrame:
+        cells = pl.concat(self._cells)
+        if not self._drawn:
+            return cells.with_columns(weight=1.0)
+        weights = self._drawn.weights().select("document", "weight")
+        return cells.join(weights, "document", maintain_order="left")
 
 
 def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
@@ -89,5 +101,5 @@ def _worst(tokens: pl.DataFrame) -> pl.DataFrame:
 def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     starts = run_starts(rows, keys)
     sums = {name: np.add.reduceat(rows[name].to_numpy(), starts) for name in _COUNTS + _REALS}
-    places = rows.select(*_PLACE, "context_bin")[starts]
+    places = rows.select(*_PLACE, "context_bin", "^weight$")[starts]
     return places.with_columns(**sums, reference_bytes=sums["bytes"])

@@ -14,11 +14,10 @@ from ray_eval.report.page.selection import (
     Board,
     Selection,
     grouped,
-    title_of,
 )
 from ray_eval.report.warnings import doubts_about
-from ray_eval.store.store import Row
-from ray_eval.store.views import cut_of
+from ray_eval.store.store import Row, is_sample
+from ray_eval.store.views import cut_of, marks_of
 
 _GATED = {
     "ppl_ratio": "perplexity ratio",
@@ -27,7 +26,9 @@ _GATED = {
     "rms_dp": "RMS Δp",
 }
 
+_SIDES = "reference", "corpus"
 _MOST_DOUBTS = 5
+_OF_SAMPLES = "A sample's figures are estimates, and its intervals include the error from that."
 
 
 def last_runs(selection: Selection) -> list[Row]:
@@ -108,7 +109,7 @@ def _board(board: Board, selection: Selection) -> Table:
     rows = [
         [
             Cell(f"{row['rank'] or '–'}{'=' * row['is_tied']}", style="rank"),
-            name(row["model"], short(", ".join(row["tags"]))),
+            name(row["model"], short(", ".join(filter(None, [marks_of(row), *row["tags"]])))),
             Cell(*interval(row, "bpb", 4), style="strong"),
             bar,
             Cell(*interval(row, "ppl", 2)),
@@ -124,6 +125,7 @@ def _board(board: Board, selection: Selection) -> Table:
         Cell("perplexity"),
     ]
     notes = ["Perplexities compare only within one tokenizer."] * is_mixed
+    notes += [_OF_SAMPLES] * any(map(is_sample, board.rows))
     doubts = (f"{short(r['model'])}: {doubt}" for r in board.rows for doubt in doubts_about(r))
     notes += itertools.islice(doubts, _MOST_DOUBTS)
     notes += [f"{board.left_out:,} more are in the view leaderboard."] * bool(board.left_out)
@@ -134,19 +136,24 @@ def gated(selection: Selection) -> list[Row]:
     """The last verdict on each candidate."""
     rows = selection.tables.comparisons.filter(pl.col("verdict").is_not_null()).sort("created_at")
     slot = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
-    return (
-        rows.unique(slot, keep="last", maintain_order=True).tail(MOST_MODELS).collect().to_dicts()
-    )
+    last = rows.unique(slot, keep="last", maintain_order=True).tail(MOST_MODELS).collect()
+    return last.with_columns(
+        is_earlier_text=pl.col("evaluation_id").is_in(selection.earlier)
+    ).to_dicts()
 
 
 def gates(comparisons: list[Row]) -> Section:
     headers = [name("candidate"), name("verdict"), *map(Cell, _GATED.values())]
     tables = [
         Table(
-            f"Against {title_of(rows[0] | {'model': rows[0]['reference']})}",
+            f"Against {' · '.join(short(rows[0][n]) for n in _SIDES)} · {cut_of(rows[0])}",
             headers,
             [
-                [name(row["candidate"]), _verdict(row), *(_against_limit(row, m) for m in _GATED)]
+                [
+                    name(row["candidate"], marks_of(row)),
+                    _verdict(row),
+                    *(_against_limit(row, m) for m in _GATED),
+                ]
                 for row in sorted(rows, key=lambda row: row["kld"])
             ],
         )
@@ -174,7 +181,7 @@ def overlaps(selection: Selection) -> Section:
     shown = [row for board in selection.boards[:MOST_BOARDS] for row in board.rows][:MOST_MODELS]
     rows = [
         [
-            name(row["model"]),
+            name(row["model"], marks_of(row)),
             name(row["corpus"], cut_of(row)),
             Cell(f"{row['documents'] - row['clean_documents']:,} of {row['documents']:,}"),
             *(Cell(*interval(row, measure, 4)) for measure in ("bpb", "clean_bpb")),

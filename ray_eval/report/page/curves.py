@@ -9,8 +9,8 @@ from ray_eval.report.blocks import interval, number
 from ray_eval.report.page.charts import COLOURS, Level, Line, Scale, draw
 from ray_eval.report.page.parts import Cell, Chart, Part, Section, Table, bars, name, short
 from ray_eval.report.page.selection import Selection, grouped
-from ray_eval.store.store import Row
-from ray_eval.store.views import cut_of
+from ray_eval.store.store import Row, is_sample
+from ray_eval.store.views import cut_of, marked, marks_of
 
 _MOST_SERIES = 20
 _MOST_CHARTS = 6
@@ -56,6 +56,8 @@ def _series(rows: list[Row], flagged: set[tuple[str, str]], selection: Selection
     notes = [f"Off the scale: {far}."] * bool(far)
     if overflowed := sorted({row["step"] for row in rows if not row["ppl"]}):
         notes.append(short(f"Too high to draw at step {', '.join(map(str, overflowed))}."))
+    if sampled := sorted({row["step"] for row in drawn if is_sample(row)}):
+        notes.append(short(f"Estimated from a sample at step {', '.join(map(str, sampled))}."))
     if more := len(curves) - len(lines):
         notes.append(f"{more} more corpora are not drawn.")
     alarms = [(r["step"], r["ppl"]) for r in drawn if (r["evaluation_id"], r["model"]) in flagged]
@@ -72,7 +74,8 @@ def _label(row: Row, firsts: list[Row]) -> str:
     """Its corpus, and what tells it from the other lines of that corpus."""
     rivals = (_conditions(other) for other in firsts if other["corpus"] == row["corpus"])
     own = zip(_conditions(row), zip(*rivals, strict=True), strict=True)
-    return " · ".join([row["corpus"], *(text for text, all_ in own if len(set(all_)) > 1)])
+    unlike = [text for text, all_ in own if len(set(all_)) > 1]
+    return " · ".join([row["corpus"], *unlike, *["earlier text"] * row["is_earlier_text"]])
 
 
 def positions(selection: Selection) -> Section:
@@ -149,7 +152,7 @@ def _of_leaders(
                 for one in lines(selection.rows(table, row["evaluation_id"]), c)
             ]
             note = f"The best {len(shown)} of {len(rows):,}." if len(rows) > len(shown) else ""
-            legend = [(colour, short(row["model"])) for colour, row in shown]
+            legend = [(colour, marked(short(row["model"]), row)) for colour, row in shown]
             charts.append(Chart(board.title, draw(drawn, *axes), legend, note))
     return charts
 
@@ -168,7 +171,7 @@ def _sweep(rows: list[Row]) -> Iterator[Part]:
     rows = sorted(rows, key=lambda row: (row["protocol"], row["context"], row["stride"] or 0))[:100]
     cells = [
         [
-            name(cut_of(row)),
+            name(cut_of(row), marks_of(row)),
             Cell(*interval(row, "bpb", 4), style="strong"),
             bar,
             Cell(number(row["ppl"], 2)),

@@ -13,7 +13,8 @@ from ray_eval.report.explanations import on_scored_text
 from ray_eval.report.page.parts import Cell, Part, Passage, Record, Section, Table, name, short
 from ray_eval.report.page.selection import MOST_BOARDS, Board, Selection, grouped, title_of
 from ray_eval.store.scanning import scan
-from ray_eval.store.store import Row
+from ray_eval.store.store import Row, is_sample
+from ray_eval.store.views import marks_of
 
 _MOST_MAPS, _MOST_DOMAINS, _HOTTEST = 4, 24, 0.5
 _MOST_MODELS = 5
@@ -22,7 +23,8 @@ _MOST_RECORDS, _LONGEST_FIELD = 600, 500
 _RECORD = """evaluation_id model_source revision tokenizer tokenizer_revision corpus_source
 corpus_fingerprint text_field id_field domain_field corpus_options max_documents protocol context
 stride max_windows prefix_token engine dtype quantization engine_options trust_remote_code versions
-hardware tokens bytes nll created_at"""
+hardware tokens bytes nll share_scored precision precision_per_domain seed ppl_corpus_low
+ppl_corpus_high created_at"""
 
 
 def domains(selection: Selection) -> Section:
@@ -48,7 +50,7 @@ def _heat_map(board: Board, selection: Selection) -> Table | None:
     hottest = min(max(0.01, *map(max, behind)), _HOTTEST)
     rows = [
         [
-            name(row["model"]),
+            name(row["model"], marks_of(row)),
             *(Cell(number(v, 3), heat=min(b / hottest, 1)) for v, b in zip(*own, strict=True)),
         ]
         for row, *own in zip(board.rows, values, behind, strict=True)
@@ -73,7 +75,7 @@ def compressors(selection: Selection) -> Section:
 
 
 def _compressed(board: Board, selection: Selection) -> Table | None:
-    models = [row for row in board.rows if row["rank"]][:_MOST_MODELS]
+    models = [row for row in board.rows if row["rank"] and not is_sample(row)][:_MOST_MODELS]
     baselines = next(
         filter(None, (selection.rows("baselines", r["evaluation_id"]) for r in models)), []
     )

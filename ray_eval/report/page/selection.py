@@ -12,7 +12,7 @@ from ray_eval.report.page.parts import short
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row, Store
-from ray_eval.store.views import cut_of
+from ray_eval.store.views import cut_of, marked
 
 MOST_BOARDS = 12
 MOST_MODELS = 200
@@ -31,7 +31,9 @@ class Selection:
     def __init__(self, store: Store) -> None:
         self.store, self.tables = store, Tables(store)
         self.rows = functools.cache(store.rows)
-        self._latest = views.latest(indexed_results(store))
+        self._latest = views.latest(every := indexed_results(store))
+        self.earlier = every.filter("is_earlier_text")["evaluation_id"].to_list()
+        """The ids of the results on a corpus's earlier text."""
         self.latest = self._latest.drop("group_nll", "group_bytes").to_dicts()
         tokenizers = dict.fromkeys(row["tokenizer_fingerprint"] for row in self.latest)
         self.tokenizers = {fingerprint: f"T{n}" for n, fingerprint in enumerate(tokenizers, 1)}
@@ -56,6 +58,7 @@ class Selection:
                 seen |= {(row["model"], row["corpus"]) for row in rows}
                 full = [whole[r["evaluation_id"], r["model"], r["corpus"]] | r for r in rows]
                 title = f"{short(first['corpus'])} · {cut_of(full[0])}"
+                title += " · earlier text" * first["is_earlier_text"]
                 boards.append(Board(title, full[:MOST_MODELS], max(len(full) - MOST_MODELS, 0)))
         return boards
 
@@ -68,4 +71,4 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> list[list[Row]]:
 
 
 def title_of(row: Row) -> str:
-    return f"{short(row['model'])} · {short(row['corpus'])} · {cut_of(row)}"
+    return f"{marked(short(row['model']), row)} · {short(row['corpus'])} · {cut_of(row)}"

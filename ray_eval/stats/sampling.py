@@ -1,0 +1,82 @@
+"""Which documents a look draws. See docs/sampling.md.
+
+Each document has a fixed place between 0 and 1, and is drawn once its chance has passed that.
+"""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_eval.spec.windows import Ints, Mask
+from ray_eval.stats.intervals import Floats
+
+FIRST_LOOK = 460
+"""So many documents meet any given 1% of a corpus 99% of the time."""
+FEWEST_OF_A_DOMAIN = 16
+LONG = 3
+"""Past so many times the mean size, a document's chance grows with its size."""
+_NEARLY_ALL = 0.9
+
+Hashes = NDArray[np.uint64]
+
+
+def places_of(hashes: Hashes, seed: int) -> Floats:
+    """They depend on the text and the seed alone. Copies of one text each get their own."""
+    by_hash = np.argsort(hashes, kind="stable")
+    ordered, copy = hashes[by_hash], np.empty(len(hashes), np.uint64)
+    copy[by_hash] = np.arange(len(hashes)) - np.searchsorted(ordered, ordered)
+    salt = np.frombuffer(hashlib.sha256(str(seed).encode()).digest(), "<u8")[0]
+    return (_mixed(_mixed(hashes ^ salt) + copy) >> 11) / 2.0**53
+
+
+def _mixed(values: Hashes) -> Hashes:
+    """SplitMix64, which no library's upgrade can change."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(values ^ values >> 31, np.uint64)
+
+
+@dataclass(frozen=True)
+class Design:
+    """Its arrays have an entry for each document. A look is a rate for each domain."""
+
+    places: Floats
+    sizes: Ints
+    """In bytes, so that they are the same under every tokenizer."""
+    domains: Ints
+    """Numbered from 0."""
+    is_by_domain: bool
+    """Whether each domain must speak for itself."""
+
+    def first_look(self) -> Floats:
+        counts = np.bincount(self.domains).astype(float)
+        if self.is_by_domain:
+            return _capped(-np.expm1(-FIRST_LOOK / counts))
+        fewest = min(FEWEST_OF_A_DOMAIN, FIRST_LOOK / len(counts))
+        return _capped(np.maximum(-math.expm1(-FIRST_LOOK / counts.sum()), fewest / counts))
+
+    def chances(self, look: Floats) -> Floats:
+        return np.minimum(look[self.domains] * self._favour, 1)
+
+    def drawn(self, look: Floats) -> Mask:
+        return self.places < self.chances(look)
+
+    @cached_property
+    def _favour(self) -> Floats:
+        """No document then stands for much more text than any other."""
+        groups = self.domains * self.is_by_domain
+        means = np.bincount(groups, self.sizes) / np.bincount(groups)
+        return np.asarray(np.maximum(self.sizes / np.maximum(LONG * means[groups], 1), 1))
+
+
+def grown(look: Floats, times: float | Floats) -> Floats:
+    return _capped(look * times)
+
+
+def _capped(look: Floats) -> Floats:
+    return np.where(look < _NEARLY_ALL, look, 1.0)

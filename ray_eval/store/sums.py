@@ -1,0 +1,110 @@
+"""The sums of scored documents, kept by each one's hash for any evaluation that has it again.
+
+They come in sets, one for each round of scoring. A set's index is written last, and marks it as
+whole. It stays for as long as some evaluation has left its mark on it.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Self
+
+import polars as pl
+import pyarrow as pa
+
+from ray_eval.store import layout
+from ray_eval.store.layout import StorePath
+from ray_eval.store.store import Store
+
+_INDEX, _MARK = "index.parquet", "used-by-"
+_HELD = {
+    "tokens_hash": pl.UInt64(),
+    **dict.fromkeys(["document", "first_file", "last_file"], pl.Int64()),
+    "nll": pl.Float64(),
+    "kept_at": pl.Datetime("us", "UTC"),
+    "set": pl.String(),
+}
+
+
+class LostSums(Exception):
+    """A file was missing or damaged, and its set has been dropped."""
+
+
+@dataclass(frozen=True)
+class KeptSums:
+    """Those of one model and protocol, as rows of shards."""
+
+    store: Store
+    path: StorePath
+    columns: tuple[str, ...] | None
+    """None keeps them all, with each token's values."""
+
+    @classmethod
+    def of(cls, store: Store, key: str, columns: tuple[str, ...] | None) -> Self:
+        return cls(store, layout.sums(key, by_token=columns is None), columns)
+
+    def sets(self) -> list[str]:
+        files = self.store.sizes(self.path, recursive=True)
+        return [name.partition("/")[0] for name in files if name.endswith(f"/{_INDEX}")]
+
+    def holds(self, name: str) -> bool:
+        return self.store.read_parquet(self._file(name, _INDEX), []) is not None
+
+    def write(self, name: str, user: str, groups: Iterable[list[pa.Table]]) -> None:
+        self.store.delete(self._file(name, _INDEX))
+        self.mark([name], user)
+        held = []
+        for number, shards in enumerate(groups):
+            rows = pa.concat_tables(shards).combine_chunks()
+            rows = rows.select(self.columns) if self.columns else rows
+            self.store.write_parquet(self._file(name, f"{number:06}.parquet"), rows)
+            sums = pl.DataFrame(rows.select(["tokens_hash", "document", "nll"]))
+            held.append(sums.with_columns(file=pl.lit(number, pl.Int64)))
+        documents = pl.concat(held).group_by("tokens_hash", "document", maintain_order=True)
+        index = documents.agg(
+            first_file=pl.min("file"), last_file=pl.max("file"), nll=pl.sum("nll")
+        )
+        index = index.with_columns(kept_at=datetime.now(UTC))
+        self.store.write_parquet(self._file(name, _INDEX), index.to_arrow())
+
+    def find(self, hashes: pl.Series, sets: Iterable[str]) -> pl.DataFrame:
+        """A row for each that is held, with its `nll`, and its `set` and `document` there."""
+        found, wanted = [pl.DataFrame(schema=_HELD)], hashes.to_frame("tokens_hash")
+        for name in sets:
+            if (index := self.store.read_parquet(self._file(name, _INDEX))) is not None:
+                held = pl.DataFrame(index).join(wanted, "tokens_hash", "semi")
+                found.append(held.with_columns(set=pl.lit(name)))
+        newest_last = pl.concat(found).sort("kept_at", "document", descending=[False, True])
+        return newest_last.unique("tokens_hash", keep="last")
+
+    def read(self, name: str, number: int) -> pl.DataFrame:
+        if (rows := self.store.read_parquet(self._file(name, f"{number:06}.parquet"))) is None:
+            self.store.delete(self._file(name, _INDEX))
+            raise LostSums
+        return pl.DataFrame(rows)
+
+    def mark(self, sets: Iterable[str], user: str) -> None:
+        self.store.each(lambda name: self.store.write(self._file(name, _MARK + user), b""), sets)
+
+    def release(self, user: str, but: Iterable[str]) -> None:
+        spared = tuple(layout.inside(self.path, f"{name}/") for name in but)
+        for path in released(self.store, self.path, {user}):
+            if not f"{path}/".startswith(spared):
+                self.store.delete(path)
+
+    def _file(self, name: str, file: str) -> StorePath:
+        return layout.inside(self.path, f"{name}/{file}")
+
+
+def released(store: Store, folder: StorePath, users: set[str]) -> Iterator[StorePath]:
+    """What goes when these evaluations do: their marks, or the sets that have no other."""
+    marks: dict[str, set[str]] = {}
+    for name in store.sizes(folder, recursive=True):
+        home, is_mark, user = name.partition(f"/{_MARK}")
+        if is_mark:
+            marks.setdefault(home, set()).add(user)
+    for home, own in marks.items():
+        if own <= users:
+            yield layout.inside(folder, home)
+        else:
+            yield from (layout.inside(folder, f"{home}/{_MARK}{user}") for user in own & users)
