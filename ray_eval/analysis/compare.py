@@ -14,7 +14,7 @@ from ray_eval.core.fingerprints import digest
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import is_withheld, withheld
-from ray_eval.steps.pairs import described_pair
+from ray_eval.steps.pairs import described_pair, own_measures
 from ray_eval.store.opening import open_store
 from ray_eval.store.scanning import naming_damage
 from ray_eval.store.schemas import COMPARED
@@ -169,10 +169,13 @@ def _compare(a: Row, b: Row, store: Store) -> Row:
     notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
     notes += [_EARLIER_TEXT] * b["is_earlier_text"]
     kept = withheld if is_withheld(a) or is_withheld(b) else dict
+    measured = paired_measures(spans)
+    if share < 1:
+        measured |= {n: value for n, value in own_measures(a, b).items() if n in measured}
     return {
         "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
         **described_pair(a, b),
-        **kept(paired_measures(spans)),
+        **kept(measured),
         "is_noise_floor": False,
         "share_scored": share,
         "versions": b["versions"],

@@ -10,8 +10,8 @@ from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
-from ray_eval.steps.pairs import Pair, check_domains
-from ray_eval.store.store import Row, Store
+from ray_eval.steps.pairs import Pair, check_domains, own_measures
+from ray_eval.store.store import Row, Store, is_sample
 
 _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
@@ -32,6 +32,9 @@ def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> 
     for pair in pairs:
         row = (store.comparison(pair.id) or {}) | pair.record() | _facts(pair)
         row |= dict.fromkeys(["verdict", "checks", "tokens_needed", "rank", "tied_with"])
+        both = (store.result(one.id) for one in (pair.reference, pair.candidate))
+        if is_sample(row) and len(results := list(filter(None, both))) == 2:
+            row |= own_measures(*results)
         if not pair.is_noise_floor:
             row |= judge(gate, row, domains[pair.id])
         groups.setdefault((pair.reference.id, row["corpus"]), []).append(row)

@@ -115,8 +115,7 @@ def _add_looks(looks: Looks, pairs: Mapping[str, Pair], work: _Work, context: Co
     """A sample may end at its first look, or take every document."""
 
     def lacking(some: Looks) -> dict[Evaluation, pl.DataFrame]:
-        wanted = {e: one.documents for e, one in wanted_by(some, context).items()}
-        wanted = {e: documents for e, documents in wanted.items() if len(documents)}
+        wanted = wanted_by(some, context)
         return with_references(wanted, pairs) if pairs else wanted
 
     for evaluation, documents in lacking(looks).items():

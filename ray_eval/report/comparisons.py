@@ -201,8 +201,8 @@ def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
         yield Remark("There is too little text for an interval.")
     elif any(map(is_sample, rows)):
         yield Remark(
-            "A sample's figures are estimates from the documents that both models scored. Its "
-            "intervals are paired by document, and include the error from sampling."
+            "A sample's differences are estimated from the documents that both models scored. "
+            "Intervals are paired by document, and include the error from sampling."
         )
     elif first["cluster_unit"] == "document":
         yield Remark(f"Intervals are paired by document ({first['clusters']:,}).")

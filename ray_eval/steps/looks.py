@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -188,16 +187,15 @@ Rule = Callable[[Seen], Floats | None]
 """Gives the next look's rates, or None to stop."""
 
 
-class Wanted(NamedTuple):
-    documents: pl.DataFrame
-    """Those that a look lacks."""
-    drawn: int
-    """The tokens of all that it draws."""
+def to_score(look: Look) -> pl.DataFrame:
+    return Seen(look).to_score()
 
 
-def to_score(look: Look) -> Wanted:
+def share_held(look: Look) -> float | None:
+    """Of the tokens that it draws, if there are any."""
     seen = Seen(look)
-    return Wanted(seen.to_score(), int(seen.drawn["tokens"].sum()))
+    drawn, lacking = (int(rows["tokens"].sum()) for rows in (seen.drawn, seen.lacking))
+    return 1 - lacking / drawn if drawn else None
 
 
 def examine(rule: Rule, look: Look) -> Look | None:

@@ -47,6 +47,12 @@ def described_pair(reference: Row, candidate: Row) -> Row:
     }
 
 
+def own_measures(reference: Row, candidate: Row) -> Row:
+    """For a comparison of samples, whose shared documents tell each model's level less well."""
+    sides = {"reference_": reference, "": candidate}
+    return {side + name: row[name] for side, row in sides.items() for name in ("ppl", "bpb")}
+
+
 def pairs_of(job: Job, settled: Sequence[Evaluation]) -> list[Pair]:
     """From all of a job's evaluations, in the order that `expand` gives."""
     if not job.gate:

@@ -1,6 +1,6 @@
 """A round scores the documents that some looks lack, and ends with their sums in the store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -12,7 +12,7 @@ from ray_eval.steps.assignment import Assignment, why_not_by_document
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.gate import candidates_of, references_of
-from ray_eval.steps.looks import Look, Rule, Wanted, examine, to_score
+from ray_eval.steps.looks import Look, Rule, examine, share_held, to_score
 from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.pairs import Pair
 from ray_eval.steps.plan import Round, plan
@@ -37,11 +37,11 @@ def first_looks(round_: Round, prepared: Prepared, context: Context) -> Looks:
     may_reuse = context.store.each(_may_reuse, looks.values())
     looks = {e: looks[e] for e, may in zip(ready, may_reuse, strict=True) if may or e.sampling}
     take_inventories(((prepared.corpora[e.id], e.windowing) for e in looks), context)
-    for evaluation, wanted in wanted_by(looks, context).items():
-        reused = wanted.drawn - wanted.documents["tokens"].sum()
-        if not wanted.drawn or (not evaluation.sampling and reused < _LEAST_REUSED * wanted.drawn):
-            del looks[evaluation]
-    return looks
+    return {
+        e: looks[e]
+        for e, held in _of_each(share_held, looks, context)
+        if held is not None and (e.sampling or held >= _LEAST_REUSED)
+    }
 
 
 def explain_no_reuse(evaluations: list[Evaluation], context: Context) -> None:
@@ -69,15 +69,21 @@ def looks_at(round_: Round, prepared: Prepared, context: Context) -> Looks:
     return looks
 
 
-def wanted_by(looks: Looks, context: Context) -> dict[Evaluation, Wanted]:
-    return _of_each(to_score, looks, context)
+def wanted_by(looks: Looks, context: Context) -> dict[Evaluation, pl.DataFrame]:
+    """The documents that each lacks, if any. A fleet's models mostly share one copy."""
+    wanted, distinct = {}, dict[int, pl.DataFrame]()
+    for evaluation, documents in _of_each(to_score, looks, context):
+        if len(documents):
+            known = distinct.setdefault(int(documents.hash_rows().sum()), documents)
+            wanted[evaluation] = known if known.equals(documents) else documents
+    return wanted
 
 
 def examined(looks: Looks, rule: Rule, context: Context) -> Looks:
     """The next looks. An evaluation that has none has its result."""
     context.progress.status("Adding up")
     following = _of_each(partial(examine, rule), looks, context)
-    return {evaluation: look for evaluation, look in following.items() if look}
+    return {evaluation: look for evaluation, look in following if look}
 
 
 def score_lacking(looks: Looks, prepared: Prepared, title: str, context: Context) -> Outcomes:
@@ -119,9 +125,7 @@ def _may_reuse(look: Look) -> bool:
 
 
 def _begin(looks: Looks, context: Context) -> dict[Evaluation, pl.DataFrame]:
-    wanted = {
-        e: one.documents for e, one in wanted_by(looks, context).items() if len(one.documents)
-    }
+    wanted = wanted_by(looks, context)
     for evaluation, documents in wanted.items():
         looks[evaluation].assignment.shards.note_round(documents.select("document").to_arrow())
     return wanted
@@ -145,6 +149,8 @@ def _score(round_: Round, prepared: Prepared, context: Context) -> Outcomes:
     return replace(outcomes_of(own.evaluations, tasks, {}), scored=set())  # no result yet
 
 
-def _of_each(function: Callable[[Look], T], looks: Looks, context: Context) -> dict[Evaluation, T]:
+def _of_each(
+    function: Callable[[Look], T], looks: Looks, context: Context
+) -> Iterator[tuple[Evaluation, T]]:
     found = context.executor.map(function, list(looks.values())) if looks else ()
-    return dict(zip(looks, found, strict=True))
+    return zip(looks, found, strict=True)

@@ -55,8 +55,7 @@ class KeptSums:
         self.mark([name], user)
         held = []
         for number, shards in enumerate(groups):
-            rows = pa.concat_tables(shards).combine_chunks()
-            rows = rows.select(self.columns) if self.columns else rows
+            rows = pa.concat_tables(one.select(self.columns or one.column_names) for one in shards)
             self.store.write_parquet(self._file(name, f"{number:06}.parquet"), rows)
             sums = pl.DataFrame(rows.select(["tokens_hash", "document", "nll"]))
             held.append(sums.with_columns(file=pl.lit(number, pl.Int64)))

@@ -28,7 +28,9 @@ def fullest(results: pl.DataFrame) -> pl.DataFrame:
     """Of a whole result and its samples, the one that scored most, in the place of the last."""
     same = "model", "corpus", WHOLE_ID
     placed = results.with_row_index("place").with_columns(pl.max("place").over(same))
-    ordered = placed.sort("place", "share_scored", maintain_order=True)
+    ordered = placed.sort(
+        "place", pl.col("withdrawn").is_null(), "share_scored", maintain_order=True
+    )
     return ordered.unique("place", keep="last", maintain_order=True).drop("place")
 
 

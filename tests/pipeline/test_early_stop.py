@@ -97,6 +97,7 @@ def test_a_whole_comparison_that_is_stored_is_the_answer(job):
     controls = {row["model"]: row["control_ids"] for row in results.to_dicts()}
     assert controls == {"base": None, "near": None, "far": [whole["near"]["reference_id"]]}
     assert rows["far"]["share_scored"] < 0.2
+    assert rows["far"]["reference_ppl"] == pytest.approx(whole["near"]["reference_ppl"])
 
 
 def test_limits_on_domains_a_noise_floor_and_a_precision(job):

@@ -108,6 +108,7 @@ def test_samples_and_wholes_are_compared_paired_ranked_and_marked(bench):
         true = true_ppl(RECORDS, scales[1]) / true_ppl(RECORDS, scales[0])
         assert true - 0.003 < row["ppl_ratio_low"] < true < row["ppl_ratio_high"] < true + 0.003
         assert row["share_scored"] == pytest.approx(row["tokens"] / TOKENS)
+        assert row["reference_ppl"] == pytest.approx(true_ppl(RECORDS, scales[0]), rel=1e-3)
     changes = bench.table("changes").filter("is_overall", against="previous")
     assert changes.select("is_regression", pl.col("share_scored") < 1).rows() == [(True, True)] * 2
 
