@@ -8,23 +8,23 @@ from ray_eval.store.store import Row
 from ray_eval.store.views import CUT
 
 MOST_CONTROLS = 3
-_READ = ("evaluation_id", "model", "series", "step", "corpus_fingerprint", "flops_per_token", *CUT)
+_READ = ("evaluation_id", "model", "series", "step", "flops_per_token", *CUT)
+_TEXT = ("corpus_fingerprint", "corpus")
 
 
 class Relatives:
     def __init__(self, stored: pl.DataFrame) -> None:
         has_each_document = pl.col("join").is_in(["none", "eos"]) & pl.col("max_windows").is_null()
         whole = stored.filter(has_each_document, pl.col("withdrawn").is_null(), share_scored=1)
-        self._by_text: dict[str, list[Row]] = {}
-        for row in whole.select(_READ).reverse().iter_rows(named=True):
-            self._by_text.setdefault(row["corpus_fingerprint"], []).append(row)
+        self._by_text: dict[tuple[str, str], list[Row]] = {}
+        for row in whole.select(*_READ, *_TEXT).reverse().iter_rows(named=True):
+            for name in _TEXT:
+                self._by_text.setdefault((name, row[name]), []).append(row)
 
     def of(self, sample: Row, named: list[str | None]) -> tuple[str, ...]:
         """The ids, the likeliest first. `named` has the names or ids that the job relates it to."""
-        rows = sorted(
-            self._by_text.get(sample["corpus_fingerprint"], []),
-            key=lambda row: [row[name] != sample[name] for name in CUT],
-        )
+        same, earlier = (self._by_text.get((name, sample[name]), []) for name in _TEXT)
+        rows = sorted(same or earlier, key=lambda row: [row[n] != sample[n] for n in CUT])
         keys = dict.fromkeys(row["evaluation_id"] for row in _related(sample, named, rows) if row)
         # Any two language models agree well on which documents are hard.
         rows.sort(key=lambda row: row["flops_per_token"] != sample["flops_per_token"])

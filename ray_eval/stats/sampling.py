@@ -4,12 +4,11 @@ Each document has a fixed place between 0 and 1, and is drawn once its chance ha
 """
 
 import hashlib
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ray_eval.spec.windows import Ints, Mask
 from ray_eval.stats.intervals import Floats
@@ -52,13 +51,15 @@ class Design:
     """Numbered from 0."""
     is_by_domain: bool
     """Whether each domain must speak for itself."""
+    is_new: Mask | None = None
+    """Those that a control variate lacks. However few, they must not go unseen."""
 
     def first_look(self) -> Floats:
         counts = np.bincount(self.domains).astype(float)
         if self.is_by_domain:
-            return _capped(-np.expm1(-FIRST_LOOK / counts))
+            return _capped(_first_rate(counts))
         fewest = min(FEWEST_OF_A_DOMAIN, FIRST_LOOK / len(counts))
-        return _capped(np.maximum(-math.expm1(-FIRST_LOOK / counts.sum()), fewest / counts))
+        return _capped(np.maximum(_first_rate(counts.sum()), fewest / counts))
 
     def chances(self, look: Floats) -> Floats:
         return np.minimum(look[self.domains] * self._favour, 1)
@@ -71,11 +72,19 @@ class Design:
         """No document then stands for much more text than any other."""
         groups = self.domains * self.is_by_domain
         means = np.bincount(groups, self.sizes) / np.bincount(groups)
-        return np.asarray(np.maximum(self.sizes / np.maximum(LONG * means[groups], 1), 1))
+        favour: Floats = np.maximum(self.sizes / np.maximum(LONG * means[groups], 1), 1)
+        if self.is_new is not None and self.is_new.any():
+            more = _first_rate(self.is_new.sum()) / self.first_look()[self.domains[self.is_new]]
+            favour[self.is_new] *= np.maximum(more, 1)
+        return favour
 
 
 def grown(look: Floats, times: float | Floats) -> Floats:
     return _capped(look * times)
+
+
+def _first_rate(documents: ArrayLike) -> Floats:
+    return np.asarray(-np.expm1(-FIRST_LOOK / np.asarray(documents)))
 
 
 def _capped(look: Floats) -> Floats:

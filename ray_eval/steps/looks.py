@@ -76,6 +76,7 @@ class Seen:
                 self.documents["bytes"].to_numpy(),
                 self._domains,
                 look.sampling.is_by_domain,
+                np.isnan(self._control_columns().sum(1)),
             )
             self.rates = design.first_look() if look.rates is None else look.rates
             self._chances, self._is_drawn = design.chances(self.rates), design.drawn(self.rates)
@@ -107,18 +108,16 @@ class Seen:
         chosen = self.documents.filter(pl.col("document").is_in(lacking.implode()))
         return chosen.select("document", "part", "tokens", "document_tokens", "tokens_fed")
 
-    def sample_of(self, values: Floats, controls: Floats | None = None) -> Sample:
-        """From a value for each drawn document."""
-        of_all, tokens = np.zeros(len(self.documents)), self.documents["tokens"].to_numpy()
-        of_all[self._is_drawn] = values
-        controls = np.zeros((len(tokens), 0)) if controls is None else controls
-        return Sample(of_all, self._is_drawn, self._chances, tokens, self._domains, controls)
-
     @cached_property
     def losses(self) -> Sample:
         held = self.drawn.join(self._held, "tokens_hash", maintain_order="left")
-        columns = np.reshape(list(self._controls.values()), (-1, len(self.documents))).T
-        return self.sample_of(held["nll"].to_numpy(), columns)
+        columns, tokens = self._control_columns(), self.documents["tokens"].to_numpy()[:, None]
+        is_known = ~np.isnan(columns)
+        usual = np.nansum(columns, 0) / (tokens * is_known).sum(0)
+        nll = np.zeros(len(self.documents))
+        nll[self._is_drawn] = held["nll"]
+        controls = np.where(is_known, columns, usual * tokens)
+        return Sample(nll, self._is_drawn, self._chances, tokens[:, 0], self._domains, controls)
 
     def further(self) -> Floats | None:
         """The next look's rates, unless this one is as precise as was asked."""
@@ -157,10 +156,22 @@ class Seen:
         found = {}
         for key in self._look.controls:
             with contextlib.suppress(StoreError):  # it would only have saved tokens
-                theirs = self._store.read_table("documents", key, ["document", "nll"])
-                both = self.documents.join(theirs, "document", "left", maintain_order="left")
-                found[key] = both["nll"].fill_null(0).to_numpy()
+                if (losses := self._losses_of(key)) is not None:
+                    found[key] = losses
         return found
+
+    def _control_columns(self) -> Floats:
+        """NaN for a document that a control lacks."""
+        return np.reshape(list(self._controls.values()), (-1, len(self.documents))).T
+
+    def _losses_of(self, key: str) -> Floats | None:
+        """On an earlier text, documents are told by id and size. A slip costs precision alone."""
+        text = (self._store.result(key) or {}).get("corpus_fingerprint")
+        is_same = text == self._look.record["corpus_fingerprint"]
+        by = ["document"] if is_same else ["document_id", "bytes"]
+        theirs = self._store.read_table("documents", key, [*by, "nll"]).unique(by, keep="first")
+        losses = self.documents.join(theirs, by, "left", maintain_order="left")["nll"]
+        return None if losses.null_count() > len(losses) / 2 else losses.to_numpy()
 
     def _read(self) -> Iterator[list[pa.Table]]:
         held = self._held.drop("nll").rename({"document": "held_as"})

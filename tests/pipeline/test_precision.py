@@ -98,6 +98,18 @@ def test_a_relative_saves_tokens_and_a_stranger_costs_no_truth(bench):
     assert helped["ppl_low"] < earlier["ppl_low"] * helped["ppl"] / earlier["ppl"] * 1.002
 
 
+def test_a_relative_on_the_earlier_text_still_helps(bench):
+    earlier = bench.run("s-1")
+    bench.records = [*RECORDS, {"text": "z" * 14, "kind": "common"}, *records(3, seed=1)]
+    row = bench.run("s-2", 1.05, precision=0.025)
+    assert row["control_ids"] == [earlier["evaluation_id"]]
+    assert row["share_scored"] < 0.2
+    assert bench.table("samples", row)["document"][-4:].to_list() == [3000, 3001, 3002, 3003]
+    check_bounds(row, true_ppl(bench.records, 1.05), 0.025)
+    bench.records = records(3000, seed=2)
+    assert bench.run("s-2", 1.05, precision=0.2)["control_ids"] == []
+
+
 def test_samples_and_wholes_are_compared_paired_ranked_and_marked(bench):
     bench.run("s-1", model={"series": "s", "step": 1})
     bench.run("s-2", 1.01, model={"series": "s", "step": 2}, precision_per_domain=0.01)
