@@ -20,6 +20,8 @@ class Outcome:
     """For each target, under the names of the plain pass's."""
     seconds: float | None = None
     peak_bytes: int | None = None
+    fast_paths: tuple[str, ...] = ()
+    """Those that were in use besides."""
     status: str | None = None
     """`skipped` or `failed`, where there are no values."""
     remark: str | None = None

@@ -86,7 +86,8 @@ def _figures(outcome: Outcome, subject: Subject, exact: Outcome, rounded: Outcom
     if outcome is rounded:
         verdict |= {"limit": None, "status": "reference" if outcome.values else "skipped"}
     return (
-        {"path": outcome.path, "measure": None, "difference": None, "limit": None}
+        {"path": outcome.path, "fast_paths": outcome.fast_paths}
+        | {"measure": None, "difference": None, "limit": None}
         | verdict
         | {"tokens_per_second": outcome.seconds and tokens / outcome.seconds}
         | {"peak_bytes": outcome.peak_bytes, "remark": outcome.remark}

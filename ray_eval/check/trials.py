@@ -69,8 +69,8 @@ def _timed(engine: Engine, windows: list[Window], spec: EngineSpec, more: list[s
     began = time.perf_counter()
     logprobs = _joined(engine.score(windows), "logprob")
     seconds = time.perf_counter() - began
-    path = ", ".join([engine.method, *getattr(engine, "fast_paths", ()), *more])
-    return Outcome(path, {"logprob": logprobs}, seconds, _peak_bytes(spec))
+    fast_paths = *getattr(engine, "fast_paths", ()), *more
+    return Outcome(engine.method, {"logprob": logprobs}, seconds, _peak_bytes(spec), fast_paths)
 
 
 def _peak_bytes(spec: EngineSpec) -> int | None:

@@ -92,7 +92,8 @@ def obstacle_to_vllm(name: str, spec: EngineSpec) -> str:
     except InputError:
         raise
     except Exception as error:  # vLLM refuses a model with errors of many types
-        return f"vLLM cannot serve it here ({summarize(error)})"
+        listed = getattr(error, "errors", None)  # pydantic's, whose own text is mostly its input
+        return f"vLLM cannot serve it here ({listed()[0]['msg'] if listed else summarize(error)})"
     return ""
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
 
-_HEADERS = "engine", "dtype", "path", "difference", "limit", "tokens/s", "memory", ""
+_HEADERS = "engine", "dtype", "path", "difference", "limit", "tokens/s", "memory", "status"
 _FAULTS = "mismatch", "failed"
 
 
@@ -19,6 +19,9 @@ def check_report(rows: Sequence[dict[str, Any]]) -> Iterator[Block]:
         listed = list(own)
         yield Heading(f"{model} on {listed[0]['hardware']}")
         yield Grid(_HEADERS, map(_cells, listed), left=3, folding=(2,))
+        for engine in dict.fromkeys(row["engine"] for row in listed if row["fast_paths"]):
+            used = (path for row in listed if row["engine"] == engine for path in row["fast_paths"])
+            yield Remark(f"On {engine} these were in use too: {', '.join(dict.fromkeys(used))}.")
         for row in (row for row in listed if row["remark"]):
             yield Remark(f"{_engine(row)} in {row['dtype']}, {row['status']}: {row['remark']}")
     yield Heading(_finding(rows))

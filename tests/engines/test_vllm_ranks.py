@@ -1,15 +1,25 @@
 """Tensor and pipeline parallelism on the real vLLM, with a process for each of two ranks."""
 
-import numpy as np
+from contextlib import closing
+
 import pytest
 import torch
 
+from ray_eval.engines.catalog import load_engine
+from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
 from tests.support import flawed, reference, tiny, two_models
 from tests.support.architectures import losses_of, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
-from tests.support.on_vllm import gate_rows, model_of, score_each, sharing_one_engine, spec_of
+from tests.support.on_vllm import (
+    DEVICE,
+    gate_rows,
+    model_of,
+    score_each,
+    sharing_one_engine,
+    spec_of,
+)
 
 pytestmark = [
     needs_vllm,
@@ -54,13 +64,24 @@ def test_two_ranks_score_temper_and_gate_as_one_rank_and_a_plain_loop_do(apart, 
         two_models.check_means(row, two_models.token_rows(p, q, TEXTS, tokenizer))
 
 
+def through_a_pipeline(spec, windows):
+    with closing(load_engine(spec)) as engine:
+        if DEVICE == "cpu":  # it skips the warm-up, in which a GPU's stages get their buffers
+            engine._llm.collective_rpc(lambda worker: worker.model_runner.profile_run())
+        return losses_of(engine, windows), engine.method
+
+
 @pytest.mark.long
 def test_a_pipeline_of_two_stages_takes_prompt_logprobs(apart, tmp_path):
     model, windows = tiny.model("llama"), random_windows()
     model.save_pretrained(tmp_path)
-    ((losses, method),) = apart(score_each, [spec_of(tmp_path, pipeline_parallel_size=2)], windows)
+    spec = spec_of(tmp_path, pipeline_parallel_size=2)
+    if DEVICE == "cpu":
+        with pytest.raises(RuntimeError, match="runs no pipeline in eager mode"):
+            apart(settings.check_servable, spec)
+    losses, method = apart(through_a_pipeline, spec, windows)
     assert method == "prompt log-probs"
-    assert losses == pytest.approx(np.array(reference.losses(model, windows)), abs=1e-4)
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
 
 
 @pytest.mark.long

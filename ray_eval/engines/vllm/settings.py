@@ -90,6 +90,9 @@ def check_servable(spec: EngineSpec) -> None:
 
         if torch.backends.cpu.get_cpu_capability() == "AVX2":
             raise RuntimeError("its CPU kernels for packed weights need AVX-512")
+    is_pipeline = spec.options.get("pipeline_parallel_size", 1) > 1
+    if spec.device == "cpu" and is_pipeline and config.enforce_eager:
+        raise RuntimeError("its CPU build runs no pipeline in eager mode")
     is_linear = engine_options.has_linear_attention(config.hf_text_config.to_dict())
     if spec.device == "cpu" and is_linear and spec.dtype != "bfloat16":
         raise RuntimeError("its CPU kernels for linear attention need bfloat16")

@@ -1,0 +1,17 @@
+"""All that a new GPU should be put through: `python -m benchmarks.gpu`, from the checkout.
+
+It needs no network, no Ray and no vLLM. Each part runs even if the one before it has failed.
+"""
+
+import subprocess
+import sys
+
+PARTS = (
+    "ray_eval check",
+    "pytest -q -rs tests/engines/test_on_gpu.py tests/engines/test_head.py",
+    "benchmarks.large_models",
+)
+
+if __name__ == "__main__":
+    failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", *part.split()])]
+    sys.exit(f"These failed: {'; '.join(failed)}" if failed else 0)
