@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from ray_eval.pipeline.overlap import overlap
     from ray_eval.pipeline.run import gate, run
     from ray_eval.spec.job import Corpus, Gate, Job, Limits, Model, Protocol, Watch
+    from ray_eval.training.evaluator import Evaluator
 
 __version__ = VERSION
 __all__ = [
     "Corpus",
     "EvaluationError",
+    "Evaluator",
     "Gate",
     "InputError",
     "Job",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "Corpus": "spec.job",
     "EvaluationError": "core.errors",
+    "Evaluator": "training.evaluator",
     "Gate": "spec.job",
     "InputError": "core.errors",
     "Job": "spec.job",

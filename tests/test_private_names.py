@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from ray_eval.engines import torch_private
 from tests.conftest import REPOSITORY, needs_vllm
 
 PACKAGE = REPOSITORY / "ray_eval"
@@ -62,6 +63,13 @@ def test_those_of_ray_and_vllm_are_there(names):
 )
 def test_those_of_torch_are_there(name):
     assert hasattr(torch.ops.mkldnn, name), f"torch.ops.mkldnn.{name} {CURE}."
+
+
+def test_those_of_torchs_modules_are_there():
+    module = torch.nn.BatchNorm1d(1)
+    assert "running_mean" in torch_private.own_buffers(module), f"Module._buffers {CURE}."
+    compiled = torch.compile(module, backend="eager")
+    assert torch_private.uncompiled(compiled) is module, f"OptimizedModule._orig_mod {CURE}."
 
 
 def foreign_private_names(tree):

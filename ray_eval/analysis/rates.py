@@ -11,7 +11,7 @@ _ALIKE = ["hardware", "engine", "dtype", "flops_per_token"]
 
 class Rates:
     def __init__(self, stored: pl.DataFrame) -> None:
-        timed = stored.filter(pl.col("worker_seconds") > 0).drop_nulls("tokens_fed")
+        timed = stored.filter(pl.col("worker_seconds") > 0).drop_nulls(["tokens_fed", *_ALIKE])
         sums = (
             timed.unique("evaluation_id")
             .group_by(_ALIKE)

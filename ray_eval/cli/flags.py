@@ -108,6 +108,9 @@ def job_from_flags(
     threads: Annotated[int | None, _how("N", "CPU threads of each worker.")] = None,
     address: Address = None,
     out: Out = None,
+    track: Annotated[
+        list[str] | None, _how("NAME", "Log to tensorboard, wandb or mlflow. Repeatable.")
+    ] = None,
     keep_tokens: Annotated[bool, _switch("--keep-tokens", "Every token's loss.", _MORE)] = False,
     baselines: Annotated[
         bool, _switch("--baselines", "Unigram, bigram, gzip, xz and zstd.", _MORE)
@@ -162,6 +165,7 @@ def job_from_flags(
         threads=threads,
         address=address,
         out=out,
+        track=track,
         keep_tokens=keep_tokens or None,
         baselines=baselines or None,
         confidence=confidence or None,

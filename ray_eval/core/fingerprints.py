@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ray_eval.core.files import SETTLING_SECONDS, Location, cache_folder
+from ray_eval.core.memory import InMemory
 
 _CHECKSUM = "checksum"
 
@@ -26,7 +27,13 @@ def digest(value: object) -> str:
 def checksums(files: Iterable[Location]) -> list[str]:
     """One for each file's content: the bucket's own, or a SHA-256 that is remembered."""
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(lambda file: (_hash if file.is_local else _ask)(file), files))
+        return list(pool.map(_checksum, files))
+
+
+def _checksum(file: Location) -> str:
+    if isinstance(file, InMemory):
+        return hashlib.sha256(file.read()).hexdigest()
+    return _hash(file) if file.is_local else _ask(file)
 
 
 def _ask(file: Location) -> str:

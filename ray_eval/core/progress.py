@@ -39,6 +39,10 @@ class Progress:
         self._noted: set[str] = set()
         self._status = self._detail = ""
         self._printed_at = time.monotonic()
+        self.restart()
+
+    def restart(self) -> None:
+        """For another run, which repeats no note that was to be given once."""
         self._total = self._done = 0
         self._history: deque[tuple[float, int]] = deque()
         self.started_at, self.work = datetime.now(UTC), Work()
@@ -147,3 +151,13 @@ class Progress:
             left = timedelta(seconds=round((self._total - self._done) / rate))
             parts += [f"{rate:,.0f} tokens/s", f"{left} left"]
         return " · ".join([*parts, self._status])
+
+
+class QuietProgress(Progress):
+    """For a training loop, which has a bar of its own. It gives each note once, and no more."""
+
+    def note(self, text: str, *, once: bool = True) -> None:
+        super().note(text, once=True)
+
+    def tick(self) -> None:
+        pass

@@ -88,8 +88,13 @@ def refusing_unreadable() -> Iterator[None]:
         ) from None
 
 
-def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
-    """`only_text` is for training text, whose plain files are streamed and have no documents."""
+def find_corpus(
+    corpus: Corpus, at: Location | None = None, *, only_text: bool = False
+) -> CorpusFiles:
+    """`at` is its place, if the caller has that.
+
+    `only_text` is for training text, whose plain files are streamed and have no documents.
+    """
     corpus = corpus.model_copy(update={"exclude_ids": _excluded(corpus)})
     if is_on_hub(corpus):
         found = hub.find(corpus := spelled_out(corpus))
@@ -99,7 +104,7 @@ def find_corpus(corpus: Corpus, *, only_text: bool = False) -> CorpusFiles:
         known = {location / path: checksum for path, (_, checksum) in found.files.items()}
         sums = _sums(files, lambda some: [known[one] for one in some])
     else:
-        location = Location.parse(str(corpus.source))
+        location = at or Location.parse(str(corpus.source))
         name, files = _default_name(location, corpus), _stored(location, corpus)
         sums = _sums(files, checksums)
     if is_streamed := only_text and all(file.format == "text" for file in files):
@@ -123,7 +128,7 @@ def _stored(location: Location, corpus: Corpus) -> tuple[CorpusFile, ...]:
     stem = location.url.removesuffix(".idx").removesuffix(".bin")
     data, index = (replace(location, url=stem + ending) for ending in (".bin", ".idx"))
     is_pair = corpus.format != "text" and data.size() is not None and index.size() is not None
-    is_pair &= location in (data, index) or not location.exists()
+    is_pair = is_pair and (location in (data, index) or not location.exists())
     if (size := (data if is_pair else location).size()) is None:
         return _in_folder(*folders.list_folder(location, corpus.split), corpus)
     if corpus.split:

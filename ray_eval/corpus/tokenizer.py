@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import long_texts
 from ray_eval.corpus.chats import ChatTemplate
 from ray_eval.corpus.encoded import Encoded, narrowed, share_out
@@ -118,6 +119,25 @@ class Tokenizer:
         return cls(
             definition, specials, *frame, fingerprint, template, chat_specials, saved["alphabet"]
         )
+
+
+@dataclass(frozen=True)
+class HeldTokenizer:
+    """One that a Python program gave, and that no file stands for."""
+
+    name: str
+    held: Tokenizer
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def fingerprint(self) -> str:
+        template = self.held.chat_template
+        return digest([self.held.fingerprint, template and asdict(template)])
+
+    def tokenizer(self) -> Tokenizer:
+        return self.held
 
 
 def _passes(backend: Any, texts: list[str]) -> tuple[Ints, long_texts.Pass]:

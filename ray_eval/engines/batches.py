@@ -1,6 +1,6 @@
 """Feeds windows of about one length to a torch module together."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,14 +21,18 @@ class Batcher:
     """As a share of the longest in a batch, which bounds the padding."""
 
     def rows(
-        self, windows: Sequence[Window], compute: Callable[[Tensor, Tensor, Tensor], Tensor]
+        self,
+        windows: Sequence[Window],
+        compute: Callable[[Tensor, Tensor, Tensor], Tensor],
+        share: Callable[[Callable[[list[int]], Tensor], list[list[int]]], Iterable[Tensor]] = map,
     ) -> Tensor:
-        """A row for each target, in the windows' order."""
+        """A row for each target, in the windows' order. `share` may spread the batches out."""
         rows: dict[int, Tensor] = {}
-        for batch in self._batches([len(window.ids) for window in windows]):
-            members = [windows[index] for index in batch]
-            counts = [np.count_nonzero(window.targets) for window in members]
-            rows.update(zip(batch, compute(*self._padded(members)).split(counts), strict=True))
+        batches = list(self._batches([len(window.ids) for window in windows]))
+        computed = share(lambda batch: compute(*self._padded([windows[n] for n in batch])), batches)
+        for batch, found in zip(batches, computed, strict=True):
+            counts = [np.count_nonzero(windows[index].targets) for index in batch]
+            rows.update(zip(batch, found.split(counts), strict=True))
         return torch.cat([rows[index] for index in range(len(windows))])
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:

@@ -4,7 +4,7 @@ import gc
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -20,33 +20,49 @@ _ONE_AT_A_TIME = threading.RLock()  # these settings belong to the whole process
 def isolated() -> Iterator[None]:
     with _ONE_AT_A_TIME, keeping_signal_handlers(), ExitStack() as undo:
         _keep_state(undo)
-        _use_defaults(undo)
+        with usual_defaults(), exact_products():
+            yield
+
+
+@contextmanager
+def keeping_random_state(gpus: Iterable[int]) -> Iterator[None]:
+    with ExitStack() as undo, torch.random.fork_rng(devices=list(gpus)):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        yield
+
+
+@contextmanager
+def usual_defaults() -> Iterator[None]:
+    """A training script's settings for speed would change the losses in silence."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            undo.enter_context(torch.device("cpu"))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            undo.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """So that float32 means float32."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        for products in backends.cuda.matmul, backends.mkldnn.matmul:
+            if products.fp32_precision in ("tf32", "bf16"):
+                undo.enter_context(replaced(products, "fp32_precision", "ieee"))
         yield
 
 
 def _keep_state(undo: ExitStack) -> None:
     undo.callback(_restore_environment, dict(os.environ))
-    undo.callback(random.setstate, random.getstate())
-    undo.callback(np.random.set_state, np.random.get_state())
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    undo.enter_context(torch.random.fork_rng(devices=gpus))
+    undo.enter_context(keeping_random_state(gpus))
     shares = {gpu: torch.cuda.get_per_process_memory_fraction(gpu) for gpu in gpus}
     undo.callback(_give_back_gpus, shares)
-
-
-def _use_defaults(undo: ExitStack) -> None:
-    """A training script's settings for speed would change the losses in silence."""
-    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-    torch.set_default_dtype(torch.float32)
-    if torch.get_default_device().type != "cpu":
-        undo.enter_context(torch.device("cpu"))
-    for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-        undo.enter_context(torch.autocast(device, enabled=False))
-    backends: Any = torch.backends
-    for products in backends.cuda.matmul, backends.mkldnn.matmul:
-        if products.fp32_precision in ("tf32", "bf16"):
-            undo.enter_context(replaced(products, "fp32_precision", "ieee"))
 
 
 def _give_back_gpus(shares: dict[int, float]) -> None:

@@ -1,12 +1,24 @@
-"""Every private name of torch that this package uses: the oneDNN operators behind its compiler."""
+"""Every private name of torch that this package uses."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _onednn: Any = torch.ops.mkldnn
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The very dict that holds them."""
+    return module._buffers
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` wrapped, if this is that wrapper and FSDP has not been put on it."""
+    from torch._dynamo import OptimizedModule
+
+    return module._orig_mod if type(module) is OptimizedModule else None
 
 
 def onednn_has_bfloat16() -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.characters import CharacterTable
+from ray_eval.corpus.tokenizer import HeldTokenizer
 from ray_eval.engines.factories import OwnModel
 from ray_eval.models.sources import FolderSource, Source
 from ray_eval.spec.job import Model
@@ -31,7 +32,7 @@ class Checkpoint:
     fingerprint: str
     """Of all that makes its predictions: weights, adapters, config and code."""
     weights: Source
-    tokenizer: Source | CharacterTable
+    tokenizer: Source | CharacterTable | HeldTokenizer
     outline: Source
     """The config without the weights."""
     config: dict[str, Any]

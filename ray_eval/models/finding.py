@@ -77,6 +77,10 @@ def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) ->
     return Checkpoint(name_of(model), model, *found, trained_length=own_limit)
 
 
+def find_tokenizer(source: str) -> Files:
+    return _tokenizer(Model(source=source, tokenizer=source), None)
+
+
 def _tokenizer(model: Model, own: Files | None) -> Files:
     found = _find(model.tokenizer, None, _TOKENIZER) if model.tokenizer else own
     # Transformers makes an empty tokenizer from a folder that has none, and says nothing.

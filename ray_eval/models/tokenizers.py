@@ -4,6 +4,8 @@ import contextlib
 import json
 from typing import Any
 
+import tokenizers
+
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.chats import ChatTemplate
@@ -23,12 +25,17 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
         loaded = AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code, mistral_format=False
         )
+    return portable(loaded)
+
+
+def portable(loaded: Any) -> Tokenizer:
+    """Of a tokenizer of Transformers, which is left as it is."""
     if not hasattr(loaded, "backend_tokenizer"):
         raise EvaluationError(
             f"{type(loaded).__name__} cannot say which bytes a token stands for. Name a tokenizer "
             "that has a tokenizer.json with the model's 'tokenizer' key."
         )
-    backend = loaded.backend_tokenizer
+    backend = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     backend.no_padding()
     backend.no_truncation()
     sample = backend.encode("a")

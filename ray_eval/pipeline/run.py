@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.pipeline.rounds import evaluate_in_rounds, gate_in_rounds
 from ray_eval.pipeline.starting import started
+from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.spec.job_file import make_job, read_job
 from ray_eval.steps.context import Context
@@ -45,7 +47,10 @@ def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
                 context.executor.score([])  # which lets go of a worker that was kept for a round
                 measure_text(outcomes.finished(evaluations), context)
             record.tokens_scored = context.tokens_scored
-            return conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
+            ended = conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
+        with closing(Tracking(job.track, progress)) as tracking:
+            tracking.log(ended.results, store)
+        return ended
 
 
 def evaluate(round_: Round, context: Context) -> Outcomes:

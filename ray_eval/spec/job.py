@@ -62,6 +62,7 @@ _CORPUS_RIVALS = (
 
 EngineName = Literal["auto", "vllm", "torch"]
 ExecutorName = Literal["auto", "local", "ray"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow", "tokens"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
@@ -546,6 +547,8 @@ class Job(_Strict):
     """Makes the models candidates, and gives each a verdict."""
     watch: Watch = Watch()
     """How new results are compared with earlier ones."""
+    track: tuple[TrackerName, ...] = ()
+    """Dashboards to which each result is logged, once, at its step."""
     name: Text | None = None
     """What the `runs` table calls the job. The default is its file's name."""
     engine: EngineName = "auto"
@@ -577,7 +580,7 @@ class Job(_Strict):
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
     """The most that each node keeps of checkpoints that it downloads, converts or merges."""
 
-    @field_validator("models", "corpora", "protocols", mode="before")
+    @field_validator("models", "corpora", "protocols", "track", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
         is_one = isinstance(given, str | dict | os.PathLike | _Strict) or _is_table(given)

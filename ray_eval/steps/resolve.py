@@ -60,14 +60,8 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
         choice.check_named(choice.Request(name_of(model), engine, options, is_gguf(model.source)))
     samplings = [sampling_of(corpus, job) for corpus in job.corpora]
     with refusing_unreadable():
-        corpora = _named_apart([find_corpus(drawn_from(corpus, job)) for corpus in job.corpora])
+        corpora = checked_corpora(job, [find_corpus(drawn_from(one, job)) for one in job.corpora])
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
-    for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
-        for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
-            raise InputError(
-                f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
-                "together. Use a protocol that keeps documents apart, such as sliding."
-            )
     # A gate's models must see the same windows, so the tightest limit holds for all.
     tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
     evaluations, absent, needs = [], list(fleet.absent), needs_of(job)
@@ -77,11 +71,7 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
             asked = given.engine or job.engine, given.engine_options, checkpoint.is_gguf
             request = choice.Request(checkpoint.name, *asked, is_module=bool(given.factory))
             chosen = choice.narrowed(request, needs), given.dtype or job.dtype
-            cuts = [
-                _windowing(protocol, setting, tightest if job.gate and tightest else checkpoint)
-                for protocol in job.protocols
-                for setting in settings_of(protocol)
-            ]
+            cuts = windowings_of(job, tightest if job.gate and tightest else checkpoint)
         except InputError as error:
             if job.gate or not checkpoint.is_match:
                 raise
@@ -93,6 +83,20 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
                 for cut in cuts
             ]
     return evaluations, absent
+
+
+def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
+    for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
+        for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
+            raise InputError(
+                f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
+                "together. Use a protocol that keeps documents apart, such as sliding."
+            )
+    return _named_apart(corpora)
+
+
+def windowings_of(job: Job, checkpoint: Checkpoint) -> list[Windowing]:
+    return [_windowing(p, setting, checkpoint) for p in job.protocols for setting in settings_of(p)]
 
 
 def _check_baselines(

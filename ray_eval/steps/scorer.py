@@ -57,6 +57,10 @@ class Scorer:
         """Starts the engine or gives it new weights, unless this one was loaded ahead of need."""
         self._on_engine_thread(lambda: self._load(workload))
 
+    def use(self, engine: Engine, weight_bytes: int) -> None:
+        """In place of loading one."""
+        self._engine, self._weight_bytes = engine, weight_bytes
+
     def close(self) -> None:
         engine, self._engine, self._unused = self._engine, None, None
         if engine:

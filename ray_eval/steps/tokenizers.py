@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ray_eval.core.errors import EvaluationError, summarize
 from ray_eval.core.fingerprints import Memo
 from ray_eval.corpus.characters import CharacterTable
-from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.corpus.tokenizer import HeldTokenizer, Tokenizer
 from ray_eval.corpus.tokens import CACHE_VERSION
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, Source, templates_of
@@ -30,7 +30,7 @@ def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, 
     for memo, evaluation in {memos[e.id]: e for e in evaluations}.items():
         if memo in context.tokenizers:
             continue
-        if isinstance(source := evaluation.checkpoint.tokenizer, CharacterTable):
+        if isinstance(source := evaluation.checkpoint.tokenizer, CharacterTable | HeldTokenizer):
             found[memo] = source.tokenizer()
         elif not context.stored.rescore and (remembered := memo.read()):
             found[memo] = distinct.setdefault(one := Tokenizer.from_json(remembered), one)

@@ -15,6 +15,7 @@ SUMMARY = StorePath("summary.md")
 REPORT = StorePath("report.html")
 SHARDS = StorePath("shards")
 RESULTS_INDEX = StorePath("index/results.parquet")
+TENSORBOARD = StorePath("tensorboard")
 FILES_INDEX = StorePath("index/files.json")
 
 
@@ -47,6 +48,11 @@ def summary(run_id: str) -> StorePath:
 
 def tokenizer(fingerprint: str) -> StorePath:
     return StorePath(f"tokenizers/{fingerprint}.json")
+
+
+def tracked(*names: str) -> StorePath:
+    """What has been logged to trackers."""
+    return StorePath("/".join(["tracked", *names]))
 
 
 def outline(fingerprint: str) -> StorePath:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ray_eval.core.characters import numbered
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
@@ -115,7 +116,7 @@ def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] 
     module, table = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(module, nn.Module):
         raise TypeError(f"it returned a {type(module).__name__}. Return (module, characters).")
-    return module.eval(), None if table is None else _numbered(table)
+    return module.eval(), None if table is None else numbered(table)
 
 
 def _would_change(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
@@ -125,17 +126,8 @@ def _would_change(module: nn.Module, device: torch.device, dtype: torch.dtype) -
     )
 
 
-def _numbered(table: Any) -> dict[str, int]:
-    if not isinstance(table, Mapping | Sequence):
-        raise TypeError("its characters have no order. Return a string, a list or a dict.")
-    pairs = list(table.items() if isinstance(table, Mapping) else enumerate(table))
-    numbered: dict[Any, int] = dict(
-        (b, int(a)) if isinstance(b, str) else (a, int(b)) for a, b in pairs
-    )
-    is_text = all(isinstance(character, str) for character in numbered)
-    if not (is_text and len(pairs) == len(set(numbered.values()))):
-        raise ValueError("its table must give each character once, with an id of its own.")
-    return numbered
+def logits_in(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
 
 
 def _logits(module: nn.Module, ids: Tensor) -> Tensor:
@@ -148,7 +140,7 @@ def _logits(module: nn.Module, ids: Tensor) -> Tensor:
             f"its forward pass failed on {ids.shape[1]} token(s) ({error}). If it takes fewer, "
             "set context_limit."
         ) from error
-    logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    logits = logits_in(output)
     if not isinstance(logits, Tensor) or logits.shape[:-1] != ids.shape:
         raise ValueError(
             f"ids of {tuple(ids.shape)} gave {tuple(getattr(logits, 'shape', ()))}. Its forward "

@@ -27,7 +27,7 @@ def final_states(model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | 
         raise _ReachedHead(states)
 
     try:
-        with _before_head(model, stop), _only_at(last_mlp, ids.shape, places):
+        with _before_head(model, stop), only_at(last_mlp, ids.shape, places):
             logits(model, ids)
     except _ReachedHead as reached:
         states: Tensor = reached.args[0]
@@ -37,17 +37,20 @@ def final_states(model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | 
     raise LookupError("the forward pass does not call the output embeddings")
 
 
+def head_of(model: Any) -> Head:
+    """As its config describes it."""
+    layer, config = model.get_output_embeddings(), model.config.get_text_config()
+    times = setting(config, "logit_scale", "lm_head_multiplier") or 1
+    scale = times / (setting(config, "logits_scaling") or 1)
+    soft_cap = setting(config, "final_logit_softcapping", "logits_soft_cap")
+    return Head(layer.weight, layer.bias, scale, soft_cap)
+
+
 def separate_head(model: Any, sample: Tensor) -> Head | None:
     """The head, if applying it apart gives what the ordinary forward pass gives."""
-    layer = model.get_output_embeddings()
-    if type(layer) is not nn.Linear:
+    if type(model.get_output_embeddings()) is not nn.Linear:
         return None
-    config = model.config.get_text_config()
-    times = setting(config, "logit_scale", "lm_head_multiplier") or 1
-    soft_cap = setting(config, "final_logit_softcapping", "logits_soft_cap")
-    head = Head(
-        layer.weight, layer.bias, times / (setting(config, "logits_scaling") or 1), soft_cap
-    )
+    head = head_of(model)
 
     def own_logits(gain: float) -> Tensor:
         with _before_head(model, lambda states: states * gain):
@@ -91,7 +94,7 @@ def _before_head(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def _only_at(layer: nn.Module | None, batch: torch.Size, places: Tensor) -> Iterator[None]:
+def only_at(layer: nn.Module | None, batch: torch.Size, places: Tensor) -> Iterator[None]:
     def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (states,) = inputs
         return states.flatten(0, 1)[None, places.to(states.device)]

@@ -1,0 +1,1 @@
+"""A module that a training loop holds, scored where it lies."""

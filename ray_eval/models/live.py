@@ -1,0 +1,49 @@
+"""A model that a training loop holds, and the tokenizer that it is given with."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+
+from ray_eval.core.characters import numbered
+from ray_eval.core.errors import InputError
+from ray_eval.corpus.characters import CharacterTable
+from ray_eval.corpus.tokenizer import HeldTokenizer
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.finding import find_tokenizer
+from ray_eval.models.sources import NoSource, Source
+from ray_eval.models.tokenizers import portable
+from ray_eval.spec.job import Model
+
+_WEIGHTS = NoSource("a live module")
+
+
+@dataclass(frozen=True)
+class Series:
+    """The checkpoints that one evaluator is shown."""
+
+    name: str
+    tokenizer: Source | CharacterTable | HeldTokenizer
+
+    def at(self, step: int | None, config: dict[str, Any], fingerprint: str = "") -> Checkpoint:
+        name = self.name if step is None else f"{self.name}/step-{step}"
+        given = Model(source=str(_WEIGHTS), name=name, series=self.name, step=step)
+        return Checkpoint(name, given, fingerprint, _WEIGHTS, self.tokenizer, _WEIGHTS, config)
+
+
+def given_tokenizer(given: Any) -> Source | CharacterTable | HeldTokenizer:
+    if isinstance(given, str | os.PathLike):
+        return find_tokenizer(os.fspath(given))
+    try:
+        if isinstance(given, Mapping | list | tuple):
+            return CharacterTable(numbered(given))
+        if hasattr(given, "bos_token_id"):
+            return HeldTokenizer(given.name_or_path or type(given).__name__, portable(given))
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The tokenizer cannot be used: {error}") from None
+    cure = "Give a tokenizer of Transformers, the name or folder of one, or a list of characters."
+    if isinstance(given, tokenizers.Tokenizer):
+        cure = "Wrap it: PreTrainedTokenizerFast(tokenizer_object=..., eos_token=...)."
+    raise InputError(f"A {type(given).__name__} does not say which its special tokens are. {cure}")

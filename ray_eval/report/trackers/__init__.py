@@ -1,0 +1,1 @@
+"""Results as curves in TensorBoard, Weights & Biases and MLflow."""

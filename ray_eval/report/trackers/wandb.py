@@ -1,0 +1,55 @@
+"""Logs to Weights & Biases, beside any run that the caller has."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import wandb
+
+from ray_eval.report.trackers.points import Point, Tracker
+from ray_eval.store.store import Store
+
+# Its own step may only rise, and checkpoints come in any order.
+_STEP = "global_step"
+_SECONDS = 30
+# Of the whole process, which can open a run only once. They end with it, if not before.
+_runs: dict[tuple[object, str], Any] = {}
+
+
+class Wandb(Tracker):
+    def __init__(self, store: Store) -> None:
+        own = wandb.run
+        self._project = os.environ.get("WANDB_PROJECT") or (own and own.project) or "ray-eval"
+        self._entity = os.environ.get("WANDB_ENTITY") or (own and own.entity) or None
+        self.destination = os.environ.get("WANDB_BASE_URL"), self._entity, self._project
+        self._opened: set[tuple[object, str]] = set()
+
+    def log(self, run: str, key: str, points: Sequence[Point]) -> None:
+        place = wandb.setup(), key  # after a teardown, an older run would drop all in silence
+        for step, _, values in points:
+            if place in _runs:
+                with contextlib.suppress(wandb.errors.UsageError):  # the caller has ended all runs
+                    _runs[place].log(values | {_STEP: step})
+                    continue
+            _runs[place] = self._open(run, key)
+            self._opened.add(place)
+            _runs[place].log(values | {_STEP: step})
+
+    def close(self) -> None:
+        while self._opened:
+            if opened := _runs.pop(self._opened.pop(), None):
+                opened.finish()
+
+    def _open(self, run: str, key: str) -> Any:
+        waits = {"init_timeout": _SECONDS, "login_timeout": _SECONDS}
+        settings = wandb.Settings(console="off", silent=True, x_disable_stats=True, **waits)
+        where: Any = {"project": self._project, "entity": self._entity, "id": key, "name": run}
+        opened = wandb.init(
+            **where, job_type="eval", resume="allow", reinit="create_new", settings=settings
+        )
+        if opened.disabled:
+            raise RuntimeError("it is disabled, or nobody is logged in")
+        opened.define_metric(_STEP, hidden=True)
+        opened.define_metric("*", step_metric=_STEP)
+        return opened

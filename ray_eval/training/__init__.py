@@ -1,0 +1,1 @@
+"""Evaluation inside a training loop: the Evaluator, and callbacks over it."""

@@ -1,0 +1,38 @@
+"""What the trainers' callbacks share."""
+
+import warnings
+from typing import Protocol
+
+import polars as pl
+from torch import nn
+
+from ray_eval.core.errors import BadScores
+from ray_eval.report.trackers.points import values_of
+
+
+class Evaluate(Protocol):
+    def __call__(self, model: nn.Module, step: int) -> pl.DataFrame: ...
+
+
+class Schedule:
+    """Scores the first step, every so many, and the last, each once."""
+
+    def __init__(self, evaluator: Evaluate, every: int) -> None:
+        self._evaluator, self._every = evaluator, every
+        self._done: int | None = None
+
+    def begin(self, step: int) -> None:
+        """A run that resumes has scored its step before."""
+        self._done = step or None
+
+    def values(self, model: nn.Module, step: int, is_last: bool = False) -> dict[str, float]:
+        """None unless it is due. A model that has diverged is the trainer's to deal with."""
+        if step == self._done or (step % self._every and not is_last):
+            return {}
+        self._done = step
+        try:
+            rows = self._evaluator(model, step).to_dicts()
+        except BadScores as error:
+            warnings.warn(f"Step {step} has no result: {error}", stacklevel=1)
+            return {}
+        return {name: value for row in rows for name, value in values_of(row).items()}

@@ -1,0 +1,136 @@
+"""Scores a model that is being trained."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+from torch import nn
+
+from ray_eval.core.errors import InputError
+from ray_eval.core.files import Location
+from ray_eval.core.progress import QuietProgress
+from ray_eval.engines.isolation import keeping_random_state
+from ray_eval.engines.live.borrowing import borrowed
+from ray_eval.engines.live.ranks import Ranks, is_first_process
+from ray_eval.models.live import Series, given_tokenizer
+from ray_eval.report.warnings import warnings_about
+from ray_eval.spec.job import Watch
+from ray_eval.spec.job_file import make_job
+from ray_eval.store.opening import open_store
+from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.store import Row
+from ray_eval.training.steps import LiveJob, Scored
+from ray_eval.training.writing import Writer
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_PATIENCE = 10  # seconds for the store, for which every rank waits
+
+
+class Evaluator:
+    """Prepares corpora once, and then scores a live model on them whenever it is called.
+
+    `corpora`, `protocols`, `out`, `track`, `watch`, `confidence` and `keep_tokens` are a job's
+    keys, but without `out` nothing is stored. `tokenizer` is one of Transformers, the name or
+    folder of one, or a list of characters. Results are called `SERIES/step-N`. `batch_tokens`
+    bounds one forward pass.
+    """
+
+    def __init__(
+        self,
+        corpora: Any,
+        tokenizer: Any,
+        protocols: Any = "sliding",
+        *,
+        out: str | os.PathLike[str] | None = None,
+        series: str = "training",
+        track: str | Sequence[str] = (),
+        watch: Watch | Mapping[str, Any] | None = None,
+        confidence: bool = False,
+        keep_tokens: bool = False,
+        batch_tokens: int | None = None,
+    ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        if out is None and (track or watch or keep_tokens):
+            raise InputError("track, watch and keep_tokens need a store. Give the evaluator `out`.")
+        options = {} if batch_tokens is None else {"max_num_batched_tokens": batch_tokens}
+        model = {"source": "live", "series": series, "engine_options": options}
+        keys = {"models": model, "corpora": corpora, "protocols": protocols, "name": series}
+        more = {"track": track, "confidence": confidence, "keep_tokens": keep_tokens}
+        stored = {} if out is None else {"out": out, "watch": watch or {}, "patience": _PATIENCE}
+        job = make_job(keys | more | stored)
+        self._progress = QuietProgress()
+        self._writer = None
+        with keeping_random_state(()):
+            self._job = LiveJob(
+                job, Series(series, given_tokenizer(tokenizer)), self._progress, batch_tokens
+            )
+        if out is not None:
+            # The caller may change its folder while it trains.
+            job = job.model_copy(update={"out": Location.parse(job.out).url})
+            self._writer = Writer(job, self._progress)
+            if is_first_process():
+                open_store(job.out, writes=True)  # so that a bad path shows before training
+
+    def __call__(
+        self,
+        model: nn.Module,
+        step: int | None = None,
+        *,
+        group: "ProcessGroup | bool | None" = None,
+    ) -> pl.DataFrame:
+        """The model's rows of `results`. It leaves the model and the process as they were.
+
+        Under `torch.distributed` every rank of `group` calls it, by default all of them. With
+        `group=False`, this process scores alone.
+        """
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+        self._progress.restart()
+        with borrowed(model) as module:
+            ranks = Ranks(group)
+            scored = self._job.score(module, _whole(step), ranks)
+            rows = ranks.from_first(partial(self._finish, scored, ranks.writes))
+        return pl.DataFrame(rows, SCHEMAS["results"])
+
+    def for_transformers(
+        self, every: int, *, log: Callable[[dict[str, float]], None] | None = None
+    ) -> Any:
+        """A callback for the Trainer. With `log=trainer.log`, its own loggers get the figures."""
+        from ray_eval.training.transformers import EvaluatorCallback
+
+        return EvaluatorCallback(self, _period(every), log)
+
+    def for_lightning(self, every: int, *, attribute: str | None = None) -> Any:
+        """A callback for Lightning. `attribute` names the part of the module that gives logits."""
+        from ray_eval.training.lightning import EvaluatorCallback
+
+        return EvaluatorCallback(self, _period(every), attribute)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A trainer that spawns its ranks pickles its callbacks. Each rank then prepares anew."""
+        return partial(Evaluator, **self._arguments), ()
+
+    def _finish(self, scored: Scored, writes: bool) -> list[Row]:
+        rows = scored.reduce()
+        for warning in warnings_about(rows) if writes else ():
+            self._progress.note(warning)
+        return (self._writer.write(scored) if self._writer and writes else None) or rows
+
+
+def _whole(step: Any) -> int | None:
+    with contextlib.suppress(TypeError):
+        if step is None or operator.index(step) >= 0:
+            return None if step is None else int(step)
+    raise InputError(f"The step is {step!r}. Give a whole number, from 0 on.")
+
+
+def _period(every: Any) -> int:
+    if type(every) is not int or every < 1:
+        raise InputError(f"`every` is {every!r}. Give a number of steps, from 1 on.")
+    return every

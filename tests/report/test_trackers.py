@@ -1,0 +1,170 @@
+"""Each tracker's real library writes local files, and reads them back."""
+
+import json
+import os
+import shutil
+import sys
+from collections import defaultdict
+
+import pytest
+
+import ray_eval
+from tests.support import tiny
+from tests.support.corpora import letters, write_jsonl
+from tests.support.training import CORPUS, CURVE, PROTOCOL, TEXTS, with_dropout
+
+MEASURES = "ppl", "ppl_low", "ppl_high", "bpb", "bpb_low", "bpb_high"
+
+
+@pytest.fixture(autouse=True)
+def _offline(tmp_path, monkeypatch):
+    for name in [n for n in os.environ if n.startswith(("WANDB_", "MLFLOW_", "TENSORBOARD_"))]:
+        monkeypatch.delenv(name)
+    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "DO_NOT_TRACK": "true"}
+    settings |= {f"WANDB_{kind}DIR": tmp_path for kind in ("", "CACHE_", "CONFIG_", "DATA_")}
+    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    settings |= {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
+    for name, value in settings.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.chdir(tmp_path)
+    yield
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
+
+
+# Each gives, by run and curve, the steps with their values.
+
+
+def in_tensorboard(folder):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    events = EventMultiplexer().AddRunsFromDirectory(str(folder / "out/tensorboard")).Reload()
+    return {
+        run: {tag: [(e.step, e.value) for e in events.Scalars(run, tag)] for tag in tags["scalars"]}
+        for run, tags in events.Runs().items()
+    }
+
+
+def in_mlflow(folder):
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    runs = client.search_runs([client.get_experiment_by_name("ray-eval").experiment_id])
+    assert len({run.info.run_name for run in runs}) == len(runs)
+    return {
+        run.info.run_name: {
+            name: [(m.step, m.value) for m in client.get_metric_history(run.info.run_id, name)]
+            for name in run.data.metrics
+        }
+        for run in runs
+    }
+
+
+def in_wandb(folder):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    runs, ids = defaultdict(lambda: defaultdict(list)), {}
+    for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
+        records = list(map(Record.FromString, leveldb_records(file.read_bytes())))
+        run = next(record.run for record in records if record.HasField("run"))
+        assert ids.setdefault(run.display_name, run.run_id) == run.run_id
+        for record in (record for record in records if record.HasField("history")):
+            row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
+            for name in (name for name in row if "/" in name):
+                runs[run.display_name][name].append((row["global_step"], row[name]))
+    return runs
+
+
+def leveldb_records(content, block=2**15):
+    at, record = 7, b""
+    while at < len(content):
+        if (left := -at % block) and left < 7:
+            at += left
+        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        record, at = record + content[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield record
+            record = b""
+
+
+READERS = {"tensorboard": in_tensorboard, "wandb": in_wandb, "mlflow": in_mlflow}
+
+
+def job_in(folder, steps, **keys):
+    for step in steps:
+        tiny.save(folder / f"run/step-{step}", "llama", seed=step)
+    records = [{"text": letters(20 + n), "kind": ["C++", "prose"][n % 2]} for n in range(16)]
+    corpus = {"source": write_jsonl(folder / "val.jsonl", records), "domain_field": "kind"}
+    job = {"models": {"source": f"{folder}/run/step-*", "series": "run"}, "protocols": PROTOCOL}
+    return (
+        job | {"corpora": corpus | {"name": "val"}, "engine": "torch", "out": folder / "out"} | keys
+    )
+
+
+def test_each_result_is_logged_once_at_its_step_in_one_run(tmp_path):
+    ray_eval.run(job_in(tmp_path, [20]))
+    for steps in [3], [], [100], []:
+        results = ray_eval.run(job_in(tmp_path, steps, track=list(READERS))).sort("step")
+    domains = ray_eval.open(tmp_path / "out").domains.filter(domain="prose").collect()
+    prose = results.select("evaluation_id", "step").join(domains, "evaluation_id").sort("step")
+    for read in READERS.values():
+        ((name, curves),) = read(tmp_path).items()
+        assert (name, len(curves)) == ("run", 3 * len(MEASURES) + 2)
+        for prefix, rows in (CURVE, results), (f"{CURVE}/prose", prose):
+            for measure in MEASURES:
+                steps, values = zip(*sorted(curves[f"{prefix}/{measure}"]), strict=True)
+                assert steps == (3, 20, 100)
+                assert values == pytest.approx(rows[measure].to_list())
+
+
+def test_an_evaluator_leaves_the_callers_own_runs_alone(tmp_path, monkeypatch):
+    import mlflow
+    import wandb
+
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")  # which is quicker to set up
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    keys = {"out": tmp_path / "out", "track": list(READERS)}
+    with wandb.init(name="own", settings={"console": "off"}) as own, mlflow.start_run() as active:
+        for steps in (0, 1), (1, 2):  # as after a restart
+            evaluator = ray_eval.Evaluator(CORPUS, tiny.byte_tokenizer("eos"), PROTOCOL, **keys)
+            for step in steps:
+                assert evaluator(with_dropout(step), step)["tokens"][0] == len("".join(TEXTS))
+        assert (wandb.run, own.step, mlflow.active_run()) == (own, 0, active)
+    wandb.teardown()
+    evaluator(with_dropout(3), 3)
+    wandb.teardown()
+    for read in READERS.values():
+        assert [step for step, _ in read(tmp_path)["training"][f"{CURVE}/bpb"]] == [0, 1, 2, 3]
+
+
+def test_a_tracker_that_fails_costs_no_result_and_gets_it_later(tmp_path, monkeypatch, capsys):
+    job = job_in(tmp_path, [1], track=["mlflow", "wandb", "tensorboard"])
+    with monkeypatch.context() as broken:
+        broken.setenv("MLFLOW_TRACKING_URI", "nowhere://me:hunter2@host/x")
+        broken.setitem(sys.modules, "wandb", None)
+        broken.delitem(sys.modules, "ray_eval.report.trackers.wandb", raising=False)
+        broken.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "val.jsonl"))
+        assert len(ray_eval.run(job)) == 1
+    told = capsys.readouterr().err
+    assert told.count("was not given every result") == 3
+    assert "install 'ray-eval[wandb]'" in told
+    assert "nowhere://host" in told
+    assert "hunter2" not in told
+
+    ray_eval.run(job | {"track": "tensorboard"})
+    assert len(in_tensorboard(tmp_path)["run"][f"{CURVE}/ppl"]) == 1
+
+
+def test_unlike_results_never_share_a_curve(tmp_path):
+    job = job_in(tmp_path, [1], track="tensorboard", protocols={"context": [8, 16]})
+    shutil.copytree(tmp_path / "run/step-1", tmp_path / "run/step-final")
+    ray_eval.run(job)
+    runs = in_tensorboard(tmp_path)
+    assert len(runs) == 2
+    assert {len(points) for curves in runs.values() for points in curves.values()} == {1}
+    assert {name.split("/")[1] for name in runs["run"]} == {"sliding-8-4", "sliding-16-8"}
+
+    job = job_in(tmp_path, [2], track="tensorboard")
+    rows = ray_eval.run(job | {"corpora": job["corpora"] | {"precision": 0.1}}).filter(step=2)
+    drawn = in_tensorboard(tmp_path)["run"][f"{CURVE}-sampled/share_scored"]
+    assert drawn == [(2, pytest.approx(rows["share_scored"][0]))]

@@ -1,0 +1,78 @@
+"""What real processes on gloo see. `ranks.py` is their program."""
+
+import json
+
+import pytest
+
+import ray_eval
+from tests.support import tiny
+from tests.support.processes import command
+from tests.support.training import TEXTS, expected_nll, with_dropout
+
+TOKENIZER = tiny.byte_tokenizer("eos")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("ranks"), {"GLOO_SOCKET_IFNAME": "lo"}
+    with command(folder, cwd=folder, env=env, module="tests.training.ranks") as run:
+        pass
+    assert run.status == 0, run.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def seen(folder):
+    """By case, what each rank saw."""
+    ranks = [json.loads(file.read_text()) for file in sorted(folder.glob("?.json"))]
+    assert len(ranks) == 3
+    return {case: [rank[case] for rank in ranks] for case in ranks[0]}
+
+
+def the_row(of_ranks):
+    assert of_ranks[0] == of_ranks[1] == of_ranks[2]
+    assert isinstance(of_ranks[0], list), of_ranks[0]
+    return of_ranks[0][0]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp-head"])
+def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrapper):
+    for case, texts in (wrapper, TEXTS), (f"{wrapper}/one window", TEXTS[:1]):
+        row = the_row(seen[case])
+        assert (row["tokens"], row["method"]) == (len("".join(texts)), "live, tiled head")
+        assert row["nll"] == pytest.approx(expected_nll(with_dropout(), TOKENIZER, texts), rel=1e-6)
+    assert seen[wrapper][0][0]["nll"] == seen["alone"][0][0]["nll"]
+    assert seen[f"{wrapper}/same bits"] == [True] * 3
+
+
+def test_the_ranks_share_the_work(seen):
+    assert max(seen["share"]) < 0.5
+
+
+def test_the_dtype_is_that_of_the_gathered_weights(seen):
+    row = the_row(seen["bfloat16"])
+    assert row["dtype"] == "bfloat16"
+    assert row["nll"] == pytest.approx(expected_nll(with_dropout(), TOKENIZER), rel=0.01)
+
+
+def test_one_rank_writes(seen, folder):
+    assert seen["writes"] == [True, False, False]
+    stored = ray_eval.open(folder / "out").results.select("evaluation_id", "step").collect()
+    assert stored.rows() == [(the_row(seen["stored"])["evaluation_id"], 5)]
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("other weights", "The ranks hold different models"),
+        ("other text", "The ranks differ in their corpora"),
+        ("tensor parallel", "data-parallel `group`"),
+    ],
+)
+def test_ranks_that_cannot_share_are_all_told_so(seen, case, message):
+    assert [message in told for told in seen[case]] == [True] * 3
+
+
+def test_tensor_parallel_ranks_score_together_given_their_group(seen):
+    expected = expected_nll(tiny.model("llama", intermediate_size=66), TOKENIZER)
+    assert [rows[0]["nll"] for rows in seen["by group"]] == pytest.approx([expected] * 3, rel=1e-6)
