@@ -72,6 +72,13 @@ def test_those_of_torchs_modules_are_there():
     assert torch_private.uncompiled(compiled) is module, f"OptimizedModule._orig_mod {CURE}."
 
 
+def test_those_in_torchs_pickles_are_there():
+    try:
+        assert torch_private.pickled_names()
+    except AttributeError as error:
+        pytest.fail(f"{error.name} {CURE}.")
+
+
 def foreign_private_names(tree):
     for node in ast.walk(tree):
         names = []

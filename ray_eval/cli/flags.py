@@ -50,6 +50,9 @@ def job_from_flags(
         _what("M", "A hub NAME or NAME@REVISION, folder, GGUF file, URL or glob. Repeatable."),
     ] = None,
     tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
+    base: Annotated[
+        str | None, _what("M", "The architecture of bare weights, or an adapter's base.")
+    ] = None,
     corpus: Annotated[
         list[str] | None, _what("PATH", "A file, folder, glob or hub data set. Repeatable.")
     ] = None,
@@ -189,7 +192,7 @@ def job_from_flags(
         entry |= _given(tokenizer=tokenizer, trust_remote_code=trust_remote_code or None)
         entry |= dict.fromkeys(_given(engine=engine, dtype=dtype))  # so that the flag holds for all
     for entry in job["models"]:
-        entry |= _given(engine=candidate_engine, dtype=candidate_dtype)
+        entry |= _given(engine=candidate_engine, dtype=candidate_dtype, base=base)
     for entry in job["corpora"]:
         entry |= _given(
             **{k: v for k, v in flags.items() if k in Corpus.model_fields and v is not False}

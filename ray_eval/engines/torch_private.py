@@ -21,6 +21,21 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module._orig_mod if type(module) is OptimizedModule else None
 
 
+def pickled_names() -> dict[tuple[str, str], Any]:
+    """What the pickles of tensors and of a distributed checkpoint call, by module and name."""
+    from torch.distributed.checkpoint import filesystem, metadata
+
+    tensors = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3, torch.UntypedStorage
+    records = metadata._MEM_FORMAT_ENCODING, filesystem._StorageInfo
+    every: Any = (
+        *tensors,
+        torch._utils._rebuild_parameter,
+        torch.serialization._get_layout,
+        *records,
+    )
+    return {(one.__module__, one.__name__): one for one in every}
+
+
 def onednn_has_bfloat16() -> bool:
     return bool(_onednn._is_mkldnn_bf16_supported())
 

@@ -1,5 +1,6 @@
 """Makes a folder in Transformers' format out of a checkpoint that is not one."""
 
+import json
 import re
 import subprocess
 import tempfile
@@ -17,16 +18,22 @@ _LAST_BYTES = 400
 
 
 def make(source: Made, inputs: list[Held], target: Path) -> None:
+    if isinstance(source, Converted):
+        _convert(source, inputs[0][0], target)
+        return
+    (base, revision), given = inputs
+    spec = EngineSpec("torch", base, "auto", "cpu", 0, None, revision, 1, source.trust_remote_code)
+    spec = replace(spec, unused_weights=source.unused_weights)
     if isinstance(source, Merged):
         from ray_eval.engines.torch.adapters import save_merged
 
-        (base, revision), adapter = inputs
-        trust = source.trust_remote_code
-        spec = EngineSpec("torch", base, source.dtype, "cpu", 0, None, revision, 1, trust)
-        spec = replace(spec, unused_weights=source.unused_weights)
-        save_merged(spec, *adapter, target)
+        save_merged(replace(spec, dtype=source.dtype), *given, target)
     else:
-        _convert(source, inputs[0][0], target)
+        from ray_eval.engines.torch.state_dicts import save_restored
+
+        names = [""] if source.given.file else [name for name, _ in source.given.sizes]
+        spec = replace(spec, options={"hf_overrides": json.loads(source.overrides)})
+        save_restored(spec, [Path(given[0], name) for name in names], source.key, target)
 
 
 def _convert(source: Converted, checkpoint: str, target: Path) -> None:

@@ -21,7 +21,16 @@ from ray_eval.engines.torch.gguf_header import parts_of, read_header
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import LIMIT, Checkpoint
 from ray_eval.models.modules import find_own, fingerprint_of
-from ray_eval.models.sources import Converted, FolderSource, HubSource, Merged, NoSource, Source
+from ray_eval.models.sources import (
+    Converted,
+    FolderSource,
+    HubSource,
+    Merged,
+    NoSource,
+    Restored,
+    Source,
+)
+from ray_eval.models.state_dicts import METADATA, OF_TRAINERS, is_state_dict, state_files
 from ray_eval.spec.job import Model, is_gguf, name_of
 
 # What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
@@ -29,7 +38,6 @@ _SHARED = ("config.json", "*.py")
 _TENSORS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 # vLLM reads params.json in place of config.json where the weights are in Mistral's own format.
 _WEIGHTS = (*_TENSORS, "*.index.json", "*quant*.json", "adapter_*", "params.json")
-_TRAINER = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
 VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _TOKENIZER = (*VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
 _ADAPTER = "adapter_config.json"
@@ -52,6 +60,11 @@ def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) ->
         weights = _converted(model)
         outline = own_tokenizer = _outline(weights, outlines(weights.fingerprint), cache)
         config = _read_json(outline, "config.json")
+    elif restored := _restored(model):
+        weights, outline = restored, _without_weights(restored.base)
+        beside = None if restored.given.file else _without_weights(restored.given)
+        own_tokenizer = beside if beside and _has_vocabulary(beside) else outline
+        config = _read_config(restored.base)
     else:
         weights = files = _find(model.source, model.revision, _WEIGHTS)
         outline = own_tokenizer = _without_weights(files)
@@ -164,6 +177,34 @@ def _outline(weights: Converted, folder: Location, cache: CheckpointCache) -> Fi
     return _find(folder.url, None, _TOKENIZER)
 
 
+def _restored(model: Model) -> Restored | None:
+    """If it is a state dict or a distributed checkpoint."""
+    place = Location.parse(model.source)
+    if is_state_dict(place.name) and place.size() is not None:
+        given = _everything(model.source)
+    elif place.is_folder() and (names := state_files(model, sizes := place.files())):
+        if names[0].endswith(".distcp") and METADATA not in names:
+            raise BrokenModel(
+                f"{place} lacks {METADATA}, so it is not whole. Save or copy it again."
+            )
+        given = FolderSource.of(place, {name: sizes[name] for name in names})
+    elif model.state_key is not None:
+        raise InputError(f"{model.source} is no state dict. Remove 'state_key'.")
+    else:
+        return None
+    if not (model.base or (place / "config.json").size()):
+        raise InputError(
+            f"{place} holds weights without their architecture. Name a model that has the same "
+            "config with --base, or the model's 'base' key."
+        )
+    base = _find(model.base or model.source, None, ())
+    if _read_config(base).get("quantization_config"):
+        raise BrokenModel(f"{place}: its base is quantized. Name another with 'base'.")
+    overrides = json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True)
+    how = overrides, model.trust_remote_code, model.unused_weights
+    return Restored(given, base, model.state_key, *how)
+
+
 # A LoRA adapter.
 
 
@@ -211,7 +252,7 @@ def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Files
     sizes = {
         n: size
         for n, size in folder.files().items()
-        if _matches(n, patterns + _SHARED) and not _matches(n, _TRAINER)
+        if _matches(n, patterns + _SHARED) and not _matches(n, OF_TRAINERS)
     }
     further = (folder / _TEMPLATES).files() if patterns is _TOKENIZER else {}
     templates = {f"{_TEMPLATES}/{name}": size for name, size in further.items()}

@@ -8,6 +8,7 @@ import huggingface_hub
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.engines.torch.gguf_header import parts_of
+from ray_eval.models.state_dicts import is_state_dict
 from ray_eval.models.step_names import step_and_series
 from ray_eval.spec.job import Model, is_gguf, name_of
 
@@ -66,7 +67,8 @@ def _matches(model: Model) -> list[Model]:
 def _is_model_file(model: Model, name: str) -> bool:
     if model.factory or model.convert:
         return not model.marker or not name.endswith(model.marker.replace("{name}", ""))
-    return is_gguf(name) and name == parts_of(name)[0]
+    is_of_weights = bool(model.base) and is_state_dict(name.rpartition("/")[2])
+    return is_of_weights or (is_gguf(name) and name == parts_of(name)[0])
 
 
 def _revisions(model: Model) -> list[str]:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, remembered
 from ray_eval.models.finding import VOCABULARY
+from ray_eval.models.state_dicts import METADATA, state_files
 from ray_eval.spec.job import Model
 
 _LONGEST_HEADER = 10**8  # safetensors' own limit
@@ -23,7 +24,14 @@ def what_it_lacks(model: Model) -> str | None:
             return f"{marker.name} is absent"
     sizes = place.files() if is_folder else {place.name: place.size() or 0}
     lacks_tokenizer = None
-    if is_folder and not (model.factory or model.convert):
+    is_ours = is_folder and not (model.factory or model.convert)
+    if is_ours and (names := state_files(model, sizes)):
+        if names[0].endswith(".distcp") and METADATA not in names:
+            return f"{METADATA} is absent"
+        if any("-of-" in name for name in names) and (absent := _absent_shard(place, sizes)):
+            return f"{absent} is absent or empty"
+        sizes = {name: sizes[name] for name in names}
+    elif is_ours:
         # Once the marker is there, no tokenizer will come.
         if not (model.tokenizer or model.marker) and (absent := _absent_tokenizer(place, sizes)):
             lacks_tokenizer = f"{absent} is absent or cut short"
@@ -58,6 +66,10 @@ def _absent_tokenizer(folder: Location, sizes: dict[str, int]) -> str | None:
 def _absent(folder: Location, sizes: dict[str, int]) -> str | None:
     if not (sizes.get("config.json") or sizes.get("adapter_config.json")):
         return "config.json"
+    return _absent_shard(folder, sizes)
+
+
+def _absent_shard(folder: Location, sizes: dict[str, int]) -> str | None:
     weights = [name for name in sizes if name.endswith(_WEIGHTS)]
     # Of weights in two forms, loaders take safetensors.
     form = ".safetensors" if any(".safetensors" in name for name in sizes) else ".bin"

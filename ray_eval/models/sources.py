@@ -105,13 +105,35 @@ class Merged:
         return str(self.given)
 
 
-Made = Converted | Merged
+@dataclass(frozen=True)
+class Restored:
+    """A trainer's state dict or distributed checkpoint, put into its base's architecture."""
+
+    given: FolderSource
+    base: HubSource | FolderSource
+    """Its config and code, without its weights."""
+    key: str | None
+    overrides: str
+    """Of the config, as JSON."""
+    trust_remote_code: bool
+    unused_weights: tuple[str, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        sources = self.given.fingerprint, self.base.fingerprint
+        return digest(["restored", *sources, self.key, self.overrides])
+
+    def __str__(self) -> str:
+        return str(self.given)
+
+
+Made = Converted | Merged | Restored
 """Each node that needs such a model makes it."""
 Source = HubSource | FolderSource | NoSource | Made
 
 
 def inputs_of(source: Source) -> list[Source]:
-    if isinstance(source, Merged):
+    if isinstance(source, Merged | Restored):
         return [source.base, source.given]
     return [source.given if isinstance(source, Converted) else source]
 

@@ -51,6 +51,7 @@ SHORT_NAMES = {
 _BATCH = "max_num_batched_tokens"
 _MODEL_RIVALS = (
     ("factory", "convert", "base"),
+    ("factory", "convert", "state_key"),
     ("factory", "revision", "revisions"),
     ("convert", "revision", "revisions"),
 )
@@ -270,7 +271,9 @@ class Model(_Strict):
     """Overrides the one under the job's `watch`."""
 
     base: Text | None = None
-    """The model that this LoRA adapter goes on. The default is the one that the adapter names."""
+    """The model that this LoRA adapter goes on, or whose architecture these bare weights have."""
+    state_key: str | None = None
+    """Where the weights are in a checkpoint that holds several models, such as `ema`."""
     convert: Command | None = None
     """A command that reads {source} and writes Transformers' format into the folder {target}."""
     factory: FactoryGiven | None = None

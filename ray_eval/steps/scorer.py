@@ -18,7 +18,7 @@ from ray_eval.engines.base import Engine, NoHead, Scores
 from ray_eval.measures.base import Ask, Measure
 from ray_eval.measures.sums import ScoredShard, shard_table
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.models.sources import Converted, size_on_disk, weight_bytes
+from ray_eval.models.sources import Converted, Restored, size_on_disk, weight_bytes
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
 from ray_eval.steps.assignment import Assignment
@@ -110,7 +110,8 @@ class Scorer:
             raise EvaluationError("this engine takes no other weights.")
         with self._cache.hold(weights) as (model, revision):
             spec = replace(spec, model=model, revision=revision)
-            made = weight_bytes(Location(model).files()) if isinstance(weights, Converted) else None
+            is_rewritten = isinstance(weights, Converted | Restored)
+            made = weight_bytes(Location(model).files()) if is_rewritten else None
             if self._engine:
                 self._engine.swap(spec)
             else:

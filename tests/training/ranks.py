@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -65,6 +66,8 @@ def cases(rank, folder):
         "bfloat16",
         told(lambda: evaluator(sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16)))),
     )
+
+    dcp.save(sharded().state_dict(), checkpoint_id=folder / "checkpoint")
 
     fed, model = [], with_dropout()
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))

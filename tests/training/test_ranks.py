@@ -7,7 +7,7 @@ import pytest
 import ray_eval
 from tests.support import tiny
 from tests.support.processes import command
-from tests.support.training import TEXTS, expected_nll, with_dropout
+from tests.support.training import CORPUS, PROTOCOL, TEXTS, expected_nll, with_dropout
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 
@@ -53,6 +53,13 @@ def test_the_dtype_is_that_of_the_gathered_weights(seen):
     row = the_row(seen["bfloat16"])
     assert row["dtype"] == "bfloat16"
     assert row["nll"] == pytest.approx(expected_nll(with_dropout(), TOKENIZER), rel=0.01)
+
+
+def test_the_checkpoint_that_the_ranks_saved_gives_their_figure(seen, folder, gpt2, llama):
+    model = {"source": folder / "checkpoint", "base": llama, "tokenizer": gpt2, "engine": "torch"}
+    job = {"models": model, "corpora": CORPUS, "protocols": PROTOCOL, "out": folder / "later"}
+    assert len(list((folder / "checkpoint").glob("*.distcp"))) == 3
+    assert ray_eval.run(job)["nll"][0] == pytest.approx(the_row(seen["fsdp"])["nll"], rel=1e-6)
 
 
 def test_one_rank_writes(seen, folder):

@@ -1,6 +1,6 @@
 """Loads a Transformers model, and refuses what Transformers would let pass in silence."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,11 +53,7 @@ def load_model(spec: EngineSpec) -> Any:
 
 
 def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], **more: Any) -> Any:
-    config = AutoConfig.from_pretrained(**source)
-    for key, value in overrides.items():
-        if not hasattr(config, key):
-            raise ValueError(f"its config has no {key!r} to override. Mend hf_overrides.")
-        setattr(config, key, value)
+    config = config_with(source, overrides)
     placing = _take_gpus(spec) if spec.device == "gpu" else {}
     model, report = class_for(config).from_pretrained(
         config=config,
@@ -66,15 +62,29 @@ def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], *
         output_loading_info=True,
         **source | placing | more,
     )
-    # Transformers fills what is missing with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"its files lack {len(missing)} weights, such as {missing[0]}.")
-    # And it drops what it has no place for. A GGUF file's are counted apart.
-    unused = () if "gguf_file" in source else report["unexpected_keys"]
-    check_none_matter(unused, config.get_text_config().to_dict(), spec.unused_weights)
+    unused = () if "gguf_file" in source else report["unexpected_keys"]  # those are counted apart
+    check_loaded(report["missing_keys"], unused, config, spec)
     if any(weight.is_meta for weight in model.parameters()):
         raise ValueError("it does not fit its GPUs. Raise pipeline_parallel_size.")
     return model.eval()
+
+
+def config_with(source: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    config = AutoConfig.from_pretrained(**source)
+    for key, value in overrides.items():
+        if not hasattr(config, key):
+            raise ValueError(f"its config has no {key!r} to override. Mend hf_overrides.")
+        setattr(config, key, value)
+    return config
+
+
+def check_loaded(
+    missing: Collection[str], unused: Collection[str], config: Any, spec: EngineSpec
+) -> None:
+    """Transformers fills what is missing with random numbers, and drops what has no place."""
+    if missing:
+        raise ValueError(f"its files lack {len(missing)} weights, such as {min(missing)}.")
+    check_none_matter(unused, config.get_text_config().to_dict(), spec.unused_weights)
 
 
 def attention_for(config: Any) -> str | None:
