@@ -9,6 +9,8 @@ from pyarrow import fs
 import ray_eval
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.store.forgetting import forget
+from ray_eval.store.opening import open_store
 from tests.executors.conftest import TEXTS, check_sums
 from tests.executors.ray.cluster.conftest import start
 from tests.executors.ray.cluster.test_scheduling import fleet
@@ -16,6 +18,7 @@ from tests.support import reference, s3, tiny
 from tests.support.corpora import letters, write_jsonl
 from tests.support.finding import find_checkpoint
 from tests.support.processes import wait_until
+from tests.support.sampled import records
 
 
 # A listing comes in pages of 1,000 objects.
@@ -46,7 +49,7 @@ def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_pat
         results
     )
     listing = bucket.files.get_file_info(fs.FileSelector(f"bucket/all-{files}", recursive=True))
-    assert len([file for file in listing if file.is_file and results[0, 0] in file.path]) == 6
+    assert len([file for file in listing if file.is_file and results[0, 0] in file.path]) == 6 + 3
     assert ray_eval.open(job["out"]).leaderboard.collect()["bpb"].equals(results["bpb"])
     assert s3.SECRET not in capsys.readouterr().err + str(results.row(0))
 
@@ -54,6 +57,21 @@ def test_corpus_checkpoint_and_store_all_in_a_bucket(job, bucket, llama, tmp_pat
     bucket.upload(fleet(tmp_path, 2)[1], f"llama-{files}")
     (planned,) = dry_run(ray_eval.Job(**job))
     assert planned["tokens_to_score"] == 5 * files
+
+
+@pytest.mark.long
+def test_a_sample_the_whole_and_forgetting_in_a_bucket(job, script, bucket, tmp_path):
+    texts = [record["text"] for record in records(1500)]
+    corpus = {"source": write_jsonl(tmp_path / "c.jsonl", texts)}
+    job |= {"corpora": corpus, "out": "s3://bucket/sampled"}
+    (share,) = ray_eval.run(job | {"corpora": corpus | {"precision": 0.5}})["share_scored"]
+    check_sums(job["out"], whole := ray_eval.run(job), texts)
+    scored = ray_eval.open(job["out"]).runs.sort("started_at").collect()["tokens"]
+    assert scored[0] == round(share * whole["tokens"][0]) < scored.sum() <= whole["tokens"][0]
+    assert dry_run(ray_eval.Job(**job | {"protocols": "chunked"}))[0]["workers"] is None
+    forget(open_store(job["out"]), whole["model"][0], dry_run=False)
+    listing = bucket.files.get_file_info(fs.FileSelector("bucket/sampled", recursive=True))
+    assert not [file for file in listing if file.is_file and whole[0, 0] in file.path]
 
 
 @pytest.mark.long
