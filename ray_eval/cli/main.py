@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -65,6 +65,9 @@ def _file(text: str) -> Any:
 def run(
     job: "Job",
     markdown: Annotated[Path | None, _file("Also write the run's summary here.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep watching, and score each checkpoint as it lands.")
+    ] = False,
     rescore: Rescore = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -74,17 +77,23 @@ def run(
 
     if markdown:  # this finds a bad path early, and leaves no earlier night there
         printing.write_file(markdown, "The run ended without a summary. See its log.\n")
-    ended = _run_job(job, rescore, verbose)
-    if markdown:
-        printing.write_file(markdown, ended.summary)
-    if as_json:
-        printing.print_json(ended.results)
-    elif job.gate:
-        printing.print_gate(ended, job.out)
-    elif ended.results:
-        printing.print_newest(ended.results, job.out)
-        printing.print_regressions(ended)
-        printing.print_way_back(job.out, "results")
+
+    def tell(ended: "Conclusion") -> None:
+        if markdown:
+            printing.write_file(markdown, ended.summary)
+        if as_json:
+            printing.print_json(ended.results)
+        elif job.gate:
+            printing.print_gate(ended, job.out)
+        elif ended.results:
+            printing.print_newest(ended.results, job.out)
+            printing.print_regressions(ended)
+            if not follow:
+                printing.print_way_back(job.out, "results")
+
+    if follow:
+        _follow(job, rescore, verbose, tell)
+    tell(ended := _run_job(job, rescore, verbose))
     _end(ended, job)
 
 
@@ -318,6 +327,28 @@ def _run_job(job: "Job", rescore: bool, verbose: bool) -> "Conclusion":
 
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its workers' logs
         return run_job(job, rescore, verbose)
+
+
+def _follow(
+    job: "Job", rescore: bool, verbose: bool, tell: Callable[["Conclusion"], None]
+) -> NoReturn:
+    from ray_eval.pipeline.following import follow
+
+    if rescore:
+        raise InputError("--follow and --rescore exclude each other. Rescore first.")
+    stdout = sys.stdout
+
+    def go_on(ended: "Conclusion") -> None:
+        with contextlib.redirect_stdout(stdout):
+            tell(ended)
+        stdout.flush()
+        if ended.failures:
+            print(f"Error: {printable(ended.failures)}", file=sys.stderr)
+        if job.watch.fail_on_regression and ended.regressions:
+            raise typer.Exit(3)
+
+    with contextlib.redirect_stdout(sys.stderr):
+        follow(job, verbose, go_on)
 
 
 def _end(ended: "Conclusion", job: "Job") -> None:

@@ -15,6 +15,10 @@ from ray_eval.models.readiness import what_it_lacks
 from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
 
 
+class NothingMatches(InputError):
+    """Which is no mistake, to a job that waits for checkpoints."""
+
+
 class Absent(NamedTuple):
     """A model that is not scored tonight."""
 
@@ -43,7 +47,7 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
             f"The job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
         )
     if not wanted or (job.gate and absent):
-        raise InputError(f"No model matches {absent[0].model}. Check the pattern.")
+        raise NothingMatches(f"No model matches {absent[0].model}. Check the pattern.")
 
     def find(model: Model, is_match: bool) -> Checkpoint | Absent:
         try:

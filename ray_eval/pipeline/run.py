@@ -1,8 +1,9 @@
 """A job from its description to its results."""
 
 import os
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.plan import Round, plan
 from ray_eval.steps.prepare import prepare
 from ray_eval.steps.recheck import recheck
-from ray_eval.steps.resolve import resolve
+from ray_eval.steps.resolve import Resolved, resolve
 from ray_eval.steps.rounds import explain_no_reuse, first_looks
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.score import look_ahead, score
@@ -35,22 +36,32 @@ GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
-    with Progress() as progress:
-        resolved = evaluations, absent, store, _ = resolve(job, progress, rescore)
-        with RunRecord(job, store, progress, absent) as record:
-            with started(job, resolved, progress, rescore, verbose) as context:
-                evaluations = settle(evaluations, context)
-                recheck(evaluations, context)
-                look_ahead(evaluations, context)
-                explain_no_reuse(evaluations, context)
-                outcomes = (evaluate_gate if job.gate else evaluate_all)(evaluations, context)
-                context.executor.score([])  # which lets go of a worker that was kept for a round
-                measure_text(outcomes.finished(evaluations), context)
-            record.tokens_scored = context.tokens_scored
-            ended = conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
-        with closing(Tracking(job.track, progress)) as tracking:
-            tracking.log(ended.results, store)
-        return ended
+    with Progress() as progress, closing(Tracking(job.track, progress)) as tracking:
+        start = partial(started, job, progress=progress, rescore=rescore, verbose=verbose)
+        return run_once(job, progress, start, tracking, rescore)
+
+
+def run_once(
+    job: Job,
+    progress: Progress,
+    start: Callable[[Resolved], AbstractContextManager[Context]],
+    tracking: Tracking,
+    rescore: bool = False,
+) -> Conclusion:
+    resolved = evaluations, absent, store, _ = resolve(job, progress, rescore)
+    with RunRecord(job, store, progress, absent) as record:
+        with start(resolved) as context:
+            evaluations = settle(evaluations, context)
+            recheck(evaluations, context)
+            look_ahead(evaluations, context)
+            explain_no_reuse(evaluations, context)
+            outcomes = (evaluate_gate if job.gate else evaluate_all)(evaluations, context)
+            context.executor.score([])  # which lets go of a worker that was kept for a round
+            measure_text(outcomes.finished(evaluations), context)
+        record.tokens_scored = context.tokens_scored
+        ended = conclude(job, distinct(evaluations), absent, outcomes, record, store, progress)
+    tracking.log(ended.results, store)
+    return ended
 
 
 def evaluate(round_: Round, context: Context) -> Outcomes:

@@ -23,18 +23,25 @@ def started(
     verbose: bool,
     *,
     scores: bool = True,
+    goes_on: bool = False,
 ) -> Iterator[Context]:
+    """If the job `goes_on`, more models like these will come, though these may all be stored."""
     evaluations, _, store, cache = resolved
     stored = Stored(job, store, rescore)
     if joins_cluster(job):  # only its nodes can settle what is stored
         work = Work(text_bytes=_text_bytes(evaluations))
+    elif goes_on:
+        work = Work(likely(evaluations, device_here(job)), _text_bytes(evaluations))
     else:
         work = _foreseen(evaluations, device_here(job), stored)
     work = work if scores else work._replace(to_score=())
     with start_executor(job, store, cache, progress, work, verbose) as executor:
         executor.check_files(evaluations)
-        limits = {e.checkpoint.name: e.checkpoint.context_limit for e in evaluations}
-        yield Context(job, store, cache, stored, executor, progress, limits)
+        yield Context(job, store, cache, stored, executor, progress, limits_of(evaluations))
+
+
+def limits_of(evaluations: list[Evaluation]) -> dict[str, int | None]:
+    return {e.checkpoint.name: e.checkpoint.context_limit for e in evaluations}
 
 
 def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
