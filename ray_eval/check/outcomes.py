@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ray_eval.core.errors import is_out_of_memory, summarize
 
-FLOAT32_LIMIT = 1e-3  # nats; a GPU's attention kernels may round to TF32
+FLOAT32_LIMIT = 1e-3  # nats
 TIMES_PLAIN = 3  # in 16 bits, of what Transformers itself differs by in that dtype
 
 
@@ -29,7 +29,9 @@ class Outcome:
 
 def of_error(path: str, error: BaseException) -> Outcome:
     told = summarize(error)
-    lacks_room = is_out_of_memory(error) or re.search("available (KV cache )?memory", told)
+    lacks_room = is_out_of_memory(error) or re.search(
+        "available (KV cache )?memory|Free memory", told
+    )
     return Outcome(path, status="skipped" if lacks_room else "failed", remark=told)
 
 
@@ -43,9 +45,10 @@ def judged(found: Outcome, exact: Outcome, rounded: Outcome) -> dict[str, Any]:
         return float(np.nan_to_num(np.sqrt(np.mean(gaps**2)), nan=np.inf, posinf=np.inf))
 
     def limit(name: str) -> float:
-        own = difference(rounded, name)
-        return max(FLOAT32_LIMIT, TIMES_PLAIN * own if np.isfinite(own) else 0)
+        return max(FLOAT32_LIMIT, TIMES_PLAIN * difference(rounded, name))
 
+    if not np.isfinite(limit("logprob")):
+        return {"status": "skipped", "remark": "Transformers overflows in this dtype too"}
     worst = max(found.values, key=lambda name: difference(found, name) / limit(name))
     is_ok = difference(found, worst) <= limit(worst)
     figures = {"measure": worst, "difference": difference(found, worst), "limit": limit(worst)}

@@ -37,7 +37,7 @@ def check(
             ("Transformers", dtype, 1, {s.name: [plain[s.name, dtype]] for s in subjects})
             for dtype in dtypes
         ]
-        for engine, dtype, width in _cases(dtypes, own):
+        for engine, dtype, width in _cases(dtypes, subjects[0].heads):
             tell(f"{engine} in {dtype}" + f" on {width} GPUs" * (width > 1))
             specs = [_spec(subject, engine, dtype, device, width) for subject in subjects]
             try:
@@ -55,13 +55,13 @@ def check(
     ]
 
 
-def _cases(dtypes: list[str], own: Subject | None) -> Iterator[tuple[str, str, int]]:
+def _cases(dtypes: list[str], heads: int) -> Iterator[tuple[str, str, int]]:
     """Each engine and dtype on one device, and in 16 bits on several, which a large model needs."""
-    several = 2 ** int(math.log2(count_gpus() or 1))
+    several = math.gcd(heads, 2 ** int(math.log2(count_gpus() or 1)))
     for engine in catalog.installed():
         yield from ((engine, dtype, 1) for dtype in dtypes)
         if several > 1:
-            yield engine, dtypes[1], several if own else 2
+            yield engine, dtypes[1], several
 
 
 def _spec(subject: Subject, engine: str, dtype: str, device: str, width: int) -> EngineSpec:
@@ -88,9 +88,9 @@ def _figures(outcome: Outcome, subject: Subject, exact: Outcome, rounded: Outcom
     return (
         {"path": outcome.path, "fast_paths": outcome.fast_paths}
         | {"measure": None, "difference": None, "limit": None}
-        | verdict
         | {"tokens_per_second": outcome.seconds and tokens / outcome.seconds}
-        | {"peak_bytes": outcome.peak_bytes, "remark": outcome.remark}
+        | {"peak_bytes": outcome.peak_bytes, "status": None, "remark": outcome.remark}
+        | verdict
     )
 
 
@@ -114,8 +114,9 @@ def _found(model: str | None, trust_remote_code: bool, device: str) -> Iterator[
     longest = (found.context_limit or 2**20) + 1
     lengths = tuple(min(length, longest) for length in (*_WINDOWS[device], 40, 3))
     with cache.hold(found.weights) as (source, revision):
+        heads = found.config.get("num_attention_heads") or found.config.get("n_head") or 1
         shape = found.vocabulary or 256, lengths
-        yield Subject(found.name, source, source, *shape, revision, trust_remote_code)
+        yield Subject(found.name, source, source, *shape, revision, trust_remote_code, heads)
 
 
 # These run in the other processes.

@@ -35,6 +35,8 @@ class Subject:
     lengths: tuple[int, ...]
     revision: str | None = None
     trust_remote_code: bool = False
+    heads: int = 2
+    """Of attention. Tensor parallelism must divide them."""
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -66,8 +68,9 @@ def save_tiny(folder: Path) -> list[Subject]:
         for weight in model.parameters():
             weight.data += 0.02 * torch.randn_like(weight)
         model.save_pretrained(second := str(folder / name))
-        # A window is then prefilled in several chunks, and several engines fit one card.
-        options = {"max_num_batched_tokens": 128, "kv_cache_memory_bytes": 2**26}
+        # A window is then prefilled in several chunks, and a card that others use will do.
+        options: dict[str, Any] = {"max_num_batched_tokens": 128, "kv_cache_memory_bytes": 2**26}
+        options["gpu_memory_utilization"] = 0.2
         shape = model.config.vocab_size, (257, 200, 40, 40, 3)
         subjects.append(Subject(f"tiny {name}", first, second, *shape, options=options))
     return subjects

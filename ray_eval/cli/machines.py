@@ -71,7 +71,7 @@ def check(
     """Compare each engine and dtype on this machine with Transformers. Exits with 1 if one errs."""
     from ray_eval.check.run import check
     from ray_eval.report.blocks import print_blocks
-    from ray_eval.report.checks import check_report, faults_among
+    from ray_eval.report.checks import check_report, has_passed
 
     rows = check(
         model, trust_remote_code, verbose, lambda s: print(f"Running {s}", file=sys.stderr)
@@ -81,7 +81,7 @@ def check(
         print(json.dumps(finite, indent=2))
     else:
         print_blocks(check_report(rows))
-    raise typer.Exit(1 if faults_among(rows) else 0)
+    raise typer.Exit(0 if has_passed(rows) else 1)
 
 
 COMMANDS = submit, check

@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from ray_eval.core.errors import is_out_of_memory
 from ray_eval.engines import cpu
+
+T = TypeVar("T")
 
 # Positions × vocabulary entries. A CPU's tile stays in cache; a GPU's keeps the device busy.
 _CPU_TILE, _GPU_TILE = (1024, 2048), (4096, 4096)
@@ -71,6 +74,21 @@ class Head:
         rows = rows_at_once(hidden)
         blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
         return torch.cat([reducer(self.tiles(states), ids, self.gather) for states, ids in blocks])
+
+    def on_all_ranks_or_none(self, prepare: Callable[[], T]) -> T:
+        """A rank that failed alone would leave the others waiting for it for ever."""
+
+        def worst_of(fault: int) -> float:
+            return float(self.gather(sent_to(self.weight.device, [fault]).float()).max())
+
+        try:
+            made = prepare()
+        except Exception as error:
+            worst_of(1 + is_out_of_memory(error))
+            raise
+        if fault := worst_of(0):
+            raise RuntimeError("another rank " + ("ran out of memory" if fault > 1 else "failed"))
+        return made
 
     def matches(self, hidden: Tensor, own_logits: Callable[[float], Tensor]) -> bool:
         """Whether it gives the model's own logits for these states, times any gain."""

@@ -10,8 +10,9 @@ _HEADERS = "engine", "dtype", "path", "difference", "limit", "tokens/s", "memory
 _FAULTS = "mismatch", "failed"
 
 
-def faults_among(rows: Sequence[dict[str, Any]]) -> int:
-    return sum(row["status"] in _FAULTS for row in rows)
+def has_passed(rows: Sequence[dict[str, Any]]) -> bool:
+    statuses = {row["status"] for row in rows}
+    return "ok" in statuses and statuses.isdisjoint(_FAULTS)
 
 
 def check_report(rows: Sequence[dict[str, Any]]) -> Iterator[Block]:
@@ -31,9 +32,12 @@ def check_report(rows: Sequence[dict[str, Any]]) -> Iterator[Block]:
 
 
 def _finding(rows: Sequence[dict[str, Any]]) -> str:
-    right, faults = sum(row["status"] == "ok" for row in rows), faults_among(rows)
+    right = sum(row["status"] == "ok" for row in rows)
+    faults = sum(row["status"] in _FAULTS for row in rows)
     if faults:
         return f"{faults} of {right + faults} checks failed. --json gives rows for a bug report."
+    if not right:
+        return "No check could run."
     return f"All {right} checks that could run agree with Transformers."
 
 

@@ -34,10 +34,12 @@ _REFUSED = {
         "convert",
         "enable_prefix_caching",
         "generation_config",
+        "kv_sharing_fast_prefill",
         "logits_processors",
         "logprobs_mode",
         "override_generation_config",
         "runner",
+        "swa_bounded_replay",
     ),
     "it has a key of its own in the job": (
         "dtype",

@@ -14,7 +14,8 @@ from ray_eval.engines import catalog, head
 from ray_eval.measures.divergence import kld
 from tests.conftest import REPOSITORY, needs_vllm
 
-ABSENT = "ray", "vllm", "polars", "pydantic", "gguf", "playwright"
+# The last is what needs pydantic, which only some versions of Typer bring along.
+ABSENT = "ray", "vllm", "polars", "gguf", "playwright", "ray_eval.spec.job"
 WITHOUT_THEM = f"""
 import importlib.metadata, sys
 sys.modules.update(dict.fromkeys({ABSENT}))
@@ -82,7 +83,7 @@ def test_what_is_no_model_is_refused(check, model, told):
         (0.02, 0.01, "ok"),
         (0.04, 0.01, "mismatch"),
         (np.nan, 0, "mismatch"),
-        (1, np.nan, "mismatch"),
+        (1, np.nan, "skipped"),
     ],
 )
 def test_the_limit_follows_transformers_own_rounding(found, rounded, status):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from ray_eval.core.errors import is_out_of_memory
 from ray_eval.engines import head as heads
 from ray_eval.engines.base import Window
 from ray_eval.engines.head import Head, target_logprobs
@@ -83,6 +84,15 @@ def test_kld_over_ranks_with_either_vocabulary_padded(ranks, sizes):
     for found in on_ranks(q, ranks, compare):
         for name, values in expected.items():
             assert found[name].numpy() == pytest.approx(values.numpy(), abs=2e-5), name
+
+
+def test_a_rank_that_runs_out_of_memory_alone_takes_the_others_with_it():
+    def work(part):
+        with pytest.raises((RuntimeError, MemoryError)) as failure:
+            part.on_all_ranks_or_none(lambda: np.empty(2**60 * bool(part.first), np.uint8))
+        return is_out_of_memory(failure.value)
+
+    assert on_ranks(random_head(70)[0], 2, work) == [True, True]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -22,6 +22,9 @@ from ray_eval.engines.vllm import private, rank_errors, settings
 from ray_eval.engines.vllm.tap import PerChunk
 from ray_eval.spec import engine_options
 
+# On a GPU, long enough to show a kernel that takes short cuts beyond a sliding window.
+_SAMPLE_TOKENS = {"cpu": 17, "gpu": 2049}
+
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
@@ -45,6 +48,7 @@ class VllmEngine:
         self.use_tap(self._is_tap_right())
 
     def close(self) -> None:
+        private.shut_down(self._llm)
         vars(self).clear()
         gc.collect()
         torch.cuda.empty_cache()
@@ -76,13 +80,15 @@ class VllmEngine:
             return False
         self.use_tap(True)
         model = self._llm.llm_engine.model_config
-        shape = 2, min(self._spec.longest_window, 17)
+        shape = 2, min(self._spec.longest_window, _SAMPLE_TOKENS[self._spec.device])
         rows = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)
         sample = [Window(ids, np.arange(len(ids)) > 0) for ids in rows]
         try:
-            both = self._from_head(sample), self._from_prompt_logprobs(sample)
+            tapped = self._from_head(sample)
         except NoHead:
             return False
+        self.use_tap(False)
+        both = tapped, self._from_prompt_logprobs(sample)
         ours, own = (torch.tensor(np.concatenate([s["logprob"] for s in one])) for one in both)
         return agree(ours, own, model.dtype)
 

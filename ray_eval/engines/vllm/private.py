@@ -23,6 +23,10 @@ def set_prefill_chunk(llm: Any, tokens: int) -> None:
     llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = tokens
 
 
+def shut_down(llm: Any) -> None:
+    llm.llm_engine.engine_core.shutdown()
+
+
 def logits_processors(model: Any) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, LogitsProcessor)]
 

@@ -101,6 +101,8 @@ def check_servable(spec: EngineSpec) -> None:
 
         if not private.cpu_has_heads_of(size := config.get_head_size()):
             raise RuntimeError(f"its CPU build has no attention heads of size {size}")
+    if engine_options.width(spec.options) == 1:  # whoever asks may see only one GPU
+        _engine_args(spec).create_engine_config()  # which holds a quantization against the card
 
 
 def set_environment(spec: EngineSpec) -> None:
@@ -108,7 +110,10 @@ def set_environment(spec: EngineSpec) -> None:
 
 
 def environment_for(spec: EngineSpec) -> dict[str, str]:
-    defaults = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    defaults = {
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "TRITON_F32_DEFAULT": "ieee",  # or float32 attention is rounded to TF32
+    }
     if spec.device == "cpu":
         defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
     environment = {name: os.environ.get(name, value) for name, value in defaults.items()} | {
@@ -141,6 +146,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "max_num_batched_tokens": chunk(spec),
         "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk(spec)),
         "enable_prefix_caching": False,
+        # It would leave the last layers out at all but a prompt's last positions.
+        "swa_bounded_replay": False,
         "generation_config": "vllm",
         "worker_extension_cls": "ray_eval.engines.vllm.worker.Extension",
     }

@@ -25,7 +25,7 @@ class Tap:
     """Takes the final hidden states as vLLM makes them, and holds the head that goes with them.
 
     Rows are told apart by their own token ids and positions, so nothing rests on vLLM's order.
-    The host waits for the device only in `finish`.
+    Only `finish` fetches values from the device.
     """
 
     def __init__(self, model: Any, head: Head) -> None:

@@ -149,7 +149,8 @@ class Scheduler:
         pool, worker.node, worker.pool.failed_starts = worker.pool, node, 0
         worker.allow(pool.load_seconds() + self._store.patience)
         worker.other_nodes = self._placement.nodes_of_ranks(worker.actor) - {node}
-        copies = [self._fetch(pool, other) for other in worker.other_nodes]
+        side_by_side = [node, *worker.other_nodes] if worker.other_nodes else []
+        copies = [self._fetch(pool, one) for one in side_by_side]
         self._await(worker, worker.actor.load.remote(worker.workload, *copies), self._loaded)
         self._reducers.ready_for(pool.tasks[0].plan)  # while the engine loads
 

@@ -61,9 +61,10 @@ def _against(
     head: Head,
     states: Tensor,
 ) -> Arrays:
-    reference = _reference_beside(head, stored_head)
-    theirs = sent_to(states.device, stored_states).view(reference.weight.dtype)
-    columns = theirs, states, sent_to(states.device, targets)
+    reference, theirs = head.on_all_ranks_or_none(
+        lambda: (_reference_beside(head, stored_head), sent_to(states.device, stored_states))
+    )
+    columns = theirs.view(reference.weight.dtype), states, sent_to(states.device, targets)
     blocks = [
         compare(reference, p, head, q, ids)
         for p, q, ids in zip(*(c.split(rows_at_once(states)) for c in columns), strict=True)
