@@ -15,6 +15,7 @@ from ray_eval.store.store import Row
 
 EARLY_TAIL = 0.001
 """The chance of a wrong verdict that each early look may take. The last has 2.5%."""
+_UNSEEN_HARM = 10  # times the mean, in documents that a look may have missed
 
 # Each measure as a sum that is worse when larger, and its limit as such a sum for one token.
 _HARM: dict[str, tuple[pl.Expr, Callable[[float], float]]] = {
@@ -44,6 +45,9 @@ def sure_verdict(
         room = (allowed - own.total.value) * (1 if verdict == "pass" else -1)
         # The whole corpus's verdict would rest on an interval too.
         needed = own.total.margin(EARLY_TAIL) + 1.96 * math.sqrt(own.source_variance(own.tokens))
+        if verdict == "pass":  # a look meets any 1% of the documents 99 times in 100, and no more
+            unseen = -math.log(0.01) / own.is_drawn.sum() * (1 - own.share)
+            needed += unseen * _UNSEEN_HARM * abs(own.total.value)
         return bool(own.is_drawn.all() or room > needed)
 
     deciding = (check for check in judged["checks"] if check["verdict"] == verdict)

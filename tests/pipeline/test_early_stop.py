@@ -58,7 +58,7 @@ def gated(job, **how):
 def test_each_candidate_ends_by_itself_and_the_reference_with_the_last(job):
     texts, tokenizer = [record["text"] for record in RECORDS], tiny.byte_tokenizer("eos")
     true = two_models.token_rows(model("base"), model("middling"), texts, tokenizer)
-    limits = {"max_kld": true["kld"].mean() * 1.09, "max_ppl_ratio": None}
+    limits = {"max_kld": true["kld"].mean() * 1.25, "max_ppl_ratio": None}
     rows, scored = gated(made := job("near", "middling", "far", **limits))
     assert [rows[name]["verdict"] for name in rows] == ["pass", "pass", "fail"]
     near, middling, far = (row["tokens"] for row in rows.values())
