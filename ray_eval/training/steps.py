@@ -105,10 +105,12 @@ class LiveJob:
         scorer = Scorer(store, context.cache)
         scorer.use(engine, engine.weight_bytes)
         progress.start_clock()
+        progress.workers(ranks.size, loading=0, waiting=0)
         for task in tasks:
             for shard in task.plan.shards:
                 scorer.score(task.assignment, shard)
                 progress.advance(shard.targets)
+        progress.workers(0, loading=0, waiting=0)
 
         # Only now is it known by what it has predicted, and so only now have they their ids.
         known = self._series.at(step, config, engine.fingerprint)
