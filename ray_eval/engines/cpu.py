@@ -58,7 +58,6 @@ class _PackedLinear(nn.Module):
 
 def pack_layers(model: Any) -> None:
     """Replaces layers, bar the head, with faster ones. The caller checks that they are equal."""
-    from transformers.activations import FastGELUActivation, NewGELUActivation
     from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings()
@@ -68,5 +67,12 @@ def pack_layers(model: Any) -> None:
         if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.weight):
             weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
             model.set_submodule(name, _PackedLinear(weight, layer.bias))
-        elif type(layer) in (NewGELUActivation, FastGELUActivation):
-            model.set_submodule(name, nn.GELU("tanh"))
+        elif faster := fused(layer):
+            model.set_submodule(name, faster)
+
+
+def fused(layer: nn.Module) -> nn.Module | None:
+    """One kernel for an activation that Transformers spells out in several."""
+    from transformers.activations import FastGELUActivation, NewGELUActivation
+
+    return nn.GELU("tanh") if type(layer) in (NewGELUActivation, FastGELUActivation) else None

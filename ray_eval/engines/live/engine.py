@@ -77,7 +77,7 @@ class LiveEngine:
 
     def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
         def reduce(head: Head, states: Tensor) -> tuple[Tensor, Tensor]:
-            return head.reduce(states, targets.to(states.device), reducer), states[0]
+            return head.reduce(states, targets.to(states.device), reducer), states[:0]
 
         if self._is_tiled:
             rows, _ = self._forward.at_head(fed, places, reduce)
@@ -128,14 +128,17 @@ class LiveEngine:
                 raise BrokenModel(f"The model cannot be scored: {error}") from None
 
     def _choose_path(self, sample: Tensor, logits: Tensor) -> bool:
-        """Whether the head can be applied apart. Each rank tries one row of the sample alone."""
-        ids, expected = (one[self._ranks.rank % 2, None] for one in (sample, logits))
+        """Whether the head can be applied apart. Each rank tries one row of the sample twice.
+
+        That shows a model that mixes rows, or ranks, while the kernels and their rounding stay.
+        """
+        ids, expected = (one[[1 - self._ranks.rank % 2] * 2] for one in (sample, logits))
         for _ in range(self._forward.has_head + bool(self._forward.last_mlp)):
-            if all(self._ranks.gather(self._head_matches(ids, expected[0]))):
+            if all(self._ranks.gather(self._head_matches(ids, expected.flatten(0, 1)))):
                 return True
             self._forward.last_mlp = None
-        alone = self._forward.logits(ids)
-        if not all(self._ranks.gather(predict_alike(alone, expected, self._dtype))):
+        found = self._forward.logits(ids)
+        if not all(self._ranks.gather(predict_alike(found, expected, self._dtype))):
             raise BrokenModel(
                 "One sequence's logits depend on others. The model must take ids of (batch, "
                 "length), and keep no state between calls. Under tensor parallelism, give the "
@@ -144,19 +147,19 @@ class LiveEngine:
         return False
 
     def _head_matches(self, ids: Tensor, expected: Tensor) -> bool:
-        places = torch.arange(0, ids.shape[1], 2, device=expected.device)
+        places = torch.arange(1, ids.numel(), 3, device=expected.device)
 
         def all_logits(head: Head, states: Tensor) -> tuple[Tensor | None, Tensor]:
             if type(head.weight.data) is not Tensor:  # still sharded, or quantized
-                return None, states[-1]
+                return None, states[:0]
             loud = states[-1:] * _LARGE_LOGIT / expected[places[-1]].abs().max().clamp(min=1e-3)
             tiles = head.tiles(torch.cat([states, loud.to(states)]))
-            return torch.cat([tile for _, tile in tiles], 1), loud[0]
+            return torch.cat([tile for _, tile in tiles], 1), loud
 
         found, own = self._forward.at_head(ids, places, all_logits)
         if found is None:
             return False
-        pairs = (found[:-1], expected[places]), (found[-1], own)
+        pairs = (found[:-1], expected[places]), (found[-1:], own)
         return all(agree(ours, theirs.to(ours), self._dtype) for ours, theirs in pairs)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ray_eval.core.errors import BrokenModel, is_out_of_memory, summarize
+from ray_eval.core.patching import replaced
+from ray_eval.engines import cpu
 from ray_eval.engines.head import Head
 from ray_eval.engines.isolation import usual_defaults
 from ray_eval.engines.module.engine import logits_in
@@ -40,6 +43,7 @@ class Forward:
         self._module, self._is_known = module, is_of_transformers(module)
         self._gives_targets = False
         self._head: tuple[nn.Linear, Head] | None = None
+        self._activations: list[tuple[nn.Module, nn.Module]] = []
         self.last_mlp: nn.Module | None = None
         if self._is_known:
             from ray_eval.engines.torch.model import find_last_mlp, head_of
@@ -47,6 +51,7 @@ class Forward:
             # FSDP gives a layer a class of its own, with the same forward pass.
             if type(layer := module.get_output_embeddings()).forward is nn.Linear.forward:
                 self._head, self.last_mlp = (layer, head_of(module)), find_last_mlp(module)
+                self._activations = [(p, fast) for p in module.modules() if (fast := cpu.fused(p))]
         elif "targets" in inspect.signature(module.forward).parameters:
             # Without them, nanoGPT and its kin give only the last position's logits.
             self._gives_targets = self._call(sample).shape[1] < sample.shape[1]
@@ -69,9 +74,9 @@ class Forward:
     def at_head(
         self, ids: Tensor, places: Tensor, work: Callable[[Head, Tensor], tuple[T, Tensor]]
     ) -> tuple[T | None, Tensor]:
-        """`work` gets the head and the states at `places`, and gives a result and one state.
+        """`work` gets the head and the states at `places`, and gives a result and some states.
 
-        The model's own head sees only that state, whose logits come back with the result.
+        The model's own head sees only those, and their logits come back with the result.
         """
         from ray_eval.engines.torch.model import only_at
 
@@ -86,15 +91,16 @@ class Forward:
                 dtype = torch.get_autocast_dtype("cuda")
             gathered = replace(head, weight=weight.to(dtype), bias=layer.bias)
             with usual_defaults():
-                result, state = work(gathered, states.to(weight.device, dtype))
+                result, passed = work(gathered, states.to(weight.device, dtype))
             results.append(result)
-            return state.to(inputs[0]).expand(len(ids), 1, -1)
+            return passed.to(inputs[0]).expand(len(ids), -1, -1)
 
-        with (
-            layer.register_forward_pre_hook(before_head),
-            only_at(self.last_mlp, ids.shape, places),
-        ):
-            own_logits = self._call(ids)[0, -1]
+        with ExitStack() as changes:
+            changes.enter_context(layer.register_forward_pre_hook(before_head))
+            changes.enter_context(only_at(self.last_mlp, ids.shape, places))
+            for slow, fast in self._activations:
+                changes.enter_context(replaced(slow, "forward", fast.forward))
+            own_logits = self._call(ids)[0]
         return results[0] if len(results) == 1 else None, own_logits
 
     def _call(self, ids: Tensor) -> Tensor:
