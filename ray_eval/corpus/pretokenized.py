@@ -1,5 +1,7 @@
 """Documents that come as token ids. Their text is what the tokenizer spells."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Ints, Mask, Reading
 
 NOT_SCORED = -100
+MOST_UNLIKE = 0.03  # another real tokenizer gives 0.08 or more, and the right one 0
+_SAMPLE, _LEAST_SAMPLE = 2000, 200  # ids
 
 
 class TokenCorpus(Corpus):
@@ -97,6 +101,20 @@ def unknown_id(ids: Ints, corpus: TokenCorpus, start: int = 0) -> str | None:
         "the tokenizer that wrote it with --tokenizer"
         + (", and check --token-dtype." if corpus.token_dtype else ".")
     )
+
+
+def unlike_share(documents: Iterable[Document], tokenizer: Tokenizer) -> float:
+    """Of the first ids, those that the tokenizer would not make of the text that they spell."""
+    given, made = Counter[int](), Counter[int]()
+    for text, tokens in ((one.text[:_SAMPLE], one.tokens) for one in documents if one.tokens):
+        ends = np.cumsum(tokens.chars[:_SAMPLE])
+        given.update(
+            tokens.ids[:_SAMPLE][(tokens.bytes[:_SAMPLE] > 0) & (ends <= _SAMPLE)].tolist()
+        )
+        made.update(tokenizer.encode([text], parse_special_tokens=False).ids.tolist())
+        if given.total() >= _SAMPLE:
+            break
+    return (given - made).total() / given.total() if given.total() >= _LEAST_SAMPLE else 0
 
 
 def _numbers(record: dict[str, Any], name: str) -> Ints:

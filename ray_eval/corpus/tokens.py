@@ -17,6 +17,7 @@ from ray_eval.corpus.documents import Chat, Document, Skip
 from ray_eval.corpus.encoded import Encoded, Narrow, narrowest
 from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.hashes import hashes_of
+from ray_eval.corpus.pretokenized import unlike_share
 from ray_eval.corpus.selection import Batch, selected
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus, scores_in_part
@@ -54,6 +55,8 @@ class Part:
     bytes_changed: int
     tool_chats: int
     """Those that a `tool_use` template rendered."""
+    ids_unlike: float = 0
+    """Of a sample of ids that were given, the share that this tokenizer would not make."""
 
 
 class Outline(NamedTuple):
@@ -141,6 +144,7 @@ def write_parts(
             bytes_lost=fidelity.lost,
             bytes_changed=fidelity.changed,
             tool_chats=sum(bool(chat.tools) for chat in chats) if has_tool_template else 0,
+            ids_unlike=unlike_share(records, tokenizer),
         )
         parts.append(part)
     return parts

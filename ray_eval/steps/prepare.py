@@ -9,6 +9,7 @@ from ray_eval.core.errors import BrokenModel, InputError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import pieces, selection, tokens
 from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.pretokenized import MOST_UNLIKE
 from ray_eval.corpus.selection import Batch, Census
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
@@ -41,6 +42,13 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
     corpora = {}
     for evaluation in usable:
         _check_text(evaluation, corpus := context.corpora[keys[evaluation.id]])
+        if (unlike := max(part.ids_unlike for part in corpus.parts)) > MOST_UNLIKE:
+            context.progress.note(
+                f"Warning: {evaluation.corpus.name} seems to hold another tokenizer's ids, which "
+                f"would make its results meaningless. {unlike:.0%} of a sample are not what the "
+                "model's tokenizer makes of the text that they spell.",
+                once=True,
+            )
         try:
             _check_vocabulary(evaluation, corpus)
             corpora[evaluation.id] = corpus

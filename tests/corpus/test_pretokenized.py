@@ -304,6 +304,14 @@ def test_an_id_past_the_models_vocabulary_is_refused(tmp_path):
         scored(tmp_path, model, write.llm_c(tmp_path / "val.bin", [1, 200]))
 
 
+def test_another_tokenizers_ids_get_a_warning(tmp_path, capsys):
+    merged = tiny.byte_tokenizer("eos", [("a", "b"), ("c", "d")])
+    model, text = tiny.save(tmp_path / "model", "gpt2", merged, vocab_size=259), letters(500)
+    for ids, is_warned in (merged(text).input_ids, False), (list(text.encode()), True):
+        scored(tmp_path, model, {"source": [ids]})
+        assert ("seems to hold another tokenizer's ids" in capsys.readouterr().err) == is_warned
+
+
 def test_another_index_is_another_corpus_and_text_goes_before_ids(tmp_path):
     ids, source = list(itertools.chain(*IDS)), tmp_path / "val.bin"
     whole = find_corpus(Corpus(source=write.megatron(source, [ids])))

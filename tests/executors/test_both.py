@@ -4,13 +4,15 @@ import signal
 
 import pytest
 import ray
+import torch
 
 import ray_eval
 from ray_eval.corpus import pieces, shards
 from ray_eval.executors.ray import session
 from ray_eval.steps import workloads
 from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_SAMPLE, TABLES
-from tests.support import tiny
+from tests.executors.conftest import TEXTS
+from tests.support import tiny, token_files
 from tests.support.corpora import write_jsonl
 from tests.support.faults import Script
 from tests.support.sampled import records
@@ -34,6 +36,19 @@ def check_alike(first, second, names):
         )
         assert len(one)
         assert one.equals(other), name
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("private_ray")
+def test_a_state_dict_on_token_ids(job, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
+    torch.save(tiny.model("llama", seed=1).state_dict(), tmp_path / "ckpt.pt")
+    ids = token_files.megatron(tmp_path / "val.bin", [list(text.encode()) for text in TEXTS])
+    job |= {"models": {"source": tmp_path / "ckpt.pt", "base": llama}, "threads": 1}
+    job |= {"corpora": {"source": ids, "sample": 9}}
+    for executor in "ray", "local":
+        ray_eval.run(job | {"executor": executor, "out": tmp_path / executor})
+    check_alike(tmp_path / "local", tmp_path / "ray", ["results", "documents"])
 
 
 @pytest.mark.usefixtures("private_ray")

@@ -1,6 +1,8 @@
 """On the real Trainer of Transformers, and the real Lightning."""
 
 import csv
+import subprocess
+import sys
 
 import lightning
 import pytest
@@ -10,6 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import ray_eval
 from ray_eval import Evaluator, InputError
+from tests.conftest import REPOSITORY
 from tests.support import tiny
 from tests.support.corpora import letters
 from tests.support.training import CORPUS, CURVE, PROTOCOL, expected_nll, with_dropout
@@ -138,3 +141,15 @@ def test_lightning_asks_which_of_several_parts_is_the_model(tmp_path):
         fit(module, tmp_path, evaluator.for_lightning(every=5))
     fit(module, tmp_path, evaluator.for_lightning(every=5, attribute="net"))
     assert stored_in(tmp_path)["nll"][-1] == pytest.approx(expected_nll(module.net, TOKENIZER))
+
+
+@pytest.mark.long
+def test_the_example_ends_with_its_curve_in_the_report_and_in_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    subprocess.run([sys.executable, REPOSITORY / "jobs/training/train.py", tmp_path], check=True)
+    events = EventAccumulator(str(tmp_path / "results/tensorboard/tiny")).Reload()
+    curve = [event.value for event in events.Scalars("val.bin/sliding-64-32/ppl")]
+    assert (len(curve), curve[0]) == (9, pytest.approx(512, rel=0.05))
+    assert curve[-1] < 50
+    assert "tiny/step-200" in (tmp_path / "results/report.html").read_text()

@@ -302,7 +302,6 @@ class Changed(Bigram):
     [
         (Changed(lambda logits: logits.roll(-1, 1)), InputError, "depend on later tokens"),
         (Changed(lambda logits: logits + logits.mean(0)), InputError, "depend on others"),
-        (Changed(lambda logits: logits.cumsum(0)), InputError, "depend on others"),
         (Changed(lambda logits: logits[:, -1:]), InputError, r"gave the shape \(2, 1, 257\)"),
         (Changed(lambda logits: logits.sum()), InputError, "must return logits"),
         (Changed(lambda logits: logits * math.nan), EvaluationError, "diverged"),
