@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.analysis.answers import flipped, paired_questions
 from ray_eval.analysis.gate import notes_on
 from ray_eval.analysis.tables import Tables
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.spec.job import DEFAULT_OUT
+from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import is_withheld, withheld
 from ray_eval.steps.pairs import described_pair, own_measures
 from ray_eval.store.opening import open_store
 from ray_eval.store.scanning import naming_damage
 from ray_eval.store.schemas import COMPARED
-from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import fullest, with_earlier_text
 
 _SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
@@ -37,7 +39,7 @@ _UNLIKE_TOKENS = (
 def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.DataFrame:
     """B against A, each a model's name or an evaluation's id: a row for each text that both scored.
 
-    The columns are those of `comparisons`, with the lists `domains` and `moved_most`.
+    The columns are those of `comparisons`, with the lists `domains`, `moved_most` and `flipped`.
     Raises `InputError` where the two are not comparable.
     """
     store = open_store(os.fspath(out))
@@ -183,7 +185,12 @@ def _compare(a: Row, b: Row, store: Store) -> Row:
         "notes": notes + notes_on(a["quantization"], b["quantization"]) + _on_versions(a, b),
         "domains": list(map(kept, by_domain(spans))),
         "moved_most": list(map(kept, _moved_most(documents))),
-    }
+    } | (_of_task(a, b, documents, store) if is_task(b) else {})
+
+
+def _of_task(a: Row, b: Row, documents: pl.DataFrame, store: Store) -> Row:
+    both = paired_questions(a["evaluation_id"], b["evaluation_id"], documents, store)
+    return paired_answers(both) | {"flipped": flipped(both)}
 
 
 def _side_by_side(table: str, a: Row, b: Row, store: Store) -> pl.DataFrame:

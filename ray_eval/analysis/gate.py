@@ -5,13 +5,15 @@ import json
 
 import polars as pl
 
+from ray_eval.analysis.answers import questions_in
 from ray_eval.analysis.verdicts import judge
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
+from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.pairs import Pair, check_domains, own_measures
-from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.store import Row, Store, is_sample, is_task
 
 _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
@@ -35,6 +37,8 @@ def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> 
         both = (store.result(one.id) for one in (pair.reference, pair.candidate))
         if is_sample(row) and len(results := list(filter(None, both))) == 2:
             row |= own_measures(*results)
+        if is_task(row):
+            row |= paired_answers(questions_in(row, store))
         if not pair.is_noise_floor:
             row |= judge(gate, row, domains[pair.id])
         groups.setdefault((pair.reference.id, row["corpus"]), []).append(row)

@@ -8,13 +8,15 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
+from ray_eval.analysis.answers import paired_questions
 from ray_eval.analysis.compare import paired_spans
 from ray_eval.analysis.lineage import Lineage
 from ray_eval.core.errors import InputError
+from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.changes import change, regressions
 from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Row, Store, is_task
 from ray_eval.store.views import cut_of
 
 _KEPT = ("evaluation_id", "model", "series", "step", "corpus", "protocol", "context", "stride")
@@ -114,13 +116,19 @@ class Changes:
 
     def _measure(self, reference: Row, result: Row) -> dict[object, Row]:
         try:
-            spans, *_, share = paired_spans(reference, result, self._store)
+            spans, documents, _, share = paired_spans(reference, result, self._store)
         except InputError as error:
             self.warnings.append(str(error))
             return {}
         parts: dict[object, pl.DataFrame] = {_WHOLE: spans}
         parts |= {domain: rows for (domain,), rows in spans.group_by("domain")}
-        return {domain: change(rows) | {"share_scored": share} for domain, rows in parts.items()}
+        found = {domain: change(rows) | {"share_scored": share} for domain, rows in parts.items()}
+        if is_task(result):
+            ids = reference["evaluation_id"], result["evaluation_id"]
+            both = paired_questions(*ids, documents, self._store)
+            for (domain,), rows in ((_WHOLE,), both), *both.group_by("domain"):
+                found[domain] |= paired_answers(rows)
+        return found
 
 
 def _per_byte(row: Row) -> float:

@@ -62,6 +62,18 @@ class Tables:
         return scan(self._store, "tokens")
 
     @property
+    def tasks(self) -> pl.LazyFrame:
+        return scan(self._store, "tasks")
+
+    @property
+    def task_domains(self) -> pl.LazyFrame:
+        return scan(self._store, "task_domains")
+
+    @property
+    def choices(self) -> pl.LazyFrame:
+        return scan(self._store, "choices")
+
+    @property
     def baselines(self) -> pl.LazyFrame:
         return scan(self._store, "baselines")
 

@@ -11,6 +11,7 @@ _MEASURES = {
     "max_ppl_ratio": "ppl_ratio",
     "max_kld": "kld",
     "min_top1_agreement": "top1_agreement",
+    "max_acc_drop": "acc_delta",
 }
 
 
@@ -49,8 +50,12 @@ def worst(verdicts: Sequence[str | None]) -> str:
 def _checks(limits: Limits | None, row: Row, domain: str | None) -> Iterator[Check]:
     for key, measure in _MEASURES.items():
         if limit := getattr(limits, key, None):
+            if measure == "acc_delta" and row.get(measure) is None:
+                continue  # it is no task
             ends = row[measure], row[f"{measure}_low"], row[f"{measure}_high"]
-            check = Check(domain, measure, *ends, limit, "inconclusive")
+            check = Check(
+                domain, measure, *ends, -limit if measure == "acc_delta" else limit, "inconclusive"
+            )
             _, best, worst_case, allowed = _as_harm(check)
             verdict = "pass" if worst_case <= allowed else "fail" if best > allowed else None
             yield check._replace(verdict=verdict or check.verdict)
@@ -58,7 +63,7 @@ def _checks(limits: Limits | None, row: Row, domain: str | None) -> Iterator[Che
 
 def _as_harm(check: Check) -> tuple[float, float, float, float]:
     """The value, interval and limit of something that is positive, and worse when larger."""
-    if check.measure == "top1_agreement":
+    if check.measure in ("top1_agreement", "acc_delta"):
         low = 0 if check.high is None else 1 - check.high
         return (
             1 - check.value,

@@ -54,7 +54,7 @@ def job_from_flags(
         str | None, _what("M", "The architecture of bare weights, or an adapter's base.")
     ] = None,
     corpus: Annotated[
-        list[str] | None, _what("PATH", "A file, folder, glob or hub data set. Repeatable.")
+        list[str] | None, _what("PATH", "A file, folder, glob, hub data set or task. Repeatable.")
     ] = None,
     protocol: Annotated[list[str] | None, _what("NAME", f"{_PROTOCOLS}. Repeatable.")] = None,
     context: Annotated[list[int] | None, _what("N", "Tokens in a window. Repeatable.")] = None,
@@ -91,7 +91,15 @@ def job_from_flags(
     id_field: Annotated[str | None, _read("NAME", "Default: id.")] = None,
     domain_field: Annotated[str | None, _read("NAME", "Break results down by it.")] = None,
     domain_from: Annotated[str | None, _read("WHAT", "Or by: folder or file.")] = None,
+    task: Annotated[
+        str | None, _read("NAME", "Read it as this task, such as hellaswag or mmlu.")
+    ] = None,
+    answers: Annotated[
+        str | None, _read("WAY", "A task's: from-0, from-1, letters or text.")
+    ] = None,
     max_documents: Annotated[int | None, _read("N", "Keep the first documents.")] = None,
+    shots: Annotated[int | None, _read("N", "Examples before each of a task's questions.")] = None,
+    shots_from: Annotated[str | None, _read("PATH", "The file to take them from.")] = None,
     exclude_ids: Annotated[str | None, _read("FILE", "Leave out these ids, one a line.")] = None,
     min_chars: Annotated[int | None, _read("N", "Leave out shorter documents.")] = None,
     sample: Annotated[int | None, _read("N", "Draw documents at random.")] = None,
@@ -134,6 +142,7 @@ def job_from_flags(
     max_ppl_ratio: Annotated[float | None, _gate("R", "Default: 1.02.")] = None,
     max_kld: Annotated[float | None, _gate("K", "In nats. Default: 0.05.")] = None,
     min_top1_agreement: Annotated[float | None, _gate("SHARE", "Such as 0.95.")] = None,
+    max_acc_drop: Annotated[float | None, _gate("SHARE", "On a task: 0.01 is one point.")] = None,
     each_domain: Annotated[
         bool, _switch("--each-domain", "Hold each domain to the limits too.")
     ] = False,
@@ -179,6 +188,7 @@ def job_from_flags(
         max_ppl_ratio=max_ppl_ratio,
         max_kld=max_kld,
         min_top1_agreement=min_top1_agreement,
+        max_acc_drop=max_acc_drop,
         noise_floor=noise_floor or None,
         early_stop=early_stop or None,
     )

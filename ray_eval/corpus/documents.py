@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from ray_eval.core.errors import InputError
@@ -9,6 +10,8 @@ from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.messages import is_scored, messages_in
 from ray_eval.corpus.pieces import CorpusFile, Piece
+from ray_eval.corpus.tasks.posing import posed
+from ray_eval.corpus.tasks.questions import Posed
 from ray_eval.spec.job import Corpus
 
 Skip = Literal["broken", "excluded", "unselected"]
@@ -47,6 +50,8 @@ class Document(NamedTuple):
     """Why it is not scored. It still keeps its number."""
     tokens: Encoded | None = None
     """Where the corpus gives ids, of which `text` is the spelling."""
+    question: Posed | None = None
+    """Of a task. The text is then its right answer."""
 
     @property
     def held(self) -> list[str]:
@@ -54,6 +59,10 @@ class Document(NamedTuple):
         if isinstance(self.context, str):
             return [self.context, self.text]
         return [message["content"] for message in self.context.messages]
+
+    @property
+    def options(self) -> Sequence[str]:
+        return self.question.options if self.question else ()
 
     @property
     def scored(self) -> list[bool]:
@@ -72,9 +81,8 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
     else:
         document = Document(record or "", file.document_id, domain_named(file.domain))
     try:
-        size = sum(
-            len(text.encode()) for text in (*document.held, document.id, document.domain) if text
-        )
+        texts = *document.held, *document.options, document.id, document.domain
+        size = sum(len(text.encode()) for text in texts if text)
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise InputError(f"{half} is half of a character. Mend or remove it.") from None
@@ -85,7 +93,9 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
 
 def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document:
     context: str | Chat
-    if corpus.tokens_field:
+    if question := posed(record, place, corpus) if corpus.task else None:
+        context, text = question.pairs[question.answer]
+    elif corpus.tokens_field:
         context = text = ""  # until its ids are spelled
     elif corpus.messages_field:
         before = messages_in(record, corpus.prompt_field) if corpus.prompt_field else []
@@ -99,7 +109,8 @@ def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document
         fields.get(record, corpus.id_field) if corpus.id_field else fields.get(record, "id", None)
     )
     identifier = None if found is None else str(found)
-    return Document(text, identifier, _domain(record, place.piece.file, corpus), context)
+    domain = _domain(record, place.piece.file, corpus)
+    return Document(text, identifier, domain, context, question=question)
 
 
 def domain_named(name: object) -> str | None:

@@ -4,10 +4,16 @@ from collections.abc import Collection
 from typing import Any
 
 from ray_eval.core.errors import InputError, suggest
-from ray_eval.spec.job import Corpus, scores_in_part
+from ray_eval.spec.job import Corpus, Template, scores_in_part
 
 _USUAL = ("text", "prompt", "completion", "messages")
 BESIDE_IDS = ("labels", "attention_mask")
+OF_QUESTIONS = {
+    "context": ("context", "contexts"),
+    "choices": ("choices",),
+    "ending": ("ending", "continuation"),
+    "answer": ("answer", "gold", "label"),
+}
 _REQUIRED: Any = object()
 
 
@@ -31,7 +37,7 @@ def get(record: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
 
 def is_undecided(corpus: Corpus) -> bool:
     """Whether the job leaves it to the first record to say where the text is."""
-    return not (corpus.text_field or corpus.tokens_field or scores_in_part(corpus))
+    return not (corpus.text_field or corpus.tokens_field or corpus.task or scores_in_part(corpus))
 
 
 def decided(corpus: Corpus, names: Collection[str]) -> Corpus:
@@ -46,7 +52,12 @@ def with_chats(corpus: Corpus, first: dict[str, Any]) -> Corpus:
     return corpus.model_copy(update=as_chat)
 
 
-def _chosen(names: Collection[str]) -> dict[str, str]:
+def hold_question(names: Collection[str]) -> bool:
+    has = {part: any(_key(n, names) for n in usual) for part, usual in OF_QUESTIONS.items()}
+    return has["context"] and (has["choices"] or has["ending"])
+
+
+def _chosen(names: Collection[str]) -> dict[str, Any]:
     def has(*wanted: str) -> bool:
         return all(_key(name, names) is not None for name in wanted)
 
@@ -58,7 +69,9 @@ def _chosen(names: Collection[str]) -> dict[str, str]:
         return {"messages_field": chat}
     if has("instruction", "output"):
         return {"prompt_field": "instruction", "input_field": "input", "completion_field": "output"}
-    return {"tokens_field": "input_ids"} if has("input_ids") else {"text_field": "text"}
+    if has("input_ids"):
+        return {"tokens_field": "input_ids"}
+    return {"task": Template()} if hold_question(names) else {"text_field": "text"}
 
 
 def are_named(corpus: Corpus) -> bool:
@@ -67,13 +80,13 @@ def are_named(corpus: Corpus) -> bool:
 
 
 def content_field(corpus: Corpus) -> str:
-    parts = corpus.messages_field or corpus.completion_field
+    parts = "context" if corpus.task else corpus.messages_field or corpus.completion_field
     return parts or corpus.tokens_field or corpus.text_field or "text"
 
 
 def has_content(names: Collection[str], corpus: Corpus) -> bool:
-    field = content_field(decided(corpus, names) if is_undecided(corpus) else corpus)
-    return any(_reaches(field, name) for name in names)
+    corpus = decided(corpus, names) if is_undecided(corpus) else corpus
+    return bool(corpus.task) or any(_reaches(content_field(corpus), name) for name in names)
 
 
 def wanted(columns: list[str], corpus: Corpus) -> list[str]:
@@ -82,6 +95,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     corpus = decided(corpus, columns) if is_undecided(corpus) else corpus
     named += [content_field(corpus), corpus.prompt_field, corpus.input_field]
     named += [corpus.id_field or "id", corpus.domain_field]
+    named += columns if corpus.task else ()
     named += ["tools"] * scores_in_part(corpus)
     named += BESIDE_IDS if corpus.tokens_field else ()
     named += ["system"] * (corpus.messages_field == "conversations")

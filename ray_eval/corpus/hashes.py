@@ -32,6 +32,8 @@ def hashes_of(
         hashed.update(encoded.ids[start:end].data)
         if encoded.scored is not None:
             hashed.update(encoded.scored[start:end].data)
+        if document.question:  # its other choices are scored too
+            hashed.update(ascii(document.question[:-1]).encode())
         of_tokens.append(hashed.digest())
     both = {"text_hash": of_texts, "tokens_hash": of_tokens}
     return {name: pa.array(np.frombuffer(b"".join(all_), "<u8")) for name, all_ in both.items()}

@@ -10,7 +10,7 @@ from typing import Any
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
-from ray_eval.corpus import fields, folders, hub, limits
+from ray_eval.corpus import fields, folders, hub, limits, task_listing
 from ray_eval.corpus.pieces import CorpusFile, Piece, Suffixes
 from ray_eval.corpus.pretokenized import TokenCorpus
 from ray_eval.corpus.readers import read_documents, read_records
@@ -21,9 +21,13 @@ from ray_eval.spec.windows import Reading
 _COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
 _TEXT_FIELDS = ("text_field", "prompt_field", "completion_field", "messages_field")
 _OF_TEXTS = {"encoding", "document_per", *_TEXT_FIELDS}
-_IF_SET = ("input_field", "tokens_field", "token_dtype")  # so that earlier fingerprints hold
+_IF_SET = ("input_field", "tokens_field", "token_dtype", "task", "shots")  # later keys
 _MOST_SKIPPED = 1000
-_WHEREABOUTS = {"source", "name", "config", "split", "revision"}
+_WHEREABOUTS = {"source", "name", "config", "split", "revision", "shots_from"}
+_NO_TASK = {"answers": None, "shots": 0, "shots_from": None}
+
+Listed = tuple[str, Location, tuple[CorpusFile, ...], list[str]]
+"""A corpus's name, its place, its files and their checksums."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,13 @@ class CorpusFiles:
     def record(self) -> dict[str, Any]:
         """Its columns in `results`."""
         options = self.given.model_dump(
-            exclude_defaults=True, exclude=_COLUMNS | {"source", "name"}
+            exclude_defaults=True, exclude=_COLUMNS | {"source", "name", "examples"}
         )
         if ids := options.get("exclude_ids"):
             options["exclude_ids"] = {"count": len(ids), "digest": digest(ids)}
         return self.given.model_dump(include=_COLUMNS) | {
             "text_field": fields.content_field(self.given),
+            "shots": self.given.shots if self.given.task else None,
             "corpus_fingerprint": self.fingerprint,
             "text_fingerprint": self.text_fingerprint,
             "corpus_options": json.dumps(options, sort_keys=True),
@@ -96,17 +101,8 @@ def find_corpus(
     `only_text` is for training text, whose plain files are streamed and have no documents.
     """
     corpus = corpus.model_copy(update={"exclude_ids": _excluded(corpus)})
-    if is_on_hub(corpus):
-        found = hub.find(corpus := spelled_out(corpus))
-        name, location = found.name, found.root
-        sizes = {path: size for path, (size, _) in found.files.items()}
-        files = _in_folder(location, sizes, corpus)
-        known = {location / path: checksum for path, (_, checksum) in found.files.items()}
-        sums = _sums(files, lambda some: [known[one] for one in some])
-    else:
-        location = at or Location.parse(str(corpus.source))
-        name, files = _default_name(location, corpus), _stored(location, corpus)
-        sums = _sums(files, checksums)
+    corpus = spelled_out(corpus) if (is_remote := is_on_hub(corpus)) else corpus
+    name, location, files, sums = _on_hub(corpus) if is_remote else _elsewhere(corpus, at)
     if is_streamed := only_text and all(file.format == "text" for file in files):
         as_lines = {"document_per": "line", "input_field": None}
         corpus = corpus.model_copy(update=dict.fromkeys(_TEXT_FIELDS) | as_lines)
@@ -115,10 +111,32 @@ def find_corpus(
     corpus = (
         corpus if is_streamed and files[0].size > limits.RECORD_BYTES else _decided(corpus, files)
     )
+    if not corpus.task:  # flags reach every corpus of a job
+        corpus = corpus.model_copy(update=_NO_TASK)
+    name = corpus.name or name
+    if corpus.shots and corpus.name in (None, corpus.task):
+        name += f" ({corpus.shots}-shot)"
     fingerprint = _fingerprint(corpus, files, sums)
     reading = corpus.model_dump(include=_OF_TEXTS | {n for n in _IF_SET if getattr(corpus, n)})
     texts = digest([[file.format for file in files], sums, reading])
-    return CorpusFiles(corpus.name or name, location, corpus, files, fingerprint, texts[:16])
+    return CorpusFiles(name, location, corpus, files, fingerprint, texts[:16])
+
+
+def _on_hub(corpus: Corpus) -> Listed:
+    found = hub.find(corpus)
+    files = _in_folder(found.root, {path: size for path, (size, _) in found.files.items()}, corpus)
+    known = {found.root / path: checksum for path, (_, checksum) in found.files.items()}
+    return found.name, found.root, files, _sums(files, lambda some: [known[one] for one in some])
+
+
+def _elsewhere(corpus: Corpus, at: Location | None = None) -> Listed:
+    location = at or Location.parse(str(corpus.source))
+    files = _stored(location, corpus)
+    return _default_name(location, corpus), location, files, _sums(files, checksums)
+
+
+def _files_of(corpus: Corpus) -> tuple[CorpusFile, ...]:
+    return (_on_hub(spelled_out(corpus)) if is_on_hub(corpus) else _elsewhere(corpus))[2]
 
 
 def _stored(location: Location, corpus: Corpus) -> tuple[CorpusFile, ...]:
@@ -220,6 +238,8 @@ def _decided(corpus: Corpus, files: tuple[CorpusFile, ...]) -> Corpus:
         first = {} if files[0].format == "text" else next(whole, {})
         corpus = fields.decided(corpus, first) if fields.is_undecided(corpus) else corpus
         corpus = fields.with_chats(corpus, first) if first else corpus
+    if corpus.task:
+        corpus = task_listing.settled(corpus, files, _files_of)
     next(read_documents(pieces[0], corpus), None)
     return corpus
 

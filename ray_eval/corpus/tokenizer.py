@@ -56,6 +56,13 @@ class Tokenizer:
         parts = parts or [self._encoded([], *_passes(backend, []))]
         return parts[0] if len(parts) == 1 else Encoded.joined(parts)
 
+    def ids_of(self, texts: list[str]) -> list[Ints]:
+        """As `encode` gives them with special tokens parsed, and several times as fast."""
+        backend = _load(self).backend
+        backend.encode_special_tokens = False
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int64) for encoding in encodings]
+
     def _stretches(self, text: str, on_progress: Callable[[float], None]) -> Iterator[Encoded]:
         """Of one long text. Only the last has a length, which is that of them all."""
         backend, done, count = _load(self).backend, 0, 0

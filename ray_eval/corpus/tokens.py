@@ -19,6 +19,7 @@ from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.hashes import hashes_of
 from ray_eval.corpus.pretokenized import unlike_share
 from ray_eval.corpus.selection import Batch, selected
+from ray_eval.corpus.task_tokens import encode_questions
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus, scores_in_part
 from ray_eval.spec.windows import Ints, Mask, Reading, Specials, Windowing
@@ -57,6 +58,9 @@ class Part:
     """Those that a `tool_use` template rendered."""
     ids_unlike: float = 0
     """Of a sample of ids that were given, the share that this tokenizer would not make."""
+    longest_choice: int = 0
+    """In tokens, of a task's."""
+    longest_choice_at: str = ""
 
 
 class Outline(NamedTuple):
@@ -122,7 +126,7 @@ def write_parts(
     """Tokenizes a batch. `write` stores a part, and gives its file's name and size."""
     parts = []
     for records in _in_parts(as_read(batch, corpus, reading)):
-        table, fidelity = _tokenize(records, corpus, reading, tokenizer, on_progress)
+        table, fidelity, of_choices = _tokenize(records, corpus, reading, tokenizer, on_progress)
         chats = (record.context for record in records if isinstance(record.context, Chat))
         has_tool_template = tokenizer.chat_template and tokenizer.chat_template.tool_source
         ids, scored = _flat(table, "ids"), scored_in(table)
@@ -146,7 +150,7 @@ def write_parts(
             tool_chats=sum(bool(chat.tools) for chat in chats) if has_tool_template else 0,
             ids_unlike=unlike_share(records, tokenizer),
         )
-        parts.append(part)
+        parts.append(replace(part, **of_choices))
     return parts
 
 
@@ -176,17 +180,23 @@ def _tokenize(
     reading: Reading,
     tokenizer: Tokenizer,
     on_progress: Callable[[float], None],
-) -> tuple[pa.Table, Fidelity]:
-    """A row for each record that has tokens to score."""
+) -> tuple[pa.Table, Fidelity, dict[str, Any]]:
+    """A row for each record that has tokens to score, and what choices add to the part's facts."""
     # Some tokenizers make a token even of an empty text.
     numbered = [(number, document) for number, document in enumerate(records) if document.text]
     texts = [_stretches(document, tokenizer) for _, document in numbered]
+    questions, of_choices = dict[str, pa.Array](), dict[str, Any]()
     if given := [document.tokens for _, document in numbered if document.tokens]:
         encoded = _as_given(Encoded.joined(given), reading, tokenizer)
     else:
         for (_, document), text in zip(numbered, texts, strict=True) if tokenizer.alphabet else ():
-            _check_known("".join(text), document, corpus, tokenizer.alphabet or "")
-        encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
+            whole = " ".join(["".join(text), *document.options])
+            _check_known(whole, document, corpus, tokenizer.alphabet or "")
+        if corpus.task:
+            posed = [document.question for _, document in numbered if document.question]
+            encoded, questions["question"], of_choices = encode_questions(posed, tokenizer)
+        else:
+            encoded = _encode(texts, corpus, reading, tokenizer, on_progress)
     offsets = np.cumsum([0, *encoded.lengths])
     lists = {name: pa.array(getattr(encoded, name)) for name in ("ids", "bytes", "chars")}
     targets = encoded.lengths
@@ -205,8 +215,9 @@ def _tokenize(
         }
         | hashes_of([one for _, one in numbered], encoded, specials_for(corpus, tokenizer))
         | {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
+        | questions
     )
-    return table if targets.all() else table.filter(targets > 0), encoded.fidelity
+    return table if targets.all() else table.filter(targets > 0), encoded.fidelity, of_choices
 
 
 def _count_words(text: str) -> int:
@@ -330,6 +341,7 @@ class Tokens:
             _flat(table, name) for name in ("ids", "bytes", "chars")
         )
         self.scored = scored_in(table)
+        self.questions = table["question"] if "question" in table.column_names else pa.array([])
         self.byte_starts = _running_sum(self.bytes)
         self.document_starts: Ints = np.concatenate([[0], np.cumsum(table["length"].to_numpy())])
 

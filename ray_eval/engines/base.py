@@ -49,6 +49,8 @@ class EngineSpec:
     """Where a factory makes the model. It is given `model`, unless that is empty."""
     unused_weights: tuple[str, ...] = ()
     """Patterns of weights in its files that it may leave unused."""
+    shares_prefixes: bool = False
+    """Whether it will get windows that begin alike, as a question's choices do."""
     spans_nodes: bool = False
     """Whether its ranks go in the placement group of the actor that loads it."""
 
@@ -91,6 +93,11 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Gives back its memory, for a process that goes on."""
+
+
+def score_sharing(engine: Engine, windows: Sequence[Window]) -> list[Scores]:
+    """As `score`. An engine that can do so computes once what the windows begin with alike."""
+    return list(getattr(engine, "score_sharing", engine.score)(windows))
 
 
 def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]:

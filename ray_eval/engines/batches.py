@@ -28,14 +28,14 @@ class Batcher:
     ) -> Tensor:
         """A row for each target, in the windows' order. `share` may spread the batches out."""
         rows: dict[int, Tensor] = {}
-        batches = list(self._batches([len(window.ids) for window in windows]))
+        batches = list(self.batches([len(window.ids) for window in windows]))
         computed = share(lambda batch: compute(*self._padded([windows[n] for n in batch])), batches)
         for batch, found in zip(batches, computed, strict=True):
             counts = [np.count_nonzero(windows[index].targets) for index in batch]
             rows.update(zip(batch, found.split(counts), strict=True))
         return torch.cat([rows[index] for index in range(len(windows))])
 
-    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+    def batches(self, lengths: list[int]) -> Iterator[list[int]]:
         batch: list[int] = []
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             longest = lengths[batch[0]] if batch else 0

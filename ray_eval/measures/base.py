@@ -11,11 +11,12 @@ from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.selection import Batch
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.engines.base import Ability, Engine, Scores, Window
+from ray_eval.engines.base import Ability, Engine, Scores
 from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import ScoredShard, Sums
 from ray_eval.spec.job import Job
 from ray_eval.spec.windows import Windowing
+from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Row, Store
 
 T = TypeVar("T")
@@ -101,7 +102,7 @@ class Measure:
 
     # In a worker, for each shard.
 
-    def asker(self, shard: Shard, windows: list[Window]) -> Ask | None:
+    def asker(self, shard: Shard, read: Filled) -> Ask | None:
         """A pass of its own over the windows, if log-probs are not enough."""
         return None
 

@@ -76,6 +76,8 @@ class Sums:
     """Each token's bin, and perhaps a value. A span lists its bins, their `_tokens` and `_sums`."""
     repeated: Mapping[str, pa.Scalar] = field(default_factory=dict)
     """The same in every span."""
+    by_window: Mapping[str, pa.Array] = field(default_factory=dict)
+    """A span gets the entry of the window that it begins in."""
 
 
 def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
@@ -98,10 +100,13 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
         "context_bins": np.bitwise_or.reduceat(1 << scored.context_bins, starts),
     }
     tallies: dict[str, Any] = {}
+    ends = np.cumsum([len(score["logprob"]) for score in scored.scores])
+    windows = ends.searchsorted(starts, "right")
     for part in parts:
         columns |= {name: np.add.reduceat(values, starts) for name, values in part.summed.items()}
         columns |= {name: pa.ListArray.from_arrays(bounds, v) for name, v in part.listed.items()}
         columns |= {name: pa.repeat(value, len(starts)) for name, value in part.repeated.items()}
+        columns |= {name: values.take(windows) for name, values in part.by_window.items()}
         for name, (bins, values) in part.binned.items():
             columns |= {name + end: one for end, one in _by_bin(bounds, bins, values).items()}
         tallies |= part.tallies

@@ -5,9 +5,11 @@ from typing import Any
 
 import polars as pl
 
+from ray_eval.analysis.answers import flipped, questions_in
 from ray_eval.analysis.verdicts import worst
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
-from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.report.tasks import flips_report, points
+from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import marked
 
 _MOST_DOMAINS = 12
@@ -20,6 +22,9 @@ def _small(value: float) -> str:
 
 
 _MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "acc_delta": ("accuracy change", points),
+    "acc_norm_delta": ("normalized accuracy change", points),
+    "answer_share_delta": ("answer share change", points),
     "ppl_ratio": ("ppl ratio", lambda value: number(value, 4)),
     "ppl_delta": ("ppl change", lambda value: number(value, 3, "+")),
     "bpb_delta": ("bits/byte change", lambda value: number(value, 5, "+")),
@@ -43,9 +48,11 @@ def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
         ]
         yield Grid(["model", "id", "perplexity", "bits/byte"], sides, left=2)
         yield _overall(row)
+        if is_task(row):
+            yield from flips_report(row, row["flipped"])
         if len(row["domains"]) > 1:
             yield _domains(row["domains"], ["ppl_ratio"] * bool(row["tokens"]) + ["bpb_delta"])
-        if row["moved_most"]:
+        if row["moved_most"] and not is_task(row):
             headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
             yield Grid(headers, map(_moved, row["moved_most"]), left=2, folding=(0, 1))
         yield from _remarks([row], len(row["domains"]) > 1)
@@ -95,7 +102,7 @@ def title(row: Row) -> str:
 
 def check_cells(check: Row) -> list[str]:
     name, form = _MEASURES[check["measure"]]
-    bound = "≥" if check["measure"] == "top1_agreement" else "≤"
+    bound = "≥" if check["measure"] in ("top1_agreement", "acc_delta") else "≤"
     estimate = _estimate(form, check["value"], check["low"], check["high"])
     limit = f"{bound} {form(check['limit'])}"
     return [check["domain"] or "(all)", name, estimate, limit, check["verdict"]]
@@ -131,6 +138,8 @@ def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
     if row["verdict"] == "inconclusive":
         yield Remark(text_needed(row))
     yield _overall(row)
+    if is_task(row):
+        yield from flips_report(row, flipped(questions_in(row, store)))
     tail = [_small(row[f"kld_{name}"]) for name in ("median", "p99", "p999", "max")]
     yield Grid(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *tail]])
     if len(domains) > 1:

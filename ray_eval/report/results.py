@@ -6,9 +6,10 @@ from typing import Any
 
 from ray_eval.report import explanations
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
+from ray_eval.report.tasks import task_report
 from ray_eval.report.warnings import doubts_about
 from ray_eval.store.forgetting import Forgotten
-from ray_eval.store.store import is_sample
+from ray_eval.store.store import is_sample, is_task
 from ray_eval.store.views import cut_of, marked
 
 _MOST_DOMAINS = 12
@@ -28,6 +29,19 @@ _HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval"
 
 def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> Iterator[Block]:
     """`whole` shows every detail, and each result's full record."""
+    yield from _of_texts([row for row in results if whole or not is_task(row)], read, whole)
+    tasks: dict[object, list[Row]] = {}
+    for row in filter(is_task, results):
+        context = row["questions_truncated"] and row["context"]
+        tasks.setdefault((row["corpus"], row["corpus_fingerprint"], context), []).append(row)
+    for rows in tasks.values():
+        yield Heading(rows[0]["corpus"])
+        domains = read("task_domains", rows[0]["evaluation_id"]) if len(rows) == 1 else ()
+        yield from task_report(rows, domains, whole)
+        yield from map(Remark, dict.fromkeys(one for row in rows for one in _left_out(row)))
+
+
+def _of_texts(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block]:
     for title, first, rows in _side_by_side(results, whole):
         yield Heading(title)
         headline = ([_name(row), short_id(row), *_headline(row)] for row in rows)
@@ -144,8 +158,13 @@ def _details(row: Row) -> list[str]:
     ]
 
 
-def _remarks(row: Row) -> Iterator[str]:
+def _left_out(row: Row) -> Iterator[str]:
     skips = {n: words for n, words in _SKIPS.items() if not (is_sample(row) and "unselected" in n)}
+    yield from (f"{words}: {row[column]:,}." for column, words in skips.items() if row[column])
+    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
+
+
+def _remarks(row: Row) -> Iterator[str]:
     if row["nll_se"] is None:
         yield "There is too little text for an interval."
     elif is_sample(row):
@@ -156,8 +175,7 @@ def _remarks(row: Row) -> Iterator[str]:
         yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
     if is_sample(row):
         yield "A sample's measures are estimates for the whole corpus. Its tokens are those scored."
-    yield from (f"{words}: {row[column]:,}." for column, words in skips.items() if row[column])
-    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
+    yield from _left_out(row)
     if row["tokens_left_out"]:
         yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
     if row["protocol"] == "paloma" and (

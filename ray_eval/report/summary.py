@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
+from ray_eval.report.tasks import points
 from ray_eval.store.views import cut_of, marked
 
 Row = Mapping[str, Any]
 
 _MOST_ROWS = 20
+_TO = "wrong", "right"
 _ONE_REGRESSION = ("evaluation_id", "model", "corpus", "is_overall", "domain")
 _AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
 
@@ -48,7 +50,12 @@ def summary_report(
         cells = [
             [marked(r["model"], r), r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new
         ]
-        yield Grid(["model", "corpus", "protocol", "bits/byte", "95% interval"], _some(cells), 3)
+        headers = ["model", "corpus", "protocol", "bits/byte", "95% interval"]
+        if any(row["acc"] is not None for row in new):
+            headers.append("accuracy")
+            for own, row in zip(cells, new, strict=True):
+                own.append("–" if row["acc"] is None else f"{row['acc']:.2%}")
+        yield Grid(headers, _some(cells), 3)
 
 
 def headline(run: Row) -> str:
@@ -75,6 +82,14 @@ def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
     yield Heading("Regressions")
     headers = ["model", "where", "against", "perplexity", "95% interval"]
     yield Grid(headers, _some(list(regression_cells(regressions))), 3, (0, 1, 2))
+    if of_tasks := [row for row in regressions if row.get("acc_delta") is not None]:
+        cells = [
+            [*named[:3], points(row["acc_delta"]), *(f"{row[f'flipped_to_{to}']:,}" for to in _TO)]
+            for row, named in zip(of_tasks, regression_cells(of_tasks), strict=True)
+        ]
+        yield Grid(
+            [*headers[:3], "accuracy", *(f"now {to}" for to in _TO)], _some(cells), 3, (0, 1, 2)
+        )
 
 
 def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:

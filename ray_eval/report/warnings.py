@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ray_eval.stats.withholding import is_withheld
+from ray_eval.store.store import is_task
 
 FEW_DOCUMENTS = 0.25
 FAR_WORSE = 10  # times the perplexity of a uniform guess
@@ -41,7 +42,9 @@ def doubts_about(row: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _warnings(row: Mapping[str, Any]) -> Iterator[str]:
-    if row["full_context_share"] < FEW_DOCUMENTS:
+    if count := row["questions_truncated"]:
+        yield f"{count:,} question(s) are cut at the front, to a context of {row['context']}."
+    if row["full_context_share"] < FEW_DOCUMENTS and not is_task(row):
         yield (
             f"few documents ({row['full_context_share']:.0%}) are long enough to fill the context "
             f"of {row['context']} tokens, so the result says little about that context."

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 import polars as pl
 from pydantic import (
@@ -47,6 +47,17 @@ SHORT_NAMES = {
         "split": "validation",
         "domain_field": "meta.pile_set_name",
     },
+    "hellaswag": {"source": "Rowan/hellaswag", "split": "validation"},
+    "arc-easy": {"source": "allenai/ai2_arc", "config": "ARC-Easy", "split": "test"},
+    "arc-challenge": {"source": "allenai/ai2_arc", "config": "ARC-Challenge", "split": "test"},
+    "piqa": {"source": "baber/piqa", "split": "validation"},
+    "winogrande": {
+        "source": "allenai/winogrande",
+        "config": "winogrande_xl",
+        "split": "validation",
+    },
+    "lambada": {"source": "EleutherAI/lambada_openai", "config": "default", "split": "test"},
+    "mmlu": {"source": "cais/mmlu", "config": "all", "split": "test", "domain_field": "subject"},
 }
 _BATCH = "max_num_batched_tokens"
 _MODEL_RIVALS = (
@@ -56,7 +67,7 @@ _MODEL_RIVALS = (
     ("convert", "revision", "revisions"),
 )
 _CORPUS_RIVALS = (
-    ("text_field", "completion_field", "messages_field", "tokens_field"),
+    ("text_field", "completion_field", "messages_field", "tokens_field", "task"),
     ("domain_field", "domain_from"),
     ("sample", "sample_per_domain"),
 )
@@ -66,6 +77,10 @@ ExecutorName = Literal["auto", "local", "ray"]
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Format = Literal["text", "json", "csv", "tsv", "raw-tsv", "parquet", "arrow", "tokens"]
+TaskName = Literal[
+    "hellaswag", "arc-easy", "arc-challenge", "piqa", "winogrande", "lambada", "mmlu"
+]
+Answers = Literal["from-0", "from-1", "letters", "text"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
 
@@ -320,14 +335,42 @@ def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
             raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
 
 
+class Template(_Strict):
+    """Makes a question of each record. In its texts, {name} stands for the field of that name."""
+
+    context: str | tuple[str, ...] | None = None
+    """The question, or a list of contexts from which to choose the one that fits the ending."""
+    choices: str | tuple[str, ...] | None = None
+    """A list of texts, or the {field} that holds the list."""
+    ending: str | None = None
+    """In place of choices: what follows the right context, or what the model must write."""
+    answer: str | None = None
+    """The right choice's number, letter or text."""
+    intro: str = ""
+    """What goes before the examples and the question."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _check_rivals(self, (("choices", "ending"),))
+        return self
+
+
+def _task(given: Any) -> Any:
+    if not isinstance(given, str):
+        return Template.model_validate(given)
+    if given not in get_args(TaskName):
+        raise ValueError(f"unknown task {given!r}. {suggest(given, get_args(TaskName))}")
+    return given
+
+
 class Corpus(_Strict):
-    """Documents to score."""
+    """Documents to score, or questions."""
 
     _shorthand = "source"
 
     source: Source
     """A file, folder or glob, on disk or in a bucket; hf://datasets/OWNER/NAME; or one of
-    wikitext-2, wikitext-103, c4 and pile."""
+    wikitext-2, wikitext-103, c4 and pile, or a task's short name."""
     name: Text | None = None
     """What the results call it. The default is the last part of the source."""
     config: Text | None = None
@@ -369,6 +412,15 @@ class Corpus(_Strict):
     domain_from: Literal["folder", "file"] | None = None
     """Takes the domain from the first folder within the source, or from the file's name."""
 
+    task: Annotated[TaskName | Template, BeforeValidator(_task)] | None = None
+    """Reads its records as questions: by a known task's name, or by a template."""
+    answers: Answers | None = None
+    """How a task's answers name a choice. The default is the only way that fits them all."""
+    shots: Annotated[int, Field(strict=True, ge=0, le=1000), BeforeValidator(_whole)] = 0
+    """The examples, with their answers, that go before each question."""
+    shots_from: Text | None = None
+    """A file of examples. The default is a known task's training split, or the task itself."""
+
     max_documents: Count | None = None
     """Keeps the first records, empty ones included."""
     exclude_ids: Ids = ()
@@ -384,7 +436,7 @@ class Corpus(_Strict):
     precision_per_domain: Precision | None = None
     """Asks the same of each domain."""
     seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
-    """Of the sample, and of the order in which a job that stops early scores."""
+    """Of the sample, of a task's examples, and of the order of a job that stops early."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -407,7 +459,8 @@ class Corpus(_Strict):
 # Functions, since every attribute of a Corpus is public.
 def has_domains(corpus: Corpus) -> bool:
     short = SHORT_NAMES.get(corpus.source, {}) if isinstance(corpus.source, str) else {}
-    return bool(corpus.domain_field or corpus.domain_from or "domain_field" in short)
+    is_named = corpus.domain_field or corpus.domain_from or corpus.task == "mmlu"
+    return bool(is_named or "domain_field" in short)
 
 
 def scores_in_part(corpus: Corpus) -> bool:
@@ -430,6 +483,8 @@ def spelled_out(corpus: Corpus) -> Corpus:
         )
     name = corpus.name or (None if corpus.config or corpus.split else source)
     unset = {key: value for key, value in short.items() if getattr(corpus, key) is None}
+    if source in get_args(TaskName) and corpus.task is None:
+        unset["task"] = source
     if corpus.domain_from:
         unset.pop("domain_field", None)
     return corpus.model_copy(update=unset | {"source": HUB_SCHEME + short["source"], "name": name})
@@ -500,6 +555,8 @@ class Gate(Limits):
     """The model that the others stand in for."""
     max_ppl_ratio: Positive | None = 1.02
     max_kld: Positive | None = 0.05
+    max_acc_drop: Precision | None = None
+    """On a task, the accuracy that a candidate may lose: 0.01 is one point."""
     domains: dict[str, Limits] = {}
     """Limits on domains, by name. Those under `*` hold for each, unless it sets its own."""
     noise_floor: bool = False
@@ -510,7 +567,10 @@ class Gate(Limits):
     @model_validator(mode="after")
     def _check_some_limit(self) -> Self:
         every = self, *self.domains.values()
-        if not any(getattr(limits, key) for limits in every for key in Limits.model_fields):
+        is_limited = any(getattr(limits, key) for limits in every for key in Limits.model_fields)
+        if self.max_acc_drop and self.early_stop:
+            raise ValueError("a limit on accuracy needs every question. Remove early_stop.")
+        if not (is_limited or self.max_acc_drop):
             raise ValueError("a gate without a limit would pass anything. Set one.")
         return self
 

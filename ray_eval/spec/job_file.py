@@ -60,6 +60,7 @@ def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
         return corpus.model_copy(
             update={
                 "source": path(str(corpus.source)),
+                "shots_from": corpus.shots_from and path(corpus.shots_from),
                 "exclude_ids": path(ids) if isinstance(ids, str) else ids,
             }
         )

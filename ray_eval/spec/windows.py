@@ -13,6 +13,8 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 Join = Literal["none", "eos", "blank-line", "newline"]
 
+TASK = "task"
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -57,9 +59,15 @@ def _second_halves(n: Ints, k: Ints, size: int, step: int) -> tuple[Ints, Ints, 
     return k * step, k * step + size // 2 + 1, k * step + size
 
 
+def _last_tokens(n: Ints, k: Ints, size: int, step: int) -> tuple[Ints, Ints, Ints]:
+    start = np.maximum(n - size, 0)
+    return start, start + 1, n
+
+
 _ROLLING = Shape(_until_the_end, _right_aligned)
 _STRIDED = Shape(_until_the_end, _left_aligned)
 _FIRST_ONLY = Shape(lambda n, size, step: (n >= 2).astype(np.int64), _left_aligned)
+_LAST_ONLY = replace(_FIRST_ONLY, bounds=_last_tokens)
 _WHOLE_CHUNKS = Shape(lambda n, size, step: n // size, _left_aligned)
 _HALF_CHUNKS = replace(_WHOLE_CHUNKS, bounds=_second_halves)
 
@@ -71,7 +79,7 @@ class Rule:
     name: str
     reading: Reading
     shape: Shape
-    prefix: Literal["bos-else-eos", "eos", "added-bos"]
+    prefix: Literal["bos-else-eos", "eos", "added-bos", "none"]
     """What goes before a sequence. `added-bos` is BOS where the tokenizer adds it by itself."""
     overlap: int
     """Tokens that neighbouring windows share; with a stride, the fewest."""
@@ -85,7 +93,7 @@ class Rule:
     @property
     def is_another_tools(self) -> bool:
         """Its figures must be that tool's, even where they flatter."""
-        return self.reading not in (_OWN, _PACKED)
+        return self.reading not in (_OWN, _PACKED) and self.name != TASK
 
     def check_stride(self, stride: int | None, context: int | None) -> None:
         if stride and not self.has_stride:
@@ -117,6 +125,8 @@ RULES = {
         Rule("paloma", _DOCUMENTS, _ROLLING, "eos", 1, unfed=1),
     )
 }
+# No job names it. A question has one window, and brings its own first token.
+_OF_TASKS = Rule(TASK, _DOCUMENTS, _LAST_ONLY, "none", 1, unfed=1, default_context=4096)
 
 
 @dataclass(frozen=True)
@@ -172,7 +182,7 @@ class Windowing:
 
     @property
     def rule(self) -> Rule:
-        return RULES[self.protocol]
+        return _OF_TASKS if self.protocol == TASK else RULES[self.protocol]
 
     @property
     def size(self) -> int:
@@ -183,6 +193,8 @@ class Windowing:
         return self.stride or self.size - self.rule.overlap
 
     def prefix(self, specials: Specials) -> int | None:
+        if self.rule.prefix == "none":
+            return None
         if self.rule.prefix == "added-bos":
             return specials.bos if specials.adds_bos else None
         if self.rule.prefix == "eos" or specials.bos is None:

@@ -29,7 +29,16 @@ def change(spans: Spans) -> dict[str, Any]:
 
 def regressions(changes: Sequence[Mapping[str, Any]], min_change: float) -> list[bool]:
     """Which are both large and sure, after Holm's correction for all of them."""
-    sure = holm([one["p_value"] for one in changes])
     # A ratio too large for a float is null.
-    large = (one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes)
-    return [is_sure and is_large for is_sure, is_large in zip(sure, large, strict=True)]
+    large = [one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes]
+    large += [(one.get("acc_delta") or 0) < -min_change for one in changes]
+    sure = holm([*(one["p_value"] for one in changes), *map(_p_of_a_drop, changes)])
+    flags = [is_sure and is_large for is_sure, is_large in zip(sure, large, strict=True)]
+    return [flags[n] or flags[len(changes) + n] for n in range(len(changes))]
+
+
+def _p_of_a_drop(change: Mapping[str, Any]) -> float | None:
+    """In a task's accuracy."""
+    if (p := change.get("acc_p_value")) is None:
+        return None
+    return float(p / 2 if change["acc_delta"] < 0 else 1 - p / 2)

@@ -17,6 +17,13 @@ def grouped_sums(spans: pl.DataFrame) -> list[list[float]]:
     return [np.bincount(cluster % GROUPS, spans[n].to_numpy()).tolist() for n in ("nll", "bytes")]
 
 
+def grouped_mistakes(questions: pl.DataFrame) -> list[list[float]]:
+    """Likewise a task's wrong answers and its questions, each times its `weight`."""
+    group, weights = questions["document"].to_numpy() % GROUPS, questions["weight"].to_numpy()
+    wrong = 1 - questions["acc"].to_numpy()
+    return [np.bincount(group, sums).tolist() for sums in (wrong * weights, weights)]
+
+
 def ranks(nll: Floats, sizes: Floats) -> list[int]:
     """For rows of grouped sums, the best first. Each that ties with a rank's first shares it."""
     from scipy.special import stdtrit

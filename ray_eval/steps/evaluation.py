@@ -14,7 +14,7 @@ from ray_eval.engines.choice import Request
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import Merged, Source, templates_of
 from ray_eval.spec import engine_options
-from ray_eval.spec.windows import Windowing
+from ray_eval.spec.windows import TASK, Windowing
 
 # Raising this makes every stored result stale. Do so only when results were wrong.
 IDENTITY_VERSION = 1
@@ -51,6 +51,10 @@ class Evaluation:
     @property
     def options(self) -> dict[str, Any]:
         return self.checkpoint.given.engine_options
+
+    @property
+    def is_task(self) -> bool:
+        return self.windowing.protocol == TASK
 
     @cached_property
     def id(self) -> str:

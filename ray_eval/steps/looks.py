@@ -16,17 +16,19 @@ import pyarrow as pa
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.measures.base import Committed
+from ray_eval.measures.choices import tables_of
 from ray_eval.measures.samples import Drawn
+from ray_eval.stats.answers import questions_of
 from ray_eval.stats.estimation import Sample
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.sampling import Design, places_of
-from ray_eval.stats.stopping import next_look
+from ray_eval.stats.stopping import next_look, next_look_at_answers
 from ray_eval.steps.assignment import Assignment
 from ray_eval.steps.evaluation import Sampling
 from ray_eval.steps.reduce import TOKENS_PER_READ, write_tables
 from ray_eval.steps.subsets import inventory
 from ray_eval.store.files import StoreError
-from ray_eval.store.store import Row
+from ray_eval.store.store import Row, is_task
 from ray_eval.store.sums import LostSums
 
 _NAMES = ("document", "document_id", "domain", "document_words", "document_tokens")
@@ -123,7 +125,12 @@ class Seen:
         """The next look's rates, unless this one is as precise as was asked."""
         if self.is_whole or not (sampling := self._look.sampling):
             return None
-        return next_look(self.rates, self.losses, sampling.precision, sampling.precision_per_domain)
+        wanted = sampling.precision, sampling.precision_per_domain
+        if not is_task(self._look.record):
+            return next_look(self.rates, self.losses, *wanted)
+        wrong = np.zeros(len(self.documents))
+        wrong[self._is_drawn] = 1 - questions_of(tables_of(self.shards)[0])["acc"]
+        return next_look_at_answers(self.rates, replace(self.losses, nll=wrong), *wanted)
 
     @cached_property
     def shards(self) -> Committed:

@@ -147,6 +147,13 @@ def _template(evaluation: Evaluation, tokenizer: Tokenizer) -> dict[str, Any] | 
 
 
 def _check_text(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
+    context = evaluation.windowing.context
+    for part in (part for part in corpus.parts if part.longest_choice > context):
+        raise InputError(
+            f"{part.longest_choice_at}: a choice has {part.longest_choice:,} tokens, and "
+            f"{evaluation.checkpoint.name} has a context of {context:,}. Raise --context, or leave "
+            "the record out with --exclude-ids."
+        )
     if not corpus.tokens:
         skips = corpus.skipped().items()
         why = (

@@ -18,7 +18,7 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
 from ray_eval.spec.job import Job, Protocol, Setting, is_gguf, name_of, scores_in_part, settings_of
-from ray_eval.spec.windows import RULES, Windowing
+from ray_eval.spec.windows import RULES, TASK, Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.in_memory import written_out
 from ray_eval.steps.sampling import drawn_from, sampling_of
@@ -71,7 +71,8 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
             asked = given.engine or job.engine, given.engine_options, checkpoint.is_gguf
             request = choice.Request(checkpoint.name, *asked, is_module=bool(given.factory))
             chosen = choice.narrowed(request, needs), given.dtype or job.dtype
-            cuts = windowings_of(job, tightest if job.gate and tightest else checkpoint)
+            limiting = tightest if job.gate and tightest else checkpoint
+            cuts = [windowings_of(job, corpus, limiting) for corpus in corpora]
         except InputError as error:
             if job.gate or not checkpoint.is_match:
                 raise
@@ -79,8 +80,8 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
         else:
             evaluations += [
                 Evaluation(checkpoint, corpus, cut, *chosen, sampling=sampling)
-                for corpus, sampling in zip(corpora, samplings, strict=True)
-                for cut in cuts
+                for corpus, sampling, own in zip(corpora, samplings, cuts, strict=True)
+                for cut in own
             ]
     return evaluations, absent
 
@@ -92,11 +93,27 @@ def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
                 f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
                 "together. Use a protocol that keeps documents apart, such as sliding."
             )
+    for_tasks = any(one.shots or one.shots_from or one.answers for one in job.corpora)
+    if (for_tasks or (job.gate and job.gate.max_acc_drop)) and not any(
+        c.given.task for c in corpora
+    ):
+        raise InputError(
+            "Shots, answers and a limit on accuracy go with a task, and no corpus is one. Give "
+            "records with a context, choices and an answer, or set --task."
+        )
     return _named_apart(corpora)
 
 
-def windowings_of(job: Job, checkpoint: Checkpoint) -> list[Windowing]:
-    return [_windowing(p, setting, checkpoint) for p in job.protocols for setting in settings_of(p)]
+def windowings_of(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list[Windowing]:
+    """One for each of the job's settings. A task's are all alike, and so are scored once."""
+    asked = [(protocol, setting) for protocol in job.protocols for setting in settings_of(protocol)]
+    cuts = [_windowing(protocol, setting, checkpoint) for protocol, setting in asked]
+    if not corpus.given.task:
+        return cuts
+    usual = Windowing(TASK, 0).rule.default_context
+    named = [setting.context for _, setting in asked if setting.context]
+    context = max(named, default=min(usual, checkpoint.context_limit or usual))
+    return [Windowing(TASK, context)] * len(cuts)
 
 
 def _check_baselines(

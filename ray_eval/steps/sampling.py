@@ -31,7 +31,7 @@ def drawn_from(corpus: Corpus, job: Job) -> Corpus:
     """The whole that a sample stands for, whose fingerprint it shares."""
     if not _asking_key(corpus, job):
         return corpus
-    seed = corpus.seed if corpus.sample or corpus.sample_per_domain else 0
+    seed = corpus.seed if corpus.sample or corpus.sample_per_domain or corpus.shots else 0
     return corpus.model_copy(update={"precision": None, "precision_per_domain": None, "seed": seed})
 
 

@@ -77,7 +77,7 @@ class Scorer:
         )
         measures = assignment.measures
         asks: dict[int, Ask] = {
-            n: ask for n, measure in enumerate(measures) if (ask := measure.asker(shard, windows))
+            n: ask for n, measure in enumerate(measures) if (ask := measure.asker(shard, filled))
         } or {0: lambda engine, some: engine.score(windows[some])}
 
         def make_passes() -> tuple[dict[int, list[Scores]], float]:

@@ -63,7 +63,9 @@ class Stored:
 
     def all_measures(self, evaluation: Evaluation) -> tuple[Measure, ...]:
         """Those with which it is scored if its result has to be replaced."""
-        return tuple(m for m in measures_for(self._job, self.result(evaluation)) if m.needs_model)
+        known = evaluation.record() if evaluation.is_task else {}
+        found = measures_for(self._job, known | self.result(evaluation))
+        return tuple(measure for measure in found if measure.needs_model)
 
     def lacks(self, evaluation: Evaluation) -> bool:
         result = self.result(evaluation)

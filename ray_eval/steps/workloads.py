@@ -48,6 +48,7 @@ def workloads_of(
         first = evaluations[places[0]]
         longest = max(evaluations[place].windowing.size for place in places)
         spec = replace(first.spec(device, threads), longest_window=longest)
+        spec = replace(spec, shares_prefixes=any(evaluations[place].is_task for place in places))
         name, flops = first.checkpoint.name, first.checkpoint.flops_per_token(longest)
         kind = _kind(first, spec)
         yield Workload(name, spec, first.weights, first.versions, flops, kind, load_engine), places
@@ -62,4 +63,4 @@ def _kind(evaluation: Evaluation, spec: EngineSpec) -> str | None:
     if declaration(spec).swaps_architectures:
         return spec.engine
     shape = evaluation.checkpoint.architecture, spec.dtype, evaluation.options, spec.longest_window
-    return digest(shape)
+    return digest([shape, spec.shares_prefixes])

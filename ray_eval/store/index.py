@@ -12,11 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import polars as pl
 
 from ray_eval.core.files import SETTLING_SECONDS
-from ray_eval.stats.ranking import grouped_sums
+from ray_eval.stats.answers import questions_of
+from ray_eval.stats.ranking import grouped_mistakes, grouped_sums
 from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store, is_sample
+from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import with_earlier_text
 
 _RESULTS = layout.table("results")
@@ -64,6 +65,10 @@ def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
 
 def _grouped(store: Store, result: Row) -> list[list[float]]:
     key = result["evaluation_id"]
+    if is_task(result):
+        questions = questions_of(store.read_table("choices", key))
+        drawn = store.read_table("samples", key)["weight"] if is_sample(result) else 1.0
+        return grouped_mistakes(questions.with_columns(weight=drawn))
     if is_sample(result):
         return [one.to_list() for one in store.read_table("sample_groups", key, ["nll", "bytes"])]
     return grouped_sums(store.read_table("spans", key, ["document", "nll", "bytes"]))

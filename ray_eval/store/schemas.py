@@ -41,6 +41,17 @@ _MEASURES = (
     | _counts("tokens_needed tokens_needed_iid")
 )
 _SAMPLED = _reals("share_scored ppl_corpus_low ppl_corpus_high")
+_OF_TASK = (
+    _with_intervals("acc acc_norm answer_bpb answer_share")
+    | _reals("answer_ppl chance")
+    | _counts("questions questions_truncated")
+)
+_FLIPS = _counts("flipped_to_right flipped_to_wrong") | _reals("acc_p_value")
+_OF_ANSWERS = (
+    _reals("reference_acc acc")
+    | _with_intervals("acc_delta acc_norm_delta answer_share_delta")
+    | _FLIPS
+)
 _DOCUMENT = _text("evaluation_id") | _counts("document") | _text("document_id")
 
 TABLES: dict[str, Columns] = {
@@ -75,7 +86,8 @@ TABLES: dict[str, Columns] = {
     | _counts("seed")
     | _text("sample_of")
     | _of(pl.List(pl.String()), "control_ids")
-    | _counts("tokens_fed flops_per_token"),
+    | _counts("tokens_fed flops_per_token shots")
+    | _OF_TASK,
     "domains": _text("evaluation_id domain") | _MEASURES | _SAMPLED,
     "documents": _DOCUMENT
     | _text("domain")
@@ -89,6 +101,15 @@ TABLES: dict[str, Columns] = {
     | _reals("nll"),
     "histogram": _text("evaluation_id") | _reals("nll_from nll_to") | _counts("tokens"),
     "tokens": _DOCUMENT | _counts("position token_id context bytes") | _reals("nll"),
+    "tasks": _text("evaluation_id") | _OF_TASK | _counts("shots"),
+    "task_domains": _text("evaluation_id domain") | _OF_TASK,
+    "choices": _DOCUMENT
+    | _text("domain")
+    | _counts("choice")
+    | _text("text")
+    | _counts("tokens chars")
+    | _reals("log_prob")
+    | _of(pl.Boolean(), "is_answer is_picked is_picked_norm is_truncated"),
     "baselines": _text("evaluation_id baseline")
     | _reals("ppl bpb")
     | _counts("bytes compressed_bytes"),
@@ -134,7 +155,8 @@ COMPARISON_TABLES: dict[str, Columns] = {
     | _counts("reference_context reference_stride reference_size")
     | _of(pl.List(pl.String()), "notes")
     | _of(pl.Datetime("us", "UTC"), "created_at")
-    | _reals("share_scored"),
+    | _reals("share_scored")
+    | _OF_ANSWERS,
     "comparison_domains": _text("comparison_id domain") | PAIRED | _of(pl.Boolean(), "is_flagged"),
     "comparison_positions": _text("comparison_id") | _counts("context_from context_to") | PAIRED,
     "comparison_documents": _COMPARED_DOCUMENT
@@ -171,7 +193,9 @@ RUN_TABLES: dict[str, Columns] = {
     | _reals("p_value")
     | _counts("clusters")
     | _of(pl.Boolean(), "is_overall is_regression")
-    | _reals("share_scored"),
+    | _reals("share_scored")
+    | _with_intervals("acc_delta")
+    | _FLIPS,
     "overlaps": _text("overlap_id corpus text_fingerprint train")
     | _counts("ngram document")
     | _text("document_id")
@@ -183,6 +207,7 @@ RUN_TABLES: dict[str, Columns] = {
 
 SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES
 
+OF_EVERY_TASK = ("tasks", "task_domains", "choices")
 OF_EVERY_SAMPLE = ("samples", "sample_groups")
 
 # What is known of the columns that format 1 lacks. It had no samples.
@@ -212,6 +237,7 @@ LEADERBOARD = (
     | _of_results("ppl ppl_low ppl_high tokenizer_fingerprint tokens engine dtype")
     | _of_results("series step tags evaluation_id share_scored")
     | EARLIER
+    | _of_results("acc acc_low acc_high acc_norm answer_share chance")
 )
 WITHOUT_OVERLAPS = (
     _of_results("evaluation_id model corpus protocol context stride documents tokens")
@@ -223,9 +249,13 @@ WITHOUT_OVERLAPS = (
 )
 
 _MOVED = _text("document_id domain") | _counts("bytes") | _reals("reference_bpb bpb bits_delta")
+_FLIPPED = _text("document_id domain answer reference_picked picked") | _of(
+    pl.Boolean(), "is_right"
+)
 _DOMAIN = _text("domain") | PAIRED | _of(pl.Boolean(), "is_flagged")
 # What `compare` returns, which is not stored.
 COMPARED = SCHEMAS["comparisons"] | {
     "domains": pl.List(pl.Struct(_DOMAIN)),
     "moved_most": pl.List(pl.Struct(_MOVED)),
+    "flipped": pl.List(pl.Struct(_FLIPPED)),
 }

@@ -10,10 +10,17 @@ import pyarrow as pa
 
 from ray_eval.core.files import Location
 from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.spec.windows import TASK
 from ray_eval.store import layout, seals
 from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import OF_EVERY_RESULT, OF_EVERY_SAMPLE, SCHEMAS, in_this_format
+from ray_eval.store.schemas import (
+    OF_EVERY_RESULT,
+    OF_EVERY_SAMPLE,
+    OF_EVERY_TASK,
+    SCHEMAS,
+    in_this_format,
+)
 
 Row = dict[str, Any]
 
@@ -43,7 +50,7 @@ class Store(StoreFiles):
     def has_tables_of(self, result: Row) -> bool:
         names = [*OF_EVERY_RESULT, *["tokens"] * bool(result["has_tokens"])]
         names += ["temperatures", "costliest_tokens"] * bool(result["temperatures"])
-        names += OF_EVERY_SAMPLE * is_sample(result)
+        names += OF_EVERY_SAMPLE * is_sample(result) + OF_EVERY_TASK * is_task(result)
         return all(self.has_table(name, result["evaluation_id"]) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:
@@ -179,6 +186,11 @@ class Store(StoreFiles):
 def is_sample(row: Mapping[str, Any]) -> bool:
     """Whether a result, comparison or change rests on only some of the documents."""
     return (row.get("share_scored") or 1) < 1
+
+
+def is_task(row: Mapping[str, Any]) -> bool:
+    """Whether a result, comparison or change is of questions."""
+    return row.get("protocol") == TASK
 
 
 def _listing_file(row: Row) -> StorePath:

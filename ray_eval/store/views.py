@@ -45,13 +45,21 @@ def history(results: pl.DataFrame) -> pl.DataFrame:
 
 
 def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
-    """A board for each text and way of cutting it, ranked by bits per byte."""
+    """A board for each text and way of cutting it, ranked by bits per byte or by accuracy."""
     # Where tokens are left out, unlike tokenizers leave out different text.
     is_partial = pl.col("tokens_left_out") > pl.col("documents")
     rows = latest(results).with_columns(only=pl.when(is_partial).then("tokenizer_fingerprint"))
-    alike = ["corpus", *CUT, "corpus_fingerprint", "only"]
-    is_ranked = pl.col("bpb").is_not_null() & pl.col("withdrawn").is_null()
-    rows = rows.sort(*alike, ~is_ranked, "bpb", "model", nulls_last=True)
+    # A context that cuts no question short makes no difference to a task.
+    rows = rows.with_columns(
+        felt=pl.when(pl.col("questions_truncated").ne_missing(0)).then("context")
+    )
+    cut = ("felt" if name == "context" else name for name in CUT)
+    alike, worseness = (
+        ["corpus", *cut, "corpus_fingerprint", "only"],
+        pl.coalesce(-pl.col("acc"), "bpb"),
+    )
+    is_ranked = worseness.is_not_null() & pl.col("withdrawn").is_null()
+    rows = rows.sort(*alike, ~is_ranked, worseness, "model", nulls_last=True)
     rows = rows.with_columns(board=pl.struct(alike).rle_id().cast(pl.Int64) + 1)
     boards = rows.select("board", "group_nll", "group_bytes", is_ranked=is_ranked)
     ranked = [rank for board in boards.partition_by("board") for rank in _ranks_of_all(board)]

@@ -121,11 +121,11 @@ class LiveJob:
         return Scored(distinct(list(named.values())), tasks, store)
 
     def _evaluations(self, checkpoint: Checkpoint, dtype: str = "float32") -> list[Evaluation]:
-        cuts, versions = windowings_of(self._context.job, checkpoint), catalog.installed()["torch"]
+        versions = catalog.installed()["torch"]
         return [
             Evaluation(checkpoint, corpus, cut, "torch", dtype, versions)
             for corpus in self._corpora
-            for cut in cuts
+            for cut in windowings_of(self._context.job, corpus, checkpoint)
         ]
 
 

@@ -12,7 +12,8 @@ from ray_eval.core.errors import is_out_of_memory
 from ray_eval.engines import head as heads
 from ray_eval.engines.base import Window
 from ray_eval.engines.head import Head, target_logprobs
-from ray_eval.engines.vllm.rows import rows_before_targets
+from ray_eval.engines.prefixes import in_order
+from ray_eval.engines.vllm.rows import after_cache, rows_before_targets, whole
 from ray_eval.measures.confidence import tempering
 from ray_eval.measures.divergence import kld
 
@@ -114,16 +115,29 @@ def test_no_value_is_fetched_from_the_device():
     assert head.reduce(states, targets, target_logprobs).shape == (ROWS,)
     assert head.reduce(states, targets, partial(tempering._reduce, [2.0])).shape == (ROWS, 4)
     assert kld.compare(other, states, head, states, targets)["kld"].shape == (ROWS,)
-    assert rows_before_targets(targets, targets, [window_of(1, 2, 3, 4)])[0].shape == (2,)
+    assert rows_before_targets(targets, targets, whole([window_of(1, 2, 3, 4)]))[0].shape == (2,)
 
 
 def test_windows_are_found_by_their_ids_in_any_order_and_only_in_one_piece():
     windows = [window_of(5, 6, 7, 9), window_of(5, 6, 8), window_of(6, 5, 7, 1)]
 
     def found(ids, positions):
-        rows, is_found = rows_before_targets(torch.tensor(ids), torch.tensor(positions), windows)
-        return rows.tolist() if is_found else None
+        rows, is_found = rows_before_targets(
+            torch.tensor(ids), torch.tensor(positions), whole(windows)
+        )
+        return rows.tolist() if is_found.all() else None
 
     assert found([6, 5, 7, 5, 6, 5, 6, 7], [0, 1, 2, 0, 1, 0, 1, 2]) == [6, 7, 4, 1, 2]
     assert found([6, 5, 5, 6, 7, 5, 6, 7], [0, 1, 0, 1, 2, 0, 1, 2]) is None
     assert found([5, 6, 7, 5, 6], [0, 1, 2, 0, 1]) is None
+
+
+def test_rows_after_a_cached_prefix_are_taken_only_where_they_can_be_told_apart():
+    endings = [1, 2, 3, 7, 9], [1, 2, 3, 8, 9], [4, 5, 3, 6, 9], [4, 5, 3, 8, 9], [4, 5, 3, 9]
+    tree = in_order([window_of(*ids) for ids in endings])
+    assert [branch.number for branch in tree] == [0, 1, 4, 2, 3]
+    ids, positions = [1, 2, 3, 7, 3, 8, 4, 5, 3, 6, 8], [0, 1, 2, 3, 2, 3, 0, 1, 2, 3, 3]
+    wanted = after_cache(tree, [0, 2, 0, 3])
+    rows, is_found = rows_before_targets(torch.tensor(ids), torch.tensor(positions), wanted)
+    # The last run is one 8 at position 3, which the second has too.
+    assert rows.where(is_found, -1).tolist() == [1, 2, 3, 1, 4, 5, 7, 8, 7, 8, 9, 7, 8, -1]

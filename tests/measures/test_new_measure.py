@@ -25,7 +25,9 @@ class TopOne(Measure):
     def covering(cls, job, result):
         return cls() if job.name == NAME else None
 
-    def asker(self, shard, windows):
+    def asker(self, shard, read):
+        windows = read.windows
+
         def reduce(tiles, targets, gather):
             logprobs = torch.cat([tile for _, tile in tiles], 1).log_softmax(1)
             own = logprobs[range(len(targets)), targets]

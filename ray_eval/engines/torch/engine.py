@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,8 @@ from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_wind
 from ray_eval.engines.batches import Batcher, check_causal, sample_of
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, reduce_whole, target_logprobs
+from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_rightly
+from ray_eval.engines.torch import trees
 from ray_eval.engines.torch.loading import load_model
 from ray_eval.engines.torch.model import (
     final_states,
@@ -48,6 +51,14 @@ class TorchEngine:
         logprobs = self.reduce_logits(windows, target_logprobs)
         return by_window(windows, logprob=logprobs.cpu().numpy())
 
+    def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
+        fits = [len(window.ids) <= self._longest_row for window in windows]
+        short, long = (
+            [w for w, f in zip(windows, fits, strict=True) if f == way] for way in (1, 0)
+        )
+        found = iter(self.score(long) if long else ()), iter(self._in_trees(short) if short else ())
+        return [next(found[way]) for way in fits]
+
     @torch.inference_mode()
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
         return self._batcher.rows(windows, partial(self._reduced, reducer))
@@ -57,6 +68,35 @@ class TorchEngine:
         if not self._head:
             raise NoHead
         return [work(self._head, self._batcher.rows(windows, self._states))]
+
+    @torch.inference_mode()
+    def _in_trees(self, windows: Sequence[Window]) -> list[Scores]:
+        assert self._head
+        grouped = list(in_trees(in_order(windows), trees.usual_length, self._longest_row))
+        rows, branches, logprobs = list(map(trees.row_of, grouped)), list[Branch](), []
+        for batch in self._batcher.batches([len(row.ids) for row in rows]):
+            where = self._batcher.device, self._model.dtype
+            ids, places, targets, more = trees.inputs_of([rows[n] for n in batch], *where)
+            states = final_states(self._model, ids, places, self._last_mlp, **more)
+            logprobs.append(self._head.reduce(states, targets.to(states.device), target_logprobs))
+            branches += (branch for n in batch for branch in grouped[n])
+        return as_given(branches, torch.cat(logprobs).cpu().numpy())
+
+    def _try_sharing(self, spec: EngineSpec) -> None:
+        config = self._model.config.get_text_config()
+        self._longest_row = trees.longest_row(config, spec.longest_window)
+        shape = (
+            config.vocab_size,
+            (size := min(self._longest_row // 4, 24)),
+            size,
+            self._model.dtype,
+        )
+        # A model that takes no such mask fails with errors of many types.
+        with suppress(Exception):
+            if size > 1 and shares_rightly(self._in_trees, self.score, *shape):
+                self.fast_paths.append("shared prefixes")
+                return
+        self._longest_row = 0
 
     def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
         self._forget_length(fed)
@@ -93,7 +133,7 @@ class TorchEngine:
             spec.device, spec.threads, engine_options.width(spec.options)
         )
         self._last_mlp: nn.Module | None = None
-        self.fast_paths = []
+        self.fast_paths, self._longest_row = list[str](), 0
 
         with torch.inference_mode():
             sample = sample_of(config.vocab_size, min(spec.longest_window - 1, 16)).to(device)
@@ -124,3 +164,5 @@ class TorchEngine:
                 self.fast_paths.append("short last layer")
         if is_spoilt:
             self._load(spec, pack=False)
+        elif spec.shares_prefixes and self._batcher.shortest < 1:
+            self._try_sharing(spec)

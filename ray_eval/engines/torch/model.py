@@ -11,13 +11,15 @@ from ray_eval.engines.head import Head
 from ray_eval.engines.torch.loading import setting
 
 
-def logits(model: Any, ids: Tensor) -> Tensor:
+def logits(model: Any, ids: Tensor, **more: Tensor) -> Tensor:
     """The ordinary forward pass."""
-    found: Tensor = model(input_ids=ids, use_cache=False).logits
+    found: Tensor = model(input_ids=ids, use_cache=False, **more).logits
     return found
 
 
-def final_states(model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | None) -> Tensor:
+def final_states(
+    model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | None, **more: Tensor
+) -> Tensor:
     """What the model's own forward pass hands to its head, at places counted through the batch.
 
     The head is not run, and `last_mlp` is run at those places only.
@@ -28,7 +30,7 @@ def final_states(model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | 
 
     try:
         with _before_head(model, stop), only_at(last_mlp, ids.shape, places):
-            logits(model, ids)
+            logits(model, ids, **more)
     except _ReachedHead as reached:
         states: Tensor = reached.args[0]
         # A model that is spread over GPUs may have its head on another.

@@ -17,8 +17,10 @@ from ray_eval.core.files import Location
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
+from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_rightly
 from ray_eval.engines.unused_weights import check_files, names_in
-from ray_eval.engines.vllm import private, rank_errors, settings
+from ray_eval.engines.vllm import private, rank_errors, rows, settings
+from ray_eval.engines.vllm.rows import Wanted
 from ray_eval.engines.vllm.tap import PerChunk
 from ray_eval.spec import engine_options
 
@@ -39,13 +41,14 @@ class VllmEngine:
         self.hardware: str = self._llm.collective_rpc("describe_hardware", args=devices)[0]
         self.can_swap = all(self._llm.collective_rpc("can_swap"))
         self._llm.collective_rpc("widen_logits")
-        self.use_tap(self._is_tap_right())
+        self._cache = self._llm.llm_engine.vllm_config.cache_config
+        self._take_fast_paths()
 
     def swap(self, spec: EngineSpec) -> None:
         _check_files(spec)
         self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
         _check_files(spec, self._unbiased)
-        self.use_tap(self._is_tap_right())
+        self._take_fast_paths()
 
     def close(self) -> None:
         private.shut_down(self._llm)
@@ -60,11 +63,19 @@ class VllmEngine:
             self.use_tap(False)
         return self._from_prompt_logprobs(windows)
 
+    def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
+        if not (self.fast_paths and self._has_tap):
+            return self.score(windows)
+        scores = self._from_cache(windows)
+        unfound = [n for n, one in enumerate(scores) if np.isnan(one["logprob"]).any()]
+        again = self.score([windows[n] for n in unfound]) if unfound else []
+        return [*(dict(enumerate(scores)) | dict(zip(unfound, again, strict=True))).values()]
+
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
-        return self._tapped(windows, partial(Head.reduce, reducer=reducer), _of_first_rank)[0]
+        return self._reduced(self._feed(windows), reducer)
 
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
-        return self._tapped(windows, _states, work)
+        return self._tapped(self._feed(windows), _states, work)
 
     def use_tap(self, uses: bool) -> None:
         self._has_tap, self.method = uses, "tiled head" if uses else "prompt log-probs"
@@ -81,8 +92,8 @@ class VllmEngine:
         self.use_tap(True)
         model = self._llm.llm_engine.model_config
         shape = 2, min(self._spec.longest_window, _SAMPLE_TOKENS[self._spec.device])
-        rows = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)
-        sample = [Window(ids, np.arange(len(ids)) > 0) for ids in rows]
+        drawn = np.random.default_rng(0).integers(model.get_vocab_size(), size=shape)
+        sample = [Window(ids, np.arange(len(ids)) > 0) for ids in drawn]
         try:
             tapped = self._from_head(sample)
         except NoHead:
@@ -92,19 +103,55 @@ class VllmEngine:
         ours, own = (torch.tensor(np.concatenate([s["logprob"] for s in one])) for one in both)
         return agree(ours, own, model.dtype)
 
+    def _take_fast_paths(self) -> None:
+        self.use_tap(self._is_tap_right())
+        model, block = self._llm.llm_engine.model_config, self._cache.block_size
+        can_share = self._has_tap and self._cache.enable_prefix_caching
+        shape = model.get_vocab_size(), block + 3, 8, model.dtype
+        is_right = can_share and self._spec.longest_window > block + 11
+        is_right = is_right and shares_rightly(self._from_cache, self._from_head, *shape)
+        self.fast_paths = ["shared prefixes"] if is_right else []
+
+    def _from_cache(self, windows: Sequence[Window]) -> list[Scores]:
+        branches = in_order(windows)
+        return as_given(
+            branches, self._reduced(self._feed_trees(branches), target_logprobs).numpy()
+        )
+
     def _from_head(self, windows: Sequence[Window]) -> list[Scores]:
         return by_window(windows, logprob=self.reduce_logits(windows, target_logprobs).numpy())
 
+    def _feed(self, windows: Sequence[Window]) -> Iterator[Wanted]:
+        for batch in _in_one_step(windows, settings.chunk(self._spec)):
+            self._generate(batch, reads_cache=False)
+            yield rows.whole(batch)
+
+    def _feed_trees(self, branches: Sequence[Branch]) -> Iterator[Wanted]:
+        self._llm.reset_prefix_cache()  # so that no sum depends on what was scored before
+        chunk = settings.chunk(self._spec)
+        for tree in in_trees(branches, lambda _: chunk * 3 // 4, chunk, self._cache.block_size):
+            replies = self._generate(
+                [leaf.window for leaf in rows.leaves_of(tree)], reads_cache=True
+            )
+            yield rows.after_cache(tree, [reply.num_cached_tokens or 0 for reply in replies])
+
+    def _generate(self, windows: Sequence[Window], *, reads_cache: bool) -> Any:
+        request = SamplingParams(
+            max_tokens=1, temperature=0, detokenize=False, skip_reading_prefix_cache=not reads_cache
+        )
+        return self._llm.generate(_prompts(windows), request, use_tqdm=False)
+
+    def _reduced(self, fed: Iterator[Wanted], reducer: Reducer) -> Tensor:
+        return self._tapped(fed, partial(Head.reduce, reducer=reducer), _of_first_rank)[0]
+
     def _tapped(
-        self, windows: Sequence[Window], per_chunk: PerChunk, work: Callable[[Head, Tensor], T]
+        self, fed: Iterator[Wanted], per_chunk: PerChunk, work: Callable[[Head, Tensor], T]
     ) -> list[T]:
         if not self._has_tap:
             raise NoHead
-        request = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
         self._ask_taps("listen")
-        for batch in _in_one_step(windows, settings.chunk(self._spec)):
-            self._llm.generate(_prompts(batch), request, use_tqdm=False)
-            self._ask_taps("take", batch, per_chunk)
+        for wanted in fed:
+            self._ask_taps("take", wanted, per_chunk)
         if not all(answers := self._ask_taps("finish", work)):
             raise NoHead
         return [answer for (answer,) in answers]
@@ -132,8 +179,8 @@ def _states(_: Head, states: Tensor, __: Tensor) -> Tensor:
     return states
 
 
-def _of_first_rank(head: Head, rows: Tensor) -> Tensor:
-    return (rows[:0].clone() if head.first else rows).cpu()
+def _of_first_rank(head: Head, made: Tensor) -> Tensor:
+    return (made[:0].clone() if head.first else made).cpu()
 
 
 def _check_files(spec: EngineSpec, unbiased: Collection[str] = ()) -> None:

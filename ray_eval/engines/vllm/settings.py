@@ -136,6 +136,8 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "use_tqdm_on_load": False,
         **({"kv_cache_memory_bytes": _CPU_KV_CACHE_BYTES} if spec.device == "cpu" else {}),
+        # Prefixes are shared in whole blocks, and a CPU's are otherwise longer than most questions.
+        **({"block_size": 32} if spec.device == "cpu" and spec.shares_prefixes else {}),
         **spec.options,
         _BACKEND: _backend(spec),
         "model": spec.model,
@@ -145,7 +147,7 @@ def arguments(spec: EngineSpec) -> dict[str, Any]:
         "max_model_len": spec.longest_window,
         "max_num_batched_tokens": chunk(spec),
         "max_num_seqs": min(spec.options.get("max_num_seqs", 256), chunk(spec)),
-        "enable_prefix_caching": False,
+        "enable_prefix_caching": None if spec.shares_prefixes else False,  # None is where it can
         # It would leave the last layers out at all but a prompt's last positions.
         "swa_bounded_replay": False,
         "generation_config": "vllm",

@@ -1,18 +1,17 @@
 """Takes hidden states and the head from a model that vLLM has loaded. It runs on each rank."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ray_eval.engines.base import T, Window
+from ray_eval.engines.base import T
 from ray_eval.engines.head import Head, sent_to
 from ray_eval.engines.vllm import private
-from ray_eval.engines.vllm.rows import rows_before_targets
+from ray_eval.engines.vllm.rows import Wanted, rows_before_targets
 
 # From a quantized head, one of another width, or a pipeline's stage that has none.
 _NO_PLAIN_HEAD = AttributeError, IndexError, RuntimeError, TypeError, ValueError
@@ -47,16 +46,17 @@ class Tap:
         self._hook = self._model.register_forward_hook(note, with_kwargs=True)
 
     @torch.inference_mode()
-    def take(self, windows: Sequence[Window], per_chunk: PerChunk) -> None:
-        """Of windows that were fed since the last call."""
+    def take(self, wanted: Wanted, per_chunk: PerChunk) -> None:
+        """Of what was fed since the last call. Where rows are shared, those not found give NaN."""
         steps, self._steps = self._steps, []
         if not steps:
             self._chunks.append(None)
             return
         ids, positions, hidden = map(torch.cat, zip(*steps, strict=True))
-        rows, is_found = rows_before_targets(ids.long(), positions.long(), windows)
-        targets = sent_to(hidden.device, np.concatenate([w.ids[w.targets] for w in windows]))
-        self._chunks.append((per_chunk(self._head, hidden[rows], targets), is_found))
+        rows, is_found = rows_before_targets(ids.long(), positions.long(), wanted)
+        states = hidden[rows].masked_fill_(~is_found[:, None], torch.nan)
+        made = per_chunk(self._head, states, sent_to(hidden.device, wanted.targets))
+        self._chunks.append((made, is_found.all() | wanted.is_shared))
 
     @torch.inference_mode()
     def finish(self, work: Callable[[Head, Tensor], T]) -> list[T]:

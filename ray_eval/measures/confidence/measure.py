@@ -12,11 +12,12 @@ import polars as pl
 import pyarrow as pa
 
 from ray_eval.corpus.shards import Shard
-from ray_eval.engines.base import Ability, Window
+from ray_eval.engines.base import Ability
 from ray_eval.measures.base import Ask, Committed, Measure, Reduced
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of, run_starts, tallies_of
 from ray_eval.spec.job import Job, temperatures_of
 from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, named, ratio_of_sums
+from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Row
 
 COSTLIEST = 50
@@ -48,10 +49,10 @@ class Confidence(Measure):
     def settings(self) -> Sequence[object]:
         return self.temperatures
 
-    def asker(self, shard: Shard, windows: list[Window]) -> Ask:
+    def asker(self, shard: Shard, read: Filled) -> Ask:
         from ray_eval.measures.confidence.tempering import score_tempered
 
-        return lambda engine, some: score_tempered(engine, windows[some], self.temperatures)
+        return lambda engine, some: score_tempered(engine, read.windows[some], self.temperatures)
 
     def sum(self, scored: ScoredShard) -> Sums:
         summed = {"hits": (scored.all("top") == scored.tokens.ids[scored.places]).astype(float)}

@@ -19,6 +19,7 @@ from ray_eval.spec.job import Job
 from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.store.references import StoredStates
 from ray_eval.store.replacing import replacing
+from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Row, Store
 
 
@@ -28,13 +29,13 @@ class ReferenceStates(Measure):
 
     title, needs = "a gate", Ability.STATES
 
-    def asker(self, shard: Shard, windows: list[Window]) -> Ask:
+    def asker(self, shard: Shard, read: Filled) -> Ask:
         from ray_eval.measures.divergence import kld
 
         def ask(engine: Engine, some: slice) -> list[Scores]:
             head = self.states.head
             is_due = shard.start == 0 and not head.exists()  # not by every worker at once
-            return kld.score_keeping_states(engine, windows[some], head if is_due else None)
+            return kld.score_keeping_states(engine, read.windows[some], head if is_due else None)
 
         return ask
 
@@ -66,9 +67,10 @@ class Divergence(Measure):
     def is_asked_by(cls, job: Job) -> bool:
         return job.gate is not None
 
-    def asker(self, shard: Shard, windows: list[Window]) -> Ask:
+    def asker(self, shard: Shard, read: Filled) -> Ask:
         from ray_eval.measures.divergence import kld
 
+        windows = read.windows
         content = self.reference.read_states(shard, _seal_of(windows))
         states = np.frombuffer(content, np.uint8).reshape(shard.targets, -1)
         starts = np.cumsum([0, *(np.count_nonzero(window.targets) for window in windows)])

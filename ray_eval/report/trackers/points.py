@@ -11,6 +11,9 @@ from ray_eval.store.views import CUT
 
 _MEASURES = ("ppl", "ppl_low", "ppl_high", "bpb", "bpb_low", "bpb_high")
 _OF_THE_WHOLE = ("entropy_ppl", "top1_accuracy")
+_OF_TASKS = [
+    name + end for name in ("acc", "acc_norm", "answer_share") for end in ("", "_low", "_high")
+]
 _LONGEST_NAME = 80
 
 
@@ -42,7 +45,7 @@ def values_of(result: Row, domains: Sequence[Row] = ()) -> dict[str, float]:
     """The names hold the protocol's numbers, so that unlike results never share a curve."""
     cut = [*(result[name] for name in CUT), result["sample_of"] and "sampled"]
     prefix = f"{_plain(result['corpus'])}/{'-'.join(map(str, filter(None, cut)))}"
-    values = dict(_named(prefix, result, _MEASURES + _OF_THE_WHOLE))
+    values = dict(_named(prefix, result, [*_MEASURES, *_OF_THE_WHOLE, *_OF_TASKS]))
     if result["sample_of"]:
         values |= _named(prefix, result, ["share_scored"])
     if len(domains) > 1:

@@ -1,0 +1,1 @@
+"""Corpora of questions. A question is a document, of which the right answer is scored."""
