@@ -109,3 +109,9 @@ def test_a_hub_that_does_not_answer_is_not_taken_for_a_no(monkeypatch, trouble):
     for is_offline in False, True:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
         assert str(find_checkpoint(Model(source="org/adapter")).tokenizer) == "org/base"
+
+
+def test_a_tasks_short_name_takes_its_examples_from_the_training_split():
+    (asked,) = read("piqa", shots=1)
+    assert asked.context == "Question: train\nAnswer: b\n\nQuestion: validation\nAnswer:"
+    assert find_corpus(Corpus(source="piqa", shots=1)).name == "piqa (1-shot)"

@@ -10,6 +10,7 @@ import pytest
 from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
+from tests.engines.test_prefixes import questions, shared
 from tests.support import reference, tiny, vllm_process
 from tests.support.architectures import losses_of, random_windows
 from tests.support.on_vllm import spec_of
@@ -52,6 +53,15 @@ def test_the_tap_holds_through_chunked_prefill_and_swaps(on_v2, tmp_path):
     for model, losses in zip(models, found, strict=True):
         assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
     assert np.array_equal(found[0], again)
+
+
+@needs_vllm
+def test_prefixes_are_shared(on_v2, tmp_path):
+    model, windows = tiny.model("llama", max_position_embeddings=160), questions()[:24]
+    model.save_pretrained(tmp_path)
+    losses, shares, fed = on_v2(shared, spec_of(tmp_path, 160), windows)
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
+    assert (shares, 0 < fed < 0.4) == (True, True)
 
 
 def by_prompt_logprobs(spec, windows):

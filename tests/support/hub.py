@@ -54,6 +54,10 @@ REPOSITORIES = {
     "EleutherAI/pile_val_test": {
         f"{split}.jsonl": jsonl(split, meta={"pile_set_name": "ArXiv"}) for split in ("val", "test")
     },
+    "baber/piqa": {
+        f"data/{split}-00000-of-00001.jsonl": jsonl("", goal=split, sol1="a", sol2="b", label=1)
+        for split in ("train", "validation")
+    },
     "org/sharded": {f"data/{s}-00000-of-00001.parquet": parquet(s) for s in ("train", "test_sft")},
     "org/folders": {f"data/{s}/latest.jsonl": jsonl(s) for s in ("train", "dev")},
     "org/plain": {"README.md": b"No front matter.", "contest.jsonl": jsonl("contest")},

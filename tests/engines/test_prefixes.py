@@ -1,0 +1,81 @@
+"""What a question's choices begin with is computed once, and each scores as it would alone."""
+
+import gc
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from ray_eval.engines.base import EngineSpec, Window, score_sharing
+from ray_eval.engines.catalog import load_engine
+from tests.conftest import needs_vllm
+from tests.support import reference, tiny
+from tests.support.architectures import ARCHITECTURES
+from tests.support.on_vllm import spec_of
+
+LIMIT = 160
+
+
+def questions(shots=70):
+    """Few tokens, so that endings repeat, contain each other and part at every place."""
+    rng = np.random.default_rng(0)
+    examples, windows = rng.integers(256, size=shots).tolist(), []
+    for _ in range(30):
+        context = examples + rng.integers(256, size=rng.integers(1, 40)).tolist()
+        endings = (rng.integers(3, size=rng.integers(1, 6)).tolist() for _ in range(4))
+        windows += [(context + ending, len(ending)) for ending in endings]
+    return windows
+
+
+def shared(spec, windows):
+    """Also the tokens that were fed, as a share of what the windows have."""
+    gc.collect()
+    engine, fed = load_engine(replace(spec, shares_prefixes=True)), []
+    given = [Window(np.array(ids), np.arange(len(ids)) >= len(ids) - n) for ids, n in windows]
+    embed = torch.nn.functional.embedding
+
+    def counted(ids, weight, *more):
+        fed.append(ids.numel() * (len(weight) >= 258))
+        return embed(ids, weight, *more)
+
+    with patch("torch.nn.functional.embedding", counted):
+        losses = -np.concatenate([one["logprob"] for one in score_sharing(engine, given)])
+    return (
+        losses,
+        "shared prefixes" in engine.fast_paths,
+        sum(fed) / sum(len(w) - 1 for w, _ in windows),
+    )
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "bloom"])
+def test_on_torch_wherever_a_mask_can_do_it(tmp_path, architecture):
+    settings = ARCHITECTURES.get(architecture, {}) | {"max_position_embeddings": LIMIT}
+    model, windows = tiny.model(architecture, **settings), questions(shots=20)
+    model.save_pretrained(tmp_path)
+    spec = EngineSpec("torch", str(tmp_path), "float32", "cpu", LIMIT + 1)
+    losses, shares, fed = shared(spec, windows)
+    assert losses == pytest.approx(reference.losses(model, windows), rel=1e-4, abs=1e-3)
+    # A state, a short sliding window, ALiBi, and rotary scaling that goes by the batch's length.
+    assert shares == (architecture not in ("mamba", "mistral", "bloom", "phi3"))
+    assert fed < 0.25 if shares else fed >= 1
+
+
+def test_on_torch_a_window_past_a_sliding_one_goes_alone(tmp_path):
+    model = tiny.model("mistral", sliding_window=40, max_position_embeddings=LIMIT)
+    model.save_pretrained(tmp_path)
+    spec, windows = EngineSpec("torch", str(tmp_path), "float32", "cpu", LIMIT), questions(20)
+    losses, shares, _ = shared(spec, windows)
+    assert shares
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
+
+
+@needs_vllm
+def test_on_vllm_through_its_cache_of_prefixes(apart, tmp_path):
+    model, windows = tiny.model("llama", max_position_embeddings=LIMIT), questions()
+    model.save_pretrained(tmp_path)
+    losses, shares, fed = apart(shared, spec_of(tmp_path, LIMIT), windows)
+    assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
+    assert shares
+    assert 0 < fed < 0.3
