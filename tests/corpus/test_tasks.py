@@ -19,7 +19,8 @@ def asked(number, answer, choices=COLOURS):
 @pytest.fixture
 def posed(tmp_path):
     def posed(records, **keys):
-        return [one.question for one in read(write_jsonl(tmp_path / "t.jsonl", records), **keys)]
+        (file := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return [one.question for one in read(file, **keys)]
 
     return posed
 

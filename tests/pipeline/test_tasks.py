@@ -6,7 +6,6 @@ import math
 import numpy as np
 import polars as pl
 import pytest
-import torch
 from typer.testing import CliRunner
 
 import ray_eval
@@ -93,24 +92,22 @@ def test_every_measure_follows_from_a_plain_loop(job, tmp_path, specials, shots)
 
 def test_several_contexts_and_an_ending_that_must_be_written(job, tmp_path):
     model, prompts = llama(), [record["context"] for record in QUIZ[:20]]
-    with torch.no_grad():  # so that it likes to write a space, or else an x
-        model.lm_head.weight[:] *= 0.1
-        model.lm_head.weight[ord(" ")] = model.lm_head.weight[ord(" ")] * 100
-        model.lm_head.weight[ord("x")] = -model.lm_head.weight[ord(" ")]
+    tokenizer = tiny.byte_tokenizer("eos", merges=[("Ġ", "x")])
+    model.lm_head.weight.data[256] *= 20  # so that " x" comes first about half of the time
     lone = [{"context": prompt, "ending": "x"} for prompt in prompts]
     several = [{"contexts": [p, p[:-1] + "z"], "ending": "abc", "answer": "A"} for p in prompts]
     files = [write_jsonl(tmp_path / f"{n}.jsonl", one) for n, one in enumerate([lone, several])]
-    job |= {"models": saved(tmp_path / "m", model), "corpora": files}
+    job |= {"models": saved(tmp_path / "m", model, tokenizer), "corpora": files}
     of_lone, of_several = ray_eval.run(job).to_dicts()
     sums, are_greedy = zip(
-        *(tasks.log_prob(model, TOKENIZER, p, "x", LIMIT) for p in prompts), strict=True
+        *(tasks.log_prob(model, tokenizer, p, "x", LIMIT) for p in prompts), strict=True
     )
     assert 0 < sum(are_greedy) < 20
     assert choices_of(job, of_lone)["is_picked"].to_list() == list(are_greedy)
     assert (of_lone["acc"], of_lone["chance"]) == (np.mean(are_greedy), 0)
     assert of_lone["answer_ppl"] == pytest.approx(math.exp(-np.mean(sums)), rel=1e-4)
     pairs = [
-        tasks.log_prob(model, TOKENIZER, c, "abc", LIMIT)[0] for r in several for c in r["contexts"]
+        tasks.log_prob(model, tokenizer, c, "abc", LIMIT)[0] for r in several for c in r["contexts"]
     ]
     assert choices_of(job, of_several)["log_prob"].to_list() == pytest.approx(pairs, abs=1e-3)
 
@@ -203,7 +200,7 @@ def test_compare_regressions_and_the_leaderboard_pair_by_question(job, pair):
 
 
 def test_a_gate_limits_the_drop_in_accuracy(job, pair):
-    (expected, _), (p, q) = pair, job["models"]
+    (expected, _), (p, _) = pair, job["models"]
     limits = {"reference": p, "max_ppl_ratio": None, "max_kld": None, "max_acc_drop": 0.05}
     same, damaged = ray_eval.gate(job | {"gate": limits}).to_dicts()
     assert (same["verdict"], same["acc_delta"], damaged["verdict"]) == ("pass", 0, "fail")

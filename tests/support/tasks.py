@@ -3,15 +3,13 @@
 import numpy as np
 import torch
 
-from tests.support.corpora import letters
-
 
 def quiz(count=12, choices=3, seed=0, length=9):
     """Of the choices, two begin alike."""
     rng = np.random.default_rng(seed)
 
     def word(size):
-        return letters(size + 30, int(rng.integers(10**6))).replace(" ", "")[:size]
+        return "".join(rng.choice(list("abcdefghijklm"), size))
 
     return [
         {
