@@ -168,7 +168,7 @@ def test_a_compiled_model_is_not_compiled_again(evaluator, backend):
     def compiled():
         torch.compiler.reset()
         layers = nn.Embedding(257, 8), nn.Dropout(0.1), nn.Linear(8, 257)
-        return torch.compile(nn.Sequential(*layers), backend=backend)
+        return nn.Sequential(torch.compile(nn.Sequential(*layers), backend=backend))  # in part
 
     torch.manual_seed(0)
     expected = train(compiled())
@@ -207,6 +207,7 @@ def test_all_is_left_as_it_was(evaluator, fails):
         return parts, tensors, settings, process
 
     def fail(_, inputs):
+        assert torch.backends.mkldnn.matmul.fp32_precision == "ieee"
         if fails and len(inputs[0]) > 2:
             raise KeyboardInterrupt
 
