@@ -10,7 +10,7 @@ from ray_eval.store.views import CUT, fullest
 _ALIKE = ("corpus_fingerprint", *CUT)
 _NAMES = ("evaluation_id", "model", "series", "step", "corpus")
 _SCORED_BY = ("revision", "dtype", "engine")
-_FIGURES = ("nll", "bpb", "bytes", "bytes_lost", "tokens_left_out", "withdrawn")
+_FIGURES = ("nll", "bpb", "acc", "bytes", "bytes_lost", "tokens_left_out", "withdrawn")
 _OF_SAMPLES = ("tokens", "share_scored", "seed", "sample_of")
 
 

@@ -29,6 +29,7 @@ class Changes:
     def __init__(self, store: Store, lineage: Lineage) -> None:
         self._store, self._lineage = store, lineage
         self._loss_by_domain = functools.cache(self._read_domains)
+        self._accuracy_by_domain = functools.cache(self._read_accuracies)
         self.warnings: list[str] = []
         self._met: dict[str, dict[str, datetime]] = {}
         """By result and reference, when the result was listed."""
@@ -100,7 +101,16 @@ class Changes:
                 return _per_byte(row)
             return self._loss_by_domain(row["evaluation_id"]).get(domain, np.inf)
 
-        return sorted(rows, key=loss)[:1]
+        def accuracy(row: Row) -> float:
+            by_domain = self._accuracy_by_domain(row["evaluation_id"])
+            return float(row["acc"] if domain is _WHOLE else by_domain.get(domain, 0))
+
+        # A task's accuracy may decay while its loss improves.
+        best = sorted(rows, key=loss)[:1] + sorted(filter(is_task, rows), key=accuracy)[-1:]
+        return list({row["evaluation_id"]: row for row in best}.values())
+
+    def _read_accuracies(self, evaluation_id: str) -> dict[object, float]:
+        return dict(self._store.read_table("task_domains", evaluation_id, ["domain", "acc"]).rows())
 
     def _read_domains(self, evaluation_id: str) -> dict[object, float]:
         rows = self._store.read_table("domains", evaluation_id, ["domain", "nll", "bytes", "bpb"])

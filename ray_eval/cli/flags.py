@@ -142,7 +142,9 @@ def job_from_flags(
     max_ppl_ratio: Annotated[float | None, _gate("R", "Default: 1.02.")] = None,
     max_kld: Annotated[float | None, _gate("K", "In nats. Default: 0.05.")] = None,
     min_top1_agreement: Annotated[float | None, _gate("SHARE", "Such as 0.95.")] = None,
-    max_acc_drop: Annotated[float | None, _gate("SHARE", "On a task: 0.01 is one point.")] = None,
+    max_acc_drop: Annotated[
+        float | None, _gate("SHARE", "On a whole task: 0.01 is one point.")
+    ] = None,
     each_domain: Annotated[
         bool, _switch("--each-domain", "Hold each domain to the limits too.")
     ] = False,
@@ -203,6 +205,8 @@ def job_from_flags(
         entry |= dict.fromkeys(_given(engine=engine, dtype=dtype))  # so that the flag holds for all
     for entry in job["models"]:
         entry |= _given(engine=candidate_engine, dtype=candidate_dtype, base=base)
+    if task and len(job["corpora"]) > 1:
+        raise InputError("--task would hold for every corpus. Give each its 'task' in a job file.")
     for entry in job["corpora"]:
         entry |= _given(
             **{k: v for k, v in flags.items() if k in Corpus.model_fields and v is not False}

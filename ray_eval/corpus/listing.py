@@ -112,14 +112,19 @@ def find_corpus(
         corpus if is_streamed and files[0].size > limits.RECORD_BYTES else _decided(corpus, files)
     )
     if not corpus.task:  # flags reach every corpus of a job
-        corpus = corpus.model_copy(update=_NO_TASK)
+        is_for_shots = corpus.shots and not (corpus.sample or corpus.sample_per_domain)
+        corpus = corpus.model_copy(update=_NO_TASK | ({"seed": 0} if is_for_shots else {}))
     name = corpus.name or name
-    if corpus.shots and corpus.name in (None, corpus.task):
-        name += f" ({corpus.shots}-shot)"
+    name += shots_in_name(corpus) if corpus.name in (None, corpus.task) else ""
     fingerprint = _fingerprint(corpus, files, sums)
     reading = corpus.model_dump(include=_OF_TEXTS | {n for n in _IF_SET if getattr(corpus, n)})
     texts = digest([[file.format for file in files], sums, reading])
     return CorpusFiles(name, location, corpus, files, fingerprint, texts[:16])
+
+
+def shots_in_name(corpus: Corpus) -> str:
+    seed = f", seed {corpus.seed}" if corpus.seed else ""
+    return f" ({corpus.shots}-shot{seed})" if corpus.shots else ""
 
 
 def _on_hub(corpus: Corpus) -> Listed:

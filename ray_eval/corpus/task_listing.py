@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from ray_eval.core.errors import InputError
+from ray_eval.corpus import fields
 from ray_eval.corpus.documents import Place
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.corpus.readers import read_records
@@ -20,6 +21,7 @@ Files = Sequence[CorpusFile]
 
 
 def settled(corpus: Corpus, files: Files, list_files: Callable[[Corpus], Files]) -> Corpus:
+    corpus = corpus.model_copy(update={"min_chars": None})  # or it would favour long answers
     if corpus.task == "mmlu" and not (corpus.domain_field or corpus.domain_from):
         corpus = corpus.model_copy(update={"domain_field": "subject"})
     if not corpus.answers:
@@ -32,7 +34,8 @@ def settled(corpus: Corpus, files: Files, list_files: Callable[[Corpus], Files])
 
 
 def _way_of_answers(corpus: Corpus, files: Files) -> object:
-    if isinstance(corpus.task, str):
+    records = (one for _, one in _records(corpus, files) if isinstance(one, dict))
+    if isinstance(corpus.task, str) and not fields.hold_question(next(records, ())):
         return KNOWN[corpus.task][1]
     questions = [question for _, question in _questions(corpus, files)]
     try:
@@ -73,10 +76,14 @@ def _draw(corpus: Corpus, files: Files) -> dict[str, list[Example]]:
     return drawn
 
 
-def _questions(corpus: Corpus, files: Files) -> Iterator[tuple[Place, Question]]:
+def _records(corpus: Corpus, files: Files) -> Iterator[tuple[Place, object]]:
     pieces = map(Piece.whole, files)
     records = ((Place(one, n), record) for one in pieces for n, record in read_records(one, corpus))
-    for place, record in itertools.islice(records, MOST_READ):
+    return itertools.islice(records, MOST_READ)
+
+
+def _questions(corpus: Corpus, files: Files) -> Iterator[tuple[Place, Question]]:
+    for place, record in _records(corpus, files):
         try:
             if not isinstance(record, dict):
                 raise record if isinstance(record, InputError) else InputError("it has no fields.")

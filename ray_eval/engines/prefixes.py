@@ -78,11 +78,19 @@ def shares_rightly(
 ) -> bool:
     """Whether three endings of one prefix get the log-probs that each gets alone."""
     rng = np.random.default_rng(0)
-    start, *endings = (rng.integers(vocabulary, size=n) for n in (prefix, *[ending] * 3))
-    sample = [Window(np.append(start, e), np.arange(prefix + ending) >= prefix) for e in endings]
-    found, expected = (
-        torch.tensor(np.concatenate([one["logprob"] for one in score(sample)]))
-        for score in (sharing, ordinary)
+    start, endings = (
+        rng.integers(vocabulary, size=prefix),
+        rng.integers(vocabulary, size=(4, ending)),
     )
+    endings[:, 0] = 0, 1, 2, 0  # so that the last can stand in for the one that comes first
+
+    def scored(score: Callable[[Sequence[Window]], list[Scores]], first: int) -> torch.Tensor:
+        is_target = np.arange(prefix + ending) >= prefix
+        sample = [Window(np.append(start, endings[n]), is_target) for n in (first, 1, 2)]
+        return torch.tensor(np.stack([one["logprob"] for one in score(sample)]))
+
+    found, expected = scored(sharing, 0), scored(ordinary, 0)
+    # In 16 bits a small leak between endings would pass for rounding, but it shows in this.
+    are_apart = torch.allclose(found[1:], scored(sharing, 3)[1:], atol=1e-4, rtol=0)
     # Less their mean, which any context gives a random token.
-    return agree(found - expected.mean(), expected - expected.mean(), dtype)
+    return are_apart and agree(found - expected.mean(), expected - expected.mean(), dtype)

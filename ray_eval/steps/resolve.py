@@ -11,7 +11,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import sharing_memory
 from ray_eval.core.progress import Progress
-from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
+from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable, shots_in_name
 from ray_eval.engines import choice
 from ray_eval.measures.catalog import needs_of
 from ray_eval.models.cache import CheckpointCache
@@ -147,7 +147,7 @@ def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
     """Two files called test.jsonl go by their whole paths."""
     uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
     return [
-        replace(corpus, name=corpus.given.name or str(corpus.location))
+        replace(corpus, name=corpus.given.name or f"{corpus.location}{shots_in_name(corpus.given)}")
         if uses[corpus.name] > 1
         else corpus
         for corpus in corpora

@@ -6,7 +6,8 @@ import pytest
 
 from ray_eval import Corpus, InputError
 from ray_eval.corpus.listing import find_corpus
-from ray_eval.spec.job_file import make_job
+from ray_eval.executors.ray.submission import _pack
+from ray_eval.spec.job_file import make_job, read_job
 from tests.support.corpora import read, write_jsonl
 
 COLOURS = ["red", "green", "blue"]
@@ -44,6 +45,8 @@ def test_answers_as_numbers_letters_and_text(posed, answers):
     ("records", "told", "ways"),
     [
         ([asked(0, 1), asked(1, 2)], "from 0 or numbers from 1", {"from-0": 1, "from-1": 0}),
+        ([asked(0, 1), asked(1, 9)], "from 0 or numbers from 1", {}),
+        ([asked(0, 3, [3, 2, 1])], "from 1 or the choices' text", {"from-1": 2, "text": 0}),
         ([asked(0, "0", ["1", "0"])], "from 0 or the choices' text", {"from-0": 0, "text": 1}),
         ([asked(0, "A", ["B", "A"])], "letters or the choices' text", {"letters": 0, "text": 1}),
     ],
@@ -107,6 +110,18 @@ def test_a_template_is_only_text(posed):
     assert one.answer == 1
     with pytest.raises(InputError, match=r"line 1: there is no field 'q\.__class__'"):
         posed([record], task=task | {"context": "{q.__class__}"})
+
+
+def test_a_known_task_in_the_usual_fields_keeps_its_own_numbers(posed):
+    records = [{"contexts": ["Ann", "Bo"], "ending": "won.", "answer": n} for n in (0, 1)]
+    assert [one.answer for one in posed(records, task="winogrande")] == [0, 1]
+
+
+def test_keys_for_text_and_keys_for_tasks_leave_the_other_kind_alone(posed, tmp_path):
+    assert all(posed([asked(0, 0), asked(1, 1)], min_chars=4))
+    text = write_jsonl(tmp_path / "text.jsonl", ["abc"])
+    plain, flagged = (find_corpus(Corpus(source=text, **k)) for k in ({}, {"shots": 2, "seed": 1}))
+    assert (flagged.name, flagged.fingerprint) == (plain.name, plain.fingerprint)
 
 
 def test_several_contexts_and_a_lone_ending(posed):
@@ -195,6 +210,8 @@ def test_given_examples_keep_their_order_and_are_part_of_the_fingerprint(posed, 
         find_corpus(Corpus(source=tmp_path / "t.jsonl", **keys)).fingerprint != before.fingerprint
     )
     assert before.name == "t.jsonl (3-shot)"
+    seeded = find_corpus(Corpus(source=tmp_path / "t.jsonl", seed=1, **keys))
+    assert seeded.name == "t.jsonl (3-shot, seed 1)"
 
 
 def test_mmlu_takes_the_first_examples_of_the_same_subject(posed, tmp_path):
@@ -213,3 +230,15 @@ def test_mmlu_takes_the_first_examples_of_the_same_subject(posed, tmp_path):
 def test_a_mistyped_task_is_refused(task, told):
     with pytest.raises(InputError, match=told):
         make_job({"models": "m", "corpora": {"source": "t.jsonl", "task": task}})
+
+
+def test_a_submitted_job_takes_its_examples_along(tmp_path):
+    files = [
+        write_jsonl(tmp_path / name, [asked(n, 0)]) for n, name in enumerate(["t.json", "d.json"])
+    ]
+    corpus = {"source": files[0], "task": {}, "shots": 1, "shots_from": files[1]}
+    (sent := tmp_path / "sent").mkdir()
+    _pack(make_job({"models": "m", "corpora": corpus}), sent)
+    files[1].unlink()
+    (there,) = read_job(sent / "job.yaml").corpora
+    assert read(**there.model_dump())[0].context == "Q1: red\n\nQ0:"

@@ -62,6 +62,17 @@ def test_on_torch_wherever_a_mask_can_do_it(tmp_path, architecture):
     assert fed < 0.25 if shares else fed >= 1
 
 
+@pytest.mark.parametrize(("architecture", "shares"), [("llama", True), ("lfm2", False)])
+def test_in_16_bits_a_convolution_across_choices_is_not_taken_for_rounding(
+    tmp_path, architecture, shares
+):
+    kinds = {"layer_types": ["conv", "full_attention"]} if architecture == "lfm2" else {}
+    shape = {"initializer_range": 0.05, "max_position_embeddings": LIMIT}
+    tiny.model(architecture, **shape, **kinds).save_pretrained(tmp_path)
+    spec = EngineSpec("torch", str(tmp_path), "bfloat16", "cpu", LIMIT, shares_prefixes=True)
+    assert ("shared prefixes" in load_engine(spec).fast_paths) == shares
+
+
 def test_on_torch_a_window_past_a_sliding_one_goes_alone(tmp_path):
     model = tiny.model("mistral", sliding_window=40, max_position_embeddings=LIMIT)
     model.save_pretrained(tmp_path)

@@ -13,6 +13,7 @@ from ray_eval.cli.main import app
 from ray_eval.steps import workloads
 from tests.support import runs, tasks, tiny, two_models
 from tests.support.corpora import letters, write_jsonl
+from tests.support.engines import Formula
 from tests.support.faults import Script
 
 LIMIT = 96
@@ -199,6 +200,23 @@ def test_compare_regressions_and_the_leaderboard_pair_by_question(job, pair):
     assert "now wrong" in (job["out"] / "summary.md").read_text()
 
 
+def test_a_step_is_compared_with_the_most_accurate_one_too(job, tmp_path):
+    """Its loss falls at each step, while it puts the wrong choice first more and more often."""
+    records = [{"context": chr(48 + n), "choices": ["a", "b"], "answer": 0} for n in range(60)]
+    job["corpora"] = write_jsonl(tmp_path / "t.jsonl", records)
+    for step in range(3):
+
+        def loss(ids, step=step):
+            is_preferred = (ids[-1] == ord("b")) == (ids[0] - 48 < 6 * step)
+            return np.full(len(ids) - 1, 5 - step - 0.1 * is_preferred)
+
+        model = {"source": saved(tmp_path / str(step), llama(step)), "series": "s", "step": step}
+        with runs.using(Formula(loss)):
+            ray_eval.run(job | {"models": model})
+    changes = ray_eval.open(job["out"]).changes.filter(step=2, is_regression=True).collect()
+    assert ("best", 12) in changes["against", "flipped_to_wrong"].rows()
+
+
 def test_a_gate_limits_the_drop_in_accuracy(job, pair):
     (expected, _), (p, _) = pair, job["models"]
     limits = {"reference": p, "max_ppl_ratio": None, "max_kld": None, "max_acc_drop": 0.05}
@@ -231,5 +249,6 @@ def test_the_evaluator_and_the_command_give_a_tasks_measures(job):
     assert ray_eval.Evaluator({"source": QUIZ}, TOKENIZER)(llama())["acc"].to_list() == [right]
     flags = "--model", *job["models"], "--corpus", *job["corpora"], "--engine=torch"
     assert json.loads(command(job, "run", *flags, "--json").stdout)[0]["acc"] == right
+    assert "every corpus" in command(job, "run", *flags, "--corpus=c4", "--task=piqa").stderr
     assert f"{right:.2%}" in command(job, "show").stdout
     assert pl.read_parquet(job["out"] / "tasks/**/*.parquet")["acc"].to_list() == [right]

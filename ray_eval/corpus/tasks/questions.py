@@ -59,7 +59,7 @@ def readings_of(question: Question) -> Readings:
         found["letters"] = ord(letter[1].upper()) - ord("A")
     if given not in options:  # as when a spreadsheet has written TRUE
         given, options = given.casefold(), [option.casefold() for option in options]
-    if isinstance(answer, str | bool) and given in options:
+    if given in options:
         found["text"] = options.index(given)
     return {way: choice for way, choice in found.items() if 0 <= choice < len(options)}
 
@@ -89,7 +89,8 @@ def right_choice(question: Question, way: Answers | None) -> int:
 def way_of_answers(questions: Sequence[Question]) -> Answers | None:
     """The one that fits the most records. Where two fit all and disagree, it asks."""
     telling = [one for one in questions if is_number(one.answer)] or questions
-    readings = [readings_of(one) for one in telling if len(one.options) > 1]
+    # One that no way fits is refused later, and says nothing of the others.
+    readings = [found for one in telling if len(one.options) > 1 and (found := readings_of(one))]
     fits = Counter(way for one in readings for way in one)
     whole = [way for way in _WORDS if readings and fits[way] == len(readings)]
     if any(len({one[way] for way in whole}) > 1 for one in readings):
@@ -97,4 +98,4 @@ def way_of_answers(questions: Sequence[Question]) -> Answers | None:
             f"its answers could be {' or '.join(_WORDS[way] for way in whole)}. Say which with "
             f"{' or '.join(f'--answers {way}' for way in whole)}, or the corpus's key 'answers'."
         )
-    return max(_WORDS, key=fits.__getitem__) if readings else None
+    return max(_WORDS, key=fits.__getitem__) if telling else None

@@ -135,7 +135,7 @@ def _pack(job: Job, folder: Path) -> None:
             Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES
     for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):
-        for key in ("exclude_ids",) if is_on_hub(given) else ("exclude_ids", "source"):
+        for key in "exclude_ids", "shots_from", *["source"] * (not is_on_hub(given)):
             location = Location.parse(corpus[key]) if isinstance(corpus.get(key), str) else None
             size = location.size() if location and location.is_local else None
             if location and size is not None and size <= room:
