@@ -63,7 +63,7 @@ def test_coverage(control, hard, precision, most, orders):
 
 
 @pytest.mark.parametrize("corpora", [100, pytest.param(2000, marks=pytest.mark.long)])
-@pytest.mark.parametrize("rare_harm", [0, 30])
+@pytest.mark.parametrize("rare_harm", [0, pytest.param(30, marks=pytest.mark.long)])
 def test_a_candidate_at_its_limit_seldom_passes(rare_harm, corpora):
     """Where a few documents carry the harm, a whole gate passes more, and stopping adds little."""
     gate = ray_eval.Gate(reference="r", max_ppl_ratio=None, max_kld=0.01 * (1 + rare_harm / 100))
