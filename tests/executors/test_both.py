@@ -69,7 +69,7 @@ def test_a_sample_in_rounds_and_a_gate_that_stops_early(job, llama, tmp_path, mo
     corpus = {"source": write_jsonl(tmp_path / "many.jsonl", records(1500)), "precision": 0.025}
     other = tiny.save(tmp_path / "other", "llama", tiny.byte_tokenizer("adds-bos"), seed=1)
     gate = {"models": other, "gate": {"reference": llama, "early_stop": True}}
-    for executor, workers in ("local", 1), ("ray"):
+    for executor, workers in ("local", 1), ("ray", 2):
         job |= {"executor": executor, "workers": workers, "threads": 1, "out": tmp_path / executor}
         assert 0.35 < ray_eval.run(job | {"corpora": corpus})["share_scored"][0] < 1
         job["workers"] = 1
