@@ -5,8 +5,8 @@ import re
 import pytest
 
 from ray_eval.analysis.tables import VIEWS, Tables
+from ray_eval.store.opening import open_store
 from ray_eval.store.schemas import COMPARED, SCHEMAS
-from ray_eval.store.store import Store
 from tests.conftest import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -51,7 +51,7 @@ def documented(name):
 
 @pytest.mark.parametrize("name", [*SCHEMAS, *VIEWS])
 def test_each_column_is_named_with_its_table(name, tmp_path):
-    columns = getattr(Tables(Store(str(tmp_path))), name).collect_schema().names()
+    columns = getattr(Tables(open_store(str(tmp_path), writes=True)), name).collect_schema().names()
     assert columns
     assert not set(columns) - documented(name)
 

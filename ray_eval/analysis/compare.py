@@ -75,7 +75,7 @@ def _matched(of_a: list[Row], of_b: list[Row]) -> list[tuple[Row, Row]]:
         least = min(a["context"], b["context"])
         same_context = f", with --context {least}" * (a["context"] != b["context"])
         raise InputError(
-            f"{a['model']} and {b['model']} were not scored alike: {'; '.join(_obstacles(a, b))}. "
+            f"{a['model']} and {b['model']} differ in settings: {'; '.join(_obstacles(a, b))}. "
             f"Score both in one job{same_context}."
         )
     for side in 0, 1:
@@ -109,7 +109,7 @@ def _ambiguous(rows: list[Row]) -> InputError:
         + " ".join(str(row[name]) for name in told if row[name] not in (None, "{}"))
         for row in rows
     )
-    return InputError(f"Several evaluations fit. Give the id of one:{''.join(lines)}")
+    return InputError(f"Several evaluations match. Give the id of one:{''.join(lines)}")
 
 
 class Paired(NamedTuple):
@@ -139,7 +139,7 @@ def paired_spans(a: Row, b: Row, store: Store) -> Paired:
         if is_withheld(result) and not has_same_tokens:
             raise InputError(
                 f"The tokenizer of {result['model']} loses text, so it cannot be compared with "
-                "another tokenizer. Use text that it can spell."
+                "another tokenizer. Use text it can represent."
             )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
     return Paired(spans, documents, has_same_tokens, share)

@@ -19,7 +19,9 @@ _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
 )
 _SPANS = ["document", "span", "tokens", "bytes", "kld_sum"]
-_VERSIONS = "These were scored with different library versions. --rescore puts them on one footing."
+_VERSIONS = (
+    "These were scored with different library versions. Use --rescore to compare them fairly."
+)
 
 
 def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> list[Row]:

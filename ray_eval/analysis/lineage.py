@@ -83,7 +83,7 @@ def doubts_about_series(results: list[Row]) -> Iterator[str]:
         )
     stepped = {series for series, _ in by_step}
     for row in (row for row in results if row["step"] is None and row["series"] in stepped):
-        yield f"{row['model']} has no place in the series {row['series']}. Give it a 'step'."
+        yield f"{row['model']} has no step in the series {row['series']}. Give it a 'step'."
     for before, steps in by_folder.items():
         are_lone = len(steps) > 2 and all(len(own) == 1 for own in steps.values())
         if are_lone and len(set().union(*steps.values())) > 1:

@@ -121,7 +121,9 @@ class Changes:
         try:
             return self._store.read_table("changes", run_id, columns).unique().rows()
         except StoreError:
-            self.warnings.append(f"changes/{run_id} is damaged, so alarms may repeat. Delete it.")
+            self.warnings.append(
+                f"changes/{run_id} is damaged, so regressions may recur. Delete it."
+            )
             return []
 
     def _measure(self, reference: Row, result: Row) -> dict[object, Row]:

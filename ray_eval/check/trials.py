@@ -38,7 +38,9 @@ def try_engine(subject: Subject, spec: EngineSpec) -> list[Outcome]:
             outcomes += _paths(engine, subject, spec)
     except NoHead:
         status = "failed" if subject.is_tiny else "skipped"
-        outcomes.append(Outcome("gate", status=status, remark="its head cannot be applied apart"))
+        outcomes.append(
+            Outcome("gate", status=status, remark="its output head cannot be run separately")
+        )
     except Exception as error:  # an engine fails with errors of many types
         outcomes.append(of_error("the rest" if outcomes else "all", error))
     return outcomes

@@ -34,10 +34,10 @@ def _switch(name: str, text: str, panel: str = _GATE) -> Any:
 
 _PROTOCOLS = "sliding (default), chunked, single-pass, packed, hf, gptq, llama-cpp, lm-eval, paloma"
 
-Out = Annotated[str | None, _how("FOLDER_OR_URL", "The store. Default: ray-eval-out.")]
+Out = Annotated[str | None, _how("FOLDER_OR_URL", "Where results go. Default: ray-eval-out.")]
 Address = Annotated[str | None, _how("RAY_ADDRESS", "Join this cluster, or 'auto'.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the rows as a JSON array.")]
-Rescore = Annotated[bool, typer.Option("--rescore", help="Score stored results afresh.")]
+Rescore = Annotated[bool, typer.Option("--rescore", help="Score stored results again.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show Ray's and the engines' logs.")]
 
 
@@ -51,7 +51,7 @@ def job_from_flags(
     ] = None,
     tokenizer: Annotated[str | None, _what("M", "Use this model's tokenizer for all.")] = None,
     base: Annotated[
-        str | None, _what("M", "The architecture of bare weights, or an adapter's base.")
+        str | None, _what("M", "A state dict's architecture, or an adapter's base model.")
     ] = None,
     corpus: Annotated[
         list[str] | None, _what("PATH", "A file, folder, glob, hub data set or task. Repeatable.")
@@ -61,18 +61,18 @@ def job_from_flags(
     stride: Annotated[
         list[int] | None, _what("N", "Tokens between windows (sliding, hf). Repeatable.")
     ] = None,
-    max_windows: Annotated[int | None, _what("N", "Keep the first windows.")] = None,
+    max_windows: Annotated[int | None, _what("N", "Score only the first N windows.")] = None,
     config: Annotated[str | None, _read("NAME", "A hub data set's configuration.")] = None,
     split: Annotated[str | None, _read("NAME", "A data set's split.")] = None,
     format: Annotated[
         str | None, _read("NAME", "text, json, csv, tsv, raw-tsv, parquet, arrow or tokens.")
     ] = None,
     token_dtype: Annotated[
-        str | None, _read("TYPE", "Of a bare file of token ids, such as uint16.")
+        str | None, _read("TYPE", "The type of ids in a headerless file, such as uint16.")
     ] = None,
-    encoding: Annotated[str | None, _read("NAME", "Default: utf-8.")] = None,
+    encoding: Annotated[str | None, _read("NAME", "The files' encoding. Default: utf-8.")] = None,
     document_per: Annotated[
-        str | None, _read("UNIT", "Of plain text: file (default), line or paragraph.")
+        str | None, _read("UNIT", "Split plain text by: file (default), line or paragraph.")
     ] = None,
     keep_line_ends: Annotated[
         bool, _switch("--keep-line-ends", "Keep CRLF in plain text.", _CORPORA)
@@ -80,37 +80,38 @@ def job_from_flags(
     skip_broken: Annotated[
         bool, _switch("--skip-broken", "Skip and count broken records.", _CORPORA)
     ] = False,
-    text_field: Annotated[str | None, _read("NAME", "Default: text.")] = None,
+    text_field: Annotated[str | None, _read("NAME", "The text's field. Default: text.")] = None,
     prompt_field: Annotated[str | None, _read("NAME", "A prompt, which is not scored.")] = None,
-    input_field: Annotated[str | None, _read("NAME", "Its second part, as in Alpaca.")] = None,
+    input_field: Annotated[str | None, _read("NAME", "A prompt's second part (Alpaca).")] = None,
     completion_field: Annotated[
-        str | None, _read("NAME", "Its completion, which is scored.")
+        str | None, _read("NAME", "The completion, which is scored.")
     ] = None,
-    messages_field: Annotated[str | None, _read("NAME", "A chat.")] = None,
+    messages_field: Annotated[str | None, _read("NAME", "The field of a chat.")] = None,
     tokens_field: Annotated[str | None, _read("NAME", "Token ids. Default: input_ids.")] = None,
-    id_field: Annotated[str | None, _read("NAME", "Default: id.")] = None,
-    domain_field: Annotated[str | None, _read("NAME", "Break results down by it.")] = None,
-    domain_from: Annotated[str | None, _read("WHAT", "Or by: folder or file.")] = None,
+    id_field: Annotated[str | None, _read("NAME", "The document id's field. Default: id.")] = None,
+    domain_field: Annotated[str | None, _read("NAME", "Group results by this field.")] = None,
+    domain_from: Annotated[str | None, _read("WHAT", "Group results by: folder or file.")] = None,
     task: Annotated[
-        str | None, _read("NAME", "Read it as this task, such as hellaswag or mmlu.")
+        str | None, _read("NAME", "Read the corpus as this task, such as hellaswag or mmlu.")
     ] = None,
     answers: Annotated[
-        str | None, _read("WAY", "A task's: from-0, from-1, letters or text.")
+        str | None,
+        _read("WAY", "How a task's answers are written: from-0, from-1, letters or text."),
     ] = None,
-    max_documents: Annotated[int | None, _read("N", "Keep the first documents.")] = None,
+    max_documents: Annotated[int | None, _read("N", "Keep the first N records.")] = None,
     shots: Annotated[int | None, _read("N", "Examples before each of a task's questions.")] = None,
-    shots_from: Annotated[str | None, _read("PATH", "The file to take them from.")] = None,
-    exclude_ids: Annotated[str | None, _read("FILE", "Leave out these ids, one a line.")] = None,
+    shots_from: Annotated[str | None, _read("PATH", "The file of those examples.")] = None,
+    exclude_ids: Annotated[str | None, _read("FILE", "Leave out the ids in this file.")] = None,
     min_chars: Annotated[int | None, _read("N", "Leave out shorter documents.")] = None,
-    sample: Annotated[int | None, _read("N", "Draw documents at random.")] = None,
-    sample_per_domain: Annotated[int | None, _read("N", "Draw so many from each domain.")] = None,
+    sample: Annotated[int | None, _read("N", "Draw N documents at random.")] = None,
+    sample_per_domain: Annotated[int | None, _read("N", "Draw N from each domain.")] = None,
     precision: Annotated[
-        float | None, _read("SHARE", "Stop once perplexity is known this well: 0.01 is 1%.")
+        float | None, _read("SHARE", "Stop when perplexity is this precise: 0.01 is 1%.")
     ] = None,
     precision_per_domain: Annotated[
-        float | None, _read("SHARE", "The same, in each domain.")
+        float | None, _read("SHARE", "Like --precision, for each domain.")
     ] = None,
-    seed: Annotated[int | None, _read("N", "Of the sample or the order. Default: 0.")] = None,
+    seed: Annotated[int | None, _read("N", "The random seed. Default: 0.")] = None,
     engine: Annotated[str | None, _how("NAME", "auto, vllm or torch.")] = None,
     dtype: Annotated[str | None, _how("NAME", "auto, float32, bfloat16 or float16.")] = None,
     device: Annotated[str | None, _how("NAME", "auto, cpu or gpu.")] = None,
@@ -122,37 +123,45 @@ def job_from_flags(
     track: Annotated[
         list[str] | None, _how("NAME", "Log to tensorboard, wandb or mlflow. Repeatable.")
     ] = None,
-    keep_tokens: Annotated[bool, _switch("--keep-tokens", "Every token's loss.", _MORE)] = False,
+    keep_tokens: Annotated[
+        bool, _switch("--keep-tokens", "Store every token's loss.", _MORE)
+    ] = False,
     baselines: Annotated[
-        bool, _switch("--baselines", "Unigram, bigram, gzip, xz and zstd.", _MORE)
+        bool, _switch("--baselines", "Add unigram, bigram, gzip, xz and zstd.", _MORE)
     ] = False,
     confidence: Annotated[
-        bool, _switch("--confidence", "Entropy, top-1, temperatures, costly tokens.", _MORE)
+        bool, _switch("--confidence", "Add entropy, top-1 accuracy and temperatures.", _MORE)
     ] = False,
     temperature: Annotated[
-        list[float] | None, _flag(_MORE, "T", "--confidence, with this one too. Repeatable.")
+        list[float] | None, _flag(_MORE, "T", "Also try T. Implies --confidence. Repeatable.")
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the models' own code run.")
     ] = False,
     reference: Annotated[str | None, _gate("M", "The model to compare the others with.")] = None,
     candidate: Annotated[list[str] | None, _gate("M...", "The models to judge.")] = None,
-    candidate_engine: Annotated[str | None, _gate("NAME", "--engine, for them alone.")] = None,
-    candidate_dtype: Annotated[str | None, _gate("NAME", "--dtype, for them alone.")] = None,
-    max_ppl_ratio: Annotated[float | None, _gate("R", "Default: 1.02.")] = None,
-    max_kld: Annotated[float | None, _gate("K", "In nats. Default: 0.05.")] = None,
-    min_top1_agreement: Annotated[float | None, _gate("SHARE", "Such as 0.95.")] = None,
+    candidate_engine: Annotated[str | None, _gate("NAME", "--engine, for candidates only.")] = None,
+    candidate_dtype: Annotated[str | None, _gate("NAME", "--dtype, for candidates only.")] = None,
+    max_ppl_ratio: Annotated[
+        float | None, _gate("R", "Perplexity ratio limit. Default: 1.02.")
+    ] = None,
+    max_kld: Annotated[
+        float | None, _gate("K", "KL divergence limit, in nats. Default: 0.05.")
+    ] = None,
+    min_top1_agreement: Annotated[
+        float | None, _gate("SHARE", "Lowest top-1 agreement, such as 0.95.")
+    ] = None,
     max_acc_drop: Annotated[
-        float | None, _gate("SHARE", "On a whole task: 0.01 is one point.")
+        float | None, _gate("SHARE", "Limit on a whole task's accuracy drop: 0.01 is one point.")
     ] = None,
     each_domain: Annotated[
-        bool, _switch("--each-domain", "Hold each domain to the limits too.")
+        bool, _switch("--each-domain", "Apply the limits to each domain too.")
     ] = False,
     noise_floor: Annotated[
         bool, _switch("--noise-floor", "Also score the reference as a candidate.")
     ] = False,
     early_stop: Annotated[
-        bool, _switch("--early-stop", "End each candidate once its verdict is sure.")
+        bool, _switch("--early-stop", "Stop scoring a candidate once its verdict is clear.")
     ] = False,
 ) -> "Job":
     flags = dict(locals())

@@ -19,7 +19,7 @@ def _by_id(text: str) -> Any:
 
 def submit(
     address: Annotated[
-        str, typer.Option(metavar="URL", help="The dashboard. Its token goes in RAY_AUTH_TOKEN.")
+        str, typer.Option(metavar="URL", help="Ray's dashboard. Set RAY_AUTH_TOKEN to its token.")
     ],
     job_file: Annotated[Path | None, typer.Argument(metavar="[JOB.yaml]")] = None,
     out: Out = None,
@@ -51,7 +51,7 @@ def submit(
         try:
             raise typer.Exit(head.follow(attach))
         except KeyboardInterrupt:
-            print(f"The job runs on. Use --attach or --stop with {attach}.", file=sys.stderr)
+            print(f"The job continues. Use --attach or --stop with {attach}.", file=sys.stderr)
             raise typer.Exit(128 + signal.SIGINT) from None
 
 
@@ -68,7 +68,7 @@ def check(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compare each engine and dtype on this machine with Transformers. Exits with 1 if one errs."""
+    """Compare each engine and dtype on this machine with Transformers. Exits with 1 on an error."""
     from ray_eval.check.run import check
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.checks import check_report, has_passed

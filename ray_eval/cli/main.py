@@ -66,7 +66,7 @@ def run(
     job: "Job",
     markdown: Annotated[Path | None, _file("Also write the run's summary here.")] = None,
     follow: Annotated[
-        bool, typer.Option("--follow", help="Keep watching, and score each checkpoint as it lands.")
+        bool, typer.Option("--follow", help="Keep watching, and score each new checkpoint.")
     ] = False,
     rescore: Rescore = False,
     as_json: Json = False,
@@ -107,13 +107,13 @@ def gate(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Compare candidates with a reference. Exits with 3 if one fails, and 4 if it cannot tell."""
+    """Compare candidates with a reference. Exits with 3 if one fails, and 4 if inconclusive."""
     from ray_eval.cli import printing
     from ray_eval.pipeline.conclusion import Conclusion
     from ray_eval.pipeline.run import with_gate
 
     job = with_gate(job)
-    # This finds a bad path early, and leaves no earlier verdict there if the gate is cut short.
+    # This finds a bad path early, and leaves no earlier verdict there if the gate is truncated.
     unfinished = Conclusion([], [], "the gate failed: it ended without a verdict. See its log.")
     printing.write_checks(unfinished, job.out, markdown, junit)
     ended = _run_job(job, rescore, verbose)
@@ -161,7 +161,7 @@ def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
 def show(
     which: Annotated[
         str | None,
-        typer.Argument(metavar="[ID_OR_MODEL]", help="Show these alone, with all their columns."),
+        typer.Argument(metavar="[ID_OR_MODEL]", help="Show only these, with all their columns."),
     ] = None,
     out: Out = None,
     as_json: Json = False,
@@ -201,14 +201,14 @@ def query(
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the rows as CSV.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Ask the store's tables and views a question in SQL."""
+    """Query the stored tables and views with SQL."""
     from ray_eval.analysis import query
     from ray_eval.cli import printing
     from ray_eval.spec.job import DEFAULT_OUT
     from ray_eval.store.opening import open_store
 
     if as_csv and as_json:
-        raise InputError("--csv and --json exclude each other. Give one.")
+        raise InputError("--csv and --json cannot be combined. Give one.")
     rows = query.query(sql, open_store(out or DEFAULT_OUT))
     if as_csv:
         sys.stdout.buffer.write(query.as_csv(rows).encode())
@@ -240,17 +240,17 @@ def overlap(
     train_format: Annotated[str | None, typer.Option(metavar="NAME", help="As --format.")] = None,
     train_encoding: Annotated[str, typer.Option(metavar="NAME", help="As --encoding.")] = "utf-8",
     train_skip_broken: Annotated[
-        bool, typer.Option("--train-skip-broken", help="Broken records then go unsearched.")
+        bool, typer.Option("--train-skip-broken", help="Skip broken training records.")
     ] = False,
-    ngram: Annotated[int, typer.Option(metavar="N", help="Words in a shared run.")] = 13,
+    ngram: Annotated[int, typer.Option(metavar="N", help="Words that must match.")] = 13,
     max_share: Annotated[
-        float, typer.Option(metavar="SHARE", help="Flag a document that shares more.")
+        float, typer.Option(metavar="SHARE", help="Flag a document whose overlap is above this.")
     ] = 0.2,
     address: Address = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Find test documents that repeat one another, or that the training text holds."""
+    """Find test documents that are duplicates, or that appear in the training text."""
     from ray_eval.cli import printing
     from ray_eval.pipeline.overlap import overlap
     from ray_eval.spec.job import DEFAULT_OUT
@@ -297,7 +297,7 @@ def forget(
     out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove results and all that hangs on them, while no job uses the store."""
+    """Remove results and everything derived from them, while no job uses the store."""
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.results import forgotten_report
     from ray_eval.spec.job import DEFAULT_OUT
@@ -335,7 +335,7 @@ def _follow(
     from ray_eval.pipeline.following import follow
 
     if rescore:
-        raise InputError("--follow and --rescore exclude each other. Rescore first.")
+        raise InputError("--follow and --rescore cannot be combined. Rescore first.")
     stdout = sys.stdout
 
     def go_on(ended: "Conclusion") -> None:

@@ -44,7 +44,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(
                 f"{chat.place}: the model's chat template cannot render this ({summarize(error)}). "
-                "Mend the chat, or leave it out with --exclude-ids."
+                "Fix the chat, or leave it out with --exclude-ids."
             ) from None
         return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
 

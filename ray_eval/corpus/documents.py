@@ -85,7 +85,7 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
         size = sum(len(text.encode()) for text in texts if text)
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
-        raise InputError(f"{half} is half of a character. Mend or remove it.") from None
+        raise InputError(f"{half} is half of a character. Fix or remove it.") from None
     if size > limits.RECORD_BYTES:
         raise InputError(limits.TOO_LONG)
     return document
@@ -130,9 +130,9 @@ def _prompt(record: dict[str, Any], corpus: Corpus) -> str:
 def _text(record: dict[str, Any], field: str) -> str:
     text = fields.get(record, field)
     if not isinstance(text, str | None):
-        chat = " A chat goes by --messages-field." if isinstance(text, list) else ""
+        chat = " For a chat, use --messages-field." if isinstance(text, list) else ""
         raise InputError(
-            f"the field {field!r} holds {fields.kind(text)}, not text. Mend the record, or name "
+            f"the field {field!r} holds {fields.kind(text)}, not text. Fix the record, or name "
             f"another field with --text-field.{chat}"
         )
     return text or ""

@@ -75,7 +75,7 @@ def _spelled(ids: Ints, scored: Mask | None, corpus: TokenCorpus) -> tuple[str, 
     if scored is not None and joins:
         if not scored[1:].all():  # a trainer scores no first label
             raise InputError(
-                "its labels leave out some ids, and this protocol would run the rows together. Use "
+                "its labels leave out some ids, and this protocol would concatenate the rows. Use "
                 "one that keeps documents apart, such as sliding."
             )
         scored = None
@@ -104,7 +104,7 @@ def unknown_id(ids: Ints, corpus: TokenCorpus, start: int = 0) -> str | None:
 
 
 def unlike_share(documents: Iterable[Document], tokenizer: Tokenizer) -> float:
-    """Of the first ids, those that the tokenizer would not make of the text that they spell."""
+    """Of the first ids, those that the tokenizer would not make of the text that they encode."""
     given, made = Counter[int](), Counter[int]()
     for text, tokens in ((one.text[:_SAMPLE], one.tokens) for one in documents if one.tokens):
         ends = np.cumsum(tokens.chars[:_SAMPLE])
@@ -125,7 +125,7 @@ def _numbers(record: dict[str, Any], name: str) -> Ints:
         except OverflowError:
             pass
     raise InputError(
-        f"the field {name!r} is not a list of whole numbers. Mend the record, or name another "
+        f"the field {name!r} is not a list of whole numbers. Fix the record, or name another "
         "field with --tokens-field."
     )
 
@@ -134,5 +134,5 @@ def _beside(record: dict[str, Any], name: str, ids: Ints) -> Ints | None:
     if fields.get(record, name, None) is None:
         return None
     if len(found := _numbers(record, name)) != len(ids):
-        raise InputError(f"it has {len(ids):,} ids, and {name} has {len(found):,}. Mend it.")
+        raise InputError(f"it has {len(ids):,} ids, and {name} has {len(found):,}. Fix it.")
     return found

@@ -56,7 +56,7 @@ def opened(file: CorpusFile) -> Iterator[pa.NativeFile]:
             if re.search("AWS Error|google::cloud", str(error)) or is_out_of_memory(error):
                 raise  # which may pass, and says nothing against the file
             raise Unreadable(
-                f"it is cut short or damaged ({summarize(error)}). Copy or write it again."
+                f"it is truncated or damaged ({summarize(error)}). Copy or write it again."
             ) from None
 
 

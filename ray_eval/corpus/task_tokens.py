@@ -93,7 +93,7 @@ def _choice(prompt: Narrow, whole: Narrow, tokenizer: Tokenizer, place: object) 
         opening = [specials.eos if specials.bos is None else specials.bos]
     if None in opening or not len(ending):
         empty = "choice" if len(prompt) else "context"
-        raise InputError(f"{place}: the tokenizer makes no token of its {empty}. Mend the record.")
+        raise InputError(f"{place}: the tokenizer makes no token of its {empty}. Fix the record.")
     return Choice(_joined([np.array(opening, np.int64), prompt, ending]), len(ending))
 
 

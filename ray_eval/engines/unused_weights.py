@@ -40,7 +40,7 @@ def check_none_matter(
         is_quantized = any(map(_OF_QUANTIZERS.search, left))
         cause = "lacks their quantization_config" if is_quantized else "is another model's"
         raise ValueError(
-            f"it has no use for {len(left)} weights in its files, such as {left[0]}. Perhaps "
+            f"it does not use {len(left)} weights in its files, such as {left[0]}. Perhaps "
             f"config.json {cause}. If they do not matter, list them under 'unused_weights'."
         )
 

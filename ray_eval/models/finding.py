@@ -83,7 +83,7 @@ def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) ->
     own_limit = config.get(LIMIT)
     config |= overrides
     for key in (key for key in _NESTED if not isinstance(config.get(key) or {}, dict)):
-        raise BrokenModel(f"{weights}: {key} in config.json must hold keys with values. Mend it.")
+        raise BrokenModel(f"{weights}: {key} in config.json must hold keys with values. Fix it.")
     config |= config.get("text_config") or {}
     tokenizer = _tokenizer(model, own_tokenizer)
     found = weights.fingerprint, weights, tokenizer, outline, config
@@ -185,7 +185,7 @@ def _restored(model: Model) -> Restored | None:
     elif place.is_folder() and (names := state_files(model, sizes := place.files())):
         if names[0].endswith(".distcp") and METADATA not in names:
             raise BrokenModel(
-                f"{place} lacks {METADATA}, so it is not whole. Save or copy it again."
+                f"{place} lacks {METADATA}, so it is incomplete. Save or copy it again."
             )
         given = FolderSource.of(place, {name: sizes[name] for name in names})
     elif model.state_key is not None:
@@ -230,7 +230,7 @@ def _base(model: Model, adapter: dict[str, Any]) -> Files:
     except InputError:
         raise BrokenModel(
             f"{model.source} is an adapter on {adapter.get('base_model_name_or_path')!r}, which "
-            "is not to be found. Name its base with the model's 'base' key."
+            "was not found. Name its base with the model's 'base' key."
         ) from None
 
 
@@ -305,7 +305,7 @@ def _find_on_hub(source: str, revision: str | None) -> HubSource:
         raise InputError(f"{repository} has no revision {revision!r}. Check the name.") from None
     except hub_errors.RevisionResolutionError:
         raise HubUnavailable(
-            f"{source} is not a folder or a cached model, and the hub is out of reach. Check the "
+            f"{source} is not a folder or a cached model, and the hub is unreachable. Check the "
             "name, or run once with a network and without HF_HUB_OFFLINE."
         ) from None
     except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
@@ -359,7 +359,7 @@ def _on_hub(source: HubSource, name: str) -> Location | None:
 
 def _unavailable(what: str, error: Exception) -> HubUnavailable:
     return HubUnavailable(
-        f"The hub is busy or out of reach, and did not give {what} ({summarize(error)}). Run the "
+        f"The hub is busy or unreachable, and did not give {what} ({summarize(error)}). Run the "
         "job again later. With HF_TOKEN set, it allows more requests."
     )
 

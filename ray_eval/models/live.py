@@ -46,4 +46,4 @@ def given_tokenizer(given: Any) -> Source | CharacterTable | HeldTokenizer:
     cure = "Give a tokenizer of Transformers, the name or folder of one, or a list of characters."
     if isinstance(given, tokenizers.Tokenizer):
         cure = "Wrap it: PreTrainedTokenizerFast(tokenizer_object=..., eos_token=...)."
-    raise InputError(f"A {type(given).__name__} does not say which its special tokens are. {cure}")
+    raise InputError(f"A {type(given).__name__} does not declare its special tokens. {cure}")

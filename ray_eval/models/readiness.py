@@ -34,7 +34,7 @@ def what_it_lacks(model: Model) -> str | None:
     elif is_ours:
         # Once the marker is there, no tokenizer will come.
         if not (model.tokenizer or model.marker) and (absent := _absent_tokenizer(place, sizes)):
-            lacks_tokenizer = f"{absent} is absent or cut short"
+            lacks_tokenizer = f"{absent} is absent or truncated"
         sizes = {
             n: size for n, size in sizes.items() if n.startswith(_NAMED_WEIGHTS) or "json" in n
         }
@@ -44,7 +44,7 @@ def what_it_lacks(model: Model) -> str | None:
     files = [folder / name for name in sizes if name.endswith(_WEIGHTS)]
 
     def look() -> str:
-        return next((f"{file.name} is cut short" for file in files if _is_short(file)), "")
+        return next((f"{file.name} is truncated" for file in files if _is_short(file)), "")
 
     key = [[file.name for file in files], checksums(files)]
     return remembered("short-files", key, look) or lacks_tokenizer

@@ -112,7 +112,7 @@ def _check_apart(test: CorpusFiles, training: list[CorpusFiles]) -> None:
     own = set(map(place, test.files))
     for file in (file for files in training for file in files.files if place(file) in own):
         raise InputError(
-            f"The training text takes in {file.location}, which is of the test set, so all of "
+            f"The training text includes {file.location}, part of the test set, so all of "
             "that would be flagged. Narrow --train with a glob."
         )
 

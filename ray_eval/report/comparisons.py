@@ -110,8 +110,8 @@ def check_cells(check: Row) -> list[str]:
 
 def text_needed(row: Row) -> str:
     if row["tokens_needed"] is None:
-        return "There is too little text to tell how much more would settle it."
-    return f"About {row['tokens_needed']:,} more tokens of such text would settle it."
+        return "There is too little text to tell how much more would decide it."
+    return f"About {row['tokens_needed']:,} more tokens of such text would decide it."
 
 
 def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
@@ -125,7 +125,7 @@ def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
         f"and takes {size(first['reference_size'])}."
     )
     if any(row["tied_with"] for row in group):
-        yield Remark("A rank after = is one whose KLD cannot be told from this one's.")
+        yield Remark("A rank after = is one whose KLD is not significantly different.")
     yield from _remarks(group, has_domains)
 
 
@@ -218,7 +218,9 @@ def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
     else:
         yield Remark(f"Intervals are paired over {first['clusters']} blocks of this text alone.")
     if has_domains:
-        yield Remark("A * marks a domain whose loss has surely changed, allowing for their number.")
+        yield Remark(
+            "A * marks a domain whose loss changed significantly, after Holm's correction."
+        )
     yield from map(Remark, dict.fromkeys(note for row in rows for note in row["notes"]))
 
 

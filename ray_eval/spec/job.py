@@ -96,7 +96,7 @@ Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(_whol
 
 def _no_bool(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads `off` so, and pydantic would take it for a number
-        raise ValueError("expected a number. A limit is taken away by null.")
+        raise ValueError("expected a number. Use null to remove a limit.")
     return value
 
 
@@ -273,7 +273,7 @@ class Model(_Strict):
     revisions: tuple[Text, ...] = ()
     """Several branches or tags on the hub, or patterns of them such as `step*`."""
     every: Count | None = None
-    """Of a glob or of revisions, keeps the steps that are multiples of this."""
+    """With a glob or revisions, keeps the steps that are multiples of this."""
     marker: Text | None = None
     """A file in a checkpoint's folder, without which it is left for the next run."""
     series: Text | None = None
@@ -281,7 +281,7 @@ class Model(_Strict):
     step: Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(_whole)] | None = None
     """Its place in the series. The default comes from its name."""
     tags: tuple[Text, ...] = ()
-    """Free labels, which `results` repeats."""
+    """Labels of your choice, stored in `results`."""
     baseline: Text | None = None
     """Overrides the one under the job's `watch`."""
 
@@ -332,7 +332,7 @@ def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
     for rivals in groups:
         both = [key for key in rivals if getattr(entry, key) != fields[key].default]
         if len(both) > 1:
-            raise ValueError(f"{both[0]} and {both[1]} exclude each other. Give one.")
+            raise ValueError(f"{both[0]} and {both[1]} cannot be combined. Give one.")
 
 
 class Template(_Strict):
@@ -381,13 +381,13 @@ class Corpus(_Strict):
     """A branch, tag or commit on the hub."""
 
     format: Format | None = None
-    """What the files hold. The default goes by their names."""
+    """What the files hold. By default their extensions decide."""
     token_dtype: TokenDtype | None = None
     """The type of the ids in a file of tokens that has no header or index to say it."""
     encoding: Text = "utf-8"
-    """Of text, JSON, CSV and TSV files."""
+    """The encoding of text, JSON, CSV and TSV files."""
     document_per: Literal["file", "line", "paragraph"] = "file"
-    """How plain text is divided. Blank lines part paragraphs."""
+    """How plain text is divided. Blank lines separate paragraphs."""
     keep_line_ends: bool = False
     """Keeps CRLF and CR in plain text, which are otherwise read as LF."""
     skip_broken: bool = False
@@ -434,9 +434,9 @@ class Corpus(_Strict):
     precision: Precision | None = None
     """Stops once perplexity is within this share of the whole corpus's: 0.01 is 1%."""
     precision_per_domain: Precision | None = None
-    """Asks the same of each domain."""
+    """Like `precision`, for each domain separately."""
     seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
-    """Of the sample, of a task's examples, and of the order of a job that stops early."""
+    """The random seed for sampling, a task's examples, and stopping early."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -539,11 +539,11 @@ class Limits(_Strict):
     """How far a candidate may be from the reference. None sets no limit."""
 
     max_ppl_ratio: Positive | None = None
-    """Its perplexity over the reference's."""
+    """The candidate's perplexity divided by the reference's."""
     max_kld: Positive | None = None
     """The mean KL divergence, in nats."""
     min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)] | None = None
-    """The share of positions where both put the same token first."""
+    """The share of positions where both models have the same most likely token."""
 
 
 class Gate(Limits):
@@ -552,17 +552,17 @@ class Gate(Limits):
     _shorthand = "reference"
 
     reference: Model
-    """The model that the others stand in for."""
+    """The original model, with which each candidate is compared."""
     max_ppl_ratio: Positive | None = 1.02
     max_kld: Positive | None = 0.05
     max_acc_drop: Precision | None = None
     """On a task, the accuracy that a candidate may lose: 0.01 is one point."""
     domains: dict[str, Limits] = {}
-    """Limits on domains, by name. Those under `*` hold for each, unless it sets its own."""
+    """Limits on domains, by name. Those under `*` apply to any domain that has none of its own."""
     noise_floor: bool = False
     """Also scores the reference again, as a candidate without a verdict."""
     early_stop: bool = False
-    """Ends each candidate once its verdict is sure."""
+    """Stops scoring a candidate once its verdict is clear."""
 
     @model_validator(mode="after")
     def _check_some_limit(self) -> Self:
@@ -576,10 +576,10 @@ class Gate(Limits):
 
 
 class Watch(_Strict):
-    """What counts as a regression, and who hears of it."""
+    """What counts as a regression, and where to report one."""
 
     min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)] = 0.01
-    """The rise in perplexity that matters, as a share: 0.01 is 1%."""
+    """The smallest rise in perplexity that counts: 0.01 is 1%."""
     baseline: Text | None = None
     """The name of a model, or the id of a result, with which to compare every new result."""
     fail_on_regression: bool = False
@@ -637,11 +637,11 @@ class Job(_Strict):
     confidence: bool = False
     """Also measures entropy, top-1 accuracy, temperatures and the spread of the loss."""
     temperatures: Annotated[tuple[Temperature, ...], Field(max_length=32)] = ()
-    """More to try than the usual ones. It implies `confidence`."""
+    """Temperatures to try in addition to the defaults. It implies `confidence`."""
     patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
     """Seconds to wait for Ray to start, for a large enough node, or for the store to work again."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
-    """The most that each node keeps of checkpoints that it downloads, converts or merges."""
+    """The size limit of each node's cache of downloaded, converted and merged checkpoints."""
 
     @field_validator("models", "corpora", "protocols", "track", mode="before")
     @classmethod

@@ -37,7 +37,7 @@ def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
         return tree and loader.construct_document(tree), tree
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cure = "Indent with spaces." if "\\t" in str(error.problem) else "Mend the YAML there."
+        cure = "Indent with spaces." if "\\t" in str(error.problem) else "Fix the YAML there."
         raise InputError(f"{path}, line {line}: {error.problem}. {error.note or cure}") from None
     except (yaml.YAMLError, AttributeError, LookupError, ValueError) as error:
         raise InputError(f"{path} is not a YAML job file: {error}") from None
@@ -66,7 +66,7 @@ class _Loader(yaml.SafeLoader):
             self._values += self._sizes[node][0]
             self._characters += self._sizes[node][1]
         else:
-            raise _refusal("this alias lies inside what it names", "Write it out.", event)
+            raise _refusal("this alias refers to itself", "Write it out.", event)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             raise _refusal(_TOO_LARGE, _SHRINK, event)
         return node

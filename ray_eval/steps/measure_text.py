@@ -26,7 +26,7 @@ def measure_text(finished: list[Evaluation], context: Context) -> None:
         plan = partial(_plan, corpus, windowing, context)
         text = Text(store, files, corpus, windowing, batches, plan, context.executor.map)
         for measure in lacking[key]:
-            context.progress.status(f"Working out the {measure.title} of {files.name}")
+            context.progress.status(f"Computing the {measure.title} of {files.name}")
             measure.conclude_from_text(text, store.result(key) or {})
 
 

@@ -46,7 +46,7 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
             context.progress.note(
                 f"Warning: {evaluation.corpus.name} seems to hold another tokenizer's ids, which "
                 f"would make its results meaningless. {unlike:.0%} of a sample are not what the "
-                "model's tokenizer makes of the text that they spell.",
+                "model's tokenizer makes of the text that they encode.",
                 once=True,
             )
         try:

@@ -60,7 +60,7 @@ def _names_on_hub(weights: HubSource) -> list[str]:
     """A cluster's driver has not downloaded them."""
     if (folder := snapshot_of(weights)) and (names := unused_weights.names_in(folder)):
         return names
-    with contextlib.suppress(Exception):  # it has no safetensors, or the hub is out of reach
+    with contextlib.suppress(Exception):  # it has no safetensors, or the hub is unreachable
         repository, commit = weights.repository, weights.fingerprint
         files = huggingface_hub.list_repo_files(repository, revision=commit)
         found = huggingface_hub.get_safetensors_metadata(repository, revision=commit)

@@ -57,7 +57,7 @@ def explain_no_reuse(evaluations: list[Evaluation], context: Context) -> None:
     texts = {tuple(key): set(fingerprints) for *key, fingerprints in known.iter_rows()}
     for e, why in reasons.items():
         if texts.get(tuple(map(e.record().get, alike)), set()) - {e.corpus.fingerprint}:
-            told = f"{e.corpus.name} is scored whole, and no stored document is reused: {why}."
+            told = f"{e.corpus.name} is scored in full, and no stored document is reused: {why}."
             context.progress.note(told, once=True)
 
 

@@ -107,7 +107,7 @@ class Scorer:
                 f"one node has {here} and another {workload.versions}. Install the same on all."
             )
         if self._engine and not self._engine.can_swap:
-            raise EvaluationError("this engine takes no other weights.")
+            raise EvaluationError("this engine cannot swap weights.")
         with self._cache.hold(weights) as (model, revision):
             spec = replace(spec, model=model, revision=revision)
             is_rewritten = isinstance(weights, Converted | Restored)

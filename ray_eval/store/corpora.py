@@ -79,6 +79,6 @@ def read_part(
     if (table := store.read_arrow(file, columns)) is None:
         store.delete(file)
         raise StoreError(
-            f"{store.locate(file)} is missing or damaged. Run the job again to make it anew."
+            f"{store.locate(file)} is missing or damaged. Run the job again to rebuild it."
         )
     return table

@@ -110,6 +110,6 @@ class StoreFiles:
             return patiently(attempt, self.patience, f"the store {self.root}")
         except OSError as error:
             raise StoreError(
-                f"The store {self.root} is out of order ({summarize(error)}). Mend that and run "
+                f"The store {self.root} is unavailable ({summarize(error)}). Fix that and run "
                 "the job again: the shards that were committed are kept."
             ) from None

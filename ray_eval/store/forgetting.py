@@ -1,4 +1,4 @@
-"""Removes results, and all that hangs on them."""
+"""Removes results, and everything derived from them."""
 
 from dataclasses import dataclass
 

@@ -57,7 +57,7 @@ class StoredStates(ShardFolder):
         """Also takes back the shards that have lost their states, or the head that they wrote."""
         files = self.store.sizes(self.path)
         widths = {s: (files.get(_states_name(s), 0) - _SEAL_BYTES) / s.targets for s in shards}
-        # A file that was cut short or replaced has another number of bytes a token than most.
+        # A file that was truncated or replaced has another number of bytes a token than most.
         whole = max(statistics.multimode(w for w in widths.values() if w >= 1), default=1)
         left = {s for s in shards if s.name not in files or widths[s] != whole}
         if not self.head.exists():
@@ -101,6 +101,6 @@ def _read_sealed(store: Store, file: StorePath, seal: int) -> bytes:
         store.delete(file)
         raise BadScores(
             f"the reference's {store.locate(file)} is missing or damaged. Run the job again, which "
-            "makes that part anew."
+            "rebuilds that part."
         )
     return content

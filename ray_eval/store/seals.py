@@ -21,7 +21,7 @@ def has_seal(content: bytes) -> bool:
 
 
 def is_intact(content: bytes) -> bool:
-    """A file of format 1 has no checksum, and passes unless it is cut short."""
+    """A file of format 1 has no checksum, and passes unless it is truncated."""
     if (found := content.rfind(_MARK)) < 0:
         return content.endswith(b"PAR1")
     at = found + len(_MARK)

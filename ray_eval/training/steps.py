@@ -140,7 +140,7 @@ def _check(evaluations: list[Evaluation], ranks: Ranks) -> None:
     if len(set(ranks.gather(digest(own)))) > 1:
         raise InputError(
             "The ranks differ in their corpora, tokenizer, protocols or step. Give each the same "
-            "whole corpora, and the evaluator will share them out."
+            "whole corpora, and the evaluator will divide them."
         )
     for evaluation in (e for e in evaluations if e.crosses_dynamic_rope):
         raise InputError(

@@ -163,6 +163,6 @@ def test_series_that_seem_misread_are_told_of():
         return list(doubts_about_series(named))
 
     assert doubts(*((f"{r}/s{n}", f"{r}/s*", n) for n, r in enumerate("abc"))) == []
-    assert "b has no place" in doubts(("a", "s", 1), ("b", "s", None))[0]
+    assert "b has no step" in doubts(("a", "s", 1), ("b", "s", None))[0]
     assert "a and b have the same step" in doubts(("a", "s", 1), ("b", "s", 1))[0]
     assert "not compared" in doubts(*((f"s{n}-{r}", f"s*-{r}", n) for n, r in enumerate("xyz")))[0]

@@ -104,7 +104,7 @@ def test_a_hub_that_does_not_answer_is_not_taken_for_a_no(monkeypatch, trouble):
     monkeypatch.setattr("time.sleep", lambda _: None)
     with monkeypatch.context() as patch:
         patch.setattr(hub, "TROUBLES", trouble)
-        with pytest.raises(InputError, match="The hub is busy or out of reach"):
+        with pytest.raises(InputError, match="The hub is busy or unreachable"):
             find_checkpoint(Model(source="org/adapter"))
     for is_offline in False, True:
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)

@@ -235,17 +235,17 @@ FAULTS = {
     "every second id is 0 at most": lambda p: (write.bare(p, AFTER, "<u4"), U16),
     "every second id is 3 at most": lambda p: (write.bare(p, range(200_000, 200_099), "<u4"), U16),
     "token 0 has the id 6,422,625.*--token-dtype": lambda p: (write.bare(p, list(b"ab")), U32),
-    "no whole number of uint16": lambda p: (cut_short(write.bare(p, AFTER), 1), U16),
+    "not a multiple of uint16": lambda p: (cut_short(write.bare(p, AFTER), 1), U16),
     "token 3 has the id 257": lambda p: (write.llm_c(p, [1, EOS, 2, 257]), {}),
     "token 1 has the id -1": lambda p: (write.megatron(p, [[1, -1]], "<i4"), {}),
-    "cut short: it has 1,028 bytes, and its header says 1,030": lambda p: (
+    "truncated: it has 1,028 bytes, and its header says 1,030": lambda p: (
         cut_short(write.llm_c(p, [1, 2, 3])),
         {},
     ),
     "unknown version 2": lambda p: (changed(write.llm_c(p, AFTER), 4, b"\2"), {}),
     "its header says uint16, not uint32": lambda p: (write.llm_c(p, AFTER), U32),
-    "cut short.*its index says": lambda p: (cut_short(write.megatron(p, IDS)), {}),
-    "idx is cut short": lambda p: (cut_short(write.megatron(p, IDS).with_suffix(".idx"), 8), {}),
+    "truncated.*its index says": lambda p: (cut_short(write.megatron(p, IDS)), {}),
+    "idx is truncated": lambda p: (cut_short(write.megatron(p, IDS).with_suffix(".idx"), 8), {}),
     "idx is not Megatron's": lambda p: (
         changed(write.megatron(p, IDS).with_suffix(".idx"), 0, b"T"),
         {},
@@ -254,7 +254,7 @@ FAULTS = {
         changed(write.megatron(p, IDS).with_suffix(".idx"), 34, b"\1"),
         {},
     ),
-    "cut short.*its header says": lambda p: (
+    "truncated.*its header says": lambda p: (
         cut_short(write.numpy(p.with_suffix(".npy"), AFTER)),
         {},
     ),

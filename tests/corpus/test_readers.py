@@ -189,13 +189,13 @@ MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
         ("c.txt", MANY, ", line 1: this looks like JSON"),
         ("c.jsonl", gzip.compress(MANY), ": it is compressed with gzip"),
         ("c.jsonl.gz", MANY, ": it is not gzip"),
-        ("c.jsonl.gz", gzip.compress(MANY)[:-20], ": it is cut short"),
-        ("c.jsonl.gz", gzip.compress(MANY)[:-4], ": it is cut short"),
-        ("c.jsonl.zst", zstd(MANY)[:-20], ": it is cut short"),
+        ("c.jsonl.gz", gzip.compress(MANY)[:-20], ": it is truncated"),
+        ("c.jsonl.gz", gzip.compress(MANY)[:-4], ": it is truncated"),
+        ("c.jsonl.zst", zstd(MANY)[:-20], ": it is truncated"),
         ("c.tar.gz", gzip.compress(MANY), ": .tar files are not read"),
         *((f"c.{s}", LFS, ": this is a Git LFS pointer") for s in ("txt", "json.gz", "pq")),
-        ("c.json", b'[\n"a",\n"b"', ", line 3: the array is cut short"),
-        ("c.json", b'[\n"a",\n{"text":\n"b', ", line 4: the array is broken or cut short"),
+        ("c.json", b'[\n"a",\n"b"', ", line 3: the array is truncated"),
+        ("c.json", b'[\n"a",\n{"text":\n"b', ", line 4: the array is broken or truncated"),
         ("c.json", b'[\n"a"\n"b"]', ", line 3: a comma is missing"),
         ("c.json", b'["a"]\n["b"]', ", line 2: more follows"),
         ("c.json", b'[\n"a",\n1234]', ", line 3: this is a number"),
@@ -204,16 +204,16 @@ MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
         ("c.csv", b"id;body\n1;a", ", line 1: there is no field 'text'. Choose from: body, id"),
         ("c.csv", b"text,text\na,b", ": 2 columns are named 'text'"),
         ("c.csv", b'id,text\n1,"a\nb"\n2,c,d', ", line 4: this has 3 field"),
-        ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', ", line 3: the quotes are in doubt"),
+        ("c.csv", b'id,text\n1,a\n2,"b\n3,c\n', ", line 3: the quoting is ambiguous"),
         ("c.csv", b"id,text\n1,a\n2,\xe9", ", line 3: this is not text in UTF-8"),
-        ("c.csv", b'id, text\n1, "a"', ", line 2: a space stands before a quoted field"),
+        ("c.csv", b'id, text\n1, "a"', ", line 2: there is a space before a quoted field"),
         ("c.tsv", b'id\ttext\n1\t"a\n2\tb\n3\tc"', ", line 2: .* lines that look like records"),
         ("c.jsonl.1", b'\n[{"body": "a"}]', ", line 1: this looks like JSON"),
         ("c.tsv", b'text\n"No," she said', ", line 2: .* --format raw-tsv"),
-        ("c.parquet", saved("parquet")[:-9], ": it is cut short"),
-        ("c.parquet", b"PAR1" + b"\xff" * 20 + saved("parquet")[24:], ": it is cut short or dam"),
+        ("c.parquet", saved("parquet")[:-9], ": it is truncated"),
+        ("c.parquet", b"PAR1" + b"\xff" * 20 + saved("parquet")[24:], ": it is truncated or dam"),
         ("c.parquet", saved("parquet", names="abc"), ", row 1: .* Choose from: a, b, c"),
-        ("c.arrow", saved("arrow")[:-8], ": it is not Arrow, or is cut short"),
+        ("c.arrow", saved("arrow")[:-8], ": it is not Arrow, or is truncated"),
     ],
     ids=brief,
 )
@@ -276,7 +276,7 @@ def test_the_first_whole_record_says_where_the_text_is_unless_the_job_does(tmp_p
 
 def test_stray_quotes_in_a_tsv_of_one_column_merge_no_rows(tmp_path):
     (file := tmp_path / "c.tsv").write_text('text\n"So it begins\nand goes on\nto the end"\nlast\n')
-    with pytest.raises(InputError, match=r"line 2: the quotes are in doubt.*raw-tsv"):
+    with pytest.raises(InputError, match=r"line 2: the quoting is ambiguous.*raw-tsv"):
         read(file)
     assert (len(read(file, format="raw-tsv")), len(read(file, format="tsv"))) == (4, 2)
 
@@ -300,7 +300,7 @@ def test_xz_and_bzip2(tmp_path, suffix, compress):
     (file := tmp_path / f"c.jsonl.{suffix}").write_bytes(content)
     assert texts_of(file) == ["one", "two"]
     file.write_bytes(content[:-9])
-    with pytest.raises(InputError, match="cut short or damaged"):
+    with pytest.raises(InputError, match="truncated or damaged"):
         read(file)
     (file := tmp_path / "c.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=f"End its name with .{suffix}"):

@@ -34,7 +34,7 @@ def losses(tmp_path, model, protocol="sliding", context=None):
     ],
 )
 def test_weights_that_go_unused_are_refused(tmp_path, spoil, message):
-    with pytest.raises(ray_eval.EvaluationError, match=f"no use for {message}"):
+    with pytest.raises(ray_eval.EvaluationError, match=f"does not use {message}"):
         losses(tmp_path, spoil(tiny.save(tmp_path / "m", "llama")))
 
 

@@ -124,7 +124,7 @@ def test_a_checkpoint_waits_while_any_file_is_absent_or_short(tmp_path):
     torch.save(torch.zeros(1000), saved := tmp_path / "step-1.pt")
     assert what_it_lacks(Model(source=saved, factory="a:b")) is None
     saved.write_bytes(saved.read_bytes()[:-30])
-    assert what_it_lacks(Model(source=saved, factory="a:b")) == "step-1.pt is cut short"
+    assert what_it_lacks(Model(source=saved, factory="a:b")) == "step-1.pt is truncated"
 
 
 def test_another_machine_reads_no_weights_that_the_store_knows(tmp_path, llama, monkeypatch):

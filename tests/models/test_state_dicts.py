@@ -148,9 +148,9 @@ def scripted(path):
 
 FAULTS = {
     "lack 1 weights, such as model.layers.1.mlp.up_proj.weight": without_a_weight,
-    "no use for 9 weights": lambda p: distributed(tiny.model("llama", num_hidden_layers=3), p),
+    "does not use 9 weights": lambda p: distributed(tiny.model("llama", num_hidden_layers=3), p),
     r"lack \d+ weights": lambda path: saved(tiny.model("gpt2", vocab_size=258).state_dict(), path),
-    "distcp is missing or cut short": cut_short,
+    "distcp is missing or truncated": cut_short,
     "no dict of whole tensors": with_a_trap,
     "no dict of whole tensors. Save": lambda path: saved(tiny.model("llama"), path),
     "TorchScript, which is code": scripted,
@@ -182,4 +182,4 @@ def test_a_glob_makes_a_series_and_waits_for_what_is_not_whole(tmp_path):
     results = run(tmp_path, {"source": f"{tmp_path}/run/step-*", "base": base_in(tmp_path)})
     assert sorted(results["step"]) == [10, 30]
     waiting = ray_eval.open(tmp_path / "out").outcomes.filter(outcome="waiting").collect()
-    assert waiting["reason"].to_list() == [".metadata is absent", "step-40.pt is cut short"]
+    assert waiting["reason"].to_list() == [".metadata is absent", "step-40.pt is truncated"]

@@ -142,7 +142,7 @@ def test_wikitexts_test_articles_are_not_in_its_validation_articles(
     assert (len(found), found["is_flagged"].sum()) == (60, 0)
     copy = shutil.copy(test, tmp_path)
     assert ray_eval.overlap(test, copy, out=job["out"])["share"].to_list() == [1] * 60
-    with pytest.raises(ray_eval.InputError, match="which is of the test set"):
+    with pytest.raises(ray_eval.InputError, match="part of the test set"):
         ray_eval.overlap(copy, tmp_path / "wikitext*", out=job["out"])
 
 

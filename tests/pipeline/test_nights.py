@@ -104,7 +104,7 @@ def test_a_night_scores_what_is_new_and_tells_what_got_worse(tmp_path, webhook, 
     assert row["tokens"] == 2 * sum(map(len, TEXTS))
     assert row["worker_hours"] * 3600 >= row["tokens"] / row["tokens_per_second"] > 0
     reasons = dict(opened().outcomes.select("model", "reason").collect().rows())
-    assert reasons["<!here>/step-300"] == "model.safetensors is cut short"
+    assert reasons["<!here>/step-300"] == "model.safetensors is truncated"
     assert "no readable config.json" in reasons["<!here>/step-50"]
     assert scored == ["<!here>/step-200", "<!here>/step-100"]
 

@@ -34,7 +34,7 @@ def scored_again(folder, before, *columns):
 
 def test_wrong_models_results_are_scored_again_or_marked_and_no_other(folder):
     before = results_in(folder)
-    with pytest.raises(ray_eval.EvaluationError, match=r"^scaled on .* no use for 7 weights"):
+    with pytest.raises(ray_eval.EvaluationError, match=r"^scaled on .* does not use 7 weights"):
         ray_eval.run(folder / "models.yaml")
     ray_eval.run(folder / "dynamic.yaml")
     again = scored_again(folder, before, "model", "context")

@@ -44,7 +44,7 @@ def read_arrow(piece: Piece, corpus: Corpus) -> Records:
         is_file, size = stored.read_at(6, 0) == b"ARROW1", stored.size()
         # Cut between two batches, a stream would just be shorter.
         if not is_file and stored.read_at(8, max(size - 8, 0)) != _END_OF_STREAM:
-            raise Unreadable("it is not Arrow, or is cut short. Copy or write it again.")
+            raise Unreadable("it is not Arrow, or is truncated. Copy or write it again.")
 
         def reader() -> Any:
             stored.seek(0)

@@ -54,7 +54,7 @@ def _fault(row: list[str], header: list[str], kind: str, corpus: Corpus) -> str 
         return "this is the header again. Remove it."
     for name, cell in zip(header, row, strict=True):
         if name[:1] == " " and cell[:2] == ' "' and cell[-1] == '"':
-            return "a space stands before a quoted field. Remove the spaces after the separators."
+            return "there is a space before a quoted field. Remove the spaces after the separators."
     return None
 
 
@@ -92,5 +92,5 @@ def _rows(lines: Iterator[tuple[int, str]], kind: str, corpus: Corpus) -> Record
             yield taken[0][0], row
             taken.clear()
     except csv.Error as error:  # where the next record begins is anyone's guess
-        fault = f"the quotes are in doubt ({error}). {_CURES[kind]}"
+        fault = f"the quoting is ambiguous ({error}). {_CURES[kind]}"
         raise Unreadable(fault, taken[0][0]) from None

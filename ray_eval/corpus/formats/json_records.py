@@ -54,7 +54,7 @@ def _array(cursor: "_Cursor", corpus: Corpus) -> Records:
             yield line, value if isinstance(value, str | None) else _checked(value)
         separator = cursor.step()
     if separator != "]":
-        fault = "a comma is missing" if separator else "the array is cut short"
+        fault = "a comma is missing" if separator else "the array is truncated"
         raise Unreadable(f"{fault}. {_CURE}", cursor.line)
     if cursor.peek():
         raise Unreadable(f"more follows the array's end. {_CURE}", cursor.line)
@@ -111,7 +111,7 @@ class _Cursor:
                     continue
                 line = self.line + self._text.count("\n", self._at, place)
                 reason = getattr(error, "msg", error)
-                fault = f"the array is broken or cut short ({reason}). {_CURE}"
+                fault = f"the array is broken or truncated ({reason}). {_CURE}"
                 is_text = "\0" not in self._text
                 raise Unreadable(fault if is_text else streams.not_text(corpus), line) from None
             if end < len(self._text) or not self._read_more():

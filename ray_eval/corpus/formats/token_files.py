@@ -47,7 +47,7 @@ class _Numbers:
             size, width = min(max(stop - start, _BLOCK), self.count - start), self.dtype.itemsize
             content = self._stored.read_at(size * width, self._offset + start * width)
             if len(content) < size * width:
-                raise Unreadable(f"it was cut short while it was read. {_COPY_AGAIN}")
+                raise Unreadable(f"it was truncated while it was read. {_COPY_AGAIN}")
             self._at, self._block = start, np.frombuffer(content, self.dtype)
         return self._block[start - self._at : stop - self._at].astype(np.int64)
 
@@ -93,7 +93,7 @@ def _layout(
     head, size = stored.read_at(min(_HEAD_BYTES, stored.size()), 0), stored.size()
     words = tuple(np.frombuffer(head[:12].ljust(12), "<i4").tolist())
     if file.compression:
-        raise Unreadable("a file of ids is read where it lies. Unpack it.")
+        raise Unreadable("a file of ids cannot be compressed. Unpack it.")
     if index:
         layout = _megatron(stored, index)
     elif head.startswith(np.lib.format.MAGIC_PREFIX):
@@ -106,7 +106,7 @@ def _layout(
         return _bare(stored, corpus)
     ids, source = layout.ids, "index" if index else "header"
     if ids.end != size:
-        fault = "it is cut short" if size < ids.end else "it is too long"
+        fault = "it is truncated" if size < ids.end else "it is too long"
         raise Unreadable(
             f"{fault}: it has {size:,} bytes, and its {source} says {ids.end:,}. {_COPY_AGAIN}"
         )
@@ -128,7 +128,7 @@ def _bare(stored: pa.NativeFile, corpus: Corpus) -> _Layout:
     count, odd_bytes = divmod(stored.size(), dtype.itemsize)
     if odd_bytes:
         raise Unreadable(
-            f"its {stored.size():,} bytes are no whole number of {dtype.name}. It is cut short, or "
+            f"its {stored.size():,} bytes are not a multiple of {dtype.name}. It is truncated, or "
             "--token-dtype is wrong."
         )
     # Read at half their width, ids alternate with their upper halves, which are all but zero.
@@ -137,7 +137,7 @@ def _bare(stored: pa.NativeFile, corpus: Corpus) -> _Layout:
     if len(upper) >= _LEAST_SAMPLE and upper.max() <= highest < lower.max():
         raise Unreadable(
             f"read as {dtype.name}, every second id is {upper.max()} at most, so they are wider "
-            "than that. Mend --token-dtype."
+            "than that. Fix --token-dtype."
         )
     return _Layout(_Numbers(stored, dtype, 0, count), is_bare=True)
 
@@ -158,7 +158,7 @@ def _numpy(stored: pa.NativeFile, head: io.BytesIO) -> _Layout:
         read_header = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
         shape, by_column, dtype = read_header(head)
     except ValueError:
-        raise Unreadable(f"its header is cut short or damaged. {_COPY_AGAIN}") from None
+        raise Unreadable(f"its header is truncated or damaged. {_COPY_AGAIN}") from None
     if dtype.kind not in "iu" or len(shape) not in (1, 2) or by_column:
         raise Unreadable(
             f"it holds {dtype.name} of the shape {shape}{', by column' * by_column}. Save whole "
@@ -178,7 +178,7 @@ def _megatron(stored: pa.NativeFile, index: pa.NativeFile) -> _Layout:
     firsts = _Numbers(index, "<i8", offsets.end, documents)
     is_whole = documents and index.size() in (firsts.end, firsts.end + sequences)  # with modes
     if not (is_whole and firsts.at(documents - 1) == sequences and firsts.at(0) == 0):
-        raise Unreadable(f"its .idx is cut short or damaged. {_COPY_AGAIN}")
+        raise Unreadable(f"its .idx is truncated or damaged. {_COPY_AGAIN}")
     dtype, last = np.dtype(_MEGATRON_TYPES[code]), sequences - 1
     count = offsets.at(last) // dtype.itemsize + lengths.at(last) if sequences else 0
     return _Layout(_Numbers(stored, dtype, 0, count), documents=_Index(lengths, offsets, firsts))

@@ -36,7 +36,7 @@ def _hellaswag(record: Record) -> Question:
 def _winogrande(record: Record) -> Question:
     before, has_gap, after = filled("{sentence}", record).partition("_")
     if not has_gap:
-        raise InputError("its sentence has no _ for the options to fill. Mend it.")
+        raise InputError("its sentence has no _ for the options to fill. Fix it.")
     contexts = [before + filled(f"{{option{n}}}", record) for n in (1, 2)]
     return Question(contexts, [after.strip()], fields.get(record, "answer"))
 

@@ -34,7 +34,7 @@ def question_in(record: Record, corpus: Corpus) -> Question:
     for texts in question.options, question.endings:
         for number in (n for n, text in enumerate(texts, 1) if not text.strip()):
             which = f"choice {number} of {len(texts)}" if len(texts) > 1 else "ending"
-            raise InputError(f"its {which} is empty. Mend the record, or use --skip-broken.")
+            raise InputError(f"its {which} is empty. Fix the record, or use --skip-broken.")
     return question
 
 

@@ -74,7 +74,7 @@ def right_choice(question: Question, way: Answers | None) -> int:
     if is_number(answer) and way:
         raise InputError(
             f"the answer {answer!r} is out of range: there are {len(question.options)} choices, "
-            f"and answers are read as {_WORDS[way]}. Mend the record, or set --answers."
+            f"and answers are read as {_WORDS[way]}. Fix the record, or set --answers."
         )
     if len(meant := set(readings.values())) == 1:
         return meant.pop()

@@ -51,7 +51,7 @@ def _usual(record: Record, part: str) -> Any:
     if (found := next((value for value in values if value is not None), None)) is None:
         name = "choices" if part == "ending" else part
         raise InputError(
-            f"it has no {name!r}. Mend the record, or say where that is in the corpus's 'task'."
+            f"it has no {name!r}. Fix the record, or say where that is in the corpus's 'task'."
         )
     return found
 
@@ -71,5 +71,5 @@ def _choices(given: object) -> list[str]:
 
 def _text(value: object) -> str:
     if value is None or isinstance(value, dict | list):
-        raise InputError(f"its question has {fields.kind(value)} where text belongs. Mend it.")
+        raise InputError(f"its question has {fields.kind(value)} where text belongs. Fix it.")
     return str(value)

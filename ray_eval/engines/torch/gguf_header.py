@@ -50,4 +50,4 @@ def read_header(file: BinaryIO) -> Header:
         _tensors, keys = number("Q"), number("Q")
         return Header({value(_STRING): value(number("I")) for _ in range(keys)})
     except (struct.error, KeyError):
-        raise ValueError("its header is cut short or damaged") from None
+        raise ValueError("its header is truncated or damaged") from None

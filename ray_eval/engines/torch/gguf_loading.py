@@ -71,7 +71,7 @@ class GgufModel:
         unused = sum(t.n_elements for t in tensors.values()) - model.num_parameters()
         # Layers that draft further tokens play no part in scoring.
         if unused > 0 and not self._header.of_model("nextn_predict_layers"):
-            raise ValueError(f"Transformers has no place for {unused:,} of its weights.")
+            raise ValueError(f"Transformers cannot load {unused:,} of its weights.")
 
     @functools.cached_property
     def _header(self) -> Header:

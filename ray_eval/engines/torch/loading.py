@@ -73,7 +73,7 @@ def config_with(source: dict[str, Any], overrides: dict[str, Any]) -> Any:
     config = AutoConfig.from_pretrained(**source)
     for key, value in overrides.items():
         if not hasattr(config, key):
-            raise ValueError(f"its config has no {key!r} to override. Mend hf_overrides.")
+            raise ValueError(f"its config has no {key!r} to override. Fix hf_overrides.")
         setattr(config, key, value)
     return config
 

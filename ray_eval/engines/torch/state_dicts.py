@@ -79,7 +79,7 @@ def _distributed(folder: Path) -> tuple[list[str], Read]:
         for place in (place for at, place in listed.storage_data.items() if at.fqn in names):
             file = folder / place.relative_path
             if not file.exists() or file.stat().st_size < place.offset + place.length:
-                raise ValueError(f"{file.name} is missing or cut short. Copy it again.")
+                raise ValueError(f"{file.name} is missing or truncated. Copy it again.")
         for name in names:  # torch would leave the rest of it as it found it
             if (
                 sum(chunk.sizes.numel() for chunk in tensors[name].chunks)
@@ -159,7 +159,7 @@ def _check_fit(weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
         if weights[name].shape != expected[name].shape:
             raise ValueError(
                 f"its {name} is {tuple(weights[name].shape)}, and the base's is "
-                f"{tuple(expected[name].shape)}. Name another base, or mend its config with "
+                f"{tuple(expected[name].shape)}. Name another base, or fix its config with "
                 "hf_overrides."
             )
         twin = first_names.setdefault(id(expected[name]), name)

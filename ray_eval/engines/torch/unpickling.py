@@ -42,7 +42,7 @@ class Unpickler(pickle.Unpickler):
 
 def load_saved(file: Path) -> Any:
     """What `torch.save` wrote. Its tensors are mapped, so an optimizer's are never read."""
-    if not zipfile.is_zipfile(file):  # the format before torch 1.6, or one that is cut short
+    if not zipfile.is_zipfile(file):  # the format before torch 1.6, or one that is truncated
         return torch.load(file, "cpu", weights_only=True)
     with zipfile.ZipFile(file) as archive:
         if any(name.endswith("/constants.pkl") for name in archive.namelist()):

@@ -8,7 +8,7 @@ class Metrics:
         self._tokens = Counter("eval_tokens", "Tokens scored", ("model",))
         self._shards = Counter("eval_shards_done", "Shards committed", ("model",))
         self._retries = Counter("eval_retries", "Shards handed out again", ("model", "reason"))
-        self._rate = Gauge("eval_tokens_per_second", "Tokens scored a second, of late")
+        self._rate = Gauge("eval_tokens_per_second", "Recent tokens per second")
 
     def shard_done(self, model: str, tokens: int) -> None:
         self._shards.inc(tags={"model": model})
