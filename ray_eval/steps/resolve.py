@@ -90,8 +90,8 @@ def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
     for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
         for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
             raise InputError(
-                f"{corpus.name} holds prompts or chats, and {protocol.name} would run them "
-                "together. Use a protocol that keeps documents apart, such as sliding."
+                f"{corpus.name} holds prompts or chats, and {protocol.name} would concatenate "
+                "them. Use a protocol that keeps documents apart, such as sliding."
             )
     for_tasks = any(one.shots or one.shots_from or one.answers for one in job.corpora)
     if (for_tasks or (job.gate and job.gate.max_acc_drop)) and not any(

@@ -146,7 +146,7 @@ def _check_wide_enough(ids: _Numbers, corpus: TokenCorpus) -> None:
     highest = np.flatnonzero(spelling_of(corpus.tokenizer).sizes)[-1]
     if highest > np.iinfo(ids.dtype).max:
         raise Unreadable(
-            f"the tokenizer has the id {highest:,}, which {ids.dtype.name} cannot hold. Mend "
+            f"the tokenizer has the id {highest:,}, which {ids.dtype.name} cannot hold. Fix "
             "--token-dtype, or name the tokenizer that wrote it with --tokenizer."
         )
 

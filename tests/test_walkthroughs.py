@@ -1,0 +1,58 @@
+"""Runs the commands of docs/walkthroughs.md, and looks for each line of output that it quotes."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import REPOSITORY
+
+NUMBER = re.compile(r"(?<![\w/-])[-+]?\d+(?:\.\d+)?(?:e-\d+)?")
+
+
+def commands_under(heading):
+    """Each command, with the lines that are quoted after it."""
+    page = (REPOSITORY / "docs/walkthroughs.md").read_text()
+    section = page.split(f"## {heading}\n")[1].split("\n## ")[0]
+    session = "".join(re.findall(r"```console\n(.*?)```", section, re.S)).replace("\\\n", "")
+    for entry in re.split(r"^\$ ", session, flags=re.M)[1:]:
+        command, *quoted = entry.splitlines()
+        yield command, [line for line in quoted if line.strip("…─ ")]
+
+
+def reads_as(printed, quoted, tolerance):
+    numbers = [[float(n) for n in NUMBER.findall(line)] for line in (printed, quoted)]
+    words = [NUMBER.sub("#", line).split() for line in (printed, quoted)]
+    return words[0] == words[1] and numbers[0] == pytest.approx(numbers[1], rel=tolerance)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("heading", "tolerance"),
+    [
+        ("Choose between two models", 0.01),
+        ("Watch a training run", 0.2),  # its text comes with Python, and differs by version
+        ("Gate a quantized model", 0.01),
+    ],
+)
+def test_a_walkthrough_prints_what_it_quotes(heading, tolerance, tmp_path):
+    shutil.copytree(REPOSITORY / "jobs", tmp_path / "jobs", ignore=shutil.ignore_patterns("work"))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env, folder = os.environ | {"PATH": path, "COLUMNS": "100"}, tmp_path
+    commands = list(commands_under(heading))
+    assert any(quoted for _, quoted in commands)
+    for command, quoted in commands:
+        if command.startswith("cd "):
+            folder /= command.removeprefix("cd ")
+            continue
+        ran = subprocess.run(
+            command, shell=True, cwd=folder, env=env, capture_output=True, text=True
+        )
+        assert ran.returncode == 0, ran.stderr
+        rest = iter(ran.stdout.splitlines())
+        for line in quoted:
+            assert any(reads_as(one, line, tolerance) for one in rest), f"{line}\n\n{ran.stdout}"
