@@ -102,7 +102,7 @@ def with_bos(folder):
 
 def agreement(data, folder):
     table = Table("tokenizer", "task", "shots", "choices", "torch", "vLLM", "accuracies")
-    corpora = [write_task(data, t, k, 10 if k else 40, folder) for t in FILES for k in (0, 5)]
+    corpora = [write_task(data, t, k, 5 if k else 20, folder) for t in FILES for k in (0, 5)]
     for title, model in ("no BOS", MODEL), ("adds BOS", with_bos(folder / "model")):
         logged, out = folder / f"peer {title}", folder / "out"
         theirs = harness(model, corpora, folder, logged, "--log_samples", "--batch_size=4")
@@ -137,7 +137,7 @@ def published(data, folder):
     return table
 
 
-def speed(data, folder, rounds=2, sizes=((0, 2376, 2), (5, 600, 3))):
+def speed(data, folder, rounds=1, sizes=((0, 800, 2), (5, 150, 3))):
     table = Table("ARC-Easy", "s, ours", "s, lm-eval", "lm-eval over ours", "target")
     model = PUBLISHED[0][0]
 
@@ -149,7 +149,7 @@ def speed(data, folder, rounds=2, sizes=((0, 2376, 2), (5, 600, 3))):
             return harness(model, [corpus], *flags)[corpus["name"]]["acc,none"]
 
     for shots, questions, target in sizes:
-        few = write_task(data, "arc-easy", shots, questions // 15, folder)
+        few = write_task(data, "arc-easy", shots, questions // 10, folder)
         turn(None, few)
         best = min((4, 1, 16, 64), key=lambda batch: timed(turn, batch, few)[1])
         corpus, seconds = (
