@@ -12,7 +12,7 @@ from tests.conftest import REPOSITORY, needs_vllm
 
 PACKAGE = REPOSITORY / "ray_eval"
 FILES = {"executors/ray/private.py", "engines/vllm/private.py", "engines/torch_private.py"}
-OF_PYTHON = {"_asdict", "_replace", "_xoptions"}
+OF_PYTHON = {"_asdict", "_exit", "_replace", "_xoptions"}
 CURE = "is gone from this version. Fix the package's file of that library's private names"
 
 OF_RAY = [

@@ -31,7 +31,8 @@ from ray_eval.models.sources import (
     Source,
 )
 from ray_eval.models.state_dicts import METADATA, OF_TRAINERS, is_state_dict, state_files
-from ray_eval.spec.job import Model, is_gguf, name_of
+from ray_eval.spec.engine_options import is_gguf
+from ray_eval.spec.job import Model, name_of
 
 # What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
 _SHARED = ("config.json", "*.py")

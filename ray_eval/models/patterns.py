@@ -10,7 +10,8 @@ from ray_eval.core.files import Location
 from ray_eval.engines.torch.gguf_header import parts_of
 from ray_eval.models.state_dicts import is_state_dict
 from ray_eval.models.step_names import step_and_series
-from ray_eval.spec.job import Model, is_gguf, name_of
+from ray_eval.spec.engine_options import is_gguf
+from ray_eval.spec.job import Model, name_of
 
 _WILDCARD = re.compile(r"[*?\[]")
 

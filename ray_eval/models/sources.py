@@ -8,7 +8,7 @@ import huggingface_hub
 
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
-from ray_eval.spec.job import is_gguf
+from ray_eval.spec.engine_options import is_gguf
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ from pydantic import (
 
 from ray_eval.core.errors import suggest
 from ray_eval.spec import engine_options
-from ray_eval.spec.engine_options import is_gguf as is_gguf
 from ray_eval.spec.windows import RULES
 
 DEFAULT_OUT = "ray-eval-out"

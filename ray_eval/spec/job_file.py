@@ -10,7 +10,8 @@ import yaml
 from pydantic import ValidationError
 
 from ray_eval.core.errors import InputError
-from ray_eval.spec.job import Corpus, Job, Model, is_gguf, is_on_hub, name_of, spelled_out
+from ray_eval.spec.engine_options import is_gguf
+from ray_eval.spec.job import Corpus, Job, Model, is_on_hub, name_of, spelled_out
 from ray_eval.spec.yaml_file import read_yaml
 
 

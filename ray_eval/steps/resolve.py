@@ -17,7 +17,8 @@ from ray_eval.measures.catalog import needs_of
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
-from ray_eval.spec.job import Job, Protocol, Setting, is_gguf, name_of, scores_in_part, settings_of
+from ray_eval.spec.engine_options import is_gguf
+from ray_eval.spec.job import Job, Protocol, Setting, name_of, scores_in_part, settings_of
 from ray_eval.spec.windows import RULES, TASK, Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.in_memory import written_out
