@@ -73,7 +73,7 @@ def leaderboard(folder, evaluations):
     )
     yield "writing their report", command("report", "--out", store.root), "s", None
     size = (folder / "report.html").stat().st_size / 1e6
-    yield "that report", size, "MB", size < 5
+    yield "that report", size, "MB", size < 15
 
 
 def finding(folder, checkpoints):

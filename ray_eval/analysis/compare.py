@@ -51,7 +51,7 @@ def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.Dat
     if a == b and len(of_a) > 1:
         raise _ambiguous(of_a)
     pairs = _matched(of_a, of_b)
-    return pl.DataFrame([_compare(*pair, store) for pair in pairs], COMPARED)
+    return pl.DataFrame([compare_results(*pair, store) for pair in pairs], COMPARED)
 
 
 def _find(name: str, stored: pl.DataFrame) -> list[Row]:
@@ -165,10 +165,11 @@ def _shared_weights(a: Row, b: Row, store: Store) -> pl.DataFrame:
     return first
 
 
-def _compare(a: Row, b: Row, store: Store) -> Row:
+def compare_results(a: Row, b: Row, store: Store) -> Row:
+    """A row of `compare`, from two of the index."""
     spans, documents, has_same_tokens, share = paired_spans(a, b, store)
     spans = spans if has_same_tokens else spans.drop("tokens")
-    notes = [] if has_same_tokens else [_UNLIKE_TOKENS]
+    notes = [] if has_same_tokens else [_UNLIKE_TOKENS, *_disagreement(a, b)]
     notes += [_EARLIER_TEXT] * b["is_earlier_text"]
     kept = withheld if is_withheld(a) or is_withheld(b) else dict
     measured = paired_measures(spans)
@@ -178,6 +179,8 @@ def _compare(a: Row, b: Row, store: Store) -> Row:
         "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
         **described_pair(a, b),
         **kept(measured),
+        "reference_bytes_per_token": a["bytes"] / a["tokens"],
+        "bytes_per_token": b["bytes"] / b["tokens"],
         "is_noise_floor": False,
         "share_scored": share,
         "versions": b["versions"],
@@ -231,6 +234,18 @@ def _moved_most(documents: pl.DataFrame) -> list[Row]:
     ).filter(pl.col("bits_delta") != 0)
     ordered = moved.sort(pl.col("bits_delta").abs(), descending=True, maintain_order=True)
     return ordered.head(_MOVED_MOST).to_dicts()
+
+
+def _disagreement(a: Row, b: Row) -> list[str]:
+    if None in (a["ppl"], b["ppl"], a["bpb"], b["bpb"]):
+        return []
+    if (a["ppl"] - b["ppl"]) * (a["bpb"] - b["bpb"]) >= 0:
+        return []
+    better, other = (a, b) if a["bpb"] < b["bpb"] else (b, a)
+    return [
+        f"Perplexity and bits per byte disagree: {other['model']} has the lower perplexity only "
+        f"because its tokens are shorter. Go by bits per byte, where {better['model']} is lower."
+    ]
 
 
 def _on_versions(a: Row, b: Row) -> list[str]:

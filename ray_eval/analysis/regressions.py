@@ -49,7 +49,9 @@ class Changes:
         # The step before is often the best so far too, and that is one comparison.
         distinct = {_pairing(row): row for row in rows}
         flags = dict(zip(distinct, regressions([*distinct.values()], min_change), strict=True))
-        return [row | {"is_regression": flags[_pairing(row)]} for row in rows]
+        return [
+            row | {"is_regression": flags[_pairing(row)], "min_change": min_change} for row in rows
+        ]
 
     def keep(self, rows: list[Row], run_id: str) -> None:
         if rows:

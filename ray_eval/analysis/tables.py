@@ -5,6 +5,7 @@ import os
 import polars as pl
 
 from ray_eval.analysis.held_out import without_overlaps
+from ray_eval.analysis.token_texts import token_texts
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
@@ -13,7 +14,7 @@ from ray_eval.store.scanning import scan
 from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS
 from ray_eval.store.store import Store
 
-VIEWS = ("leaderboard", "latest", "history", "without_overlaps")
+VIEWS = ("leaderboard", "latest", "history", "without_overlaps", "token_texts")
 
 
 class Tables:
@@ -145,6 +146,11 @@ class Tables:
         """Each result beside what it comes to without the documents that `overlap` flagged."""
         results = indexed_results(self._store).iter_rows(named=True)
         return without_overlaps(self._store, results).lazy()
+
+    @property
+    def token_texts(self) -> pl.LazyFrame:
+        """`tokens`, with the names of the model and corpus, and each token's text."""
+        return token_texts(self._store)
 
 
 def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:

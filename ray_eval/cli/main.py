@@ -138,9 +138,12 @@ def compare(
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.comparisons import compare_report
     from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.store.opening import open_store
+    from ray_eval.store.scanning import naming_damage
 
-    rows = compare(a, b, out or DEFAULT_OUT).to_dicts()
-    print_json(rows) if as_json else print_blocks(compare_report(rows))
+    rows = compare(a, b, out := out or DEFAULT_OUT).to_dicts()
+    with naming_damage(store := open_store(out)):
+        print_json(rows) if as_json else print_blocks(compare_report(rows, store))
 
 
 @_command

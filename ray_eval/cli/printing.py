@@ -8,21 +8,23 @@ import polars as pl
 from pydantic_core import to_json
 from rich.cells import cell_len
 
+from ray_eval.analysis.boards import boards_of
 from ray_eval.analysis.held_out import without_overlaps
 from ray_eval.core.errors import InputError
 from ray_eval.core.files import Location
 from ray_eval.pipeline.conclusion import Conclusion
-from ray_eval.report.blocks import Block, as_markdown, one_line, print_blocks
+from ray_eval.report.blocks import Block, Remark, as_markdown, one_line, print_blocks
 from ray_eval.report.comparisons import gate_report, overall_verdict
+from ray_eval.report.findings import finding
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
-from ray_eval.report.results import results_report
+from ray_eval.report.results import brief_report, results_report
 from ray_eval.report.summary import regressions_report
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row, Store
 
-_STEPS_SHOWN = 10
+_STEPS_SHOWN, _FINDINGS_SHOWN = 10, 12
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
 
 
@@ -35,7 +37,8 @@ def print_json(rows: Sequence[Row]) -> None:
 def print_results(rows: Sequence[Row], out: str, whole: bool = False) -> None:
     store = Store(Location.parse(out))
     held_out = held_out_report(without_overlaps(store, rows))
-    print_blocks([*results_report(rows, store.rows, whole), *held_out])
+    findings = [] if whole else _findings(rows, store)
+    print_blocks([*findings, *results_report(rows, store.rows, whole), *held_out])
 
 
 def print_newest(rows: Sequence[Row], out: str) -> None:
@@ -45,9 +48,20 @@ def print_newest(rows: Sequence[Row], out: str) -> None:
         steps.setdefault(row["series"], set()).add(row["step"] or 0)
     oldest = {series: sorted(known)[-_STEPS_SHOWN:][0] for series, known in steps.items()}
     shown = [r for r in rows if not r["series"] or (r["step"] or 0) >= oldest[r["series"]]]
-    print_results(shown, out)
-    if older := len(rows) - len(shown):
-        print(f"`ray-eval show` has the {older:,} results of earlier steps too.")
+    store = Store(Location.parse(out))
+    held_out = held_out_report(without_overlaps(store, shown))
+    older = f", and {len(rows) - len(shown):,} results of earlier steps" * (len(shown) < len(rows))
+    more = Remark(f"`ray-eval show` has more measures{older}.")
+    print_blocks([*_findings(rows, store), *brief_report(shown), *held_out, more])
+
+
+def _findings(rows: Sequence[Row], store: Store) -> list[Block]:
+    """Among these results: of the first leaderboard, and of the others that have several models."""
+    names = ["evaluation_id", "model", "corpus"]
+    own = pl.DataFrame([[row[name] for name in names] for row in rows], names, orient="row")
+    boards = boards_of(indexed_results(store).join(own, names, "semi", maintain_order="left"))
+    told = boards[:1] + [board for board in boards[1:] if len(board.rows) > 1]
+    return [Remark(" ".join(finding(board, boards, store))) for board in told[:_FINDINGS_SHOWN]]
 
 
 def print_overlaps(found: pl.DataFrame, out: str) -> None:

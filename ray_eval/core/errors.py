@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import polars as pl
 
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_WHITESPACE = str.maketrans(" \t\n", "␣⇥↵")
+
 
 class InputError(ValueError):
     """The job or its input is wrong, and nothing was scored."""
@@ -72,5 +75,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a name cannot steer the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    """With control characters spelled out, so that no text steers a terminal or turns a line."""
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def visible(token: str) -> str:
+    """With marks for spaces, tabs and line ends, and all else that leaves no ink spelled out."""
+    marked = token.translate(_WHITESPACE)
+    return "".join(one if one.isprintable() else repr(one)[1:-1] for one in marked)

@@ -17,7 +17,7 @@ from ray_eval.corpus import long_texts
 from ray_eval.corpus.chats import ChatTemplate
 from ray_eval.corpus.encoded import Encoded, narrowed, share_out
 from ray_eval.corpus.fidelity import Auditor
-from ray_eval.spec.windows import Ints, Specials
+from ray_eval.spec.windows import Ints, Mask, Specials
 
 
 @dataclass(frozen=True)
@@ -90,16 +90,15 @@ class Tokenizer:
             _load(self).backend.decode([int(token) for token in ids], skip_special_tokens=False)
         )
 
-    def spell_next(self, before: Sequence[int], token: int) -> tuple[str, str]:
-        """The text before a token, and what it adds, which alone might lose a leading space."""
-        text, longer = self.decode(before), self.decode([*before, token])
+    def spell_next(self, before: Sequence[int], *tokens: int) -> tuple[str, str]:
+        """The text before some tokens, and what they add, which alone might lose a first space."""
+        text, longer = self.decode(before), self.decode([*before, *tokens])
         shared = os.path.commonprefix([text, longer])  # noqa: RUF071 (these are no paths)
-        return shared, longer[len(shared) :] or self.decode([token])
+        return shared, longer[len(shared) :] or self.decode(tokens)
 
-    def spell(self, ids: Sequence[int]) -> list[str]:
-        """A text for each token. A character that is spread over several goes with the last."""
-        pieces = (self.spell_next(ids[max(n - 8, 0) : n], token)[1] for n, token in enumerate(ids))
-        return [piece.rstrip("\ufffd") for piece in pieces]
+    def continues(self, ids: Ints) -> Mask:
+        """Which of these tokens begin inside a character."""
+        return np.asarray(_load(self).facts[1, ids] > 0)
 
     def vocabulary(self) -> dict[int, str | None]:
         """Without a GGUF file's padding. Added tokens are None: their spelling is not reliable."""

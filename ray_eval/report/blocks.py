@@ -1,5 +1,6 @@
 """The parts of a report, and how they are drawn in a terminal or as Markdown."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -86,7 +87,7 @@ def as_text(blocks: Iterable[Block]) -> str:
     lines = []
     for block in blocks:
         if isinstance(block, Grid):
-            lines += ["• " + " · ".join(map(one_line, row)) for row in block.rows]
+            lines += ["• " + " · ".join(map(one_line, filter(None, row))) for row in block.rows]
         else:
             lines.append("\n" * isinstance(block, Heading) + one_line(block.text))
     return "\n".join(lines).strip()
@@ -105,7 +106,17 @@ def one_line(text: str) -> str:
 def number(value: float | None, digits: int, sign: str = "") -> str:
     if value is None:
         return "–"
-    return f"{value:{sign}.{digits}f}" if abs(value) < 10 ** (7 - digits) else f"{value:{sign}.2e}"
+    fits = not value or 0.5 * 10**-digits <= abs(value) < 10 ** (7 - digits)
+    return f"{value:{sign}.{digits}f}" if fits else f"{value:{sign}.2e}"
+
+
+def percent(share: float | None) -> str:
+    """With as many digits as it takes to tell it from none and from all."""
+    if share is None:
+        return "–"
+    if 0.99995 <= share < 1:
+        return f"{share:.{min(math.ceil(-math.log10(1 - share)) - 2, 8)}%}"
+    return f"{number(100 * share, 2)}%"
 
 
 def size(count: int | None) -> str:

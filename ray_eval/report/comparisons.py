@@ -6,47 +6,36 @@ from typing import Any
 import polars as pl
 
 from ray_eval.analysis.answers import flipped, questions_in
+from ray_eval.analysis.passages import Passage, gains
 from ray_eval.analysis.verdicts import worst
+from ray_eval.core.errors import visible
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
-from ray_eval.report.tasks import flips_report, points
+from ray_eval.report.findings import finding_of_pair
+from ray_eval.report.measures import MEASURES, small
+from ray_eval.report.tasks import flips_report
 from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import marked
 
 _MOST_DOMAINS = 12
 _WORST_SHOWN = 5
 _CHARACTERS_BEFORE = 32
-
-
-def _small(value: float) -> str:
-    return f"{value:.4g}" if value >= 0.001 or not value else f"{value:.2e}"
-
-
-_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "acc_delta": ("accuracy change", points),
-    "acc_norm_delta": ("normalized accuracy change", points),
-    "answer_share_delta": ("answer share change", points),
-    "ppl_ratio": ("ppl ratio", lambda value: number(value, 4)),
-    "ppl_delta": ("ppl change", lambda value: number(value, 3, "+")),
-    "bpb_delta": ("bits/byte change", lambda value: number(value, 5, "+")),
-    "kld": ("KLD", _small),
-    "top1_agreement": ("top-1 agreement", "{:.2%}".format),
-    "rms_dp": ("RMS Δp", "{:.2%}".format),
-    "confident_flip_rate": ("flips where 90% sure", "{:.2%}".format),
-}
+_PASSAGES_EACH_WAY, _PASSAGE_BYTES = 3, 48
+_OWN = {"ppl": 3, "bpb": 5, "bytes_per_token": 2}
 _BROKEN_DOWN = ("ppl_ratio", "kld", "top1_agreement")
 
 
-def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
+def compare_report(rows: Sequence[Row], store: Store) -> Iterator[Block]:
     for row in rows:
         yield Heading(f"{marked(label(row), row)} against {row['reference']} · {title(row)}")
+        yield Remark(finding_of_pair(row, row["reference"], label(row)))
         sides = [
-            [name, row[key][:6], number(row[f"{side}ppl"], 3), number(row[f"{side}bpb"], 5)]
+            [name, row[key][:6], *(number(row[side + n], digits) for n, digits in _OWN.items())]
             for name, key, side in (
                 (row["reference"], "reference_id", "reference_"),
                 (label(row), "evaluation_id", ""),
             )
         ]
-        yield Grid(["model", "id", "perplexity", "bits/byte"], sides, left=2)
+        yield Grid(["model", "id", "perplexity", "bits/byte", "bytes/token"], sides, left=2)
         yield _overall(row)
         if is_task(row):
             yield from flips_report(row, row["flipped"])
@@ -55,6 +44,7 @@ def compare_report(rows: Sequence[Row]) -> Iterator[Block]:
         if row["moved_most"] and not is_task(row):
             headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
             yield Grid(headers, map(_moved, row["moved_most"]), left=2, folding=(0, 1))
+            yield from _gains(row, store)
         yield from _remarks([row], len(row["domains"]) > 1)
 
 
@@ -101,7 +91,7 @@ def title(row: Row) -> str:
 
 
 def check_cells(check: Row) -> list[str]:
-    name, form = _MEASURES[check["measure"]]
+    name, form = MEASURES[check["measure"]]
     bound = "≥" if check["measure"] in ("top1_agreement", "acc_delta") else "≤"
     estimate = _estimate(form, check["value"], check["low"], check["high"])
     limit = f"{bound} {form(check['limit'])}"
@@ -140,7 +130,7 @@ def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
     yield _overall(row)
     if is_task(row):
         yield from flips_report(row, flipped(questions_in(row, store)))
-    tail = [_small(row[f"kld_{name}"]) for name in ("median", "p99", "p999", "max")]
+    tail = [small(row[f"kld_{name}"]) for name in ("median", "p99", "p999", "max")]
     yield Grid(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *tail]])
     if len(domains) > 1:
         yield _domains(domains, _BROKEN_DOWN)
@@ -155,8 +145,8 @@ def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
 
 
 def _overall(row: Row) -> Grid:
-    known = (name for name in _MEASURES if row[name] is not None)
-    return Grid(["", "estimate (95% interval)"], [[_MEASURES[n][0], _cell(row, n)] for n in known])
+    known = (name for name in MEASURES if row[name] is not None)
+    return Grid(["", "estimate (95% interval)"], [[MEASURES[n][0], _cell(row, n)] for n in known])
 
 
 def _domains(domains: list[Row], measures: Sequence[str]) -> Grid:
@@ -170,7 +160,7 @@ def _domains(domains: list[Row], measures: Sequence[str]) -> Grid:
 
 def _breakdown(header: str, named: list[tuple[str, Row]], measures: Sequence[str]) -> Grid:
     rows = [[name, *(_cell(row, measure) for measure in measures)] for name, row in named]
-    return Grid([header, *(_MEASURES[measure][0] for measure in measures)], rows)
+    return Grid([header, *(MEASURES[measure][0] for measure in measures)], rows)
 
 
 def _range(position: Row) -> str:
@@ -180,7 +170,7 @@ def _range(position: Row) -> str:
 
 def _ranked(row: Row) -> list[str]:
     rank = "".join([str(row["rank"] or ""), *(f" ={other}" for other in row["tied_with"] or ())])
-    values = (_MEASURES[name][1](row[name]) for name in (*_BROKEN_DOWN, "rms_dp"))
+    values = (MEASURES[name][1](row[name]) for name in (*_BROKEN_DOWN, "rms_dp"))
     name = "the reference again (noise floor)" if row["is_noise_floor"] else label(row)
     return [rank, marked(name, row), size(row["size"]), *values, row["verdict"] or "–"]
 
@@ -195,13 +185,27 @@ def _moved(document: Row) -> list[str]:
     ]
 
 
+def _gains(row: Row, store: Store) -> Iterator[Block]:
+    a, b = (store.result(row[key]) for key in ("reference_id", "evaluation_id"))
+    if a and b and (passages := gains(a, b, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)):
+        headers = "document", "passage that moved most, its main piece in ⟦⟧", "bits", "now"
+        yield Grid(headers, map(_gain, passages), left=2, folding=(0, 1))
+
+
+def _gain(passage: Passage) -> list[str]:
+    theirs, ours = (sum(piece.bits[side] for piece in passage.pieces) for side in (0, 1))
+    main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (ours - theirs))
+    texts = (f"⟦{visible(one.text)}⟧" if one is main else one.text for one in passage.pieces)
+    return [passage.document_id, "".join(texts), number(theirs, 1), number(ours, 1)]
+
+
 def _worst(token: Row) -> list[str]:
     texts = (
-        f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{token['token']}⟧",
-        f"⟦{token['reference_top_token']}⟧ {token['reference_confidence']:.0%}",
-        f"⟦{token['top_token']}⟧",
+        f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧",
+        f"⟦{visible(token['reference_top_token'])}⟧ {token['reference_confidence']:.0%}",
+        f"⟦{visible(token['top_token'])}⟧",
     )
-    return [token["document_id"], *texts, _small(token["kld"])]
+    return [token["document_id"], *texts, small(token["kld"])]
 
 
 def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
@@ -225,7 +229,7 @@ def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
 
 
 def _cell(row: Row, measure: str) -> str:
-    return _estimate(_MEASURES[measure][1], *(row[measure + end] for end in ("", "_low", "_high")))
+    return _estimate(MEASURES[measure][1], *(row[measure + end] for end in ("", "_low", "_high")))
 
 
 def _estimate(form: Callable[[float], str], value: Any, low: Any, high: Any) -> str:

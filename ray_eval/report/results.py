@@ -27,9 +27,21 @@ _SKIPS = {
 _HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
 
 
+def brief_report(results: Sequence[Row]) -> Iterator[Block]:
+    """One table for each text."""
+    for title, first, rows in _side_by_side([row for row in results if not is_task(row)], False):
+        yield from _scores(title, first, rows)
+        yield from _remarks_on(rows)
+    yield from _of_tasks(results, lambda *_: (), False)
+
+
 def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> Iterator[Block]:
     """`whole` shows every detail, and each result's full record."""
     yield from _of_texts([row for row in results if whole or not is_task(row)], read, whole)
+    yield from _of_tasks(results, read, whole)
+
+
+def _of_tasks(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block]:
     tasks: dict[object, list[Row]] = {}
     for row in filter(is_task, results):
         context = row["questions_truncated"] and row["context"]
@@ -43,9 +55,7 @@ def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> I
 
 def _of_texts(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block]:
     for title, first, rows in _side_by_side(results, whole):
-        yield Heading(title)
-        headline = ([_name(row), short_id(row), *_headline(row)] for row in rows)
-        yield Grid([first, "id", *_HEADLINE], headline, left=2)
+        yield from _scores(title, first, rows)
         if samples := list(filter(is_sample, rows)):
             yield from _samples(first, samples)
         details = ("bits/tok", "bits/char", "word ppl", "nats/tok", "± SE", "iid SE")
@@ -56,10 +66,22 @@ def _of_texts(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block
             yield from _particulars(row, read, whole)
         if len(rows) > 1 and not whole and read("baselines", rows[0]["evaluation_id"]):
             yield Remark("`ray-eval show ID` sets a result among its baselines.")
-        yield from map(Remark, dict.fromkeys(remark for row in rows for remark in _remarks(row)))
+        yield from _remarks_on(rows)
         for row in rows if whole else ():
             fields = ([name, "–" if value is None else str(value)] for name, value in row.items())
             yield Grid(["column", "value"], fields, left=2, folding=(1,))
+
+
+def _scores(title: str, first: str, rows: Sequence[Row]) -> Iterator[Block]:
+    yield Heading(title)
+    cells = ([_name(row), short_id(row), *_headline(row)] for row in rows)
+    yield Grid([first, "id", *_HEADLINE], cells, left=2)
+
+
+def _remarks_on(rows: Sequence[Row]) -> Iterator[Block]:
+    if len({row["tokenizer_fingerprint"] for row in rows}) > 1:
+        yield Remark("Their tokenizers differ, so compare bits per byte, and not perplexities.")
+    yield from map(Remark, dict.fromkeys(remark for row in rows for remark in _remarks(row)))
 
 
 def _side_by_side(rows: Sequence[Row], whole: bool) -> Iterator[tuple[str, str, Sequence[Row]]]:

@@ -11,8 +11,9 @@ Row = Mapping[str, Any]
 
 _MOST_ROWS = 20
 _TO = "wrong", "right"
-_ONE_REGRESSION = ("evaluation_id", "model", "corpus", "is_overall", "domain")
-_AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
+_ONE_RESULT = "evaluation_id", "model", "corpus"
+_ONE_REGRESSION = (*_ONE_RESULT, "is_overall", "domain")
+AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
 
 
 def worst_of_each(changes: Iterable[Row]) -> list[dict[str, Any]]:
@@ -26,6 +27,14 @@ def worst_of_each(changes: Iterable[Row]) -> list[dict[str, Any]]:
     return list(found.values())
 
 
+def by_result(regressions: Iterable[Row]) -> list[list[dict[str, Any]]]:
+    """A checkpoint regresses once on a corpus, in however many domains. Overall comes first."""
+    found: dict[object, list[dict[str, Any]]] = {}
+    for row in regressions:
+        found.setdefault(tuple(row[name] for name in _ONE_RESULT), []).append({**row})
+    return [sorted(rows, key=lambda row: not row["is_overall"]) for rows in found.values()]
+
+
 def summary_report(
     run: Row,
     outcomes: Sequence[Row],
@@ -34,8 +43,9 @@ def summary_report(
     warnings: Sequence[str],
 ) -> Iterator[Block]:
     yield Heading(f"{run['job'] or 'ray-eval'}, {run['started_at']:%Y-%m-%d %H:%M} UTC")
-    yield Remark(f"{headline(run)} {counts(run)}")
-    if regressions := worst_of_each(changes):
+    regressions = worst_of_each(changes)
+    yield Remark(f"{_headline(run, len(by_result(regressions)))} {counts(run)}")
+    if regressions:
         yield from regressions_report(regressions)
     if warnings:  # in a grid, whose cells stay text, since they name models
         yield Grid(["warning"], _some([[warning] for warning in warnings]))
@@ -58,10 +68,10 @@ def summary_report(
         yield Grid(headers, _some(cells), 3)
 
 
-def headline(run: Row) -> str:
+def _headline(run: Row, regressions: int) -> str:
     if run["regressions"] is None:
         return f"The run has no summary: it is marked {run['status']}."
-    found = f"{run['regressions']:,} regression{'s' * (run['regressions'] != 1)}"
+    found = f"{regressions:,} regression{'s' * (regressions != 1)}"
     told = (
         f"{found} in {run['compared']:,} comparisons." if run["compared"] else "Nothing to compare."
     )
@@ -79,9 +89,16 @@ def counts(run: Row) -> str:
 
 
 def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
+    grouped = by_result(regressions)
     yield Heading("Regressions")
+    regressions = [row for rows in grouped for row in rows]
     headers = ["model", "where", "against", "perplexity", "95% interval"]
-    yield Grid(headers, _some(list(regression_cells(regressions))), 3, (0, 1, 2))
+    named_once = (not number for rows in grouped for number in range(len(rows)))
+    cells = [
+        [model * is_first, *rest]
+        for is_first, (model, *rest) in zip(named_once, regression_cells(regressions), strict=True)
+    ]
+    yield Grid(headers, _some(cells), 3, (0, 1, 2))
     if of_tasks := [row for row in regressions if row.get("acc_delta") is not None]:
         cells = [
             [*named[:3], points(row["acc_delta"]), *(f"{row[f'flipped_to_{to}']:,}" for to in _TO)]
@@ -95,16 +112,22 @@ def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
 def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
     has_cuts = len(set(map(cut_of, regressions))) > 1
     for row in regressions:
-        where = row["corpus"] + ("" if row["is_overall"] else f": {row['domain'] or '(none)'}")
-        value, low, high = (_rise(row[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
-        against = f"{row['reference']} ({_AGAINST[row['against']]})"
+        where = row["corpus"] + (
+            ", overall" if row["is_overall"] else f": {row['domain'] or '(none)'}"
+        )
+        against = f"{row['reference']} ({AGAINST[row['against']]})"
         yield [
             marked(row["model"], row),
             where + f" · {cut_of(row)}" * has_cuts,
             against,
-            value,
-            f"{low} to {high}",
+            *rise_of(row),
         ]
+
+
+def rise_of(change: Row) -> tuple[str, str]:
+    """In perplexity, and its interval."""
+    value, low, high = (_rise(change[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
+    return value, f"{low} to {high}"
 
 
 def _rise(ratio: float | None) -> str:

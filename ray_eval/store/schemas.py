@@ -195,7 +195,8 @@ RUN_TABLES: dict[str, Columns] = {
     | _of(pl.Boolean(), "is_overall is_regression")
     | _reals("share_scored")
     | _with_intervals("acc_delta")
-    | _FLIPS,
+    | _FLIPS
+    | _reals("min_change"),
     "overlaps": _text("overlap_id corpus text_fingerprint train")
     | _counts("ngram document")
     | _text("document_id")
@@ -258,4 +259,5 @@ COMPARED = SCHEMAS["comparisons"] | {
     "domains": pl.List(pl.Struct(_DOMAIN)),
     "moved_most": pl.List(pl.Struct(_MOVED)),
     "flipped": pl.List(pl.Struct(_FLIPPED)),
+    **_reals("reference_bytes_per_token bytes_per_token"),
 }

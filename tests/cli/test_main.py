@@ -48,7 +48,9 @@ def test_a_run_prints_its_result_and_no_chatter(finished):
     assert finished.status == 0, finished.stderr
     row = pl.read_parquet(finished.out / "results/**/*.parquet").row(0, named=True)
     assert f"{row['ppl']:.2f}  {row['ppl_low']:.2f} – {row['ppl_high']:.2f}" in finished.stdout
-    assert all(word in finished.stdout for word in ("prose", "code", "german"))
+    assert finished.stdout.startswith(
+        f"On sample.jsonl, {MODEL} has {row['bpb']:.4f} bits per byte"
+    )
     assert max(map(len, finished.stdout.splitlines())) <= 100
     assert "few documents (0%) are long enough to fill the context of 1024" in finished.stderr
     assert not any(sign in finished.stderr for sign in ("INFO", "WARNING", "pid=", "\x1b", "\r"))
@@ -83,7 +85,9 @@ def test_show(finished):
         return CliRunner().invoke(app, ["show", "--out", str(finished.out), *arguments])
 
     (row,) = json.loads(show("--json").stdout)
-    assert show().stdout in finished.stdout
+    shown = show().stdout
+    assert shown.splitlines()[:6] == finished.stdout.splitlines()[:6]
+    assert all(word in shown for word in ("prose", "code", "german"))
     assert row["revision"] in show(row["evaluation_id"][:6]).stdout
     assert (show("distilgpt2").exit_code, show("--out", "absent").exit_code) == (2, 2)
     assert f"Did you mean '{MODEL}'" in show("distilgpt2").stderr

@@ -6,13 +6,12 @@ import re
 import polars as pl
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval.cli.main import app
 from tests.conftest import REPOSITORY, needs_chromium
 from tests.support import browser
 from tests.support.corpora import write_jsonl
+from tests.support.pages import cut_off, written
 
 MARKUP = '<img src=x onerror="alert(1)"></script>$x^$'
 FACTORY = """
@@ -82,45 +81,41 @@ def test_each_recipe_finds_rows(folder, monkeypatch):
 
 
 @needs_chromium
-def test_the_report_in_a_browser(folder):
-    out = folder / "ray-eval-out"
-    assert (
-        CliRunner().invoke(app, ["report", "--out", str(out)], catch_exceptions=False).exit_code
-        == 0
-    )
-    with browser.opened(out / "report.html") as page:
-        assert page.eval_on_selector_all("section", "all => all.map(one => one.id)") == [
-            *(
-                "regressions",
-                "failures",
-                "leaderboard",
-                "gates",
-                "training",
-                "domains",
-                "positions",
-            ),
-            *(
-                "histogram",
-                "sweeps",
-                "temperatures",
-                "compressors",
-                "overlaps",
-                "documents",
-                "records",
-            ),
-        ]
-        for section in "training", "positions", "histogram", "sweeps", "temperatures":
-            line = page.locator(f"#{section} svg path[clip-path][style*='stroke-width: 1.6']").first
-            assert line.bounding_box()["width"] > 100
-        assert "step-3.pt" in page.inner_text("#regressions")
-        assert "step-4.pt" in page.inner_text("#failures")
-        best = ray_eval.open(out).results.filter(step=2).collect()["bpb"][0]
-        assert f"{best:.4f}" in page.locator("#leaderboard tbody tr").first.inner_text()
-        for limit in "limit ≤ 1.02", "limit ≤ 0.05", "limit ≥ 0.5", "no limit":
-            assert limit in page.inner_text("#gates")
-        assert MARKUP in page.inner_text("#domains")
-        assert MARKUP[1:] in page.locator(".passage").first.inner_text()
-        assert page.locator("img, script").count() == 0
-        page.set_viewport_size({"width": 375, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
-        assert (page.complaints, page.requests) == ([], [(out / "report.html").as_uri()])
+def test_the_report_in_a_dark_browser(folder):
+    file = written(out := folder / "ray-eval-out")
+    rows = ray_eval.open(out).results.filter(context=8).sort("step").collect().to_dicts()
+    with browser.chromium(is_dark=True) as page:
+        page.open(file)
+        sections = ["regressions", "gates", "failures", "leaderboard", "training"]
+        assert page.each("section", "one.id") == sections
+        assert "step-3.pt" in page.text("#regressions")
+        assert "step-4.pt" in page.text("#failures")
+        assert f"{rows[1]['bpb']:.4f}" in page.rows("#leaderboard")[0]
+        assert [row[-1] for row in page.rows("#gates-1")] == ["≤ 1.0200", "≤ 0.05", "≥ 50.00%"]
+        colours = "['backgroundColor', 'color'].map((name) => getComputedStyle(one)[name])"
+        ((paper, ink),) = page.each("body", colours)
+        assert max(map(int, re.findall(r"\d+", paper))) < 40 < 200 < int(ink[4:7])
+
+        page.open(file, view="details")
+        charted = ["positions", "histogram", "sweeps", "temperatures"]
+        sections = ["domains", *charted, "compressors", "overlaps", "documents"]
+        assert page.each("section", "one.id") == sections
+        assert all(page.each(f"#{section} canvas", "one.width")[0] > 300 for section in charted)
+        assert MARKUP[1:].replace(" ", "␣") in page.each(".passage .text")[0]
+
+        ids = [row["evaluation_id"] for row in rows]
+        for view in "summary", "models", "model", "compare", "details":
+            page.open(file, 320, view=view, result=ids[0], a=ids[0], b=ids[1])
+            assert MARKUP[:-17] in page.text("main")
+            assert (page.each("img"), cut_off(page)) == ([], [])
+            assert [url.partition("#")[0] for url in page.requests] == [file.as_uri()]
+
+
+@needs_chromium
+def test_the_summary_is_read_without_scripts(folder):
+    with browser.chromium(has_scripts=False) as page:
+        page.goto(written(folder / "ray-eval-out").as_uri())
+        assert "step-2.pt is best" in page.text(".finding")
+        for section in "regressions", "gates", "failures", "leaderboard", "domains":
+            assert MARKUP[:-17] in page.text(f"#{section}")
+        assert page.each("nav", "one.checkVisibility()") == [False]

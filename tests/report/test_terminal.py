@@ -1,15 +1,20 @@
 import io
+import json
+import re
 
 import pytest
 from rich.console import Console
 
 from ray_eval.core import progress
-from ray_eval.report.blocks import print_blocks
+from ray_eval.report.blocks import number, percent, print_blocks
 from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about
-from tests.support import runs, tiny
+from tests.support import runs, sampled, tiny
 from tests.support.corpora import letters
 from tests.support.engines import Formula, scrambled_loss
+from tests.support.pages import said
+
+SCALES = {"best": 1.0, "other": 1.1}
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +76,30 @@ def test_progress_gives_the_rate_and_the_time_left(monkeypatch, is_terminal):
     printed = console.file.getvalue()
     assert "40% of 10,000 tokens · 150 tokens/s · 0:00:40 left · workers: 2 scoring" in printed
     assert ("━" in printed) == is_terminal
+
+
+def test_a_run_leads_with_the_finding_and_one_table_and_show_has_the_rest(tmp_path):
+    bench = sampled.Bench(tmp_path, sampled.records(40))
+    best, other = bench.run("best"), bench.run("other", 1.1)
+    job = bench.job("best") | {"models": [bench.job(*one)["models"] for one in SCALES.items()]}
+    (tmp_path / "job.yaml").write_text(json.dumps(job, default=str))
+    ran, shown = (said(bench.out, *words) for words in (["run", tmp_path / "job.yaml"], ["show"]))
+    lead = f"{other['bpb'] - best['bpb']:.4f} lower than other (95% paired interval"
+    assert ran.startswith(f"On c.jsonl, best is best, with {best['bpb']:.4f} bits per byte: {lead}")
+    assert ran.partition("c.jsonl ·")[0] == shown.partition("c.jsonl ·")[0]
+    assert [len(re.findall("─+", text)) for text in (ran, shown)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (number(9.58e-6, 4), "9.58e-06"),
+        (number(-3e-7, 5, "+"), "-3.00e-07"),
+        (number(0, 4), "0.0000"),
+        (percent(0.9954), "99.54%"),
+        (percent(0.999996), "99.9996%"),
+        (percent(2e-6), "2.00e-04%"),
+    ],
+)
+def test_no_figure_is_rounded_to_none_or_all(written, expected):
+    assert written == expected

@@ -46,6 +46,8 @@ def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
             "tokens_left_out": 0,
             "tags": [],
             "vocabulary": 500,
+            "versions": "{}",
+            "corpus_options": "{}",
         },
         **dict.fromkeys(["created_at", "listed_at"], datetime.now(UTC)),
     }

@@ -2,11 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Literal
+from urllib.parse import urlencode
 
-from ray_eval.report.blocks import one_line
+from ray_eval.core.fingerprints import digest
+from ray_eval.report.blocks import interval, one_line
+from ray_eval.report.measures import MEASURES
+from ray_eval.store.store import Row
+from ray_eval.store.views import marks_of
 
 _LONGEST_NAME = 120
+
+Numbers = Sequence[float | None]
 
 
 @dataclass(frozen=True)
@@ -15,10 +22,13 @@ class Cell:
     note: str = ""
     style: str = ""
     """Classes of the style sheet."""
+    value: float | None = None
+    """What it is sorted by, if not its text."""
+    link: str = ""
     heat: float | None = None
     """From 0 to 1."""
-    bar: tuple[float, float, float] | None = None
-    """The low end, the value and the high end, as shares of its width."""
+    bar: dict[str, float] | None = None
+    """Where its `low` and `high` ends, its dot (`at`) and `zero` lie, as shares of its width."""
 
 
 @dataclass(frozen=True)
@@ -27,33 +37,58 @@ class Table:
     headers: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
-    shown: int = 15
-    """The rest are folded away."""
+    finding: Sequence[str] = ()
+    """Sentences that go before it."""
+    link: Cell | None = None
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    x: Numbers
+    y: Numbers
+    colour: int
+    is_dashed: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """scripts/charts.js draws it."""
+
     title: str
-    svg: str
-    legend: Sequence[tuple[str, str]]
-    """Colours and names. No name enters the drawing itself."""
+    lines: Sequence[Line]
+    x_title: str
+    x_scale: Literal["linear", "doubling"]
+    y_title: str
+    y_scale: Literal["linear", "log"] = "linear"
     note: str = ""
 
 
 @dataclass(frozen=True)
-class Passage:
+class Shaded:
+    """A passage, whose pieces have their `heat`, and their figures in `note`."""
+
     title: str
-    tokens: Sequence[tuple[str, float]]
-    """Each with its loss in bits."""
+    note: str
+    pieces: Sequence[Cell]
+    scale: tuple[str, str]
+    """What the two ends of the colour scale stand for."""
+    is_diverging: bool = False
 
 
 @dataclass(frozen=True)
-class Record:
-    title: str
-    fields: Sequence[tuple[str, str]]
+class Case:
+    """A verdict or a regression."""
+
+    name: Cell
+    verdict: Cell
+    reason: str
+    checks: Table
+    evidence: Sequence[Table]
+    link: str
 
 
-Part = Table | Chart | Passage | Record
+Part = Table | Chart | Shaded | Case
 
 
 @dataclass(frozen=True)
@@ -64,8 +99,32 @@ class Section:
     parts: Sequence[Part] = field(default_factory=list)
 
 
-def name(text: object, note: str = "") -> Cell:
-    return Cell(short(text), note, "name")
+def name(text: object, note: str = "", style: str = "") -> Cell:
+    return Cell(short(text), short(note), f"name {style}".strip())
+
+
+def model(row: Row, column: str = "model", note: str = "") -> Cell:
+    """With its marks, and a link to its own view."""
+    key = key_of(row["evaluation_id"], row[column], row["corpus"])
+    notes = ", ".join(filter(None, [marks_of(row), note]))
+    return Cell(short(row[column]), short(notes), "name", link=link(view="model", result=key))
+
+
+def measured(row: Row, measure: str, digits: int, style: str = "") -> Cell:
+    value, ends = interval(row, measure, digits)
+    return Cell(value, ends.strip("–").replace("–", "to"), style, row[measure])
+
+
+def estimate(paired: Row, measure: str, link: str = "") -> Cell:
+    """Of a comparison, written as the terminal writes it."""
+    form = MEASURES[measure][1]
+    value, *ends = (paired.get(measure + end) for end in ("", "_low", "_high"))
+    known = [form(end) for end in ends if end is not None]
+    return Cell("–" if value is None else form(value), " to ".join(known), value=value, link=link)
+
+
+def counted(count: int) -> Cell:
+    return Cell(f"{count:,}", value=count)
 
 
 def short(text: object) -> str:
@@ -74,22 +133,30 @@ def short(text: object) -> str:
     return line if len(line) <= _LONGEST_NAME else f"{line[:half]}…{line[-half:]}"
 
 
-def bars(rows: Sequence[Any], measure: str) -> list[Cell]:
-    """Each row's interval, on a scale that they share."""
-    ends = [
-        [row[f"{measure}{end}"] or row[measure] for end in ("_low", "", "_high")] for row in rows
-    ]
-    known = [end for three in ends for end in three if end is not None] or [0]
+def key_of(evaluation_id: str, *names: str) -> str:
+    """Of a row of `results`, from its id and the names of its model and corpus."""
+    return f"{evaluation_id}-{digest(names)[:4]}"
+
+
+def link(**choices: object) -> str:
+    return f"#{urlencode(choices)}"
+
+
+def link_to_pair(row: Row, column: str) -> str:
+    """To the comparison behind a row of `changes` or `comparisons`."""
+    a = key_of(row["reference_id"], row["reference"], row["corpus"])
+    return link(view="compare", a=a, b=key_of(row["evaluation_id"], row[column], row["corpus"]))
+
+
+def bars(differences: Iterable[Numbers]) -> list[Cell]:
+    """Each is a value and the ends of its interval. They share a scale, which takes in 0."""
+    listed = list(differences)
+    known = [0, *(end for ends in listed for end in ends if end is not None)]
     least, span = min(known), max(known) - min(known) or 1
-    return [
-        Cell(
-            style="bar",
-            bar=None if None in three else _three((end - least) / span for end in three),
-        )
-        for three in ends
-    ]
 
+    def bar(value: float | None, low: float | None, high: float | None) -> Cell:
+        places = {"at": value, "low": low, "high": high, "zero": 0}
+        shares = {n: (at - least) / span for n, at in places.items() if at is not None}
+        return Cell(style="bar", bar=None if value is None else shares)
 
-def _three(values: Iterable[float]) -> tuple[float, float, float]:
-    low, value, high = values
-    return low, value, high
+    return [bar(*ends) for ends in listed]

@@ -1,0 +1,41 @@
+// Builds elements. A string becomes a text node, and never markup.
+
+import { recall, remember } from "link";
+
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element[name] = value;
+    else if (value !== false && value != null) element.setAttribute(name, value);
+  }
+  element.append(...children.flat(Infinity).filter(Boolean));
+  return element;
+}
+
+export const note = (...text) => h("p", { class: "note" }, text);
+
+export const section = (id, title, lead, ...parts) =>
+  h(
+    "section",
+    { id },
+    h("h2", {}, title),
+    lead && h("p", { class: "lead" }, lead),
+    h("div", { class: "parts" }, parts),
+  );
+
+/** A labelled list of [value, text] options, whose choice goes into the link. */
+export function chooser(label, name, options, onChange) {
+  const select = h("select", { name });
+  const onchange = () => {
+    remember(name, select.value);
+    onChange();
+  };
+  const field = h("label", { class: "field", onchange }, h("span", {}, label), select);
+  field.offer = (offered, value = recall(name)) => {
+    select.replaceChildren(...offered.map(([value, text]) => h("option", { value }, text)));
+    select.selectedIndex = Math.max(offered.findIndex(([one]) => one === value), 0);
+  };
+  field.chosen = () => select.value;
+  field.offer(options);
+  return field;
+}

@@ -1,0 +1,64 @@
+// Shows the view that the address names.
+
+import { chart } from "charts";
+import { comparisonView } from "comparison";
+import { linkTo, recall, remember } from "link";
+import { modelView } from "model";
+import { modelsView } from "models";
+import { controlPassage } from "passages";
+import { controlTable } from "tables";
+import { training } from "training";
+
+const main = document.querySelector("main");
+
+/** Of a view that came with the page. Each showing starts from a fresh copy. */
+function fromPage(name) {
+  const original = document.getElementById(name);
+  return () => {
+    const view = original.cloneNode(true);
+    view.querySelectorAll(".table").forEach(controlTable);
+    view.querySelectorAll(".passage").forEach(controlPassage);
+    for (const place of view.querySelectorAll("[data-chart]")) {
+      place.replaceWith(chart(place.id, JSON.parse(place.dataset.chart)));
+    }
+    for (const folded of view.querySelectorAll("details")) {
+      folded.open = Boolean(recall(`${folded.id}.open`));
+      folded.ontoggle = () => remember(`${folded.id}.open`, folded.open && "yes");
+    }
+    return view;
+  };
+}
+
+const [summary, details] = ["summary", "details"].map(fromPage);
+const VIEWS = {
+  summary: () => [summary(), training()],
+  models: modelsView,
+  model: modelView,
+  compare: comparisonView,
+  details: () => [details()],
+};
+let showings = 0;
+
+async function show() {
+  const name = Object.hasOwn(VIEWS, recall("view")) ? recall("view") : "summary";
+  const [own, anchor] = [++showings, location.hash.slice(1)];
+  main.setAttribute("aria-busy", true);
+  const parts = await VIEWS[name]();
+  if (own !== showings) return;
+  main.replaceChildren(...parts.filter(Boolean));
+  for (const tab of document.querySelectorAll("nav a")) {
+    const isCurrent = tab.hash === linkTo({ view: name === "model" ? "models" : name });
+    tab.setAttribute("aria-current", isCurrent && "page");
+  }
+  if (own > 1) {
+    main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+  document.getElementById(anchor)?.scrollIntoView();
+  main.setAttribute("aria-busy", false);
+}
+
+document.documentElement.classList.add("live");
+addEventListener("hashchange", show);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show); // for the charts
+await show();

@@ -1,0 +1,97 @@
+// The view of one result: its scores, its curve, its domains, its worst documents and its record.
+
+import { h, note, section } from "elements";
+import { MEASURES, column, domainColumn, domainOf, intervalOf, linkToComparison, marked, textColumn, written } from "figures";
+import { recall } from "link";
+import { RECORD, isTask, lossesOf, resultOf, results, tablesOf } from "store";
+import { table } from "tables";
+import { training } from "training";
+
+const OF_TEXT = ["bpb", "ppl", "bytes_per_token", "word_ppl", "tokens", "documents"];
+const OF_TASK = ["acc", "acc_norm", "answer_share", "answer_bpb", "chance", "questions"];
+
+function scores(result) {
+  const known = (isTask(result) ? OF_TASK : OF_TEXT).filter((name, n) => n < 2 || result[name] !== null);
+  const tiles = known.map((name) =>
+    h(
+      "li",
+      {},
+      MEASURES[name][0],
+      h("b", {}, written(name, result[name])),
+      h("small", {}, intervalOf(result, name)),
+    ),
+  );
+  return h("ul", { class: "scores wide" }, tiles);
+}
+
+function links(result) {
+  const rivals = results.filter((one) => one.board && one.board === result.board);
+  const steps = rivals.filter((one) => one.series === result.series && one.step < result.step);
+  const before = result.step === null ? undefined : steps.sort((a, b) => a.step - b.step).at(-1);
+  const others = [["the best", rivals[0]], ["the step before", before]];
+  const buttons = others
+    .filter(([, other]) => other && other !== result)
+    .map(([words, other]) =>
+      h("a", { class: "button", href: linkToComparison(other, result) }, `Compare with ${words}`),
+    );
+  return buttons.length > 0 && h("p", { class: "fields wide" }, buttons);
+}
+
+function domains(result, rows) {
+  const measures = isTask(result) ? ["questions", ...OF_TASK.slice(0, 4)] : ["documents", "tokens", "bpb", "ppl"];
+  const columns = [textColumn("domain", domainOf), ...measures.map((name) => column(name))];
+  return rows.length > 1 && table("own-domains", "Domains", columns, rows);
+}
+
+function worstDocuments(result, documents) {
+  const bpb = (one) => (one.bytes && !result.is_withheld ? one.nll / Math.LN2 / one.bytes : null);
+  const rows = documents.map((one) => ({ ...one, bpb: bpb(one), ppl: Math.exp(one.nll / one.tokens) }));
+  rows.sort((a, b) => (isTask(result) ? a.answer_share - b.answer_share : b.bpb - a.bpb || b.ppl - a.ppl));
+  const [kind, measures] = isTask(result) ? ["question", ["answer_share"]] : ["document", ["tokens", "bpb", "ppl"]];
+  const columns = [
+    textColumn(kind, (one) => one.document_id, (one) => ({ note: one.answer })),
+    ...domainColumn(documents),
+    ...measures.map((name) => column(name)),
+  ];
+  return table("own-documents", `Its ${kind}s, the worst first`, columns, rows, { shown: 10 });
+}
+
+function record(result) {
+  const known = RECORD.filter((name) => result[name] !== null && result[name] !== "{}");
+  const fields = known.map((name) => [h("dt", {}, name), h("dd", {}, `${result[name]}`)]);
+  return h("div", { class: "card wide" }, h("dl", {}, fields));
+}
+
+export async function modelView() {
+  const result = resultOf(recall("result"));
+  if (!result) return [section("model", "Not in this report", "The link names a result that it lacks.")];
+  const [tables, losses] = await Promise.all([tablesOf(result), lossesOf(result)]);
+  const facts = [
+    result.corpus,
+    result.cut,
+    result.rank && `rank ${result.rank}${result.is_tied ? " (tied)" : ""}`,
+    result.series && `series ${result.series}`,
+    ...result.tags,
+  ];
+  const command = h("code", {}, `ray-eval show ${result.evaluation_id}`);
+  return [
+    section(
+      "model",
+      marked(result),
+      facts.filter(Boolean).join(" · "),
+      result.doubts.map((doubt) => h("p", { class: "warning wide" }, `Warning: ${doubt}`)),
+      scores(result),
+      links(result),
+    ),
+    training(result, tables?.baselines),
+    section(
+      "breakdown",
+      "Where the loss is",
+      "",
+      tables && domains(result, tables.domains),
+      losses && worstDocuments(result, losses.documents),
+      !(tables && losses) && note("The page had no room for all of this. ", command, " has more."),
+    ),
+    section("record", "Record", "What it takes to repeat this result.", record(result)),
+  ];
+}

@@ -1,0 +1,135 @@
+// stats/paired.py and stats/answers.py in the browser. The tests compare the two.
+
+import { atMostHeads, tCritical, tTails } from "distributions";
+
+export const ALPHA = 0.05;
+const MIN_DOCUMENTS = 8;
+const MAX_BLOCKS = 20;
+const Z = 1.959964;
+
+export const sum = (rows, of = (value) => value) => rows.reduce((all, row) => all + of(row), 0);
+const divide = (a, b) => a / b;
+const finite = (value) => (Number.isFinite(value) ? value : null);
+const named = (name, { value, low, high }, as = (end) => end) => ({
+  [name]: finite(as(value)),
+  [`${name}_low`]: finite(as(low)),
+  [`${name}_high`]: finite(as(high)),
+});
+
+export function groupBy(rows, keyOf) {
+  const groups = new Map();
+  for (const row of rows) {
+    const key = keyOf(row);
+    if (!groups.has(key)) groups.set(key, []);
+    groups.get(key).push(row);
+  }
+  return groups;
+}
+
+function jackknife(statistic, columns, freedom) {
+  const totals = columns.map((column) => sum(column));
+  const value = statistic(...totals);
+  const without = columns[0].map((_, n) => statistic(...columns.map((c, k) => totals[k] - c[n])));
+  const mean = sum(without) / without.length;
+  const error = Math.sqrt(sum(without, (one) => (one - mean) ** 2) * (1 - 1 / without.length));
+  if (!Number.isFinite(value + error)) return { value };
+  const margin = tCritical(freedom) * error;
+  return { value, error, low: value - margin, high: value + margin, freedom };
+}
+
+function pValue({ value, error, freedom }) {
+  if (error === undefined) return null;
+  return error ? tTails(value / error, freedom) : Number(!value);
+}
+
+function freedomOf(sizes) {
+  const effective = sum(sizes, (n) => n ** 1.5) ** 2 / Math.max(sum(sizes, (n) => n ** 3), 1);
+  return Math.min(effective, sizes.length - 1);
+}
+
+function clustersOf(spans) {
+  const documents = [...groupBy(spans, (span) => span.document).values()];
+  if (documents.length >= MIN_DOCUMENTS || spans.some((span) => span.weight > 1)) {
+    return ["document", documents];
+  }
+  const blocks = Math.min(MAX_BLOCKS, spans.length);
+  const block = (n) => Math.floor((n * blocks) / spans.length);
+  const numbers = groupBy(spans.keys(), block).values();
+  return ["block", [...numbers].map((some) => some.map((n) => spans[n]))];
+}
+
+export function pairedMeasures(spans, hasSameTokens) {
+  const [unit, clusters] = clustersOf(spans);
+  const scale = sum(spans, (s) => s.bytes + 1) / sum(spans, (s) => s.weight * (s.bytes + 1));
+  const by = (name) => clusters.map((own) => sum(own, (span) => span[name] * span.weight * scale));
+  const sums = ["nll", "bytes", "reference_nll", "reference_bytes"].map(by);
+  const [ours, bytes, theirs, theirBytes] = sums;
+  const bpb = jackknife((q, qn, p, pn) => (q / qn - p / pn) / Math.LN2, sums, freedomOf(bytes));
+  const found = {
+    bytes: sum(spans, (span) => span.bytes),
+    cluster_unit: unit,
+    clusters: clusters.length,
+    bpb: finite(sum(ours) / sum(bytes) / Math.LN2),
+    reference_bpb: finite(sum(theirs) / sum(theirBytes) / Math.LN2),
+    p_value: pValue(bpb),
+    ...named("bpb_delta", bpb),
+  };
+  if (!hasSameTokens) return found;
+
+  const tokens = by("tokens");
+  const freedom = freedomOf(tokens);
+  const ratio = jackknife(divide, [ours.map((q, n) => q - theirs[n]), tokens], freedom);
+  const change = (q, p, n) => Math.exp(q / n) - Math.exp(p / n);
+  return {
+    ...found,
+    ...named("ppl_ratio", ratio, Math.exp),
+    ...named("ppl_delta", jackknife(change, [ours, theirs, tokens], freedom)),
+  };
+}
+
+export function byDomain(spans, hasSameTokens) {
+  const domains = [...groupBy(spans, (span) => span.domain)].map(([domain, own]) => ({
+    domain,
+    ...pairedMeasures(own, hasSameTokens),
+    is_flagged: false,
+  }));
+  // Holm's correction for the number of domains.
+  const tested = domains.filter((d) => d.p_value !== null).sort((a, b) => a.p_value - b.p_value);
+  for (const [rank, domain] of tested.entries()) {
+    if (domain.p_value > ALPHA / (tested.length - rank)) break;
+    domain.is_flagged = true;
+  }
+  return domains;
+}
+
+export function pairedAnswers(questions) {
+  const weights = questions.map((question) => question.weight);
+  const mean = (values) => sum(values.map((value, n) => value * weights[n])) / sum(weights);
+  const moves = (name) => questions.map((one) => one[name] - one[`reference_${name}`]);
+  const tested = (values) =>
+    jackknife(divide, [values.map((value, n) => value * weights[n]), weights], values.length - 1);
+  const withinOne = (end) => Math.min(Math.max(end, -1), 1);
+
+  // Bonett and Price's interval, which has a width even where no answer has flipped.
+  const differenceOfShares = (values) => {
+    const count = sum(weights) ** 2 / sum(weights, (weight) => weight ** 2);
+    const [up, down] = [1, -1].map(
+      (way) => (mean(values.map((move) => move === way)) * count + 1) / (count + 2),
+    );
+    const margin = Z * Math.sqrt((up + down - (up - down) ** 2) / (count + 2));
+    return { value: mean(values), low: up - down - margin, high: up - down + margin };
+  };
+
+  const flips = moves("acc");
+  const [gained, lost] = [1, -1].map((way) => sum(flips, (move) => move === way));
+  const mcNemar = Math.min(2 * atMostHeads(Math.min(gained, lost), gained + lost), 1);
+  const isWeighted = weights.some((weight) => weight !== weights[0]);
+  return {
+    ...named("acc_delta", differenceOfShares(flips), withinOne),
+    ...named("acc_norm_delta", differenceOfShares(moves("acc_norm")), withinOne),
+    ...named("answer_share_delta", tested(moves("answer_share")), withinOne),
+    flipped_to_right: gained,
+    flipped_to_wrong: lost,
+    acc_p_value: isWeighted ? Math.max(mcNemar, pValue(tested(flips)) ?? 0) : mcNemar,
+  };
+}

@@ -1,0 +1,93 @@
+// Training curves: a chart for each text, with a line for each series.
+
+import { chart } from "charts";
+import { chooser, h, section } from "elements";
+import { MEASURES, written } from "figures";
+import { groupBy } from "statistics";
+import { boards, isTask, results } from "store";
+
+const MOST_LINES = 8;
+const MOST_BOARDS = 12;
+// The first two move long before accuracy does.
+const OF_TASKS = ["answer_bpb", "answer_share", "acc"];
+
+const isStep = (result) => result.board && result.series && result.step !== null;
+
+/** A line joins only results that were scored alike. Those with a regression come first. */
+function curvesOf(steps) {
+  const alike = (one) => [one.series, one.dtype, one.engine, one.tokenizer_fingerprint].join("\n");
+  const curves = [...groupBy(steps, alike).values()].filter((curve) => curve.length > 1);
+  const hasRegressed = (curve) => curve.some((one) => one.has_regressed);
+  curves.sort((a, b) => hasRegressed(b) - hasRegressed(a));
+  return curves.map((curve) => curve.sort((a, b) => a.step - b.step));
+}
+
+function notesOn(curves, drawn, measure) {
+  const steps = (is) => [...new Set(drawn.flat().filter(is).map((one) => one.step))];
+  const at = (words, some) =>
+    some.length > 0 && `${words} at step ${some.slice(0, 10).join(", ")}${some[10] ? ", …" : "."}`;
+  const tokenizers = new Set(drawn.map(([first]) => first.tokenizer_fingerprint));
+  return [
+    measure === "ppl" && tokenizers.size > 1 && "Perplexities compare only within one tokenizer.",
+    at("No value to draw", steps((one) => one[measure] === null)),
+    at("Estimated from a sample", steps((one) => one.share_scored < 1)),
+    curves.length > drawn.length &&
+      `${drawn.length} of ${curves.length} series are drawn. Open a model to see its own.`,
+  ];
+}
+
+function chartOf(curves, measure, levels = []) {
+  const drawn = curves.slice(0, MOST_LINES);
+  const [[first]] = drawn;
+  const lines = drawn.map((curve) => {
+    const [{ series, dtype, engine }] = curve;
+    const isShared = drawn.some((other) => other !== curve && other[0].series === series);
+    const of = (name) => curve.map((one) => one[name]);
+    const label = isShared ? `${series} (${engine} ${dtype})` : series;
+    const [x, y, low, high] = ["step", measure, `${measure}_low`, `${measure}_high`].map(of);
+    return { label, x, y, low, high };
+  });
+  const isShare = ["acc", "answer_share"].includes(measure);
+  const chance = { label: "chance", y: first.chance, is_kept: true };
+  const flagged = drawn.flat().filter((one) => one.has_regressed && one[measure] !== null);
+  return chart(`training-${first.board}-${measure}`, {
+    title: boards[first.board].title,
+    x_title: "step",
+    x_scale: "whole",
+    y_title: `${MEASURES[measure][0]}, ${isShare ? "higher" : "lower"} is better`,
+    y_scale: measure === "ppl" ? "log" : "linear",
+    is_share: isShare,
+    format: (value) => written(measure, value),
+    lines,
+    levels: measure === "acc" && first.chance ? [chance] : levels,
+    alarms: flagged.map((one) => [one.step, one[measure]]),
+    note: notesOn(curves, drawn, measure).filter(Boolean).join(" "),
+  });
+}
+
+/** Of all series, or of one result's with the `baselines` that it has. */
+export function training(result, baselines = []) {
+  const isWanted = (one) => !result || (one.board === result.board && one.series === result.series);
+  const steps = results.filter((one) => isStep(one) && isWanted(one));
+  const every = [...groupBy(steps, (one) => one.board).values()].map(curvesOf);
+  const shown = every.filter((curves) => curves.length).slice(0, MOST_BOARDS);
+  if (!shown.length) return null;
+
+  const lead = "Point at a curve to read it, and drag to zoom. A red ring marks a regression.";
+  const made = section("training", "Training", lead);
+  const options = ["bpb", "ppl"].map((name) => [name, MEASURES[name][0]]);
+  const measure = chooser("Show", "training", options, draw);
+  function draw() {
+    const name = measure.chosen();
+    const levels = baselines.filter((one) => one[name]).map((one) => ({ label: one.baseline, y: one[name] }));
+    const charts = shown.map((curves) =>
+      isTask(curves[0][0]) ? OF_TASKS.map((own) => chartOf(curves, own)) : chartOf(curves, name, levels),
+    );
+    made.querySelector(".parts").replaceChildren(...charts.flat());
+  }
+  if (shown.some(([[first]]) => !isTask(first))) {
+    made.querySelector(".parts").before(h("div", { class: "fields" }, measure));
+  }
+  draw();
+  return made;
+}
