@@ -8,7 +8,7 @@ QUANTIZER := .tools/quantizer
 CONDA ?= $(firstword $(shell which micromamba mamba conda) micromamba)
 # Without compiled bytecode Ray takes several times as long to start.
 INSTALL := $(UV) pip install --quiet --compile-bytecode $(addprefix --find-links ,$(PIP_FIND_LINKS))
-PYTEST := PYTHONDONTWRITEBYTECODE= RAY_EVAL_TEST_DATA="$(DATA)" .venv-test/bin/pytest -n 2 --dist loadgroup
+PYTEST := PYTHONDONTWRITEBYTECODE= RAY_EVAL_TEST_DATA="$(DATA)" .venv-test/bin/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 PRODUCT := --editable '.[vllm]'

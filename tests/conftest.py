@@ -37,10 +37,10 @@ needs_chromium = pytest.mark.skipif(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes of about equal length. Tests that share a Ray stay in one."""
+    """A folder's tests share a Ray or a vLLM, and so a lane. Lanes take the next when free."""
     for item in items:
-        is_of_ray = item.nodeid.startswith("tests/executors/")
-        item.add_marker(pytest.mark.xdist_group("executors" if is_of_ray else "others"))
+        item.add_marker(pytest.mark.xdist_group(Path(item.nodeid.split("::")[0]).parts[1]))
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/executors/"))  # the longest
 
 
 @pytest.fixture(scope="session", autouse=True)
