@@ -214,6 +214,11 @@ def test_given_examples_keep_their_order_and_are_part_of_the_fingerprint(posed, 
     assert seeded.name == "t.jsonl (3-shot, seed 1)"
 
 
+def test_lambadas_examples_have_the_harnesss_two_spaces(posed):
+    first, _ = posed([{"text": "a b"}, {"text": "c d"}], task="lambada", shots=1)
+    assert first.pairs == [("c  d\n\na", "b")]
+
+
 def test_mmlu_takes_the_first_examples_of_the_same_subject(posed, tmp_path):
     def record(subject, n):
         return {"question": f"{subject}{n}", "subject": subject, "choices": ["x", "y"], "answer": 0}

@@ -40,7 +40,8 @@ def question_in(record: Record, corpus: Corpus) -> Question:
 
 def as_example(question: Question, corpus: Corpus) -> Example:
     context, ending = question.pair(right_choice(question, corpus.answers))
-    return Example(tuple(question.contexts), f"{context} {ending}\n\n")
+    gap = "  " if corpus.task == "lambada" else " "  # as lm-evaluation-harness has them
+    return Example(tuple(question.contexts), f"{context}{gap}{ending}\n\n")
 
 
 def posed(record: Record, place: object, corpus: Corpus) -> Posed:
