@@ -50,8 +50,8 @@ def finding_of_pair(paired: Row, a: str, b: str) -> str:
     p = paired["acc_p_value" if is_task(paired) else "p_value"]
     is_sure, (title, form) = p is not None and p < ALPHA, MEASURES[measure]
     way = "better" if _GAINS[measure](paired[measure]) > 0 else "worse"
-    told = f"{b} {f'is {way} than' if is_sure else 'cannot be told from'} {a}: "
-    told += f"the {title} is {form(paired[measure])}"
+    told = f"{b} {f'is {way} than' if is_sure else 'cannot be told from'} {a}"
+    told += f"{' by accuracy' * is_task(paired)}: the {title} is {form(paired[measure])}"
     low, high = paired[f"{measure}_low"], paired[f"{measure}_high"]
     if None not in (low, high):
         told += f" (95% paired interval {form(low)} to {form(high)})"

@@ -15,6 +15,7 @@ from tests.support import runs, tasks, tiny, two_models
 from tests.support.corpora import letters, write_jsonl
 from tests.support.engines import Formula
 from tests.support.faults import Script
+from tests.support.pages import written
 
 LIMIT = 96
 QUIZ = tasks.quiz(40)
@@ -195,6 +196,7 @@ def test_compare_regressions_and_the_leaderboard_pair_by_question(job, pair):
         (names[1], 2, row["acc"]),
     ]
     assert opened.task_domains.collect()["questions"].to_list() == [30] * 4
+    assert "Questions that it now gets wrong" in written(job["out"]).read_text()
     told = f"{expected['flipped_to_right']} answers became right, and {lost.sum()} wrong"
     assert told in " ".join(command(job, "compare", *names).stdout.split())
     assert "now wrong" in (job["out"] / "summary.md").read_text()
@@ -226,6 +228,9 @@ def test_a_gate_limits_the_drop_in_accuracy(job, pair):
     flags = "--corpus", job["corpora"]["source"], "--engine=torch", "--max-acc-drop=0.01"
     ended = command(job, "gate", "--reference", p, "--candidate", p, *flags)
     assert (ended.exit_code, "≥ -1.00 points" in ended.stdout) == (4, True)
+    page = written(job["out"]).read_text()
+    assert f"The accuracy change overall, {100 * damaged['acc_delta']:+.2f} points" in page
+    assert "Questions that it now gets wrong" in page
 
 
 def test_a_precision_is_of_the_accuracy(job, tmp_path):

@@ -90,6 +90,7 @@ def test_samples_are_paired_by_their_weights(page, tmp_path):
         check_comparison(page, bench.out, a, b)
 
 
+@pytest.mark.long
 def test_a_few_long_documents_are_paired_by_blocks(page, tmp_path):
     records = [{"text": letters(5000 * n), "kind": f"k{n}"} for n in (1, 2, 4)]
     bench = sampled.Bench(tmp_path, records)
@@ -138,6 +139,7 @@ def test_tasks_are_ranked_by_accuracy_and_compared_by_their_answers(page, tmp_pa
     assert "chance\n33.33%" in page.text(".scores")
 
 
+@pytest.mark.long
 def test_a_store_of_format_1_opens_whole(page, tmp_path):
     with tarfile.open(REPOSITORY / "tests/releases/3a555a6/store.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -152,6 +154,7 @@ def test_a_store_of_format_1_opens_whole(page, tmp_path):
     check_comparison(page, out, *(results.filter(evaluation_id=i).row(0, named=True) for i in ids))
 
 
+@pytest.mark.long
 def test_a_full_page_keeps_the_leaders_and_says_what_it_lacks(page, tmp_path, monkeypatch):
     base = DRAW.normal(3, 0.5, 3000)
     rows = [

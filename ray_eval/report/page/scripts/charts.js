@@ -8,8 +8,10 @@ const MOST_DOTS = 30;
 const MARGIN = 0.08; // of the curves' range, above and below
 
 const styled = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-const precise = (value) => Number(value.toPrecision(5)).toLocaleString("en", { maximumSignificantDigits: 5 });
-const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 }).format;
+const precise = (value) =>
+  Number(value.toPrecision(5)).toLocaleString("en", { maximumSignificantDigits: 5 });
+const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 })
+  .format;
 
 /** Only the curves in view decide it, so that no band or level flattens them. */
 function rangeOf(low, high, isLog) {
@@ -53,7 +55,9 @@ function optionsOf(chart, colours, hasBand) {
   const axis = { stroke: styled("faint"), font, labelFont: font, ticks: { show: false } };
   const values = (form) => (_, splits) => splits.map((at) => (at == null ? "" : form(at)));
   const isLog = chart.y_scale === "log";
-  const steps = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11].flatMap((n) => [1, 2, 5].map((m) => m * 10 ** n));
+  const steps = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11].flatMap((n) =>
+    [1, 2, 5].map((m) => m * 10 ** n),
+  );
   const edge = { stroke: "transparent", auto: false, spanGaps: true, points: { show: false } };
   const rangeWithLevels = (_, low, high) => {
     const ys = [low, high, ...chart.levels.filter((one) => one.is_kept).map((one) => one.y)];
@@ -67,7 +71,11 @@ function optionsOf(chart, colours, hasBand) {
     scales: {
       x: {
         time: false,
-        ...(chart.x_scale === "doubling" && { distr: 3, log: 2, range: (_, ...ends) => ends.slice(0, 2) }),
+        ...(chart.x_scale === "doubling" && {
+          distr: 3,
+          log: 2,
+          range: (_, ...ends) => ends.slice(0, 2),
+        }),
       },
       // Its own log scale has no ticks between one whole number and the next.
       y: { range: rangeWithLevels, ...(isLog && { distr: 100, fwd: Math.log, bwd: Math.exp }) },
@@ -87,7 +95,10 @@ function optionsOf(chart, colours, hasBand) {
         size: 52,
         grid: { stroke: styled("line"), width: 1 },
         values: values((at) => (chart.is_share ? `${brief(100 * at)}%` : brief(at))),
-        ...(isLog && { splits: (_, __, low, high) => logSplits(low, high), filter: (_, all) => all }),
+        ...(isLog && {
+          splits: (_, __, low, high) => logSplits(low, high),
+          filter: (_, all) => all,
+        }),
       },
     ],
     series: [
@@ -123,7 +134,9 @@ export function chart(id, given) {
     const values = new Map(line.x.map((x, n) => [x, line[name]?.[n]]));
     return xs.map((x) => values.get(x) ?? null);
   };
-  const [ys, lows, highs] = ["y", "low", "high"].map((name) => lines.map((one) => along(one, name)));
+  const [ys, lows, highs] = ["y", "low", "high"].map((name) =>
+    lines.map((one) => along(one, name)),
+  );
   // Bands that overlap would read as a tie, which only a paired comparison can tell.
   const hasBand = lines.length === 1 && Boolean(lines[0].low);
   const colours = lines.map((line, n) => styled(`series-${line.colour ?? n}`));
@@ -182,7 +195,11 @@ export function chart(id, given) {
     event.preventDefault();
     keys[event.key]();
   }
-  const tools = [["+", "Zoom in"], ["-", "Zoom out"], ["0", "Show all"]].map(([key, label], n) =>
+  const tools = [
+    ["+", "Zoom in"],
+    ["-", "Zoom out"],
+    ["0", "Show all"],
+  ].map(([key, label], n) =>
     h("button", { onclick: keys[key], "aria-label": label, title: `${label} (${key})` }, "+−↺"[n]),
   );
 
@@ -209,12 +226,24 @@ export function chart(id, given) {
   }
 
   const label = `${chart.title}: ${chart.y_title}. Arrow keys read the values, and + and - zoom.`;
-  const area = h("div", { class: "plot", tabindex: 0, role: "application", "aria-label": label, onkeydown });
-  const watcher = new ResizeObserver(([{ contentRect: { width } }]) => {
-    if (!area.isConnected) plot?.destroy();
-    else if (plot) plot.setSize({ width, height: HEIGHT });
-    else create(width);
+  const area = h("div", {
+    class: "plot",
+    tabindex: 0,
+    role: "application",
+    "aria-label": label,
+    onkeydown,
   });
+  const watcher = new ResizeObserver(
+    ([
+      {
+        contentRect: { width },
+      },
+    ]) => {
+      if (!area.isConnected) plot?.destroy();
+      else if (plot) plot.setSize({ width, height: HEIGHT });
+      else create(width);
+    },
+  );
   watcher.observe(area);
   return h(
     "figure",

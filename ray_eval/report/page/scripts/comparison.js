@@ -1,7 +1,19 @@
 // The view of two results side by side, with the numbers of `ray-eval compare`.
 
 import { chooser, h, note, section } from "elements";
-import { MEASURES, column, count, domainColumn, domainOf, intervalOf, linkToResult, marked, pValue, textColumn, written } from "figures";
+import {
+  MEASURES,
+  column,
+  count,
+  domainColumn,
+  domainOf,
+  intervalOf,
+  linkToResult,
+  marked,
+  pValue,
+  textColumn,
+  written,
+} from "figures";
 import { recall, remember } from "link";
 import { Refusal, compare } from "pairing";
 import { controlPassage } from "passages";
@@ -9,33 +21,51 @@ import { ALPHA, groupBy } from "statistics";
 import { boards, isTask, resultOf, results } from "store";
 import { table } from "tables";
 
-const OVERALL = ["acc_delta", "acc_norm_delta", "answer_share_delta", "ppl_ratio", "ppl_delta", "bpb_delta"];
+const OVERALL = [
+  "acc_delta",
+  "acc_norm_delta",
+  "answer_share_delta",
+  "ppl_ratio",
+  "ppl_delta",
+  "bpb_delta",
+];
 
 function finding(a, b, found) {
   const measure = ["acc_delta", "bpb_delta", "ppl_ratio"].find((name) => found[name] != null);
   if (!measure) return "The difference is too large to give as a number.";
   const p = isTask(b) ? found.acc_p_value : found.p_value;
-  const gain = { acc_delta: found.acc_delta, bpb_delta: -found.bpb_delta, ppl_ratio: 1 - found.ppl_ratio };
+  const gain = {
+    acc_delta: found.acc_delta,
+    bpb_delta: -found.bpb_delta,
+    ppl_ratio: 1 - found.ppl_ratio,
+  };
   const isSure = p !== null && p < ALPHA;
-  const relation = isSure ? `is ${gain[measure] > 0 ? "better" : "worse"} than` : "cannot be told from";
+  const relation = isSure
+    ? `is ${gain[measure] > 0 ? "better" : "worse"} than`
+    : "cannot be told from";
   const ends = intervalOf(found, measure);
   const change = `${MEASURES[measure][0]} is ${written(measure, found[measure])}`;
-  const sureness = p === null
-    ? "There is too little text for an interval."
-    : `That is ${isSure ? "beyond" : "within"} chance.`;
+  const sureness =
+    p === null
+      ? "There is too little text for an interval."
+      : `That is ${isSure ? "beyond" : "within"} chance.`;
   const paired = ends && ` (95% paired interval ${ends})`;
-  return `${marked(b)} ${relation} ${marked(a)}: the ${change}${paired}. ${sureness}`;
+  const by = isTask(b) ? " by accuracy" : "";
+  return `${marked(b)} ${relation} ${marked(a)}${by}: the ${change}${paired}. ${sureness}`;
 }
 
 function warningsOn(a, b, found) {
   const [byPpl, byBpb] = ["ppl", "bpb"].map((name) => (a[name] < b[name] ? a : b));
-  const areKnown = [a.ppl, b.ppl, a.bpb, b.bpb].every(Boolean) && a.ppl !== b.ppl && a.bpb !== b.bpb;
+  const areKnown =
+    [a.ppl, b.ppl, a.bpb, b.bpb].every(Boolean) && a.ppl !== b.ppl && a.bpb !== b.bpb;
   const hasSameTokens = found?.hasSameTokens ?? a.tokenizer_fingerprint === b.tokenizer_fingerprint;
   const [theirs, ours] = [a, b].map((result) => JSON.parse(result.versions) ?? {});
   const unlike = Object.keys(theirs).filter((name) => ours[name] && ours[name] !== theirs[name]);
   return [
     !hasSameTokens && "They scored different tokens, so their perplexities are in different units.",
-    !hasSameTokens && areKnown && byPpl !== byBpb &&
+    !hasSameTokens &&
+      areKnown &&
+      byPpl !== byBpb &&
       `Perplexity and bits per byte disagree: ${byPpl.model} has the lower perplexity only because ` +
         `its tokens are shorter. Go by bits per byte, where ${byBpb.model} is lower.`,
     [a, b].some((one) => one.share_scored < 1) &&
@@ -46,11 +76,16 @@ function warningsOn(a, b, found) {
 }
 
 function sides(a, b) {
-  const measures = isTask(b) ? ["acc", "acc_norm", "answer_share", "answer_bpb"] : ["bpb", "ppl", "bytes_per_token"];
+  const measures = isTask(b)
+    ? ["acc", "acc_norm", "answer_share", "answer_bpb"]
+    : ["bpb", "ppl", "bytes_per_token"];
   const model = textColumn("model", marked, (one) => ({ href: linkToResult(one), note: one.cut }));
   // Without their own intervals, whose overlap says nothing about the difference.
-  const plain = (name) => ({ ...column(name), cell: (one) => ({ text: written(name, one[name]) }) });
-  return table("sides", "Scores", [model, ...measures.map(plain)], [a, b], { isHalf: true });
+  const plain = (name) => ({
+    ...column(name),
+    cell: (one) => ({ text: written(name, one[name]) }),
+  });
+  return table("sides", "Scores", [model, ...measures.map(plain)], [a, b], { isHalf: !isTask(b) });
 }
 
 function overall(found) {
@@ -67,25 +102,38 @@ function overall(found) {
     end("95% high", "_high"),
   ];
   const unit = found.cluster_unit === "document" ? "documents" : "blocks of this text alone";
-  const p = found.acc_p_value ?? found.p_value;
-  const paired = `Paired over ${count(found.clusters)} ${unit}${p === null ? "" : `, ${pValue(p)}`}.`;
-  const note = `${paired} Lower is better for perplexity and bits per byte.`;
+  const isOfTask = "acc_delta" in found;
+  const [tested, p] = isOfTask ? ["accuracy", found.acc_p_value] : ["the loss", found.p_value];
+  const note = [
+    `Paired over ${count(found.clusters)} ${unit}.`,
+    p === null ? "" : `For ${tested}, ${pValue(p)}.`,
+    `Lower is better for perplexity and bits per byte${isOfTask ? " of the right answers" : ""}.`,
+  ].join(" ");
   return table("overall", "B against A", columns, rows, { note, isHalf: true });
 }
 
-function domains({ domains: rows, hasSameTokens }) {
-  const ends = (row) => ["_low", "", "_high"].map((end) => row[`bpb_delta${end}`] ?? row.bpb_delta ?? 0);
+function domains({ domains: rows, hasSameTokens }, title) {
+  const ends = (row) =>
+    ["_low", "", "_high"].map((end) => row[`bpb_delta${end}`] ?? row.bpb_delta ?? 0);
   const all = rows.flatMap(ends);
   const [least, most] = [Math.min, Math.max].map((pick) => all.reduce((p, q) => pick(p, q), 0));
   const share = (value) => (value - least) / (most - least || 1);
-  const verdict = (row) => (!row.is_flagged ? "" : (row.bpb_delta ?? row.ppl_ratio - 1) < 0 ? "better" : "worse");
+  const verdict = (row) =>
+    !row.is_flagged ? "" : (row.bpb_delta ?? row.ppl_ratio - 1) < 0 ? "better" : "worse";
   const bar = (row) => {
     const [low, at, high] = ends(row).map(share);
-    return { bar: row.bpb_delta !== null && { low, at, high, zero: share(0) }, style: verdict(row) };
+    return {
+      bar: row.bpb_delta !== null && { low, at, high, zero: share(0) },
+      style: verdict(row),
+    };
   };
   const columns = [
     textColumn("domain", domainOf),
-    textColumn("B is", (row) => verdict(row) || "not told apart", (row) => ({ style: verdict(row) || "faint" })),
+    textColumn(
+      "B is",
+      (row) => verdict(row) || "not told apart",
+      (row) => ({ style: verdict(row) || "faint" }),
+    ),
     column("bytes"),
     hasSameTokens && column("ppl_ratio"),
     column("bpb_delta", undefined, "strong"),
@@ -93,7 +141,7 @@ function domains({ domains: rows, hasSameTokens }) {
   ];
   const ordered = rows.toSorted((p, q) => q.is_flagged - p.is_flagged || q.bytes - p.bytes);
   const note = "Better and worse are significant after correcting for the number of domains.";
-  return rows.length > 1 && table("by-domain", "By domain", columns.filter(Boolean), ordered, { note });
+  return rows.length > 1 && table("by-domain", title, columns.filter(Boolean), ordered, { note });
 }
 
 function moved({ documents }) {
@@ -107,21 +155,40 @@ function moved({ documents }) {
     column("bpb", "bits/byte of B"),
     column("bits_delta", undefined, "strong"),
   ];
-  return rows.length > 0 && table("moved", "Documents that moved most", columns, rows, { shown: 10 });
+  return (
+    rows.length > 0 && table("moved", "Documents that moved most", columns, rows, { shown: 10 })
+  );
 }
 
 function flipped({ documents, flipped_to_right: gained, flipped_to_wrong: lost }) {
   const rows = documents.filter((one) => one.acc !== one.reference_acc);
   const move = (one) => Math.abs(one.answer_share - one.reference_answer_share);
   const columns = [
-    textColumn("question", (one) => one.document_id, (one) => ({ note: one.answer })),
+    textColumn(
+      "question",
+      (one) => one.document_id,
+      (one) => ({ note: one.answer }),
+    ),
     ...domainColumn(documents),
-    textColumn("B is", (one) => (one.acc ? "right" : "wrong"), (one) => ({ style: one.acc ? "better" : "worse" })),
+    textColumn(
+      "B is",
+      (one) => (one.acc ? "right" : "wrong"),
+      (one) => ({ style: one.acc ? "better" : "worse" }),
+    ),
     column("reference_answer_share", "answer share of A"),
     column("answer_share", "answer share of B"),
   ];
   const title = `${count(gained)} answers became right, and ${count(lost)} wrong`;
-  return rows.length > 0 && table("flipped", title, columns, rows.sort((p, q) => move(q) - move(p)), { shown: 10 });
+  return (
+    rows.length > 0 &&
+    table(
+      "flipped",
+      title,
+      columns,
+      rows.sort((p, q) => move(q) - move(p)),
+      { shown: 10 },
+    )
+  );
 }
 
 function gains(a, b, command) {
@@ -146,7 +213,8 @@ async function partsOf(a, b) {
   }
   const warnings = warningsOn(a, b, found).map((text) => h("p", { class: "warning wide" }, text));
   if (!found) {
-    const told = "The page had no room for these two results' documents. For the paired comparison, run ";
+    const told =
+      "The page had no room for these two results' documents. For the paired comparison, run ";
     return [headline(told, command), warnings, sides(a, b)];
   }
   return [
@@ -154,7 +222,7 @@ async function partsOf(a, b) {
     warnings,
     sides(a, b),
     overall(found),
-    domains(found),
+    domains(found, isTask(b) ? "The loss on the right answers, by domain" : "By domain"),
     isTask(b) ? flipped(found) : moved(found),
     gains(a, b, command),
     note("The same in the terminal: ", command),
@@ -162,7 +230,11 @@ async function partsOf(a, b) {
 }
 
 export async function comparisonView() {
-  const made = section("comparison", "Compare", "Any two results on one text, paired document by document.");
+  const made = section(
+    "comparison",
+    "Compare",
+    "Any two results on one text, paired document by document.",
+  );
   const byText = groupBy(results, (one) => one.corpus_fingerprint);
   const [askedA, askedB] = ["a", "b"].map((side) => recall(side) && resultOf(recall(side)));
   if (askedA === undefined || askedB === undefined) {
@@ -170,16 +242,25 @@ export async function comparisonView() {
   }
 
   const nameOf = ([first]) => first.corpus + (first.is_earlier_text ? " (earlier text)" : "");
-  const texts = [...byText].map(([text, own]) => [text, `${nameOf(own)} · ${count(own.length)} results`]);
+  const texts = [...byText].map(([text, own]) => [
+    text,
+    `${nameOf(own)} · ${count(own.length)} results`,
+  ]);
   const text = chooser("Corpus", "text", [], () => offer());
-  const [sideA, sideB] = [["A, the reference", "a"], ["B", "b"]].map(([label, name]) => chooser(label, name, [], draw));
+  const [sideA, sideB] = [
+    ["A, the reference", "a"],
+    ["B", "b"],
+  ].map(([label, name]) => chooser(label, name, [], draw));
 
   /** At first, the best against the next. */
   function offer(a, b) {
     const own = byText.get(text.chosen());
     const hasCuts = new Set(own.map((one) => `${one.cut} ${one.dtype} ${one.engine}`)).size > 1;
-    const label = (one) => marked(one) + (hasCuts ? ` · ${one.cut} · ${one.engine} ${one.dtype}` : "");
-    const options = [...new Set([...own, a, b])].filter(Boolean).map((one) => [one.key, label(one)]);
+    const label = (one) =>
+      marked(one) + (hasCuts ? ` · ${one.cut} · ${one.engine} ${one.dtype}` : "");
+    const options = [...new Set([...own, a, b])]
+      .filter(Boolean)
+      .map((one) => [one.key, label(one)]);
     sideA.offer(options, (a ?? resultOf(boards[own[0].board]?.runner_up) ?? own[1] ?? own[0]).key);
     sideB.offer(options, (b ?? own[0]).key);
     return draw();

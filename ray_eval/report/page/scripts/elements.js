@@ -33,7 +33,10 @@ export function chooser(label, name, options, onChange) {
   const field = h("label", { class: "field", onchange }, h("span", {}, label), select);
   field.offer = (offered, value = recall(name)) => {
     select.replaceChildren(...offered.map(([value, text]) => h("option", { value }, text)));
-    select.selectedIndex = Math.max(offered.findIndex(([one]) => one === value), 0);
+    select.selectedIndex = Math.max(
+      offered.findIndex(([one]) => one === value),
+      0,
+    );
   };
   field.chosen = () => select.value;
   field.offer(options);

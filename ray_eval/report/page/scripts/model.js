@@ -1,7 +1,17 @@
 // The view of one result: its scores, its curve, its domains, its worst documents and its record.
 
 import { h, note, section } from "elements";
-import { MEASURES, column, domainColumn, domainOf, intervalOf, linkToComparison, marked, textColumn, written } from "figures";
+import {
+  MEASURES,
+  column,
+  domainColumn,
+  domainOf,
+  intervalOf,
+  linkToComparison,
+  marked,
+  textColumn,
+  written,
+} from "figures";
 import { recall } from "link";
 import { RECORD, isTask, lossesOf, resultOf, results, tablesOf } from "store";
 import { table } from "tables";
@@ -11,7 +21,9 @@ const OF_TEXT = ["bpb", "ppl", "bytes_per_token", "word_ppl", "tokens", "documen
 const OF_TASK = ["acc", "acc_norm", "answer_share", "answer_bpb", "chance", "questions"];
 
 function scores(result) {
-  const known = (isTask(result) ? OF_TASK : OF_TEXT).filter((name, n) => n < 2 || result[name] !== null);
+  const known = (isTask(result) ? OF_TASK : OF_TEXT).filter(
+    (name, n) => n < 2 || result[name] !== null,
+  );
   const tiles = known.map((name) =>
     h(
       "li",
@@ -28,7 +40,10 @@ function links(result) {
   const rivals = results.filter((one) => one.board && one.board === result.board);
   const steps = rivals.filter((one) => one.series === result.series && one.step < result.step);
   const before = result.step === null ? undefined : steps.sort((a, b) => a.step - b.step).at(-1);
-  const others = [["the best", rivals[0]], ["the step before", before]];
+  const others = [
+    ["the best", rivals[0]],
+    ["the step before", before],
+  ];
   const buttons = others
     .filter(([, other]) => other && other !== result)
     .map(([words, other]) =>
@@ -38,18 +53,32 @@ function links(result) {
 }
 
 function domains(result, rows) {
-  const measures = isTask(result) ? ["questions", ...OF_TASK.slice(0, 4)] : ["documents", "tokens", "bpb", "ppl"];
+  const measures = isTask(result)
+    ? ["questions", ...OF_TASK.slice(0, 4)]
+    : ["documents", "tokens", "bpb", "ppl"];
   const columns = [textColumn("domain", domainOf), ...measures.map((name) => column(name))];
   return rows.length > 1 && table("own-domains", "Domains", columns, rows);
 }
 
 function worstDocuments(result, documents) {
   const bpb = (one) => (one.bytes && !result.is_withheld ? one.nll / Math.LN2 / one.bytes : null);
-  const rows = documents.map((one) => ({ ...one, bpb: bpb(one), ppl: Math.exp(one.nll / one.tokens) }));
-  rows.sort((a, b) => (isTask(result) ? a.answer_share - b.answer_share : b.bpb - a.bpb || b.ppl - a.ppl));
-  const [kind, measures] = isTask(result) ? ["question", ["answer_share"]] : ["document", ["tokens", "bpb", "ppl"]];
+  const rows = documents.map((one) => ({
+    ...one,
+    bpb: bpb(one),
+    ppl: Math.exp(one.nll / one.tokens),
+  }));
+  rows.sort((a, b) =>
+    isTask(result) ? a.answer_share - b.answer_share : b.bpb - a.bpb || b.ppl - a.ppl,
+  );
+  const [kind, measures] = isTask(result)
+    ? ["question", ["answer_share"]]
+    : ["document", ["tokens", "bpb", "ppl"]];
   const columns = [
-    textColumn(kind, (one) => one.document_id, (one) => ({ note: one.answer })),
+    textColumn(
+      kind,
+      (one) => one.document_id,
+      (one) => ({ note: one.answer }),
+    ),
     ...domainColumn(documents),
     ...measures.map((name) => column(name)),
   ];
@@ -64,7 +93,8 @@ function record(result) {
 
 export async function modelView() {
   const result = resultOf(recall("result"));
-  if (!result) return [section("model", "Not in this report", "The link names a result that it lacks.")];
+  if (!result)
+    return [section("model", "Not in this report", "The link names a result that it lacks.")];
   const [tables, losses] = await Promise.all([tablesOf(result), lossesOf(result)]);
   const facts = [
     result.corpus,

@@ -20,7 +20,9 @@ export function modelsView() {
     remember("a", a?.key);
     remember("b", b?.key);
     const link = b && h("a", { class: "button", href: linkToComparison(a, b) }, "Compare");
-    const told = b ? `${b.model} against ${a.model}` : a && `Pick another to compare with ${a.model}.`;
+    const told = b
+      ? `${b.model} against ${a.model}`
+      : a && `Pick another to compare with ${a.model}.`;
     tray.replaceChildren(...[told && h("span", {}, told), link].filter(Boolean));
     for (const box of made.querySelectorAll("td input")) {
       box.checked = picked.some((one) => one.key === box.value);
@@ -28,7 +30,9 @@ export function modelsView() {
   }
   function box(result) {
     const onchange = ({ target }) => {
-      picked = target.checked ? [...picked.slice(0, 1), result] : picked.filter((one) => one !== result);
+      picked = target.checked
+        ? [...picked.slice(0, 1), result]
+        : picked.filter((one) => one !== result);
       showPicked();
     };
     const state = { value: result.key, checked: picked.includes(result), onchange };
@@ -43,11 +47,19 @@ export function modelsView() {
     const rows = results.filter((one) => !board.chosen() || `${one.board}` === board.chosen());
     const columns = [
       { title: "", style: "rank", cell: (one) => ({ text: box(one) }) },
-      textColumn("model", (one) => one.model, (one) => ({
-        href: linkToResult(one),
-        note: [one.marks, ...one.tags].filter(Boolean).join(", "),
-      })),
-      textColumn("corpus", (one) => one.corpus, (one) => ({ note: one.cut })),
+      textColumn(
+        "model",
+        (one) => one.model,
+        (one) => ({
+          href: linkToResult(one),
+          note: [one.marks, ...one.tags].filter(Boolean).join(", "),
+        }),
+      ),
+      textColumn(
+        "corpus",
+        (one) => one.corpus,
+        (one) => ({ note: one.cut }),
+      ),
       {
         title: "rank",
         value: (one) => one.rank,

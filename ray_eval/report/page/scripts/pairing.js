@@ -59,7 +59,9 @@ function shared(a, b, documents) {
 
 /** Returns whether they also cut it into the same tokens. */
 function checkSameText(a, b, spans, documents) {
-  const isSame = spans.every((s) => s.tokens === s.reference_tokens && s.bytes === s.reference_bytes);
+  const isSame = spans.every(
+    (s) => s.tokens === s.reference_tokens && s.bytes === s.reference_bytes,
+  );
   if (isSame && !differences(a, b, CUT).length) return true;
   const leavesOut = documents.some((one) => one.sides.some((side) => side?.tokens_left_out > 1));
   const unshared = sum(documents, (one) => Math.abs(one.bytes - one.reference_bytes));

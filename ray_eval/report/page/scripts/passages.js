@@ -12,7 +12,9 @@ export function controlPassage(card) {
   text.tabIndex = 0;
   text.onpointerover = ({ target }) => select(target);
   text.onkeydown = (event) => {
-    const way = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[event.key];
+    const way = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[
+      event.key
+    ];
     if (way) select(current ? current[way] : text.firstElementChild);
   };
 }

@@ -43,7 +43,12 @@ function pValue({ value, error, freedom }) {
 }
 
 function freedomOf(sizes) {
-  const effective = sum(sizes, (n) => n ** 1.5) ** 2 / Math.max(sum(sizes, (n) => n ** 3), 1);
+  const effective =
+    sum(sizes, (n) => n ** 1.5) ** 2 /
+    Math.max(
+      sum(sizes, (n) => n ** 3),
+      1,
+    );
   return Math.min(effective, sizes.length - 1);
 }
 

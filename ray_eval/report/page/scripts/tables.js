@@ -11,7 +11,9 @@ const collator = new Intl.Collator("en", { numeric: true });
 function ordered(rows, column, way) {
   const order = (a, b) => (typeof a === "string" ? collator.compare(a, b) : a - b);
   const keyed = rows.map((row) => [row.value(column), row]);
-  keyed.sort(([a], [b]) => (a == null || b == null ? (a == null) - (b == null) : way * order(a, b)));
+  keyed.sort(([a], [b]) =>
+    a == null || b == null ? (a == null) - (b == null) : way * order(a, b),
+  );
   return keyed.map(([, row]) => row);
 }
 
@@ -61,7 +63,11 @@ export function controlTable(card) {
     text: () => tr.textContent,
     value: (column) => {
       const { dataset, textContent, classList } = tr.cells[column];
-      return dataset.value ? Number(dataset.value) : classList.contains("name") ? textContent : null;
+      return dataset.value
+        ? Number(dataset.value)
+        : classList.contains("name")
+          ? textContent
+          : null;
     },
     element: () => tr,
   }));
@@ -101,7 +107,12 @@ export function table(id, title, columns, rows, options = {}) {
   const described = rows.map((row) => ({
     text: (word) => text(row, word),
     value: (column) => columns[column].value?.(row),
-    element: () => h("tr", {}, columns.map((column) => cellOf(column, row))),
+    element: () =>
+      h(
+        "tr",
+        {},
+        columns.map((column) => cellOf(column, row)),
+      ),
   }));
   control(card, described, options);
   return card;

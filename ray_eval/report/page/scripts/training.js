@@ -23,14 +23,27 @@ function curvesOf(steps) {
 }
 
 function notesOn(curves, drawn, measure) {
-  const steps = (is) => [...new Set(drawn.flat().filter(is).map((one) => one.step))];
+  const steps = (is) => [
+    ...new Set(
+      drawn
+        .flat()
+        .filter(is)
+        .map((one) => one.step),
+    ),
+  ];
   const at = (words, some) =>
     some.length > 0 && `${words} at step ${some.slice(0, 10).join(", ")}${some[10] ? ", …" : "."}`;
   const tokenizers = new Set(drawn.map(([first]) => first.tokenizer_fingerprint));
   return [
     measure === "ppl" && tokenizers.size > 1 && "Perplexities compare only within one tokenizer.",
-    at("No value to draw", steps((one) => one[measure] === null)),
-    at("Estimated from a sample", steps((one) => one.share_scored < 1)),
+    at(
+      "No value to draw",
+      steps((one) => one[measure] === null),
+    ),
+    at(
+      "Estimated from a sample",
+      steps((one) => one.share_scored < 1),
+    ),
     curves.length > drawn.length &&
       `${drawn.length} of ${curves.length} series are drawn. Open a model to see its own.`,
   ];
@@ -79,9 +92,13 @@ export function training(result, baselines = []) {
   const measure = chooser("Show", "training", options, draw);
   function draw() {
     const name = measure.chosen();
-    const levels = baselines.filter((one) => one[name]).map((one) => ({ label: one.baseline, y: one[name] }));
+    const levels = baselines
+      .filter((one) => one[name])
+      .map((one) => ({ label: one.baseline, y: one[name] }));
     const charts = shown.map((curves) =>
-      isTask(curves[0][0]) ? OF_TASKS.map((own) => chartOf(curves, own)) : chartOf(curves, name, levels),
+      isTask(curves[0][0])
+        ? OF_TASKS.map((own) => chartOf(curves, own))
+        : chartOf(curves, name, levels),
     );
     made.querySelector(".parts").replaceChildren(...charts.flat());
   }
