@@ -12,6 +12,7 @@ from ray_eval.cli.main import app
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
 from tests.support.engines import Formula, scrambled_loss
+from tests.support.pages import written
 from tests.support.sampled import Bench, loss, records, true_ppl
 
 RECORDS = records(3000)
@@ -129,9 +130,10 @@ def test_samples_and_wholes_are_compared_paired_ranked_and_marked(bench):
     assert board["rank"].to_list()[2:] == [3, 4]
     assert (board["share_scored"] < 1).to_list() == [False, True, True, True]
     mark = f"{board['share_scored'][2]:.1%} sample"
-    for command in ["show"], ["compare", "s-1", "s-2"], ["report"]:
-        shown = CliRunner().invoke(app, [*command, "--out", str(bench.out)]).stdout
-        assert mark in (shown if command != ["report"] else (bench.out / "report.html").read_text())
+    for command in ["show"], ["compare", "s-1", "s-2"]:
+        assert mark in CliRunner().invoke(app, [*command, "--out", str(bench.out)]).stdout
+    newest = f"has {board['bpb'][3]:.4f} ({board['share_scored'][3]:.1%} sample)"
+    assert newest in written(bench.out).read_text()
     assert "% sample)" in (bench.out / "summary.md").read_text()
 
 

@@ -88,6 +88,9 @@ def test_samples_are_paired_by_their_weights(page, tmp_path):
     written(bench.out)
     for a, b in (whole, rows[0]), (rows[0], whole), rows[:2], rows[1:]:
         check_comparison(page, bench.out, a, b)
+    page.open(bench.out / "report.html", view="models")
+    marked = [f"{row['model']}\n{row['share_scored']:.1%} sample" for row in rows]
+    assert [cells[1] for cells in page.rows("#results")] == ["whole", *marked]
 
 
 @pytest.mark.long

@@ -26,6 +26,8 @@ _QUIET_FIREFOX = {
     "network.connectivity-service.enabled": False,
     "app.update.disabledForTesting": True,
     "app.normandy.enabled": False,
+    "app.shield.optoutstudies.enabled": False,
+    "nimbus.rollouts.enabled": False,
     "browser.safebrowsing.malware.enabled": False,
     "browser.safebrowsing.phishing.enabled": False,
     "datareporting.policy.dataSubmissionEnabled": False,
@@ -202,7 +204,8 @@ def firefox(is_dark=False):
         Path(profile, "user.js").write_text("".join(lines))
         line = [FIREFOX, "--headless", "--profile", profile, "--remote-debugging-port", "0"]
         environment = os.environ | {"HOME": profile, "MOZ_CRASHREPORTER_DISABLE": "1"}
-        with subprocess.Popen(line, env=environment, stderr=subprocess.DEVNULL) as process:
+        silent = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+        with subprocess.Popen(line, env=environment, **silent) as process:
             try:
                 announced = Path(profile, "WebDriverBiDiServer.json")
                 wait_until(lambda: announced.exists() and announced.stat().st_size)

@@ -22,6 +22,7 @@ from ray_eval.report.page.selection import Selection
 from ray_eval.report.warnings import doubts_about
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Row, Store, is_sample, is_task
+from ray_eval.store.views import marked
 
 _SHOWN = 10
 _MOST_DOUBTS = 5
@@ -125,8 +126,7 @@ def _labels(row: Row, board: Board) -> str:
     if len(run) > 1 and len(board.runs) > 1:
         newest = max(run, key=lambda one: one["step"])
         score = percent(newest["acc"]) if is_task(row) else number(newest["bpb"], 4)
-        told = (
-            "and the newest" if newest is row else f"the newest, step {newest['step']}, has {score}"
-        )
-        labels.insert(0, f"best of {len(run):,} checkpoints{',' if newest is row else ';'} {told}")
+        other = f"; the newest, step {newest['step']}, has {marked(score, newest)}"
+        told = ", and the newest" if newest is row else other
+        labels.insert(0, f"best of {len(run):,} checkpoints{told}")
     return ", ".join(labels)

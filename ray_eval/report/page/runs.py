@@ -65,7 +65,9 @@ def _case(rows: list[Row], selection: Selection) -> Case:
     result = selection.by_id.get(first["evaluation_id"], {})
     marks = {"is_earlier_text": result.get("is_earlier_text")}
     headers = [name("where"), name("against"), Cell("perplexity"), Cell("p, uncorrected")]
-    headers += map(Cell, ["accuracy", "its p, two-sided", "now wrong", "now right"] * is_task(first))
+    headers += map(
+        Cell, ["accuracy", "its p, two-sided", "now wrong", "now right"] * is_task(first)
+    )
     return Case(
         model(first | marks, note=f"{first['corpus']} · {cut_of(first)}"),
         Cell("regression", style="fail"),
