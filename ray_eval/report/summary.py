@@ -113,7 +113,7 @@ def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
     has_cuts = len(set(map(cut_of, regressions))) > 1
     for row in regressions:
         where = row["corpus"] + (
-            ", overall" if row["is_overall"] else f": {row['domain'] or '(none)'}"
+            " (overall)" if row["is_overall"] else f": {row['domain'] or '(none)'}"
         )
         against = f"{row['reference']} ({AGAINST[row['against']]})"
         yield [

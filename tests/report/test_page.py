@@ -114,7 +114,7 @@ def test_one_checkpoint_is_one_regression_with_its_domains_and_documents(page, f
     run = dict.fromkeys(SCHEMAS["runs"], 5) | {"started_at": changes["listed_at"][0]}
     told = as_text(summary_report(run, [], changes.to_dicts(), [], []))
     assert ("1 regression in" in told, told.count("fast/step-1200")) == (True, 1)
-    assert "fast/step-1200 · c, overall" in told
+    assert "fast/step-1200 · c (overall)" in told
 
 
 def test_by_keyboard_a_model_is_found_and_read_and_two_are_compared(page, fleet):
