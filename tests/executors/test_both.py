@@ -10,9 +10,9 @@ import ray_eval
 from ray_eval.corpus import pieces, shards
 from ray_eval.executors.ray import session
 from ray_eval.steps import workloads
-from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_SAMPLE, TABLES
+from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_SAMPLE, OF_EVERY_TASK, TABLES
 from tests.executors.conftest import TEXTS
-from tests.support import tiny, token_files
+from tests.support import tasks, tiny, token_files
 from tests.support.corpora import write_jsonl
 from tests.support.faults import Script
 from tests.support.sampled import records
@@ -59,7 +59,17 @@ def test_every_table_of_a_run(job, gpt2, tmp_path, monkeypatch):
     job |= dict.fromkeys(["keep_tokens", "baselines", "confidence"], True)
     ray_eval.run(job | {"executor": "local", "out": tmp_path / "local"})
     ray_eval.run(job | {"executor": "ray", "workers": 2, "out": tmp_path / "ray"})
-    check_alike(tmp_path / "local", tmp_path / "ray", TABLES.keys() - OF_EVERY_SAMPLE)
+    check_alike(
+        tmp_path / "local", tmp_path / "ray", TABLES.keys() - {*OF_EVERY_SAMPLE, *OF_EVERY_TASK}
+    )
+
+
+@pytest.mark.long
+def test_every_table_of_a_task(job, tmp_path):
+    job["corpora"] = write_jsonl(tmp_path / "quiz.jsonl", tasks.quiz(40))
+    for executor in "local", "ray":
+        ray_eval.run(job | {"executor": executor, "out": tmp_path / executor})
+    check_alike(tmp_path / "local", tmp_path / "ray", ["results", *OF_EVERY_TASK])
 
 
 @pytest.mark.usefixtures("private_ray")

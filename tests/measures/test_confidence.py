@@ -25,6 +25,7 @@ def test_confidence_matches_whole_distributions(tmp_path, monkeypatch, has_head)
     check_confidence(folder, tmp_path)
 
 
+@pytest.mark.long
 def test_an_arithmetic_coder_writes_the_compressed_size_and_the_best_temperature_is_the_best(
     tmp_path,
 ):

@@ -169,6 +169,7 @@ def test_candidates_that_read_otherwise_are_refused(job, tmp_path, tokenizer, me
 
 
 @needs_vllm
+@pytest.mark.long
 def test_vllm_that_hides_its_states_is_refused(job, llama):
     hidden = {"source": llama, "engine": "vllm", "engine_options": {"enforce_eager": False}}
     with pytest.raises(ray_eval.InputError, match="needs the model's hidden states"):

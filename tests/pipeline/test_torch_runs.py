@@ -57,6 +57,7 @@ def test_every_protocol_matches_a_plain_loop(job, llama, gpt2):
     assert "thread" in record["hardware"]
 
 
+@pytest.mark.long
 def test_one_two_and_three_workers_give_the_same_bits(job, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "MAX_SHARD_TOKENS", 200)
     write_jsonl(job["corpora"][0], ["ab", letters(20_000), *TEXTS])

@@ -50,6 +50,7 @@ def submit(head, tmp_path, llama):
     return submit
 
 
+@pytest.mark.long
 def test_it_follows_the_log_and_can_attach_again(submit, head, tmp_path, llama):
     elsewhere = f"http://127.0.0.1:{nodes.free_port()}"
     run = submit("job.yaml", RAY_ADDRESS=elsewhere, RAY_API_SERVER_ADDRESS=elsewhere)

@@ -182,6 +182,7 @@ def test_a_folder_that_goes_away_for_a_while_loses_nothing(job, script, tmp_path
     assert script.scored_again() == 0
 
 
+@pytest.mark.long
 def test_two_drivers_count_nothing_twice(job, script, cluster, tmp_path):
     """Both are held in mid-job. One then finishes and deletes the shards under the other."""
     flags = ["run", "--model", job["models"][0], "--corpus", job["corpora"][0], "--engine", "torch"]

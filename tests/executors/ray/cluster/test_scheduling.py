@@ -69,6 +69,7 @@ def test_a_model_wider_than_any_node_spans_two_and_outlives_the_loss_of_one(
     assert {g["state"] for g in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
+@pytest.mark.long
 def test_auto_passes_over_gpus_that_torch_cannot_use(job, script, add_node, capsys):
     if torch.cuda.is_available():
         pytest.skip("these nodes' GPUs would be real")
