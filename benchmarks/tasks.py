@@ -151,7 +151,7 @@ def speed(data, folder, rounds=1, sizes=((0, 800, 2), (5, 150, 3))):
     for shots, questions, target in sizes:
         few = write_task(data, "arc-easy", shots, questions // 10, folder)
         turn(None, few)
-        best = min((4, 1, 16, 64), key=lambda batch: timed(turn, batch, few)[1])
+        best = min((4, 16, 64), key=lambda batch: timed(turn, batch, few)[1])
         corpus, seconds = (
             write_task(data, "arc-easy", shots, questions, folder),
             {None: [], best: []},
