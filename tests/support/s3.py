@@ -35,6 +35,7 @@ def _program():
 
 class Server:
     def __init__(self, folder):
+        files._filesystem.cache_clear()  # which may hold the address of an earlier server
         self.folder, self.process = folder, None
         self.ports = {
             f"{part}.port{kind}": free_port()
