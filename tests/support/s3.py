@@ -10,6 +10,7 @@ import psutil
 import pytest
 from pyarrow import fs
 
+from ray_eval.core.files import _filesystem
 from tests.conftest import REPOSITORY
 from tests.support.nodes import end, free_port
 from tests.support.processes import wait_until
@@ -35,7 +36,7 @@ def _program():
 
 class Server:
     def __init__(self, folder):
-        files._filesystem.cache_clear()  # which may hold the address of an earlier server
+        _filesystem.cache_clear()  # which may hold the address of an earlier server
         self.folder, self.process = folder, None
         self.ports = {
             f"{part}.port{kind}": free_port()
