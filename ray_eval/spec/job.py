@@ -1,31 +1,41 @@
 """What to evaluate. One description serves the YAML file, the flags and the Python API."""
 
-import contextlib
 import os
 import re
-import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
-import polars as pl
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
-    PlainSerializer,
-    PlainValidator,
-    TypeAdapter,
-    WithJsonSchema,
     field_validator,
     model_validator,
 )
 
 from ray_eval.core.errors import suggest
 from ray_eval.spec import engine_options
+from ray_eval.spec.values import (
+    Command,
+    Contexts,
+    Count,
+    FactoryGiven,
+    Ids,
+    Positive,
+    Precision,
+    Source,
+    Strides,
+    Temperature,
+    Text,
+    as_whole_number,
+    is_in_memory,
+    is_table,
+    no_bool,
+    path_as_text,
+)
 from ray_eval.spec.windows import RULES
 
 DEFAULT_OUT = "ray-eval-out"
@@ -83,143 +93,6 @@ Answers = Literal["from-0", "from-1", "letters", "text"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 
 
-def _whole(value: Any) -> Any:
-    """Takes 1e3, and YAML's 1_000, for 1000."""
-    if isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}(_\d{3})+", value):
-        return int(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(_whole)]
-
-
-def _no_bool(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads `off` so, and pydantic would take it for a number
-        raise ValueError("expected a number. Use null to remove a limit.")
-    return value
-
-
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_no_bool)]
-
-
-def _below_one(value: float) -> float:
-    if value >= 1:
-        raise ValueError("expected a share below 1. For 1%, give 0.01.")
-    return value
-
-
-Precision = Annotated[Positive, AfterValidator(_below_one)]
-
-
-def _path_as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
-
-
-def _command(given: Any) -> tuple[str, ...]:
-    words = shlex.split(given) if isinstance(given, str) else given
-    if not isinstance(words, list | tuple) or not all(
-        any(place in str(word) for word in words) for place in ("{source}", "{target}")
-    ):
-        raise ValueError("expected a command with {source} and {target} in it.")
-    return tuple(map(str, words))
-
-
-def _factory(given: Any) -> str | Callable[..., Any]:
-    if hasattr(given, "state_dict"):
-        raise ValueError("this is a module. Give a function: lambda: (module, characters).")
-    if callable(given) or (isinstance(given, str) and re.fullmatch(r"\w+(\.\w+)*:\w+", given)):
-        return given  # type: ignore[no-any-return]
-    raise ValueError("expected 'module:function', or in Python the function itself.")
-
-
-def _source(given: Any) -> str | pl.DataFrame:
-    if isinstance(given, str | os.PathLike) and os.fspath(given):
-        return os.fspath(given)
-    if isinstance(given, list | tuple) and all(isinstance(text, str | None) for text in given):
-        return pl.DataFrame({"text": given}, {"text": pl.String})
-    if isinstance(given, pl.DataFrame):
-        return given
-    if hasattr(given, "to_polars"):  # as a data set of `datasets` has
-        return pl.DataFrame(given.to_polars())
-    with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
-        if _is_in_memory(given):
-            return _frame_of([_plain(row) for row in given])
-    raise ValueError(
-        "expected a path or a name, or in Python a DataFrame, or a list of strings, of records or "
-        "of rows of ids."
-    )
-
-
-def _is_in_memory(given: Any) -> bool:
-    return isinstance(given, list | tuple) or _is_table(given)
-
-
-def _is_table(given: Any) -> bool:
-    return isinstance(given, pl.DataFrame) or hasattr(given, "to_polars") or _is_matrix(given)
-
-
-def _is_matrix(given: Any) -> bool:
-    return hasattr(given, "tolist") and getattr(given, "ndim", 0) == 2
-
-
-def _plain(value: Any) -> Any:
-    """With lists for arrays and tensors."""
-    if isinstance(value, Mapping):
-        return {key: _plain(one) for key, one in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _frame_of(rows: list[Any]) -> pl.DataFrame:
-    if not all(isinstance(row, dict | list) for row in rows):
-        raise TypeError
-    records = [row if isinstance(row, dict) else {"input_ids": row} for row in rows]
-    return pl.DataFrame(records, infer_schema_length=None)
-
-
-def _ids(given: Any) -> str | tuple[str, ...]:
-    if isinstance(given, str | os.PathLike):
-        return os.fspath(given)
-    if isinstance(given, list | tuple | set) and all(type(one) in (str, int) for one in given):
-        return tuple(map(str, given))
-    raise ValueError("expected a list of ids, in quotes, or the path of a file of them.")
-
-
-Source = Annotated[str | pl.DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
-Ids = Annotated[
-    str | tuple[str, ...],
-    PlainValidator(_ids, json_schema_input_type=str | list[str | int]),
-    PlainSerializer(lambda ids: ids),
-]
-
-
-def _one_or_several(kind: Any) -> PlainValidator:
-    """Unlike a union, it words an error for the form that was given."""
-    one: TypeAdapter[Any] = TypeAdapter(kind)
-    several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=100)]
-    many: TypeAdapter[Any] = TypeAdapter(several)
-    return PlainValidator(
-        lambda given: (many if isinstance(given, list | tuple) else one).validate_python(given),
-        json_schema_input_type=kind | several,
-    )
-
-
-_AS_IT_IS = PlainSerializer(lambda value: value)
-Contexts = Annotated[
-    int | tuple[int, ...], _one_or_several(Annotated[Count, Field(ge=2)]), _AS_IT_IS
-]
-Strides = Annotated[int | tuple[int, ...], _one_or_several(Count), _AS_IT_IS]
-Command = Annotated[
-    tuple[str, ...], PlainValidator(_command, json_schema_input_type=str | list[str]), _AS_IT_IS
-]
-FactoryGiven = Annotated[
-    str | Callable[..., Any], PlainValidator(_factory, json_schema_input_type=str), _AS_IT_IS
-]
-Temperature = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(_no_bool)]
-
-
 class _Strict(BaseModel):
     # A job can hold a URL with a password in it, which an error must not repeat.
     model_config = ConfigDict(
@@ -234,7 +107,7 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _expand_and_check_keys(cls, given: Any) -> Any:
-        in_memory = cls is Corpus and _is_in_memory(given)
+        in_memory = cls is Corpus and is_in_memory(given)
         if cls._shorthand and (in_memory or isinstance(given, str | os.PathLike)):
             return {cls._shorthand: given}
         if cls is Model and callable(given):
@@ -250,7 +123,7 @@ class Model(_Strict):
 
     _shorthand = "source"
 
-    source: Annotated[str, BeforeValidator(_path_as_text)] = ""
+    source: Annotated[str, BeforeValidator(path_as_text)] = ""
     """A hub name with an optional @revision; the path or URL of a folder or file; or a glob."""
     name: Text | None = None
     """What the results call it. The default is the source."""
@@ -277,7 +150,9 @@ class Model(_Strict):
     """A file in a checkpoint's folder, without which it is left for the next run."""
     series: Text | None = None
     """The training run that it belongs to. A glob's default is the name with * for the step."""
-    step: Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(_whole)] | None = None
+    step: (
+        Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(as_whole_number)] | None
+    ) = None
     """Its place in the series. The default comes from its name."""
     tags: tuple[Text, ...] = ()
     """Labels of your choice, stored in `results`."""
@@ -300,7 +175,7 @@ class Model(_Strict):
     @field_validator("engine_options")
     @classmethod
     def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
-        given = {key: _whole(value) for key, value in given.items()}
+        given = {key: as_whole_number(value) for key, value in given.items()}
         if fault := engine_options.fault(given):
             raise ValueError(fault)
         return given
@@ -415,7 +290,7 @@ class Corpus(_Strict):
     """Reads its records as questions: by a known task's name, or by a template."""
     answers: Answers | None = None
     """How a task's answers name a choice. The default is the only way that fits them all."""
-    shots: Annotated[int, Field(strict=True, ge=0, le=1000), BeforeValidator(_whole)] = 0
+    shots: Annotated[int, Field(strict=True, ge=0, le=1000), BeforeValidator(as_whole_number)] = 0
     """The examples, with their answers, that go before each question."""
     shots_from: Text | None = None
     """A file of examples. The default is a known task's training split, or the task itself."""
@@ -434,7 +309,7 @@ class Corpus(_Strict):
     """Stops once perplexity is within this share of the whole corpus's: 0.01 is 1%."""
     precision_per_domain: Precision | None = None
     """Like `precision`, for each domain separately."""
-    seed: Annotated[int, Field(strict=True), BeforeValidator(_whole)] = 0
+    seed: Annotated[int, Field(strict=True), BeforeValidator(as_whole_number)] = 0
     """The random seed for sampling, a task's examples, and stopping early."""
 
     @model_validator(mode="after")
@@ -541,7 +416,7 @@ class Limits(_Strict):
     """The candidate's perplexity divided by the reference's."""
     max_kld: Positive | None = None
     """The mean KL divergence, in nats."""
-    min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_bool)] | None = None
+    min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(no_bool)] | None = None
     """The share of positions where both models have the same most likely token."""
 
 
@@ -577,7 +452,7 @@ class Gate(Limits):
 class Watch(_Strict):
     """What counts as a regression, and where to report one."""
 
-    min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_bool)] = 0.01
+    min_change: Annotated[float, Field(ge=0, lt=1), BeforeValidator(no_bool)] = 0.01
     """The smallest rise in perplexity that counts: 0.01 is 1%."""
     baseline: Text | None = None
     """The name of a model, or the id of a result, with which to compare every new result."""
@@ -637,7 +512,7 @@ class Job(_Strict):
     """Also measures entropy, top-1 accuracy, temperatures and the spread of the loss."""
     temperatures: Annotated[tuple[Temperature, ...], Field(max_length=32)] = ()
     """Temperatures to try in addition to the defaults. It implies `confidence`."""
-    patience: Annotated[float, Field(ge=0), BeforeValidator(_no_bool)] = 600
+    patience: Annotated[float, Field(ge=0), BeforeValidator(no_bool)] = 600
     """Seconds to wait for Ray to start, for a large enough node, or for the store to work again."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
     """The size limit of each node's cache of downloaded, converted and merged checkpoints."""
@@ -645,7 +520,7 @@ class Job(_Strict):
     @field_validator("models", "corpora", "protocols", "track", mode="before")
     @classmethod
     def _one_is_a_list_of_one(cls, given: Any) -> Any:
-        is_one = isinstance(given, str | dict | os.PathLike | _Strict) or _is_table(given)
+        is_one = isinstance(given, str | dict | os.PathLike | _Strict) or is_table(given)
         return [given] if is_one or callable(given) else given
 
     @model_validator(mode="after")

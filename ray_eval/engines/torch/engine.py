@@ -52,12 +52,11 @@ class TorchEngine:
         return by_window(windows, logprob=logprobs.cpu().numpy())
 
     def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
-        fits = [len(window.ids) <= self._longest_row for window in windows]
-        short, long = (
-            [w for w, f in zip(windows, fits, strict=True) if f == way] for way in (1, 0)
-        )
-        found = iter(self.score(long) if long else ()), iter(self._in_trees(short) if short else ())
-        return [next(found[way]) for way in fits]
+        short = [window for window in windows if len(window.ids) <= self._longest_row]
+        long = [window for window in windows if len(window.ids) > self._longest_row]
+        of_short = iter(self._in_trees(short) if short else ())
+        of_long = iter(self.score(long) if long else ())
+        return [next(of_long if len(w.ids) > self._longest_row else of_short) for w in windows]
 
     @torch.inference_mode()
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:

@@ -69,7 +69,9 @@ class VllmEngine:
         scores = self._from_cache(windows)
         unfound = [n for n, one in enumerate(scores) if np.isnan(one["logprob"]).any()]
         again = self.score([windows[n] for n in unfound]) if unfound else []
-        return [*(dict(enumerate(scores)) | dict(zip(unfound, again, strict=True))).values()]
+        for number, own in zip(unfound, again, strict=True):
+            scores[number] = own
+        return scores
 
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
         return self._reduced(self._feed(windows), reducer)
