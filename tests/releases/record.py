@@ -31,6 +31,21 @@ JOBS = {
         **dict.fromkeys(["keep_tokens", "baselines", "confidence"], True),
     },
     "gate": {"models": "run/step-2", "gate": {"reference": "run/step-1", "noise_floor": True}},
+    "task": {"models": "run/step-*", "corpora": {"source": "quiz.jsonl", "shots": 1}},
+    "sample": {
+        "models": "run/step-*",
+        "corpora": {"source": "many.jsonl", "precision": 0.2, "seed": 1},
+    },
+    "early": {
+        "models": "run/step-2",
+        "corpora": "many.jsonl",
+        "gate": {"reference": "run/step-1", "early_stop": True},
+    },
+    "seeded": {
+        "models": "run/step-1",
+        "corpora": {"source": "train.jsonl", "seed": 1},
+        "protocols": {"name": "packed", "context": 16},
+    },
 }
 
 
@@ -64,7 +79,7 @@ def tables_of(out):
 
 
 def write_inputs(folder):
-    from tests.support import tiny
+    from tests.support import sampled, tasks, tiny
     from tests.support.corpora import letters, write_jsonl
 
     shape = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "num_hidden_layers": 1}
@@ -74,8 +89,10 @@ def write_inputs(folder):
     records = [{"text": text, "kind": "ab"[n % 2]} for n, text in enumerate(texts)]
     write_jsonl(folder / "corpus.jsonl", records)
     write_jsonl(folder / "train.jsonl", texts[:2])
+    write_jsonl(folder / "quiz.jsonl", tasks.quiz(length=3))
+    write_jsonl(folder / "many.jsonl", sampled.records(900))
     for name, job in JOBS.items():
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump(job | _COMMON))
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(_COMMON | job))
 
 
 def record(commit):

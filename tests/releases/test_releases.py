@@ -53,21 +53,27 @@ def test_its_store_opens_whole(folder):
 
 def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
     monkeypatch.setattr(workloads, "load_engine", None)
-    for name in record.JOBS:
-        ray_eval.run(folder / f"{name}.yaml")
+    jobs = list(folder.glob("*.yaml"))
+    for job in jobs:
+        ray_eval.run(job)
     tables = record.tables_of(folder / "out")
     for name in "results", "comparisons", "documents":
         then = pl.read_parquet(folder / "read" / f"{name}.parquet")
         assert_frame_equal(tables[name].select(then.columns), then)
-    assert tables["runs"].sort("started_at")["scored"].tail(2).to_list() == [0, 0]
+    assert tables["runs"].sort("started_at")["scored"].tail(len(jobs)).to_list() == [0] * len(jobs)
 
 
-def test_its_results_are_whole_ones_before_and_after_a_migration(folder):
+def test_a_migration_changes_nothing_that_a_reader_sees(folder):
     read = record.tables_of(out := folder / "out")
     open_store(str(out), writes=True)
     for name, rows in read.items():
         if name in SCHEMAS and len(rows):  # plain polars takes one schema
             assert_frame_equal(pl.read_parquet(out / name / "**/*.parquet"), rows)
+
+
+@pytest.mark.parametrize("release", [Path(__file__).parent / "3a555a6"])
+def test_results_of_format_1_are_full_results(folder):
+    read = record.tables_of(folder / "out")
     for name in "results", "domains", "comparisons", "changes":
         assert set(read[name]["share_scored"]) == {1}
     for name in "results", "domains":
