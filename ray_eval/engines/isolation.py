@@ -58,11 +58,16 @@ def exact_products() -> Iterator[None]:
 
 def _keep_state(undo: ExitStack) -> None:
     undo.callback(_restore_environment, dict(os.environ))
-    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.callback(_restore_threads, torch.get_num_threads())
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     undo.enter_context(keeping_random_state(gpus))
     shares = {gpu: torch.cuda.get_per_process_memory_fraction(gpu) for gpu in gpus}
     undo.callback(_give_back_gpus, shares)
+
+
+def _restore_threads(threads: int) -> None:
+    # The function is looked up now, because vLLM on a CPU disables it, and must not be bypassed.
+    torch.set_num_threads(threads)
 
 
 def _give_back_gpus(shares: dict[int, float]) -> None:

@@ -49,6 +49,14 @@ def with_torchvision():
         assert is_torchvision_available()
 
 
+def without_avx512():
+    """vLLM takes the kernels of an older processor, whose layouts depend on the thread count."""
+    import torch
+
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    torch.cpu._is_avx512_supported = lambda: False
+
+
 def with_cudas_runner():
     """Triton's interpreter runs the V2 runner's kernels, and scheduling is asynchronous again."""
     os.environ["TRITON_INTERPRET"] = "1"

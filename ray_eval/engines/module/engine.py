@@ -58,7 +58,7 @@ class ModuleEngine:
             module = copy.deepcopy(module)  # it may be one that the caller goes on using
         # Not with `to`, which would also make complex tensors real.
         self._module = getattr(module.to(self._device), _CASTS[spec.dtype])()
-        self.hardware = describe_hardware(spec.device, spec.threads, 1)
+        self.hardware = describe_hardware(spec.device, torch.get_num_threads())
         tokens = spec.batch_tokens(min(_BATCH_TOKENS, _LOGITS_AT_ONCE // self._vocabulary))
         self._batcher = Batcher(tokens, self._device)
         with torch.inference_mode():

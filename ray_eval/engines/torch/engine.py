@@ -129,7 +129,7 @@ class TorchEngine:
         if "longrope" in rope or self._is_dynamic:
             self._batcher = replace(self._batcher, shortest=1)
         self.hardware = describe_hardware(
-            spec.device, spec.threads, engine_options.width(spec.options)
+            spec.device, torch.get_num_threads(), engine_options.width(spec.options)
         )
         self._last_mlp: nn.Module | None = None
         self.fast_paths, self._longest_row = list[str](), 0

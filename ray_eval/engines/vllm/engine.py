@@ -1,5 +1,6 @@
 """vLLM runs the model. Log-probs come from the tiled head, or else from vLLM itself."""
 
+import functools
 import gc
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -32,12 +33,13 @@ class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         cpu.set_up(spec.threads)
         self._spec = spec
+        _check_threads(spec)
         _check_files(spec)
         with rank_errors.named():
             self._llm = LLM(**settings.with_memory_share(spec))
         self._unbiased, *_ = self._llm.collective_rpc("unbiased_layers")
         _check_files(spec, self._unbiased)  # those of a model on the hub may only now be here
-        devices = spec.device, spec.threads, engine_options.width(spec.options)
+        devices = spec.device, engine_options.width(spec.options)
         self.hardware: str = self._llm.collective_rpc("describe_hardware", args=devices)[0]
         self.can_swap = all(self._llm.collective_rpc("can_swap"))
         self._llm.collective_rpc("widen_logits")
@@ -45,6 +47,7 @@ class VllmEngine:
         self._take_fast_paths()
 
     def swap(self, spec: EngineSpec) -> None:
+        _check_threads(spec)
         _check_files(spec)
         self._llm.collective_rpc("swap", args=(spec.model, spec.revision))
         _check_files(spec, self._unbiased)
@@ -183,6 +186,24 @@ def _states(_: Head, states: Tensor, __: Tensor) -> Tensor:
 
 def _of_first_rank(head: Head, made: Tensor) -> Tensor:
     return (made[:0].clone() if head.first else made).cpu()
+
+
+@functools.cache
+def _first_thread_count() -> int:
+    return torch.get_num_threads()
+
+
+def _check_threads(spec: EngineSpec) -> None:
+    """Refuses to load weights on a CPU with another number of threads than the first time.
+
+    vLLM packs a matrix in a layout that depends on the number of threads. It caches kernels by the
+    matrix's shape alone, for the life of the process, so they would misread a second layout.
+    """
+    if spec.device == "cpu" and torch.get_num_threads() != _first_thread_count():
+        raise RuntimeError(
+            f"vLLM has run in this process with {_first_thread_count()} thread(s), and would give "
+            f"wrong results with {torch.get_num_threads()}. Use the executor ray."
+        )
 
 
 def _check_files(spec: EngineSpec, unbiased: Collection[str] = ()) -> None:

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import torch
+
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.vllm.loading import Swapping
 from ray_eval.engines.vllm.rank_errors import Noting
@@ -14,8 +16,8 @@ logging.getLogger("vllm").addHandler(Noting(logging.ERROR))
 class Extension(Swapping):
     """vLLM mixes this into its worker."""
 
-    def describe_hardware(self, device: str, threads: int, width: int) -> str:
-        return describe_hardware(device, threads, width)
+    def describe_hardware(self, device: str, width: int) -> str:
+        return describe_hardware(device, torch.get_num_threads(), width)
 
     def widen_logits(self: Any) -> None:
         widen_logits(self.get_model(), self.model_config)
