@@ -83,6 +83,11 @@ class LocalExecutor:
             self._unload()
         self._progress.workers(0, loading=0, waiting=0)
 
+    def release_workers(self) -> None:
+        self._expected = None
+        self._unload()
+        self._progress.workers(0, loading=0, waiting=0)
+
     def _score_all(self, workload: Workload, tasks: list[Task]) -> None:
         is_ready = False
         for task in tasks:

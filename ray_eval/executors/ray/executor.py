@@ -135,6 +135,10 @@ class RayExecutor:
         self._expected = None
         self._scheduler.run(tasks, more_follow)
 
+    def release_workers(self) -> None:
+        self._expected = None
+        self._scheduler.stop_spare()
+
     def _load_ahead(self) -> None:
         """Only on a private Ray, where nobody else could use the GPU meanwhile."""
         spare, workload = self._scheduler.spare, self._expected
