@@ -1,0 +1,139 @@
+"""Turns typed records into the rows of a table, and back.
+
+A field is a column of the same name. A field that is a record gives its own columns, and an
+`Interval` called `ppl` gives `ppl`, `ppl_low` and `ppl_high`.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, Field, dataclass, fields
+from datetime import datetime
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Self, get_args, get_origin
+
+import polars as pl
+
+Row = dict[str, Any]
+Columns = dict[str, pl.DataType]
+
+_DTYPES: dict[type, pl.DataType] = {
+    str: pl.String(),
+    int: pl.Int64(),
+    float: pl.Float64(),
+    bool: pl.Boolean(),
+    datetime: pl.Datetime("us", "UTC"),
+}
+
+
+def text(names: str) -> Columns:
+    return dict.fromkeys(names.split(), pl.String())
+
+
+def counts(names: str) -> Columns:
+    return dict.fromkeys(names.split(), pl.Int64())
+
+
+def reals(names: str) -> Columns:
+    return dict.fromkeys(names.split(), pl.Float64())
+
+
+def flags(names: str) -> Columns:
+    return dict.fromkeys(names.split(), pl.Boolean())
+
+
+def intervals(names: str) -> Columns:
+    return {end: pl.Float64() for name in names.split() for end in _ends_of(name)}
+
+
+class Interval(NamedTuple):
+    """An estimate with its 95% interval. What cannot be known is None."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    @classmethod
+    def columns(cls) -> Columns:
+        columns: Columns = {}
+        for name, kind in _kinds(cls).items():
+            if kind is Interval:
+                columns |= intervals(name)
+            elif _is_record(kind):
+                columns |= kind.columns()
+            else:
+                columns[name] = _dtype(kind)
+        return columns
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> Self:
+        """Ignores other columns. A field with a default takes it where the row has no value."""
+        values: Row = {}
+        for field in fields(cls):
+            name, kind = field.name, _kinds(cls)[field.name]
+            if kind is Interval:
+                values[name] = Interval(*map(row.get, _ends_of(name)))
+            elif _is_record(kind):
+                values[name] = kind.from_row(row)
+            elif row.get(name) is not None or not _has_default(field):
+                values[name] = _from_cell(kind, row[name])
+        return cls(**values)
+
+    @classmethod
+    def from_frame(cls, frame: pl.DataFrame) -> list[Self]:
+        return [cls.from_row(row) for row in frame.iter_rows(named=True)]
+
+    @classmethod
+    def to_frame(cls, records: Iterable[Self]) -> pl.DataFrame:
+        return pl.DataFrame([record.to_row() for record in records], cls.columns())
+
+    def to_row(self) -> Row:
+        row: Row = {}
+        for name in _kinds(type(self)):
+            value = getattr(self, name)
+            if isinstance(value, Interval):
+                row |= zip(_ends_of(name), value, strict=True)
+            elif isinstance(value, Record):
+                row |= value.to_row()
+            elif isinstance(value, tuple):
+                row[name] = [item.to_row() if isinstance(item, Record) else item for item in value]
+            else:
+                row[name] = value
+        return row
+
+
+@functools.cache
+def _kinds(record: type) -> dict[str, Any]:
+    """Returns each field's type, without its `| None`."""
+    kinds = {}
+    for field in fields(record):
+        options = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+        (kinds[field.name],) = (option for option in options if option is not NoneType)
+    return kinds
+
+
+def _dtype(kind: Any) -> pl.DataType:
+    if get_origin(kind) is tuple:
+        return pl.List(_dtype(get_args(kind)[0]))
+    return pl.Struct(kind.columns()) if _is_record(kind) else _DTYPES[kind]
+
+
+def _from_cell(kind: Any, cell: Any) -> Any:
+    if not isinstance(cell, list | tuple):
+        return cell
+    item = get_args(kind)[0]
+    return tuple(map(item.from_row, cell) if _is_record(item) else cell)
+
+
+def _is_record(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Record)
+
+
+def _has_default(field: Field[Any]) -> bool:
+    return field.default is not MISSING
+
+
+def _ends_of(name: str) -> tuple[str, str, str]:
+    return name, f"{name}_low", f"{name}_high"

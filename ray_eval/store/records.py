@@ -1,0 +1,339 @@
+"""Results, comparisons, changes and runs as typed values. docs/tables.md describes each field.
+
+The fields are the stored columns, in their order. Changing them needs a new format.
+"""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from ray_eval.spec.windows import TASK
+from ray_eval.store.columns import Interval, Record
+
+UNKNOWN = Interval()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answers(Record):
+    """A task's measures. They are all None for ordinary text."""
+
+    acc: Interval = UNKNOWN
+    acc_norm: Interval = UNKNOWN
+    answer_bpb: Interval = UNKNOWN
+    answer_share: Interval = UNKNOWN
+    answer_ppl: float | None = None
+    chance: float | None = None
+    questions: int | None = None
+    questions_truncated: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Record):
+    evaluation_id: str
+    model: str
+    corpus: str
+    protocol: str
+    context: int
+    stride: int | None = None
+    engine: str
+    dtype: str
+    series: str | None = None
+    step: int | None = None
+    tags: tuple[str, ...] | None = None
+
+    documents: int
+    tokens: int
+    bytes: int
+    chars: int
+    words: int | None = None
+    nll: float
+    nll_se: float | None = None
+    nll_se_iid: float | None = None
+    ppl: Interval
+    bits_per_token: float
+    bpb: Interval
+    bpc: float | None = None
+    word_ppl: float | None = None
+    cluster_unit: str
+    clusters: int
+    nll_std: float | None = None
+    tokens_needed: int | None = None
+    tokens_needed_iid: int | None = None
+    macro_ppl: float | None = None
+    macro_bpb: float | None = None
+
+    vocabulary: int | None = None
+    compressed_bytes: int | None = None
+    weight_bytes: int | None = None
+    description_bytes: int | None = None
+    entropy_ppl: Interval = UNKNOWN
+    top1_accuracy: Interval = UNKNOWN
+    best_temperature: float | None = None
+    best_temperature_ppl: float | None = None
+    nll_median: float | None = None
+    nll_p90: float | None = None
+    nll_p99: float | None = None
+    nll_p999: float | None = None
+    nll_max: float | None = None
+    temperatures: str | None = None
+
+    windows: int
+    tokens_left_out: int
+    documents_skipped: int
+    documents_broken: int
+    documents_excluded: int
+    documents_unselected: int
+    full_context_share: float
+    corpus_source: str
+    corpus_fingerprint: str
+    text_fingerprint: str
+    text_field: str | None = None
+    id_field: str | None = None
+    domain_field: str | None = None
+    corpus_options: str | None = None
+    max_documents: int | None = None
+    max_windows: int | None = None
+    join: str
+    prefix_token: int | None = None
+
+    tokenizer: str
+    tokenizer_revision: str | None = None
+    tokenizer_fingerprint: str
+    model_source: str
+    revision: str
+    quantization: str | None = None
+    engine_options: str
+    method: str
+    versions: str
+    hardware: str
+    trust_remote_code: bool
+    has_tokens: bool
+    worker_seconds: float
+    created_at: datetime
+    listed_at: datetime
+    bytes_lost: int | None = None
+    bytes_changed: int | None = None
+    withdrawn: str | None = None
+
+    share_scored: float = 1.0
+    ppl_corpus_low: float | None = None
+    ppl_corpus_high: float | None = None
+    precision: float | None = None
+    precision_per_domain: float | None = None
+    seed: int | None = None
+    sample_of: str | None = None
+    control_ids: tuple[str, ...] | None = None
+    tokens_fed: int | None = None
+    flops_per_token: int | None = None
+    shots: int | None = None
+    answers: Answers = Answers()
+    format: int | None = None
+    outdated: str | None = None
+
+    @property
+    def is_task(self) -> bool:
+        return self.protocol == TASK
+
+    @property
+    def is_sample(self) -> bool:
+        return self.share_scored < 1
+
+    @property
+    def whole_id(self) -> str:
+        """The id of the result that scores every document."""
+        return self.sample_of or self.evaluation_id
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewedResult(Result):
+    """A result as the views give it, beside the others in its store."""
+
+    is_earlier_text: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paired(Record):
+    """A candidate's measures against a reference's, on the text that both scored."""
+
+    documents: int
+    tokens: int | None = None
+    bytes: int
+    reference_ppl: float | None = None
+    ppl: float | None = None
+    reference_bpb: float | None = None
+    bpb: float | None = None
+    ppl_ratio: Interval = UNKNOWN
+    ppl_delta: Interval = UNKNOWN
+    bpb_delta: Interval = UNKNOWN
+    kld: Interval = UNKNOWN
+    top1_agreement: Interval = UNKNOWN
+    rms_dp: Interval = UNKNOWN
+    confident_tokens: int | None = None
+    confident_flip_rate: Interval = UNKNOWN
+    p_value: float | None = None
+    cluster_unit: str
+    clusters: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedDomain(Record):
+    domain: str | None
+    paired: Paired
+    is_flagged: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flips(Record):
+    """The questions that one model of a pair answers rightly, and the other does not."""
+
+    flipped_to_right: int | None = None
+    flipped_to_wrong: int | None = None
+    acc_p_value: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedAnswers(Record):
+    """A candidate's answers against a reference's. They are all None for ordinary text."""
+
+    reference_acc: float | None = None
+    acc: float | None = None
+    acc_delta: Interval = UNKNOWN
+    acc_norm_delta: Interval = UNKNOWN
+    answer_share_delta: Interval = UNKNOWN
+    flips: Flips = Flips()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Record):
+    """One limit of a gate, held against all the text or against a domain."""
+
+    domain: str | None
+    measure: str
+    value: float
+    low: float | None
+    high: float | None
+    limit: float
+    verdict: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Record):
+    comparison_id: str | None = None
+    reference: str
+    candidate: str
+    corpus: str
+    verdict: str | None = None
+    paired: Paired
+    kld_median: float | None = None
+    kld_p99: float | None = None
+    kld_p999: float | None = None
+    kld_max: float | None = None
+    checks: tuple[Check, ...] | None = None
+    tokens_needed: int | None = None
+    rank: int | None = None
+    tied_with: tuple[int, ...] | None = None
+    is_noise_floor: bool = False
+
+    evaluation_id: str
+    protocol: str
+    engine: str
+    dtype: str
+    quantization: str | None = None
+    context: int
+    stride: int | None = None
+    size: int | None = None
+    reference_id: str
+    reference_protocol: str
+    reference_engine: str
+    reference_dtype: str
+    reference_quantization: str | None = None
+    versions: str | None = None
+    reference_versions: str | None = None
+    reference_context: int
+    reference_stride: int | None = None
+    reference_size: int | None = None
+    notes: tuple[str, ...] = ()
+    created_at: datetime | None = None
+    share_scored: float = 1.0
+    answers: PairedAnswers = PairedAnswers()
+
+    @property
+    def is_task(self) -> bool:
+        return self.protocol == TASK
+
+    @property
+    def is_sample(self) -> bool:
+        return self.share_scored < 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Record):
+    """A result against an earlier one, overall or in one domain."""
+
+    run_id: str | None = None
+    evaluation_id: str
+    model: str
+    series: str | None = None
+    step: int | None = None
+    listed_at: datetime
+    corpus: str
+    protocol: str
+    context: int
+    stride: int | None = None
+    against: str
+    reference: str
+    reference_id: str
+    domain: str | None = None
+    ppl_ratio: Interval
+    p_value: float | None = None
+    clusters: int
+    is_overall: bool
+    is_regression: bool = False
+    share_scored: float = 1.0
+    acc_delta: Interval = UNKNOWN
+    flips: Flips = Flips()
+    min_change: float | None = None
+
+    @property
+    def is_task(self) -> bool:
+        return self.protocol == TASK
+
+    @property
+    def is_sample(self) -> bool:
+        return self.share_scored < 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Record):
+    run_id: str
+    job: str | None = None
+    host: str
+    status: str
+    error: str | None = None
+    started_at: datetime
+    ended_at: datetime | None = None
+    scored: int | None = None
+    reused: int | None = None
+    failed: int | None = None
+    waiting: int | None = None
+    compared: int | None = None
+    regressions: int | None = None
+    tokens: int | None = None
+    tokens_per_second: float | None = None
+    worker_hours: float | None = None
+    webhook: str | None = None
+    tokens_reused: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Record):
+    """What became of an evaluation in a run, or of a model that was found but not evaluated."""
+
+    run_id: str | None = None
+    evaluation_id: str | None = None
+    model: str
+    corpus: str | None = None
+    protocol: str | None = None
+    context: int | None = None
+    stride: int | None = None
+    outcome: str
+    reason: str | None = None
