@@ -58,7 +58,9 @@ class Record:
     @classmethod
     def columns(cls) -> Columns:
         columns: Columns = {}
-        for name, kind in _kinds(cls).items():
+        for field in fields(cls):
+            name = field.name
+            kind = _kind(field)
             if kind is Interval:
                 columns |= intervals(name)
             elif _is_record(kind):
@@ -72,7 +74,8 @@ class Record:
         """Ignores other columns. A field with a default takes it where the row has no value."""
         values: Row = {}
         for field in fields(cls):
-            name, kind = field.name, _kinds(cls)[field.name]
+            name = field.name
+            kind = _kind(field)
             if kind is Interval:
                 values[name] = Interval(*map(row.get, _ends_of(name)))
             elif _is_record(kind):
@@ -91,7 +94,8 @@ class Record:
 
     def to_row(self) -> Row:
         row: Row = {}
-        for name in _kinds(type(self)):
+        for field in fields(self):
+            name = field.name
             value = getattr(self, name)
             if isinstance(value, Interval):
                 row |= zip(_ends_of(name), value, strict=True)
@@ -105,13 +109,11 @@ class Record:
 
 
 @functools.cache
-def _kinds(record: type) -> dict[str, Any]:
-    """Returns each field's type, without its `| None`."""
-    kinds = {}
-    for field in fields(record):
-        options = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
-        (kinds[field.name],) = (option for option in options if option is not NoneType)
-    return kinds
+def _kind(field: Field[Any]) -> Any:
+    """Returns the field's type, without its `| None`."""
+    options = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
+    (kind,) = (option for option in options if option is not NoneType)
+    return kind
 
 
 def _dtype(kind: Any) -> pl.DataType:
