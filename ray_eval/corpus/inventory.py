@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from ray_eval.corpus.encoded import Narrow
-from ray_eval.corpus.shards import windows_of
+from ray_eval.corpus.shards import tokens_fed, windows_of
 from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus, Tokens
 from ray_eval.spec.windows import Ints, Windowing
 
@@ -19,7 +19,8 @@ def inventory_of(
 ) -> pl.DataFrame:
     """Of one part, under a protocol that keeps documents apart."""
     tokens, lengths = Tokens(corpus, range(part, part + 1), [table]), table["length"].to_numpy()
-    cut = windows_of(corpus, part, Outline(lengths, tokens.scored), windowing).moved(-tokens.offset)
+    outline = Outline.from_table(table)
+    cut = windows_of(corpus, part, outline, windowing).moved(-tokens.offset)
     document = tokens.document_at(cut.first_target)
 
     def scored(shares: Narrow) -> Ints:
@@ -30,7 +31,7 @@ def inventory_of(
         "tokens": cut.targets,
         "bytes": scored(tokens.bytes),
         "chars": scored(tokens.chars),
-        "tokens_fed": cut.lengths,
+        "tokens_fed": tokens_fed(cut, outline, windowing),
         "windows": None,
     }
     is_prefixed = windowing.prefix(corpus.specials) is not None
@@ -71,4 +72,5 @@ def part_of(
         tokens=int(table["length"].to_numpy().sum()),
         targets=int(table["targets"].to_numpy().sum()),
         checksum=zlib.crc32(table["tokens_hash"].to_numpy()),
+        longest_choice=max(part.longest_choice for part in corpus.parts),
     )

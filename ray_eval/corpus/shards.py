@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ray_eval.corpus.task_tokens import tokens_of_wrong_choices
 from ray_eval.corpus.tokens import Outline, TokenizedCorpus
-from ray_eval.spec.windows import Windowing, Windows
+from ray_eval.spec.windows import Ints, Windowing, Windows
 
 SHARD_SECONDS = 10
 MAX_SHARD_TOKENS = 2**20
@@ -65,6 +66,14 @@ def windows_of(
     )
 
 
+def tokens_fed(windows: Windows, outline: Outline, windowing: Windowing) -> Ints:
+    """Returns the tokens that each of a part's windows feeds, with all of a question's choices."""
+    if outline.questions is None:
+        return windows.lengths
+    # A question has exactly one window, which holds its right answer.
+    return windows.lengths + tokens_of_wrong_choices(outline.questions, windowing.size)
+
+
 def plan_parts(
     corpus: TokenizedCorpus, parts: Iterable[tuple[int, Outline]], windowing: Windowing, size: int
 ) -> Plan:
@@ -74,11 +83,13 @@ def plan_parts(
     left = windowing.max_windows
     prefixed = windowing.prefix(corpus.specials) is not None
     for part, outline in parts:
-        windows = windows_of(corpus, part, outline, windowing)[:left]
-        fed_before = np.cumsum(windows.lengths) - windows.lengths
+        windows = windows_of(corpus, part, outline, windowing)
+        sizes = tokens_fed(windows, outline, windowing)[:left]
+        windows = windows[:left]
+        fed_before = np.cumsum(sizes) - sizes
         starts = np.unique(fed_before // size, return_index=True)[1]
         stops = np.append(starts, len(windows))[1:]
-        fed, targets = (np.add.reduceat(n, starts) for n in (windows.lengths, windows.targets))
+        fed, targets = (np.add.reduceat(n, starts) for n in (sizes, windows.targets))
         shards += [Shard(part, *row) for row in np.stack([starts, stops, fed, targets], 1).tolist()]
 
         is_one_sequence = windowing.rule.reading.join == "eos"

@@ -79,6 +79,25 @@ def choices_of(stored: dict[str, Any], right: Narrow) -> list[Choice]:
     ]
 
 
+def tokens_of_wrong_choices(questions: pa.ChunkedArray, window: int) -> Ints:
+    """Returns, for each question, the tokens that its wrong choices add to the right one's.
+
+    A choice shares its prompt with the right answer, unless the two are cut to `window` tokens at
+    different places.
+    """
+    entries = questions.combine_chunks()
+    counts = entries.field("choices").value_lengths().to_numpy()
+    choices = entries.field("choices").flatten()
+    own = choices.field("rest").value_lengths().to_numpy()
+    lengths = choices.field("shared").to_numpy() + own
+
+    firsts = np.cumsum(counts) - counts
+    right_lengths = np.repeat(lengths[firsts + entries.field("answer").to_numpy()], counts)
+    start_alike = np.maximum(lengths, window) == np.maximum(right_lengths, window)
+    added = np.minimum(np.where(start_alike, own, lengths), window)
+    return np.add.reduceat(added, firsts, dtype=np.int64)
+
+
 def _cut(prompt: str, ending: str) -> tuple[str, str]:
     """Whitespace goes with the word after it, as tokenizers have it."""
     kept = prompt.rstrip()

@@ -67,8 +67,25 @@ class Outline(NamedTuple):
     """As much of a part as it takes to cut its windows."""
 
     lengths: Ints
-    """Of its documents."""
+    """The number of tokens in each document."""
     scored: Mask | None
+    questions: pa.ChunkedArray | None
+    """In a task, each question's choices."""
+
+    @staticmethod
+    def columns(part: Part) -> list[str]:
+        """Returns the columns of a part's file that `from_table` needs."""
+        columns = ["length"]
+        if part.targets < part.tokens:
+            columns.append("scored")
+        if part.longest_choice:
+            columns.append("question")
+        return columns
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "Outline":
+        questions = table["question"] if "question" in table.column_names else None
+        return cls(table["length"].to_numpy(), scored_in(table), questions)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 import pyarrow as pa
 
 from ray_eval.core.fingerprints import digest
-from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus, scored_in
+from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus
 from ray_eval.spec.windows import Specials
 from ray_eval.store import layout
 from ray_eval.store.files import StoreError
@@ -67,9 +67,8 @@ def domains_in(store: Store, corpus: TokenizedCorpus, parts: range) -> set[str |
 
 
 def read_outline(store: Store, corpus: TokenizedCorpus, part: int) -> Outline:
-    has_prompts = corpus.parts[part].targets < corpus.parts[part].tokens
-    table = read_part(store, corpus, part, ["length", "scored"] if has_prompts else ["length"])
-    return Outline(table["length"].to_numpy(), scored_in(table))
+    columns = Outline.columns(corpus.parts[part])
+    return Outline.from_table(read_part(store, corpus, part, columns))
 
 
 def read_part(

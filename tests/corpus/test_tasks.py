@@ -3,12 +3,17 @@ import json
 
 import polars as pl
 import pytest
+from typer.testing import CliRunner
 
+import ray_eval
 from ray_eval import Corpus, InputError
+from ray_eval.cli.main import app
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.executors.ray.submission import _pack
 from ray_eval.spec.job_file import make_job, read_job
+from tests.support import runs, tiny
 from tests.support.corpora import read, write_jsonl
+from tests.support.engines import uniform
 
 COLOURS = ["red", "green", "blue"]
 
@@ -247,3 +252,23 @@ def test_a_submitted_job_takes_its_examples_along(tmp_path):
     files[1].unlink()
     (there,) = read_job(sent / "job.yaml").corpora
     assert read(**there.model_dump())[0].context == "Q1: red\n\nQ0:"
+
+
+@pytest.mark.parametrize("keys", [{}, {"precision": 0.01}])
+@pytest.mark.parametrize(
+    ("context", "fed"),
+    [
+        (64, len("Why not: red" + "green" + "sky")),  # the prompt once
+        (12, len("Why not: red" + "hy not: green" + "sky")),  # the long choice is cut elsewhere
+        (8, len(" not: red" + "ot: green" + "sky")),  # choices of one length are cut alike
+    ],
+)
+def test_plan_and_run_count_the_tokens_of_every_choice(tmp_path, context, fed, keys):
+    question = {"context": "Why not:", "choices": ["green", "red", "sky"], "answer": "red"}
+    job = runs.job_in(tmp_path, [question] * 5, context=context, **keys)
+    job["models"] = runs.without_weights(tmp_path / "model", tiny.byte_tokenizer("eos"))
+    (file := tmp_path / "job.yaml").write_text(json.dumps(job, default=str))
+    with runs.using(uniform(), shard_tokens=30):
+        (planned,) = json.loads(CliRunner().invoke(app, ["plan", str(file), "--json"]).stdout)
+        (result,) = ray_eval.run(job).to_dicts()
+    assert planned["tokens_fed"] == result["tokens_fed"] == 5 * fed
