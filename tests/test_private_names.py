@@ -18,14 +18,12 @@ CURE = "is gone from this version. Fix the package's file of that library's priv
 OF_RAY = [
     "ray._private.ray_constants:RAY_ENABLE_UV_RUN_RUNTIME_ENV",
     "ray._private.ray_constants:ENABLE_RAY_CLUSTER",
-    "ray._private.ray_constants:PROCESS_TYPE_RAYLET",
     "ray._private.worker:_worker_logs_enabled",
     "ray._private.services:get_node",
-    "ray._private.node:Node.start_gcs_server",
+    "ray._private.services:start_ray_process",
     "ray._private.node:Node.start_monitor",
     "ray._private.node:Node.start_api_server",
     "ray._private.node:Node.start_log_monitor",
-    "ray._private.node:Node.kill_all_processes",
     "ray._raylet:AuthenticationTokenLoader.reset_cache",
 ]
 OF_VLLM = [

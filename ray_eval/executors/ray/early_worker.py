@@ -20,11 +20,14 @@ _THIS_FILE = sys.executable, "-P", __file__
 
 
 @contextlib.contextmanager
-def started(prepare: Callable[[], object], folder: str) -> Iterator[dict[str, str]]:
+def started(
+    prepare: Callable[[], object], folder: str, variables: dict[str, str]
+) -> Iterator[dict[str, str]]:
     """Yields the runtime environment of the actor that is to have it. `folder` must be private."""
     Path(folder, "prepare").write_bytes(pickle.dumps(prepare))
     with subprocess.Popen(
         [*_THIS_FILE, "early", folder],
+        env=os.environ | variables,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -123,13 +123,18 @@ def _private(chatter: dict[str, Any], patience: float, prepare: Prepare) -> Iter
 
 @contextmanager
 def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
-    head, real_home = private.Head(), str(Path.home())
+    real_home = str(Path.home())
     with quiet_settings() as while_starting, ExitStack() as end:
         folder = while_starting["RAY_TMPDIR"]
-        prepared = end.enter_context(early_worker.started(prepare, folder)) if prepare else {}
-        end.callback(head.kill)  # also if the start fails or is interrupted
-        end.callback(ray.shutdown)
-        with environment(while_starting), head.starting(chatter["log_to_driver"], give_up):
+        marks = end.enter_context(cleanup.guarded(folder))
+        prepared = {}
+        if prepare:
+            prepared = end.enter_context(early_worker.started(prepare, folder, marks))
+        end.callback(ray.shutdown)  # also if the start fails or is interrupted
+        with (
+            environment(while_starting),
+            private.starting_head(marks, chatter["log_to_driver"], give_up),
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -140,9 +145,7 @@ def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Itera
                 runtime_env={"env_vars": {"HOME": real_home}},
                 **chatter,
             )
-        # Its exit comes last, once Ray is down.
-        with cleanup.on_guard(head.raylet_pid, folder), end.pop_all():
-            yield prepared
+        yield prepared
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 import os
 import threading
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,7 +10,8 @@ from ray._private import services
 
 import ray_eval
 from ray_eval.executors.ray import session
-from tests.support.processes import Run, wait_until
+from tests.conftest import REPOSITORY
+from tests.support.processes import Run, command, wait_until
 
 
 def own_processes():
@@ -112,3 +114,22 @@ def test_a_raylet_that_is_slow_to_end_leaves_no_agent(monkeypatch):
 
         monkeypatch.setattr(node, "kill_all_processes", freeze_and_end)
     wait_until(lambda: not run.living(), seconds=20)  # by themselves they would end after a minute
+
+
+def test_a_killed_driver_takes_all_of_its_ray_along_and_nothing_else(tmp_path):
+    module = "tests.executors.ray.stuck_driver"
+    with command(tmp_path / "pids", cwd=REPOSITORY, module=module) as run:
+        wait_until((tmp_path / "pids").exists)
+        folder, *pids = (tmp_path / "pids").read_text().split()
+        worker, orphan, bystander = (psutil.Process(int(pid)) for pid in pids)
+        family = run.family()
+        family.add(orphan)
+        family.remove(bystander)
+        try:
+            worker.suspend()  # so that it cannot notice that its raylet is gone
+            run.process.kill()
+            wait_until(lambda: not run.living(), seconds=60)
+            assert not Path(folder).exists()
+            assert bystander.status() == psutil.STATUS_SLEEPING
+        finally:
+            bystander.kill()
