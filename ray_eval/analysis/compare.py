@@ -18,9 +18,10 @@ from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import is_withheld, withheld
 from ray_eval.steps.pairs import described_pair, own_measures
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
 from ray_eval.store.scanning import naming_damage
 from ray_eval.store.schemas import COMPARED
-from ray_eval.store.store import Row, Store, is_sample, is_task
+from ray_eval.store.store import Row, Store, is_task
 from ray_eval.store.views import fullest, with_earlier_text
 
 _SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
@@ -119,55 +120,58 @@ class Paired(NamedTuple):
     share_scored: float
 
 
-def paired_spans(a: Row, b: Row, store: Store) -> Paired:
+def paired_spans(a: Result, b: Result, store: Store) -> Paired:
     """Raises `InputError` unless the two scored the same text."""
-    spans, documents = (_side_by_side(table, a, b, store) for table in ("spans", "documents"))
+    spans = _side_by_side("spans", a, b, store)
+    documents = _side_by_side("documents", a, b, store)
     share = 1.0
-    if is_sample(a) or is_sample(b):
+    if a.is_sample or b.is_sample:
         weights = _shared_weights(a, b, store)
-        spans, documents = (
-            table.join(weights, "document", maintain_order="left") for table in (spans, documents)
-        )
-        share = b["share_scored"] * int(spans["tokens"].sum()) / b["tokens"]
+        spans = spans.join(weights, "document", maintain_order="left")
+        documents = documents.join(weights, "document", maintain_order="left")
+        share = b.share_scored * int(spans["tokens"].sum()) / b.tokens
     has_same_tokens = _check_same_text(a, b, spans, documents)
     for result in a, b:
-        if result["withdrawn"]:
+        if result.withdrawn:
             raise InputError(
-                f"The result of {result['model']} is withdrawn: {result['withdrawn']}. Run its "
-                "job again."
+                f"The result of {result.model} is withdrawn: {result.withdrawn}. Run its job again."
             )
-        if is_withheld(result) and not has_same_tokens:
+        if result.is_withheld and not has_same_tokens:
             raise InputError(
-                f"The tokenizer of {result['model']} loses text, so it cannot be compared with "
+                f"The tokenizer of {result.model} loses text, so it cannot be compared with "
                 "another tokenizer. Use text it can represent."
             )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
     return Paired(spans, documents, has_same_tokens, share)
 
 
-def _shared_weights(a: Row, b: Row, store: Store) -> pl.DataFrame:
-    """The documents that both scored, each with one over its chance of that."""
-    first, *others = (
-        store.read_table("samples", row["evaluation_id"], ["document", "weight"])
-        for row in (a, b)
-        if is_sample(row)
-    )
-    for other in others:
-        both = pl.col("weight"), pl.col("weight_right")
-        # Under one seed, a document that the smaller chance draws is drawn by the larger too.
-        weight = pl.max_horizontal(both) if a["seed"] == b["seed"] else both[0] * both[1]
-        first = first.join(other, "document").select("document", weight=weight)
-    if len(first) < _FEWEST_SHARED:
+def _shared_weights(a: Result, b: Result, store: Store) -> pl.DataFrame:
+    """Returns the documents that both scored, each with 1 over the probability of that."""
+    samples = [
+        store.read_table("samples", result.evaluation_id, ["document", "weight"])
+        for result in (a, b)
+        if result.is_sample
+    ]
+    shared = samples[0]
+    if len(samples) == 2:
+        if a.seed == b.seed:  # a document that the smaller rate draws is drawn by the larger too
+            weight = pl.max_horizontal("weight", "weight_right")
+        else:
+            weight = pl.col("weight") * pl.col("weight_right")
+        shared = shared.join(samples[1], "document").select("document", weight=weight)
+    if len(shared) < _FEWEST_SHARED:
         raise InputError(
-            f"The samples of {a['model']} and {b['model']} share only {len(first)} documents. "
+            f"The samples of {a.model} and {b.model} share only {len(shared)} documents. "
             "Score both with one seed."
         )
-    return first
+    return shared
 
 
 def compare_results(a: Row, b: Row, store: Store) -> Row:
     """A row of `compare`, from two of the index."""
-    spans, documents, has_same_tokens, share = paired_spans(a, b, store)
+    spans, documents, has_same_tokens, share = paired_spans(
+        Result.from_row(a), Result.from_row(b), store
+    )
     spans = spans if has_same_tokens else spans.drop("tokens")
     notes = [] if has_same_tokens else [_UNLIKE_TOKENS, *_disagreement(a, b)]
     notes += [_EARLIER_TEXT] * b["is_earlier_text"]
@@ -185,7 +189,7 @@ def compare_results(a: Row, b: Row, store: Store) -> Row:
         "share_scored": share,
         "versions": b["versions"],
         "reference_versions": a["versions"],
-        "notes": notes + notes_on(a["quantization"], b["quantization"]) + _on_versions(a, b),
+        "notes": notes + list(notes_on(a["quantization"], b["quantization"])) + _on_versions(a, b),
         "domains": list(map(kept, by_domain(spans))),
         "moved_most": list(map(kept, _moved_most(documents))),
     } | (_of_task(a, b, documents, store) if is_task(b) else {})
@@ -196,29 +200,30 @@ def _of_task(a: Row, b: Row, documents: pl.DataFrame, store: Store) -> Row:
     return paired_answers(both) | {"flipped": flipped(both)}
 
 
-def _side_by_side(table: str, a: Row, b: Row, store: Store) -> pl.DataFrame:
-    """A's columns begin with `reference_`. A sum that one side lacks is 0."""
+def _side_by_side(table: str, a: Result, b: Result, store: Store) -> pl.DataFrame:
+    """Joins their rows. A's columns begin with `reference_`, and a missing sum is 0."""
     keys = ["document", "span"] if table == "spans" else ["document"]
-    theirs, ours = (store.read_table(table, row["evaluation_id"]) for row in (a, b))
-    theirs = theirs.rename(lambda name: name if name in keys else f"reference_{name}")
-    both = ours.join(theirs, keys, how="full", coalesce=True).sort(keys)
+    reference = store.read_table(table, a.evaluation_id)
+    reference = reference.rename(lambda name: name if name in keys else f"reference_{name}")
+    candidate = store.read_table(table, b.evaluation_id)
+    both = candidate.join(reference, keys, how="full", coalesce=True).sort(keys)
     both = both.with_columns(pl.col("^(reference_)?(tokens|bytes|nll)$").fill_null(0))
-    names = {"document_id", "domain"} & set(ours.columns)
+    names = {"document_id", "domain"} & set(candidate.columns)
     return both.with_columns(pl.coalesce(name, f"reference_{name}") for name in names)
 
 
-def _check_same_text(a: Row, b: Row, spans: pl.DataFrame, documents: pl.DataFrame) -> bool:
-    """Returns whether they also cut it into the same tokens."""
+def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.DataFrame) -> bool:
+    """Raises unless they scored the same text. Returns whether the tokens are the same too."""
     has_same_tokens = all(spans[n].equals(spans[f"reference_{n}"]) for n in ("tokens", "bytes"))
-    if has_same_tokens and not _differences(a, b, _CUT):
+    if has_same_tokens and (a.protocol, a.context, a.stride) == (b.protocol, b.context, b.stride):
         return True
     # Equal counts do not show that the same tokens were left out, unless hardly any were.
     left_out = documents.select(pl.max_horizontal(pl.col("^.*tokens_left_out$")).max()).item()
     unshared = (documents["bytes"] - documents["reference_bytes"]).abs().sum()
-    if left_out > 1 or unshared > _MOST_UNSHARED * a["bytes"]:
+    if left_out > 1 or unshared > _MOST_UNSHARED * a.bytes:
         raise InputError(
-            f"{a['model']} and {b['model']} did not score the same text: one left out "
-            f"{a['tokens_left_out']:,} tokens, and the other {b['tokens_left_out']:,}. Score both "
+            f"{a.model} and {b.model} did not score the same text: one left out "
+            f"{a.tokens_left_out:,} tokens, and the other {b.tokens_left_out:,}. Score both "
             "with a protocol that leaves none out, such as sliding, and without max_windows."
         )
     return has_same_tokens

@@ -1,104 +1,152 @@
-"""The end of a gate: each stored comparison gets this job's names, verdict and rank."""
+"""Gives each of a gate's stored comparisons this job's names, a verdict and a rank."""
 
 import itertools
 import json
+from dataclasses import replace
 
 import polars as pl
 
-from ray_eval.analysis.answers import questions_in
+from ray_eval.analysis.answers import paired_questions
 from ray_eval.analysis.verdicts import judge
+from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
-from ray_eval.steps.pairs import Pair, check_domains, own_measures
-from ray_eval.store.store import Row, Store, is_sample, is_task
+from ray_eval.steps.pairs import Pair, check_domains
+from ray_eval.store.records import Comparison, Paired, PairedAnswers, PairedDomain, Result
+from ray_eval.store.store import Store
 
 _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
 )
-_SPANS = ["document", "span", "tokens", "bytes", "kld_sum"]
 _VERSIONS = (
     "These were scored with different library versions. Use --rescore to compare them fairly."
 )
 
 
-def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> list[Row]:
-    """The rows of `comparisons`, by corpus and protocol, and then by rank."""
-    domains = {
-        pair.id: store.read_table("comparison_domains", pair.id).to_dicts() for pair in pairs
-    }
+def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> list[Comparison]:
+    """Stores and returns the comparisons, by corpus and protocol, and then by rank.
+
+    `is_whole` says that nothing failed, so that every domain of the gate must have text.
+    """
+    domains = {pair.id: domains_of(pair.id, store) for pair in pairs}
     if is_whole:
-        check_domains(gate, {row["domain"] for rows in domains.values() for row in rows})
+        check_domains(gate, {one.domain for of_pair in domains.values() for one in of_pair})
 
-    groups: dict[tuple[str, str], list[Row]] = {}
+    groups: dict[tuple[str, str], list[Comparison]] = {}
     for pair in pairs:
-        row = (store.comparison(pair.id) or {}) | pair.record() | _facts(pair)
-        row |= dict.fromkeys(["verdict", "checks", "tokens_needed", "rank", "tied_with"])
-        both = (store.result(one.id) for one in (pair.reference, pair.candidate))
-        if is_sample(row) and len(results := list(filter(None, both))) == 2:
-            row |= own_measures(*results)
-        if is_task(row):
-            row |= paired_answers(questions_in(row, store))
+        comparison = _comparison_of(pair, store)
         if not pair.is_noise_floor:
-            row |= judge(gate, row, domains[pair.id])
-        groups.setdefault((pair.reference.id, row["corpus"]), []).append(row)
-    rows = []
+            comparison = _judged(comparison, domains[pair.id], gate)
+        groups.setdefault((pair.reference.id, comparison.corpus), []).append(comparison)
+
+    comparisons = []
     for group in groups.values():
-        group.sort(key=lambda row: (row["is_noise_floor"], row["kld"]))
-        _rank([row for row in group if not row["is_noise_floor"]], store)
-        if _spans_versions(group):
-            for row in group:
-                row["notes"].append(_VERSIONS)
-        rows += group
-    for row in rows:
-        store.write_comparison(row)
-    return rows
+        ranked = _ranked([one for one in group if not one.is_noise_floor], store)
+        ranked += [one for one in group if one.is_noise_floor]
+        if _versions_differ(ranked):
+            ranked = [replace(one, notes=(*one.notes, _VERSIONS)) for one in ranked]
+        comparisons += ranked
+    for comparison in comparisons:
+        store.write_comparison(comparison.to_row())
+    return comparisons
 
 
-def notes_on(*quantizations: str | None) -> list[str]:
-    return [_GGUF] if "gguf" in quantizations else []
+def domains_of(comparison_id: str, store: Store) -> list[PairedDomain]:
+    return PairedDomain.from_frame(store.read_table("comparison_domains", comparison_id))
 
 
-def _spans_versions(rows: list[Row]) -> bool:
-    """A library that only one engine uses is no difference."""
-    listed = (json.loads(row[side]) for row in rows for side in ("versions", "reference_versions"))
-    versions = {item for libraries in listed for item in libraries.items()}
+def questions_in(comparison: Comparison, store: Store) -> pl.DataFrame:
+    """Returns both sides' answers to the questions that a gate compared them on."""
+    documents = store.read_table("comparison_documents", comparison.comparison_id)
+    return paired_questions(comparison.reference_id, comparison.evaluation_id, documents, store)
+
+
+def notes_on(*quantizations: str | None) -> tuple[str, ...]:
+    return (_GGUF,) if "gguf" in quantizations else ()
+
+
+def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Paired:
+    """Takes each side's level from its result. Samples share too few documents to tell it well."""
+    paired = replace(paired, reference_bpb=reference.bpb.value, bpb=candidate.bpb.value)
+    if paired.tokens is None:
+        return paired
+    return replace(paired, reference_ppl=reference.ppl.value, ppl=candidate.ppl.value)
+
+
+def _comparison_of(pair: Pair, store: Store) -> Comparison:
+    """Returns the stored comparison under this job's names, without an earlier job's verdict."""
+    reference = pair.reference.checkpoint
+    candidate = pair.candidate.checkpoint
+    comparison = replace(
+        Comparison.from_row((store.comparison(pair.id) or {}) | pair.record()),
+        reference_size=_size(reference),
+        size=_size(candidate),
+        notes=notes_on(reference.quantization, candidate.quantization),
+        verdict=None,
+        checks=None,
+        tokens_needed=None,
+        rank=None,
+        tied_with=None,
+    )
+    if comparison.is_sample:
+        rows = store.result(pair.reference.id), store.result(pair.candidate.id)
+        results = [Result.from_row(row) for row in rows if row]
+        if len(results) == 2:
+            comparison = replace(comparison, paired=with_own_levels(comparison.paired, *results))
+    if comparison.is_task:
+        answers = PairedAnswers.from_row(paired_answers(questions_in(comparison, store)))
+        comparison = replace(comparison, answers=answers)
+    return comparison
+
+
+def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> Comparison:
+    row = comparison.to_row()
+    return Comparison.from_row(row | judge(gate, row, [domain.to_row() for domain in domains]))
+
+
+def _size(checkpoint: Checkpoint) -> int | None:
+    return checkpoint.own.weight_bytes if checkpoint.own else size_on_disk(checkpoint.weights)
+
+
+def _versions_differ(comparisons: list[Comparison]) -> bool:
+    """Says whether a library has two versions. One that only some engines use does not count."""
+    versions: set[tuple[str, str]] = set()
+    for comparison in comparisons:
+        for libraries in comparison.versions, comparison.reference_versions:
+            versions.update(json.loads(libraries or "{}").items())
     return len(versions) > len(dict(versions))
 
 
-def _facts(pair: Pair) -> Row:
-    theirs, ours = pair.reference.checkpoint, pair.candidate.checkpoint
-    return {
-        "reference_size": theirs.own.weight_bytes if theirs.own else size_on_disk(theirs.weights),
-        "size": ours.own.weight_bytes if ours.own else size_on_disk(ours.weights),
-        "notes": notes_on(theirs.quantization, ours.quantization),
-    }
+def _ranked(comparisons: list[Comparison], store: Store) -> list[Comparison]:
+    """Ranks by KLD. Two are tied unless a paired test, with Holm's correction, tells them apart."""
+    ordered = sorted(comparisons, key=lambda comparison: comparison.paired.kld.value or 0)
+    ties: list[list[int]] = [[] for _ in ordered]
+    if len(ordered) > 1:
+        spans = [_weighted_spans(comparison.comparison_id, store) for comparison in ordered]
+        pairs = list(itertools.combinations(range(len(ordered)), 2))
+        significant = holm([_p_value_of_klds(spans[a], spans[b]) for a, b in pairs])
+        for (a, b), is_significant in zip(pairs, significant, strict=True):
+            if not is_significant:
+                ties[a].append(b + 1)
+                ties[b].append(a + 1)
+    return [
+        replace(comparison, rank=number + 1, tied_with=tuple(ties[number]))
+        for number, comparison in enumerate(ordered)
+    ]
 
 
-def _rank(ordered: list[Row], store: Store) -> None:
-    """Two are tied unless their KLDs differ, paired, after a correction for the number of pairs."""
-    for rank, row in enumerate(ordered, start=1):
-        row |= {"rank": rank, "tied_with": []}
-    if len(ordered) < 2:
-        return
-    spans = [_weighted_spans(row["comparison_id"], store) for row in ordered]
-    meetings = list(itertools.combinations(range(len(ordered)), 2))
-    differ = holm([_p_of_unlike_klds(spans[a], spans[b]) for a, b in meetings])
-    for a, b in itertools.compress(meetings, (not flag for flag in differ)):
-        ordered[a]["tied_with"].append(b + 1)
-        ordered[b]["tied_with"].append(a + 1)
-
-
-def _weighted_spans(key: str, store: Store) -> pl.DataFrame:
-    weights = store.read_table("comparison_documents", key).select("document", "weight")
-    spans = store.read_table("comparison_spans", key, _SPANS)
+def _weighted_spans(comparison_id: str, store: Store) -> pl.DataFrame:
+    weights = store.read_table("comparison_documents", comparison_id).select("document", "weight")
+    columns = ["document", "span", "tokens", "bytes", "kld_sum"]
+    spans = store.read_table("comparison_spans", comparison_id, columns)
     return spans.join(weights, "document", maintain_order="left")
 
 
-def _p_of_unlike_klds(a: pl.DataFrame, b: pl.DataFrame) -> float | None:
-    """On the documents that both scored. The smaller sample lies within the larger."""
+def _p_value_of_klds(a: pl.DataFrame, b: pl.DataFrame) -> float | None:
+    """Tests on the documents that both scored. The smaller sample lies within the larger."""
     both = a.join(b, ["document", "span"], maintain_order="left")
-    _, by = cluster_sums(both.with_columns(weight=pl.max_horizontal("weight", "weight_right")))
-    return p_value(paired_mean(by("kld_sum") - by("kld_sum_right"), by("tokens")))
+    _, sums = cluster_sums(both.with_columns(weight=pl.max_horizontal("weight", "weight_right")))
+    return p_value(paired_mean(sums("kld_sum") - sums("kld_sum_right"), sums("tokens")))

@@ -12,6 +12,7 @@ from ray_eval.analysis.compare import paired_spans
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
+from ray_eval.store.records import Result
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Row, Store
 
@@ -39,7 +40,7 @@ def gains(a: Row, b: Row, count: int, width: int, store: Store) -> list[Passage]
     """Of the documents in which each model gains most, the stretch in which it does."""
     if not (a["has_tokens"] and b["has_tokens"]):
         return []
-    moved = paired_spans(a, b, store).documents.select(
+    moved = paired_spans(Result.from_row(a), Result.from_row(b), store).documents.select(
         "document", change=pl.col("nll") - pl.col("reference_nll")
     )
     ways = (moved.filter(pl.col("change").sign() == sign) for sign in (-1, 1))

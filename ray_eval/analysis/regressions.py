@@ -2,121 +2,183 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
 from ray_eval.analysis.answers import paired_questions
 from ray_eval.analysis.compare import paired_spans
-from ray_eval.analysis.lineage import Lineage
+from ray_eval.analysis.earlier import EarlierResults
 from ray_eval.core.errors import InputError
+from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
-from ray_eval.stats.changes import change, regressions
 from ray_eval.store.files import StoreError
-from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store, is_task
-from ray_eval.store.views import cut_of
-
-_KEPT = ("evaluation_id", "model", "series", "step", "corpus", "protocol", "context", "stride")
-_WHOLE = object()  # in place of a domain, which may be None
+from ray_eval.store.records import Change, Result
+from ray_eval.store.store import Store
 
 
-class Changes:
-    """A pair is new until its changes are stored, so an interrupted night loses none."""
+class _Scope(NamedTuple):
+    """Names all the text, or one domain. The documents without a domain have the domain None."""
 
-    def __init__(self, store: Store, lineage: Lineage) -> None:
-        self._store, self._lineage = store, lineage
-        self._loss_by_domain = functools.cache(self._read_domains)
-        self._accuracy_by_domain = functools.cache(self._read_accuracies)
+    is_overall: bool
+    domain: str | None = None
+
+
+_OVERALL = _Scope(is_overall=True)
+
+
+class ChangeFinder:
+    """Counts a pair as new until its changes are stored, so an interrupted run loses none."""
+
+    def __init__(self, store: Store, index: pl.DataFrame) -> None:
         self.warnings: list[str] = []
-        self._met: dict[str, dict[str, datetime]] = {}
-        """By result and reference, when the result was listed."""
+        self._store = store
+        self._index = index
+        self._losses = functools.cache(self._read_losses)
+        self._accuracies = functools.cache(self._read_accuracies)
+        # By the ids of a result and its reference: when the result that was compared was listed.
+        self._compared: dict[str, dict[str, datetime]] = {}
         for pairs in store.each(self._read_pairs, sorted(store.keys("changes"))):
-            for result, reference, listed_at in pairs:
-                self._met.setdefault(result, {})[reference] = listed_at
-        self._references = {key for met in self._met.values() for key in met}
+            for result_id, reference_id, listed_at in pairs:
+                self._compared.setdefault(result_id, {})[reference_id] = listed_at
+        self._reference_ids = {key for references in self._compared.values() for key in references}
 
-    def find(self, results: list[tuple[Row, str | None]], min_change: float) -> list[Row]:
-        """Of results that each come with the name of its baseline, if it has one."""
-        rows: list[Row] = []
-        for result, baseline in results:
+    def find(
+        self, results: Sequence[Result], baselines: Sequence[str | None], min_change: float
+    ) -> list[Change]:
+        """Returns the changes that no earlier run has stored. Each result may have a baseline."""
+        earlier = EarlierResults(self._index, results, filter(None, baselines))
+        changes: list[Change] = []
+        for result, baseline in zip(results, baselines, strict=True):
             try:
-                rows += list(self._compare(result, baseline))
+                changes += self._changes_of(result, baseline, earlier)
             except StoreError as error:
-                self.warnings.append(f"{result['model']} was not compared: {error}")
-        # The step before is often the best so far too, and that is one comparison.
-        distinct = {_pairing(row): row for row in rows}
-        flags = dict(zip(distinct, regressions([*distinct.values()], min_change), strict=True))
+                self.warnings.append(f"{result.model} was not compared: {error}")
+        # The step before is often the best so far too, and that is one statistical test.
+        tests = {_test_key(change): change.to_row() for change in changes}
+        flags = dict(zip(tests, stats.regressions(list(tests.values()), min_change), strict=True))
         return [
-            row | {"is_regression": flags[_pairing(row)], "min_change": min_change} for row in rows
+            replace(change, is_regression=flags[_test_key(change)], min_change=min_change)
+            for change in changes
         ]
 
-    def keep(self, rows: list[Row], run_id: str) -> None:
-        if rows:
-            self._store.write_table("changes", run_id, [pl.DataFrame(rows, SCHEMAS["changes"])])
+    def save(self, changes: Sequence[Change], run_id: str) -> None:
+        if changes:
+            self._store.write_table("changes", run_id, [Change.to_frame(changes)])
 
-    def _compare(self, result: Row, baseline: str | None) -> Iterator[Row]:
-        met = self._met.get(result["evaluation_id"], {})
-        if self._lineage.replaced(result):  # going back to earlier weights is news again
-            met = {key: listed for key, listed in met.items() if listed >= result["listed_at"]}
-        known = {result["evaluation_id"], *met}
-        earlier = [row for row in self._lineage.earlier(result) if not self._follows(row, result)]
-        if met and {row["evaluation_id"] for row in earlier[-1:]} <= known:
-            earlier = []  # unless the step before it has come late
+    def _changes_of(
+        self, result: Result, baseline: str | None, earlier: EarlierResults
+    ) -> list[Change]:
+        compared = self._compared.get(result.evaluation_id, {})
+        if earlier.replaced_by(result):  # a name that goes back to earlier weights is news again
+            compared = {key: time for key, time in compared.items() if time >= result.listed_at}
+        done = {result.evaluation_id, *compared}
+
+        before = [other for other in earlier.before(result) if not self._came_after(other, result)]
+        if compared and before and before[-1].evaluation_id in done:
+            before = []  # only a step that arrives late is compared with an old result
+
         # A new baseline would otherwise raise an alarm for each step of the past.
-        is_new = not met and result["evaluation_id"] not in self._references
-        is_due = is_new or self._lineage.is_newest(result)
-        pinned = self._pinned(baseline, result) if baseline and is_due else []
-        unmet = {row["evaluation_id"]: row for row in (*earlier, *pinned)}
-        if unmet.keys() <= known:
-            return
-        measured = functools.cache(lambda key: self._measure(unmet[key], result))
-        domains = list(self._loss_by_domain(result["evaluation_id"]))
-        for domain in [_WHOLE, *domains] if len(domains) > 1 else [_WHOLE]:
-            references = {"previous": earlier[-1:], "best": self._best(earlier, domain)}
-            for against, found in (references | {"baseline": pinned}).items():
-                for reference in (row for row in found if row["evaluation_id"] not in known):
-                    if figures := measured(reference["evaluation_id"]).get(domain):
-                        yield _row(result, against, reference, domain) | figures
+        is_new = not compared and result.evaluation_id not in self._reference_ids
+        baselines = []
+        if baseline and (is_new or earlier.is_newest(result)):
+            baselines = self._baseline(baseline, result, earlier)
+        if all(other.evaluation_id in done for other in [*before, *baselines]):
+            return []
 
-    def _follows(self, other: Row, result: Row) -> bool:
-        """Without steps, an order once taken holds on a night when the later one is absent."""
-        is_peer = result["step"] is None and other["model"] != result["model"]
-        return is_peer and result["evaluation_id"] in self._met.get(other["evaluation_id"], {})
+        changes = []
+        measured: dict[str, dict[_Scope, Change]] = {}
+        for scope in self._scopes(result):
+            references = [
+                *(("previous", other) for other in before[-1:]),
+                *(("best", other) for other in self._best(before, scope)),
+                *(("baseline", other) for other in baselines),
+            ]
+            for against, reference in references:
+                key = reference.evaluation_id
+                if key in done:
+                    continue
+                if key not in measured:
+                    measured[key] = self._measure(reference, result)
+                if scope in measured[key]:
+                    change = measured[key][scope]
+                    changes.append(replace(change, against=against, reference=reference.model))
+        return changes
 
-    def _pinned(self, baseline: str, result: Row) -> list[Row]:
-        if found := self._lineage.named(baseline, result):
-            return [found]
-        self.warnings.append(
-            f"The baseline {baseline} has no result on {result['corpus']} under {cut_of(result)}, "
-            "so nothing was compared with it there. Score it with these settings."
-        )
-        return []
+    def _scopes(self, result: Result) -> list[_Scope]:
+        domains = self._losses(result.evaluation_id)
+        if len(domains) < 2:
+            return [_OVERALL]
+        return [_OVERALL, *(_Scope(False, domain) for domain in domains)]
 
-    def _best(self, rows: list[Row], domain: object) -> list[Row]:
-        """Domain by domain, or decay in one would hide behind progress in the others."""
+    def _came_after(self, other: Result, result: Result) -> bool:
+        """Keeps the order that models without steps once had, when the later one is absent."""
+        if result.step is not None or other.model == result.model:
+            return False
+        return result.evaluation_id in self._compared.get(other.evaluation_id, {})
 
-        def loss(row: Row) -> float:
-            if domain is _WHOLE:
-                return _per_byte(row)
-            return self._loss_by_domain(row["evaluation_id"]).get(domain, np.inf)
+    def _baseline(self, name: str, result: Result, earlier: EarlierResults) -> list[Result]:
+        baseline = earlier.baseline(name, result)
+        if baseline is None:
+            self.warnings.append(
+                f"The baseline {name} has no result on {result.corpus} under "
+                f"{result.protocol_label}, so nothing was compared with it there. Score it with "
+                "these settings."
+            )
+            return []
+        return [baseline]
 
-        def accuracy(row: Row) -> float:
-            by_domain = self._accuracy_by_domain(row["evaluation_id"])
-            return float(row["acc"] if domain is _WHOLE else by_domain.get(domain, 0))
+    def _best(self, results: list[Result], scope: _Scope) -> list[Result]:
+        """Finds the best in each domain, or decay in one would hide behind progress in others."""
 
-        # A task's accuracy may decay while its loss improves.
-        best = sorted(rows, key=loss)[:1] + sorted(filter(is_task, rows), key=accuracy)[-1:]
-        return list({row["evaluation_id"]: row for row in best}.values())
+        def loss(result: Result) -> float:
+            if scope.is_overall:
+                return _bits_per_byte(result.bpb.value, result.nll, result.bytes)
+            return self._losses(result.evaluation_id).get(scope.domain, math.inf)
 
-    def _read_accuracies(self, evaluation_id: str) -> dict[object, float]:
+        def accuracy(result: Result) -> float:
+            if scope.is_overall:
+                return result.answers.acc.value or 0
+            return self._accuracies(result.evaluation_id).get(scope.domain, 0)
+
+        if not results:
+            return []
+        best = [min(results, key=loss)]
+        if best[0].is_task:  # its accuracy may decay while its loss improves
+            best.append(max(reversed(results), key=accuracy))
+        return list({result.evaluation_id: result for result in best}.values())
+
+    def _measure(self, reference: Result, result: Result) -> dict[_Scope, Change]:
+        try:
+            spans, documents, _, share = paired_spans(reference, result, self._store)
+        except InputError as error:
+            self.warnings.append(str(error))
+            return {}
+        figures = {scope: stats.change(rows) for scope, rows in _by_scope(spans).items()}
+        if result.is_task:
+            ids = reference.evaluation_id, result.evaluation_id
+            for scope, rows in _by_scope(paired_questions(*ids, documents, self._store)).items():
+                figures[scope] |= paired_answers(rows)
+        shared = result.to_row() | {
+            "against": "previous",
+            "reference": reference.model,
+            "reference_id": reference.evaluation_id,
+            "share_scored": share,
+        }
+        return {
+            scope: Change.from_row(shared | scope._asdict() | own) for scope, own in figures.items()
+        }
+
+    def _read_accuracies(self, evaluation_id: str) -> dict[str | None, float]:
         return dict(self._store.read_table("task_domains", evaluation_id, ["domain", "acc"]).rows())
 
-    def _read_domains(self, evaluation_id: str) -> dict[object, float]:
-        rows = self._store.read_table("domains", evaluation_id, ["domain", "nll", "bytes", "bpb"])
-        return {row["domain"]: _per_byte(row) for row in rows.iter_rows(named=True)}
+    def _read_losses(self, evaluation_id: str) -> dict[str | None, float]:
+        table = self._store.read_table("domains", evaluation_id, ["domain", "bpb", "nll", "bytes"])
+        rows = table.select("domain", "bpb", "nll", "bytes").rows()
+        return {domain: _bits_per_byte(bpb, nll, size) for domain, bpb, nll, size in rows}
 
     def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
         columns = ["evaluation_id", "reference_id", "listed_at"]
@@ -128,37 +190,39 @@ class Changes:
             )
             return []
 
-    def _measure(self, reference: Row, result: Row) -> dict[object, Row]:
-        try:
-            spans, documents, _, share = paired_spans(reference, result, self._store)
-        except InputError as error:
-            self.warnings.append(str(error))
-            return {}
-        parts: dict[object, pl.DataFrame] = {_WHOLE: spans}
-        parts |= {domain: rows for (domain,), rows in spans.group_by("domain")}
-        found = {domain: change(rows) | {"share_scored": share} for domain, rows in parts.items()}
-        if is_task(result):
-            ids = reference["evaluation_id"], result["evaluation_id"]
-            both = paired_questions(*ids, documents, self._store)
-            for (domain,), rows in ((_WHOLE,), both), *both.group_by("domain"):
-                found[domain] |= paired_answers(rows)
-        return found
+
+def worst_regressions(changes: Iterable[Change]) -> list[Change]:
+    """Keeps one regression for each result and domain, however many references show it."""
+    regressions = [change for change in changes if change.is_regression]
+    # A ratio that is too large for a float is None.
+    regressions.sort(key=lambda change: -(change.ppl_ratio.value or math.inf))
+    worst: dict[object, Change] = {}
+    for change in regressions:
+        worst.setdefault((_result_key(change), change.is_overall, change.domain), change)
+    return list(worst.values())
 
 
-def _per_byte(row: Row) -> float:
-    """A sample's own sums would favour whichever drew the easier documents."""
-    return float(row["bpb"] or row["nll"] / math.log(2) / (row["bytes"] or 1))
+def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
+    """Groups the regressions of each result, with the overall one before those of domains."""
+    groups: dict[object, list[Change]] = {}
+    for change in regressions:
+        groups.setdefault(_result_key(change), []).append(change)
+    return [sorted(group, key=lambda change: not change.is_overall) for group in groups.values()]
 
 
-def _row(result: Row, against: str, reference: Row, domain: object) -> Row:
-    return {name: result[name] for name in (*_KEPT, "listed_at")} | {
-        "against": against,
-        "reference": reference["model"],
-        "reference_id": reference["evaluation_id"],
-        "is_overall": domain is _WHOLE,
-        "domain": None if domain is _WHOLE else domain,
-    }
+def _by_scope(rows: pl.DataFrame) -> dict[_Scope, pl.DataFrame]:
+    domains = {_Scope(False, domain): own for (domain,), own in rows.group_by("domain")}
+    return {_OVERALL: rows} | domains
 
 
-def _pairing(row: Row) -> tuple[object, ...]:
-    return row["evaluation_id"], row["reference_id"], row["is_overall"], row["domain"]
+def _bits_per_byte(estimate: float | None, nll: float, size: int) -> float:
+    """Prefers the estimate, since a sample's own sums favour whichever drew easier documents."""
+    return estimate or nll / math.log(2) / (size or 1)
+
+
+def _result_key(change: Change) -> tuple[str, str, str]:
+    return change.evaluation_id, change.model, change.corpus
+
+
+def _test_key(change: Change) -> tuple[object, ...]:
+    return change.evaluation_id, change.reference_id, change.is_overall, change.domain

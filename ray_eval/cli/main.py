@@ -82,11 +82,11 @@ def run(
         if markdown:
             printing.write_file(markdown, ended.summary)
         if as_json:
-            printing.print_json(ended.results)
+            printing.print_json([one.to_row() for one in ended.results])
         elif job.gate:
             printing.print_gate(ended, job.out)
         elif ended.results:
-            printing.print_newest(ended.results, job.out)
+            printing.print_newest([one.to_row() for one in ended.results], job.out)
             printing.print_regressions(ended)
             if not follow:
                 printing.print_way_back(job.out, "results")
@@ -119,7 +119,7 @@ def gate(
     ended = _run_job(job, rescore, verbose)
     printing.write_checks(ended, job.out, markdown, junit)
     if as_json:
-        printing.print_json(ended.comparisons)
+        printing.print_json([one.to_row() for one in ended.comparisons])
     else:
         printing.print_gate(ended, job.out)
     _end(ended, job)

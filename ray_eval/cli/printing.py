@@ -75,7 +75,7 @@ def print_overlaps(found: pl.DataFrame, out: str) -> None:
 def print_regressions(ended: Conclusion) -> None:
     if ended.regressions:
         print()
-        print_blocks(regressions_report(ended.regressions))
+        print_blocks(regressions_report([one.to_row() for one in ended.regressions]))
 
 
 def print_frame(rows: pl.DataFrame) -> None:
@@ -106,12 +106,17 @@ def write_checks(ended: Conclusion, out: str, markdown: Path | None, junit: Path
     if markdown:
         write_file(markdown, as_markdown(_gate_report(ended, out, verdict_first=True)))
     if junit:
-        write_file(junit, as_junit(ended.comparisons, ended.failures.splitlines()))
+        write_file(
+            junit,
+            as_junit([one.to_row() for one in ended.comparisons], ended.failures.splitlines()),
+        )
 
 
 def _gate_report(ended: Conclusion, out: str, verdict_first: bool) -> list[Block]:
     store = Store(Location.parse(out))
-    return gate_report(ended.comparisons, store, bool(ended.failures), verdict_first)
+    return gate_report(
+        [one.to_row() for one in ended.comparisons], store, bool(ended.failures), verdict_first
+    )
 
 
 def write_file(path: Path, text: str) -> None:
@@ -123,4 +128,8 @@ def write_file(path: Path, text: str) -> None:
 
 
 def exit_status(ended: Conclusion) -> int:
-    return _EXIT_STATUSES[overall_verdict(ended.comparisons)] if ended.comparisons else 0
+    return (
+        _EXIT_STATUSES[overall_verdict([one.to_row() for one in ended.comparisons])]
+        if ended.comparisons
+        else 0
+    )

@@ -47,9 +47,9 @@ def follow(job: Job, verbose: bool, tell: Callable[[Conclusion], None]) -> NoRet
                 progress.note(f"Error: {error} It is tried again in {RETRY_SECONDS} s.")
                 patience = RETRY_SECONDS
             else:
-                rows = {(row["evaluation_id"], row["model"]): row for row in ended.results}
+                rows = {(row.evaluation_id, row.model): row for row in ended.results}
                 tell(replace(ended, results=[row for key, row in rows.items() if key not in told]))
-                told, scored = told | rows.keys(), {row["model"] for row in ended.results}
+                told, scored = told | rows.keys(), {row.model for row in ended.results}
                 progress.note("Waiting for checkpoints. Ctrl-C stops.")
             watcher.wait(scored, patience)
 

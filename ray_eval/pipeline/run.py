@@ -98,13 +98,17 @@ def run(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.Da
     before anything is scored, or `EvaluationError` once all that could finish has.
     """
     ended = run_job(_as_job(job), rescore, verbose)
-    return _unless_failed(ended, pl.DataFrame(ended.results, SCHEMAS["results"]))
+    return _unless_failed(
+        ended, pl.DataFrame([one.to_row() for one in ended.results], SCHEMAS["results"])
+    )
 
 
 def gate(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.DataFrame:
     """As `run`, for a job with a gate. Returns its rows of `comparisons`, each with a verdict."""
     ended = run_job(with_gate(_as_job(job)), rescore, verbose)
-    return _unless_failed(ended, pl.DataFrame(ended.comparisons, SCHEMAS["comparisons"]))
+    return _unless_failed(
+        ended, pl.DataFrame([one.to_row() for one in ended.comparisons], SCHEMAS["comparisons"])
+    )
 
 
 def with_gate(job: Job) -> Job:

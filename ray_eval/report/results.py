@@ -9,6 +9,7 @@ from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, numbe
 from ray_eval.report.tasks import task_report
 from ray_eval.report.warnings import doubts_about
 from ray_eval.store.forgetting import Forgotten
+from ray_eval.store.records import Result
 from ray_eval.store.store import is_sample, is_task
 from ray_eval.store.views import cut_of, marked
 
@@ -183,7 +184,7 @@ def _details(row: Row) -> list[str]:
 def _left_out(row: Row) -> Iterator[str]:
     skips = {n: words for n, words in _SKIPS.items() if not (is_sample(row) and "unselected" in n)}
     yield from (f"{words}: {row[column]:,}." for column, words in skips.items() if row[column])
-    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
+    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(Result.from_row(row)))
 
 
 def _remarks(row: Row) -> Iterator[str]:

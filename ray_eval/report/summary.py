@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
 from ray_eval.report.tasks import points
+from ray_eval.store.records import Change
 from ray_eval.store.views import cut_of, marked
 
 Row = Mapping[str, Any]
@@ -122,6 +123,14 @@ def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
             against,
             *rise_of(row),
         ]
+
+
+def regression_notes(regressions: Sequence[Change]) -> list[str]:
+    cells = regression_cells([change.to_row() for change in regressions])
+    return [
+        f"Regression: the perplexity of {model} on {where} is {rise} ({ends}) against {against}."
+        for model, where, against, rise, ends in cells
+    ]
 
 
 def rise_of(change: Row) -> tuple[str, str]:

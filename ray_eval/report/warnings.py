@@ -1,58 +1,103 @@
-"""What a reader should know before trusting a result."""
+"""Says what a reader should know before trusting a result."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from ray_eval.stats.withholding import is_withheld
-from ray_eval.store.store import is_task
+from ray_eval.store.records import Result
 
 FEW_DOCUMENTS = 0.25
 FAR_WORSE = 10  # times the perplexity of a uniform guess
 
-_OTHER_CAUSES = "another model's tokenizer among its files, damaged weights, or too narrow a dtype"
+
+def warnings_about(results: Iterable[Result]) -> list[str]:
+    """Returns each warning once, however many models it is true of."""
+    warnings = [
+        f"Warning: {result.corpus} ({result.protocol}): {warning}"
+        for result in results
+        for warning in _warnings(result)
+    ]
+    return list(dict.fromkeys(warnings))
 
 
-def warnings_about(results: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Each once, however many models it is true of."""
-    found = (
-        f"Warning: {row['corpus']} ({row['protocol']}): {warning}"
-        for row in results
-        for warning in _warnings(row)
-    )
-    return list(dict.fromkeys(found))
-
-
-def doubts_about(row: Mapping[str, Any]) -> Iterator[str]:
-    """What speaks against one model's figures."""
-    if row["withdrawn"]:
-        yield f"this result is withdrawn, since {row['withdrawn']}."
-    if lost := row["bytes_lost"]:
-        fate = "are left out" if is_withheld(row) else "flatter it"
+def doubts_about(result: Result) -> Iterator[str]:
+    """Yields what speaks against one model's figures."""
+    if result.withdrawn:
+        yield f"this result is withdrawn, since {result.withdrawn}."
+    if result.bytes_lost:
+        effect = "are left out" if result.is_withheld else "flatter it"
         yield (
-            f"its tokenizer drops or does not know {lost:,} bytes of the text, so measures by the "
-            f"byte, character and word {fate}."
+            f"its tokenizer drops or does not know {result.bytes_lost:,} bytes of the text, so "
+            f"measures by the byte, character and word {effect}."
         )
-    if changed := row["bytes_changed"]:
-        yield f"its tokenizer's normalizer changes {changed:,} bytes before the model sees them."
-    if (size := row["vocabulary"]) and row["nll"] / row["tokens"] > math.log(FAR_WORSE * size):
-        is_foreign = row["tokenizer"] != row["model_source"]
-        cause = f"that {row['tokenizer']} is not its tokenizer" if is_foreign else _OTHER_CAUSES
-        yield f"it does far worse than guessing among {size:,} tokens. The likely cause is {cause}."
-
-
-def _warnings(row: Mapping[str, Any]) -> Iterator[str]:
-    if count := row["questions_truncated"]:
-        yield f"{count:,} question(s) are cut at the front, to a context of {row['context']}."
-    if row["full_context_share"] < FEW_DOCUMENTS and not is_task(row):
+    if result.bytes_changed:
         yield (
-            f"few documents ({row['full_context_share']:.0%}) are long enough to fill the context "
-            f"of {row['context']} tokens, so the result says little about that context."
+            f"its tokenizer's normalizer changes {result.bytes_changed:,} bytes before the model "
+            "sees them."
         )
-    if row["documents_broken"]:
-        yield f"{row['documents_broken']:,} broken record(s) were skipped."
-    if "exclude_ids" in row["corpus_options"] and not row["documents_excluded"]:
+    if result.vocabulary and result.nll / result.tokens > math.log(FAR_WORSE * result.vocabulary):
+        cause = "another model's tokenizer among its files, damaged weights, or too narrow a dtype"
+        if result.tokenizer != result.model_source:
+            cause = f"that {result.tokenizer} is not its tokenizer"
+        yield (
+            f"it does far worse than guessing among {result.vocabulary:,} tokens. The likely "
+            f"cause is {cause}."
+        )
+
+
+def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
+    """Warns of names, series and steps that make a job compare too much or too little."""
+    for (model, corpus, *_), count in Counter(result.slot for result in results).items():
+        if count > 1:
+            yield (
+                f"{count} results of the job are called {model} on {corpus}, and leaderboards "
+                "show only one. Give each model and corpus a 'name' of its own."
+            )
+
+    models_at: dict[str, dict[int, set[str]]] = defaultdict(dict)  # by series and step
+    for result in results:
+        if result.series and result.step is not None:
+            models_at[result.series].setdefault(result.step, set()).add(result.model)
+    for series, by_step in models_at.items():
+        crowded = [sorted(models) for models in by_step.values() if len(models) > 1]
+        if crowded:
+            yield (
+                f"{crowded[-1][0]} and {crowded[-1][1]} have the same step in the series {series}. "
+                "If they belong to two runs, give each its own entry and 'series'."
+            )
+    for result in results:
+        if result.step is None and result.series in models_at:
+            yield f"{result.model} has no step in the series {result.series}. Give it a 'step'."
+
+    steps_by_prefix: dict[str, list[set[int]]] = defaultdict(list)
+    for series, by_step in models_at.items():
+        if "*" in series:
+            steps_by_prefix[series.partition("*")[0]].append(set(by_step))
+    for prefix, steps in steps_by_prefix.items():
+        each_has_one_step = all(len(of_series) == 1 for of_series in steps)
+        if len(steps) > 2 and each_has_one_step and len(set().union(*steps)) > 1:
+            yield (
+                f"The checkpoints {prefix}… are not compared with each other, since their names "
+                "differ in more than the step. If they are one run, give them a 'series'."
+            )
+
+
+def _warnings(result: Result) -> Iterator[str]:
+    if result.answers.questions_truncated:
+        yield (
+            f"{result.answers.questions_truncated:,} question(s) are cut at the front, to a "
+            f"context of {result.context}."
+        )
+    if result.full_context_share < FEW_DOCUMENTS and not result.is_task:
+        yield (
+            f"few documents ({result.full_context_share:.0%}) are long enough to fill the context "
+            f"of {result.context} tokens, so the result says little about that context."
+        )
+    if result.documents_broken:
+        yield f"{result.documents_broken:,} broken record(s) were skipped."
+    if "exclude_ids" in (result.corpus_options or "") and not result.documents_excluded:
         yield "none of the ids to leave out is in it. Check them against the id field."
-    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(row))
-    if row["nll_se"] is None:
+    for doubt in doubts_about(result):
+        yield f"{result.model}: {doubt}"
+    if result.nll_se is None:
         yield "there is too little text for an interval."

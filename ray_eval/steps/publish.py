@@ -1,33 +1,44 @@
-"""Finished evaluations are listed in `results` under the names that this job gives them."""
+"""Lists finished evaluations in `results`, under the names that this job gives them."""
 
 import polars as pl
 
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
-from ray_eval.store.store import Row, Store
+from ray_eval.store.records import Result
+from ray_eval.store.store import Store
 
 
-def publish(finished: list[Evaluation], store: Store) -> tuple[list[Row], pl.DataFrame]:
-    """Their rows of `results`, and the index with those in it."""
-    results = store.each(lambda e: store.list_under(e.id, e.names()), finished)
-    stored, ours = (
-        indexed_results(store),
-        {(views.slot_of(row), row["sample_of"] or row["evaluation_id"]) for row in results},
-    )
-    current = views.latest(stored).select(*views.SLOT, whole=views.WHOLE_ID).iter_rows(named=True)
-    taken = {
-        views.slot_of(row) for row in current if (views.slot_of(row), row["whole"]) not in ours
-    }
-    texts = {(row["corpus"], row["text_fingerprint"]) for row in results}
-    newest = stored.filter(~pl.col("is_earlier_text")).select("corpus", "text_fingerprint").unique()
-    changed_back = {corpus for corpus, text in newest.rows() if (corpus, text) not in texts}
-    # A name that has gone back to earlier weights, or to an earlier text.
-    returned = [
-        number
-        for number, row in enumerate(results)
-        if views.slot_of(row) in taken or row["corpus"] in changed_back
-    ]
-    for number in returned:
-        results[number] = store.list_again(results[number])
-    return results, indexed_results(store) if returned else stored
+def publish(finished: list[Evaluation], store: Store) -> tuple[list[Result], pl.DataFrame]:
+    """Returns their results, and the store's index with those in it.
+
+    The views take the last listing for the current one. So a name that has gone back to earlier
+    weights, or to an earlier text, is listed again.
+    """
+    rows = store.each(lambda one: store.list_under(one.id, one.names()), finished)
+    results = [Result.from_row(row) for row in rows]
+    index = indexed_results(store)
+    slots = _slots_of_other_results(results, index)
+    corpora = _corpora_with_other_text(results, index)
+
+    is_index_stale = False
+    for number, result in enumerate(results):
+        if result.slot in slots or result.corpus in corpora:
+            results[number] = Result.from_row(store.list_again(rows[number]))
+            is_index_stale = True
+    return results, indexed_results(store) if is_index_stale else index
+
+
+def _slots_of_other_results(results: list[Result], index: pl.DataFrame) -> set[object]:
+    in_job = {(result.slot, result.whole_id) for result in results}
+    named = index.filter(pl.col("model").is_in([result.model for result in results]))
+    latest = views.latest(named)
+    slots = latest.select(views.SLOT).rows()
+    ids = latest.select(views.WHOLE_ID).to_series()
+    return {slot for slot, key in zip(slots, ids, strict=True) if (slot, key) not in in_job}
+
+
+def _corpora_with_other_text(results: list[Result], index: pl.DataFrame) -> set[str]:
+    in_job = {(result.corpus, result.text_fingerprint) for result in results}
+    current = index.filter(~pl.col("is_earlier_text")).select("corpus", "text_fingerprint").unique()
+    return {corpus for corpus, text in current.rows() if (corpus, text) not in in_job}

@@ -1,4 +1,4 @@
-"""One invocation's rows of `runs` and `outcomes`."""
+"""Records one run of a job in the tables `runs` and `outcomes`."""
 
 import contextlib
 import secrets
@@ -9,8 +9,6 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Self
 
-import polars as pl
-
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
@@ -18,25 +16,28 @@ from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.store.files import StoreError
-from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store
+from ray_eval.store.records import Outcome, Result, Run
+from ray_eval.store.store import Store
 
 
 class RunRecord:
-    """Writes its row at once, so that a run that is killed has one too."""
+    """Writes the run's row on entry and on exit, so that a run that is killed has one too."""
 
     def __init__(self, job: Job, store: Store, progress: Progress, absent: list[Absent]) -> None:
-        self._store, self._progress = store, progress
+        self._store = store
+        self._progress = progress
         self.id = f"{progress.started_at:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        self.outcomes: list[Row] = [one._asdict() for one in absent]
-        self.row: Row = {"run_id": self.id, "job": job.name, "host": socket.gethostname()}
-        self.row |= {
-            "started_at": progress.started_at,
-            "status": "unfinished",
-            "tokens_reused": None,
-        }
-        self.tokens_scored = Counter[str]()
-        """By evaluation id."""
+        self.run = Run(
+            run_id=self.id,
+            job=job.name,
+            host=socket.gethostname(),
+            status="unfinished",
+            started_at=progress.started_at,
+        )
+        self.outcomes = [
+            Outcome(model=one.model, outcome=one.outcome, reason=one.reason) for one in absent
+        ]
+        self.tokens_scored = Counter[str]()  # by evaluation id
 
     def __enter__(self) -> Self:
         self._write(self._store)
@@ -47,41 +48,56 @@ class RunRecord:
             self._write(self._store)
             return
         if isinstance(error, Exception):
-            status = "refused" if isinstance(error, InputError) else "failed"
-            self.close(status, error=summarize(error))
+            self.close("refused" if isinstance(error, InputError) else "failed")
+            self.run = replace(self.run, error=summarize(error))
         else:
             self.close("interrupted")
         with contextlib.suppress(StoreError):  # the store may be what is wrong
             self._write(replace(self._store, patience=0))
 
     def add(self, evaluations: Iterable[Evaluation], outcomes: Outcomes) -> None:
-        failures = outcomes.failures
-        unclaimed = set(outcomes.scored)  # under a second name it is reused
-        for e in evaluations:
-            outcome = "failed" if e.id in failures else "scored" if e.id in unclaimed else "reused"
-            unclaimed.discard(e.id)
-            self.outcomes.append(
-                {"evaluation_id": e.id, "model": e.checkpoint.name, "corpus": e.corpus.name}
-                | vars(e.windowing)
-                | {"outcome": outcome, "reason": failures.get(e.id)}
+        scored = set(outcomes.scored)
+        for evaluation in evaluations:
+            if evaluation.id in outcomes.failures:
+                state = "failed"
+            elif evaluation.id in scored:
+                state = "scored"
+                scored.remove(evaluation.id)  # under a second name it counts as reused
+            else:
+                state = "reused"
+            outcome = Outcome(
+                evaluation_id=evaluation.id,
+                model=evaluation.checkpoint.name,
+                corpus=evaluation.corpus.name,
+                protocol=evaluation.windowing.protocol,
+                context=evaluation.windowing.context,
+                stride=evaluation.windowing.stride,
+                outcome=state,
+                reason=outcomes.failures.get(evaluation.id),
             )
+            self.outcomes.append(outcome)
 
-    def count_reused(self, results: Iterable[Row]) -> None:
-        tokens = {row["evaluation_id"]: row["tokens"] for row in results}
-        self.row["tokens_reused"] = (Counter(tokens) - self.tokens_scored).total()
+    def count_reused(self, results: Iterable[Result]) -> None:
+        tokens = Counter({result.evaluation_id: result.tokens for result in results})
+        self.run = replace(self.run, tokens_reused=(tokens - self.tokens_scored).total())
 
-    def close(self, status: str, **columns: object) -> None:
-        counts, work = Counter(row["outcome"] for row in self.outcomes), self._progress.work
-        self.row |= {name: counts[name] for name in ("scored", "reused", "failed", "waiting")} | {
-            "ended_at": datetime.now(UTC),
-            "status": status,
-            "tokens": work.tokens,
-            "tokens_per_second": work.tokens / work.seconds if work.seconds else None,
-            "worker_hours": work.worker_seconds / 3600,
-            **columns,
-        }
+    def close(self, status: str) -> None:
+        counts = Counter(one.outcome for one in self.outcomes)
+        work = self._progress.work
+        self.run = replace(
+            self.run,
+            status=status,
+            ended_at=datetime.now(UTC),
+            scored=counts["scored"],
+            reused=counts["reused"],
+            failed=counts["failed"],
+            waiting=counts["waiting"],
+            tokens=work.tokens,
+            tokens_per_second=work.tokens / work.seconds if work.seconds else None,
+            worker_hours=work.worker_seconds / 3600,
+        )
 
     def _write(self, store: Store) -> None:
-        for table, rows in ("outcomes", self.outcomes), ("runs", [self.row]):
-            if rows:
-                store.write_table(table, self.id, [pl.DataFrame(rows, SCHEMAS[table])])
+        if self.outcomes:
+            store.write_table("outcomes", self.id, [Outcome.to_frame(self.outcomes)])
+        store.write_table("runs", self.id, [Run.to_frame([self.run])])

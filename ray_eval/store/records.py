@@ -12,6 +12,33 @@ from ray_eval.store.columns import Interval, Record
 UNKNOWN = Interval()
 
 
+def protocol_label(protocol: str, **settings: int | None) -> str:
+    """Returns a text such as "sliding, context 8, stride 4"."""
+    numbers = [f"{name.replace('_', ' ')} {value}" for name, value in settings.items() if value]
+    return ", ".join([protocol, *numbers])
+
+
+class Scored:
+    """Answers the questions that results, comparisons and changes share."""
+
+    protocol: str
+    context: int
+    stride: int | None
+    share_scored: float
+
+    @property
+    def is_task(self) -> bool:
+        return self.protocol == TASK
+
+    @property
+    def is_sample(self) -> bool:
+        return self.share_scored < 1
+
+    @property
+    def protocol_label(self) -> str:
+        return protocol_label(self.protocol, context=self.context, stride=self.stride)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Answers(Record):
     """A task's measures. They are all None for ordinary text."""
@@ -27,7 +54,7 @@ class Answers(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Result(Record):
+class Result(Record, Scored):
     evaluation_id: str
     model: str
     corpus: str
@@ -130,17 +157,34 @@ class Result(Record):
     outdated: str | None = None
 
     @property
-    def is_task(self) -> bool:
-        return self.protocol == TASK
-
-    @property
-    def is_sample(self) -> bool:
-        return self.share_scored < 1
-
-    @property
     def whole_id(self) -> str:
-        """The id of the result that scores every document."""
+        """Returns the id of the result that scores every document."""
         return self.sample_of or self.evaluation_id
+
+    @property
+    def windowing(self) -> tuple[str, int, int | None, int | None]:
+        """Returns the settings that cut its text into windows."""
+        return self.protocol, self.context, self.stride, self.max_windows
+
+    @property
+    def slot(self) -> tuple[object, ...]:
+        """Returns the values of `views.SLOT`. A newer result with the same ones replaces it."""
+        return self.model, self.corpus, *self.windowing, self.engine, self.dtype
+
+    @property
+    def protocol_label(self) -> str:
+        return protocol_label(
+            self.protocol,
+            context=self.context,
+            stride=self.stride,
+            max_documents=self.max_documents,
+            max_windows=self.max_windows,
+        )
+
+    @property
+    def is_withheld(self) -> bool:
+        """Says whether its measures per byte are left out, because its tokenizer loses text."""
+        return bool(self.bytes_lost) and self.bpb.value is None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +192,19 @@ class ViewedResult(Result):
     """A result as the views give it, beside the others in its store."""
 
     is_earlier_text: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Domain(Record):
+    """Holds the columns of `domains` that reports show."""
+
+    domain: str | None
+    documents: int
+    tokens: int
+    bytes: int
+    ppl: Interval
+    bpb: Interval
+    share_scored: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,8 +273,8 @@ class Check(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(Record):
-    comparison_id: str | None = None
+class Comparison(Record, Scored):
+    comparison_id: str
     reference: str
     candidate: str
     corpus: str
@@ -256,17 +313,9 @@ class Comparison(Record):
     share_scored: float = 1.0
     answers: PairedAnswers = PairedAnswers()
 
-    @property
-    def is_task(self) -> bool:
-        return self.protocol == TASK
-
-    @property
-    def is_sample(self) -> bool:
-        return self.share_scored < 1
-
 
 @dataclass(frozen=True, kw_only=True)
-class Change(Record):
+class Change(Record, Scored):
     """A result against an earlier one, overall or in one domain."""
 
     run_id: str | None = None
@@ -292,14 +341,6 @@ class Change(Record):
     acc_delta: Interval = UNKNOWN
     flips: Flips = Flips()
     min_change: float | None = None
-
-    @property
-    def is_task(self) -> bool:
-        return self.protocol == TASK
-
-    @property
-    def is_sample(self) -> bool:
-        return self.share_scored < 1
 
 
 @dataclass(frozen=True, kw_only=True)

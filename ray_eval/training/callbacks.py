@@ -8,6 +8,7 @@ from torch import nn
 
 from ray_eval.core.errors import BadScores
 from ray_eval.report.trackers.points import values_of
+from ray_eval.store.records import Result
 
 
 class Evaluate(Protocol):
@@ -31,7 +32,7 @@ class Schedule:
             return {}
         self._done = step
         try:
-            rows = self._evaluator(model, step).to_dicts()
+            rows = Result.from_frame(self._evaluator(model, step))
         except BadScores as error:
             warnings.warn(f"Step {step} has no result: {error}", stacklevel=1)
             return {}

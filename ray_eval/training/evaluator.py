@@ -21,6 +21,7 @@ from ray_eval.report.warnings import warnings_about
 from ray_eval.spec.job import Watch
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Row
 from ray_eval.training.steps import LiveJob, Scored
@@ -118,7 +119,7 @@ class Evaluator:
 
     def _finish(self, scored: Scored, writes: bool) -> list[Row]:
         rows = scored.reduce()
-        for warning in warnings_about(rows) if writes else ():
+        for warning in warnings_about(map(Result.from_row, rows)) if writes else ():
             self._progress.note(warning)
         return (self._writer.write(scored) if self._writer and writes else None) or rows
 

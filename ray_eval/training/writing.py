@@ -5,7 +5,7 @@ from collections import deque
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import conclude
-from ray_eval.report.summary import regression_cells
+from ray_eval.report.summary import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.steps.outcomes import Outcomes
@@ -46,10 +46,7 @@ class Writer:
             record.tokens_scored.update({t.evaluation.id: t.plan.targets for t in scored.tasks})
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
             ended = conclude(job, evaluations, [], outcomes, record, store, progress)
-        for model, where, against, rise, interval in regression_cells(ended.regressions):
-            progress.note(
-                f"Regression: the perplexity of {model} on {where} is {rise} ({interval}) against "
-                f"{against}."
-            )
+        for note in regression_notes(ended.regressions):
+            progress.note(note)
         self._tracking.log(ended.results, store)
-        return ended.results
+        return [result.to_row() for result in ended.results]

@@ -1,14 +1,16 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from ray_eval.analysis.lineage import Lineage, doubts_about_series
-from ray_eval.analysis.regressions import Changes
+from ray_eval.analysis.regressions import ChangeFinder
 from ray_eval.core.files import Location
+from ray_eval.report.warnings import warnings_about_names
 from ray_eval.stats.changes import change, regressions
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 from tests.support.stored import add_result
 
@@ -46,11 +48,11 @@ def test_false_alarms_are_rare_and_a_rise_in_one_domain_is_found(nights):
 
 def changes_of(out, *results, baseline=None, warnings=0):
     store = Store(Location.parse(str(out)))
-    changes = Changes(store, Lineage(indexed_results(store), results))
-    rows = changes.find([(result, baseline) for result in results], SIZE)
-    changes.keep(rows, f"run-{len(store.keys('changes'))}")
-    assert len(set(changes.warnings)) == warnings
-    return rows
+    finder = ChangeFinder(store, indexed_results(store))
+    changes = finder.find(list(map(Result.from_row, results)), [baseline] * len(results), SIZE)
+    finder.save(changes, f"run-{len(store.keys('changes'))}")
+    assert len(set(finder.warnings)) == warnings
+    return [change.to_row() for change in changes]
 
 
 def alarms(out, *results, **options):
@@ -157,10 +159,12 @@ def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):
     assert alarms(tmp_path, *renamed) == set()
 
 
-def test_series_that_seem_misread_are_told_of():
+def test_series_that_seem_misread_are_warned_of(tmp_path):
+    stored = Result.from_row(step(tmp_path, 1, 3))
+
     def doubts(*rows):
-        named = [dict(zip(("model", "series", "step"), row, strict=True)) for row in rows]
-        return list(doubts_about_series(named))
+        named = [replace(stored, model=model, series=series, step=n) for model, series, n in rows]
+        return list(warnings_about_names(named))
 
     assert doubts(*((f"{r}/s{n}", f"{r}/s*", n) for n, r in enumerate("abc"))) == []
     assert "b has no step" in doubts(("a", "s", 1), ("b", "s", None))[0]

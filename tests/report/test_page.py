@@ -9,8 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval.analysis.lineage import Lineage
-from ray_eval.analysis.regressions import Changes
+from ray_eval.analysis.regressions import ChangeFinder
 from ray_eval.analysis.verdicts import judge
 from ray_eval.cli.main import app
 from ray_eval.report.blocks import as_text
@@ -18,6 +17,7 @@ from ray_eval.report.page.writing import page_of
 from ray_eval.report.summary import summary_report
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
 from ray_eval.store.schemas import SCHEMAS
 from tests.support import pages
 from tests.support.pages import cut_off, written
@@ -28,8 +28,8 @@ PLOT = "#training .u-over"
 
 
 def night(store, rows, job="nightly", run="1"):
-    changes = Changes(store, Lineage(indexed_results(store), rows))
-    changes.keep(changes.find([(row, None) for row in rows], 0.01), run)
+    finder = ChangeFinder(store, indexed_results(store))
+    finder.save(finder.find(list(map(Result.from_row, rows)), [None] * len(rows), 0.01), run)
     record = {"job": job, "status": "ok", "started_at": rows[0]["listed_at"]}
     store.write_table("runs", run, [pl.DataFrame([record], SCHEMAS["runs"])])
 

@@ -9,6 +9,7 @@ from ray_eval.core import progress
 from ray_eval.report.blocks import number, percent, print_blocks
 from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about
+from ray_eval.store.records import Result
 from tests.support import runs, sampled, tiny
 from tests.support.corpora import letters
 from tests.support.engines import Formula, scrambled_loss
@@ -56,7 +57,7 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
 @pytest.mark.parametrize(("long_ones", "warnings"), [(1, 1), (2, 0)])
 def test_few_documents_that_fill_the_context_are_warned_of(evaluate, long_ones, warnings):
     texts = [letters(15)] * long_ones + [letters(14)] * (8 - long_ones)
-    assert len(warnings_about([evaluate(texts)])) == warnings
+    assert len(warnings_about([Result.from_row(evaluate(texts))])) == warnings
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

@@ -21,6 +21,7 @@ from ray_eval.report.page.parts import (
 from ray_eval.report.page.selection import Selection
 from ray_eval.report.warnings import doubts_about
 from ray_eval.store.files import StoreError
+from ray_eval.store.records import Result
 from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import marked
 
@@ -70,7 +71,11 @@ def _table(board: Board, selection: Selection) -> Table:
         len(board.contenders) < len(board.rows)
     )
     notes += [_OF_TOKENIZERS] * is_mixed + [_OF_SAMPLES] * any(map(is_sample, shown))
-    doubts = (f"{short(r['model'])}: {doubt}" for r in board.rows for doubt in doubts_about(r))
+    doubts = (
+        f"{short(r['model'])}: {doubt}"
+        for r in board.rows
+        for doubt in doubts_about(Result.from_row(r))
+    )
     notes += itertools.islice(doubts, _MOST_DOUBTS)
     every = Cell(f"All {len(board.rows):,} models", link=link(view="models", board=best["board"]))
     return Table(

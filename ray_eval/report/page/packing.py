@@ -22,6 +22,7 @@ from ray_eval.report.warnings import doubts_about
 from ray_eval.stats.answers import questions_of
 from ray_eval.stats.withholding import is_withheld
 from ray_eval.store.files import StoreError
+from ray_eval.store.records import Result
 from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import cut_of, marks_of
 
@@ -116,7 +117,7 @@ def _index(selection: Selection) -> dict[str, Any]:
             "key": key,
             "cut": cut_of(row),
             "marks": ", ".join(filter(None, [marks_of(row), "replaced" * (key not in ranked)])),
-            "doubts": list(doubts_about(row)),
+            "doubts": list(doubts_about(Result.from_row(row))),
             "bytes_per_token": row["bytes"] / row["tokens"],
             "is_withheld": is_withheld(row),
             "has_regressed": (row["evaluation_id"], row["model"]) in flagged,

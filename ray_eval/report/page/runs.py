@@ -23,6 +23,7 @@ from ray_eval.report.page.parts import (
 )
 from ray_eval.report.page.selection import MOST_ROWS, Selection
 from ray_eval.store.files import StoreError
+from ray_eval.store.records import Result
 from ray_eval.store.store import Row, is_task
 from ray_eval.store.views import cut_of
 
@@ -118,7 +119,7 @@ def _evidence(rows: list[Row], selection: Selection) -> list[Table]:
     ids = rows[0]["reference_id"], rows[0]["evaluation_id"]
     try:
         a, b = (selection.by_id[key] for key in ids)
-        documents = paired_spans(a, b, selection.store).documents
+        documents = paired_spans(Result.from_row(a), Result.from_row(b), selection.store).documents
     except (KeyError, InputError, StoreError):  # one has since been withdrawn or damaged
         return []
     if not rows[0]["is_overall"]:

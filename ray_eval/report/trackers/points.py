@@ -1,19 +1,14 @@
-"""A result as a point on curves, under names that every tracker takes."""
+"""Turns a result into a point on curves, under names that every tracker accepts."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple, Protocol
 
 from ray_eval.core.fingerprints import digest
-from ray_eval.store.store import Row
-from ray_eval.store.views import CUT
+from ray_eval.store.columns import Interval
+from ray_eval.store.records import Domain, Result
 
-_MEASURES = ("ppl", "ppl_low", "ppl_high", "bpb", "bpb_low", "bpb_high")
-_OF_THE_WHOLE = ("entropy_ppl", "top1_accuracy")
-_OF_TASKS = [
-    name + end for name in ("acc", "acc_norm", "answer_share") for end in ("", "_low", "_high")
-]
 _LONGEST_NAME = 80
 
 
@@ -24,43 +19,54 @@ class Point(NamedTuple):
 
 
 class Tracker(Protocol):
-    destination: object
-    """Where it logs to. A result is logged once to each."""
+    destination: object  # a result is logged once to each
 
     def log(self, run: str, key: str, points: Sequence[Point]) -> None:
-        """Into the run with that key, which is made under that name if there is none."""
+        """Logs into the run with that key, and creates it under that name if there is none."""
 
     def close(self) -> None:
         """Waits until all is sent."""
 
 
-def run_of(result: Row) -> str:
-    """A model without a step has no place on its series' curve."""
-    return str(
-        result["series"] if result["series"] and result["step"] is not None else result["model"]
-    )
+def run_of(result: Result) -> str:
+    """Names its run. A model without a step has no place on its series' curve."""
+    return result.series if result.series and result.step is not None else result.model
 
 
-def values_of(result: Row, domains: Sequence[Row] = ()) -> dict[str, float]:
-    """The names hold the protocol's numbers, so that unlike results never share a curve."""
-    cut = [*(result[name] for name in CUT), result["sample_of"] and "sampled"]
-    prefix = f"{_plain(result['corpus'])}/{'-'.join(map(str, filter(None, cut)))}"
-    values = dict(_named(prefix, result, [*_MEASURES, *_OF_THE_WHOLE, *_OF_TASKS]))
-    if result["sample_of"]:
-        values |= _named(prefix, result, ["share_scored"])
+def values_of(result: Result, domains: Sequence[Domain] = ()) -> dict[str, float]:
+    """Returns the values by name. Names include the protocol, so unlike results share no curve."""
+    settings = [str(setting) for setting in result.windowing if setting]
+    measures: dict[str, Interval | float | None] = {
+        "ppl": result.ppl,
+        "bpb": result.bpb,
+        "entropy_ppl": result.entropy_ppl.value,
+        "top1_accuracy": result.top1_accuracy.value,
+        "acc": result.answers.acc,
+        "acc_norm": result.answers.acc_norm,
+        "answer_share": result.answers.answer_share,
+    }
+    if result.sample_of:
+        settings.append("sampled")
+        measures["share_scored"] = result.share_scored
     if len(domains) > 1:
-        values |= _named(prefix, result, ("macro_ppl", "macro_bpb"))
-        for row in domains:
-            name = "no domain" if row["domain"] is None else _plain(row["domain"])
-            values |= _named(f"{prefix}/{name}", row, _MEASURES)
+        measures |= {"macro_ppl": result.macro_ppl, "macro_bpb": result.macro_bpb}
+        for domain in domains:
+            name = "no domain" if domain.domain is None else _safe_name(domain.domain)
+            measures |= {f"{name}/ppl": domain.ppl, f"{name}/bpb": domain.bpb}
+    return _flatten(f"{_safe_name(result.corpus)}/{'-'.join(settings)}", measures)
+
+
+def _flatten(prefix: str, measures: Mapping[str, Interval | float | None]) -> dict[str, float]:
+    values = {}
+    for name, measure in measures.items():
+        interval = measure if isinstance(measure, Interval) else Interval(measure)
+        for suffix, value in zip(("", "_low", "_high"), interval, strict=True):
+            if value is not None:
+                values[f"{prefix}/{name}{suffix}"] = value
     return values
 
 
-def _named(prefix: str, row: Row, names: Iterable[str]) -> Iterator[tuple[str, float]]:
-    return ((f"{prefix}/{name}", row[name]) for name in names if row[name] is not None)
-
-
-def _plain(name: str) -> str:
-    """MLflow takes few signs. A name that loses any gets a hash, to keep it apart from others."""
-    plain = re.sub(r"[^\w.\- ]|^\.", "_", name)[:_LONGEST_NAME]
-    return plain if plain == name else f"{plain}-{digest(name)[:4]}"
+def _safe_name(name: str) -> str:
+    """Replaces the signs that MLflow refuses. A name that changes gets a hash, to stay distinct."""
+    safe = re.sub(r"[^\w.\- ]|^\.", "_", name)[:_LONGEST_NAME]
+    return safe if safe == name else f"{safe}-{digest(name)[:4]}"

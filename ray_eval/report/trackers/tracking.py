@@ -11,46 +11,65 @@ from ray_eval.core.errors import summarize
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.progress import Progress
 from ray_eval.report.trackers.points import Point, Tracker, run_of, values_of
-from ray_eval.store.store import Row, Store
+from ray_eval.store.records import Domain, Result
+from ray_eval.store.store import Store
 from ray_eval.store.tracking import Ledger
 
 _CLASSES = {"tensorboard": "TensorBoard", "wandb": "Wandb", "mlflow": "Mlflow"}
-_REST = 20  # times as long as a failure took, so that one that hangs takes 5% of the time
+_BACKOFF = 20  # times as long as a failure took, so that a tracker that hangs takes 5% of the time
 _SECRET = re.compile("KEY|TOKEN|PASSWORD|SECRET")
 
 
 @dataclass
-class _Feed:
-    """One tracker, and what it has yet to be given."""
+class _Queue:
+    """Holds one tracker, and the results that it has yet to be given."""
 
     name: str
     tracker: Tracker | None = None
-    waiting: dict[str, Row] = field(default_factory=dict)
-    rests_until: float = 0
+    waiting: dict[str, Result] = field(default_factory=dict)
+    retry_at: float = 0
+
+    def flush(self, store: Store) -> None:
+        tracker = self.tracker or _open_tracker(self.name, store)
+        self.tracker = tracker
+        ledger = Ledger(store, f"{self.name}-{digest(tracker.destination)[:16]}")
+        runs: dict[str, list[Result]] = {}
+        for key in self.waiting.keys() - ledger.keys():
+            result = self.waiting[key]
+            runs.setdefault(run_of(result), []).append(result)
+        for run, results in sorted(runs.items()):
+            results.sort(key=lambda result: (result.step or 0, result.listed_at))
+            points = store.each(lambda result: _point(result, store), results)
+            tracker.log(run, digest([ledger.store_key(), run])[:16], points)
+            store.each(ledger.add, map(_key, results))
+        self.waiting.clear()
 
 
 class Tracking:
     def __init__(self, names: Iterable[str], progress: Progress) -> None:
-        self._feeds, self._progress = [_Feed(name) for name in dict.fromkeys(names)], progress
+        self._queues = [_Queue(name) for name in dict.fromkeys(names)]
+        self._progress = progress
 
-    def log(self, results: Sequence[Row], store: Store) -> None:
-        for feed in self._feeds:
-            feed.waiting |= {_key(row): row for row in results}
-            if feed.waiting and (began := time.monotonic()) >= feed.rests_until:
-                self._progress.status(f"Logging to {feed.name}")
-                try:
-                    _log(feed, store)
-                except Exception as error:  # each library has errors of its own
-                    feed.rests_until = began + (1 + _REST) * (time.monotonic() - began)
-                    self._warn(feed.name, error)
+    def log(self, results: Sequence[Result], store: Store) -> None:
+        for queue in self._queues:
+            queue.waiting |= {_key(result): result for result in results}
+            began = time.monotonic()
+            if not queue.waiting or began < queue.retry_at:
+                continue
+            self._progress.status(f"Logging to {queue.name}")
+            try:
+                queue.flush(store)
+            except Exception as error:  # each library has errors of its own
+                queue.retry_at = began + (1 + _BACKOFF) * (time.monotonic() - began)
+                self._warn(queue.name, error)
 
     def close(self) -> None:
-        for feed in self._feeds:
+        for queue in self._queues:
             try:
-                if feed.tracker:
-                    feed.tracker.close()
+                if queue.tracker:
+                    queue.tracker.close()
             except Exception as error:
-                self._warn(feed.name, error)
+                self._warn(queue.name, error)
 
     def _warn(self, name: str, error: Exception) -> None:
         is_missing = isinstance(error, ModuleNotFoundError)
@@ -62,34 +81,25 @@ class Tracking:
         )
 
 
-def _log(feed: _Feed, store: Store) -> None:
-    if not feed.tracker:
-        module = importlib.import_module(f"{__package__}.{feed.name}")
-        feed.tracker = getattr(module, _CLASSES[feed.name])(store)
-    assert feed.tracker
-    ledger = Ledger(store, f"{feed.name}-{digest(feed.tracker.destination)[:16]}")
-    runs: dict[str, list[Row]] = {}
-    for key in feed.waiting.keys() - ledger.keys():
-        runs.setdefault(run_of(feed.waiting[key]), []).append(feed.waiting[key])
-    for run, rows in sorted(runs.items()):
-        rows.sort(key=lambda row: (row["step"] or 0, row["listed_at"]))
-        domains = store.each(lambda row: store.rows("domains", row["evaluation_id"]), rows)
-        points = [
-            Point(row["step"] or 0, row["created_at"], values_of(row, own))
-            for row, own in zip(rows, domains, strict=True)
-        ]
-        feed.tracker.log(run, digest([ledger.store_key(), run])[:16], points)
-        store.each(ledger.add, map(_key, rows))
-    feed.waiting.clear()
+def _open_tracker(name: str, store: Store) -> Tracker:
+    module = importlib.import_module(f"{__package__}.{name}")
+    tracker: Tracker = getattr(module, _CLASSES[name])(store)
+    return tracker
 
 
-def _key(result: Row) -> str:
-    return digest([result["evaluation_id"], result["corpus"], run_of(result), result["step"]])[:16]
+def _point(result: Result, store: Store) -> Point:
+    domains = [Domain.from_row(row) for row in store.rows("domains", result.evaluation_id)]
+    return Point(result.step or 0, result.created_at, values_of(result, domains))
+
+
+def _key(result: Result) -> str:
+    return digest([result.evaluation_id, result.corpus, run_of(result), result.step])[:16]
 
 
 def _without_secrets(error: Exception) -> str:
-    """A library may repeat its server's address, or the key that was refused."""
-    told = re.sub(r"(?<=://)\S*@|(?<=\S)\?\w+=\S+", "", str(error))
-    for secret in (v for name, v in os.environ.items() if _SECRET.search(name) and len(v) > 5):
-        told = told.replace(secret, "…")
-    return f"{type(error).__name__}: {summarize(Exception(told)).partition(': ')[2]}"
+    """Describes an error, which may repeat its server's address or the key that was refused."""
+    message = re.sub(r"(?<=://)\S*@|(?<=\S)\?\w+=\S+", "", str(error))
+    for name, value in os.environ.items():
+        if _SECRET.search(name) and len(value) > 5:
+            message = message.replace(value, "…")
+    return f"{type(error).__name__}: {summarize(Exception(message)).partition(': ')[2]}"
