@@ -74,7 +74,8 @@ def _write_result(assignment: Assignment, record: Row, shards: Committed) -> Non
         "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
         "versions": json.dumps(assignment.versions),
     }
-    with replacing(shards.store, "results", key) as store:
+    replaced = shards.store.result_tables().keys() - {"baselines"}
+    with replacing(shards.store, "results", key, replaced) as store:
         for name, frames in (table for part in parts for table in part.tables.items()):
             store.write_table(
                 name, key, map(withheld_in, frames) if shards.is_too_lossy else frames

@@ -12,7 +12,7 @@ def copy_result(source: Store, target: Store, evaluation_id: str) -> None:
     assert row
     if not target.holds(tokenizer := layout.tokenizer(row["tokenizer_fingerprint"])):
         target.write(tokenizer, source.read(tokenizer) or b"")
-    with replacing(target, "results", evaluation_id) as store:
+    with replacing(target, "results", evaluation_id, ()) as store:
         for folder in (layout.table(name, evaluation_id) for name in TABLES if name != "results"):
             for file in (layout.inside(folder, name) for name in source.sizes(folder)):
                 store.write(file, source.read(file) or b"")

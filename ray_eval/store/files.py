@@ -1,5 +1,6 @@
 """A store's files, read and written through an outage or a full disk."""
 
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ray_eval.core.errors import EvaluationError, is_out_of_memory, summarize
 from ray_eval.core.files import Location, patiently
-from ray_eval.store import layout, seals
+from ray_eval.store import checksums, layout
 from ray_eval.store.layout import StorePath
 
 T = TypeVar("T")
@@ -35,13 +36,22 @@ class StoreFiles:
         return self.size(file) is not None
 
     def sizes(self, folder: StorePath, *, recursive: bool = False) -> dict[str, int]:
-        """Of the files in a folder, by name."""
+        """Returns the size of each file in the folder, by name."""
         return self._patiently(lambda: self.locate(folder).files(recursive=recursive))
 
-    def read(self, file: StorePath) -> bytes | None:
+    def entries(self, folder: StorePath) -> list[str]:
+        """Returns the names of the files and folders that are directly in the folder."""
+        return list(self._patiently(self.locate(folder).entries))
+
+    def read(self, file: StorePath, offset: int = 0, size: int | None = None) -> bytes | None:
+        """Returns the file or a stretch of it, or None if there is no such file."""
+
         def read() -> bytes | None:
             try:
-                return self.locate(file).read()
+                if size is None:
+                    return self.locate(file).read()
+                with self.locate(file).open() as opened:
+                    return bytes(opened.read_at(size, offset))
             except FileNotFoundError:
                 return None
 
@@ -51,7 +61,7 @@ class StoreFiles:
         self._patiently(lambda: self.locate(file).write(content))
 
     def write_once(self, file: StorePath, content: bytes) -> None:
-        """For a file whose name says what it holds."""
+        """Writes a file whose name says what it holds, unless it is there and undamaged."""
         if self.read(file) != content:
             self.write(file, content)
 
@@ -59,26 +69,28 @@ class StoreFiles:
         self._patiently(self.locate(path).delete)
 
     def read_parquet(self, file: StorePath, columns: list[str] | None = None) -> pa.Table | None:
-        """None if it is missing or damaged."""
-        if not seals.is_intact(content := self.read(file) or b""):
+        """Returns None if the file is missing or damaged."""
+        content = self.read(file) or b""
+        if not checksums.is_intact(content):
             return None
         try:
             opened = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
             return opened.read(columns, use_threads=False).replace_schema_metadata()
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-            if seals.has_seal(content) or is_out_of_memory(error):  # the file is not at fault
-                raise
+            if checksums.has_checksum(content) or is_out_of_memory(error):
+                raise  # the file is not at fault
             return None
 
     def write_parquet(self, file: StorePath, table: pa.Table) -> None:
         sink = pa.BufferOutputStream()
-        marked = table.replace_schema_metadata(seals.BLANK)
+        marked = table.replace_schema_metadata(checksums.BLANK)
         pq.write_table(marked, sink, compression="zstd", write_statistics=False)
-        self.write(file, seals.sealed(sink.getvalue().to_pybytes()))
+        self.write(file, checksums.filled_in(sink.getvalue().to_pybytes()))
 
     def read_arrow(self, file: StorePath, columns: list[str] | None = None) -> pa.Table | None:
-        """None if it is missing or damaged."""
-        if not seals.has_seal(content := self.read(file) or b"") or not seals.is_intact(content):
+        """Returns None if the file is missing or damaged."""
+        content = self.read(file) or b""
+        if not checksums.has_checksum(content) or not checksums.is_intact(content):
             return None
         names = pa.ipc.open_file(content).schema.names
         wanted = [number for number, name in enumerate(names) if name in (columns or names)]
@@ -87,22 +99,28 @@ class StoreFiles:
 
     def write_arrow(self, file: StorePath, table: pa.Table) -> int:
         """Returns the file's size. Parquet would take several times a long list's memory."""
-        sink, marked = pa.BufferOutputStream(), table.replace_schema_metadata(seals.BLANK)
+        sink = pa.BufferOutputStream()
+        marked = table.replace_schema_metadata(checksums.BLANK)
         options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
         with pa.ipc.new_file(sink, marked.schema, options=options) as writer:
             writer.write_table(marked)
-        self.write(file, content := seals.sealed(sink.getvalue().to_pybytes()))
+        content = checksums.filled_in(sink.getvalue().to_pybytes())
+        self.write(file, content)
         return len(content)
 
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        """Side by side where the store is far away."""
-        with ThreadPoolExecutor(1 if self.root.is_local else 16) as pool:
+        """Calls the function on each item, side by side where the store is far away."""
+        is_exiting = not threading.main_thread().is_alive()  # Python then starts no thread
+        if self.root.is_local or is_exiting:
+            return [function(item) for item in items]
+        with ThreadPoolExecutor(32) as pool:
             return list(pool.map(function, items))
 
     def _patiently(self, operation: Callable[[], T]) -> T:
         def attempt() -> T:
             # A folder that is no longer mounted would look like an empty store.
-            if self.root.is_local and (marker := self.locate(layout.MARKER)).size() is None:
+            marker = self.locate(layout.MARKER)
+            if self.root.is_local and marker.size() is None:
                 raise FileNotFoundError(f"{marker} is gone")
             return operation()
 

@@ -14,8 +14,9 @@ import polars as pl
 from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.stats.answers import questions_of
 from ray_eval.stats.ranking import grouped_mistakes, grouped_sums
-from ray_eval.store import layout, seals
+from ray_eval.store import checksums, layout
 from ray_eval.store.files import StoreError
+from ray_eval.store.formats import FORMAT_VERSION
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Row, Store, is_sample, is_task
 from ray_eval.store.views import with_earlier_text
@@ -29,13 +30,13 @@ def indexed_results(store: Store) -> pl.DataFrame:
     """With `group_nll`, `group_bytes` and `is_earlier_text`, in the order of their listing."""
     settled_before = (time.time() - SETTLING_SECONDS) * 1e9
     stamps = {
-        name: f"{size} {changed}" if changed < settled_before else None
+        name: f"{FORMAT_VERSION} {size} {changed}" if changed < settled_before else None
         for name, (size, changed) in store.locate(_RESULTS).stamps().items()
         if name.endswith(".parquet")
     }
     file, saved = store.locate(layout.RESULTS_INDEX), pl.DataFrame(schema=_COLUMNS)
     with contextlib.suppress(OSError, pl.exceptions.PolarsError):
-        if seals.is_intact(kept_before := file.read()):
+        if checksums.is_intact(kept_before := file.read()):
             saved = saved.vstack(pl.read_parquet(kept_before))
     now = pl.DataFrame(
         [list(stamps), list(stamps.values())], {"file": str, "stamp": str}, orient="col"
@@ -46,9 +47,9 @@ def indexed_results(store: Store) -> pl.DataFrame:
         rows = filter(None, pool.map(lambda name: _entry(store, name, stamps[name]), fresh))
         index = kept.vstack(pl.DataFrame(list(rows), _COLUMNS)).sort("listed_at", "file")
     if fresh or len(kept) < len(saved):
-        index.write_parquet(content := io.BytesIO(), metadata=seals.BLANK)
+        index.write_parquet(content := io.BytesIO(), metadata=checksums.BLANK)
         with contextlib.suppress(OSError):  # a reader may have no right to write
-            file.write(seals.sealed(content.getvalue()))
+            file.write(checksums.filled_in(content.getvalue()))
     return with_earlier_text(index.drop("file", "stamp"))
 
 

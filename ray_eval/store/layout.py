@@ -23,8 +23,21 @@ def inside(folder: StorePath, name: str) -> StorePath:
     return StorePath(f"{folder}/{name}")
 
 
+def parent(path: StorePath) -> StorePath:
+    return StorePath(path.rpartition("/")[0])
+
+
+def table_of(file: StorePath) -> str:
+    return file.partition("/")[0]
+
+
+def schema(table: str = "") -> StorePath:
+    """Returns the empty file that gives the columns of a table that a measure declares."""
+    return StorePath(f"schemas/{table}.parquet" if table else "schemas")
+
+
 def table(name: str, key: str = "") -> StorePath:
-    """All of a table, or its rows under one id."""
+    """Returns the folder of a table, or of its rows under one id."""
     return StorePath(f"{name}/{key}".rstrip("/"))
 
 
@@ -33,12 +46,12 @@ def table_file(name: str, key: str, number: int = 0) -> StorePath:
 
 
 def row_file(name: str, key: str, names: Sequence[object]) -> StorePath:
-    """Of a table that has a file for each row."""
+    """Returns the file of one row, in a table that has a file for each."""
     return inside(table(name, key), f"{digest(names)[:16]}.parquet")
 
 
 def pending(*names: str) -> StorePath:
-    """Where a result's replacement is written, before it takes that result's place."""
+    """Returns where a result's replacement is written before it takes that result's place."""
     return StorePath("/".join(["pending", *names]))
 
 
@@ -51,17 +64,17 @@ def tokenizer(fingerprint: str) -> StorePath:
 
 
 def tracked(*names: str) -> StorePath:
-    """What has been logged to trackers."""
+    """Returns where the store notes what has been logged to trackers."""
     return StorePath("/".join(["tracked", *names]))
 
 
 def outline(fingerprint: str) -> StorePath:
-    """The config and tokenizer of a converted checkpoint."""
+    """Returns the folder for the config and tokenizer of a converted checkpoint."""
     return StorePath(f"outlines/{fingerprint}")
 
 
 def sums(key: str = "", *, by_token: bool) -> StorePath:
-    """Of documents, for reuse. Those with a value for each token are large, and so a cache."""
+    """Returns where documents' sums are kept. Values for each token are large, and so a cache."""
     return StorePath(f"{cache('sums') if by_token else 'sums'}/{key}".rstrip("/"))
 
 
@@ -69,7 +82,7 @@ def sums(key: str = "", *, by_token: bool) -> StorePath:
 
 
 def shard_roots(key: str, labels: Sequence[str]) -> list[StorePath]:
-    """One for every choice among these optional outputs, and last that of all."""
+    """Returns a folder for every choice among these optional outputs. The last has them all."""
     choices = itertools.product(*(["", f"-{label}"] for label in labels))
     return [inside(SHARDS, key + "".join(chosen)) for chosen in choices]
 
@@ -90,5 +103,5 @@ def texts(key: str) -> StorePath:
 
 
 def landmark(token: str) -> StorePath:
-    """A file by which other nodes tell that they see this very store."""
+    """Returns a file by which other nodes tell that they see this very store."""
     return cache(f"driver-{token}")

@@ -1,6 +1,5 @@
 """Opens a store, and brings one of an earlier format up to date."""
 
-import contextlib
 import json
 
 import polars as pl
@@ -10,19 +9,21 @@ from ray_eval.core.files import Location
 from ray_eval.store import layout
 from ray_eval.store.cache import landmark
 from ray_eval.store.files import StoreError
+from ray_eval.store.formats import FORMAT_VERSION, upgraded_file
+from ray_eval.store.layout import StorePath
 from ray_eval.store.replacing import finish_replacing
-from ray_eval.store.schemas import FORMAT_VERSION
-from ray_eval.store.store import Store, as_parquet, completed
+from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.store import Store, as_parquet
 
-_CHANGED = (
+_CHANGED_IN_FORMAT_2 = (
     "domains",
     "temperatures",
     "comparison_documents",
     "comparisons",
     "changes",
     "runs",
-    "results",
 )
+# Format 1 let intervals extend below a loss of 0.
 _FLOORS = {"ppl_low": 1.0, "entropy_ppl_low": 1.0, "bpb_low": 0.0}
 
 
@@ -34,10 +35,13 @@ def open_store(
     version = _format_of(store, writes)
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise InputError(f"{store.root} has the newer format {version}. Upgrade ray-eval.")
+    try:
+        finish_replacing(store)  # before the migration, since a draft is of the store's format
+    except StoreError:
+        if writes:  # a reader may have no right to write
+            raise
     if writes and migrates and version < FORMAT_VERSION:
-        _migrate(store)
-    with contextlib.suppress(*() if writes else (StoreError,)):  # a reader may not write
-        finish_replacing(store)
+        _migrate(store, version)
     return store
 
 
@@ -61,21 +65,24 @@ def _format_of(store: Store, writes: bool) -> object:
         raise InputError(f"{marker} is not ray-eval's. Give --out another folder.") from None
 
 
-def _migrate(store: Store) -> None:
-    """From format 1. The marker comes last, so one that is cut off is done again."""
-
-    def bring_up(table: str, name: str) -> None:
-        file = layout.inside(layout.table(table), name)
-        if not name.endswith(".parquet") or (found := store.read_parquet(file)) is None:
-            return
-        old = pl.DataFrame(found)
-        floors = (pl.col(name).clip(least) for name, least in _FLOORS.items() if name in old)
-        if not (new := completed(table, found).with_columns(floors)).equals(old):
-            store.write(file, as_parquet(table, new))
-
-    files = [(t, name) for t in _CHANGED for name in store.sizes(layout.table(t), recursive=True)]
-    store.each(lambda one: bring_up(*one), files)
+def _migrate(store: Store, version: int) -> None:
+    """Rewrites the tables that changed. The marker comes last, so one that is cut off is redone."""
+    tables = (*_CHANGED_IN_FORMAT_2, "results") if version < 2 else ("results",)
+    for table in tables:
+        store.each(lambda file: _migrate_file(store, file), store.files_of(table))
     store.write(layout.MARKER, _marker())
+
+
+def _migrate_file(store: Store, file: StorePath) -> None:
+    stored = store.read_parquet(file)
+    if stored is None:
+        return
+    table = layout.table_of(file)
+    old = pl.DataFrame(stored)
+    floors = [pl.col(name).clip(least) for name, least in _FLOORS.items() if name in old]
+    new = upgraded_file(table, stored).with_columns(floors)
+    if not new.equals(old):
+        store.write(file, as_parquet(new, SCHEMAS[table]))
 
 
 def _marker() -> bytes:

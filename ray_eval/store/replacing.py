@@ -1,12 +1,13 @@
 """Replaces a result or a comparison whole, or not at all.
 
-Its new files are first written to a small store of their own. Once that is marked as ready, the old
-row goes, the tables are copied, and the new row comes last. Whoever opens the store next ends a
-copy that was cut off. So even plain polars never meets new tables under an old row.
+Its new files are first written to a draft, which is a small store of its own. Once that is marked
+as ready, the old row goes, the tables are copied, and the new row comes last. Whoever opens the
+store next ends a copy that was cut off. So even plain polars never meets new tables under an old
+row.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from ray_eval.store import layout
@@ -14,23 +15,28 @@ from ray_eval.store.layout import StorePath
 from ray_eval.store.store import Store
 
 _READY = StorePath("ready")
+"""It lists the row's folder, and then the new files and the folders whose other files go."""
 
 
 @contextmanager
-def replacing(store: Store, table: str, key: str) -> Iterator[Store]:
-    """Yields the store to write to. `table` is the one whose row marks the others as finished."""
-    rows = layout.table(table, key)
-    if not (names := store.sizes(rows)):
+def replacing(store: Store, table: str, key: str, others: Iterable[str]) -> Iterator[Store]:
+    """Yields the store to write to. The row in `table` marks the `others` as finished.
+
+    Any of those that is not written again is deleted.
+    """
+    row_files = store.files_of(table, key)
+    if not row_files:
         yield store
         return
-    store.write(layout.inside(folder := layout.pending(key, uuid.uuid4().hex), layout.MARKER), b"")
+    folder = layout.pending(key, uuid.uuid4().hex)
+    store.write(layout.inside(folder, layout.MARKER), b"")
     draft = Store(store.locate(folder), store.patience)
-    for file in (layout.inside(rows, name) for name in names):
-        if content := store.read(file):
-            draft.write(file, content)
+    for file in row_files:
+        draft.write(file, store.read(file) or b"")
     yield draft
     files = [name for name in store.sizes(folder, recursive=True) if name.endswith(".parquet")]
-    draft.write(_READY, "\n".join([rows, *files]).encode())
+    cleared = [layout.table(name, key) for name in others]
+    draft.write(_READY, "\n".join([layout.table(table, key), *files, *cleared]).encode())
     _copy_in(store, folder)
 
 
@@ -40,29 +46,35 @@ def finish_replacing(store: Store) -> None:
             _copy_in(store, layout.pending(name.removesuffix(f"/{_READY}")))
 
 
-def _copy_in(store: Store, folder: StorePath) -> None:
+def _copy_in(store: Store, draft: StorePath) -> None:
     """Several may do this at once. A file of the draft is gone only when one of them has ended."""
-    if not (listed := store.read(layout.inside(folder, _READY))):
+    listed = store.read(layout.inside(draft, _READY))
+    if not listed:
         return
-    rows_folder, *files = map(StorePath, listed.decode().splitlines())
-    rows = {f: store.read(layout.inside(folder, f)) for f in files if f.startswith(rows_folder)}
+    row_folder, *paths = map(StorePath, listed.decode().splitlines())
+    files = [path for path in paths if path.endswith(".parquet")]
+    rows = {f: store.read(layout.inside(draft, f)) for f in files if f.startswith(row_folder)}
     if None in rows.values():
         return
-    for file in _files_in(store, rows_folder):
+
+    for file in _files_in(store, row_folder):
         if store.read(file) != rows.get(file):
             store.delete(file)
     tables = [file for file in files if file not in rows]
     for file in tables:
-        if content := store.read(layout.inside(folder, file)):
+        content = store.read(layout.inside(draft, file))
+        if content:
             store.write(file, content)
-    for table in {StorePath(file.rpartition("/")[0]) for file in tables}:
-        for stale in set(_files_in(store, table)) - set(tables):
+    folders = {layout.parent(file) for file in tables} | (set(paths) - set(files))
+    for folder in folders:
+        for stale in set(_files_in(store, folder)) - set(tables):
             store.delete(stale)
     for file, row in rows.items():
         store.write(file, row or b"")
-    store.delete(layout.inside(folder, _READY))
-    store.delete(folder)
+    store.delete(layout.inside(draft, _READY))
+    store.delete(draft)
 
 
 def _files_in(store: Store, folder: StorePath) -> list[StorePath]:
-    return [layout.inside(folder, n) for n in store.sizes(folder) if n.endswith(".parquet")]
+    names = store.sizes(folder)
+    return [layout.inside(folder, name) for name in names if name.endswith(".parquet")]

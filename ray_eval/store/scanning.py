@@ -7,15 +7,14 @@ from contextlib import contextmanager
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from ray_eval.store import layout, seals
+from ray_eval.store import checksums, layout
 from ray_eval.store.files import StoreError
+from ray_eval.store.formats import upgraded
 from ray_eval.store.layout import StorePath
 from ray_eval.store.schemas import (
-    COMPARISON_TABLES,
     OF_EVERY_RESULT,
+    RUN_TABLES,
     SCHEMAS,
-    TABLES,
-    in_this_format,
 )
 from ray_eval.store.store import Store
 
@@ -23,8 +22,9 @@ _BYTES_AT_ONCE = 2**25
 
 
 def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
-    """All of a table, or its rows under one id."""
-    folder, schema = layout.table(table, key), SCHEMAS[table]
+    """Returns all of a table, or its rows under one id."""
+    folder = layout.table(table, key)
+    schema = SCHEMAS.get(table) or store.declared_tables()[table]
     listed = store.sizes(folder, recursive=True).items()
     sizes = {layout.inside(folder, n): size for n, size in listed if n.endswith(".parquet")}
     if table in OF_EVERY_RESULT and not key:
@@ -38,10 +38,11 @@ def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
             contents = store.each(lambda file: _checked(store, table, file), files)
             # A file of an earlier format lacks the later columns.
             frame = pl.scan_parquet(contents, schema=schema, missing_columns="insert")
-            frame = in_this_format(table, frame)
+            frame = upgraded(table, frame)
             if rows is not None:
                 head = frame.head(rows).collect()
-                frame, rows = head.lazy(), rows - len(head)
+                frame = head.lazy()
+                rows -= len(head)
             frame = frame if predicate is None else frame.filter(predicate)
             yield (frame if columns is None else frame.select(columns)).collect()
             if rows == 0:
@@ -57,27 +58,29 @@ def naming_damage(store: Store) -> Iterator[None]:
         yield
     except (pl.exceptions.ComputeError, OSError):
         for table in SCHEMAS:
-            for name in store.sizes(layout.table(table), recursive=True):
-                file = layout.inside(layout.table(table), name)
-                if name.endswith(".parquet") and store.read_parquet(file) is None:
+            for file in store.files_of(table):
+                if store.read_parquet(file) is None:
                     raise _damaged(store, table, file) from None
         raise
 
 
 def _checked(store: Store, table: str, file: StorePath) -> bytes:
-    if (content := store.read(file)) is None or not seals.is_intact(content):
+    content = store.read(file)
+    if content is None or not checksums.is_intact(content):
         raise _damaged(store, table, file)
     return content
 
 
 def _damaged(store: Store, table: str, file: StorePath) -> StoreError:
-    is_made_again = table in TABLES or table in COMPARISON_TABLES
-    cure = "Delete its folder" + ", and run its job again" * is_made_again
+    cure = (
+        "Delete its folder" if table in RUN_TABLES else "Delete its folder, and run its job again"
+    )
     return StoreError(f"{store.locate(file)} is damaged. {cure}.")
 
 
 def _warn_of_missing(store: Store, table: str, present: set[str]) -> None:
-    if missing := sorted(store.finished() - present):
+    missing = sorted(store.finished() - present)
+    if missing:
         warnings.warn(
             f"{table} lacks the rows of {len(missing):,} result(s), such as {missing[0]}. Run "
             "their job again.",
@@ -100,11 +103,14 @@ def _key_of(file: StorePath) -> str:
 
 
 def _in_groups(sizes: dict[StorePath, int]) -> Iterator[list[StorePath]]:
-    group, total = [], 0
+    group = []
+    total = 0
     for file, size in sizes.items():
         group.append(file)
-        if (total := total + size) >= _BYTES_AT_ONCE:
+        total += size
+        if total >= _BYTES_AT_ONCE:
             yield group
-            group, total = [], 0
+            group = []
+            total = 0
     if group:
         yield group

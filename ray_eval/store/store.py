@@ -6,43 +6,81 @@ from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
-import pyarrow as pa
 
+from ray_eval.core.errors import InputError
 from ray_eval.core.files import Location
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import TASK
-from ray_eval.store import layout, seals
+from ray_eval.store import checksums, layout
+from ray_eval.store.columns import Columns
 from ray_eval.store.files import StoreError, StoreFiles
+from ray_eval.store.formats import FORMAT_VERSION, upgraded_file, upgraded_row
 from ray_eval.store.layout import StorePath
 from ray_eval.store.schemas import (
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
     OF_EVERY_TASK,
     SCHEMAS,
-    in_this_format,
+    TABLES,
 )
 
 Row = dict[str, Any]
 
-_COMPARISONS = layout.table("comparisons")
 _LABELS = ("series", "step", "tags")
 _NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source", "listed_at", *_LABELS)
 
 
 class Store(StoreFiles):
-    def write_table(self, name: str, key: str, frames: Iterable[pl.DataFrame]) -> None:
-        """The rows of one evaluation or comparison, whose id is a table's first column."""
+    def write_table(
+        self, name: str, key: str, frames: Iterable[pl.DataFrame], columns: Columns | None = None
+    ) -> None:
+        """Writes the rows of one evaluation, comparison or run, whose id is the first column.
+
+        `columns` are needed for a table that a measure declares.
+        """
+        columns = columns or SCHEMAS[name]
+        id_column = next(iter(columns))
         written = set()
         for number, frame in enumerate(frames):
-            written.add(file := layout.table_file(name, key, number))
-            labelled = frame.with_columns(pl.lit(key).alias(next(iter(SCHEMAS[name]))))
-            self.write(file, as_parquet(name, labelled))
-        for stale in set(self._files(name, key)) - written:
+            file = layout.table_file(name, key, number)
+            self.write(file, as_parquet(frame.with_columns(pl.lit(key).alias(id_column)), columns))
+            written.add(file)
+        for stale in set(self.files_of(name, key)) - written:
             self.delete(stale)
 
+    def declare_table(self, name: str, columns: Columns) -> None:
+        """Tells every reader of the store about a table that a measure adds to each result."""
+        known = (SCHEMAS | self.declared_tables()).get(name)
+        if known is None:
+            self.write(layout.schema(name), as_parquet(pl.DataFrame(schema=columns), columns))
+        elif known != columns:
+            raise InputError(
+                f"The table {name!r} in {self.root} has other columns than the measure declares. "
+                "Give the new table another name."
+            )
+
+    def declared_tables(self) -> dict[str, Columns]:
+        tables = {}
+        for file in self.sizes(layout.schema()):
+            name = file.removesuffix(".parquet")
+            empty = self.read_parquet(layout.schema(name))
+            if empty is not None:
+                tables[name] = dict(pl.DataFrame(empty).schema)
+        return tables
+
+    def result_tables(self) -> dict[str, Columns]:
+        """Returns the tables, other than `results`, that hold rows by evaluation id."""
+        built_in = {name: columns for name, columns in TABLES.items() if name != "results"}
+        return built_in | self.declared_tables()
+
+    def files_of(self, table: str, key: str = "") -> list[StorePath]:
+        folder = layout.table(table, key)
+        names = self.sizes(folder, recursive=True)
+        return [layout.inside(folder, name) for name in names if name.endswith(".parquet")]
+
     def keys(self, table: str) -> list[str]:
-        files = self.sizes(layout.table(table), recursive=True)
-        return [name.partition("/")[0] for name in files if name.endswith("/000000.parquet")]
+        """Returns the ids under which the table has rows."""
+        return list(dict.fromkeys(file.split("/")[1] for file in self.files_of(table)))
 
     def has_table(self, name: str, key: str) -> bool:
         return self.holds(layout.table_file(name, key))
@@ -62,7 +100,7 @@ class Store(StoreFiles):
             raise StoreError(
                 f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
             )
-        return pl.DataFrame(table) if columns else completed(name, table)
+        return pl.DataFrame(table) if columns else upgraded_file(name, table)
 
     def rows(self, name: str, key: str) -> list[Row]:
         """No rows, of an optional table that was not asked for."""
@@ -72,8 +110,7 @@ class Store(StoreFiles):
 
     def finished(self) -> set[str]:
         """The ids that have a file in `results`."""
-        names = self.sizes(layout.table("results"), recursive=True)
-        return {name.partition("/")[0] for name in names if name.endswith(".parquet")}
+        return set(self.keys("results"))
 
     def listings(self, evaluation_id: str) -> list[Row]:
         """Its rows in `results`: one for each pair of names that it was asked for by."""
@@ -84,6 +121,7 @@ class Store(StoreFiles):
 
     def write_result(self, row: Row) -> None:
         """Also brings up to date the rows that list the evaluation under other names."""
+        row = {"format": FORMAT_VERSION} | row
         for listing in self.listings(row["evaluation_id"]):
             self._write_listing(row | {name: listing[name] for name in _NAMES})
             if (listing["model"], listing["corpus"]) == (row["model"], row["corpus"]):
@@ -117,7 +155,7 @@ class Store(StoreFiles):
         """Takes away any row that gives older figures under other names, with its verdict."""
         names = [row[name] for name in ("reference", "candidate", "corpus", "is_noise_floor")]
         file = layout.row_file("comparisons", row["comparison_id"], names)
-        self.write(file, as_parquet("comparisons", pl.DataFrame([row], SCHEMAS["comparisons"])))
+        self._write_row(file, row)
         for other, listed in self._rows("comparisons", row["comparison_id"]):
             if listed["created_at"] < row["created_at"]:
                 self.delete(other)
@@ -131,16 +169,12 @@ class Store(StoreFiles):
 
     def comparisons_of(self, ids: set[str]) -> list[str]:
         """The ids of those that have one of these results on either side."""
-        keys = {name.partition("/")[0] for name in self.sizes(_COMPARISONS, recursive=True)}
-        rows = filter(None, self.each(self.comparison, keys))
+        rows = filter(None, self.each(self.comparison, self.keys("comparisons")))
         return [r["comparison_id"] for r in rows if ids & {r["evaluation_id"], r["reference_id"]}]
 
     def row_at(self, file: StorePath) -> Row | None:
-        if (table := self.read_parquet(file)) is None:
-            return None
-        name = file.partition("/")[0]
-        is_complete = table.num_columns == len(SCHEMAS[name])
-        return dict(table.to_pylist()[0]) if is_complete else completed(name, table).to_dicts()[0]
+        stored = self.read_parquet(file)
+        return None if stored is None else upgraded_row(layout.table_of(file), stored)
 
     # What goes with the tables: the tokenizers that spell their ids, and what people read.
 
@@ -164,23 +198,21 @@ class Store(StoreFiles):
         self.write(layout.REPORT, page.encode(errors="replace"))
         return self.locate(layout.REPORT)
 
-    def _files(self, table: str, key: str) -> list[StorePath]:
-        names = self.sizes(folder := layout.table(table, key))
-        return [layout.inside(folder, name) for name in names if name.endswith(".parquet")]
-
     def _rows(self, table: str, key: str) -> Iterator[tuple[StorePath, Row]]:
-        return ((file, row) for file in self._files(table, key) if (row := self.row_at(file)))
+        return ((file, row) for file in self.files_of(table, key) if (row := self.row_at(file)))
 
     def _drop_damaged(self, table: str, key: str) -> None:
         """Such a row said no more than its names, and would stop every reader of the table."""
-        for file in self._files(table, key):
+        for file in self.files_of(table, key):
             if self.read_parquet(file, []) is None:
                 self.delete(file)
 
     def _write_listing(self, row: Row) -> None:
-        self.write(
-            _listing_file(row), as_parquet("results", pl.DataFrame([row], SCHEMAS["results"]))
-        )
+        self._write_row(_listing_file(row), row)
+
+    def _write_row(self, file: StorePath, row: Row) -> None:
+        columns = SCHEMAS[layout.table_of(file)]
+        self.write(file, as_parquet(pl.DataFrame([row], columns), columns))
 
 
 def is_sample(row: Mapping[str, Any]) -> bool:
@@ -197,14 +229,8 @@ def _listing_file(row: Row) -> StorePath:
     return layout.row_file("results", row["evaluation_id"], [row["model"], row["corpus"]])
 
 
-def completed(table: str, stored: pa.Table) -> pl.DataFrame:
-    """With the columns that came after its format."""
-    rows = pl.DataFrame(stored)
-    added = {n: pl.lit(None, kind) for n, kind in SCHEMAS[table].items() if n not in rows}
-    return in_this_format(table, rows.lazy().with_columns(**added)).collect() if added else rows
-
-
-def as_parquet(table: str, frame: pl.DataFrame) -> bytes:
-    columns = (pl.col(name).cast(dtype) for name, dtype in SCHEMAS[table].items())
-    frame.select(columns).write_parquet(buffer := io.BytesIO(), metadata=seals.BLANK)
-    return seals.sealed(buffer.getvalue())
+def as_parquet(frame: pl.DataFrame, columns: Columns) -> bytes:
+    buffer = io.BytesIO()
+    declared = frame.select(pl.col(name).cast(dtype) for name, dtype in columns.items())
+    declared.write_parquet(buffer, metadata=checksums.BLANK)
+    return checksums.filled_in(buffer.getvalue())

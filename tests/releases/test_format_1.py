@@ -83,7 +83,7 @@ def test_a_migration_changes_only_impossible_bounds_and_may_be_cut_off(folder, m
     assert len(ray_eval.open(folder / "out").results.collect()) == len(before)
 
     opening.open_store(str(folder / "out"), writes=True)
-    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 2}
+    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 3}
     assert before["bpb_low"].min() < 0
     floored = before.with_columns(pl.col("ppl_low").clip(1), pl.col("bpb_low").clip(0))
     assert results_in(folder).select(before.columns).equals(floored)

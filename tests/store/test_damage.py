@@ -15,7 +15,7 @@ import ray_eval
 from ray_eval.cli.main import app
 from ray_eval.core import files
 from ray_eval.core.files import Location
-from ray_eval.store import layout, seals
+from ray_eval.store import layout, checksums
 from ray_eval.store.opening import open_store
 from tests.support import runs, tiny
 from tests.support.corpora import letters
@@ -74,7 +74,7 @@ def test_no_flipped_bit_of_a_file_goes_unnoticed(job):
     content, whole = file.read_bytes(), pl.read_parquet(file)
     for place in range(len(content)):
         flipped = content[:place] + bytes([content[place] ^ 1 << place % 8]) + content[place + 1 :]
-        if seals.is_intact(flipped):  # only where the checksum's own name is hit
+        if checksums.is_intact(flipped):  # only where the checksum's own name is hit
             file.write_bytes(flipped)
             table = store.read_parquet(layout.table_file("documents", file.parent.name))
             assert table is None or pl.DataFrame(table).equals(whole)

@@ -94,7 +94,7 @@ class Divergence(Measure):
         worst = in_context(reduction.worst, store, shards.corpus, tokenizer)
         if shards.is_too_lossy:
             measured, tables = withheld(measured), {n: withheld_in(t) for n, t in tables.items()}
-        with replacing(store, "comparisons", key := self.record["comparison_id"]) as target:
+        with replacing(store, "comparisons", key := self.record["comparison_id"], ()) as target:
             for name, table in (tables | {"worst_tokens": worst}).items():
                 target.write_table(name, key, [table])
             target.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
