@@ -13,10 +13,10 @@ import typer
 from ray_eval.cli import machines
 from ray_eval.cli.flags import (
     Address,
+    Command,
     Json,
     Out,
     Rescore,
-    Spreading,
     Verbose,
     takes_corpus,
     takes_job,
@@ -53,7 +53,7 @@ def _command(function: Callable[..., None]) -> None:
             number = signal.SIGTERM if isinstance(stop, SystemExit) else signal.SIGINT
             raise typer.Exit(128 + number) from None
 
-    app.command(cls=Spreading)(guarded)
+    app.command(cls=Command)(guarded)
 
 
 def _file(text: str) -> Any:

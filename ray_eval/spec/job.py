@@ -417,7 +417,7 @@ class Limits(_Strict):
     max_kld: Positive | None = None
     """The mean KL divergence, in nats."""
     min_top1_agreement: Annotated[float, Field(gt=0, lt=1), BeforeValidator(no_bool)] | None = None
-    """The share of positions where both models have the same most likely token."""
+    """The lowest share of positions where both models have the same most likely token."""
 
 
 class Gate(Limits):
@@ -428,7 +428,9 @@ class Gate(Limits):
     reference: Model
     """The original model, with which each candidate is compared."""
     max_ppl_ratio: Positive | None = 1.02
+    """The limit on the candidate's perplexity divided by the reference's."""
     max_kld: Positive | None = 0.05
+    """The limit on the mean KL divergence, in nats."""
     max_acc_drop: Precision | None = None
     """On a task, the accuracy that a candidate may lose: 0.01 is one point."""
     domains: dict[str, Limits] = {}

@@ -159,6 +159,13 @@ def test_flags_override_a_job_file(tmp_path):
     assert (job.workers, job.out) == (2, str(tmp_path / "kept"))
 
 
+def test_the_list_of_commands_does_not_import_the_job():
+    command = [sys.executable, "-X", "importtime", "-m", "ray_eval", "--help"]
+    ended = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "compare" in ended.stdout
+    assert "ray_eval.spec" not in ended.stderr
+
+
 def test_results_print_under_an_ascii_locale(finished, tmp_path):
     with processes.command(
         "show", "--out", finished.out, cwd=tmp_path, env={"PYTHONIOENCODING": "ascii"}
