@@ -20,11 +20,11 @@ from ray_eval.corpus import shards
 from ray_eval.executors.ray import scheduler
 from ray_eval.pipeline.starting import started
 from ray_eval.steps import workloads
+from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.plan import Round, plan
 from ray_eval.steps.prepare import prepare
 from ray_eval.steps.resolve import resolve
 from ray_eval.steps.score import score
-from ray_eval.steps.settle import settle
 
 CORES = len(os.sched_getaffinity(0))
 MODEL = "openai-community/gpt2"  # for its tokenizer
@@ -94,7 +94,7 @@ def steps_of(job):
     """Yields functions that plan and that score, and the store."""
     resolved = evaluations, _, store, _ = resolve(job, progress := Progress())
     with started(job, resolved, progress, False, False) as context:
-        round_ = Round(settle(evaluations, context))
+        round_ = Round(choose_engines(evaluations, context))
 
         def plan_it():
             (task,) = plan(round_, prepare(round_.evaluations, context), context)

@@ -3,13 +3,12 @@
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ray_eval.check.outcomes import Outcome, judged, of_error
-from ray_eval.check.subjects import Subject, save_tiny
+from ray_eval.check.cases import Outcome, Subject, judge, outcome_of_error, save_tiny
 from ray_eval.core import machine
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.engines import catalog
@@ -18,128 +17,172 @@ from ray_eval.engines.hardware import count_gpus, describe_hardware, device_of
 from ray_eval.executors.one_question import ask_alone
 from ray_eval.spec import engine_options
 
-Row = dict[str, Any]
-Plain = dict[tuple[str, str], Outcome]
-"""By subject and dtype."""
+_LONG_WINDOWS = {"cpu": [256] * 2, "gpu": [1024] * 32}
+_SHORT_WINDOWS = [40, 3]
 
-_WINDOWS = {"cpu": (256,) * 2, "gpu": (1024,) * 32}
+
+class _Baseline(NamedTuple):
+    subjects: list[Subject]
+    dtypes: list[str]
+    hardware: str
+    outcomes: dict[tuple[str, str], Outcome]
+    """Holds the plain pass of each subject and dtype."""
+
+
+class _Case(NamedTuple):
+    engine: str
+    dtype: str
+    devices: int
 
 
 def check(
     model: str | None, trust_remote_code: bool, verbose: bool, tell: Callable[[str], None]
-) -> list[Row]:
+) -> list[dict[str, Any]]:
+    """Returns a row for each model, engine, dtype and path. `tell` hears of each trial's start."""
     device = "gpu" if count_gpus() else "cpu"
-    with tempfile.TemporaryDirectory() as folder, _found(model, trust_remote_code, device) as own:
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        given = None
+        if model is not None:
+            given = stack.enter_context(_users_model(model, trust_remote_code, device))
         tell("Transformers")
-        question = partial(_plain_passes, own, Path(folder), device)
-        subjects, dtypes, hardware, plain = ask_alone(question, verbose)
-        found = [
-            ("Transformers", dtype, 1, {s.name: [plain[s.name, dtype]] for s in subjects})
-            for dtype in dtypes
-        ]
-        for engine, dtype, width in _cases(dtypes, subjects[0].heads):
-            tell(f"{engine} in {dtype}" + f" on {width} GPUs" * (width > 1))
-            specs = [_spec(subject, engine, dtype, device, width) for subject in subjects]
-            try:
-                outcomes = ask_alone(partial(_try_all, subjects, specs), verbose)
-            except EvaluationError as error:
-                outcomes = {subject.name: [of_error("all", error)] for subject in subjects}
-            found.append((engine, dtype, width, outcomes))
-    return [
-        {"model": subject.name, "engine": engine, "dtype": dtype, "devices": width}
-        | _figures(outcome, subject, plain[subject.name, "float32"], plain[subject.name, dtype])
-        | {"hardware": hardware, "versions": catalog.installed().get(engine)}
-        for subject in subjects
-        for engine, dtype, width, outcomes in found
-        for outcome in outcomes[subject.name]
-    ]
+        baseline = ask_alone(partial(_plain_passes, given, folder, device), verbose)
+
+        results = {}
+        for dtype in baseline.dtypes:
+            plain = [[baseline.outcomes[subject.name, dtype]] for subject in baseline.subjects]
+            results[_Case("Transformers", dtype, 1)] = plain
+        for case in _cases(baseline, device):
+            where = f" on {case.devices} GPUs" if case.devices > 1 else ""
+            tell(f"{case.engine} in {case.dtype}{where}")
+            results[case] = _run_case(case, baseline.subjects, device, verbose)
+
+    rows = []
+    for index, subject in enumerate(baseline.subjects):
+        for case, outcomes in results.items():
+            rows += [_row(subject, case, outcome, baseline) for outcome in outcomes[index]]
+    return rows
 
 
-def _cases(dtypes: list[str], heads: int) -> Iterator[tuple[str, str, int]]:
-    """Each engine and dtype on one device, and in 16 bits on several, which a large model needs."""
-    several = math.gcd(heads, 2 ** int(math.log2(count_gpus() or 1)))
-    for engine in catalog.installed():
-        yield from ((engine, dtype, 1) for dtype in dtypes)
-        if several > 1:
-            yield engine, dtypes[1], several
+def _cases(baseline: _Baseline, device: str) -> Iterator[_Case]:
+    """Yields each engine and dtype on one device, and one dtype of 16 bits on several."""
+    power_of_two = 2 ** int(math.log2(count_gpus() or 1))
+    several = math.gcd(baseline.subjects[0].attention_heads, power_of_two)
+    for name in sorted(catalog.installed()):
+        engine = catalog.named(name)
+        if "transformers" not in engine.formats or device not in engine.devices:
+            continue
+        for dtype in baseline.dtypes:
+            yield _Case(name, dtype, 1)
+        if several > 1 and engine.width_option:
+            yield _Case(name, baseline.dtypes[1], several)
 
 
-def _spec(subject: Subject, engine: str, dtype: str, device: str, width: int) -> EngineSpec:
-    spread = {"tensor_parallel_size" if engine == "vllm" else "pipeline_parallel_size": width}
+def _run_case(
+    case: _Case, subjects: list[Subject], device: str, verbose: bool
+) -> list[list[Outcome]]:
+    """Returns the outcomes of each subject."""
+    specs = [_spec(subject, case, device) for subject in subjects]
+    try:
+        return ask_alone(partial(_try_all, subjects, specs), verbose)
+    except EvaluationError as error:
+        return [[outcome_of_error("all", error)] for _ in subjects]
+
+
+def _spec(subject: Subject, case: _Case, device: str) -> EngineSpec:
+    engine = catalog.named(case.engine)
+    options = dict(engine.small_options) if subject.is_tiny else {}
+    if engine.width_option:
+        options[engine.width_option] = case.devices
     return EngineSpec(
-        engine,
-        subject.model,
-        dtype,
-        device,
-        max(subject.lengths),
-        subject.vocabulary,
-        subject.revision,
+        engine=case.engine,
+        model=subject.model,
+        dtype=case.dtype,
+        device=device,
+        longest_window=max(subject.lengths),
+        vocabulary=subject.vocabulary,
+        revision=subject.revision,
         threads=machine.cores() if device == "cpu" else 1,
         trust_remote_code=subject.trust_remote_code,
-        options=subject.options | spread,
+        options=options,
     )
 
 
-def _figures(outcome: Outcome, subject: Subject, exact: Outcome, rounded: Outcome) -> Row:
+def _row(subject: Subject, case: _Case, outcome: Outcome, baseline: _Baseline) -> dict[str, Any]:
+    exact = baseline.outcomes[subject.name, "float32"]
+    rounded = baseline.outcomes[subject.name, case.dtype]
     tokens = sum(int(window.targets.sum()) for window in subject.windows)
-    verdict = judged(outcome, exact, rounded if rounded.values else exact)
+    row: dict[str, Any] = {
+        "model": subject.name,
+        **case._asdict(),
+        "path": outcome.path,
+        "fast_paths": outcome.fast_paths,
+        "measure": None,
+        "difference": None,
+        "limit": None,
+        "tokens_per_second": tokens / outcome.seconds if outcome.seconds else None,
+        "peak_bytes": outcome.peak_bytes,
+        "status": None,
+        "remark": outcome.remark,
+        "hardware": baseline.hardware,
+        "versions": catalog.installed().get(case.engine),
+    }
+    row |= judge(outcome, exact, rounded if rounded.values else exact)
     if outcome is rounded:
-        verdict |= {"limit": None, "status": "reference" if outcome.values else "skipped"}
-    return (
-        {"path": outcome.path, "fast_paths": outcome.fast_paths}
-        | {"measure": None, "difference": None, "limit": None}
-        | {"tokens_per_second": outcome.seconds and tokens / outcome.seconds}
-        | {"peak_bytes": outcome.peak_bytes, "status": None, "remark": outcome.remark}
-        | verdict
-    )
+        row |= {"limit": None, "status": "reference" if outcome.values else "skipped"}
+    return row
 
 
 @contextmanager
-def _found(model: str | None, trust_remote_code: bool, device: str) -> Iterator[Subject | None]:
-    if model is None:
-        yield None
-        return
-    if engine_options.is_gguf(model):
-        raise InputError(f"{model}: check takes a model in Transformers' format, and not GGUF.")
+def _users_model(source: str, trust_remote_code: bool, device: str) -> Iterator[Subject]:
+    if engine_options.is_gguf(source):
+        raise InputError(f"{source}: check takes a model in Transformers' format, and not GGUF.")
+    # Checking the tiny models needs none of these, nor their libraries.
     from ray_eval.core.files import Location
     from ray_eval.models.cache import CheckpointCache
     from ray_eval.models.finding import find_checkpoint
     from ray_eval.spec.job import Model
 
-    cache, given = (
-        CheckpointCache(math.inf),
-        Model(source=model, trust_remote_code=trust_remote_code),
-    )
-    found = find_checkpoint(given, cache, Location)
-    longest = (found.context_limit or 2**20) + 1
-    lengths = tuple(min(length, longest) for length in (*_WINDOWS[device], 40, 3))
-    with cache.hold(found.weights) as (source, revision):
-        heads = found.config.get("num_attention_heads") or found.config.get("n_head") or 1
-        shape = found.vocabulary or 256, lengths
-        yield Subject(found.name, source, source, *shape, revision, trust_remote_code, heads)
+    cache = CheckpointCache(math.inf)
+    model = Model(source=source, trust_remote_code=trust_remote_code)
+    checkpoint = find_checkpoint(model, cache, Location)
+    config = checkpoint.config
+    longest = (checkpoint.context_limit or 2**20) + 1
+    lengths = _LONG_WINDOWS[device] + _SHORT_WINDOWS
+    with cache.hold(checkpoint.weights) as (files, revision):
+        yield Subject(
+            name=checkpoint.name,
+            reference=files,
+            model=files,
+            vocabulary=checkpoint.vocabulary or 256,
+            lengths=tuple(min(length, longest) for length in lengths),
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            attention_heads=config.get("num_attention_heads") or config.get("n_head") or 1,
+        )
 
 
 # These run in the other processes.
 
 
-def _plain_passes(
-    own: Subject | None, folder: Path, device: str
-) -> tuple[list[Subject], list[str], str, Plain]:
-    from ray_eval.check.plain import plain_pass
+def _plain_passes(given: Subject | None, folder: Path, device: str) -> _Baseline:
+    from ray_eval.check.trials import PLAIN_PATH, plain_pass
 
-    subjects, plain = [own] if own else save_tiny(folder), Plain()
-    dtypes = ["float32", *["bfloat16"] * device_of(device).has_bfloat16, "float16"]
+    subjects = [given] if given else save_tiny(folder)
+    narrow_dtypes = ["bfloat16", "float16"] if device_of(device).has_bfloat16 else ["float16"]
+    outcomes = {}
     for subject in subjects:
-        plain[subject.name, "float32"] = plain_pass(subject, "float32", device)
-        for dtype in dtypes[1:]:
+        outcomes[subject.name, "float32"] = plain_pass(subject, "float32", device)
+        for dtype in narrow_dtypes:
             try:
-                plain[subject.name, dtype] = plain_pass(subject, dtype, device)
-            except RuntimeError as error:  # a kernel that lacks this dtype
-                plain[subject.name, dtype] = of_error("ordinary forward pass", error)
-    return subjects, dtypes, describe_hardware(device, machine.cores(), count_gpus()), plain
+                outcomes[subject.name, dtype] = plain_pass(subject, dtype, device)
+            except RuntimeError as error:  # a kernel lacks this dtype
+                outcomes[subject.name, dtype] = outcome_of_error(PLAIN_PATH, error)
+    hardware = describe_hardware(device, machine.cores(), count_gpus())
+    return _Baseline(subjects, ["float32", *narrow_dtypes], hardware, outcomes)
 
 
-def _try_all(subjects: list[Subject], specs: list[EngineSpec]) -> dict[str, list[Outcome]]:
+def _try_all(subjects: list[Subject], specs: list[EngineSpec]) -> list[list[Outcome]]:
     from ray_eval.check.trials import try_engine
 
-    return {one.name: try_engine(one, spec) for one, spec in zip(subjects, specs, strict=True)}
+    return [try_engine(subject, spec) for subject, spec in zip(subjects, specs, strict=True)]

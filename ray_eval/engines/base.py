@@ -1,4 +1,4 @@
-"""The interface that every engine keeps."""
+"""The interface of a loaded engine."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,20 +21,20 @@ T = TypeVar("T")
 class Window(NamedTuple):
     ids: NDArray[np.int64]
     targets: NDArray[np.bool_]
-    """Which tokens to score. Never the first."""
+    """Marks the tokens to score. The first is never one."""
 
 
 Scores = Mapping[str, NDArray[Any]]
-"""Named arrays with an entry for each target of a window. Every engine gives `logprob`."""
+"""Holds named arrays with an entry for each target of a window. Every engine gives `logprob`."""
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """All that it takes to load an engine."""
+    """Holds all that it takes to load an engine."""
 
     engine: str
     model: str
-    """A folder, a GGUF file, or a name on the hub."""
+    """It is a folder, a GGUF file, or a name on the hub."""
     dtype: str
     device: str
     longest_window: int
@@ -44,22 +44,23 @@ class EngineSpec:
     trust_remote_code: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     halvings: int = 0
-    """How often the batch has been halved for want of memory."""
+    """Counts how often the batch has been halved after running out of memory."""
     own: OwnModel | None = None
-    """Where a factory makes the model. It is given `model`, unless that is empty."""
+    """Is set if a factory makes the model. The factory is given `model`, unless that is empty."""
     unused_weights: tuple[str, ...] = ()
-    """Patterns of weights in its files that it may leave unused."""
+    """Weights that match these patterns may go unused."""
     shares_prefixes: bool = False
-    """Whether it will get windows that begin alike, as a question's choices do."""
+    """Is true if it will get windows with a common prefix, such as a question's choices."""
     spans_nodes: bool = False
-    """Whether its ranks go in the placement group of the actor that loads it."""
+    """Is true if its ranks go in the placement group of the actor that loads it."""
 
     def batch_tokens(self, default: int) -> int:
-        return max(int(self.options.get("max_num_batched_tokens", default)) >> self.halvings, 1)
+        tokens = int(self.options.get("max_num_batched_tokens", default))
+        return max(tokens >> self.halvings, 1)
 
 
 class Ability(Enum):
-    """What an engine may do beyond log-probs. `catalog.py` declares it before anything loads."""
+    """Names what an engine may give besides log-probs."""
 
     LOGITS = "all the model's logits"
     STATES = "the model's hidden states"
@@ -70,37 +71,41 @@ class NoHead(Exception):
 
 
 class Engine(Protocol):
+    """An engine needs only the methods of the abilities that it declares."""
+
     method: str
-    """How it comes by the log-probs, for the record."""
+    """Says how it computes the log-probs, for the record."""
     hardware: str
     can_swap: bool
 
     def score(self, windows: Sequence[Window]) -> list[Scores]: ...
 
     def reduce_logits(self, windows: Sequence[Window], reducer: "Reducer") -> "Tensor":
-        """The reducer's row for each target, in order. Needs LOGITS; may raise NoHead."""
+        """Returns the reducer's row for each target. It needs LOGITS, and may raise NoHead."""
 
     def with_states(
         self, windows: Sequence[Window], work: Callable[["Head", "Tensor"], T]
     ) -> list[T]:
-        """What `work` makes, on each rank, of its head and the hidden state before each target.
+        """Calls `work` on each rank, with its head and the hidden state before each target.
 
-        Needs STATES; may raise NoHead. `work` and reducers are pickled where there are ranks.
+        It needs STATES, and may raise NoHead. With several ranks, `work` and reducers are pickled.
         """
 
     def swap(self, spec: EngineSpec) -> None:
-        """Takes other weights, and then scores as a fresh engine would."""
+        """Loads other weights, and then scores as a fresh engine would. It needs `can_swap`."""
 
     def close(self) -> None:
-        """Gives back its memory, for a process that goes on."""
+        """Frees its memory, since the process may go on."""
 
 
 def score_sharing(engine: Engine, windows: Sequence[Window]) -> list[Scores]:
-    """As `score`. An engine that can do so computes once what the windows begin with alike."""
-    return list(getattr(engine, "score_sharing", engine.score)(windows))
+    """Scores the windows. An engine with a `score_sharing` method computes each prefix once."""
+    score = getattr(engine, "score_sharing", engine.score)
+    return list(score(windows))
 
 
 def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]:
+    """Splits arrays that have an entry for every target into the scores of each window."""
     ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])
-    parts = zip(*(np.split(array, ends[:-1]) for array in arrays.values()), strict=True)
-    return [dict(zip(arrays, of_window, strict=True)) for of_window in parts]
+    parts = {name: np.split(array, ends[:-1]) for name, array in arrays.items()}
+    return [{name: parts[name][index] for name in parts} for index in range(len(windows))]

@@ -25,11 +25,11 @@ def make(source: Made, inputs: list[Held], target: Path) -> None:
     spec = EngineSpec("torch", base, "auto", "cpu", 0, None, revision, 1, source.trust_remote_code)
     spec = replace(spec, unused_weights=source.unused_weights)
     if isinstance(source, Merged):
-        from ray_eval.engines.torch.adapters import save_merged
+        from ray_eval.engines.torch.conversion import save_merged
 
         save_merged(replace(spec, dtype=source.dtype), *given, target)
     else:
-        from ray_eval.engines.torch.state_dicts import save_restored
+        from ray_eval.engines.torch.conversion import save_restored
 
         names = [""] if source.given.file else [name for name, _ in source.given.sizes]
         spec = replace(spec, options={"hf_overrides": json.loads(source.overrides)})

@@ -17,7 +17,7 @@ from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, I
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus.characters import CharacterTable
-from ray_eval.engines.torch.gguf_header import parts_of, read_header
+from ray_eval.engines.torch.gguf_files import parts_of, read_header
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import LIMIT, Checkpoint
 from ray_eval.models.modules import find_own, fingerprint_of

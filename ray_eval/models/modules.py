@@ -27,11 +27,11 @@ def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
         ) from None
 
     def describe() -> str:
-        from ray_eval.engines.module import engine
+        from ray_eval.engines.torch import module
 
         try:
             with _IMPORTING, cache.hold(files) as (checkpoint, _):
-                found = engine.describe(factory, checkpoint)
+                found = module.describe(factory, checkpoint)
         except Exception as error:  # the user's code may raise anything
             raise BrokenModel(f"{files}: its factory failed: {summarize(error)}") from error
         return json.dumps(asdict(found) | {"factory": None})

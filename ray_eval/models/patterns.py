@@ -7,7 +7,7 @@ import huggingface_hub
 
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
-from ray_eval.engines.torch.gguf_header import parts_of
+from ray_eval.engines.torch.gguf_files import parts_of
 from ray_eval.models.state_dicts import is_state_dict
 from ray_eval.models.step_names import step_and_series
 from ray_eval.spec.engine_options import is_gguf

@@ -10,7 +10,7 @@ from ray_eval.core.errors import EvaluationError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.chats import ChatTemplate
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.engines.torch.gguf_loading import GgufModel
+from ray_eval.engines.torch.gguf_files import GgufModel
 from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.windows import Specials
 

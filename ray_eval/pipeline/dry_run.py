@@ -17,6 +17,7 @@ from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
+from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import Evaluation, distinct
 from ray_eval.steps.gate import (
     bytes_to_store,
@@ -33,7 +34,6 @@ from ray_eval.steps.prepare import prepare
 from ray_eval.steps.recheck import recheck
 from ray_eval.steps.resolve import resolve
 from ray_eval.steps.rounds import Looks, explain_no_reuse, first_looks, wanted_by, with_references
-from ray_eval.steps.settle import settle
 from ray_eval.store.index import indexed_results
 from ray_eval.store.store import Row
 
@@ -59,7 +59,7 @@ def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
     with Progress() as progress:
         resolved = resolve(job, progress, is_dry=True)
         with started(job, resolved, progress, False, verbose, scores=False) as context:
-            evaluations = settle(resolved.evaluations, context)
+            evaluations = choose_engines(resolved.evaluations, context)
             recheck(evaluations, context, writes=False)
             explain_no_reuse(evaluations, context)
             work, costs = _work(evaluations, context), _costs(context)

@@ -18,6 +18,7 @@ from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.spec.job_file import make_job, read_job
 from ray_eval.steps.context import Context
+from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import Evaluation, distinct
 from ray_eval.steps.gate import candidates_of, comparable_pairs, gate_outcomes, references_of
 from ray_eval.steps.measure_text import measure_text
@@ -29,7 +30,6 @@ from ray_eval.steps.resolve import Resolved, resolve
 from ray_eval.steps.rounds import explain_no_reuse, first_looks
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.score import look_ahead, score
-from ray_eval.steps.settle import settle
 from ray_eval.store.schemas import SCHEMAS
 
 GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
@@ -51,7 +51,7 @@ def run_once(
     resolved = evaluations, absent, store, _ = resolve(job, progress, rescore)
     with RunRecord(job, store, progress, absent) as record:
         with start(resolved) as context:
-            evaluations = settle(evaluations, context)
+            evaluations = choose_engines(evaluations, context)
             recheck(evaluations, context)
             look_ahead(evaluations, context)
             explain_no_reuse(evaluations, context)

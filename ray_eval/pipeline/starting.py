@@ -8,9 +8,9 @@ from ray_eval.executors.choice import Work, joins_cluster, start_executor, text_
 from ray_eval.executors.sizing import device_here
 from ray_eval.spec.job import Job
 from ray_eval.steps.context import Context
+from ray_eval.steps.engine_choice import choose_from_memory, likely_choices
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.resolve import Resolved
-from ray_eval.steps.settle import likely, settle_from_memory
 from ray_eval.steps.stored import Stored
 
 
@@ -31,7 +31,7 @@ def started(
     if joins_cluster(job):  # only its nodes can settle what is stored
         work = Work(text_bytes=_text_bytes(evaluations))
     elif goes_on:
-        work = Work(likely(evaluations, device_here(job)), _text_bytes(evaluations))
+        work = Work(likely_choices(evaluations, device_here(job)), _text_bytes(evaluations))
     else:
         work = _foreseen(evaluations, device_here(job), stored)
     work = work if scores else work._replace(to_score=())
@@ -45,9 +45,9 @@ def limits_of(evaluations: list[Evaluation]) -> dict[str, int | None]:
 
 
 def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
-    known = settle_from_memory(evaluations, device)
+    known = choose_from_memory(evaluations, device)
     known = known and stored.answering(known)
-    to_score = likely(evaluations, device) if known is None else stored.to_score(known)
+    to_score = likely_choices(evaluations, device) if known is None else stored.to_score(known)
     to_score += stored.unchecked(known or ())  # which may prove wrong
     to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]
     return Work(to_score, _text_bytes(to_read))

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -81,7 +83,11 @@ _CORPUS_RIVALS = (
     ("sample", "sample_per_domain"),
 )
 
-EngineName = Literal["auto", "vllm", "torch"]
+EngineName = Annotated[
+    str,
+    AfterValidator(engine_options.check_engine_name),
+    WithJsonSchema({"enum": ["auto", *engine_options.CATALOG], "type": "string"}),
+]
 ExecutorName = Literal["auto", "local", "ray"]
 TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -187,7 +193,8 @@ class Model(_Strict):
         _check_rivals(self, _MODEL_RIVALS)
         if self.context_limit and not self.factory:
             raise ValueError("context_limit goes with a factory. Set the protocol's context.")
-        if self.factory and (self.engine == "vllm" or self.engine_options.keys() - {_BATCH}):
+        is_on_torch = self.engine in (None, "auto", "torch")
+        if self.factory and (not is_on_torch or self.engine_options.keys() - {_BATCH}):
             raise ValueError(f"a factory's module runs on torch, with no option but {_BATCH}.")
         return self
 

@@ -9,11 +9,10 @@ from typing import Any
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.versions import Versions
 from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.engines import catalog
 from ray_eval.engines.base import EngineSpec
-from ray_eval.engines.choice import Request
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import Merged, Source, templates_of
-from ray_eval.spec import engine_options
 from ray_eval.spec.windows import TASK, Windowing
 
 # Raising this makes every stored result stale. Do so only when results were wrong.
@@ -53,6 +52,10 @@ class Evaluation:
         return self.checkpoint.given.engine_options
 
     @property
+    def significant_options(self) -> dict[str, Any]:
+        return catalog.named(self.engine).significant_options(self.options)
+
+    @property
     def is_task(self) -> bool:
         return self.windowing.protocol == TASK
 
@@ -85,7 +88,7 @@ class Evaluation:
                 [self.checkpoint.fingerprint, self.checkpoint.tokenizer.fingerprint, *corpus],
                 [cut.protocol, cut.context, cut.stride, cut.max_windows],
                 [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
-                engine_options.significant(self.options),
+                self.significant_options,
                 *more,
                 *(["float32 head"] if widens_head else []),
             ]
@@ -105,21 +108,6 @@ class Evaluation:
     def crosses_dynamic_rope(self) -> bool:
         threshold = self.checkpoint.dynamic_rope_from
         return threshold is not None and self.windowing.size - 1 > threshold  # the last is not fed
-
-    @property
-    def request(self) -> Request:
-        checkpoint = self.checkpoint
-        return Request(
-            checkpoint.name,
-            self.engine,
-            self.options,
-            checkpoint.is_gguf,
-            is_match=checkpoint.is_match,
-            config=checkpoint.config,
-            quantization=checkpoint.quantization,
-            crosses_long_rope=self.crosses_long_rope,
-            crosses_dynamic_rope=self.crosses_dynamic_rope,
-        )
 
     def spec(self, device: str, threads: int) -> EngineSpec:
         return EngineSpec(

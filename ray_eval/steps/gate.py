@@ -7,7 +7,6 @@ from functools import partial
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
-from ray_eval.spec import engine_options
 from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
 from ray_eval.steps.assignment import Assignment, Task, sums_for, way_of
 from ray_eval.steps.context import Context
@@ -118,7 +117,7 @@ def _as_reference(
     plain, checkpoint = assign(evaluation, corpus, context), evaluation.checkpoint
     size = min(plain.shard_tokens, MAX_STATE_BYTES // state_bytes(evaluation))
     model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
-    settings = evaluation.engine, evaluation.dtype, engine_options.significant(evaluation.options)
+    settings = evaluation.engine, evaluation.dtype, evaluation.significant_options
     head = StoredHead(context.store, digest([model, settings, plain.versions])[:16])
     # Unless it replaces the result, it leaves alone the shards of a rescoring that is under way.
     needless = plain.shards.needless_after if context.stored.lacks(evaluation) else ()

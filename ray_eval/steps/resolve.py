@@ -12,14 +12,12 @@ from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import sharing_memory
 from ray_eval.core.progress import Progress
 from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable, shots_in_name
-from ray_eval.engines import choice
-from ray_eval.measures.catalog import needs_of
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
-from ray_eval.spec.engine_options import is_gguf
-from ray_eval.spec.job import Job, Protocol, Setting, name_of, scores_in_part, settings_of
+from ray_eval.spec.job import Job, Protocol, Setting, scores_in_part, settings_of
 from ray_eval.spec.windows import RULES, TASK, Windowing
+from ray_eval.steps.engine_choice import asked_engine, check_model
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.in_memory import written_out
 from ray_eval.steps.sampling import drawn_from, sampling_of
@@ -57,21 +55,18 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
     """Every combination in the job, by model, and a gate's reference first; and what must wait."""
     models = (job.gate.reference, *job.models) if job.gate else job.models
     for model in models:
-        engine, options = model.engine or job.engine, model.engine_options
-        choice.check_named(choice.Request(name_of(model), engine, options, is_gguf(model.source)))
+        check_model(model, job)
     samplings = [sampling_of(corpus, job) for corpus in job.corpora]
     with refusing_unreadable():
         corpora = checked_corpora(job, [find_corpus(drawn_from(one, job)) for one in job.corpora])
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
     # A gate's models must see the same windows, so the tightest limit holds for all.
     tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
-    evaluations, absent, needs = [], list(fleet.absent), needs_of(job)
+    evaluations, absent = [], list(fleet.absent)
     for checkpoint in fleet.checkpoints:
         try:
             given = checkpoint.given
-            asked = given.engine or job.engine, given.engine_options, checkpoint.is_gguf
-            request = choice.Request(checkpoint.name, *asked, is_module=bool(given.factory))
-            chosen = choice.narrowed(request, needs), given.dtype or job.dtype
+            chosen = asked_engine(checkpoint, job), given.dtype or job.dtype
             limiting = tightest if job.gate and tightest else checkpoint
             cuts = [windowings_of(job, corpus, limiting) for corpus in corpora]
         except InputError as error:

@@ -14,7 +14,7 @@ from ray_eval.steps.evaluation import Evaluation
 
 @dataclass(frozen=True)
 class Workload:
-    """One model as it is loaded, however many corpora it scores."""
+    """Describes one model as it is loaded, however many corpora it scores."""
 
     name: str
     spec: EngineSpec
@@ -26,32 +26,56 @@ class Workload:
     load_engine: Callable[[EngineSpec], Engine]
 
     def halved(self, halvings: int) -> Self:
-        """A running engine may not be able to change its batches, so it has no kind."""
+        """Returns it with smaller batches, and with no kind: a running engine keeps its batches."""
         return replace(self, spec=replace(self.spec, halvings=halvings), kind=None)
 
     def has_changed(self) -> bool:
-        return any(one.folder.is_local and one.has_changed() for one in folders_of(self.weights))
+        folders = folders_of(self.weights)
+        return any(source.folder.is_local and source.has_changed() for source in folders)
 
 
 def workloads_of(
     evaluations: Sequence[Evaluation], device: str, threads: int
 ) -> Iterator[tuple[Workload, list[int]]]:
-    """Each with the places of its evaluations."""
+    """Yields each workload with the indices of its evaluations."""
     groups: dict[str, list[int]] = {}
-    for place, e in enumerate(evaluations):
-        # vLLM settles LongRoPE by the longest window, so a long one must not share with a short.
-        settings = e.engine, e.dtype, e.options, e.checkpoint.given.trust_remote_code
-        key = digest([e.checkpoint.fingerprint, settings, e.crosses_long_rope])
-        groups.setdefault(key, []).append(place)
+    for index, evaluation in enumerate(evaluations):
+        groups.setdefault(_loading_key(evaluation), []).append(index)
+    for indices in groups.values():
+        yield _workload([evaluations[index] for index in indices], device, threads), indices
 
-    for places in groups.values():
-        first = evaluations[places[0]]
-        longest = max(evaluations[place].windowing.size for place in places)
-        spec = replace(first.spec(device, threads), longest_window=longest)
-        spec = replace(spec, shares_prefixes=any(evaluations[place].is_task for place in places))
-        name, flops = first.checkpoint.name, first.checkpoint.flops_per_token(longest)
-        kind = _kind(first, spec)
-        yield Workload(name, spec, first.weights, first.versions, flops, kind, load_engine), places
+
+def _loading_key(evaluation: Evaluation) -> str:
+    checkpoint = evaluation.checkpoint
+    return digest(
+        [
+            checkpoint.fingerprint,
+            checkpoint.given.trust_remote_code,
+            evaluation.engine,
+            evaluation.dtype,
+            evaluation.options,
+            # An engine may fix LongRoPE's scaling by its longest window.
+            evaluation.crosses_long_rope,
+        ]
+    )
+
+
+def _workload(evaluations: list[Evaluation], device: str, threads: int) -> Workload:
+    first = evaluations[0]
+    spec = replace(
+        first.spec(device, threads),
+        longest_window=max(evaluation.windowing.size for evaluation in evaluations),
+        shares_prefixes=any(evaluation.is_task for evaluation in evaluations),
+    )
+    return Workload(
+        name=first.checkpoint.name,
+        spec=spec,
+        weights=first.weights,
+        versions=first.versions,
+        flops_per_token=first.checkpoint.flops_per_token(spec.longest_window),
+        kind=_kind(first, spec),
+        load_engine=load_engine,
+    )
 
 
 def _kind(evaluation: Evaluation, spec: EngineSpec) -> str | None:
@@ -62,5 +86,5 @@ def _kind(evaluation: Evaluation, spec: EngineSpec) -> str | None:
         return digest([factory.import_path, None if factory.pickled else factory.name])
     if declaration(spec).swaps_architectures:
         return spec.engine
-    shape = evaluation.checkpoint.architecture, spec.dtype, evaluation.options, spec.longest_window
-    return digest([shape, spec.shares_prefixes])
+    shape = evaluation.checkpoint.architecture, spec.longest_window, spec.shares_prefixes
+    return digest([spec.engine, spec.dtype, evaluation.options, shape])

@@ -8,7 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from ray_eval.check import run
-from ray_eval.check.outcomes import Outcome, judged
+from ray_eval.check.cases import Outcome, judge
 from ray_eval.cli.main import app
 from ray_eval.engines import catalog, head
 from ray_eval.measures.divergence import kld
@@ -88,7 +88,7 @@ def test_what_is_no_model_is_refused(check, model, told):
 )
 def test_the_limit_follows_transformers_own_rounding(found, rounded, status):
     outcomes = (Outcome("", {"logprob": np.full(4, value)}) for value in (found, 0.0, rounded))
-    assert judged(*outcomes)["status"] == status
+    assert judge(*outcomes)["status"] == status
 
 
 @needs_vllm

@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from ray_eval.core import machine
-from ray_eval.core.errors import is_out_of_memory
+from ray_eval.core.errors import InputError, is_out_of_memory
 from ray_eval.engines import choice, hardware
+from ray_eval.engines.declaration import Request
 from ray_eval.engines.hardware import Device
 
 H100, T4, CPU = Device("gpu"), Device("gpu", has_bfloat16=False), Device("cpu")
@@ -33,8 +36,59 @@ LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 def test_auto_picks_a_dtype_that_the_engine_takes(
     own, quantization, config, engine, device, expected
 ):
-    request = choice.Request("m", engine, {}, False, config=config, quantization=quantization)
-    assert choice.auto_dtype(request, own, device) == expected
+    request = Request("m", engine, {}, config=config, own_dtype=own, quantization=quantization)
+    assert choice.candidates(request)[0].auto_dtype(request, device) == expected
+
+
+BOTH, TORCH_ALONE = ["vllm", "torch"], ["torch"]
+FP8 = {"options": {"quantization": "fp8"}}
+LONG_ROPE = {"crosses_long_rope": True}
+DYNAMIC_ROPE = {"crosses_dynamic_rope": True}
+NO_KERNEL = {"vllm": "it has no kernel"}
+
+
+def choose(engine, facts, installed, obstacles):
+    request = Request("m", engine, **{"options": {}} | facts)
+    chosen, remark = choice.choose(request, "cpu", installed, obstacles)
+    return chosen.name + remark
+
+
+@pytest.mark.parametrize(
+    ("engine", "facts", "installed", "obstacles", "expected"),
+    [
+        ("auto", {}, BOTH, {}, "vllm$"),
+        ("torch", {}, BOTH, {}, "torch$"),
+        ("auto", {}, TORCH_ALONE, {}, "torch, since vLLM is not installed$"),
+        ("auto", {}, BOTH, NO_KERNEL, "torch, since it has no kernel$"),
+        ("vllm", {"is_match": True}, BOTH, NO_KERNEL, "vllm$"),
+        ("auto", {"format": "gguf"}, BOTH, {}, "torch$"),
+        ("vllm", {"format": "module"}, BOTH, {}, "torch$"),
+        ("auto", {"options": {"attn_implementation": "eager"}}, BOTH, {}, "torch, since .*attn_"),
+        ("auto", DYNAMIC_ROPE, BOTH, {}, "torch, since vLLM has no dynamic"),
+        ("auto", LONG_ROPE, BOTH, {}, "torch, since vLLM gives short windows"),
+        ("auto", LONG_ROPE | FP8, BOTH, {}, "vllm; vLLM gives short windows"),
+        ("vllm", LONG_ROPE, BOTH, {}, "vllm; vLLM gives short windows"),
+    ],
+)
+def test_the_first_engine_that_can_run_is_chosen(engine, facts, installed, obstacles, expected):
+    assert re.match(expected, choose(engine, facts, installed, obstacles))
+
+
+@pytest.mark.parametrize(
+    ("engine", "facts", "installed", "obstacles", "message"),
+    [
+        ("vllm", {}, TORCH_ALONE, {}, "vLLM is not installed. Install the extra 'vllm'"),
+        ("vllm", {}, BOTH, NO_KERNEL, "it has no kernel. Use another engine"),
+        ("vllm", {"format": "gguf"}, BOTH, {}, "vLLM does not take GGUF files"),
+        ("vllm", DYNAMIC_ROPE, BOTH, {}, "no dynamic rotary scaling"),
+        ("auto", FP8, TORCH_ALONE, {}, "'quantization', and vLLM is not installed. Remove it"),
+        ("auto", {"options": {"spec_model": "m"}}, BOTH, {}, "speculative decoding"),
+        ("torch", {"options": {"tensor_parallel_size": 2}}, BOTH, {}, "pipeline_parallel_size"),
+    ],
+)
+def test_a_model_that_no_engine_runs_is_refused(engine, facts, installed, obstacles, message):
+    with pytest.raises(InputError, match=message):
+        choose(engine, facts, installed, obstacles)
 
 
 @pytest.mark.parametrize(("cards", "has"), [([9], True), ([8, 7], False), ([7], False)])

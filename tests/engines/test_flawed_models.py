@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ray_eval
-from ray_eval.engines import choice
-from ray_eval.steps.settle import settle_from_memory
+from ray_eval.engines import catalog
+from ray_eval.steps.engine_choice import choose_from_memory
 from tests.support import flawed, reference, runs, tiny
 from tests.support.corpora import letters
 from tests.support.engines import uniform
@@ -64,15 +64,6 @@ def test_dynamic_scaling_goes_by_each_windows_own_length(tmp_path, options):
         losses(tmp_path, model, context=129)
 
 
-def test_vllm_is_not_given_a_dynamic_model_past_its_trained_length():
-    def request(engine):
-        return choice.Request("m", engine, {}, False, crosses_dynamic_rope=True)
-
-    assert choice.chosen(request("auto"), "")[0] == "torch"
-    with pytest.raises(ray_eval.InputError, match="no dynamic rotary scaling"):
-        choice.chosen(request("vllm"), "")
-
-
 def test_a_roberta_decoder_has_two_positions_fewer_than_it_says(tmp_path):
     folder = tiny.save(tmp_path / "m", "roberta", is_decoder=True, pad_token_id=1)
     expected = reference.evaluate(folder, "lm-eval", TEXTS, tiny.LIMIT - 2)
@@ -80,12 +71,12 @@ def test_a_roberta_decoder_has_two_positions_fewer_than_it_says(tmp_path):
 
 
 def test_packed_weights_get_one_dtype_on_torch_however_it_was_chosen(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "vllm_among", lambda _: None)
+    monkeypatch.setattr(catalog, "installed", lambda: {"torch": {}})
     packed = {"quantization_config": {"quant_method": "gptq"}}
     model = runs.without_weights(tmp_path / "m", tiny.byte_tokenizer("eos"), **packed)
     models = [{"source": model, "engine": engine} for engine in ("auto", "torch", "vllm")]
     job = ray_eval.Job(**runs.job_in(tmp_path, TEXTS) | {"models": models})
-    auto, named, on_vllm = settle_from_memory(expand(job)[0], "cpu")
+    auto, named, on_vllm = choose_from_memory(expand(job)[0], "cpu")
     assert (auto.id, auto.dtype, on_vllm.dtype) == (named.id, "float32", "bfloat16")
 
 

@@ -8,7 +8,7 @@ from ray_eval.core import machine
 from ray_eval.executors import choice, sizing
 from ray_eval.executors.choice import Work, reason_for_ray, text_bytes
 from ray_eval.spec.job_file import make_job
-from ray_eval.steps.settle import likely
+from ray_eval.steps.engine_choice import likely_choices
 from tests.support.finding import expand
 
 
@@ -20,7 +20,7 @@ def reason(job, monkeypatch):
         for module in choice, sizing:
             monkeypatch.setattr(module, "count_gpus", lambda: gpus)
         described = Job(**job | {"device": "auto"} | keys)
-        to_score = likely(expand(described)[0], sizing.device_here(described))
+        to_score = likely_choices(expand(described)[0], sizing.device_here(described))
         return reason_for_ray(described, Work(to_score, text_bytes(to_score[0].corpus)))
 
     return reason

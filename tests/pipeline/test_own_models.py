@@ -114,7 +114,7 @@ def test_the_example_learns_and_a_second_run_loads_nothing(tmp_path, monkeypatch
     documents = ray_eval.open().documents.filter(evaluation_id=results["evaluation_id"][1])
     assert documents.collect()["nll"][0] == pytest.approx(expected, rel=1e-5)
 
-    monkeypatch.delattr("ray_eval.engines.module.engine.describe")
+    monkeypatch.delattr("ray_eval.engines.torch.module.describe")
     assert ray_eval.run(folder / "job.yaml").equals(results)
 
 

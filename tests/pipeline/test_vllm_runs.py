@@ -8,7 +8,7 @@ import ray_eval
 from ray_eval.executors.sizing import device_here
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.steps import workloads
-from ray_eval.steps.settle import settle_from_memory
+from ray_eval.steps.engine_choice import choose_from_memory
 from tests.conftest import needs_vllm
 from tests.pipeline.conftest import TEXTS
 from tests.support import quantize, reference, tiny, two_models
@@ -48,7 +48,7 @@ def test_full_length_windows_under_every_protocol_and_one_engine_for_all_checkpo
         assert row["nll"] == pytest.approx(sum(expected), rel=1e-4)
 
     described = ray_eval.Job(**job)
-    without_ray = settle_from_memory(expand(described)[0], device_here(described))
+    without_ray = choose_from_memory(expand(described)[0], device_here(described))
     assert [evaluation.id for evaluation in without_ray] == results["evaluation_id"].to_list()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ray_eval
 from ray_eval.engines.catalog import import_engine
-from ray_eval.steps import settle, workloads
+from ray_eval.steps import engine_choice, workloads
 from tests.support import nodes
 
 
@@ -23,7 +23,7 @@ def load_on_cpus(spec):
 
 def main(folder):
     job = json.loads((folder / "job.json").read_text())
-    settle._obstacles = lambda evaluations, *_: [""] * len(evaluations)
+    engine_choice._obstacles = lambda evaluations, *_: [{}] * len(evaluations)
     workloads.load_engine = load_on_cpus
     with nodes.cluster(folder) as cluster:
         for _ in range(2):

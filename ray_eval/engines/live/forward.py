@@ -14,7 +14,7 @@ from ray_eval.core.patching import replaced
 from ray_eval.engines import cpu
 from ray_eval.engines.head import Head
 from ray_eval.engines.isolation import usual_defaults
-from ray_eval.engines.module.engine import logits_in
+from ray_eval.engines.torch.module import logits_in
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from transformers import (
 from transformers.utils import logging
 
 from ray_eval.engines.base import EngineSpec
-from ray_eval.engines.torch.gguf_loading import GgufModel
+from ray_eval.engines.torch.gguf_files import GgufModel
 from ray_eval.engines.unused_weights import check_none_matter
 from ray_eval.spec import engine_options
 

@@ -82,6 +82,9 @@ class VllmEngine:
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         return self._tapped(self._feed(windows), _states, work)
 
+    def fall_back(self) -> None:
+        self.use_tap(False)
+
     def use_tap(self, uses: bool) -> None:
         self._has_tap, self.method = uses, "tiled head" if uses else "prompt log-probs"
         is_whole = uses or private.uses_v2_runner(self._llm.llm_engine.vllm_config)
@@ -91,7 +94,7 @@ class VllmEngine:
 
     def _is_tap_right(self) -> bool:
         """Whether it gives what vLLM's own prompt log-probs give."""
-        is_hidden = engine_options.hides_head(self._spec.options)
+        is_hidden = settings.hides_head(self._spec.options)
         if is_hidden or not all(self._llm.collective_rpc("attach_tap")):
             return False
         self.use_tap(True)

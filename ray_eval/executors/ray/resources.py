@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.catalog import declaration
 from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.ray.session import TASK_SLOT
 from ray_eval.executors.sizing import TOO_SMALL, worker_threads
@@ -84,12 +85,12 @@ class Resources:
         return "gpu"
 
     def needs_of(self, spec: EngineSpec) -> Needs:
-        """vLLM spans nodes where the job asks for that, or where only several together will do."""
+        """An engine spans nodes if the job asks for that, or if no one node will do."""
         needs = self.worker_needs(engine_options.width(spec.options))
-        if self.is_one_machine or spec.engine != "vllm" or needs.gpus < 2:
+        if self.is_one_machine or not declaration(spec).has_ranks or needs.gpus < 2:
             return needs
         spread = needs._replace(spans_nodes=True)
-        is_asked = engine_options.asks_to_span_nodes(spec.options)
+        is_asked = declaration(spec).asks_to_span_nodes(spec.options)
         return spread if is_asked or (self.room_for(spread) and not self.room_for(needs)) else needs
 
     def worker_needs(self, width: int) -> Needs:

@@ -4,7 +4,7 @@ import torch
 
 import ray_eval
 from ray_eval.executors import faults
-from ray_eval.steps import settle
+from ray_eval.steps import engine_choice
 from tests.executors.conftest import TEXTS, check_sums
 from tests.executors.ray.cluster.conftest import start
 from tests.support import nodes, tiny
@@ -21,7 +21,9 @@ def fleet(folder, count):
 @pytest.fixture
 def vllm_by_decree(monkeypatch):
     """These nodes' GPUs are only numbers, so the real vLLM would say that it cannot use them."""
-    monkeypatch.setattr(settle, "_obstacles", lambda evaluations, *_: [""] * len(evaluations))
+    monkeypatch.setattr(
+        engine_choice, "_obstacles", lambda evaluations, *_: [{}] * len(evaluations)
+    )
 
 
 @pytest.mark.usefixtures("vllm_by_decree")
@@ -112,8 +114,8 @@ def test_shards_of_two_versions_are_never_mixed(job, script, monkeypatch):
         *others, installed = arguments
         return with_engine(*others, {"torch": installed["torch"] | {"torch": "0.0"}})
 
-    with_engine = settle._with_engine
-    monkeypatch.setattr(settle, "_with_engine", claim_another_torch)
+    with_engine = engine_choice._with_engine
+    monkeypatch.setattr(engine_choice, "_with_engine", claim_another_torch)
     with pytest.raises(ray_eval.EvaluationError, match="Install the same on all"):
         ray_eval.run(job)
     assert not script.events("score")

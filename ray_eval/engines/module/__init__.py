@@ -1,1 +1,0 @@
-"""The engine for a user's own torch module."""
