@@ -37,7 +37,7 @@ class CheckpointCache:
 
     @contextmanager
     def hold(self, source: Source) -> Iterator[Held]:
-        """A copy is not evicted inside the block."""
+        """Makes the source loadable on this node, and keeps its copy from eviction meanwhile."""
         if isinstance(source, NoSource):
             yield "", None
         elif isinstance(source, HubSource):
@@ -61,25 +61,30 @@ class CheckpointCache:
 
     def _fetch(self, copy: Path, source: FolderSource | Made) -> None:
         with _locked(copy.with_suffix(".download"), fcntl.LOCK_EX):
-            made_for = copy.with_suffix(".occasion")
-            is_stale = self.occasion and (
-                not made_for.exists() or made_for.read_text() != self.occasion
-            )
-            if is_stale or not copy.exists():
-                draft = copy.with_suffix(".draft")
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                if isinstance(source, FolderSource):
-                    self._download(copy, draft, source)
-                else:
-                    self._make(copy, draft, source)
-                if any(folder.has_changed() for folder in folders_of(source)):
-                    raise EvaluationError(f"{source} changed while the job ran. Run the job again.")
-                if copy.exists():  # renamed, so that half a copy never has the name of a whole one
-                    shutil.rmtree(copy.rename(copy.with_suffix(f".{uuid.uuid4().hex}")))
-                draft.rename(copy)
-                made_for.write_text(self.occasion)
+            if not self._is_current(copy):
+                self._write(copy, source)
         copy.with_suffix(".size").touch()
+
+    def _is_current(self, copy: Path) -> bool:
+        if not self.occasion:
+            return copy.exists()
+        made_for = copy.with_suffix(".occasion")
+        return copy.exists() and made_for.exists() and made_for.read_text() == self.occasion
+
+    def _write(self, copy: Path, source: FolderSource | Made) -> None:
+        draft = copy.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        if isinstance(source, FolderSource):
+            self._download(copy, draft, source)
+        else:
+            self._make(copy, draft, source)
+        if any(folder.has_changed() for folder in folders_of(source)):
+            raise EvaluationError(f"{source} changed while the job ran. Run the job again.")
+        if copy.exists():  # renamed, so that half a copy never has the name of a whole one
+            shutil.rmtree(copy.rename(copy.with_suffix(f".{uuid.uuid4().hex}")))
+        draft.rename(copy)
+        copy.with_suffix(".occasion").write_text(self.occasion)
 
     def _download(self, copy: Path, draft: Path, source: FolderSource) -> None:
         self._book(copy, source, sum(size for _, size in source.sizes))
@@ -90,9 +95,8 @@ class CheckpointCache:
         """Its size is known only afterwards, so the cache may overflow by that much meanwhile."""
         try:
             with ExitStack() as held:
-                make(
-                    source, [held.enter_context(self.hold(one)) for one in inputs_of(source)], draft
-                )
+                inputs = [held.enter_context(self.hold(one)) for one in inputs_of(source)]
+                make(source, inputs, draft)
             self._book(copy, source, sum(Location(str(draft)).files(recursive=True).values()))
         except BaseException:
             shutil.rmtree(draft, ignore_errors=True)
@@ -144,10 +148,11 @@ def _booked(booking: Path) -> int:
 
 
 def _evict(booking: Path) -> int:
-    """The bytes freed, which are none if the copy is in use."""
+    """Returns the bytes freed, which are none if the copy is in use."""
     try:
         with _locked(booking.with_suffix(".in-use"), fcntl.LOCK_EX | fcntl.LOCK_NB):
-            copy, draft = booking.with_suffix(""), booking.with_suffix(".draft")
+            copy = booking.with_suffix("")
+            draft = booking.with_suffix(".draft")
             if copy.exists():
                 copy.rename(draft)  # so that half a copy never has the name of a whole one
             shutil.rmtree(draft, ignore_errors=True)

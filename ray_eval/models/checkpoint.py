@@ -30,7 +30,7 @@ class Checkpoint:
     name: str
     given: Model
     fingerprint: str
-    """Of all that makes its predictions: weights, adapters, config and code."""
+    """A hash of all that makes its predictions: weights, adapters, config and code."""
     weights: Source
     tokenizer: Source | CharacterTable | HeldTokenizer
     outline: Source
@@ -44,25 +44,31 @@ class Checkpoint:
     """Its limit before the job's overrides."""
 
     def _number(self, *keys: str) -> int | None:
-        values = (self.config.get(key) for key in keys)
-        return next((value for value in values if isinstance(value, int) and value > 0), None)
+        """Returns the first positive integer that the config has under one of the keys."""
+        for key in keys:
+            value = self.config.get(key)
+            if isinstance(value, int) and value > 0:
+                return value
+        return None
 
     @property
     def architecture(self) -> str:
-        """Equal for checkpoints that differ only in their weights."""
+        """This hash is equal for checkpoints that differ only in their weights."""
         return digest({k: v for k, v in self.config.items() if k not in _INCIDENTAL_KEYS})
 
     @property
     def context_limit(self) -> int | None:
-        """The most that a protocol takes by default."""
-        limit, padding = self._number(*_LIMIT_KEYS), self.config.get("pad_token_id", 1)
+        """A protocol's default context is capped at this."""
+        limit = self._number(*_LIMIT_KEYS)
+        padding = self.config.get("pad_token_id", 1)
         is_roberta = any(kind in str(self.config.get("model_type")) for kind in _ROBERTAS)
         return limit - (padding or 0) - 1 if limit and is_roberta else limit
 
     @property
     def longest_context(self) -> int | None:
-        """The most that a job may ask for."""
-        if start := self.dynamic_rope_from:
+        """A job may ask for no longer context than this."""
+        start = self.dynamic_rope_from
+        if start:
             return max(int(start * self._rope["factor"]), self.context_limit or 0)
         return self.context_limit
 
@@ -77,7 +83,7 @@ class Checkpoint:
 
     @property
     def unused_weights(self) -> tuple[str, ...]:
-        """Patterns of those that may go unused. A job that overrides the depth means to."""
+        """Weights that match these may go unused, as may the layers that the job cuts off."""
         overrides = self.engine_options.get("hf_overrides") or {}
         depth = overrides.get("num_hidden_layers") or overrides.get("n_layer")
         cut_off = range(depth, _DEEPEST) if isinstance(depth, int) else ()
@@ -85,11 +91,13 @@ class Checkpoint:
 
     @property
     def dynamic_rope_from(self) -> int | None:
-        """The length past which dynamic NTK scaling sets in."""
+        """Dynamic NTK scaling sets in past this length."""
         is_dynamic = self._rope_type == "dynamic" and "factor" in self._rope
-        if not is_dynamic or self._rope.keys() & {"alpha", "max_trained_positions"}:  # fixed ones
+        is_fixed = "alpha" in self._rope or "max_trained_positions" in self._rope
+        if not is_dynamic or is_fixed:
             return None
-        return min(filter(None, [self.trained_length, self._number(LIMIT)]), default=None)
+        limits = [limit for limit in (self.trained_length, self._number(LIMIT)) if limit]
+        return min(limits, default=None)
 
     @property
     def _rope(self) -> dict[str, Any]:
@@ -124,14 +132,14 @@ class Checkpoint:
 
     @property
     def long_rope_from(self) -> int | None:
-        """The length past which a LongRoPE model changes its rotary frequencies."""
+        """A LongRoPE model changes its rotary frequencies past this length."""
         if self._rope_type not in ("longrope", "su"):
             return None
         key = "original_max_position_embeddings"
         return self._number(key) or self._rope.get(key)
 
     def flops_per_token(self, context: int) -> int:
-        """A rough figure, for sizing shards and deadlines."""
+        """Returns a rough figure, for sizing shards and deadlines."""
         if self.own:
             return self.own.weight_bytes + 100 * self.own.vocabulary
         layers = self._number("num_hidden_layers", "n_layer", "n_layers", "num_layers") or 32

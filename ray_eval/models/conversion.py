@@ -1,11 +1,13 @@
 """Makes a folder in Transformers' format out of a checkpoint that is not one."""
 
 import json
+import os
 import re
 import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
@@ -18,26 +20,31 @@ _LAST_BYTES = 400
 
 
 def make(source: Made, inputs: list[Held], target: Path) -> None:
+    """`inputs` has the held form of each of `inputs_of(source)`."""
     if isinstance(source, Converted):
-        _convert(source, inputs[0][0], target)
+        [(checkpoint, _)] = inputs
+        _convert(source, checkpoint, target)
         return
-    (base, revision), given = inputs
-    spec = EngineSpec("torch", base, "auto", "cpu", 0, None, revision, 1, source.trust_remote_code)
+    (base, base_revision), (given, given_revision) = inputs
+    spec = EngineSpec("torch", base, "auto", "cpu", 0, None, base_revision, 1, source.trust_remote_code)
     spec = replace(spec, unused_weights=source.unused_weights)
     if isinstance(source, Merged):
         from ray_eval.engines.torch.conversion import save_merged
 
-        save_merged(replace(spec, dtype=source.dtype), *given, target)
+        save_merged(replace(spec, dtype=source.dtype), given, given_revision, target)
     else:
         from ray_eval.engines.torch.conversion import save_restored
 
-        names = [""] if source.given.file else [name for name, _ in source.given.sizes]
+        if source.given.file:
+            files = [Path(given)]
+        else:
+            files = [Path(given, name) for name, _ in source.given.sizes]
         spec = replace(spec, options={"hf_overrides": json.loads(source.overrides)})
-        save_restored(spec, [Path(given[0], name) for name in names], source.key, target)
+        save_restored(spec, files, source.key, target)
 
 
 def _convert(source: Converted, checkpoint: str, target: Path) -> None:
-    """No shell reads the command, so a checkpoint's name stays one argument."""
+    """Runs the command without a shell, so a checkpoint's name stays one argument."""
     places = {"{source}": checkpoint, "{target}": str(target)}
     words = [_filled(word, places) for word in source.command]
     with tempfile.TemporaryFile() as log:
@@ -49,12 +56,19 @@ def _convert(source: Converted, checkpoint: str, target: Path) -> None:
             raise EvaluationError(
                 f"its convert command did not start ({error.strerror}: {error.filename})."
             ) from None
-        log.seek(max(log.seek(0, 2) - _LAST_BYTES, 0))
-        last = "".join(log.read().decode(errors="replace").strip().splitlines()[-1:])
-    if status:
-        raise EvaluationError(f"its convert command ended with status {status}: {last}")
+        if status:
+            raise EvaluationError(
+                f"its convert command ended with status {status}: {_last_line(log)}"
+            )
     if not (target / "config.json").exists():
         raise EvaluationError("its convert command left no config.json in {target}.")
+
+
+def _last_line(log: IO[bytes]) -> str:
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(size - _LAST_BYTES, 0))
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else ""
 
 
 def _filled(word: str, places: dict[str, str]) -> str:

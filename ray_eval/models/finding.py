@@ -1,28 +1,33 @@
-"""Finds a model's files and reads its config, without loading weights or importing torch."""
+"""Tells what kind of checkpoint a model is and describes it, without loading its weights."""
 
-import io
 import itertools
 import json
 import re
 import threading
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
-from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, InputError, summarize
+from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, InputError
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus.characters import CharacterTable
-from ray_eval.engines.torch.gguf_files import parts_of, read_header
+from ray_eval.models import factories, file_names
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import LIMIT, Checkpoint
-from ray_eval.models.modules import find_own, fingerprint_of
+from ray_eval.models.file_names import ADAPTER_CONFIG, METADATA, TOKENIZER, WEIGHTS
+from ray_eval.models.locating import (
+    download,
+    find_all_files,
+    find_files,
+    has_vocabulary,
+    read_config,
+    read_json,
+    without_weights,
+)
 from ray_eval.models.sources import (
     Converted,
+    Files,
     FolderSource,
     HubSource,
     Merged,
@@ -30,340 +35,246 @@ from ray_eval.models.sources import (
     Restored,
     Source,
 )
-from ray_eval.models.state_dicts import METADATA, OF_TRAINERS, is_state_dict, state_files
-from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.job import Model, name_of
 
-# What a folder's fingerprint covers. A trainer's optimizer state and logs are not the model.
-_SHARED = ("config.json", "*.py")
-_TENSORS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
-# vLLM reads params.json in place of config.json where the weights are in Mistral's own format.
-_WEIGHTS = (*_TENSORS, "*.index.json", "*quant*.json", "adapter_*", "params.json")
-VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-_TOKENIZER = (*VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
-_ADAPTER = "adapter_config.json"
-_NESTED = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
-_TEMPLATES = "additional_chat_templates"
+_NESTED_KEYS = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
 _SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
-Files = HubSource | FolderSource
 Outlines = Callable[[str], Location]
-"""By its fingerprint, where a converted checkpoint's config and tokenizer are kept."""
+"""Gives the folder that keeps a converted checkpoint's config and tokenizer, by its fingerprint."""
+
+
+class _Parts(NamedTuple):
+    """A checkpoint as it is saved, before the job overrides its config or tokenizer."""
+
+    weights: Source
+    outline: Files
+    tokenizer: Files
+    config: dict[str, Any]
 
 
 def find_checkpoint(model: Model, cache: CheckpointCache, outlines: Outlines) -> Checkpoint:
-    """Only a factory, or a convert command that is new to this store, is run."""
+    """This runs no code of the user's but a factory, or a convert command new to this store."""
     if model.factory:
-        return _own(model, cache)
-    weights: Source
+        return _from_factory(model, cache)
     if model.convert:
-        weights = _converted(model)
-        outline = own_tokenizer = _outline(weights, outlines(weights.fingerprint), cache)
-        config = _read_json(outline, "config.json")
-    elif restored := _restored(model):
-        weights, outline = restored, _without_weights(restored.base)
-        beside = None if restored.given.file else _without_weights(restored.given)
-        own_tokenizer = beside if beside and _has_vocabulary(beside) else outline
-        config = _read_config(restored.base)
+        parts = _converted(model, cache, outlines)
     else:
-        weights = files = _find(model.source, model.revision, _WEIGHTS)
-        outline = own_tokenizer = _without_weights(files)
-        if adapter := _adapter_config(model, files):
-            base = _base(model, adapter)
-            weights = Merged(files, base, model.trust_remote_code, model.unused_weights)
-            files, outline = base, _without_weights(base)
-            own_tokenizer = own_tokenizer if _has_vocabulary(own_tokenizer) else outline
-        config = _read_config(files)
-        if adapter and config.get("quantization_config"):
-            raise BrokenModel(f"{model.source}: its base is quantized. Name another with 'base'.")
-
-    overrides = model.engine_options.get("hf_overrides") or {}
-    if not isinstance(overrides, dict):
-        raise InputError(f"{weights}: hf_overrides must hold keys of config.json with values.")
-    own_limit = config.get(LIMIT)
-    config |= overrides
-    for key in (key for key in _NESTED if not isinstance(config.get(key) or {}, dict)):
-        raise BrokenModel(f"{weights}: {key} in config.json must hold keys with values. Fix it.")
-    config |= config.get("text_config") or {}
-    tokenizer = _tokenizer(model, own_tokenizer)
-    found = weights.fingerprint, weights, tokenizer, outline, config
-    return Checkpoint(name_of(model), model, *found, trained_length=own_limit)
-
-
-def find_tokenizer(source: str) -> Files:
-    return _tokenizer(Model(source=source, tokenizer=source), None)
-
-
-def _tokenizer(model: Model, own: Files | None) -> Files:
-    found = _find(model.tokenizer, None, _TOKENIZER) if model.tokenizer else own
-    # Transformers makes an empty tokenizer from a folder that has none, and says nothing.
-    if found is None or (isinstance(found, FolderSource) and not _has_vocabulary(found)):
-        raise BrokenModel(
-            f"{model.tokenizer or name_of(model)} holds no tokenizer. "
-            + ("Save one there" if found else "Have its factory return (module, characters)")
-            + ", or name one with the model's 'tokenizer' key."
-        )
-    return found
-
-
-def _has_vocabulary(files: Files) -> bool:
-    if isinstance(files, HubSource):
-        return _on_hub(files, "tokenizer_config.json") is not None
-    return files.is_gguf or any(_matches(name, VOCABULARY) for name, _ in files.sizes)
-
-
-def _without_weights(files: Files) -> Files:
-    is_whole = isinstance(files, HubSource) or files.is_gguf
-    return files if is_whole else _find(str(files), None, _TOKENIZER)
-
-
-# A user's own module.
-
-
-def _own(model: Model, cache: CheckpointCache) -> Checkpoint:
-    files = _everything(model.source) if model.source else NoSource(name_of(model))
-    own = find_own(model, files, cache)
-    is_table = own.characters and not model.tokenizer
-    tokenizer = CharacterTable(own.characters or {}) if is_table else _tokenizer(model, None)
-    config = {
-        "vocab_size": own.vocabulary,
-        "hidden_size": own.vocabulary,  # its logits stand in for hidden states
-        "max_position_embeddings": model.context_limit,
-    }
+        parts = _state_dict(model) or _model_or_adapter(model)
+    config = _overridden_config(model, parts)
     return Checkpoint(
-        name_of(model), model, fingerprint_of(own, files), files, tokenizer, files, config, own
+        name=name_of(model),
+        given=model,
+        fingerprint=parts.weights.fingerprint,
+        weights=parts.weights,
+        tokenizer=_tokenizer(model, parts.tokenizer),
+        outline=parts.outline,
+        config=config,
+        trained_length=parts.config.get(LIMIT),
     )
 
 
-def _everything(source: str) -> FolderSource:
-    """A file, or all in a folder, since there is no telling which of them matter."""
-    place = Location.parse(source)
-    if (size := place.size()) is not None:
-        return FolderSource.of(place.parent, {place.name: size}, place.name)
-    if not (sizes := place.files(recursive=True)):
-        raise InputError(f"{place}: no such checkpoint. Give a file, or a folder of files.")
-    return FolderSource.of(place, sizes)
+def find_tokenizer(source: str) -> Files:
+    return _checked_tokenizer(source, find_files(source, TOKENIZER))
 
 
-# A trainer's own format.
+def _tokenizer(model: Model, saved: Files | None) -> Files:
+    if model.tokenizer:
+        return find_tokenizer(model.tokenizer)
+    return _checked_tokenizer(name_of(model), saved)
 
 
-def _converted(model: Model) -> Converted:
-    assert model.convert
-    given, folder = _everything(model.source), Path(model.code or ".").absolute()
-    # A file may be named as in `--config=cfg.yaml`, `-m tools.convert` or `sh -c 'python x.py'`.
-    words = [w for word in model.convert for w in dict.fromkeys([word, *re.split(r"[=,\s]", word)])]
-    words += [
-        f"{b.replace('.', '/')}.py" for a, b in itertools.pairwise(model.convert) if a == "-m"
-    ]
-    named = (Location(str(folder / w)) for w in words if w.endswith(_SCRIPTS))
-    sums = checksums(script for script in named if script.size())
-    fingerprint = digest(["converted", given.fingerprint, model.convert, sums])
-    return Converted(given, model.convert, str(folder), fingerprint)
-
-
-def _outline(weights: Converted, folder: Location, cache: CheckpointCache) -> Files:
-    """Its config and tokenizer stay in the store, so that a later night need not convert it."""
-    if cache.occasion or (folder / "config.json").size() is None:
-        try:
-            with _CONVERTING, cache.hold(weights) as (made, _):
-                wanted = *_TOKENIZER, *_SHARED, f"{_TEMPLATES}/*"
-                names = [n for n in Location(made).files(recursive=True) if _matches(n, wanted)]
-                folder.delete()
-                for name in sorted(names, key="config.json".__eq__):  # which marks it as whole
-                    (folder / name).write((Location(made) / name).read())
-        except EvaluationError as error:
-            raise BrokenModel(f"{weights}: {error}") from None
-    return _find(folder.url, None, _TOKENIZER)
-
-
-def _restored(model: Model) -> Restored | None:
-    """If it is a state dict or a distributed checkpoint."""
-    place = Location.parse(model.source)
-    if is_state_dict(place.name) and place.size() is not None:
-        given = _everything(model.source)
-    elif place.is_folder() and (names := state_files(model, sizes := place.files())):
-        if names[0].endswith(".distcp") and METADATA not in names:
-            raise BrokenModel(
-                f"{place} lacks {METADATA}, so it is incomplete. Save or copy it again."
-            )
-        given = FolderSource.of(place, {name: sizes[name] for name in names})
-    elif model.state_key is not None:
-        raise InputError(f"{model.source} is no state dict. Remove 'state_key'.")
+def _checked_tokenizer(name: str, files: Files | None) -> Files:
+    if files is None:
+        cure = "Have its factory return (module, characters)"
+    elif isinstance(files, FolderSource) and not has_vocabulary(files):
+        cure = "Save one there"  # Transformers would make an empty one, and say nothing
     else:
+        return files
+    raise BrokenModel(
+        f"{name} holds no tokenizer. {cure}, or name one with the model's 'tokenizer' key."
+    )
+
+
+def _overridden_config(model: Model, parts: _Parts) -> dict[str, Any]:
+    overrides = model.engine_options.get("hf_overrides") or {}
+    if not isinstance(overrides, dict):
+        raise InputError(
+            f"{parts.weights}: hf_overrides must hold keys of config.json with values."
+        )
+    config = parts.config | overrides
+    for key in _NESTED_KEYS:
+        if not isinstance(config.get(key) or {}, dict):
+            raise BrokenModel(
+                f"{parts.weights}: {key} in config.json must hold keys with values. Fix it."
+            )
+    text_config: dict[str, Any] = config.get("text_config") or {}
+    return config | text_config
+
+
+def _parts_on_base(weights: Merged | Restored, beside_weights: Files | None, name: str) -> _Parts:
+    """The config is the base's, and so is the tokenizer unless one lies beside the weights."""
+    config = read_config(weights.base)
+    if config.get("quantization_config"):
+        raise BrokenModel(f"{name}: its base is quantized. Name another with 'base'.")
+    outline = without_weights(weights.base)
+    if beside_weights and has_vocabulary(beside_weights):
+        return _Parts(weights, outline, beside_weights, config)
+    return _Parts(weights, outline, outline, config)
+
+
+# Transformers' format or GGUF, or a LoRA adapter on such a model.
+
+
+def _model_or_adapter(model: Model) -> _Parts:
+    files = find_files(model.source, WEIGHTS, model.revision)
+    outline = without_weights(files)
+    adapter = read_json(files, ADAPTER_CONFIG) if _is_adapter(files) or model.base else None
+    if not adapter:
+        return _Parts(files, outline, outline, read_config(files))
+    base = _base_of_adapter(model, adapter)
+    merged = Merged(files, base, model.trust_remote_code, model.unused_weights)
+    return _parts_on_base(merged, outline, model.source)
+
+
+def _is_adapter(files: Files) -> bool:
+    if isinstance(files, HubSource):
+        has_config = download(files, "config.json") is not None
+        return not has_config and download(files, ADAPTER_CONFIG) is not None
+    names = [name for name, _ in files.sizes]
+    if ADAPTER_CONFIG not in names:
+        return False
+    if any(name.startswith(("model", "pytorch_model")) for name in names):
+        raise BrokenModel(f"{files} holds both a model and an adapter. Move one of them.")
+    return True
+
+
+def _base_of_adapter(model: Model, adapter: dict[str, Any]) -> Files:
+    if model.base:
+        return find_files(model.base, WEIGHTS)
+    base = adapter.get("base_model_name_or_path")
+    not_found = BrokenModel(
+        f"{model.source} is an adapter on {base!r}, which was not found. Name its base with the "
+        "model's 'base' key."
+    )
+    if not base:
+        raise not_found
+    try:
+        return find_files(base, WEIGHTS, adapter.get("revision"))
+    except HubUnavailable:
+        raise
+    except InputError:
+        raise not_found from None
+
+
+# A state dict or a distributed checkpoint.
+
+
+def _state_dict(model: Model) -> _Parts | None:
+    """Returns None for a model of any other kind."""
+    place = Location.parse(model.source)
+    files = _find_state_files(model, place)
+    if files is None:
+        if model.state_key is not None:
+            raise InputError(f"{model.source} is no state dict. Remove 'state_key'.")
         return None
     if not (model.base or (place / "config.json").size()):
         raise InputError(
             f"{place} holds weights without their architecture. Name a model that has the same "
             "config with --base, or the model's 'base' key."
         )
-    base = _find(model.base or model.source, None, ())
-    if _read_config(base).get("quantization_config"):
-        raise BrokenModel(f"{place}: its base is quantized. Name another with 'base'.")
-    overrides = json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True)
-    how = overrides, model.trust_remote_code, model.unused_weights
-    return Restored(given, base, model.state_key, *how)
-
-
-# A LoRA adapter.
-
-
-def _adapter_config(model: Model, files: Files) -> dict[str, Any] | None:
-    if isinstance(files, HubSource):
-        is_adapter = _on_hub(files, "config.json") is None and _on_hub(files, _ADAPTER) is not None
-    else:
-        is_adapter = _ADAPTER in dict(files.sizes)
-        if is_adapter and any(n.startswith(("model", "pytorch_model")) for n, _ in files.sizes):
-            raise BrokenModel(f"{files} holds both a model and an adapter. Move one of them.")
-    return _read_json(files, _ADAPTER) if is_adapter or model.base else None
-
-
-def _base(model: Model, adapter: dict[str, Any]) -> Files:
-    if model.base:
-        return _find(model.base, None, _WEIGHTS)
-    try:
-        return _find(
-            adapter.get("base_model_name_or_path") or "/-", adapter.get("revision"), _WEIGHTS
-        )
-    except HubUnavailable:
-        raise
-    except InputError:
-        raise BrokenModel(
-            f"{model.source} is an adapter on {adapter.get('base_model_name_or_path')!r}, which "
-            "was not found. Name its base with the model's 'base' key."
-        ) from None
-
-
-# Folders, GGUF files and the hub.
-
-
-def _find(source: str, revision: str | None, patterns: tuple[str, ...]) -> Files:
-    folder = Location.parse(source)
-    if is_gguf(folder.name) and not folder.is_folder():
-        return _find_gguf(folder, revision)
-    if folder.is_local and not Path(folder.path).exists() and source[0] not in "./~":
-        return _find_on_hub(source, revision)
-    if not folder.is_folder():
-        raise InputError(
-            f"{folder} is not a folder. Give the one with config.json, or a .gguf file."
-        )
-    if revision:
-        raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
-    sizes = {
-        n: size
-        for n, size in folder.files().items()
-        if _matches(n, patterns + _SHARED) and not _matches(n, OF_TRAINERS)
-    }
-    further = (folder / _TEMPLATES).files() if patterns is _TOKENIZER else {}
-    templates = {f"{_TEMPLATES}/{name}": size for name, size in further.items()}
-    return FolderSource.of(folder, sizes | templates, templates=templates)
-
-
-def _find_gguf(file: Location, revision: str | None) -> FolderSource:
-    if revision:
-        raise InputError(f"{file} is a file, which has no revisions. Remove 'revision'.")
-    folder, sizes = file.parent, {}
-    for name in parts_of(file.name):
-        if (size := (folder / name).size()) is None:
-            raise (InputError if file.size() is None else BrokenModel)(
-                f"{folder / name}: no such file. A GGUF model is read from a disk or a bucket, "
-                "with all its parts in one folder."
-            )
-        sizes[name] = size
-    return FolderSource.of(folder, sizes, next(iter(sizes)))
-
-
-def _gguf_config(source: FolderSource, name: str) -> dict[str, Any]:
-    """As much of a config.json as the driver needs."""
-    try:
-        with io.BufferedReader((source.folder / name).open(), 2**22) as file:
-            header = read_header(file)
-    except ValueError as error:
-        raise BrokenModel(f"{source}: {error}. Download or convert it again.") from None
-    if (count := header.metadata.get("split.count") or 1) != len(source.sizes):
-        raise BrokenModel(f"{source} is one of {count} parts. Keep the names that they came with.")
-    return {
-        "model_type": header.metadata.get("general.architecture"),
-        "max_position_embeddings": header.of_model("context_length"),
-        "hidden_size": header.of_model("embedding_length"),
-        "num_hidden_layers": header.of_model("block_count"),
-        "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
-        "quantization_config": {"quant_method": "gguf"},
-    }
-
-
-def _find_on_hub(source: str, revision: str | None) -> HubSource:
-    repository, _, named = source.partition("@")
-    if named and revision and named != revision:
-        raise InputError(f"{source} also has the revision {revision!r}. Give one of the two.")
-    revision = named or revision
-    try:
-        commit = huggingface_hub.resolve_revision(
-            repository, revision=revision, local_files_only=huggingface_hub.is_offline_mode()
-        ).resolved
-    except hub_errors.RevisionNotFoundError:
-        raise InputError(f"{repository} has no revision {revision!r}. Check the name.") from None
-    except hub_errors.RevisionResolutionError:
-        raise HubUnavailable(
-            f"{source} is not a folder or a cached model, and the hub is unreachable. Check the "
-            "name, or run once with a network and without HF_HUB_OFFLINE."
-        ) from None
-    except (hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
-        if getattr(getattr(error, "response", None), "status_code", None) in (408, 429):
-            raise _unavailable(source, error) from None
-        raise InputError(
-            f"{source} is neither a folder nor a model that you can read on the hub. Check the "
-            "name. For a private or gated model, set HF_TOKEN."
-        ) from None
-    return HubSource(repository, commit)
-
-
-def _read_config(source: Files) -> dict[str, Any]:
-    if isinstance(source, FolderSource) and source.file:
-        return _gguf_config(source, source.file)
-    return _read_json(source, "config.json")
-
-
-def _read_json(source: Files, name: str) -> dict[str, Any]:
-    try:
-        file = source.folder / name if isinstance(source, FolderSource) else _on_hub(source, name)
-        if file is None:
-            raise FileNotFoundError(name)
-        return dict(json.loads(file.read()))
-    except InputError:
-        raise
-    except (OSError, ValueError, TypeError) as error:
-        raise BrokenModel(
-            f"{source} has no readable {name} ({summarize(error)}). Give a model as Transformers "
-            "saves it."
-        ) from None
-
-
-def _on_hub(source: HubSource, name: str) -> Location | None:
-    try:
-        return Location.parse(
-            huggingface_hub.hf_hub_download(source.repository, name, revision=source.fingerprint)
-        )
-    except hub_errors.GatedRepoError:
-        raise InputError(f"{source} is gated. Accept its terms, and set HF_TOKEN.") from None
-    except hub_errors.RemoteEntryNotFoundError:
-        return None
-    except (hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError) as error:
-        # Without an answer, a file is absent only if the hub has said so before, or is not asked.
-        where = {"repo_id": source.repository, "revision": source.fingerprint}
-        is_unknown = huggingface_hub.try_to_load_from_cache(filename=name, **where) is None
-        if is_unknown and not huggingface_hub.is_offline_mode():
-            raise _unavailable(f"{source}'s {name}", error) from None
-        return None
-
-
-def _unavailable(what: str, error: Exception) -> HubUnavailable:
-    return HubUnavailable(
-        f"The hub is busy or unreachable, and did not give {what} ({summarize(error)}). Run the "
-        "job again later. With HF_TOKEN set, it allows more requests."
+    restored = Restored(
+        given=files,
+        base=find_files(model.base or model.source, patterns=()),
+        key=model.state_key,
+        overrides=json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True),
+        trust_remote_code=model.trust_remote_code,
+        unused_weights=model.unused_weights,
     )
+    return _parts_on_base(restored, None if files.file else without_weights(files), str(place))
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _find_state_files(model: Model, place: Location) -> FolderSource | None:
+    if file_names.is_state_dict(place.name) and place.size() is not None:
+        return find_all_files(model.source)
+    sizes = place.files() if place.is_folder() else {}
+    names = file_names.state_files(model, sizes)
+    if not names:
+        return None
+    if file_names.lacks_metadata(names):
+        raise BrokenModel(f"{place} lacks {METADATA}, so it is incomplete. Save or copy it again.")
+    return FolderSource.of(place, {name: sizes[name] for name in names})
+
+
+# A trainer's own format, with a command that converts it.
+
+
+def _converted(model: Model, cache: CheckpointCache, outlines: Outlines) -> _Parts:
+    assert model.convert
+    files = find_all_files(model.source)
+    code = Path(model.code or ".").absolute()
+    scripts = checksums(_scripts_in(model.convert, code))
+    fingerprint = digest(["converted", files.fingerprint, model.convert, scripts])
+    weights = Converted(files, model.convert, str(code), fingerprint)
+
+    folder = outlines(fingerprint)
+    if cache.occasion or (folder / "config.json").size() is None:
+        _save_outline(weights, folder, cache)
+    outline = find_files(folder.url, TOKENIZER)
+    return _Parts(weights, outline, outline, read_json(outline, "config.json"))
+
+
+def _scripts_in(command: tuple[str, ...], folder: Path) -> list[Location]:
+    """Finds the files named as in `--config=cfg.yaml`, `sh -c 'python x.py'` or `-m tools.x`."""
+    names: list[str] = []
+    for word in command:
+        names.extend(dict.fromkeys([word, *re.split(r"[=,\s]", word)]))
+    for option, module in itertools.pairwise(command):
+        if option == "-m":
+            names.append(module.replace(".", "/") + ".py")
+    scripts = [Location(str(folder / name)) for name in names if name.endswith(_SCRIPTS)]
+    return [script for script in scripts if script.size()]
+
+
+def _save_outline(weights: Converted, folder: Location, cache: CheckpointCache) -> None:
+    """Keeps the config and tokenizer in the store, so that a later run need not convert again."""
+    wanted = (*TOKENIZER, *file_names.CONFIG_AND_CODE, f"{file_names.CHAT_TEMPLATES}/*")
+    try:
+        with _CONVERTING, cache.hold(weights) as (path, _):
+            converted = Location(path)
+            names = [n for n in converted.files(recursive=True) if file_names.matches(n, wanted)]
+            folder.delete()
+            # The config goes last, and so marks the outline as whole.
+            for name in sorted(names, key=lambda name: name == "config.json"):
+                (folder / name).write((converted / name).read())
+    except EvaluationError as error:
+        raise BrokenModel(f"{weights}: {error}") from None
+
+
+# A user's own module.
+
+
+def _from_factory(model: Model, cache: CheckpointCache) -> Checkpoint:
+    files = find_all_files(model.source) if model.source else NoSource(name_of(model))
+    own = factories.describe(model, files, cache)
+    tokenizer: CharacterTable | Files
+    if own.characters and not model.tokenizer:
+        tokenizer = CharacterTable(own.characters)
+    else:
+        tokenizer = _tokenizer(model, None)
+    config = {
+        "vocab_size": own.vocabulary,
+        "hidden_size": own.vocabulary,  # its logits stand in for hidden states
+        LIMIT: model.context_limit,
+    }
+    return Checkpoint(
+        name=name_of(model),
+        given=model,
+        fingerprint=factories.fingerprint_of(own, files),
+        weights=files,
+        tokenizer=tokenizer,
+        outline=files,
+        config=config,
+        own=own,
+    )

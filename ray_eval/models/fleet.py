@@ -1,6 +1,5 @@
 """All of a job's models: those that can be scored, those that must wait, and the broken."""
 
-import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,16 +10,16 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import Outlines, find_checkpoint
 from ray_eval.models.patterns import is_glob, members_of
-from ray_eval.models.readiness import what_it_lacks
+from ray_eval.models.readiness import why_unfinished
 from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
 
 
 class NothingMatches(InputError):
-    """Which is no mistake, to a job that waits for checkpoints."""
+    """A glob matches no model, which is no mistake in a job that waits for checkpoints."""
 
 
 class Absent(NamedTuple):
-    """A model that is not scored tonight."""
+    """A model that this run does not score."""
 
     model: str
     outcome: Literal["waiting", "failed"]
@@ -39,10 +38,13 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     wanted: list[tuple[Model, bool]] = []
     absent = []
     for entry in job.models:
-        if not (members := members_of(entry)):
+        members = members_of(entry)
+        if not members:
             absent.append(Absent(name_of(entry), "waiting", "nothing matches it"))
-        wanted += zip(members, itertools.repeat(is_glob(entry.source)))
-    if (count := len(wanted) * evaluations_per_model(job)) > MAX_EVALUATIONS:
+        is_match = is_glob(entry.source)
+        wanted += [(member, is_match) for member in members]
+    count = len(wanted) * evaluations_per_model(job)
+    if count > MAX_EVALUATIONS:
         raise InputError(
             f"The job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
         )
@@ -51,35 +53,36 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
 
     def find(model: Model, is_match: bool) -> Checkpoint | Absent:
         try:
-            if (is_match or model.marker) and (lack := what_it_lacks(model)):
-                return Absent(name_of(model), "waiting", lack)
+            reason = why_unfinished(model) if is_match or model.marker else None
+            if reason:
+                return Absent(name_of(model), "waiting", reason)
             return replace(find_checkpoint(model, cache, outlines), is_match=is_match)
         except (InputError, OSError) as error:
             is_broken = isinstance(error, BrokenModel | OSError)
-            if not (is_match or (is_broken and len(wanted) > 1)):
-                raise
-            return Absent(name_of(model), "failed", summarize(error))
+            if is_match or (is_broken and len(wanted) > 1):
+                return Absent(name_of(model), "failed", summarize(error))
+            raise
 
-    with ThreadPoolExecutor(8) as pool:
-        calls = [pool.submit(find, *one) for one in wanted]
-        try:
-            found = [call.result() for call in calls]
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with ThreadPoolExecutor(8) as pool:  # its `map` cancels the rest after an error
+        found = list(pool.map(lambda pair: find(*pair), wanted))
     absent += [one for one in found if isinstance(one, Absent)]
     checkpoints = _newest_first([one for one in found if isinstance(one, Checkpoint)])
     if not job.gate:
         return Fleet(checkpoints, absent)
-    for model, _, reason in absent:
+    if absent:
+        model, _, reason = absent[0]
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
-    return Fleet([find_checkpoint(job.gate.reference, cache, outlines), *checkpoints], [])
+    reference = find_checkpoint(job.gate.reference, cache, outlines)
+    return Fleet([reference, *checkpoints], [])
 
 
 def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """The newest of every series comes before the second newest of any."""
-    seen, ages = Counter[str](), {}
-    for checkpoint in sorted(checkpoints, key=lambda one: -(one.given.step or 0)):
-        if series := checkpoint.given.series:
-            ages[id(checkpoint)] = seen[series]
+    """Puts the newest of every series before the second newest of any."""
+    seen: Counter[str] = Counter()
+    newer_in_series = {}
+    for checkpoint in sorted(checkpoints, key=lambda one: one.given.step or 0, reverse=True):
+        series = checkpoint.given.series
+        if series:
+            newer_in_series[id(checkpoint)] = seen[series]
             seen[series] += 1
-    return sorted(checkpoints, key=lambda checkpoint: ages.get(id(checkpoint), 0))
+    return sorted(checkpoints, key=lambda one: newer_in_series.get(id(one), 0))

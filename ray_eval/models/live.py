@@ -22,7 +22,7 @@ _WEIGHTS = NoSource("a live module")
 
 @dataclass(frozen=True)
 class Series:
-    """The checkpoints that one evaluator is shown."""
+    """Names the checkpoints that one evaluator is shown."""
 
     name: str
     tokenizer: Source | CharacterTable | HeldTokenizer

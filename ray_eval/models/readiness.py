@@ -1,61 +1,77 @@
 """Tells a checkpoint that a trainer is still writing from one that is whole."""
 
 import json
-from fnmatch import fnmatchcase
 
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, remembered
-from ray_eval.models.finding import VOCABULARY
-from ray_eval.models.state_dicts import METADATA, state_files
+from ray_eval.models import file_names
+from ray_eval.models.file_names import ADAPTER_CONFIG, METADATA, TENSOR_ENDINGS
 from ray_eval.spec.job import Model
 
 _LONGEST_HEADER = 10**8  # safetensors' own limit
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
-_NAMED_WEIGHTS = ("model", "pytorch_model", "adapter_model", "consolidated")
+_WEIGHT_PREFIXES = ("model", "pytorch_model", "adapter_model", "consolidated")
+_TOKENIZER_JSON = {"tokenizer.json", "tokenizer_config.json", "vocab.json"}
+
+Sizes = dict[str, int]
 
 
-def what_it_lacks(model: Model) -> str | None:
-    """A file that is damaged, and not just short, is left for the loader to report."""
+def why_unfinished(model: Model) -> str | None:
+    """Returns None for a whole checkpoint. Damage other than truncation is left to the loader."""
+    marker = marker_of(model)
+    if marker and not marker.exists():
+        return f"{marker.name} is absent"
     place = Location.parse(model.source)
-    is_folder = place.is_folder()
-    if model.marker:
-        marker = (place if is_folder else place.parent) / model.marker.replace("{name}", place.name)
-        if not marker.exists():
-            return f"{marker.name} is absent"
-    sizes = place.files() if is_folder else {place.name: place.size() or 0}
-    lacks_tokenizer = None
-    is_ours = is_folder and not (model.factory or model.convert)
-    if is_ours and (names := state_files(model, sizes)):
-        if names[0].endswith(".distcp") and METADATA not in names:
-            return f"{METADATA} is absent"
-        if any("-of-" in name for name in names) and (absent := _absent_shard(place, sizes)):
-            return f"{absent} is absent or empty"
-        sizes = {name: sizes[name] for name in names}
-    elif is_ours:
-        # Once the marker is there, no tokenizer will come.
-        if not (model.tokenizer or model.marker) and (absent := _absent_tokenizer(place, sizes)):
-            lacks_tokenizer = f"{absent} is absent or truncated"
-        sizes = {
-            n: size for n, size in sizes.items() if n.startswith(_NAMED_WEIGHTS) or "json" in n
-        }
-        if absent := _absent(place, sizes):
-            return f"{absent} is absent or empty"
-    folder = place if is_folder else place.parent
-    files = [folder / name for name in sizes if name.endswith(_WEIGHTS)]
-
-    def look() -> str:
-        return next((f"{file.name} is truncated" for file in files if _is_short(file)), "")
-
-    key = [[file.name for file in files], checksums(files)]
-    return remembered("short-files", key, look) or lacks_tokenizer
+    if not place.is_folder():
+        return _truncated_weights(place.parent, [place.name])
+    sizes = place.files()
+    if model.factory or model.convert:
+        return _truncated_weights(place, list(sizes))
+    names = file_names.state_files(model, sizes)
+    if names:
+        return _unfinished_state_dict(place, sizes, names)
+    return _unfinished_model(model, place, sizes)
 
 
-def _absent_tokenizer(folder: Location, sizes: dict[str, int]) -> str | None:
-    """Trainers write it after the weights. An adapter may take its base's."""
-    has_vocabulary = any(fnmatchcase(name, pattern) for name in sizes for pattern in VOCABULARY)
-    if not (has_vocabulary or "adapter_config.json" in sizes):
+def marker_of(model: Model) -> Location | None:
+    if not model.marker:
+        return None
+    place = Location.parse(model.source)
+    folder = place if place.is_folder() else place.parent
+    return folder / model.marker.replace("{name}", place.name)
+
+
+def _unfinished_state_dict(folder: Location, sizes: Sizes, names: list[str]) -> str | None:
+    if file_names.lacks_metadata(names):
+        return f"{METADATA} is absent"
+    is_sharded = any("-of-" in name for name in names)
+    absent = _absent_shard(folder, sizes) if is_sharded else None
+    return f"{absent} is absent or empty" if absent else _truncated_weights(folder, names)
+
+
+def _unfinished_model(model: Model, folder: Location, sizes: Sizes) -> str | None:
+    if not (sizes.get("config.json") or sizes.get(ADAPTER_CONFIG)):
+        return "config.json is absent or empty"
+    model_sizes = {
+        name: size
+        for name, size in sizes.items()
+        if name.startswith(_WEIGHT_PREFIXES) or "json" in name
+    }
+    absent = _absent_shard(folder, model_sizes)
+    if absent:
+        return f"{absent} is absent or empty"
+    truncated = _truncated_weights(folder, list(model_sizes))
+    # Trainers write the tokenizer after the weights, but none comes after the marker.
+    if truncated or model.tokenizer or model.marker:
+        return truncated
+    absent = _absent_tokenizer(folder, sizes)
+    return f"{absent} is absent or truncated" if absent else None
+
+
+def _absent_tokenizer(folder: Location, sizes: Sizes) -> str | None:
+    has_vocabulary = any(file_names.matches(name, file_names.VOCABULARY) for name in sizes)
+    if not has_vocabulary and ADAPTER_CONFIG not in sizes:  # an adapter may take its base's
         return "its tokenizer"
-    for name in sorted(sizes.keys() & {"tokenizer.json", "tokenizer_config.json", "vocab.json"}):
+    for name in sorted(sizes.keys() & _TOKENIZER_JSON):
         with (folder / name).open() as file:
             end = file.read_at(min(sizes[name], 16), max(sizes[name] - 16, 0))
         if not end.rstrip().endswith(b"}"):
@@ -63,14 +79,8 @@ def _absent_tokenizer(folder: Location, sizes: dict[str, int]) -> str | None:
     return None
 
 
-def _absent(folder: Location, sizes: dict[str, int]) -> str | None:
-    if not (sizes.get("config.json") or sizes.get("adapter_config.json")):
-        return "config.json"
-    return _absent_shard(folder, sizes)
-
-
-def _absent_shard(folder: Location, sizes: dict[str, int]) -> str | None:
-    weights = [name for name in sizes if name.endswith(_WEIGHTS)]
+def _absent_shard(folder: Location, sizes: Sizes) -> str | None:
+    weights = [name for name in sizes if name.endswith(TENSOR_ENDINGS)]
     # Of weights in two forms, loaders take safetensors.
     form = ".safetensors" if any(".safetensors" in name for name in sizes) else ".bin"
     indexes = [name for name in sizes if name.endswith(f"{form}.index.json")]
@@ -87,21 +97,38 @@ def _absent_shard(folder: Location, sizes: dict[str, int]) -> str | None:
     return None
 
 
+def _truncated_weights(folder: Location, names: list[str]) -> str | None:
+    files = [folder / name for name in names if name.endswith(TENSOR_ENDINGS)]
+
+    def check() -> str:
+        for file in files:
+            if _is_short(file):
+                return f"{file.name} is truncated"
+        return ""
+
+    key = [[file.name for file in files], checksums(files)]
+    return remembered("short-files", key, check) or None
+
+
 def _is_short(file: Location) -> bool:
     with file.open() as opened:
-        size, head = opened.size(), opened.read(9)
+        size = opened.size()
         if size < 9:
             return True
-        if head.startswith(b"PK\3\4"):  # torch.save writes a zip, whose directory comes last
+        start = opened.read(9)
+        if start.startswith(b"PK\3\4"):  # torch.save writes a zip, whose directory comes last
             return b"PK\5\6" not in opened.read_at(min(size, 1024), max(size - 1024, 0))
-        length = int.from_bytes(head[:8], "little")
-        if head[8:] != b"{" or length > _LONGEST_HEADER:
+
+        # A safetensors file has the length of its JSON header, that header, and then the data.
+        header_length = int.from_bytes(start[:8], "little")
+        if start[8:] != b"{" or header_length > _LONGEST_HEADER:
             return False
-        if size < 8 + length:
+        data_start = 8 + header_length
+        if size < data_start:
             return True
         try:
-            header = json.loads(opened.read_at(length, 8))
-            ends = (one["data_offsets"][1] for one in header.values() if "data_offsets" in one)
-            return bool(size < 8 + length + max(ends, default=0))
+            header = json.loads(opened.read_at(header_length, 8))
+            ends = [one["data_offsets"][1] for one in header.values() if "data_offsets" in one]
+            return bool(size < data_start + max(ends, default=0))
         except (ValueError, TypeError, LookupError):
             return False

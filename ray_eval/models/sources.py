@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import huggingface_hub
 
@@ -30,9 +29,9 @@ class FolderSource:
     sizes: tuple[tuple[str, int], ...]
     fingerprint: str
     file: str | None = None
-    """Where the model is one file and not the folder, its name, or that of its first part."""
+    """The name of the file, or of its first part, if the model is a file and not the folder."""
     templates: tuple[tuple[str, str], ...] = ()
-    """The checksums of its further chat templates, which are no part of the fingerprint."""
+    """The checksums of its additional chat templates, which are no part of the fingerprint."""
 
     @classmethod
     def of(
@@ -43,10 +42,10 @@ class FolderSource:
         templates: Iterable[str] = (),
     ) -> "FolderSource":
         sums = dict(zip(sizes, checksums(folder / name for name in sizes), strict=True))
-        further = {name: sums.pop(name) for name in templates}
+        template_sums = tuple((name, sums.pop(name)) for name in templates)
         # A file's name is the model's name, and no part of its identity.
         fingerprint = digest(list(sums.values()) if file else sums)
-        return cls(folder, tuple(sizes.items()), fingerprint, file, tuple(further.items()))
+        return cls(folder, tuple(sizes.items()), fingerprint, file, template_sums)
 
     def __str__(self) -> str:
         return str(self.folder / self.file if self.file else self.folder)
@@ -62,9 +61,12 @@ class FolderSource:
             return True
 
 
+Files = HubSource | FolderSource
+
+
 @dataclass(frozen=True)
 class NoSource:
-    """Of a factory that needs no file."""
+    """Stands for the weights of a live module, or of a factory that needs no file."""
 
     name: str
     fingerprint = ""
@@ -90,12 +92,12 @@ class Converted:
 class Merged:
     """A base with a LoRA adapter added into its weights."""
 
-    given: HubSource | FolderSource
-    base: HubSource | FolderSource
+    given: Files
+    base: Files
     trust_remote_code: bool
     unused_weights: tuple[str, ...]
     dtype: str = "auto"
-    """That of the evaluation, since a narrower one would round the adapter away."""
+    """The evaluation's dtype, since a narrower one would round the adapter away."""
 
     @property
     def fingerprint(self) -> str:
@@ -110,11 +112,11 @@ class Restored:
     """A trainer's state dict or distributed checkpoint, put into its base's architecture."""
 
     given: FolderSource
-    base: HubSource | FolderSource
+    base: Files
     """Its config and code, without its weights."""
     key: str | None
     overrides: str
-    """Of the config, as JSON."""
+    """The job's changes to the config, as JSON."""
     trust_remote_code: bool
     unused_weights: tuple[str, ...]
 
@@ -129,7 +131,7 @@ class Restored:
 
 Made = Converted | Merged | Restored
 """Each node that needs such a model makes it."""
-Source = HubSource | FolderSource | NoSource | Made
+Source = Files | NoSource | Made
 
 
 def inputs_of(source: Source) -> list[Source]:
@@ -148,25 +150,34 @@ def templates_of(source: object) -> tuple[tuple[str, str], ...]:
 
 
 def snapshot_of(source: HubSource) -> Location | None:
-    """Its folder in this machine's cache of the hub, if it has one."""
-    names = "config.json", "adapter_config.json"
-    where = {"repo_id": source.repository, "revision": source.fingerprint}
-    cached = (huggingface_hub.try_to_load_from_cache(filename=name, **where) for name in names)
-    return next((Location(str(Path(f).parent)) for f in cached if isinstance(f, str)), None)
+    """Returns its folder in this machine's cache of the hub, if it has one."""
+    for name in "config.json", "adapter_config.json":
+        cached = huggingface_hub.try_to_load_from_cache(
+            source.repository, name, revision=source.fingerprint
+        )
+        if isinstance(cached, str):
+            return Location(cached).parent
+    return None
 
 
 def size_on_disk(source: Source) -> int | None:
-    """The bytes of the weights. Those of a hub model are known where it has been loaded."""
+    """Returns the bytes of the weights. A hub model's are known only where it has been loaded."""
     if isinstance(source, Merged):
-        base, adapter = map(size_on_disk, inputs_of(source))
-        return base and adapter and base + adapter
+        base = size_on_disk(source.base)
+        adapter = size_on_disk(source.given)
+        return base + adapter if base and adapter else None
     if isinstance(source, HubSource):
-        return weight_bytes(folder.files() if (folder := snapshot_of(source)) else {})
-    return weight_bytes(dict(source.sizes)) if isinstance(source, FolderSource) else None
+        folder = snapshot_of(source)
+        return weight_bytes(folder.files()) if folder else None
+    if isinstance(source, FolderSource):
+        return weight_bytes(dict(source.sizes))
+    return None
 
 
 def weight_bytes(sizes: dict[str, int]) -> int | None:
     # Some folders hold the weights in several forms, of which a loader takes the first.
-    forms = (".gguf", ".safetensors", ".bin")
-    totals = (sum(size for n, size in sizes.items() if n.lower().endswith(form)) for form in forms)
-    return next(filter(None, totals), None)
+    for form in ".gguf", ".safetensors", ".bin":
+        total = sum(size for name, size in sizes.items() if name.lower().endswith(form))
+        if total:
+            return total
+    return None

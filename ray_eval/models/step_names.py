@@ -24,16 +24,19 @@ _MOVING = re.compile(
 
 
 def step_and_series(name: str, pattern: str = "") -> tuple[int, str] | tuple[None, None]:
-    """The deepest part with a step decides. Names that differ only in it make a series.
+    """Returns the step in the deepest part of the name that has one, and the name with * for it.
 
     `pattern` is the glob that the name matches, part for part.
     """
     parts = name.split("/")
-    starred = [(at, one) for at, one in enumerate(pattern.split("/")) if "*" in one][-1:]
-    for at, part in reversed(list(enumerate(parts))):
-        if found := _step_in(part, dict(starred).get(at)):
-            around = part[: found.start(1)], part[found.end(1) :]
-            parts[at] = "*".join(_MOVING.sub(r"\1*", text) for text in around)
+    patterns = pattern.split("/")
+    last_starred = max((level for level, one in enumerate(patterns) if "*" in one), default=None)
+    for level, part in reversed(list(enumerate(parts))):
+        found = _step_in(part, patterns[level] if level == last_starred else None)
+        if found:
+            before = _MOVING.sub(r"\1*", part[: found.start(1)])
+            after = _MOVING.sub(r"\1*", part[found.end(1) :])
+            parts[level] = f"{before}*{after}"
             return _value(found[1]), "/".join(parts)
         if _UNNUMBERED.search(part):
             break
@@ -41,13 +44,16 @@ def step_and_series(name: str, pattern: str = "") -> tuple[int, str] | tuple[Non
 
 
 def _value(number: str) -> int:
-    """A date counts as its digits."""
-    return round(float(number[:-1]) * 1000) if number[-1] in "kK" else int(number.replace("-", ""))
+    """Reads 1.5k as 1500, and a date as its digits."""
+    if number[-1] in "kK":
+        return round(float(number[:-1]) * 1000)
+    return int(number.replace("-", ""))
 
 
 def _step_in(part: str, pattern: str | None) -> re.Match[str] | None:
     for kind in _STEPS:
-        if matches := list(kind.finditer(part)):
+        matches = list(kind.finditer(part))
+        if matches:
             return matches[-1]
     # A wildcard that stands for nothing but digits is a step too.
     if pattern and not _NO_STEP.search(pattern.partition("*")[0]):

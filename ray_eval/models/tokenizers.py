@@ -19,7 +19,8 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     from transformers import AutoTokenizer
 
     if is_gguf(name):
-        with (file := GgufModel(name)).arguments() as source:
+        file = GgufModel(name)
+        with file.arguments() as source:
             loaded = AutoTokenizer.from_pretrained(**source, add_bos_token=file.adds_bos)
     else:
         loaded = AutoTokenizer.from_pretrained(
@@ -29,7 +30,7 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
 
 
 def portable(loaded: Any) -> Tokenizer:
-    """Of a tokenizer of Transformers, which is left as it is."""
+    """Copies a tokenizer of Transformers into a form that needs only `tokenizers`."""
     if not hasattr(loaded, "backend_tokenizer"):
         raise EvaluationError(
             f"{type(loaded).__name__} cannot say which bytes a token stands for. Name a tokenizer "
@@ -39,29 +40,32 @@ def portable(loaded: Any) -> Tokenizer:
     backend.no_padding()
     backend.no_truncation()
     sample = backend.encode("a")
-    own = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-    if not own:
+    of_text = [place for place, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    if not of_text:
         raise EvaluationError("it makes no token of the text 'a'. Check its vocabulary files.")
-    before, after = tuple(sample.ids[: own[0]]), tuple(sample.ids[own[-1] + 1 :])
-    specials = Specials(
-        loaded.bos_token_id, loaded.eos_token_id, before[:1] == (loaded.bos_token_id,)
-    )
+    before = tuple(sample.ids[: of_text[0]])
+    after = tuple(sample.ids[of_text[-1] + 1 :])
+    adds_bos = before[:1] == (loaded.bos_token_id,)
+    specials = Specials(loaded.bos_token_id, loaded.eos_token_id, adds_bos)
     # Post-processing adds the special tokens noted above, and trims spaces from the offsets.
     definition = json.loads(backend.to_str()) | {"post_processor": None}
     if definition["model"].get("dropout"):  # left from training, it would make every run differ
         definition["model"]["dropout"] = None
     fingerprint = digest([definition, vars(specials), before, after])
-    frame = before[specials.adds_bos :], after
+    after_bos = before[1:] if adds_bos else before
+    template, chat_specials = _chat(loaded, specials)
     return Tokenizer(
-        json.dumps(definition), specials, *frame, fingerprint, *_chat(loaded, specials)
+        json.dumps(definition), specials, after_bos, after, fingerprint, template, chat_specials
     )
 
 
 def _chat(loaded: Any, specials: Specials) -> tuple[ChatTemplate | None, Specials]:
+    """Returns the chat template, and the special tokens with which a chat's windows begin."""
     no_prefix = Specials(None, None, False)
+    named = [(k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str)]
     try:
-        named = ((k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str))
-        usual, with_tools = loaded.get_chat_template(), loaded.get_chat_template(tools=[])
+        usual = loaded.get_chat_template()
+        with_tools = loaded.get_chat_template(tools=[])
         template = ChatTemplate(usual, tuple(named), None if with_tools == usual else with_tools)
     except ValueError:  # it has none
         return None, no_prefix

@@ -7,48 +7,69 @@ from collections.abc import Collection, Sequence
 from ray_eval.core.errors import InputError
 from ray_eval.core.files import Location
 from ray_eval.models.patterns import members_of
+from ray_eval.models.readiness import marker_of
 from ray_eval.spec.job import Model, name_of
 
-DISK_SECONDS, BUCKET_SECONDS, HUB_SECONDS = 2, 15, 120
-_SCORED_PER_LOOK = 16  # so that a look at a bucket costs the same however long the run is
+DISK_SECONDS = 2
+BUCKET_SECONDS = 15
+HUB_SECONDS = 120
+_SCORED_PER_POLL = 16  # so that polling a bucket costs the same however long the run is
+
+Stamps = dict[str, object]
+"""For each model by name, a value that changes when any of its files does."""
 
 
 class Watcher:
     def __init__(self, entries: Sequence[Model]) -> None:
-        self._entries, self._scored = entries, deque[str]()
-        self._seen: dict[str, object] = {}
-        self._handled = self._seen = self._look()
-        pauses = (BUCKET_SECONDS if "://" in one.source else DISK_SECONDS for one in entries)
-        self._pause = HUB_SECONDS if any(one.revisions for one in entries) else max(pauses)
+        self._entries = entries
+        self._pause = max(_seconds_between_polls(entry) for entry in entries)
+        self._scored: deque[str] = deque()
+        self._stamps: Stamps = {}
+        self._poll()
+        self._handled = self._stamps
 
     def wait(self, scored: Collection[str], at_most: float = float("inf")) -> None:
-        """Until a checkpoint is new and has stopped changing. `scored` names those with results."""
-        self._scored, give_up = deque(scored), time.monotonic() + at_most
+        """Waits until a new checkpoint has stopped changing. `scored` names those with results."""
+        self._scored = deque(scored)
+        give_up = time.monotonic() + at_most
         while time.monotonic() < give_up:
             time.sleep(self._pause)
-            before, self._seen = self._seen, self._look()
-            still = {name: one for name, one in self._seen.items() if before.get(name) == one}
-            if any(self._handled.get(name) != stamp for name, stamp in still.items()):
+            before = self._stamps
+            self._poll()
+            if any(
+                stamp == before.get(name) and stamp != self._handled.get(name)
+                for name, stamp in self._stamps.items()
+            ):
                 break
-        self._handled = self._seen
+        self._handled = self._stamps
 
-    def _look(self) -> dict[str, object]:
-        self._scored.rotate(_SCORED_PER_LOOK)
-        resting = set(list(self._scored)[_SCORED_PER_LOOK:]) & self._seen.keys()
+    def _poll(self) -> None:
+        """Takes new stamps of all models that have no result, and in turn of a few that have."""
+        self._scored.rotate(_SCORED_PER_POLL)
+        skipped = set(list(self._scored)[_SCORED_PER_POLL:]) & self._stamps.keys()
+        stamps = {}
         try:
-            members = {name_of(one): one for entry in self._entries for one in members_of(entry)}
-            return {n: self._seen[n] if n in resting else _stamp(one) for n, one in members.items()}
+            for entry in self._entries:
+                for model in members_of(entry):
+                    name = name_of(model)
+                    stamps[name] = self._stamps[name] if name in skipped else _stamp(model)
         except (OSError, InputError):  # an outage, or a checkpoint that is being deleted
-            return self._seen
+            return
+        self._stamps = stamps
+
+
+def _seconds_between_polls(entry: Model) -> float:
+    if entry.revisions:
+        return HUB_SECONDS
+    return BUCKET_SECONDS if "://" in entry.source else DISK_SECONDS
 
 
 def _stamp(model: Model) -> object:
-    """It changes when any of the model's files does."""
-    place = Location.parse(model.source)
     if not model.source:
         return ()
+    place = Location.parse(model.source)
     if place.is_folder():
         return place.stamps()
-    marker = model.marker and place.parent / model.marker.replace("{name}", place.name)
+    marker = marker_of(model)
     info = place.filesystem.get_file_info(place.path)
     return info.size, info.mtime_ns, marker and marker.exists()

@@ -12,7 +12,7 @@ from ray_eval import InputError, Job, Model
 from ray_eval.core import fingerprints
 from ray_eval.core.files import Location
 from ray_eval.models.patterns import members_of
-from ray_eval.models.readiness import what_it_lacks
+from ray_eval.models.readiness import why_unfinished
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
 from tests.support.finding import expand, find_fleet
@@ -105,7 +105,7 @@ def test_revisions_by_name_and_by_pattern(monkeypatch):
 def test_a_checkpoint_waits_while_any_file_is_absent_or_short(tmp_path):
     tiny.model("llama").save_pretrained(tmp_path, max_shard_size="100KB")
     model = Model(source=tmp_path, marker="DONE")
-    assert what_it_lacks(model) == "DONE is absent"
+    assert why_unfinished(model) == "DONE is absent"
     (tmp_path / "DONE").touch()
     index = tmp_path / "model.safetensors.index.json"
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
@@ -113,18 +113,18 @@ def test_a_checkpoint_waits_while_any_file_is_absent_or_short(tmp_path):
         whole = file.read_bytes()
         for size in (0,) if file.name == "config.json" else (0, 5, 50, len(whole) - 2):
             file.write_bytes(whole[:size])
-            assert what_it_lacks(model), (file, size)
+            assert why_unfinished(model), (file, size)
         file.unlink()
-        assert what_it_lacks(model)
+        assert why_unfinished(model)
         file.write_bytes(whole)
-        assert what_it_lacks(model) is None
+        assert why_unfinished(model) is None
     file.write_bytes(b"no more of this will come")
-    assert what_it_lacks(model) is None
+    assert why_unfinished(model) is None
 
     torch.save(torch.zeros(1000), saved := tmp_path / "step-1.pt")
-    assert what_it_lacks(Model(source=saved, factory="a:b")) is None
+    assert why_unfinished(Model(source=saved, factory="a:b")) is None
     saved.write_bytes(saved.read_bytes()[:-30])
-    assert what_it_lacks(Model(source=saved, factory="a:b")) == "step-1.pt is truncated"
+    assert why_unfinished(Model(source=saved, factory="a:b")) == "step-1.pt is truncated"
 
 
 def test_another_machine_reads_no_weights_that_the_store_knows(tmp_path, llama, monkeypatch):

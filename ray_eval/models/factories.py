@@ -16,7 +16,7 @@ from ray_eval.spec.job import Model, factory_name
 _IMPORTING = threading.Lock()
 
 
-def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCache) -> OwnModel:
+def describe(model: Model, files: FolderSource | NoSource, cache: CheckpointCache) -> OwnModel:
     factory = _factory(model)
     try:
         code = factory.code()
@@ -26,7 +26,7 @@ def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
             "file, or name its folder with the model's 'code' key."
         ) from None
 
-    def describe() -> str:
+    def call_factory() -> str:
         from ray_eval.engines.torch import module
 
         try:
@@ -36,16 +36,15 @@ def find_own(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
             raise BrokenModel(f"{files}: its factory failed: {summarize(error)}") from error
         return json.dumps(asdict(found) | {"factory": None})
 
-    # A function that is given no file may find its weights anywhere.
-    is_settled = isinstance(files, FolderSource) and not factory.pickled
-    told = (
-        remembered("factories", [code, files.fingerprint], describe) if is_settled else describe()
-    )
-    return OwnModel(**json.loads(told) | {"factory": factory})
+    if isinstance(files, FolderSource) and not factory.pickled:
+        description = remembered("factories", [code, files.fingerprint], call_factory)
+    else:  # a closure, or a function that is given no file, may find its weights anywhere
+        description = call_factory()
+    return OwnModel(**json.loads(description) | {"factory": factory})
 
 
 def fingerprint_of(own: OwnModel, files: FolderSource | NoSource) -> str:
-    """A pickle differs from one process to the next, so such code is known by what it does."""
+    """Identifies pickled code by its behaviour, since a pickle differs between processes."""
     # A checkpoint may hold settings beside its weights.
     checkpoint = files.fingerprint if isinstance(files, FolderSource) else None
     return digest([own.weights, own.behaviour or own.code, checkpoint])
