@@ -32,7 +32,7 @@ def submit(
     """Send a job to a cluster, follow its log, and return its exit status."""
     from ray_eval.spec.job_file import read_job
 
-    if sum(map(bool, (job_file, attach, status, stop))) != 1:
+    if len([given for given in (job_file, attach, status, stop) if given]) != 1:
         raise InputError("Give one of a job file, --attach, --status and --stop.")
     job = read_job(job_file) if job_file else None
 

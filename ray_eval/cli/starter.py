@@ -22,9 +22,10 @@ def write_starter(path: Path) -> None:
 
 
 def schema_text() -> str:
-    """The classes' own schema, with the short forms that a job file may use."""
+    """Returns the classes' own schema, with the short forms that a job file may use."""
     schema = Job.model_json_schema()
-    kinds, keys = schema["$defs"], schema["properties"]
+    kinds = schema["$defs"]
+    keys = schema["properties"]
     kinds["Protocol"]["properties"]["name"]["enum"] = list(RULES)
     for kind in Model, Corpus, Protocol, Gate:
         bare: dict[str, Any] = {"enum": list(RULES)} if kind is Protocol else {"type": "string"}

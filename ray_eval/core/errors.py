@@ -11,6 +11,14 @@ if TYPE_CHECKING:
 
 _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _WHITESPACE = str.maketrans(" \t\n", "␣⇥↵")
+_OUT_OF_MEMORY = (
+    "memoryerror",
+    "out of memory",
+    "allocate memory",
+    "allocation error",
+    "bad_alloc",
+    "_alloc_failed",  # the status of cuBLAS, cuDNN and their like
+)
 
 
 class InputError(ValueError):
@@ -41,45 +49,37 @@ class BadScores(EvaluationError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """The cure for a word that is not among the known ones."""
+    """Returns the cure for a word that is not among the known ones."""
     choices = sorted(known)
-    if close := get_close_matches(word.lower(), choices, n=1):
+    close = get_close_matches(word.lower(), choices, n=1)
+    if close:
         return f"Did you mean {close[0]!r}?"
-    listed = ", ".join(choices[:20]) + (", …" if len(choices) > 20 else "")
-    return f"Choose from: {listed}."
+    if len(choices) > 20:
+        choices = [*choices[:20], "…"]
+    return f"Choose from: {', '.join(choices)}."
 
 
 def summarize(error: BaseException) -> str:
-    """An exception in one line."""
-    is_ours = isinstance(error, InputError | EvaluationError)
-    text = str(error) if is_ours else f"{type(error).__name__}: {error}"
+    """Words an exception in one line."""
+    is_for_users = isinstance(error, InputError | EvaluationError)
+    text = str(error) if is_for_users else f"{type(error).__name__}: {error}"
     return textwrap.shorten(text, 500, placeholder=" …")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Allocators and engines report it with different types, and wrap each other's errors."""
     words = f"{type(error).__name__} {error}".lower()
-    if any(
-        sign in words
-        for sign in (
-            "memoryerror",
-            "out of memory",
-            "allocate memory",
-            "allocation error",
-            "bad_alloc",
-            "_alloc_failed",  # the status of cuBLAS, cuDNN and their like
-        )
-    ):
+    if any(sign in words for sign in _OUT_OF_MEMORY):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that no text steers a terminal or turns a line."""
+    """Escapes control characters, so that no text steers a terminal or reverses a line."""
     return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def visible(token: str) -> str:
-    """With marks for spaces, tabs and line ends, and all else that leaves no ink spelled out."""
+    """Marks spaces, tabs and line ends, and escapes every other character that prints nothing."""
     marked = token.translate(_WHITESPACE)
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in marked)

@@ -65,7 +65,7 @@ class Location:
 
     @property
     def path(self) -> str:
-        """The path within the file system."""
+        """This is the path within the file system, without a scheme."""
         return self.url if self.is_local else self.url.partition("://")[2]
 
     @property
@@ -73,7 +73,7 @@ class Location:
         return _filesystem("/" if self.is_local else "/".join(self.url.split("/")[:3]))
 
     def size(self) -> int | None:
-        """The size of the file, or None if there is no file here."""
+        """Returns the size of the file, or None if there is no file here."""
         info = self.filesystem.get_file_info(self.path)
         return int(info.size) if info.is_file else None
 
@@ -84,12 +84,12 @@ class Location:
         return bool(self.filesystem.get_file_info(self.path).type != fs.FileType.NotFound)
 
     def entries(self) -> dict[str, bool]:
-        """The names in this folder, in order, each with whether it is a folder."""
+        """Returns the names in this folder, in order, each with whether it is a folder."""
         found = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return dict(sorted((info.base_name, not info.is_file) for info in found))
 
     def files(self, *, recursive: bool = False) -> dict[str, int]:
-        """The sizes of the files in this folder, by relative name and in order of it."""
+        """Returns the sizes of the files in this folder, by relative name and in order of it."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         found = {
             info.path[len(self.path) :].lstrip("/"): info.size
@@ -99,9 +99,10 @@ class Location:
         return dict(sorted(found.items()))
 
     def stamps(self) -> dict[str, tuple[int, int]]:
-        """The size of each file at any depth, and when it last changed, in nanoseconds."""
+        """Returns the size of each file at any depth, and when it last changed, in nanoseconds."""
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
-        files, start = self.filesystem.get_file_info(selector), len(self.path) + 1
+        files = self.filesystem.get_file_info(selector)
+        start = len(self.path) + 1
         return {info.path[start:]: (info.size, info.mtime_ns) for info in files if info.is_file}
 
     def open(self) -> pa.NativeFile:
@@ -142,7 +143,9 @@ class Location:
 
 def patiently(operation: Callable[[], T], seconds: float, what: object = "a file") -> T:
     """Tries again through a full disk or an outage, and raises the last error after `seconds`."""
-    give_up, pause, has_told = time.monotonic() + seconds, 0.1, False
+    give_up = time.monotonic() + seconds
+    pause = 0.1
+    has_told = False
     while True:
         try:
             return operation()
@@ -150,14 +153,15 @@ def patiently(operation: Callable[[], T], seconds: float, what: object = "a file
             if time.monotonic() >= give_up:
                 raise
             if pause > 1 and not has_told:
-                told = f"Waiting up to {seconds:g} s for {what} ({summarize(error)})."
-                print(printable(told), file=sys.stderr)
+                notice = f"Waiting up to {seconds:g} s for {what} ({summarize(error)})."
+                print(printable(notice), file=sys.stderr)
                 has_told = True
-        time.sleep(pause := min(2 * pause, 5))
+        pause = min(2 * pause, 5)
+        time.sleep(pause)
 
 
 def unseen(path: Location) -> str:
-    """What to say of a local path that this node lacks."""
+    """Words the error for a local path that this node does not have."""
     return (
         f"The node {socket.gethostname()} does not see {path} as the driver did. Put it on storage "
         "that every node mounts at that path, or in a bucket (s3:// or gs://)."
@@ -165,7 +169,7 @@ def unseen(path: Location) -> str:
 
 
 def cache_folder() -> Path:
-    """Where this machine keeps what it can make again."""
+    """Returns where this machine keeps what it can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ray-eval"
 
 

@@ -15,17 +15,18 @@ from ray_eval.core.memory import InMemory
 _CHECKSUM = "checksum"
 
 _shared: dict[str, str] = {}
-_fresh: set[str] | None = None
-"""While nothing is trusted, what has been computed since."""
+"""The remembered texts that this process has met, which `sharing_memory` keeps in a store."""
+_recomputed: set[str] | None = None
+"""While no remembered text is trusted, this names those that have been computed again."""
 
 
 def digest(value: object) -> str:
-    """A short hash of any JSON value."""
+    """Returns a short hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def checksums(files: Iterable[Location]) -> list[str]:
-    """One for each file's content: the bucket's own, or a SHA-256 that is remembered."""
+    """Returns a checksum of each file: the bucket's own, or a SHA-256 that is remembered."""
     with ThreadPoolExecutor(16) as pool:
         return list(pool.map(_checksum, files))
 
@@ -33,10 +34,10 @@ def checksums(files: Iterable[Location]) -> list[str]:
 def _checksum(file: Location) -> str:
     if isinstance(file, InMemory):
         return hashlib.sha256(file.read()).hexdigest()
-    return _hash(file) if file.is_local else _ask(file)
+    return _hash(file) if file.is_local else _checksum_in_bucket(file)
 
 
-def _ask(file: Location) -> str:
+def _checksum_in_bucket(file: Location) -> str:
     with file.open() as opened:
         facts = opened.metadata()
     # S3 gives an ETag. Google gives an MD5, or only a CRC for a composed object.
@@ -54,45 +55,56 @@ def _hash(file: Location) -> str:
         with path.open("rb") as opened:
             return hashlib.file_digest(opened, "sha256").hexdigest()
 
-    is_settled = time.time() - stat.st_ctime > SETTLING_SECONDS
-    return remembered("hashes", key, compute) if is_settled else compute()
+    is_fresh = time.time() - stat.st_ctime <= SETTLING_SECONDS
+    return compute() if is_fresh else remembered("hashes", key, compute)
 
 
 def remembered(kind: str, key: object, compute: Callable[[], str], *, always: bool = False) -> str:
-    """Computes a text once on this machine, or on those that share what they remember."""
+    """Computes a text once on this machine, or on those that share what they remember.
+
+    With `always`, the text is trusted even while everything else is computed afresh.
+    """
     memo = Memo(kind, key)
     name = f"{kind}/{memo.file.name}"
     text = _shared[name] if name in _shared else memo.read()
-    if text is None or (_fresh is not None and name not in _fresh and not always):
-        memo.write(text := compute())
-    if _fresh is not None:
-        _fresh.add(name)
+    is_trusted = always or _recomputed is None or name in _recomputed
+    if text is None or not is_trusted:
+        text = compute()
+        memo.write(text)
+    if _recomputed is not None:
+        _recomputed.add(name)
     _shared[name] = text
     return text
 
 
 @contextlib.contextmanager
 def sharing_memory(file: Location, afresh: bool = False) -> Iterator[None]:
-    """Keeps what the block remembers in a store's file too, since a night's driver may be new.
+    """Keeps what the block remembers in a store's file too, since the next driver may be new.
 
-    With `afresh`, all that it asks for is computed again.
+    With `afresh`, all that the block asks for is computed again.
     """
-    global _fresh
+    global _recomputed
+    saved = _read_shared(file)
     _shared.clear()
-    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
-        saved = json.loads(file.read())
-        # An earlier version has no checksum here, and could take an emptied file for a hash.
-        if saved.pop(_CHECKSUM, None) in (None, digest(saved)):
-            _shared.update({k: v for k, v in saved.items() if v or not k.startswith("hashes/")})
-    known = _shared.copy()
-    _fresh = set() if afresh else None
+    _shared.update(saved)
+    _recomputed = set() if afresh else None
     try:
         yield
     finally:
-        _fresh = None
-    if _shared != known:
+        _recomputed = None
+    if _shared != saved:
         with contextlib.suppress(OSError):
             file.write(json.dumps(_shared | {_CHECKSUM: digest(_shared)}).encode())
+
+
+def _read_shared(file: Location) -> dict[str, str]:
+    """A file that is absent or damaged costs only time."""
+    try:
+        texts = dict(json.loads(file.read()))
+    except (OSError, ValueError, TypeError):
+        return {}
+    checksum = texts.pop(_CHECKSUM, None)
+    return texts if checksum == digest(texts) else {}
 
 
 @dataclass(unsafe_hash=True)
@@ -105,7 +117,7 @@ class Memo:
         self.file = Location(str(cache_folder().absolute() / kind / digest(key)))
 
     def read(self) -> str | None:
-        """None if there is none, or if its file is no longer as it was written."""
+        """Returns None if there is no text, or if its file is no longer as it was written."""
         with contextlib.suppress(OSError, UnicodeDecodeError):
             checksum, _, text = self.file.read().decode().partition("\n")
             return text if checksum == digest(text) else None

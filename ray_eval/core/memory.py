@@ -18,17 +18,19 @@ class InMemory(Location):
         return replace(self, url=f"{self.url}/{name}")
 
     def fork(self) -> "InMemory":
-        """With the same files, to which each then adds on its own."""
+        """Returns a copy that has the same files, and keeps later writes to itself."""
         return replace(self, contents=dict(self.contents))
 
     def size(self) -> int | None:
         return len(self.contents[self.url]) if self.url in self.contents else None
 
     def files(self, *, recursive: bool = False) -> dict[str, int]:
-        names = (url[len(self.url) + 1 :] for url in sorted(self._within()))
-        return {
-            n: len(self.contents[f"{self.url}/{n}"]) for n in names if recursive or "/" not in n
-        }
+        sizes = {}
+        for url in sorted(self._within()):
+            name = url.removeprefix(f"{self.url}/")
+            if recursive or "/" not in name:
+                sizes[name] = len(self.contents[url])
+        return sizes
 
     def open(self) -> pa.NativeFile:
         if self.url not in self.contents:

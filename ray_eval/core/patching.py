@@ -16,7 +16,10 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name) if is_inherited else setattr(owner, name, before)
+        if is_inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 @contextmanager
@@ -41,11 +44,13 @@ def environment(settings: Mapping[str, str | None]) -> Iterator[None]:
 @contextmanager
 def keeping_signal_handlers() -> Iterator[None]:
     """Takes back any handler that a library installs inside the block."""
-    before = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    # Only the main thread may set one.
+    numbers = signal.valid_signals() if is_main_thread() else set()
+    before = {number: signal.getsignal(number) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in before.items() if is_main_thread() else ():
+        for number, handler in before.items():
             if handler is not None and signal.getsignal(number) is not handler:
                 signal.signal(number, handler)
 
@@ -55,7 +60,7 @@ def is_main_thread() -> bool:
 
 
 def exit_on_sigterm() -> None:
-    """So that `finally` blocks run, as they do after Ctrl-C."""
+    """Makes SIGTERM run `finally` blocks, as Ctrl-C does."""
 
     def leave(number: int, _: object) -> None:
         raise SystemExit(128 + number)

@@ -27,9 +27,9 @@ class Work:
 
     tokens: int = 0
     seconds: float = 0
-    """From the first loaded worker to the last shard."""
+    """The time from the first loaded worker to the last shard."""
     worker_seconds: float = 0
-    """For which workers held their places, loading included."""
+    """The time for which workers held their places, loading included."""
 
 
 class Progress:
@@ -37,16 +37,20 @@ class Progress:
         self._console = console or Console(stderr=True)
         self._live = Live(console=self._console, transient=True, redirect_stdout=False)
         self._noted: set[str] = set()
-        self._status = self._detail = ""
+        self._status = ""
+        self._detail = ""
         self._printed_at = time.monotonic()
         self.restart()
 
     def restart(self) -> None:
-        """For another run, which repeats no note that was to be given once."""
-        self._total = self._done = 0
+        """Begins another run, which repeats no note that was to be given once."""
+        self._total = 0
+        self._done = 0
         self._history: deque[tuple[float, int]] = deque()
-        self.started_at, self.work = datetime.now(UTC), Work()
-        self._counted_at, self._placed = time.monotonic(), 0
+        self.started_at = datetime.now(UTC)
+        self.work = Work()
+        self._counted_at = time.monotonic()
+        self._placed = 0
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -57,7 +61,7 @@ class Progress:
         self._live.stop()
 
     def note(self, text: str, *, once: bool = False) -> None:
-        """A line that stays."""
+        """Prints a line that stays."""
         if not (once and text in self._noted):
             self._noted.add(text)
             self._console.print(Text(printable(text)), soft_wrap=True)
@@ -76,7 +80,8 @@ class Progress:
                 self.tick()
 
         stop = threading.Event()
-        (watcher := threading.Thread(target=watch, daemon=True)).start()
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
         try:
             yield
         finally:
@@ -86,12 +91,13 @@ class Progress:
 
     def begin(self, total: int, done: int, title: str = "") -> None:
         """Says what a round of scoring has to do. Each round has a bar and a rate of its own."""
-        self._total, self._done = total, done
+        self._total = total
+        self._done = done
         self._history.clear()
-        outlook = [f"resuming after {done:,} tokens"] if done else []
-        outlook += [f"{total - done:,} tokens to score" if total > done else "nothing to score"]
-        told = "; ".join(outlook)
-        self.note(f"{title}: {told}." if title else f"{told.capitalize()}.")
+        outlook = f"{total - done:,} tokens to score" if total > done else "nothing to score"
+        if done:
+            outlook = f"resuming after {done:,} tokens; {outlook}"
+        self.note(f"{title}: {outlook}." if title else f"{outlook.capitalize()}.")
 
     def start_clock(self) -> None:
         """The rate leaves out the wait for the first worker."""
@@ -102,7 +108,8 @@ class Progress:
         self._done += tokens
         now = time.monotonic()
         self.work.tokens += tokens
-        self.work.seconds += now - self._history[-1][0] if self._history else 0
+        if self._history:
+            self.work.seconds += now - self._history[-1][0]
         self._history.append((now, self._done))
         while len(self._history) > 2 and self._history[1][0] < now - _RATE_SECONDS:
             self._history.popleft()
@@ -113,10 +120,11 @@ class Progress:
     def workers(self, scoring: int, *, loading: int, waiting: int) -> None:
         now = time.monotonic()
         self.work.worker_seconds += self._placed * (now - self._counted_at)
-        self._counted_at, self._placed = now, scoring + loading
+        self._counted_at = now
+        self._placed = scoring + loading
         counts = {"scoring": scoring, "loading": loading, "waiting for a place": waiting}
-        told = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
-        self.status(f"workers: {told}" if told else "adding up")
+        states = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+        self.status(f"workers: {states}" if states else "adding up")
 
     def summarize(self) -> None:
         if self.rate:
@@ -125,12 +133,14 @@ class Progress:
 
     @property
     def rate(self) -> float:
-        """Tokens a second, of late. It sinks once a shard is overdue."""
+        """This is the recent number of tokens a second. It sinks once a shard is overdue."""
         if len(self._history) < 2:
             return 0
-        (then, before), (last, _) = self._history[0], self._history[-1]
-        usual_gap = (last - then) / (len(self._history) - 1)
-        return (self._done - before) / max(last - then, time.monotonic() - usual_gap - then, 1e-9)
+        first_time, done_then = self._history[0]
+        last_time, _ = self._history[-1]
+        usual_gap = (last_time - first_time) / (len(self._history) - 1)
+        end = max(last_time, time.monotonic() - usual_gap)
+        return (self._done - done_then) / max(end - first_time, 1e-9)
 
     def tick(self) -> None:
         line = self._line()
@@ -147,14 +157,15 @@ class Progress:
         if not self._total:
             return self._status + self._detail
         parts = [f"{self._done / self._total:.0%} of {self._total:,} tokens"]
-        if rate := self.rate:
+        rate = self.rate
+        if rate:
             left = timedelta(seconds=round((self._total - self._done) / rate))
             parts += [f"{rate:,.0f} tokens/s", f"{left} left"]
         return " · ".join([*parts, self._status])
 
 
 class QuietProgress(Progress):
-    """For a training loop, which has a bar of its own. It gives each note once, and no more."""
+    """Gives each note once, and draws no bar, since a training loop has its own."""
 
     def note(self, text: str, *, once: bool = True) -> None:
         super().note(text, once=True)

@@ -6,7 +6,7 @@ Versions = dict[str, str]
 
 
 def installed_version(*distributions: str) -> str | None:
-    """The version of the first of them that is installed."""
+    """Returns the version of the first of them that is installed."""
     from importlib import metadata  # only now, since `--help` imports this module
 
     for name in distributions:

@@ -26,8 +26,16 @@ def make(source: Made, inputs: list[Held], target: Path) -> None:
         _convert(source, checkpoint, target)
         return
     (base, base_revision), (given, given_revision) = inputs
-    spec = EngineSpec("torch", base, "auto", "cpu", 0, None, base_revision, 1, source.trust_remote_code)
-    spec = replace(spec, unused_weights=source.unused_weights)
+    spec = EngineSpec(
+        engine="torch",
+        model=base,
+        dtype="auto",
+        device="cpu",
+        longest_window=0,
+        revision=base_revision,
+        trust_remote_code=source.trust_remote_code,
+        unused_weights=source.unused_weights,
+    )
     if isinstance(source, Merged):
         from ray_eval.engines.torch.conversion import save_merged
 

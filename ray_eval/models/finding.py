@@ -103,7 +103,7 @@ def _overridden_config(model: Model, parts: _Parts) -> dict[str, Any]:
         raise InputError(
             f"{parts.weights}: hf_overrides must hold keys of config.json with values."
         )
-    config = parts.config | overrides
+    config: dict[str, Any] = parts.config | overrides
     for key in _NESTED_KEYS:
         if not isinstance(config.get(key) or {}, dict):
             raise BrokenModel(

@@ -62,6 +62,8 @@ def _glob_matches(model: Model) -> list[Model]:
 
 def _walk(folder: Location, patterns: list[str]) -> Iterator[tuple[str, bool]]:
     """Yields each relative path that matches one pattern a level, and whether it is a folder."""
+    if not patterns:
+        return
     pattern, *deeper = patterns
     for name, is_folder in folder.entries().items():
         if name.startswith(".") or not fnmatchcase(name, pattern):

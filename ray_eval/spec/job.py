@@ -28,7 +28,10 @@ from ray_eval.spec.values import (
     Ids,
     Positive,
     Precision,
+    Seed,
+    Shots,
     Source,
+    Step,
     Strides,
     Temperature,
     Text,
@@ -118,9 +121,10 @@ class _Strict(BaseModel):
             return {cls._shorthand: given}
         if cls is Model and callable(given):
             return {"factory": given}
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        if isinstance(given, dict):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
         return given
 
 
@@ -156,9 +160,7 @@ class Model(_Strict):
     """A file in a checkpoint's folder, without which it is left for the next run."""
     series: Text | None = None
     """The training run that it belongs to. A glob's default is the name with * for the step."""
-    step: (
-        Annotated[int, Field(strict=True, ge=0, lt=2**62), BeforeValidator(as_whole_number)] | None
-    ) = None
+    step: Step | None = None
     """Its place in the series. The default comes from its name."""
     tags: tuple[Text, ...] = ()
     """Labels of your choice, stored in `results`."""
@@ -182,7 +184,8 @@ class Model(_Strict):
     @classmethod
     def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
         given = {key: as_whole_number(value) for key, value in given.items()}
-        if fault := engine_options.fault(given):
+        fault = engine_options.fault(given)
+        if fault:
             raise ValueError(fault)
         return given
 
@@ -200,8 +203,10 @@ class Model(_Strict):
 
 
 def name_of(model: Model) -> str:
+    if model.name:
+        return model.name
     source = model.source.rstrip("/") or factory_name(model.factory)
-    return model.name or source + (f"@{model.revision}" if model.revision else "")
+    return f"{source}@{model.revision}" if model.revision else source
 
 
 def factory_name(factory: object) -> str:
@@ -211,9 +216,9 @@ def factory_name(factory: object) -> str:
 def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
     fields = type(entry).model_fields
     for rivals in groups:
-        both = [key for key in rivals if getattr(entry, key) != fields[key].default]
-        if len(both) > 1:
-            raise ValueError(f"{both[0]} and {both[1]} cannot be combined. Give one.")
+        given = [key for key in rivals if getattr(entry, key) != fields[key].default]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} cannot be combined. Give one.")
 
 
 class Template(_Strict):
@@ -297,7 +302,7 @@ class Corpus(_Strict):
     """Reads its records as questions: by a known task's name, or by a template."""
     answers: Answers | None = None
     """How a task's answers name a choice. The default is the only way that fits them all."""
-    shots: Annotated[int, Field(strict=True, ge=0, le=1000), BeforeValidator(as_whole_number)] = 0
+    shots: Shots = 0
     """The examples, with their answers, that go before each question."""
     shots_from: Text | None = None
     """A file of examples. The default is a known task's training split, or the task itself."""
@@ -316,7 +321,7 @@ class Corpus(_Strict):
     """Stops once perplexity is within this share of the whole corpus's: 0.01 is 1%."""
     precision_per_domain: Precision | None = None
     """Like `precision`, for each domain separately."""
-    seed: Annotated[int, Field(strict=True), BeforeValidator(as_whole_number)] = 0
+    seed: Seed = 0
     """The random seed for sampling, a task's examples, and stopping early."""
 
     @model_validator(mode="after")
@@ -351,18 +356,22 @@ def scores_in_part(corpus: Corpus) -> bool:
 def is_on_hub(corpus: Corpus, folder: Path = Path()) -> bool:
     """A bare name is the hub's if it comes with a config, split or revision, and is no path."""
     source = str(corpus.source)
-    is_named = corpus.config or corpus.split or corpus.revision
-    is_name = source in SHORT_NAMES or (is_named and re.fullmatch(r"\w[\w.-]*/[\w.@-]+", source))
+    has_hub_keys = corpus.config or corpus.split or corpus.revision
+    is_repository = has_hub_keys and re.fullmatch(r"\w[\w.-]*/[\w.@-]+", source)
+    is_name = source in SHORT_NAMES or is_repository
     return source.startswith("hf://") or bool(is_name and not (folder / source).exists())
 
 
 def spelled_out(corpus: Corpus) -> Corpus:
-    """With a URL as its source, and what a short name stands for."""
-    if (short := SHORT_NAMES.get(source := str(corpus.source))) is None:
-        return corpus.model_copy(
-            update={"source": source if "://" in source else HUB_SCHEME + source}
-        )
-    name = corpus.name or (None if corpus.config or corpus.split else source)
+    """Gives a corpus on the hub a URL as its source, and the keys that its short name implies."""
+    source = str(corpus.source)
+    short = SHORT_NAMES.get(source)
+    if short is None:
+        url = source if "://" in source else HUB_SCHEME + source
+        return corpus.model_copy(update={"source": url})
+    name = corpus.name
+    if not (name or corpus.config or corpus.split):
+        name = source
     unset = {key: value for key, value in short.items() if getattr(corpus, key) is None}
     if source in get_args(TaskName) and corpus.task is None:
         unset["task"] = source
@@ -390,7 +399,8 @@ class Protocol(_Strict):
         if self.name not in RULES:
             raise ValueError(f"unknown protocol {self.name!r}. {suggest(self.name, RULES)}")
         # Each context and each stride must have a partner.
-        contexts, strides = _listed(self.context), _listed(self.stride)
+        contexts = _listed(self.context)
+        strides = _listed(self.stride)
         RULES[self.name].check_stride(strides[-1], contexts[-1])
         RULES[self.name].check_stride(strides[0], contexts[0])
         return self
@@ -402,7 +412,7 @@ class Setting(NamedTuple):
 
 
 def settings_of(protocol: Protocol) -> list[Setting]:
-    """Each context with each stride that skips no token."""
+    """Pairs each context with each stride that skips no token."""
     overlap = RULES[protocol.name].overlap
     return [
         Setting(context, stride)
@@ -545,7 +555,8 @@ class Job(_Strict):
             raise ValueError(
                 "a gate does not measure confidence. Ask for that in a job of its own."
             )
-        if (count := len(self.models) * evaluations_per_model(self)) > MAX_EVALUATIONS:
+        count = len(self.models) * evaluations_per_model(self)
+        if count > MAX_EVALUATIONS:
             raise ValueError(
                 f"the job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
             )
@@ -557,5 +568,5 @@ def evaluations_per_model(job: Job) -> int:
 
 
 def temperatures_of(job: Job) -> set[float]:
-    """Empty unless the job asks for confidence."""
+    """Returns none unless the job asks for confidence."""
     return {*USUAL_TEMPERATURES, *job.temperatures} if job.confidence or job.temperatures else set()

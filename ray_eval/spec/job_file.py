@@ -14,10 +14,19 @@ from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.job import Corpus, Job, Model, is_on_hub, name_of, spelled_out
 from ray_eval.spec.yaml_file import read_yaml
 
+# Plainer words than pydantic's, by its type of error.
+_MESSAGES = {
+    "string_type": "expected text. Write the value in quotes.",
+    "too_short": "expected one or more entries. List them.",
+    "tuple_type": "expected one or more entries. List them.",
+    "model_type": "expected a name, or keys with values.",
+}
+
 
 def read_job(path: Path, defaults: Mapping[str, Any] | None = None) -> Job:
-    """The job in a file, whose paths are relative to that file."""
-    given, tree = read_yaml(path := Path(os.path.expanduser(path)))  # noqa: PTH111
+    """Reads the job in a file, whose paths are relative to that file."""
+    path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's fails on an unknown user)
+    given, tree = read_yaml(path)
     if not isinstance(given, dict):
         raise InputError(f"{path} is not a job file. It needs the keys 'models' and 'corpora'.")
     job = make_job({"name": path.stem or None, **(defaults or {}), **given}, path, tree)
@@ -32,75 +41,74 @@ def make_job(
     except ValidationError as error:
         fault = error.errors()[0]
     keys = fault["loc"]
-    message = fault["msg"].removeprefix("Value error, ")
+    message = _MESSAGES.get(fault["type"], fault["msg"].removeprefix("Value error, "))
     if fault["type"] == "missing":
-        keys, message = keys[:-1], f"the key {keys[-1]!r} is missing. Add it."
-    elif fault["type"] == "string_type":
-        message = "expected text. Write the value in quotes."
-    elif fault["type"] in ("too_short", "tuple_type"):
-        message = "expected one or more entries. List them."
-    elif fault["type"] == "model_type":
-        message = "expected a name, or keys with values."
+        message = f"the key {keys[-1]!r} is missing. Add it."
+        keys = keys[:-1]
     place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).lstrip(".")
     where = f"{path}, line {_line(tree, keys, message)}" if tree else ""
-    raise InputError(": ".join(filter(None, [where, place, message])))
+    raise InputError(": ".join(part for part in (where, place, message) if part))
 
 
 def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
-    """The same job, with relative paths taken from `folder`."""
+    """Returns the same job, with its relative paths taken from `folder`."""
+    update: dict[str, Any] = {
+        "models": tuple(_anchored_model(model, folder) for model in job.models),
+        "corpora": tuple(_anchored_corpus(corpus, folder) for corpus in job.corpora),
+    }
+    if job.gate:
+        reference = _anchored_model(job.gate.reference, folder)
+        update["gate"] = job.gate.model_copy(update={"reference": reference})
+    if out:
+        update["out"] = _path(job.out, folder)
+    return job.model_copy(update=update)
 
-    def path(source: str) -> str:
-        expanded = os.path.expanduser(source)  # noqa: PTH111 (Path's fails on an unknown user)
-        return source if "://" in source else str(folder.absolute() / expanded)
 
-    def placed(corpus: Corpus) -> Corpus:
-        ids = corpus.exclude_ids
-        if not isinstance(corpus.source, str):
-            raise InputError("A corpus's source is one path. Give each its own entry, or a glob.")
-        corpus = spelled_out(corpus) if is_on_hub(corpus, folder) else corpus
-        return corpus.model_copy(
-            update={
-                "source": path(str(corpus.source)),
-                "shots_from": corpus.shots_from and path(corpus.shots_from),
-                "exclude_ids": path(ids) if isinstance(ids, str) else ids,
-            }
-        )
+def _anchored_corpus(corpus: Corpus, folder: Path) -> Corpus:
+    if not isinstance(corpus.source, str):
+        raise InputError("A corpus's source is one path. Give each its own entry, or a glob.")
+    if is_on_hub(corpus, folder):
+        corpus = spelled_out(corpus)
+    update = {"source": _path(str(corpus.source), folder)}
+    if corpus.shots_from:
+        update["shots_from"] = _path(corpus.shots_from, folder)
+    if isinstance(corpus.exclude_ids, str):
+        update["exclude_ids"] = _path(corpus.exclude_ids, folder)
+    return corpus.model_copy(update=update)
 
-    def model_path(source: str | None) -> str | None:
-        # What is not there on disk may be a name on the hub.
-        on_disk = source and (
-            source.startswith(".")
-            or is_gguf(source)
-            or re.search(r"[*?\[]", source)
-            or Path(path(source)).exists()
-        )
-        return path(source) if source and on_disk else source
 
-    def moved(model: Model) -> Model:
-        is_path = model.source and (model.factory or model.convert or model.marker)
-        return model.model_copy(
-            update={
-                "source": path(model.source) if is_path else model_path(model.source),
-                "base": model_path(model.base),
-                "code": path(model.code or ".") if model.factory or model.convert else None,
-                "tokenizer": model_path(model.tokenizer),
-                "name": name_of(model),
-            }
-        )
+def _anchored_model(model: Model, folder: Path) -> Model:
+    runs_code = model.factory or model.convert
+    if model.source and (runs_code or model.marker):
+        source: str | None = _path(model.source, folder)
+    else:
+        source = _path_or_hub_name(model.source, folder)
+    update = {
+        "name": name_of(model),
+        "source": source,
+        "base": _path_or_hub_name(model.base, folder),
+        "tokenizer": _path_or_hub_name(model.tokenizer, folder),
+        "code": _path(model.code or ".", folder) if runs_code else None,
+    }
+    return model.model_copy(update=update)
 
-    gate = job.gate and job.gate.model_copy(update={"reference": moved(job.gate.reference)})
-    return job.model_copy(
-        update={
-            "models": tuple(map(moved, job.models)),
-            "corpora": tuple(map(placed, job.corpora)),
-            "gate": gate,
-            "out": path(job.out) if out else job.out,
-        }
-    )
+
+def _path(source: str, folder: Path) -> str:
+    if "://" in source:
+        return source
+    return str(folder.absolute() / os.path.expanduser(source))  # noqa: PTH111
+
+
+def _path_or_hub_name(source: str | None, folder: Path) -> str | None:
+    if not source:
+        return source
+    path = _path(source, folder)
+    looks_like_path = source.startswith(".") or is_gguf(source) or re.search(r"[*?\[]", source)
+    return path if looks_like_path or Path(path).exists() else source
 
 
 def _line(node: yaml.Node, keys: tuple[int | str, ...], message: str) -> int:
-    """The line of the value at `keys`, or of the unknown key in it that the message names."""
+    """Finds the line of the value at `keys`, or of the unknown key in it that the message names."""
     for key in keys:
         if isinstance(node, yaml.SequenceNode) and isinstance(key, int):
             node = node.value[key]

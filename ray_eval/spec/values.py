@@ -26,7 +26,11 @@ def as_whole_number(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), BeforeValidator(as_whole_number)]
+_WHOLE = BeforeValidator(as_whole_number)
+Count = Annotated[int, Field(strict=True, ge=1, lt=2**62), _WHOLE]
+Step = Annotated[int, Field(strict=True, ge=0, lt=2**62), _WHOLE]
+Shots = Annotated[int, Field(strict=True, ge=0, le=1000), _WHOLE]
+Seed = Annotated[int, Field(strict=True), _WHOLE]
 
 
 def no_bool(value: Any) -> Any:
@@ -56,11 +60,11 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]
 
 def _command(given: Any) -> tuple[str, ...]:
     words = shlex.split(given) if isinstance(given, str) else given
-    if not isinstance(words, list | tuple) or not all(
-        any(place in str(word) for word in words) for place in ("{source}", "{target}")
-    ):
+    command = tuple(map(str, words)) if isinstance(words, list | tuple) else ()
+    line = " ".join(command)
+    if "{source}" not in line or "{target}" not in line:
         raise ValueError("expected a command with {source} and {target} in it.")
-    return tuple(map(str, words))
+    return command
 
 
 def _factory(given: Any) -> str | Callable[..., Any]:
@@ -102,7 +106,7 @@ def _is_matrix(given: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """With lists for arrays and tensors."""
+    """Turns arrays and tensors into lists."""
     if isinstance(value, Mapping):
         return {key: _plain(one) for key, one in value.items()}
     return value.tolist() if hasattr(value, "tolist") else value
@@ -136,10 +140,12 @@ def _one_or_several(kind: Any) -> PlainValidator:
     one: TypeAdapter[Any] = TypeAdapter(kind)
     several = Annotated[tuple[kind, ...], Field(min_length=1, max_length=100)]
     many: TypeAdapter[Any] = TypeAdapter(several)
-    return PlainValidator(
-        lambda given: (many if isinstance(given, list | tuple) else one).validate_python(given),
-        json_schema_input_type=kind | several,
-    )
+
+    def validate(given: Any) -> Any:
+        adapter = many if isinstance(given, list | tuple) else one
+        return adapter.validate_python(given)
+
+    return PlainValidator(validate, json_schema_input_type=kind | several)
 
 
 _AS_IT_IS = PlainSerializer(lambda value: value)

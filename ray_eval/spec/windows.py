@@ -105,9 +105,11 @@ class Rule:
             )
 
 
-_OWN, _PACKED = Reading("none", False), Reading("eos", False)
-_DOCUMENTS, _ROWS = Reading("none", True), Reading("blank-line", True)
-_FILE = Reading("newline", False)
+_OWN = Reading("none", parses_special_tokens=False)
+_PACKED = Reading("eos", parses_special_tokens=False)
+_DOCUMENTS = Reading("none", parses_special_tokens=True)
+_ROWS = Reading("blank-line", parses_special_tokens=True)
+_FILE = Reading("newline", parses_special_tokens=False)
 
 RULES = {
     rule.name: rule
@@ -161,7 +163,7 @@ class Windows:
         return Windows(*places, self.has_prefix, self.targets)
 
     def scoring_only(self, scored: Mask) -> "Windows":
-        """Without those that hold no such token."""
+        """Counts only these tokens as targets, and drops the windows that then have none."""
         before = np.append(0, np.cumsum(scored))
         targets = before[self.end] - before[self.first_target]
         return replace(self, targets=targets)[targets > 0]
@@ -173,7 +175,7 @@ class Windows:
 
 @dataclass(frozen=True)
 class Windowing:
-    """A protocol with its numbers settled."""
+    """A protocol with its context and stride chosen."""
 
     protocol: str
     context: int
@@ -202,11 +204,12 @@ class Windowing:
         return specials.bos
 
     def cut(self, lengths: Ints, specials: Specials, only: range | None = None) -> Windows:
-        """The windows of sequences that lie end to end, counted in tokens from the first.
+        """Returns the windows of sequences that lie end to end, counted in tokens from the first.
 
         `only` keeps some of a single sequence's windows, by number, without making the rest.
         """
-        shape, prefixed = self.rule.shape, int(self.prefix(specials) is not None)
+        shape = self.rule.shape
+        prefixed = int(self.prefix(specials) is not None)
         n = lengths + prefixed
         counts = shape.count(n, self.size, self.step)
         if only is None:

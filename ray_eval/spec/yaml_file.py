@@ -20,7 +20,7 @@ _SHRINK = "Divide the job, or name files by a glob."
 
 
 def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
-    """Its values, and the tree that knows their lines."""
+    """Returns the file's values, and the tree that knows their lines."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -46,7 +46,9 @@ def read_yaml(path: Path) -> tuple[Any, yaml.Node | None]:
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth = self._values = self._characters = 0
+        self._depth = 0
+        self._values = 0
+        self._characters = 0
         self._sizes: dict[yaml.Node, tuple[int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -54,14 +56,16 @@ class _Loader(yaml.SafeLoader):
         event: Any = self.peek_event()  # type: ignore[no-untyped-call]
         if self._depth >= MAX_NESTING:
             raise _refusal(f"values nest over {MAX_NESTING} deep", "Flatten them.", event)
-        values, characters = self._values, self._characters
+        values_before = self._values
+        characters_before = self._characters
         self._depth += 1
         node: Any = super().compose_node(parent, index)
         self._depth -= 1
         if not isinstance(event, yaml.AliasEvent):
             self._values += 1
-            self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-            self._sizes[node] = self._values - values, self._characters - characters
+            if isinstance(node, yaml.ScalarNode):
+                self._characters += len(node.value)
+            self._sizes[node] = self._values - values_before, self._characters - characters_before
         elif node in self._sizes:
             self._values += self._sizes[node][0]
             self._characters += self._sizes[node][1]
@@ -73,8 +77,10 @@ class _Loader(yaml.SafeLoader):
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         """YAML lets the last of two equal keys win, which would drop half a job in silence."""
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        node = super().compose_mapping_node(anchor)
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        seen = set()
+        for key in keys:
             if key.value in seen:
                 raise _refusal(f"the key {key.value!r} is given twice", "Keep one.", key)
             seen.add(key.value)

@@ -15,7 +15,7 @@ import ray_eval
 from ray_eval.cli.main import app
 from ray_eval.core import files
 from ray_eval.core.files import Location
-from ray_eval.store import layout, checksums
+from ray_eval.store import checksums, layout
 from ray_eval.store.opening import open_store
 from tests.support import runs, tiny
 from tests.support.corpora import letters
