@@ -46,7 +46,8 @@ def start_executor(
     work: Work,
     verbose: bool = False,
 ) -> AbstractContextManager[Executor]:
-    if not (reason := reason_for_ray(job, work)):
+    reason = reason_for_ray(job, work)
+    if not reason:
         if work.to_score:
             progress.note("Executor: local, in this process.")
         return closing(LocalExecutor(job, store, cache, progress, verbose))
@@ -54,44 +55,48 @@ def start_executor(
     # Only now, so that no other job waits for this import.
     from ray_eval.executors.ray.executor import start_ray
 
-    first = next((evaluation.spec(device_here(job), 1) for evaluation in work.to_score), None)
-    return start_ray(job, store, cache, progress, first, work.text_bytes <= MUCH_TEXT, verbose)
+    first = work.to_score[0].spec(device_here(job), 1) if work.to_score else None
+    has_little_text = work.text_bytes <= MUCH_TEXT
+    return start_ray(job, store, cache, progress, first, has_little_text, verbose)
 
 
 def joins_cluster(job: Job) -> bool:
-    """The one that the job names, or the Ray that the caller has started."""
+    """Returns whether the job runs on a cluster that it names, or that the caller has started."""
     is_started = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return job.executor != "local" and bool(job.address or is_started)
 
 
 def reason_for_ray(job: Job, work: Work) -> str | None:
-    if not (work.to_score or work.text_bytes):
+    if job.executor == "local" or not (work.to_score or work.text_bytes):
         return None
     if joins_cluster(job):
         return f"on the cluster at {job.address}" if job.address else "which is already started"
-    if job.executor == "local":
-        return None
     if job.executor == "ray":
         return "as the job asks"
-    if reason := work.to_score and _reason_for_workers(job, work.to_score):
+    reason = _reason_for_workers(job, work.to_score) if work.to_score else None
+    if reason:
         return reason
-    is_much = work.text_bytes > MUCH_TEXT and machine.cores() > 1
-    return "to read the text on all cores" if is_much else None
+    if work.text_bytes > MUCH_TEXT and machine.cores() > 1:
+        return "to read the text on all cores"
+    return None
 
 
 def text_bytes(corpus: CorpusFiles) -> int:
-    """About as many as have to be read."""
-    size = sum(
-        file.size * (_UNPACKING if file.compression or file.format == "parquet" else 1)
-        for file in corpus.files
-    )
-    size *= 2 if corpus.files[0].format == "tokens" else 1  # an id may take half its text's bytes
-    most = corpus.given.max_documents
-    return min(size, most * _BYTES_PER_DOCUMENT) if most else size
+    """Estimates how many bytes of text have to be read."""
+    size = 0
+    for file in corpus.files:
+        is_packed = file.compression or file.format == "parquet"
+        size += file.size * _UNPACKING if is_packed else file.size
+    if corpus.files[0].format == "tokens":
+        size *= 2  # an id may take half its text's bytes
+    if corpus.given.max_documents:
+        return min(size, corpus.given.max_documents * _BYTES_PER_DOCUMENT)
+    return size
 
 
 def _reason_for_workers(job: Job, evaluations: Sequence[Evaluation]) -> str | None:
-    device, cores = device_here(job), machine.cores()
+    device = device_here(job)
+    cores = machine.cores()
     threads = worker_threads(job, device, [cores])
     for evaluation in evaluations:
         if declaration(evaluation.spec(device, threads)).wants_own_process:
@@ -101,10 +106,12 @@ def _reason_for_workers(job: Job, evaluations: Sequence[Evaluation]) -> str | No
     if not is_main_thread():
         return "since other threads share this process's seeds and settings"
     # Some faults on a GPU leave it useless to the process, and so to the models that follow.
-    if device == "gpu" and (count_gpus() > 1 or len({e.checkpoint.name for e in evaluations}) > 1):
+    models = {evaluation.checkpoint.name for evaluation in evaluations}
+    if device == "gpu" and (count_gpus() > 1 or len(models) > 1):
         return "since there are several GPUs, or several models for one"
     is_wide = any(engine_options.width(evaluation.options) > 1 for evaluation in evaluations)
-    if is_wide or (job.workers or (cores // threads if device == "cpu" else 1)) > 1:
+    workers_that_fit = cores // threads if device == "cpu" else 1
+    if is_wide or (job.workers or workers_that_fit) > 1:
         return "since the job has several workers or devices"
     if sum(_seconds(evaluation, device) for evaluation in evaluations) > LONG_SECONDS:
         return "since the job is long"
@@ -115,15 +122,17 @@ def _reason_for_workers(job: Job, evaluations: Sequence[Evaluation]) -> str | No
 
 
 def _seconds(evaluation: Evaluation, device: str) -> float:
-    corpus, cut = evaluation.corpus, evaluation.windowing
+    corpus = evaluation.corpus
+    windowing = evaluation.windowing
     size = text_bytes(corpus)
-    if drawn := corpus.given.sample or (corpus.given.sample_per_domain or 0) * _DOMAINS:
+    drawn = corpus.given.sample or (corpus.given.sample_per_domain or 0) * _DOMAINS
+    if drawn:
         size = min(size, drawn * _BYTES_PER_DOCUMENT)
-    windows = size / _BYTES_PER_TOKEN / cut.step
-    fed = min(windows, cut.max_windows or windows) * cut.size
-    return fed * evaluation.checkpoint.flops_per_token(cut.size) / FLOPS[device]
+    windows = size / _BYTES_PER_TOKEN / windowing.step
+    fed = min(windows, windowing.max_windows or windows) * windowing.size
+    return fed * evaluation.checkpoint.flops_per_token(windowing.size) / FLOPS[device]
 
 
 def _weight_bytes(evaluation: Evaluation) -> int:
-    # A parameter takes two operations a token.
-    return evaluation.checkpoint.flops_per_token(0) * (2 if evaluation.dtype == "float32" else 1)
+    parameters = evaluation.checkpoint.flops_per_token(0) // 2  # each takes two operations a token
+    return parameters * (4 if evaluation.dtype == "float32" else 2)

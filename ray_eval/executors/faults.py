@@ -42,7 +42,7 @@ def tried_again(workload: Workload, remark: str) -> str:
 
 
 def use_try(task: Task, shard: Shard, failure: Failure) -> str | None:
-    """Why the task fails, if that was the shard's last."""
+    """Counts a failed try. Returns why the task fails, if it was the shard's last."""
     task.tries[shard] += 1
     if task.tries[shard] < MAX_TRIES:
         return None
@@ -54,11 +54,13 @@ def fail(task: Task, error: str, progress: Progress) -> None:
     if not task.is_over:
         progress.advance_total(-task.tokens_left)
         progress.note(f"{task.evaluation} has failed.")
-        task.is_over, task.error, task.left = True, error, set()
+        task.is_over = True
+        task.error = error
+        task.left = set()
 
 
 def after_reducing(task: Task, lost: list[Shard] | Failure, progress: Progress) -> None:
-    """The task is then over, or has its damaged shards left to score again."""
+    """Ends the task, unless some of its shards were damaged and have to be scored again."""
     task.reductions += 1
     if isinstance(lost, Failure):
         fail(task, f"its shards are scored, but adding them failed: {lost.message}", progress)

@@ -16,14 +16,14 @@ HEAD_START_SECONDS = 0.5
 
 
 def map_here(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
-    with as_our_error():
+    with as_evaluation_error():
         yield from map(function, items)
 
 
 def map_beside(
     function: Callable[[T], U], items: Sequence[T], meanwhile: Callable[[], None]
 ) -> Iterator[U]:
-    """Another thread takes the items. If they take a while, this one does something else."""
+    """Maps in another thread. If that takes a while, this thread calls `meanwhile`."""
     futures = [Future[U]() for _ in items]
     # A daemon, so that Ctrl-C need not wait for the item in hand.
     threading.Thread(target=_fill, args=(futures, function, items), daemon=True).start()
@@ -38,7 +38,7 @@ def map_beside(
 
 
 @contextmanager
-def as_our_error() -> Iterator[None]:
+def as_evaluation_error() -> Iterator[None]:
     try:
         yield
     except (InputError, EvaluationError):

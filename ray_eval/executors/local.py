@@ -17,7 +17,7 @@ from ray_eval.corpus.shards import Shard
 from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors import faults, sizing
 from ray_eval.executors.faults import Failure
-from ray_eval.executors.in_process import as_our_error, map_beside, map_here
+from ray_eval.executors.in_process import as_evaluation_error, map_beside, map_here
 from ray_eval.executors.one_question import ask_alone
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import Job
@@ -38,11 +38,14 @@ class LocalExecutor:
     def __init__(
         self, job: Job, store: Store, cache: CheckpointCache, progress: Progress, verbose: bool
     ) -> None:
-        self._progress, self._verbose = progress, verbose
+        self._progress = progress
+        self._verbose = verbose
         self.device = sizing.device_here(job)
         self.threads = sizing.worker_threads(job, self.device, [machine.cores()])
-        self._scorer, self._isolation = Scorer(store, cache), ExitStack()
-        self._is_isolated = self._has_loaded = False
+        self._scorer = Scorer(store, cache)
+        self._isolation = ExitStack()
+        self._is_isolated = False
+        self._has_loaded = False
         self._expected: Workload | None = None
         self._loaded: Workload | None = None
 
@@ -51,10 +54,11 @@ class LocalExecutor:
             self._unload()
 
     def check_room(self, width: int) -> None:
-        if self.device == "gpu" and width > (gpus := count_gpus()):
+        if self.device == "gpu" and width > count_gpus():
+            gpus = "1 GPU" if width == 1 else f"{width} GPUs"
             raise InputError(
-                f"The job needs a node with {width} GPU{'s' * (width > 1)}, and the largest has "
-                f"{gpus}. {sizing.TOO_SMALL}"
+                f"The job needs a node with {gpus}, and the largest has {count_gpus()}. "
+                f"{sizing.TOO_SMALL}"
             )
 
     def check_files(self, evaluations: Sequence[Evaluation]) -> None:
@@ -63,7 +67,7 @@ class LocalExecutor:
     def ask(self, question: Callable[[], T], *, alone: bool = False) -> T:
         if alone:
             return ask_alone(question, self._verbose)
-        with as_our_error(), self._quietly():
+        with as_evaluation_error(), self._quietly():
             self._isolate()
             return question()
 
@@ -76,9 +80,10 @@ class LocalExecutor:
         return map_here(function, items)
 
     def score(self, tasks: list[Task], *, more_follow: bool = False) -> None:
-        self._expected, evaluations = None, [task.evaluation for task in tasks]
-        for workload, places in workloads_of(evaluations, self.device, self.threads):
-            self._score_all(workload, [tasks[place] for place in places])
+        self._expected = None
+        evaluations = [task.evaluation for task in tasks]
+        for workload, indices in workloads_of(evaluations, self.device, self.threads):
+            self._score_all(workload, [tasks[index] for index in indices])
         if not more_follow:
             self._unload()
         self._progress.workers(0, loading=0, waiting=0)
@@ -96,9 +101,8 @@ class LocalExecutor:
                 if not task.left:
                     lost = self._attempt(partial(reduce, task.assignment, task.plan, task.record()))
                     faults.after_reducing(task, lost, self._progress)
-                elif not is_ready and (error := self._load(workload)):
-                    for stranded in (one for one in tasks if one.left):
-                        faults.fail(stranded, error, self._progress)
+                elif not is_ready:
+                    is_ready = self._load(workload, tasks)
                 else:
                     shards = shards or deque(sorted(task.left))
                     workload = self._score(workload, task, shards[0])
@@ -119,29 +123,43 @@ class LocalExecutor:
             faults.fail(task, failure.message, self._progress)
             return workload
         self._unload()  # it may be broken
-        if failure.kind == "memory" and (halvings := workload.spec.halvings) < faults.MAX_HALVINGS:
+        halvings = workload.spec.halvings
+        if failure.kind == "memory" and halvings < faults.MAX_HALVINGS:
             self._progress.note(faults.tried_again(workload, faults.HALVED))
             return workload.halved(halvings + 1)
-        if error := faults.use_try(task, shard, failure):
+        error = faults.use_try(task, shard, failure)
+        if error:
             faults.fail(task, error, self._progress)
         else:
             self._progress.note(faults.tried_again(workload, f"it failed: {failure.message}"))
         return workload
 
-    def _load(self, workload: Workload) -> str | None:
-        """Why it cannot be scored, if that is so."""
-        is_swap = self._loaded not in (None, workload) and self._can_swap_to(workload)
-        for _ in range(faults.MAX_LOAD_TRIES + is_swap):  # a swap may be at fault, not the model
-            if not (failure := self._try_loading(workload)):
-                self._progress.start_clock()
-                self._progress.workers(1, loading=0, waiting=0)
-                return faults.FILES_CHANGED if workload.has_changed() else None
-        assert failure
-        return faults.not_loaded(workload, failure.message)
+    def _load(self, workload: Workload, tasks: list[Task]) -> bool:
+        """Returns whether it can be scored. If not, all its tasks that have shards left fail."""
+        tries = faults.MAX_LOAD_TRIES
+        if self._loaded != workload and self._can_swap_to(workload):
+            tries += 1  # the swap may be at fault, and not the model
+        for _ in range(tries):
+            failure = self._try_loading(workload)
+            if not failure:
+                break
+        if failure:
+            error = faults.not_loaded(workload, failure.message)
+        else:
+            self._progress.start_clock()
+            self._progress.workers(1, loading=0, waiting=0)
+            if not workload.has_changed():
+                return True
+            error = faults.FILES_CHANGED
+        for task in tasks:
+            if task.left:
+                faults.fail(task, error, self._progress)
+        return False
 
     def _load_ahead(self) -> None:
-        if workload := self._expected:
-            self._expected = None
+        workload = self._expected
+        self._expected = None
+        if workload:
             self._try_loading(workload)  # a failure is met again when its turn comes
 
     def _try_loading(self, workload: Workload) -> Failure | None:
@@ -153,13 +171,14 @@ class LocalExecutor:
         with self._quietly():
             self._isolate()
             failure = self._attempt(partial(self._scorer.load, workload))
-        self._loaded, self._has_loaded = workload, True
+        self._loaded = workload
+        self._has_loaded = True
         if failure:
             self._unload()
         return failure
 
     def _isolate(self) -> None:
-        """From the first use of torch until the job's end."""
+        """Shields the caller's settings, from the first use of torch until the job's end."""
         if not self._is_isolated:
             from ray_eval.engines.isolation import isolated
 
@@ -180,16 +199,18 @@ class LocalExecutor:
         except Exception as error:
             if self._verbose:
                 traceback.print_exception(error)
-            if (failure := faults.failure_of(error)).kind == "job":
+            failure = faults.failure_of(error)
+            if failure.kind == "job":
                 raise
             return failure
 
     @contextmanager
     def _quietly(self) -> Iterator[None]:
-        """What libraries say as they load would go to a worker's log, which --verbose shows."""
+        """Hides what libraries say as they load, unless the job is verbose."""
         with ExitStack() as undo:
             if not self._verbose:
                 undo.enter_context(warnings.catch_warnings(action="ignore"))
-                undo.callback(logging.disable, disabled := logging.root.manager.disable)
+                disabled = logging.root.manager.disable
+                undo.callback(logging.disable, disabled)
                 logging.disable(max(disabled, logging.WARNING))
             yield

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ray_eval.core.errors import EvaluationError, InputError, summarize
+from ray_eval.core.errors import EvaluationError, InputError
+from ray_eval.executors.in_process import as_evaluation_error
 
 T = TypeVar("T")
 
@@ -16,23 +17,24 @@ T = TypeVar("T")
 def ask_alone(question: Callable[[], T], verbose: bool) -> T:
     log = sys.__stderr__ if verbose else subprocess.DEVNULL
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder, "question")).write_bytes(pickle.dumps(question))
+        file = Path(folder, "question")
+        file.write_bytes(pickle.dumps(question))
         start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.answer()"
         command = [sys.executable, "-c", start, str(file)]
-        if status := subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log):
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        if status:
             raise EvaluationError(f"A task ended with status {status}. --verbose shows its log.")
-        found: T = pickle.loads(file.read_bytes())
-    if isinstance(found, Exception):
-        raise found
-    return found
+        outcome: T = pickle.loads(file.read_bytes())
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def answer() -> None:
     file = Path(sys.argv[1])
     try:
-        found = pickle.loads(file.read_bytes())()
+        with as_evaluation_error():
+            outcome = pickle.loads(file.read_bytes())()
     except (InputError, EvaluationError) as error:
-        found = error
-    except Exception as error:
-        found = EvaluationError(f"A task failed: {summarize(error)}")
-    file.write_bytes(pickle.dumps(found))
+        outcome = error
+    file.write_bytes(pickle.dumps(outcome))

@@ -9,9 +9,15 @@ TOO_SMALL = "Lower tensor_parallel_size or threads, or use another device or clu
 
 
 def device_here(job: Job) -> str:
-    return job.device if job.device != "auto" else "gpu" if count_gpus() else "cpu"
+    if job.device != "auto":
+        return job.device
+    return "gpu" if count_gpus() else "cpu"
 
 
 def worker_threads(job: Job, device: str, cores_by_node: Sequence[int]) -> int:
-    fair_share = min(*cores_by_node, sum(cores_by_node) // (job.workers or 1)) or 1
-    return job.threads or (fair_share if device == "cpu" else 1)
+    if job.threads:
+        return job.threads
+    if device != "cpu":
+        return 1
+    fair_share = sum(cores_by_node) // (job.workers or 1)
+    return max(min(fair_share, *cores_by_node), 1)

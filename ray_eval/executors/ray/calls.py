@@ -21,9 +21,12 @@ class Calls:
     def attend(self, timeout: float) -> None:
         """Waits for a call to end, and deals with all that have."""
         calls = list(self._pending)
-        if ray.wait(calls, timeout=timeout)[0]:
-            for call in ray.wait(calls, num_returns=len(calls), timeout=0)[0]:
-                self._pending.pop(call)(_outcome(call))
+        ended, _ = ray.wait(calls, timeout=timeout)
+        if ended:
+            ended, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
+        for call in ended:
+            then = self._pending.pop(call)
+            then(_outcome(call))
 
 
 def _outcome(call: Any) -> Any:

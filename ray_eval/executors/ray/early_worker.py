@@ -72,4 +72,8 @@ def _stand_in(folder: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    (_early if sys.argv[1] == "early" else _stand_in)(*sys.argv[2:])
+    _, role, *rest = sys.argv
+    if role == "early":
+        _early(*rest)
+    else:
+        _stand_in(*rest)

@@ -14,7 +14,7 @@ from ray_eval.engines.catalog import declaration, import_engine
 from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.in_process import map_here
 from ray_eval.executors.ray import session
-from ray_eval.executors.ray.actor import start_actor
+from ray_eval.executors.ray.actors import start_actor
 from ray_eval.executors.ray.pools import Spare
 from ray_eval.executors.ray.resources import Needs, Resources
 from ray_eval.executors.ray.scheduler import Scheduler
@@ -47,23 +47,23 @@ def start_ray(
 ) -> Iterator[Executor]:
     """`first` is the engine that is likely to be needed first."""
     progress.status("Connecting to Ray" if job.address else "Starting Ray")
-    # An import may fix which GPUs a process sees, and Ray has not yet given out any.
-    can_import = first and (
-        first.device == "cpu" or engine_options.width(first.options) == count_gpus()
-    )
-    prepare = partial(_import, first) if first and can_import else None
-    with session.connected(job.address, verbose, job.patience, prepare) as prepared:
+    prepare = partial(_import, first) if first and _can_import_early(first) else None
+    with contextlib.ExitStack() as stack:
+        prepared = stack.enter_context(
+            session.connected(job.address, verbose, job.patience, prepare)
+        )
         resources = Resources(job, progress)
-        with (
-            of_store(store, resources) as landmarks,
-            contextlib.closing(
-                RayExecutor(job, store, cache, progress, resources, landmarks)
-            ) as executor,
-        ):
-            executor.has_little_text = has_little_text
-            if first:
-                executor.warm_up(first, prepared)
-            yield executor
+        landmarks = stack.enter_context(of_store(store, resources))
+        executor = RayExecutor(job, store, cache, progress, resources, landmarks, has_little_text)
+        stack.callback(executor.close)
+        if first:
+            executor.warm_up(first, prepared)
+        yield executor
+
+
+def _can_import_early(spec: EngineSpec) -> bool:
+    """An import may fix which GPUs a process sees, and Ray has not yet given out any."""
+    return spec.device == "cpu" or engine_options.width(spec.options) == count_gpus()
 
 
 class RayExecutor:
@@ -75,15 +75,18 @@ class RayExecutor:
         progress: Progress,
         resources: Resources,
         landmarks: Landmarks,
+        has_little_text: bool,
     ) -> None:
-        self._resources, self._landmarks = resources, landmarks
         self.device: str = resources.device
         self.threads = resources.threads
         self.is_one_machine = resources.is_one_machine
-        self._store, self._cache = store, cache
+        self._store = store
+        self._cache = cache
+        self._resources = resources
+        self._landmarks = landmarks
+        self._has_little_text = has_little_text
         self._scheduler = Scheduler(job, store, cache, progress, resources, landmarks)
         self._expected: Workload | None = None
-        self.has_little_text = False
 
     def close(self) -> None:
         self._scheduler.close()
@@ -104,16 +107,17 @@ class RayExecutor:
         check_everywhere(self._resources, self._landmarks, evaluations)
 
     def ask(self, question: Callable[[], T], *, alone: bool = False) -> T:
-        spare, gather = self._scheduler.spare, self._resources.gather
+        spare = self._scheduler.spare
         if spare and (not alone or declaration(spare.spec).wants_own_process):
             with contextlib.suppress(EvaluationError):  # it may have died, so a task tries too
-                return cast(T, next(gather([spare.actor.call.remote(question)], spare.needs)))
+                return cast(T, self._resources.get(spare.actor.call.remote(question), spare.needs))
         self._scheduler.stop_spare()
         # A sliver of a GPU brings the question to a node that has one.
         needs = Needs(gpus=0.01) if self.device == "gpu" else Needs(cpus=0.01)
         self._resources.check_room(needs)
-        call = (_call_once if alone else _call).options(**needs.options).remote({}, question)
-        return cast(T, next(gather([call], needs)))
+        task = _call_once if alone else _call
+        call = task.options(**needs.options).remote({}, question)
+        return cast(T, self._resources.get(call, needs))
 
     def expect(self, workload: Workload) -> None:
         self._expected = workload
@@ -124,12 +128,13 @@ class RayExecutor:
             options: dict[str, Any] = _ONE_CPU.options
         else:
             self._load_ahead()
-            if self.has_little_text and len(items) == 1:  # a process takes longer to start
+            if self._has_little_text and len(items) == 1:  # a process takes longer to start
                 return map_here(function, items)
             options = {"num_cpus": 0, "resources": {session.TASK_SLOT: 1}}
-        task, shared = _call.options(**options), ray.put(function)
+        task = _call.options(**options)
+        shared = ray.put(function)
         calls = [task.remote(self._landmarks, shared, item) for item in items]
-        return self._resources.gather(calls, _ONE_CPU)
+        return (self._resources.get(call, _ONE_CPU) for call in calls)
 
     def score(self, tasks: list[Task], *, more_follow: bool = False) -> None:
         self._expected = None
@@ -140,8 +145,9 @@ class RayExecutor:
         self._scheduler.stop_spare()
 
     def _load_ahead(self) -> None:
-        """Only on a private Ray, where nobody else could use the GPU meanwhile."""
-        spare, workload = self._scheduler.spare, self._expected
+        """This is only for a private Ray, where nobody else could use the GPU meanwhile."""
+        spare = self._scheduler.spare
+        workload = self._expected
         if spare and workload and not spare.holds:
             needs = self._resources.worker_needs(engine_options.width(workload.spec.options))
             if spare.fits(workload, needs):

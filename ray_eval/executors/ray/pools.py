@@ -4,13 +4,13 @@ import statistics
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ray_eval.corpus.shards import FLOPS, Shard
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import declaration
 from ray_eval.executors import faults
-from ray_eval.executors.ray.actor import SHARDS_IN_HAND
+from ray_eval.executors.ray.actors import SHARDS_IN_HAND
 from ray_eval.executors.ray.resources import Needs, Resources, total
 from ray_eval.models.sources import FolderSource, HubSource, Made
 from ray_eval.steps.assignment import Task
@@ -23,7 +23,8 @@ GRACE_SECONDS = 120
 SLOWEST = 30  # times the nominal time of a shard
 LOAD_SECONDS = 900
 PREPARED_NODE_SECONDS = 30
-SLOWEST_HUB, SLOWEST_FOLDER = 2e6, 2e7  # bytes a second
+SLOWEST_HUB = 2e6  # bytes a second
+SLOWEST_FOLDER = 2e7
 RELOAD_SECONDS = 300
 
 # A shard is given to a second worker too when it takes this much longer than is usual.
@@ -31,7 +32,9 @@ STRAGGLING = 3
 STRAGGLING_SECONDS = 5
 
 
-Work = tuple[Task, Shard]
+class Work(NamedTuple):
+    task: Task
+    shard: Shard
 
 
 @dataclass(eq=False)
@@ -43,12 +46,12 @@ class Worker:
     workload: Workload
     node: str | None = None
     other_nodes: set[str] = field(default_factory=set)
-    """Where some of its ranks are."""
+    """The other nodes that hold some of its ranks."""
     is_loaded: bool = False
     is_inherited: bool = False
     """Its engine was started for another pool."""
     work: list[Work] = field(default_factory=list)
-    """Oldest first."""
+    """The shards that it has in hand, oldest first."""
     since: float = 0
     deadline: float = float("inf")
 
@@ -94,19 +97,17 @@ class Pool:
         return self.follows is not None and self.follows not in self.follows.pool.workers
 
     def claim_prepared_node(self) -> str | None:
-        """The node that has its checkpoint, if the worker that it follows has just left it."""
+        """Returns the node that has its checkpoint, if the worker that it follows has just left it."""
         node = self.follows.node if self.follows and self.prepared_node_is_free else None
         self.follows = None
         return node
 
     @property
     def wants_prefetch(self) -> bool:
-        in_bucket = (
-            isinstance(self.workload.weights, FolderSource)
-            and not self.workload.weights.folder.is_local
-        )
-        is_elsewhere = in_bucket or isinstance(self.workload.weights, Made)
-        return is_elsewhere and bool(self.queue) and not self.workers and self.follows is None
+        weights = self.workload.weights
+        in_bucket = isinstance(weights, FolderSource) and not weights.folder.is_local
+        needs_copy = in_bucket or isinstance(weights, Made)
+        return needs_copy and bool(self.queue) and not self.workers and self.follows is None
 
     def workers_on(self, work: Work) -> list[Worker]:
         return [worker for worker in self.workers if work in worker.work]
@@ -122,7 +123,7 @@ class Pool:
         return None if is_suspect else self.queue.popleft()
 
     def put_back(self, work: Work) -> bool:
-        """Whether it had to go back, since it is neither done nor anyone else's."""
+        """Queues the shard again unless it is done or someone has it. Returns whether it did."""
         task, shard = work
         is_wanted = shard in task.left and not self.workers_on(work) and work not in self.queue
         if is_wanted:
@@ -136,17 +137,18 @@ class Pool:
         has_worker = any(worker.node for worker in self.workers)
         is_due = time.monotonic() > self.load_failed_at + RELOAD_SECONDS
         if self.has_loaded and (is_due or not has_worker):
-            self.load_failures = self.failed_starts = 0
+            self.load_failures = 0
+            self.failed_starts = 0
             self.has_loaded = has_worker
             return False
         return not has_worker
 
     def load_seconds(self) -> float:
         # A parameter takes two operations a token, and about two bytes.
-        rate = (
-            SLOWEST_HUB if isinstance(self.workload.weights, HubSource | Made) else SLOWEST_FOLDER
-        )
-        return LOAD_SECONDS + self.workload.flops_per_token / rate
+        weight_bytes = self.workload.flops_per_token
+        if isinstance(self.workload.weights, HubSource | Made):
+            return LOAD_SECONDS + weight_bytes / SLOWEST_HUB
+        return LOAD_SECONDS + weight_bytes / SLOWEST_FOLDER
 
     def score_seconds(self, work: Work) -> float:
         task, shard = work
@@ -154,15 +156,17 @@ class Pool:
         return (GRACE_SECONDS + SLOWEST * nominal) * (1 + task.tries[shard])
 
     def _straggler(self) -> Work | None:
-        """A shard that one worker alone has had for too long."""
+        """Finds a shard that one worker alone has had for too long."""
         if not self.seconds_per_token:
             return None
-        usual, now = statistics.median(self.seconds_per_token), time.monotonic()
+        usual = statistics.median(self.seconds_per_token)
         for worker in self.workers:
-            for work in worker.work[:1]:
-                allowed = max(STRAGGLING_SECONDS, STRAGGLING * usual * work[1].fed)
-                if now - worker.since > allowed and len(self.workers_on(work)) == 1:
-                    return work
+            if not worker.work:
+                continue
+            work = worker.work[0]
+            allowed = max(STRAGGLING_SECONDS, STRAGGLING * usual * work.shard.fed)
+            if time.monotonic() - worker.since > allowed and len(self.workers_on(work)) == 1:
+                return work
         return None
 
 
@@ -173,24 +177,25 @@ class Spare:
     actor: Any
     needs: Needs
     spec: EngineSpec
-    """Of the engine that it has imported."""
+    """It has imported the engine that this describes."""
     holds: Workload | None = None
 
     def fits(self, workload: Workload, needs: Needs) -> bool:
         if needs != self.needs or declaration(workload.spec) is not declaration(self.spec):
             return False
-        return self.holds in (None, workload) or bool(
-            self.holds and workload.kind and workload.kind == self.holds.kind
-        )
+        if self.holds is None or self.holds == workload:
+            return True
+        return workload.kind is not None and workload.kind == self.holds.kind
 
 
 def form_pools(tasks: list[Task], resources: Resources) -> list[Pool]:
-    evaluations, pools = [task.evaluation for task in tasks], []
-    for workload, places in workloads_of(evaluations, resources.device, resources.threads):
-        own = [tasks[place] for place in places]
+    evaluations = [task.evaluation for task in tasks]
+    pools = []
+    for workload, indices in workloads_of(evaluations, resources.device, resources.threads):
+        own = [tasks[index] for index in indices]
         needs = resources.needs_of(workload.spec)
         workload = replace(workload, spec=replace(workload.spec, spans_nodes=needs.spans_nodes))
-        queue = deque((task, shard) for task in own for shard in sorted(task.left))
+        queue = deque(Work(task, shard) for task in own for shard in sorted(task.left))
         pools.append(Pool(workload, needs, own, queue, workload.kind))
     return pools
 
@@ -198,38 +203,45 @@ def form_pools(tasks: list[Task], resources: Resources) -> list[Pool]:
 def next_to_inherit(
     pools: list[Pool], worker: Worker, resources: Resources, limit: int | None
 ) -> Pool | None:
-    """The pool that takes over the engine of a worker that has left its own, to save a start."""
-    started = next_to_start(pools, resources, limit)
-    alike = (c for c in pools if c.kind and c.kind == worker.pool.kind and c is not worker.pool)
-    able = [pool for pool in alike if not pool.load_failures]  # those wait for a fresh engine
+    """Picks the pool that takes over the engine of a worker that has left its own."""
+    kind = worker.pool.kind
+    alike = [pool for pool in pools if kind and pool.kind == kind and pool is not worker.pool]
+    able = [pool for pool in alike if not pool.load_failures]  # the others wait for a fresh engine
     heir = _most_urgent([pool for pool in able if pool.follows is worker]) or _most_urgent(able)
     # A model that has no worker yet comes before one that has.
-    return None if heir and heir.workers and started and not started.workers else heir
+    rival = next_to_start(pools, resources, limit)
+    if heir and heir.workers and rival and not rival.workers:
+        return None
+    return heir
 
 
 def next_to_start(pools: list[Pool], resources: Resources, limit: int | None) -> Pool | None:
     """Loading is the cost, so every model gets one worker before any gets a second."""
     room = {needs: resources.room_for(needs) for needs in {pool.needs for pool in pools}}
     # A worker that no node can hold takes nothing from the others, and tells an autoscaler.
-    for needs in [needs for needs, count in room.items() if not count]:
+    unplaceable = [needs for needs, count in room.items() if not count]
+    for needs in unplaceable:
         alike = [pool for pool in pools if pool.needs == needs]
-        if sum(len(pool.workers) for pool in alike) < (limit or 1) and (
-            pool := _most_urgent(alike)
-        ):
-            return pool
+        urgent = _most_urgent(alike)
+        if urgent and _count_workers(alike) < (limit or 1):
+            return urgent
 
     placeable = [pool for pool in pools if room[pool.needs]]
     if limit:
-        has_place = sum(len(pool.workers) for pool in placeable) < limit
-        fitting = placeable if has_place else []
-    else:
-        had = total(resources.nodes.values())
-        taken = total(pool.needs for pool in placeable for _ in pool.workers)
-        free = Needs(had.cpus - taken.cpus, had.gpus - taken.gpus)
-        fitting = [
-            c for c in placeable if c.needs.times_in(free) > 0 and len(c.workers) < room[c.needs]
-        ]
+        return _most_urgent(placeable) if _count_workers(placeable) < limit else None
+    cluster = total(resources.nodes.values())
+    taken = total(pool.needs for pool in placeable for _ in pool.workers)
+    free = Needs(cluster.cpus - taken.cpus, cluster.gpus - taken.gpus)
+    fitting = [
+        pool
+        for pool in placeable
+        if pool.needs.times_in(free) > 0 and len(pool.workers) < room[pool.needs]
+    ]
     return _most_urgent(fitting)
+
+
+def _count_workers(pools: list[Pool]) -> int:
+    return sum(len(pool.workers) for pool in pools)
 
 
 def _most_urgent(pools: list[Pool]) -> Pool | None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import ray
@@ -29,8 +29,9 @@ class Needs(NamedTuple):
     """Whether its GPUs may lie on several nodes."""
 
     def __str__(self) -> str:
-        count, unit = (self.gpus, "GPU") if self.gpus else (self.cpus, "CPU")
-        return f"{math.ceil(count)} {unit}{'s' * (count > 1)}"
+        count = math.ceil(self.gpus or self.cpus)
+        unit = "GPU" if self.gpus else "CPU"
+        return f"{count} {unit}s" if count > 1 else f"{count} {unit}"
 
     @property
     def options(self) -> dict[str, float]:
@@ -48,13 +49,14 @@ def total(all_needs: Iterable[Needs]) -> Needs:
 
 
 def on_node(node: str) -> dict[str, Any]:
-    """Options for a light task that must run there, and fails if the node is gone."""
+    """Returns the options of a light task that runs on this node, and fails if it is gone."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
 class Resources:
     def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress = job, progress
+        self._job = job
+        self._progress = progress
         self._wanted_since: dict[Needs, float] = {}
         self.refresh()
         self.is_one_machine = job.address is None and len(self.nodes) == 1
@@ -73,13 +75,14 @@ class Resources:
 
     def _usable_device(self) -> str:
         """Ray also counts GPUs that no engine can use, such as Apple's."""
-        if not (with_gpus := [name for name, node in self.nodes.items() if node.gpus]):
+        with_gpus = [name for name, node in self.nodes.items() if node.gpus]
+        if not with_gpus:
             return "cpu"
         if self.is_private:  # it was told how many there are
             return "gpu"
         call = _count_gpus.options(**on_node(with_gpus[0])).remote()
         with contextlib.suppress(EvaluationError):  # a node that has just left says nothing
-            if not next(self.gather([call], Needs(gpus=0.01))):
+            if not self.get(call, Needs(gpus=0.01)):
                 self._progress.note("Using the CPUs, since torch cannot use the GPUs that Ray has.")
                 return "cpu"
         return "gpu"
@@ -94,16 +97,17 @@ class Resources:
         return spread if is_asked or (self.room_for(spread) and not self.room_for(needs)) else needs
 
     def worker_needs(self, width: int) -> Needs:
-        cpus: float = self.threads * (width if self.device == "cpu" else 1)
+        cpus: float = self.threads * width if self.device == "cpu" else self.threads
         if self.is_one_machine:
             # One machine will not grow, so the workers that were asked for share its cores.
             (machine,) = self.nodes.values()
             share = machine.cpus / (self._job.workers or 1)
-            cpus = min(cpus, int(share) or int(share * 1000) / 1000)  # above 1, Ray wants wholes
+            # Ray takes a fraction only below 1.
+            cpus = min(cpus, int(share) if share >= 1 else int(share * 1000) / 1000)
         return Needs(cpus, width if self.device == "gpu" else 0)
 
     def room_for(self, needs: Needs) -> int:
-        """How many of these the cluster could hold if nothing else ran."""
+        """Returns how many of these the cluster could hold if nothing else ran."""
         if needs.spans_nodes:
             return needs.times_in(total(self.nodes.values()))
         return sum(needs.times_in(node) for node in self.nodes.values())
@@ -114,29 +118,28 @@ class Resources:
             self._wanted_since.pop(needs, None)
             return
         largest = max(node.gpus if needs.gpus else node.cpus for node in self.nodes.values())
-        lack = f"a node with {needs}, and the largest has {largest:g}"
+        shortage = f"a node with {needs}, and the largest has {largest:g}"
         if needs.spans_nodes:
-            lack = f"{needs}, and the cluster has {total(self.nodes.values()).gpus:g}"
+            shortage = f"{needs}, and the cluster has {total(self.nodes.values()).gpus:g}"
         if self.is_one_machine:
-            raise InputError(f"The job needs {lack}. {TOO_SMALL}")
+            raise InputError(f"The job needs {shortage}. {TOO_SMALL}")
         if needs not in self._wanted_since:
             self._wanted_since[needs] = time.monotonic()
-            self._progress.note(f"Waiting up to {self._job.patience:g} s for {lack}.")
+            self._progress.note(f"Waiting up to {self._job.patience:g} s for {shortage}.")
         if time.monotonic() - self._wanted_since[needs] > self._job.patience:
-            raise EvaluationError(f"Waited {self._job.patience:g} s for {lack}. {TOO_SMALL}")
+            raise EvaluationError(f"Waited {self._job.patience:g} s for {shortage}. {TOO_SMALL}")
 
-    def gather(self, calls: Sequence[Any], needs: Needs) -> Iterator[Any]:
-        """The results of tasks, in order. Whatever goes wrong comes as one of our errors."""
-        for call in calls:
-            while not ray.wait([call], timeout=1)[0]:
-                self.refresh()
-                self.check_room(needs)
-                self._progress.tick()
-            try:
-                yield ray.get(call)
-            except ray.exceptions.RayTaskError as error:
-                if isinstance(error.cause, InputError | EvaluationError):
-                    raise error.cause from None
-                raise EvaluationError(f"A task failed: {summarize(error.cause)}") from None
-            except ray.exceptions.RayError as error:
-                raise EvaluationError(f"Ray lost a task: {summarize(error)}") from None
+    def get(self, call: Any, needs: Needs) -> Any:
+        """Waits for a task's result. Whatever goes wrong comes as one of this package's errors."""
+        while not ray.wait([call], timeout=1)[0]:
+            self.refresh()
+            self.check_room(needs)
+            self._progress.tick()
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, InputError | EvaluationError):
+                raise error.cause from None
+            raise EvaluationError(f"A task failed: {summarize(error.cause)}") from None
+        except ray.exceptions.RayError as error:
+            raise EvaluationError(f"Ray lost a task: {summarize(error)}") from None

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray.util.metrics import Counter, Gauge
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
@@ -15,10 +16,8 @@ from ray_eval.executors import faults
 from ray_eval.executors.faults import Failure
 from ray_eval.executors.ray import pools
 from ray_eval.executors.ray.calls import Calls
-from ray_eval.executors.ray.metrics import Metrics
-from ray_eval.executors.ray.placement import Placement
 from ray_eval.executors.ray.pools import Pool, Spare, Work, Worker
-from ray_eval.executors.ray.reducers import Reducers
+from ray_eval.executors.ray.actors import Placement, Reducers
 from ray_eval.executors.ray.resources import Resources, on_node
 from ray_eval.executors.ray.visibility import Landmarks
 from ray_eval.models.cache import CheckpointCache
@@ -32,6 +31,26 @@ _prefetch = ray.remote(CheckpointCache.prefetch)
 _ping = ray.remote(max_retries=0)(lambda *_: None)
 
 
+class _Metrics:
+    """The job's figures among Ray's Prometheus metrics, where each name begins with `ray_`."""
+
+    def __init__(self) -> None:
+        self._tokens = Counter("eval_tokens", "Tokens scored", ("model",))
+        self._shards = Counter("eval_shards_done", "Shards committed", ("model",))
+        self._retries = Counter("eval_retries", "Shards handed out again", ("model", "reason"))
+        self._rate = Gauge("eval_tokens_per_second", "Recent tokens per second")
+
+    def shard_done(self, model: str, tokens: int) -> None:
+        self._shards.inc(tags={"model": model})
+        self._tokens.inc(tokens, {"model": model})
+
+    def retry(self, model: str, reason: str) -> None:
+        self._retries.inc(tags={"model": model, "reason": reason})
+
+    def rate(self, tokens_per_second: float) -> None:
+        self._rate.set(tokens_per_second)
+
+
 class Scheduler:
     def __init__(
         self,
@@ -42,19 +61,27 @@ class Scheduler:
         resources: Resources,
         landmarks: Landmarks,
     ) -> None:
-        self._limit, self._store, self._cache = job.workers, store, cache
-        self._resources, self._progress, self._landmarks = resources, progress, landmarks
-        self._calls, self._metrics, self._reducers = Calls(), Metrics(), Reducers()
+        self._limit = job.workers
+        self._store = store
+        self._cache = cache
+        self._progress = progress
+        self._resources = resources
+        self._landmarks = landmarks
+        self._calls = Calls()
+        self._metrics = _Metrics()
+        self._reducers = Reducers()
         self._placement = Placement(store, cache)
         self._pools: list[Pool] = []
         self._shared: dict[Task, Any] = {}
         """Each assignment, in Ray's object store."""
-        self._next_tick, self._keeps_one = 0.0, False
+        self._next_tick = 0.0
+        self._keeps_one = False
         self.spare: Spare | None = None
 
     def run(self, tasks: list[Task], more_follow: bool) -> None:
         """Returns when each task has a result in the store, or an error."""
-        self._pools, self._keeps_one = pools.form_pools(tasks, self._resources), more_follow
+        self._pools = pools.form_pools(tasks, self._resources)
+        self._keeps_one = more_follow
         self._shared = {task: ray.put(task.assignment) for task in tasks}
         for pool in self._pools:
             for task in pool.tasks:
@@ -88,18 +115,21 @@ class Scheduler:
         for worker in self._workers():
             if time.monotonic() > worker.deadline:
                 silence = f"no answer in {worker.deadline - worker.since:.0f} s"
-                self._lose(
-                    worker, Failure("hang", silence), worker.work[0] if worker.work else None
-                )
+                oldest = worker.work[0] if worker.work else None
+                self._lose(worker, Failure("hang", silence), oldest)
         for pool in self._pools:
             self._tend(pool)
-        for pool in [c for c in self._pools if all(task.is_over for task in c.tasks)]:
+        finished = [pool for pool in self._pools if all(task.is_over for task in pool.tasks)]
+        for pool in finished:
             self._pools.remove(pool)
             for worker in list(pool.workers):  # one may have stayed for a loss that is in doubt
                 self._stop(worker)
         while next_pool := pools.next_to_start(self._pools, self._resources, self._limit):
             self._start(next_pool)
         self._fetch_ahead()
+        self._report()
+
+    def _report(self) -> None:
         workers = self._workers()
         placed = sum(worker.node is not None for worker in workers)
         loaded = sum(worker.is_loaded for worker in workers)
@@ -117,11 +147,17 @@ class Scheduler:
         for worker in [worker for worker in pool.workers if worker.is_loaded and not worker.work]:
             self._give_work(worker)
         if not pool.queue:
-            # One worker stays while shards are out, to take over from one that lags or dies.
-            spares = sorted((h for h in pool.workers if not h.work), key=lambda h: not h.is_loaded)
-            is_out = bool(pool.in_doubt) or any(worker.work for worker in pool.workers)
-            for worker in spares[is_out and any(worker.is_loaded for worker in spares) :]:
-                self._pass_on(worker)
+            self._release_idle(pool)
+
+    def _release_idle(self, pool: Pool) -> None:
+        idle = [worker for worker in pool.workers if not worker.work]
+        loaded = [worker for worker in idle if worker.is_loaded]
+        loading = [worker for worker in idle if not worker.is_loaded]
+        # One worker stays while shards are out, to take over from one that lags or dies.
+        if pool.in_doubt or any(worker.work for worker in pool.workers):
+            loaded = loaded[1:]
+        for worker in loaded + loading:
+            self._pass_on(worker)
 
     # A worker's life: started, placed on a node, loaded, given shards, passed on or stopped.
 
@@ -131,7 +167,8 @@ class Scheduler:
         self._await(worker, worker.actor.arrive.remote(self._landmarks), self._placed)
 
     def _from_spare(self, pool: Pool) -> Worker | None:
-        if not ((spare := self.spare) and spare.fits(pool.workload, pool.needs)):
+        spare = self.spare
+        if not (spare and spare.fits(pool.workload, pool.needs)):
             self.stop_spare()  # or it would keep this worker from its place
             return None
         self.spare = None
@@ -146,11 +183,14 @@ class Scheduler:
         return worker
 
     def _placed(self, worker: Worker, node: str) -> None:
-        pool, worker.node, worker.pool.failed_starts = worker.pool, node, 0
+        pool = worker.pool
+        pool.failed_starts = 0
+        worker.node = node
         worker.allow(pool.load_seconds() + self._store.patience)
         worker.other_nodes = self._placement.nodes_of_ranks(worker.actor) - {node}
-        side_by_side = [node, *worker.other_nodes] if worker.other_nodes else []
-        copies = [self._fetch(pool, one) for one in side_by_side]
+        copies = []
+        if worker.other_nodes:  # each needs the checkpoint, and the load waits until all have it
+            copies = [self._fetch(pool, one) for one in (node, *worker.other_nodes)]
         self._await(worker, worker.actor.load.remote(worker.workload, *copies), self._loaded)
         self._reducers.ready_for(pool.tasks[0].plan)  # while the engine loads
 
@@ -160,7 +200,8 @@ class Scheduler:
         if worker.workload.has_changed():
             self._fail_pool(worker.pool, faults.FILES_CHANGED)
             return
-        worker.is_loaded = worker.pool.has_loaded = True
+        worker.is_loaded = True
+        worker.pool.has_loaded = True
         worker.pool.load_failures = 0
         self._progress.start_clock()
         self._give_work(worker)
@@ -178,7 +219,8 @@ class Scheduler:
         worker.allow(seconds if worker.work else float("inf"))
 
     def _scored(self, worker: Worker, work: Work) -> None:
-        pool, (task, shard) = worker.pool, work
+        pool = worker.pool
+        task, shard = work
         pool.seconds_per_token.append((time.monotonic() - worker.since) / shard.fed)
         worker.work.remove(work)
         if shard in task.left:
@@ -198,7 +240,8 @@ class Scheduler:
         if not (heir and worker.node and worker.is_loaded):
             self._keep_or_stop(worker)
             return
-        heir.workers.add(successor := Worker(heir, worker.actor, heir.workload, is_inherited=True))
+        successor = Worker(heir, worker.actor, heir.workload, is_inherited=True)
+        heir.workers.add(successor)
         heir.follows = None
         for pool in self._pools:
             if pool.follows is worker:
@@ -242,10 +285,9 @@ class Scheduler:
     def _fetch_ahead(self) -> None:
         """Gets each waiting checkpoint onto the node of a worker whose place it can take."""
         followed = {pool.follows for pool in self._pools}
-        hosts = (
-            worker for worker in self._workers() if worker.is_loaded and worker not in followed
-        )
-        for pool, worker in zip((c for c in self._pools if c.wants_prefetch), hosts, strict=False):
+        hosts = [one for one in self._workers() if one.is_loaded and one not in followed]
+        waiting = (pool for pool in self._pools if pool.wants_prefetch)
+        for worker, pool in zip(hosts, waiting, strict=False):
             assert worker.node
             pool.follows = worker
             # If it fails, the worker that needs the checkpoint will meet the same error.
@@ -262,7 +304,7 @@ class Scheduler:
         if work:  # held back until it is known whether it uses up a try
             worker.work.remove(work)
         if work and failure.kind == "scores":
-            self._fail(worker.pool, work[0], failure.message)
+            self._fail(worker.pool, work.task, failure.message)
             if worker in worker.pool.workers:
                 self._give_work(worker)
             return
@@ -279,7 +321,9 @@ class Scheduler:
     def _judge(
         self, worker: Worker, failure: Failure, work: Work | None, answer_of_node: object
     ) -> None:
-        pool, halvings = worker.pool, worker.workload.spec.halvings
+        """Decides what a lost worker costs, once it is known whether its node is still there."""
+        pool = worker.pool
+        halvings = worker.workload.spec.halvings
         pool.in_doubt -= 1
         if isinstance(answer_of_node, Failure):
             pool.load_failures = 0
@@ -293,13 +337,17 @@ class Scheduler:
         elif worker.is_inherited and not worker.is_loaded:
             pool.kind = None  # the swap may be at fault, so fresh engines get all the tries
         else:
-            pool.load_failures += worker.node is not None
-            pool.failed_starts += worker.node is None
-            pool.load_error, pool.load_failed_at = failure.message, time.monotonic()
+            if worker.node is None:
+                pool.failed_starts += 1
+            else:
+                pool.load_failures += 1
+            pool.load_error = failure.message
+            pool.load_failed_at = time.monotonic()
 
     def _count_try(self, pool: Pool, work: Work, failure: Failure) -> None:
         task, shard = work
-        if not (error := faults.use_try(task, shard, failure)):
+        error = faults.use_try(task, shard, failure)
+        if not error:
             self._retry(pool, work, failure.kind, f"a worker failed: {failure.message}")
         elif shard in task.left:
             self._fail(pool, task, error)
@@ -315,10 +363,12 @@ class Scheduler:
                 self._fail(pool, task, error)
 
     def _fail(self, pool: Pool, task: Task, error: str) -> None:
-        if not task.is_over:
-            faults.fail(task, error, self._progress)
-            pool.queue = deque(work for work in pool.queue if work[0] is not task)
-            for worker in [h for h in pool.workers if any(work[0] is task for work in h.work)]:
+        if task.is_over:
+            return
+        faults.fail(task, error, self._progress)
+        pool.queue = deque(work for work in pool.queue if work.task is not task)
+        for worker in list(pool.workers):
+            if any(work.task is task for work in worker.work):
                 self._stop(worker)
 
     # An evaluation's end.
@@ -335,5 +385,5 @@ class Scheduler:
         faults.after_reducing(task, lost, self._progress)
         if task.left:
             self._metrics.retry(pool.workload.name, "damage")
-            pool.queue.extend((task, shard) for shard in sorted(task.left))
+            pool.queue.extend(Work(task, shard) for shard in sorted(task.left))
         self._next_tick = 0

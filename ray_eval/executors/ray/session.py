@@ -39,30 +39,34 @@ def connected(
         _check_is_at(address)
         yield {}
         return
-    chatter = {
-        "log_to_driver": verbose,
-        "logging_level": logging.INFO if verbose else logging.ERROR,
-    }
-    with (
-        keeping_signal_handlers(),
-        private.driver_settings(verbose),
-        _joined(address, chatter) if address else _private(chatter, patience, prepare) as prepared,
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(keeping_signal_handlers())
+        stack.enter_context(private.driver_settings(verbose))
+        if address:
+            stack.enter_context(_joined(address, verbose))
+            prepared = {}
+        else:
+            prepared = stack.enter_context(_private(verbose, patience, prepare))
         # Ray's own handler prints a stack trace, and exits as if an evaluation had failed.
         exit_on_sigterm()
         yield prepared
 
 
+def _log_options(verbose: bool) -> dict[str, Any]:
+    return {"log_to_driver": verbose, "logging_level": logging.INFO if verbose else logging.ERROR}
+
+
 def _check_is_at(address: str | None) -> None:
     """A process has one Ray, so the job would otherwise run on another cluster than it names."""
     own = str(ray.get_runtime_context().gcs_address)
-    if address in (None, "auto", own):
+    if address is None or address in ("auto", own):
         return
-    (host, _, port), (own_host, _, own_port) = (str(one).rpartition(":") for one in (address, own))
+    host, _, port = address.rpartition(":")
+    own_host, _, own_port = own.rpartition(":")
     with suppress(OSError):
-        found = socket.gethostbyname(host)
-        is_here = found.startswith("127.") and own_host == ray.util.get_node_ip_address()
-        if port == own_port and (found == own_host or is_here):
+        ip = socket.gethostbyname(host)
+        is_here = ip.startswith("127.") and own_host == ray.util.get_node_ip_address()
+        if port == own_port and (ip == own_host or is_here):
             return
     raise InputError(
         f"This program has already started Ray at {own}, so it cannot join another cluster. Call "
@@ -71,7 +75,7 @@ def _check_is_at(address: str | None) -> None:
 
 
 def own_code() -> dict[str, Any]:
-    """The runtime environment in which workers run this copy of the package, and need no other."""
+    """Returns a runtime environment in which workers run this copy of the package."""
     return {"py_modules": [str(Path(__file__).parents[2])], "excludes": ["__pycache__"]}
 
 
@@ -104,13 +108,13 @@ def quiet_settings() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _private(chatter: dict[str, Any], patience: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
+def _private(verbose: bool, patience: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
     """Ray's processes give each other fixed times to answer, so a start may take several tries."""
     give_up = time.monotonic() + max(patience, 30)
     with ExitStack() as running:
         for tries in range(1, _START_TRIES + 1):
             try:
-                prepared = running.enter_context(_started(chatter, give_up, prepare))
+                prepared = running.enter_context(_started(verbose, give_up, prepare))
                 break
             except Exception as error:  # Ray raises a bare one
                 if tries == _START_TRIES or time.monotonic() > give_up:
@@ -122,7 +126,7 @@ def _private(chatter: dict[str, Any], patience: float, prepare: Prepare) -> Iter
 
 
 @contextmanager
-def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
+def _started(verbose: bool, give_up: float, prepare: Prepare) -> Iterator[RuntimeEnv]:
     real_home = str(Path.home())
     with quiet_settings() as while_starting, ExitStack() as end:
         folder = while_starting["RAY_TMPDIR"]
@@ -133,7 +137,7 @@ def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Itera
         end.callback(ray.shutdown)  # also if the start fails or is interrupted
         with (
             environment(while_starting),
-            private.starting_head(marks, chatter["log_to_driver"], give_up),
+            private.starting_head(marks, verbose, give_up),
         ):
             ray.init(
                 address="local",
@@ -143,13 +147,13 @@ def _started(chatter: dict[str, Any], give_up: float, prepare: Prepare) -> Itera
                 resources={TASK_SLOT: machine.cores()},
                 object_store_memory=_OBJECT_STORE_BYTES,
                 runtime_env={"env_vars": {"HOME": real_home}},
-                **chatter,
+                **_log_options(verbose),
             )
         yield prepared
 
 
 @contextmanager
-def _joined(address: str, chatter: dict[str, Any]) -> Iterator[RuntimeEnv]:
+def _joined(address: str, verbose: bool) -> Iterator[None]:
     if "://" in address:
         raise InputError(
             "run takes the head's HOST:PORT or 'auto', on a node of the cluster. From outside, "
@@ -157,14 +161,15 @@ def _joined(address: str, chatter: dict[str, Any]) -> Iterator[RuntimeEnv]:
         )
     # A submitted job has brought this package already.
     is_submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    runtime_env = None if is_submitted else own_code()
     try:
         try:
-            ray.init(address=address, runtime_env=None if is_submitted else own_code(), **chatter)
+            ray.init(address=address, runtime_env=runtime_env, **_log_options(verbose))
         except (OSError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(
                 f"Cannot join Ray at {address} ({summarize(error)}). Check the address and "
                 "RAY_AUTH_TOKEN."
             ) from None
-        yield {}
+        yield
     finally:
         ray.shutdown()

@@ -53,12 +53,14 @@ class Head:
             )
         if job.executor == "local":
             raise InputError("A submitted job runs on Ray. Remove 'executor: local'.")
+        entrypoint = "python -m ray_eval run job.yaml --address auto"
+        if rescore:
+            entrypoint += " --rescore"
         with tempfile.TemporaryDirectory() as folder, self._reaching():
             _pack(job, Path(folder))
             # The dashboard shows the entrypoint and this environment, so neither has the job in it.
             return self._client.submit_job(
-                entrypoint="python -m ray_eval run job.yaml --address auto"
-                + " --rescore" * rescore,
+                entrypoint=entrypoint,
                 submission_id=f"ray-eval-{secrets.token_hex(6)}",
                 runtime_env={"working_dir": folder, **own_code()},
             )
@@ -66,7 +68,8 @@ class Head:
     def follow(self, submission: str) -> int:
         """Copies the log to standard output, from its start, and returns the job's exit status."""
         self.status(submission)
-        shown = failures = 0
+        shown = 0
+        failures = 0
 
         async def copy_log() -> None:
             nonlocal shown, failures
@@ -75,7 +78,8 @@ class Head:
                 print(text[max(shown - read, 0) :], end="", flush=True)
                 read += len(text)
                 if read > shown:
-                    shown, failures = read, 0
+                    shown = read
+                    failures = 0
 
         while True:
             try:
@@ -84,7 +88,8 @@ class Head:
                 if info.status.is_terminal():
                     break
             except (OSError, RuntimeError, aiohttp.ClientError) as error:
-                if (failures := failures + 1) > _RECONNECTS:
+                failures += 1
+                if failures > _RECONNECTS:
                     raise EvaluationError(
                         f"Lost touch with {self._address} ({summarize(error)}). The job may still "
                         f"run: follow it with --attach {submission}."
@@ -107,7 +112,7 @@ class Head:
         return f"{info.status.lower()}{code}"
 
     def stop(self, submission: str) -> bool:
-        """Whether it was still running."""
+        """Returns whether it was still running."""
         self.status(submission)
         with self._reaching():
             return self._client.stop_job(submission)
@@ -130,19 +135,27 @@ def _pack(job: Job, folder: Path) -> None:
     """Writes the job file, beside copies of the corpus files that are here and are small."""
     described: dict[str, Any] = job.model_dump(mode="json", exclude_defaults=True)
     described["out"] = Location.parse(job.out).url
-    for model in (*job.models, *([job.gate.reference] if job.gate else [])):
-        for source in filter(None, (model.source, model.tokenizer, model.base)):
-            Location.parse(source)  # a URL with a password in it must not leave this machine
+    models = [*job.models, job.gate.reference] if job.gate else job.models
+    for model in models:
+        for source in model.source, model.tokenizer, model.base:
+            if source:
+                Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES
     for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):
-        for key in "exclude_ids", "shots_from", *["source"] * (not is_on_hub(given)):
-            location = Location.parse(corpus[key]) if isinstance(corpus.get(key), str) else None
-            size = location.size() if location and location.is_local else None
-            if location and size is not None and size <= room:
-                room -= size
-                # Its folder's name may be its domain.
-                copy = Path(f"{key}-{number}", location.parent.name, location.name)
-                (folder / copy.parent).mkdir(parents=True)
-                shutil.copyfile(location.path, folder / copy)
-                corpus[key] = str(copy)
+        keys = ["exclude_ids", "shots_from"]
+        if not is_on_hub(given):
+            keys.append("source")
+        for key in keys:
+            if not isinstance(corpus.get(key), str):
+                continue
+            file = Location.parse(corpus[key])
+            size = file.size() if file.is_local else None
+            if size is None or size > room:
+                continue
+            room -= size
+            # Its folder's name may be its domain.
+            copy = Path(f"{key}-{number}", file.parent.name, file.name)
+            (folder / copy.parent).mkdir(parents=True)
+            shutil.copyfile(file.path, folder / copy)
+            corpus[key] = str(copy)
     (folder / "job.yaml").write_text(yaml.safe_dump(described))

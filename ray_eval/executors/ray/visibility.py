@@ -19,7 +19,7 @@ Landmarks = dict[Location, tuple[Location, int]]
 
 @contextmanager
 def of_store(store: Store, resources: Resources) -> Iterator[Landmarks]:
-    """Each task and worker checks this one, for nodes that join later."""
+    """Yields the store's landmark. Each task and worker checks it, since nodes may join later."""
     if resources.is_one_machine or not store.root.is_local:
         yield {}
     else:
@@ -30,6 +30,8 @@ def of_store(store: Store, resources: Resources) -> Iterator[Landmarks]:
 def check_everywhere(
     resources: Resources, landmarks: Landmarks, evaluations: Sequence[Evaluation]
 ) -> None:
+    if resources.is_one_machine:
+        return
     landmarks = dict(landmarks)
     for evaluation in evaluations:
         file = evaluation.corpus.files[-1]
@@ -38,8 +40,9 @@ def check_everywhere(
         for source in *folders_of(checkpoint.weights), *folders_of(checkpoint.tokenizer):
             name, size = source.sizes[-1]
             landmarks[source.folder] = source.folder / name, size
-    look, nodes = ray.remote(check_visible), [] if resources.is_one_machine else resources.nodes
-    for call in [look.options(**on_node(node)).remote(landmarks) for node in nodes]:
+    check = ray.remote(check_visible)
+    calls = [check.options(**on_node(node)).remote(landmarks) for node in resources.nodes]
+    for call in calls:
         try:
             ray.get(call)
         except InputError as error:

@@ -11,7 +11,7 @@ import ray
 
 import ray_eval
 from ray_eval.executors import faults
-from ray_eval.executors.ray import pools, reducers, scheduler
+from ray_eval.executors.ray import actors, pools, scheduler
 from tests.executors.conftest import TEXTS, check_sums
 from tests.executors.ray.cluster.conftest import start
 from tests.support import nodes, processes
@@ -111,7 +111,7 @@ def test_a_shard_that_always_fails_names_its_document_and_spares_the_rest(
 
 
 def test_damaged_shards_are_scored_again(job, script, monkeypatch):
-    monkeypatch.setattr(reducers, "SMALL_TARGETS", 0)  # a task adds them up, as in a large job
+    monkeypatch.setattr(actors, "SMALL_TARGETS", 0)  # a task adds them up, as in a large job
     script.cues = {6: "hold"}
     running = start(job | {"workers": 1})
     script.wait_for_hold()
@@ -156,7 +156,7 @@ def test_a_full_disk_stops_the_job_and_it_resumes(job, script, small_disk):
 @pytest.mark.long
 def test_a_reducer_that_is_killed_is_started_again(job, script, monkeypatch):
     monkeypatch.setattr(scheduler, "Reducers", lambda: watched)
-    watched, script.cues = reducers.Reducers(), {3: "hold"}
+    watched, script.cues = actors.Reducers(), {3: "hold"}
     running = start(job | {"workers": 1})
     script.wait_for_hold()
     ray.get(watched._actor.__ray_ready__.remote())
@@ -243,12 +243,12 @@ def test_a_pool_that_ends_while_a_loss_is_in_doubt_leaves_no_worker(job, script,
         worker.pool.in_doubt = 1
         scored(self, worker, work)
 
-    def actors():
+    def worker_actors():
         every = ray._private.state.actors().values()
         return [actor for actor in every if actor["ActorClassName"] == "_Actor"]
 
     def close_when_they_are_gone(self):
-        wait_until(lambda: all(actor["State"] == "DEAD" for actor in actors()), seconds=30)
+        wait_until(lambda: all(actor["State"] == "DEAD" for actor in worker_actors()), seconds=30)
         close(self)
 
     scored, close = scheduler.Scheduler._scored, scheduler.Scheduler.close
