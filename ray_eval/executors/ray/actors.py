@@ -17,12 +17,12 @@ from ray.util.scheduling_strategies import (
 from ray_eval.core.errors import InputError
 from ray_eval.core.machine import collect_garbage_rarely
 from ray_eval.corpus.shards import Plan, Shard
-from ray_eval.executors.ray.resources import Needs, on_node
-from ray_eval.steps.reduce import reduce
 from ray_eval.executors.faults import Failure, failure_of
+from ray_eval.executors.ray.resources import Needs, on_node
 from ray_eval.executors.ray.visibility import Landmarks, check_visible
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.steps.assignment import Assignment
+from ray_eval.steps.reduce import reduce
 from ray_eval.steps.scorer import Scorer
 from ray_eval.steps.workloads import Workload
 from ray_eval.store.store import Row, Store
@@ -90,7 +90,9 @@ class Placement:
             return self._start_in_group(needs)
         options: dict[str, Any] = dict(needs.options)
         if preferred_node:
-            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(preferred_node, soft=True)
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(
+                preferred_node, soft=True
+            )
         return start_actor(self._store, self._cache, **options)
 
     def nodes_of_ranks(self, actor: Any) -> set[str]:
@@ -126,7 +128,9 @@ class _Reducer:
         return reduce(assignment, plan, record)
 
 
-_RemoteReducer: Any = ray.remote(max_restarts=_REDUCE_RETRIES, max_task_retries=_REDUCE_RETRIES)(_Reducer)
+_RemoteReducer: Any = ray.remote(max_restarts=_REDUCE_RETRIES, max_task_retries=_REDUCE_RETRIES)(
+    _Reducer
+)
 # It takes no CPU of its own, since the workers may hold them all.
 _reduce_large = ray.remote(num_cpus=0, max_retries=_REDUCE_RETRIES)(reduce)
 

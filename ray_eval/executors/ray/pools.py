@@ -97,7 +97,7 @@ class Pool:
         return self.follows is not None and self.follows not in self.follows.pool.workers
 
     def claim_prepared_node(self) -> str | None:
-        """Returns the node that has its checkpoint, if the worker that it follows has just left it."""
+        """Returns the node that has its checkpoint, if the followed worker has just left it."""
         node = self.follows.node if self.follows and self.prepared_node_is_free else None
         self.follows = None
         return node

@@ -15,9 +15,9 @@ from ray_eval.corpus.shards import Shard
 from ray_eval.executors import faults
 from ray_eval.executors.faults import Failure
 from ray_eval.executors.ray import pools
+from ray_eval.executors.ray.actors import Placement, Reducers
 from ray_eval.executors.ray.calls import Calls
 from ray_eval.executors.ray.pools import Pool, Spare, Work, Worker
-from ray_eval.executors.ray.actors import Placement, Reducers
 from ray_eval.executors.ray.resources import Resources, on_node
 from ray_eval.executors.ray.visibility import Landmarks
 from ray_eval.models.cache import CheckpointCache
