@@ -1,1 +1,1 @@
-"""Files become documents, and documents become parts of a tokenized corpus."""
+"""Turns files into documents, documents into tokens, and tokens into shards of windows."""

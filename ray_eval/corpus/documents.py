@@ -1,42 +1,19 @@
-"""What a record holds: a text, a prompt with its completion, or a chat."""
+"""Makes a document of a record: a text, a prompt with its completion, a chat or a question."""
 
-import contextlib
-import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus import fields, limits, streams
+from ray_eval.corpus import fields, limits
+from ray_eval.corpus.chats import Chat, read_chat
 from ray_eval.corpus.encoded import Encoded
-from ray_eval.corpus.messages import is_scored, messages_in
-from ray_eval.corpus.pieces import CorpusFile, Piece
-from ray_eval.corpus.tasks.posing import posed
-from ray_eval.corpus.tasks.questions import Posed
+from ray_eval.corpus.fields import Record
+from ray_eval.corpus.pieces import CorpusFile
+from ray_eval.corpus.prompts import RenderedQuestion, render_question
+from ray_eval.corpus.streams import Place
 from ray_eval.spec.job import Corpus
 
 Skip = Literal["broken", "excluded", "unselected"]
-
-
-class Place(NamedTuple):
-    piece: Piece
-    number: int | None
-
-    def __str__(self) -> str:
-        file = self.piece.file
-        if self.number is None or file.format == "tokens":
-            return str(file.location)
-        if file.format in ("parquet", "arrow"):
-            return f"{file.location}, row {self.number}"
-        before = streams.lines_before(self.piece) if self.piece.start else 0
-        return f"{file.location}, line {before + self.number}"
-
-
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    tools: list[Any] | None
-    place: Place
-    scored: list[bool]
-    """For each message."""
 
 
 class Document(NamedTuple):
@@ -49,39 +26,41 @@ class Document(NamedTuple):
     skip: Skip | None = None
     """Why it is not scored. It still keeps its number."""
     tokens: Encoded | None = None
-    """Where the corpus gives ids, of which `text` is the spelling."""
-    question: Posed | None = None
-    """Of a task. The text is then its right answer."""
+    """The ids, if the corpus gives them. `text` is then what they decode to."""
+    question: RenderedQuestion | None = None
+    """The question, in a task. `text` is then its right answer."""
 
     @property
-    def held(self) -> list[str]:
-        """All its text, scored or not."""
+    def texts(self) -> list[str]:
+        """Returns all of its texts, scored or not."""
         if isinstance(self.context, str):
             return [self.context, self.text]
         return [message["content"] for message in self.context.messages]
 
     @property
-    def options(self) -> Sequence[str]:
-        return self.question.options if self.question else ()
-
-    @property
     def scored(self) -> list[bool]:
-        """For each text that it holds."""
+        """Says which of `texts` are scored."""
         if isinstance(self.context, str):
             return [False, True]
         return self.context.scored
 
+    @property
+    def options(self) -> Sequence[str]:
+        return self.question.options if self.question else ()
 
-def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
+
+def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
+    """Makes a document of a record with fields, or of a bare text."""
     file = place.piece.file
     if isinstance(record, dict):
-        document = _of_fields(record, place, corpus)
+        document = _from_fields(record, place, corpus)
     elif fields.are_named(corpus):
         raise InputError("this is a bare text, which has no fields. Name none, or give records.")
     else:
         document = Document(record or "", file.document_id, domain_named(file.domain))
+
+    texts = [*document.texts, *document.options, document.id, document.domain]
     try:
-        texts = *document.held, *document.options, document.id, document.domain
         size = sum(len(text.encode()) for text in texts if text)
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
@@ -91,68 +70,67 @@ def document_of(record: Any, place: Place, corpus: Corpus) -> Document:
     return document
 
 
-def _of_fields(record: dict[str, Any], place: Place, corpus: Corpus) -> Document:
+def domain_named(name: object) -> str | None:
+    """Returns the name without the spaces round it, or None if that leaves nothing."""
+    if name is None:
+        return None
+    return str(name).strip() or None
+
+
+def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
     context: str | Chat
-    if question := posed(record, place, corpus) if corpus.task else None:
+    question = None
+    if corpus.task:
+        question = render_question(record, place, corpus)
         context, text = question.pairs[question.answer]
     elif corpus.tokens_field:
-        context = text = ""  # until its ids are spelled
+        context = ""
+        text = ""  # The ids are decoded once the tokenizer is known.
     elif corpus.messages_field:
-        before = messages_in(record, corpus.prompt_field) if corpus.prompt_field else []
-        own = messages_in(record, corpus.messages_field)
-        scored = [False] * len(before) + list(map(is_scored, own))
-        context = Chat(before + own, _tools(record), place, scored)
-        text = "".join(message["content"] for message in own if is_scored(message))
+        context = read_chat(record, corpus.messages_field, corpus.prompt_field, place)
+        text = context.scored_text
     else:
-        context, text = _prompt(record, corpus), _text(record, fields.content_field(corpus))
-    found = (
-        fields.get(record, corpus.id_field) if corpus.id_field else fields.get(record, "id", None)
-    )
-    identifier = None if found is None else str(found)
-    domain = _domain(record, place.piece.file, corpus)
+        context = _read_prompt(record, corpus)
+        text = _read_text(record, fields.content_field(corpus))
+    identifier = _read_id(record, corpus)
+    domain = _read_domain(record, place.piece.file, corpus)
     return Document(text, identifier, domain, context, question=question)
 
 
-def domain_named(name: object) -> str | None:
-    """Spaces round a name are no part of it, and an empty name is none."""
-    return None if name is None else str(name).strip() or None
-
-
-def _prompt(record: dict[str, Any], corpus: Corpus) -> str:
-    prompt = _text(record, corpus.prompt_field) if corpus.prompt_field else ""
+def _read_prompt(record: Record, corpus: Corpus) -> str:
+    prompt = _read_text(record, corpus.prompt_field) if corpus.prompt_field else ""
     if not corpus.input_field:
         return prompt
-    has_input = fields.get(record, corpus.input_field, None) is not None
-    parts = prompt, _text(record, corpus.input_field) if has_input else ""
+    parts = [prompt]
+    if fields.get(record, corpus.input_field, None) is not None:
+        parts.append(_read_text(record, corpus.input_field))
     return "".join(f"{part}\n\n" for part in parts if part)
 
 
-def _text(record: dict[str, Any], field: str) -> str:
+def _read_text(record: Record, field: str) -> str:
     text = fields.get(record, field)
     if not isinstance(text, str | None):
-        chat = " For a chat, use --messages-field." if isinstance(text, list) else ""
+        hint = " For a chat, use --messages-field." if isinstance(text, list) else ""
         raise InputError(
-            f"the field {field!r} holds {fields.kind(text)}, not text. Fix the record, or name "
-            f"another field with --text-field.{chat}"
+            f"the field {field!r} holds {fields.describe_type(text)}, not text. Fix the record, "
+            f"or name another field with --text-field.{hint}"
         )
     return text or ""
 
 
-def _domain(record: dict[str, Any], file: CorpusFile, corpus: Corpus) -> str | None:
+def _read_id(record: Record, corpus: Corpus) -> str | None:
+    if corpus.id_field:
+        value = fields.get(record, corpus.id_field)
+    else:
+        value = fields.get(record, "id", None)
+    return None if value is None else str(value)
+
+
+def _read_domain(record: Record, file: CorpusFile, corpus: Corpus) -> str | None:
     domain = fields.get(record, corpus.domain_field) if corpus.domain_field else file.domain
     if isinstance(domain, dict | list):
         raise InputError(
-            f"the field {corpus.domain_field!r} holds {fields.kind(domain)}, not a domain's name. "
-            "A dot goes into a nested record, as in meta.source."
+            f"the field {corpus.domain_field!r} holds {fields.describe_type(domain)}, not a "
+            "domain's name. A dot goes into a nested record, as in meta.source."
         )
     return domain_named(domain)
-
-
-def _tools(record: dict[str, Any]) -> list[Any] | None:
-    """Parquet files often hold them as JSON in a string."""
-    tools = fields.get(record, "tools", None)
-    with contextlib.suppress(ValueError, RecursionError):
-        tools = json.loads(tools) if isinstance(tools, str) else tools
-    if tools and not isinstance(tools, list):
-        raise InputError(f"the field 'tools' holds {fields.kind(tools)}. Give a list of tools.")
-    return tools or None

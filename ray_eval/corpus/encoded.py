@@ -1,7 +1,7 @@
 """Token ids, each with its share of the text's bytes and characters."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,11 @@ from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.spec.windows import Ints, Mask
 
 Narrow = NDArray[np.signedinteger[Any]]
-"""For arrays with an entry for each token, of which one document may have 100 million."""
+"""Integers of the narrowest type that holds them, since a document may have 100 million tokens."""
 
 
 def narrowest(highest: int) -> np.dtype[Any]:
-    """Signed, since numpy makes floats of a sum of signed and unsigned numbers."""
+    # The type is signed, since numpy makes floats of a sum of signed and unsigned numbers.
     return np.min_scalar_type(-int(highest) - 1)
 
 
@@ -23,98 +23,123 @@ def narrowed(counts: Ints) -> Narrow:
     return counts.astype(narrowest(counts.max(initial=0)))
 
 
+def bounds_of(sizes: Any) -> Ints:
+    """Returns where each item starts when they lie end to end, and where the last one ends."""
+    return np.append(0, np.cumsum(sizes, dtype=np.int64))
+
+
 @dataclass(frozen=True)
 class Encoded:
     """The tokens of several texts, end to end."""
 
     lengths: Ints
+    """The number of tokens in each text."""
     ids: NDArray[np.int32]
     bytes: Narrow
     chars: Narrow
     scored: Mask | None = None
-    """None where every token is."""
-    fidelity: Fidelity = Fidelity()  # noqa: RUF009 (a tuple)
+    """Which tokens are scored, or None if all are."""
+    fidelity: Fidelity = field(default_factory=Fidelity)
 
     @classmethod
-    def joined(cls, parts: list["Encoded"]) -> "Encoded":
-        names = "lengths", "ids", "bytes", "chars"
-        arrays: list[Any] = [np.concatenate([getattr(one, n) for one in parts]) for n in names]
-        fidelity = Fidelity(*map(sum, zip(*(one.fidelity for one in parts), strict=True)))
-        if all(one.scored is None for one in parts):
-            return replace(cls(*arrays), fidelity=fidelity)
-        masks = [np.ones(len(one.ids), bool) if one.scored is None else one.scored for one in parts]
-        return replace(cls(*arrays), scored=np.concatenate(masks), fidelity=fidelity)
+    def concatenate(cls, parts: list["Encoded"]) -> "Encoded":
+        scored = None
+        if any(part.scored is not None for part in parts):
+            masks = [np.ones(len(p.ids), bool) if p.scored is None else p.scored for p in parts]
+            scored = np.concatenate(masks)
+        return cls(
+            lengths=np.concatenate([part.lengths for part in parts]),
+            ids=np.concatenate([part.ids for part in parts]),
+            bytes=np.concatenate([part.bytes for part in parts]),
+            chars=np.concatenate([part.chars for part in parts]),
+            scored=scored,
+            fidelity=Fidelity.total([part.fidelity for part in parts]),
+        )
 
     def scoring_only(self, texts: list[list[str]]) -> "Encoded":
-        """Each text is given in stretches, of which every second is scored and counted.
+        """Scores and counts only every second segment. Each text is given as its segments.
 
-        A token that reaches into such a stretch is scored, and owns its bytes there alone.
+        A token that reaches into such a segment is scored, and owns only its bytes there.
         """
         kept = [text for text, length in zip(texts, self.lengths, strict=True) if length]
-        counts = np.array([place % 2 for text in kept for place in range(len(text))], bool)
-        stretches = list(itertools.chain.from_iterable(kept))
-        in_bytes = np.array([len(one.encode()) for one in stretches], np.int64)
-        in_chars = np.array([len(one) for one in stretches], np.int64)
+        segments = list(itertools.chain.from_iterable(kept))
+        is_scored = np.array([number % 2 for text in kept for number in range(len(text))], bool)
+        segment_bytes = np.array([len(segment.encode()) for segment in segments], np.int64)
+        segment_chars = np.array([len(segment) for segment in segments], np.int64)
+        scored_bytes = _shares_within(self.bytes, segment_bytes, is_scored)
+        scored_chars = _shares_within(self.chars, segment_chars, is_scored)
 
-        def within(sizes: Ints, shares: Narrow) -> Narrow:
-            bounds, counted = (np.append(0, np.cumsum(n)) for n in (sizes, sizes * counts))
-            reached = np.interp(np.cumsum(shares), bounds, counted).astype(np.int64)
-            return narrowed(np.diff(reached, prepend=0))
+        # A token without bytes goes with the byte after it, or else with its text's last byte.
+        token_ends = np.cumsum(self.bytes)
+        lengths = self.lengths[self.lengths > 0]
+        last_byte = np.repeat(token_ends[np.cumsum(lengths) - 1] - 1, lengths)
+        first_byte = np.minimum(token_ends - self.bytes, last_byte)
+        first_segment = np.cumsum(segment_bytes).searchsorted(first_byte, "right")
+        scored = (scored_bytes > 0) | is_scored[first_segment]
+        return replace(self, bytes=scored_bytes, chars=scored_chars, scored=scored)
 
-        # A token without bytes goes with the byte after it, or with its text's last.
-        ends, lengths = np.cumsum(self.bytes), self.lengths[self.lengths > 0]
-        last = np.repeat(ends[np.cumsum(lengths) - 1] - 1, lengths)
-        stretch = np.cumsum(in_bytes).searchsorted(np.minimum(ends - self.bytes, last), "right")
-        owned = within(in_bytes, self.bytes)
-        scored = (owned > 0) | counts[stretch]
-        return replace(self, bytes=owned, chars=within(in_chars, self.chars), scored=scored)
-
-    def without_opening(self, token: int) -> "Encoded":
-        """Less that token, where a text opens with it."""
-        starts = np.cumsum(self.lengths) - self.lengths
-        opens = (self.lengths > 0) & (np.append(self.ids, -1)[starts] == token)
-        arrays = self.ids, self.bytes, self.chars, self.scored
-        kept: list[Any] = [np.delete(one, starts[opens]) for one in arrays if one is not None]
-        return replace(Encoded(self.lengths - opens, *kept), fidelity=self.fidelity)
-
-    def framed(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Encoded":
-        """With tokens that own no bytes put round each text that has any."""
-        ends = np.cumsum(self.lengths)[self.lengths > 0]
-        starts = ends - self.lengths[self.lengths > 0]
-        places = np.column_stack([starts] * len(before) + [ends] * len(after)).ravel()
-        added = np.tile(before + after, len(ends))
+    def without_first(self, token: int) -> "Encoded":
+        """Removes this token from each text that begins with it."""
+        starts = bounds_of(self.lengths)[:-1]
+        begins_with_it = (self.lengths > 0) & (np.append(self.ids, -1)[starts] == token)
+        places = starts[begins_with_it]
         return Encoded(
-            self.lengths + (self.lengths > 0) * len(before + after),
-            np.insert(self.ids, places, added),
-            np.insert(self.bytes, places, 0),
-            np.insert(self.chars, places, 0),
+            lengths=self.lengths - begins_with_it,
+            ids=np.delete(self.ids, places),
+            bytes=np.delete(self.bytes, places),
+            chars=np.delete(self.chars, places),
+            scored=None if self.scored is None else np.delete(self.scored, places),
+            fidelity=self.fidelity,
+        )
+
+    def with_specials(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Encoded":
+        """Puts tokens that own no bytes before and after each text that is not empty."""
+        has_tokens = self.lengths > 0
+        ends = np.cumsum(self.lengths)[has_tokens]
+        starts = ends - self.lengths[has_tokens]
+        places = np.column_stack([starts] * len(before) + [ends] * len(after)).ravel()
+        return Encoded(
+            lengths=np.where(has_tokens, self.lengths + len(before + after), 0),
+            ids=np.insert(self.ids, places, np.tile(before + after, len(ends))),
+            bytes=np.insert(self.bytes, places, 0),
+            chars=np.insert(self.chars, places, 0),
             fidelity=self.fidelity,
         )
 
 
-def share_out(texts: list[str], lengths: Ints, offsets: Ints, facts: Ints) -> tuple[Ints, Ints]:
-    """Each token's bytes and characters. Together, a text's tokens own all of both."""
+def bytes_and_chars(
+    texts: list[str], lengths: Ints, offsets: Ints, raw_sizes: Ints, continuing: Ints
+) -> tuple[Ints, Ints]:
+    """Returns each token's bytes and characters. Together, a text's tokens own all of both.
+
+    For a token that is raw bytes, `raw_sizes` says how many it has, and `continuing` how many of
+    its first ones continue a character. Both are zero for any other token.
+    """
     raw = np.frombuffer("".join(texts).encode(), np.uint8)
     char_starts = np.append(np.flatnonzero(raw & 0xC0 != 0x80), len(raw))
-    text_chars = np.array([len(text) for text in texts], np.int64)
-    text_ends = np.cumsum(text_chars)
-    starts, ends = char_starts[offsets + np.repeat(text_ends - text_chars, lengths)[:, None]].T
+    text_bounds = bounds_of([len(text) for text in texts])
+    starts, ends = char_starts[offsets + np.repeat(text_bounds[:-1], lengths)[:, None]].T
 
     # Offsets count whole characters, so a token that stops inside one gives back the bytes that
-    # the next tokens continue it with. There are three of those at most.
-    size, continuing = facts
+    # the next tokens continue it with. There are at most three of those.
+    only_continues = (raw_sizes > 0) & (continuing == raw_sizes)
     continued = continuing.copy()
     for _ in range(2):
-        continued[:-1] = (
-            continuing[:-1] + (continuing == size)[:-1] * (size > 0)[:-1] * continued[1:]
-        )
+        continued[:-1] = continuing[:-1] + np.where(only_continues[:-1], continued[1:], 0)
     ends[:-1] -= continued[1:]
     # Nor does it reach into a byte token's own bytes, as a space that the tokenizer added would.
-    opens_character = (size > 0) & (continuing == 0)
+    opens_character = (raw_sizes > 0) & (continuing == 0)
     ends[:-1] = np.where(opens_character[1:], np.minimum(ends[:-1], starts[1:]), ends[:-1])
 
-    ends[np.cumsum(lengths) - 1] = char_starts[text_ends]
+    ends[np.cumsum(lengths) - 1] = char_starts[text_bounds[1:]]
     ends = np.maximum.accumulate(np.maximum(ends, 0))
     # A character counts with its last byte.
-    chars = np.searchsorted(char_starts[1:], ends, side="right")
-    return np.diff(ends, prepend=0), np.diff(chars, prepend=0)
+    char_ends = np.searchsorted(char_starts[1:], ends, side="right")
+    return np.diff(ends, prepend=0), np.diff(char_ends, prepend=0)
+
+
+def _shares_within(shares: Narrow, segment_sizes: Ints, is_scored: Mask) -> Narrow:
+    """Returns how many of each token's bytes or characters lie in scored segments."""
+    scored_before = bounds_of(np.where(is_scored, segment_sizes, 0))
+    reached = np.interp(np.cumsum(shares), bounds_of(segment_sizes), scored_before).astype(np.int64)
+    return narrowed(np.diff(reached, prepend=0))

@@ -6,135 +6,160 @@ from typing import Any
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.spec.job import Corpus, Template, scores_in_part
 
-_USUAL = ("text", "prompt", "completion", "messages")
-BESIDE_IDS = ("labels", "attention_mask")
-OF_QUESTIONS = {
+Record = dict[str, Any]
+
+QUESTION_FIELDS = {
     "context": ("context", "contexts"),
     "choices": ("choices",),
     "ending": ("ending", "continuation"),
     "answer": ("answer", "gold", "label"),
 }
+"""The usual names for each part of a question."""
+
 _REQUIRED: Any = object()
 
 
-def get(record: dict[str, Any], name: str, default: Any = _REQUIRED) -> Any:
-    """A dot in the name goes into a nested record."""
+def get(record: Record, name: str, default: Any = _REQUIRED) -> Any:
+    """Returns a field's value. A dot in the name goes into a nested record."""
     if name in record:
         return record[name]
-    if (key := _key(name, record)) is not None:
+    key = _matching_key(name, record)
+    if key is not None:
         return record[key]
     value: Any = record
     for step in name.split("."):
         if value is None:
             break
-        if not isinstance(value, dict) or (key := _key(step, value)) is None:
+        key = _matching_key(step, value) if isinstance(value, dict) else None
+        if key is None:
             if default is _REQUIRED:
-                raise InputError(missing(name, _paths(record)))
+                raise InputError(missing_message(name, _dotted_names(record)))
             return default
         value = value[key]
     return value
 
 
 def is_undecided(corpus: Corpus) -> bool:
-    """Whether the job leaves it to the first record to say where the text is."""
+    """Says whether the job leaves it to the first record to show where the text is."""
     return not (corpus.text_field or corpus.tokens_field or corpus.task or scores_in_part(corpus))
 
 
-def decided(corpus: Corpus, names: Collection[str]) -> Corpus:
-    return corpus.model_copy(update=_chosen(names))
-
-
-def with_chats(corpus: Corpus, first: dict[str, Any]) -> Corpus:
-    """A completion that is a list is a chat, and so is the prompt before it."""
-    if not (corpus.completion_field and isinstance(get(first, corpus.completion_field), list)):
-        return corpus
-    as_chat = {"messages_field": corpus.completion_field, "completion_field": None}
-    return corpus.model_copy(update=as_chat)
+def decide(corpus: Corpus, names: Collection[str]) -> Corpus:
+    """Returns the corpus with its fields chosen from these names, unless the job has chosen."""
+    return corpus.model_copy(update=_default_fields(names)) if is_undecided(corpus) else corpus
 
 
 def hold_question(names: Collection[str]) -> bool:
-    has = {part: any(_key(n, names) for n in usual) for part, usual in OF_QUESTIONS.items()}
-    return has["context"] and (has["choices"] or has["ending"])
+    def has(part: str) -> bool:
+        return any(_matching_key(name, names) for name in QUESTION_FIELDS[part])
 
-
-def _chosen(names: Collection[str]) -> dict[str, Any]:
-    def has(*wanted: str) -> bool:
-        return all(_key(name, names) is not None for name in wanted)
-
-    if has("text"):
-        return {"text_field": "text"}
-    if has("prompt", "completion"):
-        return {"prompt_field": "prompt", "completion_field": "completion"}
-    for chat in filter(has, ("messages", "conversations")):
-        return {"messages_field": chat}
-    if has("instruction", "output"):
-        return {"prompt_field": "instruction", "input_field": "input", "completion_field": "output"}
-    if has("input_ids"):
-        return {"tokens_field": "input_ids"}
-    return {"task": Template()} if hold_question(names) else {"text_field": "text"}
+    return has("context") and (has("choices") or has("ending"))
 
 
 def are_named(corpus: Corpus) -> bool:
-    """Whether the job asks for fields, which a bare text lacks."""
+    """Says whether the job asks for fields, which a bare text does not have."""
     return bool(corpus.id_field or corpus.domain_field or content_field(corpus) != "text")
 
 
 def content_field(corpus: Corpus) -> str:
-    parts = "context" if corpus.task else corpus.messages_field or corpus.completion_field
-    return parts or corpus.tokens_field or corpus.text_field or "text"
+    """Returns the name of the field that holds what is scored."""
+    if corpus.task:
+        return "context"
+    return (
+        corpus.messages_field
+        or corpus.completion_field
+        or corpus.tokens_field
+        or corpus.text_field
+        or "text"
+    )
 
 
 def has_content(names: Collection[str], corpus: Corpus) -> bool:
-    corpus = decided(corpus, names) if is_undecided(corpus) else corpus
-    return bool(corpus.task) or any(_reaches(content_field(corpus), name) for name in names)
+    corpus = decide(corpus, names)
+    return bool(corpus.task) or any(_lies_in(content_field(corpus), name) for name in names)
 
 
 def wanted(columns: list[str], corpus: Corpus) -> list[str]:
-    """Those that hold a field of the job, or a record that it lies in."""
-    named: list[str | None] = [*_USUAL] if is_undecided(corpus) else []
-    corpus = decided(corpus, columns) if is_undecided(corpus) else corpus
-    named += [content_field(corpus), corpus.prompt_field, corpus.input_field]
-    named += [corpus.id_field or "id", corpus.domain_field]
-    named += columns if corpus.task else ()
-    named += ["tools"] * scores_in_part(corpus)
-    named += BESIDE_IDS if corpus.tokens_field else ()
-    named += ["system"] * (corpus.messages_field == "conversations")
-    chosen = [name for name in columns if any(_reaches(field, name) for field in named if field)]
-    for name in (name for name in chosen if chosen.count(name) > 1):
-        raise InputError(f"{chosen.count(name)} columns are named {name!r}. Rename one.")
+    """Returns the columns that hold the job's fields."""
+    needed: list[str | None] = []
+    if is_undecided(corpus):
+        needed += ["text", "prompt", "completion", "messages"]
+    corpus = decide(corpus, columns)
+    needed += [content_field(corpus), corpus.prompt_field, corpus.input_field]
+    needed += [corpus.id_field or "id", corpus.domain_field]
+    if corpus.task:
+        needed += columns
+    if scores_in_part(corpus):
+        needed.append("tools")
+    if corpus.tokens_field:
+        needed += ["labels", "attention_mask"]
+    if corpus.messages_field == "conversations":
+        needed.append("system")
+
+    chosen = [name for name in columns if any(_lies_in(field, name) for field in needed if field)]
+    for name in chosen:
+        if chosen.count(name) > 1:
+            raise InputError(f"{chosen.count(name)} columns are named {name!r}. Rename one.")
     return chosen
 
 
-def missing(field: str, present: list[str]) -> str:
+def missing_message(field: str, present: list[str]) -> str:
     cure = suggest(field, present) if present else "The record has no fields."
     if cure.startswith("Did") and len(present) > 1:
         cure += f" {suggest('', present)}"
     return f"there is no field {field!r}. {cure} Name fields with flags such as --text-field."
 
 
-def kind(value: object) -> str:
-    kinds = {dict: "a record", list: "a list", str: "a string", int: "a number", float: "a number"}
-    return "null" if value is None else kinds.get(type(value), f"a {type(value).__name__} value")
+def describe_type(value: object) -> str:
+    if value is None:
+        return "null"
+    words = {dict: "a record", list: "a list", str: "a string", int: "a number", float: "a number"}
+    return words.get(type(value), f"a {type(value).__name__} value")
 
 
-def _key(name: str, keys: Collection[str]) -> str | None:
+def _default_fields(names: Collection[str]) -> dict[str, Any]:
+    def has(name: str) -> bool:
+        return _matching_key(name, names) is not None
+
+    if has("text"):
+        return {"text_field": "text"}
+    if has("prompt") and has("completion"):
+        return {"prompt_field": "prompt", "completion_field": "completion"}
+    if has("messages"):
+        return {"messages_field": "messages"}
+    if has("conversations"):
+        return {"messages_field": "conversations"}
+    if has("instruction") and has("output"):
+        return {"prompt_field": "instruction", "input_field": "input", "completion_field": "output"}
+    if has("input_ids"):
+        return {"tokens_field": "input_ids"}
+    if hold_question(names):
+        return {"task": Template()}
+    return {"text_field": "text"}
+
+
+def _matching_key(name: str, keys: Collection[str]) -> str | None:
     if name in keys:
         return name
-    folded = _folded(name)
-    found = [key for key in keys if _folded(key) == folded]
+    folded = _fold(name)
+    found = [key for key in keys if _fold(key) == folded]
     if len(found) > 1:
         raise InputError(f"the field {name!r} may be {found[0]!r} or {found[1]!r}. Name one.")
     return found[0] if found else None
 
 
-def _reaches(field: str, column: str) -> bool:
-    return f"{_folded(field)}.".startswith(f"{_folded(column)}.")
+def _lies_in(field: str, column: str) -> bool:
+    """Says whether the field is this column, or is nested in it."""
+    return f"{_fold(field)}.".startswith(f"{_fold(column)}.")
 
 
-def _folded(name: str) -> str:
+def _fold(name: str) -> str:
     return name.strip().casefold()
 
 
-def _paths(record: dict[str, Any]) -> list[str]:
-    nested = [f"{k}.{inner}" for k, v in record.items() if isinstance(v, dict) for inner in v]
-    return [*record, *nested]
+def _dotted_names(record: Record) -> list[str]:
+    names = list(record)
+    for name, value in record.items():
+        if isinstance(value, dict):
+            names += [f"{name}.{inner}" for inner in value]
+    return names

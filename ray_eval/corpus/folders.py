@@ -1,8 +1,7 @@
-"""Which files a folder or a glob stands for, on a disk or in a bucket."""
+"""Lists the files that a folder or a glob stands for, on a disk or in a bucket."""
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,88 +9,118 @@ from fsspec.utils import glob_translate
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.files import Location
-from ray_eval.corpus.pieces import Suffixes
+from ray_eval.corpus.pieces import FileName
 from ray_eval.spec.job import HUB_SCHEME
+
+Sizes = dict[str, int]
+"""The sizes of files, by their paths in a folder."""
 
 _CLUTTER = re.compile(r"(^|/)(\.|__pycache__/|__MACOSX/|(_SUCCESS|Thumbs\.db|desktop\.ini)$)")
 _BACKUP = re.compile(r"(.*/)?(?:#(.*)#|(.*?)(?:\.~\d+~|~|\.(?:bak|backup|old|orig|tmp)))", re.I)
-_ABOUT_RECORDS = re.compile(
+_NOTES = re.compile(
     r"(^|/)((README|LICEN[CS]E)(\.(md|rst|txt))?|dataset_infos?\.json|(_common)?_metadata)$"
     r"|\.(md5|sha\d+)$",
     re.IGNORECASE,
 )
 
 
-def list_folder(location: Location, split: str | None) -> tuple[Location, dict[str, int]]:
-    """The folder at which names begin, and the files' sizes by name, in order."""
-    folder, pattern = location, "**"
-    while not folder.is_folder() and re.search(r"[*?\[]", folder.url):
-        folder = folder.parent
-        pattern = location.url[len(folder.url) :].lstrip("/")
-    is_deep = "/" in pattern or "**" in pattern
-    every = folder.files(recursive=is_deep)
-    if folder == location and "dataset_dict.json" in every:
-        splits = _saved(folder / "dataset_dict.json", "splits")
-        if (chosen := split or (splits[0] if len(splits) == 1 else "")) not in splits:
-            raise InputError(
-                f"{folder} holds several splits. Give --split. {suggest(chosen, splits)}"
-            )
-        return list_folder(folder / chosen, None)
-    if every and split:
-        raise InputError(f"{location} has no splits. Remove --split, and name the files.")
-    if folder == location and "state.json" in every and any(n.endswith(".arrow") for n in every):
-        return folder, _saved_by_datasets(folder, every)
+def list_folder(location: Location, split: str | None) -> tuple[Location, Sizes]:
+    """Returns the folder at which the paths begin, and the files in order."""
+    folder, pattern = _split_glob(location)
+    is_recursive = "/" in pattern or "**" in pattern
+    files = folder.files(recursive=is_recursive)
+    is_glob = folder != location
 
-    matches = re.compile(glob_translate(pattern)).match
-    sizes = {
-        name: size for name, size in every.items() if matches(name) and not _CLUTTER.search(name)
-    }
-    for name in _broken_links(folder, is_deep) if folder.is_local else ():
-        if matches(name) and not _CLUTTER.search(name):
-            raise InputError(f"{folder / name} is a link to nothing. Fetch its file, or remove it.")
-    if not sizes:
+    if not is_glob and "dataset_dict.json" in files:
+        return list_folder(folder / _saved_split(folder, split), None)
+    if files and split:
+        raise InputError(f"{location} has no splits. Remove --split, and name the files.")
+    if not is_glob and "state.json" in files and any(name.endswith(".arrow") for name in files):
+        return folder, _saved_files(folder, files)
+
+    glob = re.compile(glob_translate(pattern))
+
+    def is_wanted(name: str) -> bool:
+        return bool(glob.match(name)) and not _CLUTTER.search(name)
+
+    if folder.is_local:
+        for name in _broken_links(folder, is_recursive):
+            if is_wanted(name):
+                raise InputError(
+                    f"{folder / name} is a link to nothing. Fetch its file, or remove it."
+                )
+    files = {name: size for name, size in files.items() if is_wanted(name)}
+    if not files:
         raise InputError(f"{location}: no such corpus file. {_cure(location)}")
-    sizes = {name: size for name, size in sizes.items() if _original_of(name) not in sizes}
-    return folder, _each_once(folder, sizes) if folder.is_local else sizes
+    files = {name: size for name, size in files.items() if _original_of(name) not in files}
+    if folder.is_local:
+        files = _without_repeated_links(folder, files)
+    return folder, files
 
 
 def without_notes(names: list[str]) -> list[str]:
-    """A README beside records or ids is about them. Among text files, it is one more."""
-    data = [name for name in names if not _ABOUT_RECORDS.search(name)]
-    return data if any(Suffixes.of(name).is_of_data for name in data) else names
+    """Leaves out a README beside records or ids. Among text files, it is one more document."""
+    data = [name for name in names if not _NOTES.search(name)]
+    if all(FileName.parse(name).format == "text" for name in data):
+        return names
+    return data
+
+
+def _split_glob(location: Location) -> tuple[Location, str]:
+    """Returns the deepest folder without a wildcard, and the pattern within it."""
+    folder = location
+    pattern = "**"
+    while not folder.is_folder() and re.search(r"[*?\[]", folder.url):
+        folder = folder.parent
+        pattern = location.url[len(folder.url) :].lstrip("/")
+    return folder, pattern
 
 
 def _original_of(name: str) -> str | None:
-    """If it is named as an editor or a person names a backup."""
-    return "".join(found.groups("")) if (found := _BACKUP.fullmatch(name)) else None
+    """Returns the name of the file that this one backs up, if it is named as a backup."""
+    match = _BACKUP.fullmatch(name)
+    return "".join(match.groups("")) if match else None
 
 
-def _each_once(folder: Location, sizes: dict[str, int]) -> dict[str, int]:
-    """A file that links lead to goes by its own name, or else by the first of theirs."""
+def _without_repeated_links(folder: Location, files: Sizes) -> Sizes:
+    """Keeps a file that links lead to once: by its own name, or else by the first link's."""
     root = Path(folder.path).resolve()
-    targets = {name: (root / name).resolve() for name in sizes}
-    chosen: dict[Path, str] = {}
-    for name in sorted(sizes, key=lambda name: targets[name] != root / name):
-        chosen.setdefault(targets[name], name)
-    return {name: size for name, size in sizes.items() if chosen[targets[name]] == name}
+    targets = {name: (root / name).resolve() for name in files}
+    links_last = sorted(files, key=lambda name: targets[name] != root / name)
+    kept: dict[Path, str] = {}
+    for name in links_last:
+        kept.setdefault(targets[name], name)
+    return {name: size for name, size in files.items() if kept[targets[name]] == name}
 
 
-def _broken_links(folder: Location, is_deep: bool) -> Iterator[str]:
-    """pyarrow lists a folder as if these were not there."""
-    paths = sorted(Path(folder.path).glob("**/*" if is_deep else "*"))
-    return (str(path.relative_to(folder.path)) for path in paths if not path.exists())
+def _broken_links(folder: Location, is_recursive: bool) -> list[str]:
+    """Finds the links to nothing, which pyarrow leaves out of a listing in silence."""
+    paths = sorted(Path(folder.path).glob("**/*" if is_recursive else "*"))
+    return [str(path.relative_to(folder.path)) for path in paths if not path.exists()]
 
 
-def _saved_by_datasets(folder: Location, sizes: dict[str, int]) -> dict[str, int]:
-    """The files that its state names, since `map` leaves other Arrow files beside them."""
-    names = [file["filename"] for file in _saved(folder / "state.json", "_data_files")]
+def _saved_split(folder: Location, split: str | None) -> str:
+    """Chooses a split of a data set that `datasets` has saved."""
+    splits = _saved_list(folder / "dataset_dict.json", "splits")
+    if not split and len(splits) == 1:
+        split = splits[0]
+    if not split or split not in splits:
+        raise InputError(
+            f"{folder} holds several splits. Give --split. {suggest(split or '', splits)}"
+        )
+    return split
+
+
+def _saved_files(folder: Location, files: Sizes) -> Sizes:
+    """Returns the files that a saved split names, since `map` leaves other Arrow files there."""
+    names = [file["filename"] for file in _saved_list(folder / "state.json", "_data_files")]
     for name in names:
-        if name not in sizes:
+        if name not in files:
             raise InputError(f"{folder / name} is missing. Copy or save the data set again.")
-    return {name: sizes[name] for name in names}
+    return {name: files[name] for name in names}
 
 
-def _saved(file: Location, key: str) -> list[Any]:
+def _saved_list(file: Location, key: str) -> list[Any]:
     try:
         return list(json.loads(file.read())[key])
     except (ValueError, KeyError, TypeError):
@@ -99,7 +128,8 @@ def _saved(file: Location, key: str) -> list[Any]:
 
 
 def _cure(location: Location) -> str:
-    beside = location.parent.files() if location.parent.is_folder() else {}
-    if (cure := suggest(location.name, beside)).startswith("Did"):
-        return cure
+    neighbours = location.parent.files() if location.parent.is_folder() else {}
+    suggestion = suggest(location.name, neighbours)
+    if suggestion.startswith("Did"):
+        return suggestion
     return f"Check the path. A data set on the hub is written {HUB_SCHEME}OWNER/NAME."

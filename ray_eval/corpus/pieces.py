@@ -1,4 +1,4 @@
-"""A corpus's files, and the pieces of them that can be read side by side."""
+"""A corpus's files, and the pieces of them that can be read in parallel."""
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator
@@ -14,9 +14,16 @@ T = TypeVar("T")
 
 PIECE_BYTES = 16 * 2**20
 
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_COMPRESSIONS |= {".xz": "xz", ".bz2": "bzip2"}
-_FORMATS: dict[str, Format] = {
+_TYPICAL_COMPRESSION_RATIO = 3
+_COMPRESSIONS = {
+    ".gz": "gzip",
+    ".gzip": "gzip",
+    ".zst": "zstd",
+    ".zstd": "zstd",
+    ".xz": "xz",
+    ".bz2": "bzip2",
+}
+_RECORD_FORMATS: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "json",
     ".ndjson": "json",
@@ -27,33 +34,34 @@ _FORMATS: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_OF_IDS = {".bin", ".npy"}
-_UNREAD = {".7z", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".zip"}
+_TOKEN_EXTENSIONS = {".bin", ".npy"}
+_UNSUPPORTED = {".7z", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".zip"}
 
 
-class Suffixes(NamedTuple):
+class FileName(NamedTuple):
+    """A name such as `val.jsonl.zst`, taken apart."""
+
     stem: str
-    kind: str
+    extension: str
     compression: str | None
 
     @classmethod
-    def of(cls, name: str) -> "Suffixes":
+    def parse(cls, name: str) -> "FileName":
         path = PurePath(name)
-        if compression := _COMPRESSIONS.get(path.suffix.lower()):
+        compression = _COMPRESSIONS.get(path.suffix.lower())
+        if compression:
             path = PurePath(path.stem)
         return cls(path.stem, path.suffix.lower(), compression)
 
     @property
-    def format(self) -> Format | None:
-        return _FORMATS.get(self.kind)
+    def format(self) -> Format:
+        if self.extension in _TOKEN_EXTENSIONS:
+            return "tokens"
+        return _RECORD_FORMATS.get(self.extension, "text")
 
     @property
-    def is_of_records(self) -> bool:
-        return self.kind in _FORMATS
-
-    @property
-    def is_of_data(self) -> bool:
-        return self.kind in _FORMATS or self.kind in _OF_IDS
+    def holds_records(self) -> bool:
+        return self.extension in _RECORD_FORMATS
 
 
 @dataclass(frozen=True)
@@ -63,26 +71,32 @@ class CorpusFile:
     format: Format
     compression: str | None
     document_id: str | None
-    """For a whole text file among others, its path in the folder."""
+    """If the file is one document of a folder, its path in that folder."""
     domain: str | None
-    """Where its folder or its name gives one."""
+    """The domain that `domain_from` gives it."""
     index: "CorpusFile | None" = None
     """The .idx beside Megatron's .bin."""
 
     @classmethod
-    def at(cls, location: Location, size: int, within: str | None, corpus: Corpus) -> "CorpusFile":
-        """`within` is its path in the corpus's folder, if the corpus is more than this file."""
-        stem, suffix, compression = Suffixes.of(location.name)
-        if suffix in _UNREAD and not corpus.format:
+    def at(cls, location: Location, size: int, path: str | None, corpus: Corpus) -> "CorpusFile":
+        """Describes a file. `path` is relative to the corpus's folder, and None for a lone file."""
+        name = FileName.parse(location.name)
+        if name.extension in _UNSUPPORTED and not corpus.format:
             raise InputError(
-                f"{location}: {suffix} files are not read. Give text, JSON, CSV, TSV, Parquet or "
-                "Arrow, plain or in gzip, zstd, xz or bzip2. In a folder, choose files by a glob."
+                f"{location}: {name.extension} files are not read. Give text, JSON, CSV, TSV, "
+                "Parquet or Arrow, plain or in gzip, zstd, xz or bzip2. In a folder, choose files "
+                "by a glob."
             )
-        kind = corpus.format or _FORMATS.get(suffix, "tokens" if suffix in _OF_IDS else "text")
-        folder = within.partition("/")[0] if within and "/" in within else location.parent.name
-        domain = {"folder": folder, "file": stem, None: None}[corpus.domain_from]
-        is_whole = kind == "text" and corpus.document_per == "file"
-        return cls(location, size, kind, compression, within if is_whole else None, domain)
+        file_format = corpus.format or name.format
+        is_one_document = file_format == "text" and corpus.document_per == "file"
+        document_id = path if is_one_document else None
+
+        domain = None
+        if corpus.domain_from == "file":
+            domain = name.stem
+        elif corpus.domain_from == "folder":
+            domain = path.partition("/")[0] if path and "/" in path else location.parent.name
+        return cls(location, size, file_format, name.compression, document_id, domain)
 
 
 @dataclass(frozen=True)
@@ -99,16 +113,19 @@ class Piece:
 
 
 def batches(files: Iterable[CorpusFile], corpus: Corpus) -> Iterator[list[Piece]]:
-    """Pieces in order, in groups of about one task's work."""
-    batch, size = [], 0
+    """Yields the pieces in order, in groups of about one task's work."""
+    batch = []
+    size = 0
     for file in files:
         step = PIECE_BYTES if _is_divisible(file, corpus) else file.size + 1
+        expansion = _TYPICAL_COMPRESSION_RATIO if file.compression else 1
         for start in range(0, file.size + 1, step):
             batch.append(Piece(file, start, start + step))
-            size += min(step, file.size - start) * (3 if file.compression else 1)
+            size += min(step, file.size - start) * expansion
             if size >= PIECE_BYTES:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
     if batch:
         yield batch
 
@@ -117,15 +134,18 @@ def is_utf8(corpus: Corpus) -> bool:
     return codecs.lookup(corpus.encoding).name in ("utf-8", "utf-8-sig")
 
 
-def _is_divisible(file: CorpusFile, corpus: Corpus) -> bool:
-    by_line = file.format == "json" or (file.format == "text" and corpus.document_per == "line")
-    is_seekable = file.format in ("parquet", "tokens") or (by_line and is_utf8(corpus))
-    return is_seekable and not file.compression
-
-
-def read_patiently(some: list[Piece], patience: float, read: Callable[[], T]) -> T:
-    """Waits out an outage of a bucket. A local file must be here as the driver saw it."""
-    file = some[0].file
+def read_patiently(pieces: list[Piece], patience: float, read: Callable[[], T]) -> T:
+    """Calls `read`, and waits out an outage of a bucket. A local file must be as it was listed."""
+    file = pieces[0].file
     if file.location.is_local and file.location.size() != file.size:
         raise InputError(unseen(file.location))
     return patiently(read, 0 if file.location.is_local else patience, file.location)
+
+
+def _is_divisible(file: CorpusFile, corpus: Corpus) -> bool:
+    if file.compression:
+        return False
+    if file.format in ("parquet", "tokens"):
+        return True
+    is_by_line = file.format == "json" or (file.format == "text" and corpus.document_per == "line")
+    return is_by_line and is_utf8(corpus)

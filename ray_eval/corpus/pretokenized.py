@@ -1,30 +1,41 @@
-"""Documents that come as token ids. Their text is what the tokenizer spells."""
+"""Makes documents of token ids. Their text is the bytes that the ids stand for."""
 
+import functools
+import json
+import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tokenizers
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
-from ray_eval.corpus.documents import Document, Place, document_of
-from ray_eval.corpus.encoded import Encoded
-from ray_eval.corpus.spelling import spelling_of
-from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.corpus.documents import Document, make_document
+from ray_eval.corpus.encoded import Encoded, narrowed
+from ray_eval.corpus.fidelity import Fidelity
+from ray_eval.corpus.fields import Record
+from ray_eval.corpus.streams import Place
+from ray_eval.corpus.tokenizer import Tokenizer, raw_bytes
 from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Ints, Mask, Reading
 
-NOT_SCORED = -100
-MOST_UNLIKE = 0.03  # another real tokenizer gives 0.08 or more, and the right one 0
-_SAMPLE, _LEAST_SAMPLE = 2000, 200  # ids
+IGNORED_LABEL = -100
+MAX_FOREIGN_SHARE = 0.03  # Another real tokenizer gives 0.08 or more, and the right one 0.
+
+_SAMPLE_IDS = 2000
+_FEWEST_SAMPLE_IDS = 200
+_IDS_AT_ONCE = 2**20
+_PROBE_TEXT = "a cat sat"
 
 
 class TokenCorpus(Corpus):
     """A corpus of ids, with all that it takes to read it."""
 
+    # These have no declared types, or pydantic would take them apart.
     tokenizer: Any
-    """Not declared, or pydantic would take it apart."""
     reading: Any
 
     @classmethod
@@ -37,31 +48,160 @@ class TokenCorpus(Corpus):
         return [token for token in (specials.bos, specials.eos) if token is not None]
 
 
-def document_of_ids(record: Any, place: Place, corpus: Corpus) -> Document:
-    """Of a row, or of the bare ids that a file gave. Without the tokenizer it is only checked."""
+@dataclass(frozen=True, eq=False)
+class TokenBytes:
+    """The bytes that each token stands for. Its lists and arrays are indexed by token id."""
+
+    by_id: list[bytes]
+    """A special token stands for no text, and has no bytes."""
+    sizes: Ints
+    is_known: Mask
+    is_lossy: Mask
+    """Whether the text that gave the token cannot be recovered from it."""
+    adds_space: bool
+    """Whether the tokenizer puts a space before a text."""
+
+    def decode(self, ids: Ints, scored: Mask | None) -> tuple[str, Encoded]:
+        """Returns the text of one document's scored ids, and each id's share of it."""
+        sizes = self.sizes[ids]
+        raw = self._join(ids if scored is None else ids[scored])
+        if self.adds_space and raw:
+            first = (sizes > 0).argmax()
+            if self.by_id[ids[first]].startswith(b" "):
+                sizes[first] -= 1
+                if scored is None or scored[first]:
+                    raw = raw[1:]
+        if scored is not None:
+            sizes[~scored] = 0
+
+        # A character counts with its last byte.
+        is_not_last = np.frombuffer(raw, np.uint8)[1:] & 0xC0 == 0x80
+        owners = np.cumsum(sizes).searchsorted(np.flatnonzero(is_not_last), "right")
+        chars = sizes - np.bincount(owners, minlength=len(ids))
+        encoded = Encoded(
+            lengths=np.array([len(ids)]),
+            ids=ids.astype(np.int32),
+            bytes=narrowed(sizes),
+            chars=narrowed(chars),
+            scored=scored,
+            fidelity=Fidelity(read=len(raw), lost=int(sizes[self.is_lossy[ids]].sum())),
+        )
+        return raw.decode(errors="replace"), encoded
+
+    def _join(self, ids: Ints) -> bytes:
+        blocks = []
+        for start in range(0, len(ids), _IDS_AT_ONCE):  # One list of all ids may take gigabytes.
+            block = ids[start : start + _IDS_AT_ONCE].tolist()
+            blocks.append(b"".join(map(self.by_id.__getitem__, block)))
+        return b"".join(blocks)
+
+
+@functools.lru_cache(maxsize=2)
+def token_bytes(tokenizer: Tokenizer) -> TokenBytes:
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    definition = json.loads(tokenizer.definition)
+    vocabulary = backend.get_vocab()
+    model = definition["model"]
+    unknown = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
+    specials = {tokenizer.specials.bos, tokenizer.specials.eos}
+    for token_id, token in backend.get_added_tokens_decoder().items():
+        if token.special and token_id != unknown:
+            specials.add(token_id)
+
+    by_id = [b""] * (max(vocabulary.values()) + 1)
+    raws = raw_bytes(backend, definition)
+    space_mark = _space_mark(definition)
+    for token, token_id in vocabulary.items():
+        if token_id not in specials:
+            by_id[token_id] = raws.get(token_id) or token.replace(space_mark, " ").encode()
+    is_known = np.zeros(len(by_id), bool)
+    is_known[list(vocabulary.values())] = True
+
+    is_lossy = np.zeros(len(by_id), bool)
+    if unknown is not None:
+        is_lossy[unknown] = True
+    probe_ids = backend.encode(_PROBE_TEXT, add_special_tokens=False).ids
+    probe = b"".join(by_id[token_id] for token_id in probe_ids)
+    if not tokenizer.alphabet and probe.removeprefix(b" ") != _PROBE_TEXT.encode():
+        is_lossy[:] = True  # WordPiece's ids, for one, do not say where the text had spaces.
+    sizes = np.array([len(raw) for raw in by_id])
+    return TokenBytes(by_id, sizes, is_known, is_lossy, adds_space=probe.startswith(b" a"))
+
+
+def make_token_document(record: Any, place: Place, corpus: Corpus) -> Document:
+    """Makes a document of a row, or of a file's bare ids. Without a tokenizer, it only checks."""
     is_bare = isinstance(record, np.ndarray)
-    document = document_of("" if is_bare else record, place, corpus)
-    ids, scored = (record, None) if is_bare else _ids_in(record, corpus)
+    document = make_document("" if is_bare else record, place, corpus)
+    ids, scored = (record, None) if is_bare else _read_row(record, corpus)
     if not isinstance(corpus, TokenCorpus):
         return document
-    if not is_bare and (fault := unknown_id(ids, corpus)):
+    fault = None if is_bare else unknown_id_message(ids, corpus)  # A file's reader has checked.
+    if fault:
         raise InputError(fault)
-    text, tokens = _spelled(ids, scored, corpus)
+
+    if scored is not None and corpus.reading.join != "none":
+        if not scored[1:].all():  # A trainer never scores the first label.
+            raise InputError(
+                "its labels leave out some ids, and this protocol would concatenate the rows. Use "
+                "one that keeps documents apart, such as sliding."
+            )
+        scored = None
+    if not corpus.reading.is_one_document:
+        ids, scored = _strip_specials(ids, scored, corpus)
+    text, tokens = token_bytes(corpus.tokenizer).decode(ids, scored)
     return document._replace(text=text, tokens=tokens)
 
 
-def _ids_in(record: dict[str, Any], corpus: Corpus) -> tuple[Ints, Mask | None]:
-    """A row's ids without their padding, and which of them its labels score."""
-    ids = _numbers(record, corpus.tokens_field or "")
-    labels, mask = (_beside(record, name, ids) for name in fields.BESIDE_IDS)
-    scored = None if labels is None else labels != NOT_SCORED
-    if labels is not None and (labels != ids)[scored].any():
-        raise InputError(
-            f"its labels are neither its ids nor {NOT_SCORED}. Give labels that are not shifted."
-        )
+def unknown_id_message(ids: Ints, corpus: TokenCorpus, start: int = 0) -> str | None:
+    """Describes the first id that the tokenizer does not have. `start` is their place in a file."""
+    is_known = token_bytes(corpus.tokenizer).is_known
+    is_bad = (ids < 0) | (ids >= len(is_known)) | ~is_known.take(ids, mode="clip")
+    if not is_bad.any():
+        return None
+    first = is_bad.argmax()
+    also = ", and check --token-dtype" if corpus.token_dtype else ""
+    return (
+        f"token {start + first:,} has the id {ids[first]:,}, which is not among the tokenizer's "
+        f"{len(is_known):,}. Name the tokenizer that wrote it with --tokenizer{also}."
+    )
+
+
+def foreign_share(documents: Iterable[Document], tokenizer: Tokenizer) -> float:
+    """Returns the share of the first ids that the tokenizer would not make of their own text."""
+    given: Counter[int] = Counter()
+    remade: Counter[int] = Counter()
+    for document in documents:
+        if not document.tokens:
+            continue
+        head = slice(_SAMPLE_IDS)
+        tokens = document.tokens
+        is_in_text = (tokens.bytes[head] > 0) & (np.cumsum(tokens.chars[head]) <= _SAMPLE_IDS)
+        given.update(tokens.ids[head][is_in_text].tolist())
+        encoded = tokenizer.encode([document.text[head]], parse_special_tokens=False)
+        remade.update(encoded.ids.tolist())
+        if given.total() >= _SAMPLE_IDS:
+            break
+    if given.total() < _FEWEST_SAMPLE_IDS:
+        return 0
+    return (given - remade).total() / given.total()
+
+
+def _read_row(record: Record, corpus: Corpus) -> tuple[Ints, Mask | None]:
+    """Returns a row's ids without their padding, and which of them its labels score."""
+    ids = _read_integers(record, corpus.tokens_field or "")
+    labels = _read_one_per_id(record, "labels", ids)
+    mask = _read_one_per_id(record, "attention_mask", ids)
+    scored = None
+    if labels is not None:
+        scored = labels != IGNORED_LABEL
+        if (labels != ids)[scored].any():
+            raise InputError(
+                f"its labels are neither its ids nor {IGNORED_LABEL}. Give labels that are not "
+                "shifted."
+            )
     if mask is None:
         return ids, scored
-    (kept,) = mask.nonzero()
+    kept = np.flatnonzero(mask)
     if mask.max(initial=0) > 1 or (np.diff(kept) > 1).any():
         raise InputError(
             "its attention_mask is more than padding at the ends. Give one document in each row."
@@ -69,59 +209,29 @@ def _ids_in(record: dict[str, Any], corpus: Corpus) -> tuple[Ints, Mask | None]:
     return ids[kept], None if scored is None else scored[kept]
 
 
-def _spelled(ids: Ints, scored: Mask | None, corpus: TokenCorpus) -> tuple[str, Encoded]:
-    """The tokens that frame a document are taken off, where the protocol puts on its own."""
-    spelling, joins = spelling_of(corpus.tokenizer), corpus.reading.join != "none"
-    if scored is not None and joins:
-        if not scored[1:].all():  # a trainer scores no first label
-            raise InputError(
-                "its labels leave out some ids, and this protocol would concatenate the rows. Use "
-                "one that keeps documents apart, such as sliding."
-            )
-        scored = None
-    if not corpus.reading.is_one_document:
-        start, end = 0, len(ids)
-        while start < end and ids[start] in corpus.separators:
-            start += 1
-        while start < end and scored is None and not spelling.sizes[ids[end - 1]]:
-            end -= 1
-        ids, scored = ids[start:end], None if scored is None else scored[start:]
-    return spelling.spell(ids, scored)
+def _strip_specials(
+    ids: Ints, scored: Mask | None, corpus: TokenCorpus
+) -> tuple[Ints, Mask | None]:
+    """Removes the special tokens round a document, since the protocol adds its own."""
+    start = 0
+    while start < len(ids) and ids[start] in corpus.separators:
+        start += 1
+    if scored is not None:  # The labels decide whether a final EOS is scored.
+        return ids[start:], scored[start:]
+    sizes = token_bytes(corpus.tokenizer).sizes
+    end = len(ids)
+    while end > start and sizes[ids[end - 1]] == 0:
+        end -= 1
+    return ids[start:end], None
 
 
-def unknown_id(ids: Ints, corpus: TokenCorpus, start: int = 0) -> str | None:
-    """What to say of the first that the tokenizer lacks. `start` is their place in a file."""
-    is_known = spelling_of(corpus.tokenizer).is_known
-    is_bad = (ids < 0) | (ids >= len(is_known)) | ~is_known.take(ids, mode="clip")
-    if not is_bad.any():
-        return None
-    place, token, size = start + is_bad.argmax(), ids[is_bad][0], len(is_known)
-    return (
-        f"token {place:,} has the id {token:,}, which is not among the tokenizer's {size:,}. Name "
-        "the tokenizer that wrote it with --tokenizer"
-        + (", and check --token-dtype." if corpus.token_dtype else ".")
-    )
-
-
-def unlike_share(documents: Iterable[Document], tokenizer: Tokenizer) -> float:
-    """Of the first ids, those that the tokenizer would not make of the text that they encode."""
-    given, made = Counter[int](), Counter[int]()
-    for text, tokens in ((one.text[:_SAMPLE], one.tokens) for one in documents if one.tokens):
-        ends = np.cumsum(tokens.chars[:_SAMPLE])
-        given.update(
-            tokens.ids[:_SAMPLE][(tokens.bytes[:_SAMPLE] > 0) & (ends <= _SAMPLE)].tolist()
-        )
-        made.update(tokenizer.encode([text], parse_special_tokens=False).ids.tolist())
-        if given.total() >= _SAMPLE:
-            break
-    return (given - made).total() / given.total() if given.total() >= _LEAST_SAMPLE else 0
-
-
-def _numbers(record: dict[str, Any], name: str) -> Ints:
-    found = fields.get(record, name)
-    if isinstance(found, list | None) and set(map(type, found or ())) <= {int}:
+def _read_integers(record: Record, name: str) -> Ints:
+    value = fields.get(record, name)
+    if value is None:
+        value = []
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
         try:
-            return np.array(found or (), np.int64)
+            return np.array(value, np.int64)
         except OverflowError:
             pass
     raise InputError(
@@ -130,9 +240,17 @@ def _numbers(record: dict[str, Any], name: str) -> Ints:
     )
 
 
-def _beside(record: dict[str, Any], name: str, ids: Ints) -> Ints | None:
+def _read_one_per_id(record: Record, name: str, ids: Ints) -> Ints | None:
     if fields.get(record, name, None) is None:
         return None
-    if len(found := _numbers(record, name)) != len(ids):
-        raise InputError(f"it has {len(ids):,} ids, and {name} has {len(found):,}. Fix it.")
-    return found
+    values = _read_integers(record, name)
+    if len(values) != len(ids):
+        raise InputError(f"it has {len(ids):,} ids, and {name} has {len(values):,}. Fix it.")
+    return values
+
+
+def _space_mark(definition: dict[str, Any]) -> str:
+    """Returns the character that the vocabulary writes for a space, such as ▁."""
+    steps = json.dumps([definition["normalizer"], definition["pre_tokenizer"]], ensure_ascii=False)
+    match = re.search(r'(?:"replacement": |\{"String": " "\}, "content": )"(.)"', steps)
+    return match[1] if match else " "

@@ -3,34 +3,35 @@
 from collections.abc import Callable, Iterator
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus.documents import Document, Place, document_of
-from ray_eval.corpus.formats import columnar, delimited, json_records, plain, token_files
+from ray_eval.corpus import table_files, text_files, token_files
+from ray_eval.corpus.documents import Document, make_document
 from ray_eval.corpus.pieces import Piece
-from ray_eval.corpus.pretokenized import document_of_ids
-from ray_eval.corpus.streams import Records, Unreadable
+from ray_eval.corpus.pretokenized import make_token_document
+from ray_eval.corpus.streams import Place, Records, Unreadable
 from ray_eval.spec.job import Corpus, Format
 
 _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
-    "text": plain.read,
-    "json": json_records.read,
-    "csv": delimited.read,
-    "tsv": delimited.read,
-    "raw-tsv": delimited.read,
-    "parquet": columnar.read_parquet,
-    "arrow": columnar.read_arrow,
-    "tokens": token_files.read,
+    "text": text_files.read_plain,
+    "json": text_files.read_json,
+    "csv": text_files.read_csv,
+    "tsv": text_files.read_csv,
+    "raw-tsv": text_files.read_csv,
+    "parquet": table_files.read_parquet,
+    "arrow": table_files.read_arrow,
+    "tokens": token_files.read_tokens,
 }
 
 
 def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
-    """One for every record of the piece. A null text comes as an empty one."""
+    """Yields a document for every record of the piece. A null text comes as an empty one."""
+    holds_ids = corpus.tokens_field or piece.file.format == "tokens"
+    make = make_token_document if holds_ids else make_document
     for number, record in read_records(piece, corpus):
         place = Place(piece, number)
         try:
             if isinstance(record, InputError):
                 raise record
-            is_of_ids = corpus.tokens_field or piece.file.format == "tokens"
-            document = (document_of_ids if is_of_ids else document_of)(record, place, corpus)
+            document = make(record, place, corpus)
         except InputError as error:
             if not corpus.skip_broken:
                 raise InputError(f"{place}: {error}") from None

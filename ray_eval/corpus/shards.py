@@ -1,19 +1,21 @@
 """Divides an evaluation's windows into shards, which depend on the work alone."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from ray_eval.corpus.encoded import bounds_of
 from ray_eval.corpus.task_tokens import tokens_of_wrong_choices
 from ray_eval.corpus.tokens import Outline, TokenizedCorpus
-from ray_eval.spec.windows import Ints, Windowing, Windows
+from ray_eval.spec.windows import Ints, Mask, Windowing, Windows
 
 SHARD_SECONDS = 10
 MAX_SHARD_TOKENS = 2**20
-# Nominal rates: a few cores, and one data-centre GPU.
 FLOPS = {"cpu": 1e11, "gpu": 2e14}
+"""The nominal rates of a few cores, and of one data-centre GPU."""
 
 
 class Shard(NamedTuple):
@@ -23,6 +25,7 @@ class Shard(NamedTuple):
     start: int
     stop: int
     fed: int
+    """The number of tokens in its windows, with their context and all choices of a question."""
     targets: int
 
     @property
@@ -35,7 +38,7 @@ class Plan:
     shards: list[Shard]
     sequences: int
     full_sequences: int
-    """Those that are long enough to fill a window."""
+    """The number of sequences that are long enough to fill a window."""
 
     @property
     def windows(self) -> int:
@@ -47,23 +50,22 @@ class Plan:
 
 
 def shard_tokens(flops_per_token: int, device: str) -> int:
-    """The tokens to feed in one shard, so that losing a shard loses seconds."""
+    """Returns how many tokens to feed in one shard, so that losing a shard loses seconds."""
     return int(np.clip(SHARD_SECONDS * FLOPS[device] / flops_per_token, 1, MAX_SHARD_TOKENS))
 
 
 def windows_of(
     corpus: TokenizedCorpus, part: int, outline: Outline, windowing: Windowing
 ) -> Windows:
-    """The windows that belong to a part, placed in the corpus."""
+    """Returns the windows that belong to a part, with their places in the whole corpus."""
     start, end = corpus.token_starts[part : part + 2].tolist()
-    if windowing.rule.reading.join == "eos":
-        # One sequence runs through all the parts, and a window may reach into the next.
-        numbers = range(-(-start // windowing.step), -(-end // windowing.step))
+    if _is_one_sequence(windowing):  # A window may then reach into the next part.
+        numbers = range(math.ceil(start / windowing.step), math.ceil(end / windowing.step))
         return windowing.cut(np.array([corpus.tokens]), corpus.specials, numbers)
     windows = windowing.cut(outline.lengths, corpus.specials)
-    return (windows if outline.scored is None else windows.scoring_only(outline.scored)).moved(
-        start
-    )
+    if outline.scored is not None:
+        windows = windows.scoring_only(outline.scored)
+    return windows.moved(start)
 
 
 def tokens_fed(windows: Windows, outline: Outline, windowing: Windowing) -> Ints:
@@ -74,36 +76,47 @@ def tokens_fed(windows: Windows, outline: Outline, windowing: Windowing) -> Ints
     return windows.lengths + tokens_of_wrong_choices(outline.questions, windowing.size)
 
 
+def are_full(lengths: Ints, corpus: TokenizedCorpus, windowing: Windowing) -> Mask:
+    """Says which sequences of these lengths fill a window."""
+    prefix_length = 0 if windowing.prefix(corpus.specials) is None else 1
+    return lengths + prefix_length >= windowing.context
+
+
 def plan_parts(
     corpus: TokenizedCorpus, parts: Iterable[tuple[int, Outline]], windowing: Windowing, size: int
 ) -> Plan:
-    """The shards of some parts. Each feeds about `size`."""
-    shards: list[Shard] = []
-    sequences = full_sequences = 0
-    left = windowing.max_windows
-    prefixed = windowing.prefix(corpus.specials) is not None
+    """Divides some parts into shards that each feed about `size` tokens."""
+    plans = []
+    windows_left = windowing.max_windows
     for part, outline in parts:
         windows = windows_of(corpus, part, outline, windowing)
-        sizes = tokens_fed(windows, outline, windowing)[:left]
-        windows = windows[:left]
-        fed_before = np.cumsum(sizes) - sizes
-        starts = np.unique(fed_before // size, return_index=True)[1]
-        stops = np.append(starts, len(windows))[1:]
-        fed, targets = (np.add.reduceat(n, starts) for n in (sizes, windows.targets))
-        shards += [Shard(part, *row) for row in np.stack([starts, stops, fed, targets], 1).tolist()]
-
-        is_one_sequence = windowing.rule.reading.join == "eos"
-        lengths = np.array([corpus.tokens]) if is_one_sequence else outline.lengths
-        sequences += len(lengths)
-        full_sequences += int(np.sum(lengths + prefixed >= windowing.context))
-        if left is not None and not (left := left - len(windows)):
-            break
-    return Plan(shards, sequences, full_sequences)
+        fed = tokens_fed(windows, outline, windowing)[:windows_left]
+        shards = _divide(part, fed, windows.targets[:windows_left], size)
+        lengths = np.array([corpus.tokens]) if _is_one_sequence(windowing) else outline.lengths
+        plans.append(Plan(shards, len(lengths), int(are_full(lengths, corpus, windowing).sum())))
+        if windows_left is not None:
+            windows_left -= len(fed)
+            if windows_left == 0:
+                break
+    return merge(plans)
 
 
 def merge(plans: list[Plan]) -> Plan:
     return Plan(
-        [shard for plan in plans for shard in plan.shards],
-        sum(plan.sequences for plan in plans),
-        sum(plan.full_sequences for plan in plans),
+        shards=[shard for plan in plans for shard in plan.shards],
+        sequences=sum(plan.sequences for plan in plans),
+        full_sequences=sum(plan.full_sequences for plan in plans),
     )
+
+
+def _divide(part: int, fed: Ints, targets: Ints, size: int) -> list[Shard]:
+    """Starts a shard at each window with which the tokens fed so far pass a multiple of `size`."""
+    fed_before = bounds_of(fed)[:-1]
+    _, starts = np.unique(fed_before // size, return_index=True)
+    stops = np.append(starts, len(fed))[1:]
+    columns = [starts, stops, np.add.reduceat(fed, starts), np.add.reduceat(targets, starts)]
+    return [Shard(part, *row) for row in np.column_stack(columns).tolist()]
+
+
+def _is_one_sequence(windowing: Windowing) -> bool:
+    return windowing.rule.reading.join == "eos"

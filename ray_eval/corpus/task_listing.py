@@ -1,97 +1,114 @@
-"""What only the whole of a task can tell: how its answers are written, and its examples."""
+"""Reads through a task for what no single record tells: its answers' format, and its examples."""
 
+import bisect
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
-from ray_eval.corpus.documents import Place
 from ray_eval.corpus.pieces import CorpusFile, Piece
+from ray_eval.corpus.prompts import KNOWN_TASKS, Example, TaskCorpus, question_in, render_example
+from ray_eval.corpus.questions import Question, infer_answer_format
 from ray_eval.corpus.readers import read_records
-from ray_eval.corpus.tasks.known import KNOWN
-from ray_eval.corpus.tasks.posing import Example, TaskCorpus, as_example, question_in
-from ray_eval.corpus.tasks.questions import Question, way_of_answers
-from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES, Corpus
+from ray_eval.corpus.streams import Place
+from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES, Answers, Corpus
 
-MOST_READ = 100_000  # records, which the driver holds for a moment
-_SPLITS_OF_SHOTS = {"mmlu": "dev", "lambada": "test"}
+MAX_RECORDS_READ = 100_000
 
 Files = Sequence[CorpusFile]
 
 
-def settled(corpus: Corpus, files: Files, list_files: Callable[[Corpus], Files]) -> Corpus:
-    corpus = corpus.model_copy(update={"min_chars": None})  # or it would favour long answers
+def complete_task(corpus: Corpus, files: Files, list_files: Callable[[Corpus], Files]) -> Corpus:
+    """Returns the task with its answers' format decided and its examples drawn."""
+    corpus = corpus.model_copy(update={"min_chars": None})  # It would favour long answers.
     if corpus.task == "mmlu" and not (corpus.domain_field or corpus.domain_from):
         corpus = corpus.model_copy(update={"domain_field": "subject"})
     if not corpus.answers:
-        corpus = corpus.model_copy(update={"answers": _way_of_answers(corpus, files)})
+        corpus = corpus.model_copy(update={"answers": _answer_format(corpus, files)})
     if not corpus.shots:
         return corpus
-    source = _source_of_shots(corpus)
-    examples = _draw(corpus, list_files(source) if source else files)
+    source = _source_of_examples(corpus)
+    examples = _draw_examples(corpus, list_files(source) if source else files)
     return TaskCorpus.model_construct(**dict(corpus), examples=examples)
 
 
-def _way_of_answers(corpus: Corpus, files: Files) -> object:
-    records = (one for _, one in _records(corpus, files) if isinstance(one, dict))
-    if isinstance(corpus.task, str) and not fields.hold_question(next(records, ())):
-        return KNOWN[corpus.task][1]
-    questions = [question for _, question in _questions(corpus, files)]
-    try:
-        return way_of_answers(questions)
-    except InputError as error:
-        raise InputError(f"{corpus.source}: {error}") from None
+def _answer_format(corpus: Corpus, files: Files) -> Answers | None:
+    if isinstance(corpus.task, str):
+        records = (record for _, record in _records(corpus, files) if isinstance(record, dict))
+        if not fields.hold_question(next(records, ())):
+            return KNOWN_TASKS[corpus.task].answers
+    questions = (question for _, question in _questions(corpus, files))
+    return infer_answer_format(questions, corpus.source)
 
 
-def _source_of_shots(corpus: Corpus) -> Corpus | None:
+def _source_of_examples(corpus: Corpus) -> Corpus | None:
+    """Returns the corpus to draw examples from, unless that is the task itself."""
     if corpus.shots_from:
         return Corpus(source=corpus.shots_from, encoding=corpus.encoding)
-    short = SHORT_NAMES.get(str(corpus.task))
-    if not (short and corpus.source == HUB_SCHEME + short["source"]):
+    if not isinstance(corpus.task, str):
         return None
-    return corpus.model_copy(update={"split": _SPLITS_OF_SHOTS.get(str(corpus.task), "train")})
+    if corpus.source != HUB_SCHEME + SHORT_NAMES[corpus.task]["source"]:
+        return None
+    return corpus.model_copy(update={"split": KNOWN_TASKS[corpus.task].examples_split})
 
 
-def _draw(corpus: Corpus, files: Files) -> dict[str, list[Example]]:
-    """Those whose hashes come first, so that a file that grows mostly keeps its examples."""
+def _draw_examples(corpus: Corpus, files: Files) -> dict[str, list[Example]]:
+    """Returns, for each intro, the examples in the file's order and then one spare.
 
-    def rank(example: Example) -> bytes:
-        return hashlib.sha256(ascii([corpus.seed, example.text]).encode()).digest()
-
-    pools: dict[str, dict[object, Example]] = {}
-    for place, question in _questions(corpus, files):
+    Those with the lowest hashes are drawn, so a file that grows mostly keeps its examples. MMLU
+    takes the first ones.
+    """
+    lowest: dict[str, list[tuple[bytes, int, Example]]] = defaultdict(list)
+    seen_questions = set()
+    for number, (place, question) in enumerate(_questions(corpus, files)):
         try:
-            example = as_example(question, corpus)
+            example = render_example(question, corpus)
         except InputError as error:
-            _refuse(place, error, corpus)
-        else:
-            pools.setdefault(question.intro, {}).setdefault(example.contexts, example)
+            _refuse_unless_skipped(place, error, corpus)
+            continue
+        question_hash = _hash([question.intro, example.contexts])
+        if question_hash in seen_questions:
+            continue
+        seen_questions.add(question_hash)
+        rank = b"" if corpus.task == "mmlu" else _hash([corpus.seed, example.text])
+        bisect.insort(lowest[question.intro], (rank, number, example))
+        del lowest[question.intro][corpus.shots + 1 :]
+
     drawn = {}
-    for intro, pool in pools.items():
-        listed = list(pool.values())
-        ranked = listed if corpus.task == "mmlu" else sorted(listed, key=rank)
-        shots = set(ranked[: corpus.shots])
-        drawn[intro] = [one for one in listed if one in shots] + ranked[corpus.shots :][:1]
+    for intro, ranked in lowest.items():
+        shots = sorted(ranked[: corpus.shots], key=lambda entry: entry[1])
+        spare = ranked[corpus.shots :]
+        drawn[intro] = [example for _, _, example in shots + spare]
     return drawn
 
 
+def _hash(value: object) -> bytes:
+    return hashlib.sha256(ascii(value).encode()).digest()
+
+
 def _records(corpus: Corpus, files: Files) -> Iterator[tuple[Place, object]]:
-    pieces = map(Piece.whole, files)
-    records = ((Place(one, n), record) for one in pieces for n, record in read_records(one, corpus))
-    return itertools.islice(records, MOST_READ)
+    def read_all() -> Iterator[tuple[Place, object]]:
+        for piece in map(Piece.whole, files):
+            for number, record in read_records(piece, corpus):
+                yield Place(piece, number), record
+
+    return itertools.islice(read_all(), MAX_RECORDS_READ)
 
 
 def _questions(corpus: Corpus, files: Files) -> Iterator[tuple[Place, Question]]:
     for place, record in _records(corpus, files):
         try:
+            if isinstance(record, InputError):
+                raise record
             if not isinstance(record, dict):
-                raise record if isinstance(record, InputError) else InputError("it has no fields.")
+                raise InputError("it has no fields.")
             yield place, question_in(record, corpus)
         except InputError as error:
-            _refuse(place, error, corpus)
+            _refuse_unless_skipped(place, error, corpus)
 
 
-def _refuse(place: Place, error: InputError, corpus: Corpus) -> None:
+def _refuse_unless_skipped(place: Place, error: InputError, corpus: Corpus) -> None:
     if not corpus.skip_broken:
         raise InputError(f"{place}: {error}") from None

@@ -1,21 +1,21 @@
-"""Questions become token ids, cut between prompt and ending as lm-evaluation-harness cuts them."""
+"""Tokenizes questions, cut between prompt and ending as lm-evaluation-harness cuts them."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus.encoded import Encoded, Narrow, narrowed
-from ray_eval.corpus.tasks.questions import Posed
+from ray_eval.corpus.encoded import Encoded, Narrow, bounds_of, narrowed
+from ray_eval.corpus.prompts import RenderedQuestion
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import Ints
 
 _CHOICE = pa.struct(
     {
-        "shared": pa.int32(),  # first tokens that it has in common with the right answer
+        "shared": pa.int32(),  # the number of first tokens that it shares with the right answer
         "rest": pa.list_(pa.int32()),
         "targets": pa.int32(),
         "chars": pa.int32(),
@@ -27,56 +27,63 @@ _QUESTION = pa.struct({"answer": pa.int32(), "choices": pa.list_(_CHOICE)})
 
 class Choice(NamedTuple):
     ids: Ints
-    """The prompt's and then the ending's."""
+    """The prompt's ids, and then the ending's."""
     targets: int
+    """The number of the ending's."""
 
 
-class Questions(NamedTuple):
-    right: Encoded
+class ChoiceFacts(NamedTuple):
+    """The fields of a `Part` that the right answers alone do not give."""
+
+    highest_id: int
+    checksum: int
+    longest_choice: int
+    longest_choice_at: str
+
+
+class EncodedQuestions(NamedTuple):
+    right_answers: Encoded
     """Each prompt with its right answer, which alone is scored."""
     column: pa.Array
-    facts: dict[str, Any]
-    """For the part, where the right answers alone do not tell them."""
+    """The choices of each question, as they are stored."""
+    facts: ChoiceFacts
 
 
-def encode_questions(questions: Sequence[Posed], tokenizer: Tokenizer) -> Questions:
-    cuts = [[_cut(*pair) for pair in question.pairs] for question in questions]
-    rights = [own[question.answer] for own, question in zip(cuts, questions, strict=True)]
-    whole = tokenizer.encode(["".join(pair) for pair in rights], parse_special_tokens=True)
-    ids = dict(zip(map("".join, rights), _each(whole.ids, whole), strict=True))
-    others = {
-        text for own in cuts for pair in own for text in (pair[0], "".join(pair))
-    } - ids.keys()
-    ids |= zip(others, tokenizer.ids_of(list(others)), strict=True)
+def encode_questions(
+    questions: Sequence[RenderedQuestion], tokenizer: Tokenizer
+) -> EncodedQuestions:
+    right_pairs = [_cut(*question.pairs[question.answer]) for question in questions]
+    right_texts = [prompt + ending for prompt, ending in right_pairs]
+    # Only the right answers need the slower encoding, which gives each token's bytes.
+    encoded = tokenizer.encode(right_texts, parse_special_tokens=True)
+    ids_of = dict(zip(right_texts, _by_text(encoded.ids, encoded), strict=True))
+    other_texts = list(_texts_in(questions) - ids_of.keys())
+    ids_of.update(zip(other_texts, tokenizer.ids_of(other_texts), strict=True))
 
-    choices = [
-        [_choice(ids[pair[0]], ids["".join(pair)], tokenizer, one.place) for pair in own]
-        for own, one in zip(cuts, questions, strict=True)
-    ]
-    answers = [own[one.answer] for own, one in zip(choices, questions, strict=True)]
-    sizes = [(len(ending.encode()), len(ending)) for _, ending in rights]
-    in_bytes, in_chars = (
-        narrowed(_joined(map(_of_ending, answers, _each(shares, whole), [s[n] for s in sizes])))
-        for n, shares in enumerate([whole.bytes, whole.chars])
-    )
-    right = Encoded(
-        np.array([len(one.ids) for one in answers], np.int64),
-        _joined(one.ids for one in answers).astype(np.int32),
-        in_bytes,
-        in_chars,
-        _joined(np.arange(len(ids)) >= len(ids) - n for ids, n in answers).astype(bool),
-        whole.fidelity,
-    )
-    column = pa.array(list(map(_stored, questions, choices)), _QUESTION)
-    return Questions(right, column, _facts(questions, choices) if questions else {})
+    entries = []
+    right_choices = []
+    facts = ChoiceFacts(highest_id=0, checksum=0, longest_choice=0, longest_choice_at="")
+    for question in questions:
+        choices = []
+        for pair in question.pairs:
+            prompt, ending = _cut(*pair)
+            choices.append(_choice(ids_of[prompt], ids_of[prompt + ending], tokenizer, question))
+        entries.append(_column_entry(question, choices))
+        right_choices.append(choices[question.answer])
+        facts = _with_choices(facts, choices, question.place)
+
+    endings = [ending for _, ending in right_pairs]
+    right_answers = _scoring_endings(right_choices, endings, encoded)
+    return EncodedQuestions(right_answers, pa.array(entries, _QUESTION), facts)
 
 
-def choices_of(stored: dict[str, Any], right: Narrow) -> list[Choice]:
-    """From a question's entry in the column, and the ids of its document."""
-    return [
-        Choice(_joined([right[: one["shared"]], np.array(one["rest"], np.int64)]), one["targets"])
-        for one in stored["choices"]
-    ]
+def choices_of(entry: dict[str, Any], right_ids: Narrow) -> list[Choice]:
+    """Rebuilds a question's choices from its entry in the column and its document's ids."""
+    choices = []
+    for choice in entry["choices"]:
+        ids = np.concatenate([right_ids[: choice["shared"]], np.array(choice["rest"], np.int64)])
+        choices.append(Choice(ids, choice["targets"]))
+    return choices
 
 
 def tokens_of_wrong_choices(questions: pa.ChunkedArray, window: int) -> Ints:
@@ -88,65 +95,112 @@ def tokens_of_wrong_choices(questions: pa.ChunkedArray, window: int) -> Ints:
     entries = questions.combine_chunks()
     counts = entries.field("choices").value_lengths().to_numpy()
     choices = entries.field("choices").flatten()
-    own = choices.field("rest").value_lengths().to_numpy()
-    lengths = choices.field("shared").to_numpy() + own
+    unshared = choices.field("rest").value_lengths().to_numpy()
+    lengths = choices.field("shared").to_numpy() + unshared
 
-    firsts = np.cumsum(counts) - counts
+    firsts = bounds_of(counts)[:-1]
     right_lengths = np.repeat(lengths[firsts + entries.field("answer").to_numpy()], counts)
     start_alike = np.maximum(lengths, window) == np.maximum(right_lengths, window)
-    added = np.minimum(np.where(start_alike, own, lengths), window)
+    added = np.minimum(np.where(start_alike, unshared, lengths), window)
     return np.add.reduceat(added, firsts, dtype=np.int64)
 
 
 def _cut(prompt: str, ending: str) -> tuple[str, str]:
-    """Whitespace goes with the word after it, as tokenizers have it."""
+    """Moves a prompt's last whitespace to the ending, since it goes into the next word's token."""
     kept = prompt.rstrip()
     return kept, f"{prompt[len(kept) :]} {ending}"
 
 
-def _choice(prompt: Narrow, whole: Narrow, tokenizer: Tokenizer, place: object) -> Choice:
-    ending, specials = whole[len(prompt) :], tokenizer.specials
-    has_bos = specials.bos in prompt[:1].tolist()
-    opening = [specials.bos] * (specials.adds_bos and not has_bos) + [*tokenizer.adds_before]
-    if not (opening or len(prompt)):
+def _texts_in(questions: Sequence[RenderedQuestion]) -> set[str]:
+    texts = set()
+    for question in questions:
+        for pair in question.pairs:
+            prompt, ending = _cut(*pair)
+            texts.add(prompt)
+            texts.add(prompt + ending)
+    return texts
+
+
+def _choice(
+    prompt: Narrow, whole: Narrow, tokenizer: Tokenizer, question: RenderedQuestion
+) -> Choice:
+    """Makes a choice of the ids of its prompt alone, and those of its prompt and ending."""
+    specials = tokenizer.specials
+    ending = whole[len(prompt) :]
+    opening: list[int | None] = list(tokenizer.adds_before)
+    if specials.adds_bos and specials.bos not in prompt[:1].tolist():
+        opening.insert(0, specials.bos)
+    if not opening and len(prompt) == 0:
         opening = [specials.eos if specials.bos is None else specials.bos]
-    if None in opening or not len(ending):
+    if None in opening or len(ending) == 0:
         empty = "choice" if len(prompt) else "context"
-        raise InputError(f"{place}: the tokenizer makes no token of its {empty}. Fix the record.")
-    return Choice(_joined([np.array(opening, np.int64), prompt, ending]), len(ending))
+        raise InputError(
+            f"{question.place}: the tokenizer makes no token of its {empty}. Fix the record."
+        )
+    return Choice(np.concatenate([np.array(opening, np.int64), prompt, ending]), len(ending))
 
 
-def _of_ending(choice: Choice, shares: Narrow, size: int) -> Ints:
-    """Each token's bytes or characters. The scored ones own all the ending's, and no others."""
-    after = np.cumsum(shares[::-1], dtype=np.int64)[: choice.targets - 1].clip(max=size)
-    own = np.diff(after, prepend=0, append=size)[::-1]
-    return np.pad(own, (len(choice.ids) - choice.targets, 0))
-
-
-def _stored(question: Posed, choices: list[Choice]) -> dict[str, Any]:
-    right, entries = choices[question.answer].ids, []
-    for (ids, targets), (_, ending), text in zip(
-        choices, question.pairs, question.options, strict=True
-    ):
-        both = min(len(ids), len(right))
-        shared = int(np.argmax(np.append(ids[:both] != right[:both], True)))
-        entries.append((shared, ids[shared:].tolist(), targets, len(ending), text))
+def _column_entry(question: RenderedQuestion, choices: list[Choice]) -> dict[str, Any]:
+    right_ids = choices[question.answer].ids
+    entries = []
+    for choice, (_, ending), text in zip(choices, question.pairs, question.options, strict=True):
+        length = min(len(choice.ids), len(right_ids))
+        differences = np.flatnonzero(choice.ids[:length] != right_ids[:length])
+        shared = int(differences[0]) if len(differences) else length
+        entries.append((shared, choice.ids[shared:].tolist(), choice.targets, len(ending), text))
     return {"answer": question.answer, "choices": entries}
 
 
-def _facts(questions: Sequence[Posed], choices: list[list[Choice]]) -> dict[str, Any]:
-    longest = [max(one.targets for one in own) for own in choices]
-    return {
-        "highest_id": max(int(one.ids.max()) for own in choices for one in own),
-        "checksum": zlib.crc32(_joined(np.append(*one) for own in choices for one in own).data),
-        "longest_choice": max(longest),
-        "longest_choice_at": str(questions[int(np.argmax(longest))].place),
-    }
+def _with_choices(facts: ChoiceFacts, choices: list[Choice], place: object) -> ChoiceFacts:
+    highest_id, checksum, longest, longest_at = facts
+    for choice in choices:
+        highest_id = max(highest_id, int(choice.ids.max()))
+        checksum = zlib.crc32(choice.ids.data, checksum)
+        checksum = zlib.crc32(choice.targets.to_bytes(8, "little"), checksum)
+        if choice.targets > longest:
+            longest = choice.targets
+            longest_at = str(place)
+    return ChoiceFacts(highest_id, checksum, longest, longest_at)
 
 
-def _each(values: Narrow, texts: Encoded) -> list[Narrow]:
-    return np.split(values, np.cumsum(texts.lengths))[:-1]
+def _scoring_endings(choices: list[Choice], endings: list[str], encoded: Encoded) -> Encoded:
+    """Returns the choices' tokens, of which the endings' are scored and own all that is counted."""
+    sizes = []
+    chars = []
+    scored = []
+    for choice, ending, text_sizes, text_chars in zip(
+        choices,
+        endings,
+        _by_text(encoded.bytes, encoded),
+        _by_text(encoded.chars, encoded),
+        strict=True,
+    ):
+        sizes.append(_shares_of_ending(choice, text_sizes, len(ending.encode())))
+        chars.append(_shares_of_ending(choice, text_chars, len(ending)))
+        scored.append(np.arange(len(choice.ids)) >= len(choice.ids) - choice.targets)
+    return Encoded(
+        lengths=np.array([len(choice.ids) for choice in choices], np.int64),
+        ids=_concatenate(choice.ids for choice in choices).astype(np.int32),
+        bytes=narrowed(_concatenate(sizes)),
+        chars=narrowed(_concatenate(chars)),
+        scored=_concatenate(scored).astype(bool),
+        fidelity=encoded.fidelity,
+    )
 
 
-def _joined(arrays: Iterator[Any] | Sequence[Any]) -> Ints:
+def _shares_of_ending(choice: Choice, text_shares: Narrow, ending_size: int) -> Ints:
+    """Returns each token's bytes or characters. The scored ones own exactly the ending's."""
+    from_the_end = np.cumsum(text_shares[::-1], dtype=np.int64)[: choice.targets - 1]
+    bounds = np.concatenate([[0], np.minimum(from_the_end, ending_size), [ending_size]])
+    shares = np.zeros(len(choice.ids), np.int64)
+    shares[-choice.targets :] = np.diff(bounds)[::-1]
+    return shares
+
+
+def _by_text(values: Narrow, encoded: Encoded) -> list[Narrow]:
+    return np.split(values, np.cumsum(encoded.lengths))[:-1]
+
+
+def _concatenate(arrays: Iterable[Any]) -> Ints:
+    """Concatenates arrays, even if there are none."""
     return np.concatenate([np.zeros(0, np.int64), *arrays])
