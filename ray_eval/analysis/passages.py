@@ -102,6 +102,6 @@ def _spelled(tokens: pl.DataFrame, places: Ints, pieces: range, tokenizer: Token
     edges = places.searchsorted(np.arange(pieces.start - 1, pieces.stop + 1))
     return [
         " … " * bool(start and positions[start] > positions[start - 1] + 1)
-        + tokenizer.spell_next(ids[before:start].tolist(), *ids[start:end].tolist())[1]
+        + tokenizer.decode_next(ids[before:start].tolist(), *ids[start:end].tolist())[1]
         for before, start, end in zip(edges, edges[1:], edges[2:], strict=False)
     ]

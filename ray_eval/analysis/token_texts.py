@@ -3,7 +3,7 @@
 import polars as pl
 
 from ray_eval.core.errors import visible
-from ray_eval.corpus.spelling import spelling_of
+from ray_eval.corpus.pretokenized import token_bytes
 from ray_eval.store.index import indexed_results
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Store
@@ -35,5 +35,5 @@ def _texts(fingerprint: str, store: Store) -> list[str]:
     tokenizer = store.tokenizer(fingerprint)
     return [
         raw.decode(errors="backslashreplace") or tokenizer.decode([token_id])
-        for token_id, raw in enumerate(spelling_of(tokenizer).spelled)
+        for token_id, raw in enumerate(token_bytes(tokenizer).by_id)
     ]

@@ -104,8 +104,8 @@ def token_bytes(tokenizer: Tokenizer) -> TokenBytes:
     model = definition["model"]
     unknown = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
     specials = {tokenizer.specials.bos, tokenizer.specials.eos}
-    for token_id, token in backend.get_added_tokens_decoder().items():
-        if token.special and token_id != unknown:
+    for token_id, added in backend.get_added_tokens_decoder().items():
+        if added.special and token_id != unknown:
             specials.add(token_id)
 
     by_id = [b""] * (max(vocabulary.values()) + 1)

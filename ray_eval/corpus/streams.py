@@ -140,20 +140,22 @@ def not_text_message(corpus: Corpus) -> str:
 
 def _decompressed_blocks(stored: pa.NativeFile, compression: str) -> Iterator[tuple[int, bytes]]:
     """Yields each block with the number of stored bytes that have been read so far."""
-    compressed: Any = _BlockReader(_blocks(stored, 0, stored.size()))
-    stream: Any
-    if compression == "xz":
-        stream = lzma.LZMAFile(compressed)
-    elif compression == "bzip2":
-        stream = bz2.BZ2File(compressed)
-    else:
-        stream = pa.CompressedInputStream(pa.PythonFile(compressed, "r"), compression)
+    compressed = _BlockReader(_blocks(stored, 0, stored.size()))
+    stream = _decompressor(compressed, compression)
     size = 0
     while block := stream.read(_BLOCK_BYTES):
         size += len(block)
         if limits.is_too_compressed(size, compressed.tell()):
             raise Unreadable(limits.TOO_COMPRESSED)
         yield compressed.tell(), block
+
+
+def _decompressor(compressed: Any, compression: str) -> Any:
+    if compression == "xz":
+        return lzma.LZMAFile(compressed)
+    if compression == "bzip2":
+        return bz2.BZ2File(compressed)
+    return pa.CompressedInputStream(pa.PythonFile(compressed, "r"), compression)
 
 
 def _check_first_bytes(head: bytes, corpus: Corpus) -> None:

@@ -63,16 +63,19 @@ def _lines(stream: io.TextIOWrapper) -> Lines:
 
 def _paragraphs(stream: io.TextIOWrapper) -> Lines:
     for is_gap, lines in itertools.groupby(streams.lines(stream), lambda pair: _is_blank(pair[1])):
-        if is_gap:
-            continue
-        first_number, first_line = next(lines)
-        paragraph = io.StringIO(newline="")
-        paragraph.write(first_line)
-        for _, line in lines:
-            paragraph.write(line)
-            if paragraph.tell() > limits.RECORD_BYTES:
-                raise Unreadable(limits.TOO_LONG, first_number)
-        yield first_number, paragraph.getvalue().rstrip("\r\n")
+        if not is_gap:
+            yield _join_paragraph(lines)
+
+
+def _join_paragraph(lines: Lines) -> tuple[int, str]:
+    first_number, first_line = next(lines)
+    paragraph = io.StringIO(newline="")
+    paragraph.write(first_line)
+    for _, line in lines:
+        paragraph.write(line)
+        if paragraph.tell() > limits.RECORD_BYTES:
+            raise Unreadable(limits.TOO_LONG, first_number)
+    return first_number, paragraph.getvalue().rstrip("\r\n")
 
 
 def _is_blank(line: str) -> bool:

@@ -33,7 +33,7 @@ class _Array:
     """An array in a file. It keeps the last block that it read, since a bucket is slow to ask."""
 
     def __init__(self, stored: pa.NativeFile, dtype: Any, offset: int, count: int) -> None:
-        self.dtype = np.dtype(dtype)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.count = count
         self.end = offset + count * self.dtype.itemsize
         self._stored = stored
@@ -199,7 +199,9 @@ def _megatron_layout(stored: pa.NativeFile, index: pa.NativeFile) -> _Layout:
     count = 0
     if sequences:
         count = offsets.at(sequences - 1) // dtype.itemsize + lengths.at(sequences - 1)
-    return _Layout(_Array(stored, dtype, 0, count), megatron=_MegatronIndex(lengths, offsets, firsts))
+    return _Layout(
+        _Array(stored, dtype, 0, count), megatron=_MegatronIndex(lengths, offsets, firsts)
+    )
 
 
 def _document_spans(

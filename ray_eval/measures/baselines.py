@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import pieces, shards, tokens
-from ray_eval.corpus.selection import Batch
+from ray_eval.corpus.selection import Batch, as_read
 from ray_eval.corpus.shards import Shard
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.engines.base import Window
@@ -105,7 +105,7 @@ def _compressed(
     name, batch = numbered
 
     def compress() -> pl.DataFrame:
-        return _compressed_sizes(one.text for one in tokens.as_read(batch, corpus, reading))
+        return _compressed_sizes(one.text for one in as_read(batch, corpus, reading))
 
     return cache.get(
         name, lambda: pieces.read_patiently(batch.pieces, cache.store.patience, compress)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ray_eval.core.fingerprints import digest
-from ray_eval.corpus.characters import CharacterTable
-from ray_eval.corpus.tokenizer import HeldTokenizer
+from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer
 from ray_eval.engines.factories import OwnModel
 from ray_eval.models.sources import FolderSource, Source
 from ray_eval.spec.job import Model

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, InputError
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
-from ray_eval.corpus.characters import CharacterTable
+from ray_eval.corpus.tokenizer import CharacterTable
 from ray_eval.models import factories, file_names
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import LIMIT, Checkpoint

@@ -9,8 +9,7 @@ import tokenizers
 
 from ray_eval.core.characters import numbered
 from ray_eval.core.errors import InputError
-from ray_eval.corpus.characters import CharacterTable
-from ray_eval.corpus.tokenizer import HeldTokenizer
+from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import find_tokenizer
 from ray_eval.models.sources import NoSource, Source

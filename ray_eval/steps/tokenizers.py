@@ -1,12 +1,11 @@
-"""Gets each evaluation's tokenizer, from this machine's memory or else from Transformers."""
+"""Gets each evaluation's tokenizer, from this machine's cache or else from Transformers."""
 
 from functools import partial
 from typing import NamedTuple
 
 from ray_eval.core.errors import EvaluationError, summarize
 from ray_eval.core.fingerprints import Memo
-from ray_eval.corpus.characters import CharacterTable
-from ray_eval.corpus.tokenizer import HeldTokenizer, Tokenizer
+from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer, Tokenizer
 from ray_eval.corpus.tokens import CACHE_VERSION
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, Source, templates_of
@@ -14,63 +13,78 @@ from ray_eval.models.tokenizers import load_tokenizer
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 
+Loaded = Tokenizer | str
+"""A tokenizer, or the reason why it did not load."""
 
-class _Wanted(NamedTuple):
+
+class _Request(NamedTuple):
     source: Source
     trust_remote_code: bool
 
 
-def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, Tokenizer | str]:
-    """By evaluation id: its tokenizer, or else why that did not load."""
+def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, Loaded]:
+    """Returns the tokenizer of each evaluation, by its id."""
     context.progress.status("Loading tokenizers")
-    found: dict[object, Tokenizer | str] = {}
-    wanted: dict[Memo, _Wanted] = {}
-    distinct: dict[Tokenizer | str, Tokenizer | str] = {}  # a fleet's copies of one are held once
     memos = {evaluation.id: _memo(evaluation) for evaluation in evaluations}
-    for memo, evaluation in {memos[e.id]: e for e in evaluations}.items():
-        if memo in context.tokenizers:
-            continue
-        if isinstance(source := evaluation.checkpoint.tokenizer, CharacterTable | HeldTokenizer):
-            found[memo] = source.tokenizer()
-        elif not context.stored.rescore and (remembered := memo.read()):
-            found[memo] = distinct.setdefault(one := Tokenizer.from_json(remembered), one)
-        else:
-            wanted[memo] = _Wanted(source, evaluation.checkpoint.given.trust_remote_code)
+    missing = {memos[e.id]: e for e in evaluations if memos[e.id] not in context.tokenizers}
 
-    load_all = partial(_load_all, list(wanted.values()), context.cache)
-    for memo, loaded in zip(wanted, context.executor.ask(load_all) if wanted else [], strict=True):
-        found[memo] = distinct.setdefault(loaded, loaded)
+    found: dict[object, Loaded] = {}
+    distinct: dict[Loaded, Loaded] = {}  # A fleet's equal tokenizers are held once.
+    requests = {}
+    for memo, evaluation in missing.items():
+        source = evaluation.checkpoint.tokenizer
+        if isinstance(source, CharacterTable | HeldTokenizer):
+            found[memo] = source.tokenizer()
+            continue
+        cached = None if context.stored.rescore else memo.read()
+        if cached:
+            tokenizer = Tokenizer.from_json(cached)
+            found[memo] = distinct.setdefault(tokenizer, tokenizer)
+        else:
+            requests[memo] = _Request(source, evaluation.checkpoint.given.trust_remote_code)
+
+    if requests:
+        answers = context.executor.ask(partial(_load_all, list(requests.values()), context.cache))
+        for memo, loaded in zip(requests, answers, strict=True):
+            found[memo] = distinct.setdefault(loaded, loaded)
+            if isinstance(loaded, Tokenizer):
+                memo.write(loaded.to_json())
+
+    for loaded in set(found.values()):
         if isinstance(loaded, Tokenizer):
-            memo.write(loaded.to_json())
-    for tokenizer in set(found.values()):
-        if isinstance(tokenizer, Tokenizer):
-            context.store.keep_tokenizer(tokenizer)
+            context.store.keep_tokenizer(loaded)
     context.tokenizers.update(found)
-    return {key: context.tokenizers[memo] for key, memo in memos.items()}
+    return {evaluation_id: context.tokenizers[memo] for evaluation_id, memo in memos.items()}
 
 
 def _memo(evaluation: Evaluation) -> Memo:
-    """Importing Transformers takes longer than tokenizing a small corpus."""
+    """Returns its tokenizer's entry in the cache, which saves the slow import of Transformers."""
     checkpoint = evaluation.checkpoint
-    how = (
+    key = [
+        CACHE_VERSION,
+        checkpoint.tokenizer.fingerprint,
         checkpoint.given.trust_remote_code,
         evaluation.versions,
         templates_of(checkpoint.tokenizer),
-    )
-    return Memo("tokenizers", [CACHE_VERSION, checkpoint.tokenizer.fingerprint, *how])
+    ]
+    return Memo("tokenizers", key)
 
 
-def _load_all(wanted: list[_Wanted], cache: CheckpointCache) -> list[Tokenizer | str]:
-    distinct: dict[Tokenizer | str, Tokenizer | str] = {}
-    return [distinct.setdefault(one, one) for one in map(partial(_load, cache), wanted)]
+def _load_all(requests: list[_Request], cache: CheckpointCache) -> list[Loaded]:
+    distinct: dict[Loaded, Loaded] = {}
+    answers = []
+    for request in requests:
+        loaded = _load(request, cache)
+        answers.append(distinct.setdefault(loaded, loaded))
+    return answers
 
 
-def _load(cache: CheckpointCache, wanted: _Wanted) -> Tokenizer | str:
+def _load(request: _Request, cache: CheckpointCache) -> Loaded:
     try:
-        with cache.hold(wanted.source) as (name, revision):
-            tokenizer = load_tokenizer(name, revision, wanted.trust_remote_code)
-        if isinstance(wanted.source, FolderSource) and wanted.source.has_changed():
+        with cache.hold(request.source) as (name, revision):
+            tokenizer = load_tokenizer(name, revision, request.trust_remote_code)
+        if isinstance(request.source, FolderSource) and request.source.has_changed():
             raise EvaluationError("its files changed while the job ran. Run the job again.")
-    except Exception as error:  # Transformers reports a broken file with errors of many types
+    except Exception as error:  # Transformers reports a broken file with errors of many types.
         return summarize(error)
     return tokenizer

@@ -1,4 +1,4 @@
-"""A text that is tokenized in stretches gives what one pass gives."""
+"""A text that is tokenized in chunks gives what one pass gives."""
 
 import random
 import re
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ray_eval.core import progress
-from ray_eval.corpus import long_texts, tokens
+from ray_eval.corpus import long_texts, tokenizing, tokens
 from ray_eval.models.tokenizers import load_tokenizer
 from ray_eval.steps import prepare
 from tests.conftest import REPOSITORY
@@ -38,7 +38,7 @@ def tokenizer(request):
 @pytest.fixture
 def shorten(monkeypatch):
     def shorten():
-        monkeypatch.setattr(long_texts, "STRETCH_CHARS", 3000)
+        monkeypatch.setattr(long_texts, "CHUNK_CHARS", 3000)
         monkeypatch.setattr(long_texts, "OVERLAP_CHARS", 900)
 
     return shorten
@@ -57,9 +57,9 @@ def test_the_same_tokens_bytes_and_losses(tokenizer, shorten, name):
     assert len(shares) > 5 or name != "prose"
 
 
-def test_words_are_counted_across_stretches(monkeypatch):
+def test_words_are_counted_across_chunks(monkeypatch):
     monkeypatch.setattr(tokens, "PART_CHARS", 7)
-    assert tokens._count_words(TEXTS["awkward"]) == len(re.split(r"\s+", TEXTS["awkward"]))
+    assert tokenizing._count_words(TEXTS["awkward"]) == len(re.split(r"\s+", TEXTS["awkward"]))
 
 
 def test_the_user_hears_how_far_a_long_document_is(tmp_path, shorten, monkeypatch, capsys):

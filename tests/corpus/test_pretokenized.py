@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ray_eval
 from ray_eval import Corpus, InputError
-from ray_eval.corpus import limits, pieces, selection
-from ray_eval.corpus.formats import token_files
+from ray_eval.corpus import limits, pieces, selection, token_files
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.spec.windows import RULES
 from tests.support import reference, tiny

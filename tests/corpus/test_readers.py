@@ -15,8 +15,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ray_eval import InputError
-from ray_eval.corpus import limits, pieces
-from ray_eval.corpus.formats import json_records
+from ray_eval.corpus import limits, pieces, text_files
 from tests.support.corpora import letters, read, texts_of, write_jsonl
 
 DOCUMENTS = [
@@ -102,7 +101,7 @@ def test_files_as_people_save_them(tmp_path, suffix):
 def test_text_inside_a_record_is_never_altered(tmp_path_factory, texts):
     folder, rows = tmp_path_factory.getbasetemp(), [(text, "0") for text in texts]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_records, "_AHEAD", 3)
+        patch.setattr(text_files, "_READ_AHEAD_CHARS", 3)
         for suffix in TEXTUAL:
             content = saved(suffix, rows, ("text", "id"))
             keys = {"format": "tsv"} if suffix == "tsv" else {}  # or its quotes may be ambiguous
@@ -123,6 +122,7 @@ def test_text_inside_a_record_is_never_altered(tmp_path_factory, texts):
         ("part-0", b'{"text": "a"}', {"format": "json"}, ["a"]),
         ("c.json", b'["a", null, " b"]', {}, ["a", "", " b"]),
         ("c.json", b'{"text": "a", "n": 1}\n{"text": "b", "n": [{}]}', {}, ["a", "b"]),
+        ("c.json", b'[{"text": "a", "score": NaN}]', {}, ["a"]),
         ("c.jsonl", (BOM + b'{"text": "a"}\n') * 2, {}, ["a", "a"]),
         ("c.jsonl", b'{"a": {"b": "c"}}\n{"a": null}', {"text_field": "a.b"}, ["c", ""]),
         ("c.csv", b'text\nNA\n""\n007\n', {}, ["NA", "", "007"]),
@@ -198,6 +198,8 @@ MANY = saved("jsonl", [(letters(300, n), "", "") for n in range(50)])
         ("c.json", b'[\n"a",\n{"text":\n"b', ", line 4: the array is broken or truncated"),
         ("c.json", b'[\n"a"\n"b"]', ", line 3: a comma is missing"),
         ("c.json", b'["a"]\n["b"]', ", line 2: more follows"),
+        ("c.json", b'[\n"a",\n"\\ud83d b"]', ", line 3: .* is half of a character"),
+        ("c.json", '["a"]'.encode("utf-16"), ", line 1: .* Give --encoding utf-16"),
         ("c.json", b'[\n"a",\n1234]', ", line 3: this is a number"),
         ("c.json", b'{\n "data": []\n}', ", line 1: .* or one array of records"),
         ("c.csv", b"Our survey\nid,text\n1,a", ", line 1: .* remove any title"),

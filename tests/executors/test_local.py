@@ -13,7 +13,7 @@ import torch
 
 import ray_eval
 from ray_eval.core import machine
-from ray_eval.corpus import tokens
+from ray_eval.corpus import tokenizing
 from ray_eval.executors import faults, in_process
 from ray_eval.steps.scorer import Scorer
 from tests.executors.conftest import TEXTS, check_sums
@@ -104,8 +104,8 @@ def test_the_weights_load_while_slow_text_is_tokenized(job, script, monkeypatch)
         wait_until(lambda: script.events("load"), seconds=60)
         return write_parts(*arguments)
 
-    write_parts = tokens.write_parts
-    monkeypatch.setattr(tokens, "write_parts", write_after_the_load)
+    write_parts = tokenizing.write_parts
+    monkeypatch.setattr(tokenizing, "write_parts", write_after_the_load)
     check_sums(job["out"], ray_eval.run(job))
     assert len(script.events("load")) == 1
 

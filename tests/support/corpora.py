@@ -9,7 +9,7 @@ from ray_eval.corpus.listing import find_corpus
 def batches_of(files):
     corpus = files.given
     batches = [selection.Batch(some) for some in pieces.batches(files.files, corpus)]
-    return selection.settle(
+    return selection.coordinate(
         batches, corpus, lambda some: [selection.count(b, corpus) for b in some]
     )
 

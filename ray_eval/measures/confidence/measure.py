@@ -66,7 +66,7 @@ class Confidence(Measure):
         for group in shards.read():
             reduction.add(group)
         tokenizer = shards.store.tokenizer(shards.corpus.tokenizer_fingerprint)
-        columns, tables = reduction.finish(tokenizer.spell_next)
+        columns, tables = reduction.finish(tokenizer.decode_next)
         columns["temperatures"] = json.dumps(self.temperatures)
         return Reduced(columns, {name: [table] for name, table in tables.items()})
 

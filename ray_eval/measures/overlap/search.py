@@ -12,10 +12,11 @@ import polars as pl
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import streams
-from ray_eval.corpus.documents import Document, Place
+from ray_eval.corpus.documents import Document
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.readers import read_documents
+from ray_eval.corpus.streams import Place
 from ray_eval.measures.overlap import ngrams
 from ray_eval.measures.overlap.ngrams import Hashes, Index
 from ray_eval.spec.job import Corpus
@@ -75,7 +76,7 @@ class Search:
         shared, firsts, rows = Index(found["hash"].to_numpy()), dict[bytes, tuple[int, str]](), []
         for number, document, words, is_scored in self._documents():
             name = str(number) if document.id is None else document.id
-            content = words.tobytes() if is_scored.any() else repr(document.held).encode()
+            content = words.tobytes() if is_scored.any() else repr(document.texts).encode()
             first, twin = firsts.setdefault(hashlib.sha256(content).digest(), (number, name))
             share = None
             if len(runs := ngrams.runs_of(words, self.length)) and is_scored.any():
@@ -94,7 +95,7 @@ class Search:
         records = (one for piece in pieces for one in read_documents(piece, self.test.given))
         for number, document in enumerate(records):
             if document.text:
-                parts = [np.concatenate([*ngrams.words_in([text])]) for text in document.held]
+                parts = [np.concatenate([*ngrams.words_in([text])]) for text in document.texts]
                 is_scored = np.repeat(document.scored, [len(part) for part in parts])
                 yield number, document, np.concatenate(parts), is_scored
 
@@ -137,7 +138,7 @@ def _text(stretch: Stretch) -> Iterator[str]:
 
 
 def _records(piece: Piece, corpus: Corpus) -> Iterator[str]:
-    return ("\n".join([*document.held, ""]) for document in read_documents(piece, corpus))
+    return ("\n".join([*document.texts, ""]) for document in read_documents(piece, corpus))
 
 
 def _plain(piece: Piece, corpus: Corpus) -> Iterator[str]:
@@ -146,7 +147,7 @@ def _plain(piece: Piece, corpus: Corpus) -> Iterator[str]:
         with streams.decoded(piece, corpus) as decoded:
             while text := decoded.read(ngrams.BLOCK_CHARS):
                 if streams.first_undecoded(text) is not None:
-                    raise streams.Unreadable(streams.not_text(corpus))
+                    raise streams.Unreadable(streams.not_text_message(corpus))
                 yield text
     except streams.Unreadable as fault:
         raise InputError(f"{Place(piece, fault.line)}: {fault.message}") from None
