@@ -1,4 +1,4 @@
-"""Feeds windows of about one length to a torch module together."""
+"""Feeds windows of about the same length to a torch module together, and tests such a module."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,71 +12,87 @@ from ray_eval.engines.head import agree, sent_to
 
 _MASKED_BELOW_PEAK = 500
 
+Batch = list[int]
+"""Holds the indices of the sequences that are fed together, the longest first."""
+MapBatches = Callable[[Callable[[Batch], Tensor], list[Batch]], Iterable[Tensor]]
+"""Works like `map`, and may divide the batches among ranks."""
+
 
 @dataclass(frozen=True)
 class Batcher:
     tokens: int
     device: torch.device
-    shortest: float = 0.8
-    """As a share of the longest in a batch, which bounds the padding."""
+    pads: bool = True
+    """Is false for a model whose scores depend on the length of the batch."""
+    map_batches: MapBatches = map
 
     def rows(
-        self,
-        windows: Sequence[Window],
-        compute: Callable[[Tensor, Tensor, Tensor], Tensor],
-        share: Callable[[Callable[[list[int]], Tensor], list[list[int]]], Iterable[Tensor]] = map,
+        self, windows: Sequence[Window], compute: Callable[[Tensor, Tensor, Tensor], Tensor]
     ) -> Tensor:
-        """A row for each target, in the windows' order. `share` may spread the batches out."""
-        rows: dict[int, Tensor] = {}
+        """Returns a row for each target, in the windows' order.
+
+        `compute` gets a batch's ids, the places before its targets, and the targets. A place is
+        an index into the flattened batch.
+        """
+
+        def run(batch: Batch) -> Tensor:
+            return compute(*self._padded([windows[index] for index in batch]))
+
         batches = list(self.batches([len(window.ids) for window in windows]))
-        computed = share(lambda batch: compute(*self._padded([windows[n] for n in batch])), batches)
-        for batch, found in zip(batches, computed, strict=True):
+        rows: dict[int, Tensor] = {}
+        for batch, computed in zip(batches, self.map_batches(run, batches), strict=True):
             counts = [np.count_nonzero(windows[index].targets) for index in batch]
-            rows.update(zip(batch, found.split(counts), strict=True))
+            rows.update(zip(batch, computed.split(counts), strict=True))
         return torch.cat([rows[index] for index in range(len(windows))])
 
-    def batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        batch: list[int] = []
+    def batches(self, lengths: list[int]) -> Iterator[Batch]:
+        shortest_share = 0.8 if self.pads else 1
+        batch: Batch = []
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            longest = lengths[batch[0]] if batch else 0
-            is_full = longest * (len(batch) + 1) > self.tokens
-            if batch and (is_full or lengths[index] < self.shortest * longest):
-                yield batch
-                batch = []
+            if batch:
+                longest = lengths[batch[0]]
+                is_full = longest * (len(batch) + 1) > self.tokens
+                if is_full or lengths[index] < shortest_share * longest:
+                    yield batch
+                    batch = []
             batch.append(index)
         if batch:
             yield batch
 
-    def _padded(self, windows: list[Window]) -> Iterator[Tensor]:
-        """The ids that are fed, the places before the targets, and the targets."""
-        # Padded on the right, where a causal model needs no mask to ignore it.
+    def _padded(self, windows: list[Window]) -> list[Tensor]:
+        # The padding is on the right, where a causal model needs no mask to ignore it.
         ids = np.zeros((len(windows), len(windows[0].ids)), np.int64)
-        scored = np.zeros(ids.shape, bool)
+        is_target = np.zeros(ids.shape, bool)
         for row, window in enumerate(windows):
-            ids[row, : len(window.ids)], scored[row, : len(window.ids)] = window
-        arrays = ids[:, :-1], np.flatnonzero(scored[:, 1:]), ids[scored]
-        return (sent_to(self.device, array) for array in arrays)
+            ids[row, : len(window.ids)] = window.ids
+            is_target[row, : len(window.ids)] = window.targets
+        fed = ids[:, :-1]
+        places = np.flatnonzero(is_target[:, 1:])
+        return [sent_to(self.device, array) for array in (fed, places, ids[is_target])]
 
 
 def sample_of(vocabulary: int, length: int) -> Tensor:
-    """Two rows of tokens that differ only in their second halves, and there at once."""
+    """Draws two rows of tokens that are equal up to the middle, and differ there."""
     ids = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
     half = length // 2
-    ids[1, :half], ids[1, half] = ids[0, :half], (ids[0, half] + 1) % vocabulary
+    ids[1, :half] = ids[0, :half]
+    ids[1, half] = (ids[0, half] + 1) % vocabulary
     return ids
 
 
 def check_causal(logits_of_sample: Tensor, dtype: torch.dtype) -> None:
-    # A model that sees the answer would get a splendid and meaningless perplexity.
-    first, second = logits_of_sample[:, : logits_of_sample.shape[1] // 2]
-    is_sound = first.numel() and first.amax(-1).isfinite().all()
-    if is_sound and not predict_alike(first, second, dtype):
+    """Refuses a model that sees the answer, whose low perplexity would mean nothing."""
+    half = logits_of_sample.shape[1] // 2
+    first, second = logits_of_sample[:, :half]
+    can_tell = half > 0 and first.amax(-1).isfinite().all()
+    if can_tell and not predict_alike(first, second, dtype):
         raise ValueError("its predictions depend on later tokens. Give a causal model.")
 
 
 def predict_alike(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
-    """Logits that both have masked are left out, or their size would drown any difference."""
+    """Compares logits, without those that both have masked: their size would drown the rest."""
     both = torch.stack([first, second]).float()
     floor = both.amax(-1, keepdim=True) - _MASKED_BELOW_PEAK
-    found, expected = both.maximum(floor)[:, (both > floor).any(0)]
+    is_unmasked = (both > floor).any(0)
+    found, expected = both.maximum(floor)[:, is_unmasked]
     return agree(found, expected, dtype)

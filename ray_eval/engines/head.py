@@ -1,4 +1,4 @@
-"""The output head, applied in tiles so that window × vocabulary logits never exist."""
+"""Applies the output head in tiles, so that window × vocabulary logits never exist."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,14 +15,18 @@ from ray_eval.engines import cpu
 T = TypeVar("T")
 
 # Positions × vocabulary entries. A CPU's tile stays in cache; a GPU's keeps the device busy.
-_CPU_TILE, _GPU_TILE = (1024, 2048), (4096, 4096)
+_CPU_TILE = (1024, 2048)
+_GPU_TILE = (4096, 4096)
+_WHOLE_ROWS_AT_ONCE = 256  # of a model's own logits, which are copied to float32
+_LARGE_LOGIT = 100  # a cap or clamp that we do not know of shows at this size
+_READY, _FAILED, _OUT_OF_MEMORY = range(3)
 
 Tiles = Iterator[tuple[int, Tensor]]
-"""Float32 logits for successive ranges of the vocabulary, with each range's first id."""
+"""Yields float32 logits for successive ranges of the vocabulary, with each range's first id."""
 Gather = Callable[[Tensor], Tensor]
 """Stacks the float32 tensors with which the ranks call it. Every rank must call it."""
 Reducer = Callable[[Tiles, Tensor, Gather], Tensor]
-"""Makes a row for each target, and may overwrite the tiles. These are only one rank's."""
+"""Makes a row for each target. It gets only its own rank's tiles, and may overwrite them."""
 
 
 def one_rank(tensor: Tensor) -> Tensor:
@@ -39,7 +43,7 @@ class Head:
     soft_cap: float | None = None
     first: int = 0
     whole: int | None = None
-    """The rows that all the ranks have together, if there are several."""
+    """Counts the rows of all the ranks together, if there are several ranks."""
     gather: Gather = one_rank
 
     @property
@@ -51,14 +55,23 @@ class Head:
         return self.first + len(self.weight)
 
     def part(self, first: int, end: int, gather: Gather) -> Self:
-        bias = None if self.bias is None else self.bias[first:end]
-        rows = replace(self, weight=self.weight[first:end], bias=bias)
-        return replace(rows, first=first, whole=self.vocabulary, gather=gather)
+        """Returns the part that a rank would hold."""
+        return replace(
+            self,
+            weight=self.weight[first:end],
+            bias=None if self.bias is None else self.bias[first:end],
+            first=first,
+            whole=self.vocabulary,
+            gather=gather,
+        )
 
     def tiles(self, hidden: Tensor, start: int = 0, stop: int | None = None) -> Tiles:
-        step, stop = _tile(hidden)[1], min(stop or self.end, self.end)
+        """Yields the logits of this rank's ids between `start` and `stop`."""
+        start = max(start, self.first)
+        stop = min(stop or self.end, self.end)
+        step = _tile(hidden)[1]
         times_states = _product_with(hidden)
-        for first in range(max(start, self.first), stop, step):
+        for first in range(start, stop, step):
             rows = slice(first - self.first, min(first + step, stop) - self.first)
             logits = times_states(self.weight[rows])
             if self.bias is not None:
@@ -69,47 +82,72 @@ class Head:
                 logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
             yield first, logits
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Returns all of this rank's logits at once."""
+        return torch.cat([tile for _, tile in self.tiles(hidden)], dim=1)
+
     def reduce(self, hidden: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
-        """A row for each target, from the final hidden state before it."""
+        """Returns a row for each target, given the final hidden state before it."""
         rows = rows_at_once(hidden)
         blocks = zip(hidden.split(rows), targets.split(rows), strict=True)
         return torch.cat([reducer(self.tiles(states), ids, self.gather) for states, ids in blocks])
 
     def on_all_ranks_or_none(self, prepare: Callable[[], T]) -> T:
-        """A rank that failed alone would leave the others waiting for it for ever."""
+        """Raises on every rank if `prepare` fails on one, which the others would wait for."""
 
-        def worst_of(fault: int) -> float:
-            return float(self.gather(sent_to(self.weight.device, [fault]).float()).max())
+        def worst_of_ranks(status: int) -> int:
+            return int(self.gather(sent_to(self.weight.device, [status]).float()).max())
 
         try:
-            made = prepare()
+            prepared = prepare()
         except Exception as error:
-            worst_of(1 + is_out_of_memory(error))
+            worst_of_ranks(_OUT_OF_MEMORY if is_out_of_memory(error) else _FAILED)
             raise
-        if fault := worst_of(0):
-            raise RuntimeError("another rank " + ("ran out of memory" if fault > 1 else "failed"))
-        return made
+        worst = worst_of_ranks(_READY)
+        if worst == _OUT_OF_MEMORY:
+            raise RuntimeError("another rank ran out of memory")
+        if worst == _FAILED:
+            raise RuntimeError("another rank failed")
+        return prepared
 
     def matches(self, hidden: Tensor, own_logits: Callable[[float], Tensor]) -> bool:
-        """Whether it gives the model's own logits for these states, times any gain."""
+        """Tells whether it gives the model's own logits, for these states and for magnified ones.
+
+        `own_logits` gets the factor by which the states are multiplied.
+        """
         sizes = torch.nn.functional.linear(hidden, self.weight).abs().float().flatten()
-        largest = float(self.gather(torch.cat([sizes, sizes.new_zeros(1)]).amax()[None]).max())
-        # A cap or clamp that we do not know of shows only on large logits.
-        owns = {gain: own_logits(gain) for gain in (1, 100 / max(largest, 1e-3))}
-        for gain, own in owns.items() if len(self.weight) else ():
-            logits = torch.cat([tile for _, tile in self.tiles(hidden * gain)], dim=-1)
-            part = own[:, self.first : self.end].to(logits)
-            if own.shape[1] != self.vocabulary or not agree(logits, part, hidden.dtype):
+        largest_here = torch.cat([sizes, sizes.new_zeros(1)]).amax()
+        largest = float(self.gather(largest_here[None]).max())
+        # Every rank must make both calls, even one that has no rows or finds a difference.
+        expected = {gain: own_logits(gain) for gain in (1, _LARGE_LOGIT / max(largest, 1e-3))}
+        if len(self.weight) == 0:
+            return True
+        for gain, own in expected.items():
+            found = self.logits(hidden * gain)
+            part = own[:, self.first : self.end].to(found)
+            if own.shape[1] != self.vocabulary or not agree(found, part, hidden.dtype):
                 return False
         return True
 
 
 def reduce_whole(logits: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
+    """Reduces rows of logits over the whole vocabulary, as one tile."""
     return reducer(iter([(0, logits.float())]), targets, one_rank)
 
 
+def reduce_at(logits: Tensor, places: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
+    """Reduces a model's own logits for a batch, at places in the flattened batch."""
+    rows = logits.flatten(0, 1)
+    blocks = zip(
+        places.to(rows.device).split(_WHOLE_ROWS_AT_ONCE),
+        targets.to(rows.device).split(_WHOLE_ROWS_AT_ONCE),
+        strict=True,
+    )
+    return torch.cat([reduce_whole(rows[block], ids, reducer) for block, ids in blocks])
+
+
 def sent_to(device: torch.device, values: ArrayLike) -> Tensor:
-    """A plain copy would make the host wait for all that the device has yet to do."""
+    """Copies values to the device without making the host wait for the device's queue."""
     return torch.tensor(values).to(device, non_blocking=True)
 
 
@@ -117,11 +155,12 @@ def _product_with(hidden: Tensor) -> Callable[[Tensor], Tensor]:
     """Gives float32 logits. Rounding them to 16 bits would cost more than quantizing to 8 does."""
     if hidden.is_cuda and hidden.dtype != torch.float32:
         return lambda weight: torch.mm(hidden, weight.T, out_dtype=torch.float32)
-    if not cpu.can_pack(wide := hidden.float()):
+    wide = hidden.float()
+    if not cpu.can_pack(wide):
         return lambda weight: wide @ weight.float().T
-    # Packing the states, and not the weights, takes no memory to speak of.
-    by_states = cpu.packed(wide)
-    return lambda weight: by_states(weight.float(), None).T
+    # Packing the states, and not the weights, takes hardly any memory.
+    times_states = cpu.packed(wide)
+    return lambda weight: times_states(weight.float(), None).T
 
 
 def rows_at_once(hidden: Tensor) -> int:
@@ -133,10 +172,11 @@ def _tile(hidden: Tensor) -> tuple[int, int]:
 
 
 def agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    """To within the rounding of the model's dtype."""
+    """Tells whether two tensors are equal to within the rounding of the model's dtype."""
+    if found.shape != expected.shape:
+        return False
     tolerance = max(1e-4, 4 * torch.finfo(dtype).eps)
-    is_alike = found.shape == expected.shape
-    return is_alike and bool((found - expected).norm() <= tolerance * expected.norm())
+    return bool((found - expected).norm() <= tolerance * expected.norm())
 
 
 def target_logprobs(tiles: Tiles, targets: Tensor, gather: Gather) -> Tensor:
@@ -151,42 +191,44 @@ class RunningSoftmax:
     """Reduces tiles of logits with a running log-sum-exp."""
 
     def __init__(self, targets: Tensor, *, finds_top: bool = False) -> None:
-        self.finds_top, self._targets = finds_top, targets
+        self.finds_top = finds_top
+        self._targets = targets
         self.chosen = torch.full(targets.shape, torch.nan, device=targets.device)
-        # Finite, so that a tile whose logits are all masked with −∞ adds nothing rather than NaN.
+        # It is finite, so that a tile whose logits are all −∞ adds nothing, rather than NaN.
         self.peak = torch.full_like(self.chosen, torch.finfo(torch.float32).min)
         self.total = torch.zeros_like(self.chosen)
         self.top = torch.zeros_like(targets)
 
     def add(self, first: int, logits: Tensor) -> Tensor:
-        """Overwrites the tile with exp(logit − peak). Returns what earlier sums shrink by."""
+        """Overwrites the tile with exp(logit − peak). Returns the factor for earlier sums."""
         column = (self._targets - first).clamp(0, logits.shape[1] - 1)
         here = logits.gather(1, column[:, None])[:, 0]
         self.chosen = torch.where(column + first == self._targets, here, self.chosen)
-        higher = torch.maximum(self.peak, logits.amax(1))
+        peak = torch.maximum(self.peak, logits.amax(1))
         if self.finds_top:
-            self.top = _with_tops(self.top, higher > self.peak, first, logits)
-        shrinkage = (self.peak - higher).exp()
-        self.total = self.total * shrinkage + logits.sub_(higher[:, None]).exp_().sum(1)
-        self.peak = higher
+            self.top = _with_tops(self.top, peak > self.peak, first, logits)
+        shrinkage = (self.peak - peak).exp()
+        self.total = self.total * shrinkage + logits.sub_(peak[:, None]).exp_().sum(1)
+        self.peak = peak
         return shrinkage
 
     def merge(self, gather: Gather) -> Tensor:
-        """Takes in the other ranks' tiles. Returns what this rank's sums shrink by."""
+        """Takes in the other ranks' tiles. Returns the factor for this rank's sums."""
         own = torch.stack([self.chosen, self.peak, self.total, self.top.float()])
         chosen, peaks, totals, tops = gather(own).unbind(1)
-        higher, highest_rank = peaks.max(0)
+        peak, highest_rank = peaks.max(0)
         self.chosen = functools.reduce(torch.fmax, chosen)  # all but one are NaN
-        self.total = (totals * (peaks - higher).exp()).sum(0)
+        self.total = (totals * (peaks - peak).exp()).sum(0)
         self.top = tops.gather(0, highest_rank[None])[0].long()
-        shrinkage, self.peak = (self.peak - higher).exp(), higher
+        shrinkage = (self.peak - peak).exp()
+        self.peak = peak
         return shrinkage
 
     def logprobs(self) -> Tensor:
         return self.chosen - self.peak - self.total.log()
 
     def log_total(self) -> Tensor:
-        """In float64, since two of these are subtracted."""
+        """Returns the log-sum-exp in float64, since two of these are subtracted."""
         return self.peak.double() + self.total.double().log()
 
 

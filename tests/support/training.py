@@ -7,18 +7,26 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.support import reference, tiny
+from tests.support import reference, tasks, tiny
 from tests.support.corpora import letters
 
 TEXTS = [letters(length) for length in (5, 15, 16, 17, 40, 70, 9, 33, 21)]
 CORPUS = {"source": TEXTS, "name": "val"}
 PROTOCOL = {"name": "sliding", "context": 16}
+QUIZ = tasks.quiz(count=13, choices=4, length=18)
 CURVE = "val/sliding-16-8"
 
 
 def expected_nll(model, tokenizer, texts=TEXTS):
     """Of a model of Transformers, by a plain loop."""
     return sum(reference.losses(model.eval(), reference.windows("sliding", texts, tokenizer, 16)))
+
+
+def expected_answers(model, tokenizer):
+    """Returns the quiz's accuracy and the loss of its right answers, by a plain loop."""
+    sums = tasks.log_probs(model.eval(), tokenizer, QUIZ, tiny.LIMIT)
+    nll = -sum(own[record["answer"]] for own, record in zip(sums, QUIZ, strict=True))
+    return tasks.are_right(sums, QUIZ).mean(), nll
 
 
 def with_dropout(seed=0):

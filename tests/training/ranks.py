@@ -17,7 +17,7 @@ from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before t
 from ray_eval import Evaluator
 from ray_eval.store.files import StoreFiles
 from tests.support import tiny
-from tests.support.training import CORPUS, PROTOCOL, TEXTS, train, with_dropout
+from tests.support.training import CORPUS, PROTOCOL, QUIZ, TEXTS, train, with_dropout
 
 RANKS = 3
 
@@ -27,6 +27,22 @@ def sharded(head_apart=False, **settings):
     for part in *model.model.layers, *[model.lm_head] * head_apart, model:
         fully_shard(part, mesh=mesh, **settings)
     return model
+
+
+def sharded_bloom():
+    """It raises inside its forward pass when it is given the mask of a tree."""
+    model, mesh = tiny.model("bloom").train(), init_device_mesh("cpu", (RANKS,))
+    for part in *model.transformer.h, model:
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def inputs_to(model, evaluator):
+    """Returns the number of tokens in each forward pass of a call."""
+    fed = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    evaluator(model)
+    return fed
 
 
 def tensor_parallel():
@@ -66,6 +82,13 @@ def cases(rank, folder):
         "bfloat16",
         told(lambda: evaluator(sharded(mp_policy=MixedPrecisionPolicy(torch.bfloat16)))),
     )
+
+    quiz = Evaluator({"source": QUIZ}, tokenizer, batch_tokens=32)
+    for name, make in (makers | {"fsdp-no-mask": sharded_bloom}).items():
+        yield f"{name}/task", told(lambda make=make: quiz(make()))
+        runs = [train(make(), evaluate, steps=2, seed=rank) for evaluate in (quiz, None)]
+        yield f"{name}/task/same bits", runs[0] == runs[1]
+    yield "task/passes", inputs_to(sharded(), quiz)
 
     dcp.save(sharded().state_dict(), checkpoint_id=folder / "checkpoint")
 

@@ -7,7 +7,15 @@ import pytest
 import ray_eval
 from tests.support import tiny
 from tests.support.processes import command
-from tests.support.training import CORPUS, PROTOCOL, TEXTS, expected_nll, with_dropout
+from tests.support.training import (
+    CORPUS,
+    PROTOCOL,
+    QUIZ,
+    TEXTS,
+    expected_answers,
+    expected_nll,
+    with_dropout,
+)
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 
@@ -47,6 +55,22 @@ def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrap
 
 def test_the_ranks_share_the_work(seen):
     assert max(seen["share"]) < 0.5
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp-head", "fsdp-no-mask"])
+def test_a_task_gets_a_plain_loops_answers_and_leaves_training_alone(seen, wrapper):
+    model = tiny.model("bloom") if wrapper == "fsdp-no-mask" else with_dropout()
+    row = the_row(seen[f"{wrapper}/task"])
+    assert (row["acc"], row["nll"]) == pytest.approx(expected_answers(model, TOKENIZER), rel=1e-6)
+    assert seen[f"{wrapper}/task/same bits"] == [True] * 3
+
+
+def test_the_ranks_feed_each_prompt_once_in_equally_many_passes(seen):
+    passes = seen["task/passes"]
+    assert len(passes[0]) == len(passes[1]) == len(passes[2])
+    samples = 5  # two choose the path, and three try sharing
+    prompts = sum(len(record["context"]) for record in QUIZ)
+    assert prompts < sum(sum(of_rank[samples:]) for of_rank in passes) < 2 * prompts
 
 
 def test_the_dtype_is_that_of_the_gathered_weights(seen):

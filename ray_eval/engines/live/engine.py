@@ -1,5 +1,6 @@
-"""Scores a borrowed module. It is made for one call, since the model changes between calls."""
+"""Scores a borrowed module. An engine serves one call, since the model changes between calls."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -13,56 +14,73 @@ from ray_eval.core.errors import BadScores, BrokenModel
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, agree, reduce_whole, target_logprobs
+from ray_eval.engines.head import Head, Reducer, agree, reduce_at, target_logprobs
 from ray_eval.engines.isolation import usual_defaults
-from ray_eval.engines.live.forward import Forward, config_of
+from ray_eval.engines.live.forward import Forward, config_of, is_of_transformers
 from ray_eval.engines.live.ranks import Ranks
+from ray_eval.engines.torch.trees import TreeScorer, longest_row
 
-# Small enough to fit beside an optimizer's state, and to give many ranks a batch each.
+# These are small enough to fit beside an optimizer's state, and to give many ranks a batch each.
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 8192}
 _LOGITS_AT_ONCE = 2**28
-_ROWS_AT_ONCE = 256  # of whole logits, when copied to float32
-_SAMPLE_TOKENS, _SAMPLE_IDS = 16, 64
-_LARGE_LOGIT = 100  # at which a cap or clamp that we do not know of shows
+_SAMPLE_TOKENS = 16
+_SAMPLE_IDS = 64  # the sample has low ids, since the model's vocabulary is not known yet
+_LARGE_LOGIT = 100  # a cap or clamp that we do not know of shows at this size
 
 
 class LiveEngine:
+    """Every rank must make the same calls. Each then makes the same number of forward passes."""
+
     can_swap = False
 
     def __init__(
         self, module: nn.Module, ranks: Ranks, longest: int, highest_id: int, tokens: int | None
     ) -> None:
-        """`longest` is a window's length, and `tokens` a batch's."""
-        self._ranks, self._predictions = ranks, hashlib.sha256()
+        """`longest` is the length of a window, and `tokens` is the size of a batch."""
+        self._module = module
+        self._ranks = ranks
+        self._longest = longest
+        self._highest_id = highest_id
+        self._predictions = hashlib.sha256()
         weights = list(module.parameters())
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
         device = weights[0].device if weights else torch.device("cpu")
-        with usual_defaults():  # low ids, since the model's vocabulary is not known yet
+
+        with usual_defaults():
             sample = sample_of(min(highest_id + 1, _SAMPLE_IDS), min(longest - 1, _SAMPLE_TOKENS))
-        self._forward = Forward(module, sample := sample.to(device))
-        logits, self._dtype = self._watch(module, sample)
-        self.vocabulary, self.dtype = logits.shape[2], str(self._dtype).removeprefix("torch.")
+        sample = sample.to(device)
+        self._forward = Forward(module, sample)
+        logits, self._dtype = self._observe(sample)
+        self.vocabulary = logits.shape[2]
+        self.dtype = str(self._dtype).removeprefix("torch.")
         self._check(logits)
         self._is_tiled = self._choose_path(sample, logits)
-        self.method = "live, " + ("tiled head" if self._is_tiled else "its own forward pass")
+        self.method = "live, tiled head" if self._is_tiled else "live, its own forward pass"
 
         kind = "gpu" if logits.is_cuda else "cpu"
         self.hardware = describe_hardware(kind, torch.get_num_threads(), ranks.size)
-        most = _BATCH_TOKENS[kind] if self._is_tiled else _LOGITS_AT_ONCE // self.vocabulary
+        usual_tokens = _BATCH_TOKENS[kind]
+        if not self._is_tiled:
+            usual_tokens = min(usual_tokens, _LOGITS_AT_ONCE // self.vocabulary)
         # LongRoPE goes by the length of the batch, so padding would change a window's scores.
-        shortest = 1 if "longrope" in str(config_of(module).get("rope_parameters")) else 0.8
-        self._batcher = Batcher(tokens or min(most, _BATCH_TOKENS[kind]), device, shortest)
+        pads = "longrope" not in str(config_of(module).get("rope_parameters"))
+        self._batcher = Batcher(tokens or usual_tokens, device, pads, ranks.map)
 
     @property
     def fingerprint(self) -> str:
-        """Of all that it has predicted. Weights would miss its code, hooks and active adapters."""
+        """Hashes all that it has predicted. Weights would miss its code, hooks and adapters."""
         return self._predictions.hexdigest()[:32]
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
-        return by_window(windows, logprob=self.reduce_logits(windows, target_logprobs).numpy())
+        return self._noted(self._score_apart(windows))
+
+    def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
+        if not self._can_share:
+            return self.score(windows)
+        return self._noted(self._tree_scorer().score(windows))
 
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
-        rows = self._batcher.rows(windows, partial(self._reduced, reducer), self._ranks.map).cpu()
+        rows = self._rows(windows, reducer)
         self._predictions.update(rows.contiguous().numpy().data)
         return rows
 
@@ -73,70 +91,113 @@ class LiveEngine:
         raise NotImplementedError
 
     def close(self) -> None:
-        """The module is the caller's."""
+        """Leaves the module to the caller, who owns it."""
 
-    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
+    def _noted(self, scores: list[Scores]) -> list[Scores]:
+        for of_window in scores:
+            self._predictions.update(of_window["logprob"].tobytes())
+        return scores
+
+    def _score_apart(self, windows: Sequence[Window]) -> list[Scores]:
+        return by_window(windows, logprob=self._rows(windows, target_logprobs).numpy())
+
+    def _rows(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+        return self._batcher.rows(windows, partial(self._reduced, reducer)).cpu()
+
+    def _reduced(
+        self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor, **inputs: Tensor
+    ) -> Tensor:
         def reduce(head: Head, states: Tensor) -> tuple[Tensor, Tensor]:
             return head.reduce(states, targets.to(states.device), reducer), states[:0]
 
         if self._is_tiled:
-            rows, _ = self._forward.at_head(fed, places, reduce)
+            rows, _ = self._forward.at_head(fed, places, reduce, **inputs)
             assert rows is not None
             return rows
-        logits = self._forward.logits(fed).flatten(0, 1)
-        pieces = (one.to(logits.device).split(_ROWS_AT_ONCE) for one in (places, targets))
+        logits = self._forward.logits(fed, **inputs)
         with usual_defaults():
-            return torch.cat(
-                [reduce_whole(logits[p], t, reducer) for p, t in zip(*pieces, strict=True)]
-            )
+            return reduce_at(logits, places, targets, reducer)
 
-    def _watch(self, module: nn.Module, sample: Tensor) -> tuple[Tensor, torch.dtype]:
-        """The sample's logits, and the dtype of the products, which autocast or FSDP may set."""
-        dtypes, is_by_position = [], []
+    def _tree_scorer(self) -> TreeScorer:
+        module: Any = self._module
+        return TreeScorer(
+            compute=partial(self._reduced, target_logprobs),
+            ordinary=self._score_apart,
+            batcher=self._batcher,
+            dtype=self._dtype,
+            longest_row=longest_row(module.config.get_text_config(), self._longest),
+        )
 
-        def of_mlp(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-            shapes = [getattr(one, "shape", ())[:-1] for one in (*inputs, output)]
-            is_by_position.append(shapes == [sample.shape] * 2)
+    @functools.cached_property
+    def _can_share(self) -> bool:
+        """Tries a tree of windows, the first time that one is wanted.
+
+        A model that takes no such mask raises on every rank at the same place, since they all
+        feed the same sample. The forward passes that follow bring FSDP back to rest.
+        """
+        if not is_of_transformers(self._module):
+            return False
+        is_correct = self._tree_scorer().is_correct(min(self._highest_id + 1, self.vocabulary))
+        return all(self._ranks.gather(is_correct))
+
+    def _observe(self, sample: Tensor) -> tuple[Tensor, torch.dtype]:
+        """Returns the sample's logits, and the dtype of products, which autocast or FSDP may set.
+
+        It also drops the last MLP's fast path unless that layer maps each position to a position.
+        """
+        dtypes = []
+        mlp_calls = []
+
+        def note_dtype(_: nn.Module, __: Any, output: Any) -> None:
+            if isinstance(output, Tensor) and output.is_floating_point():
+                dtypes.append(output.dtype)
+
+        def note_shapes(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            mlp_calls.append([getattr(value, "shape", ())[:-1] for value in (*inputs, output)])
 
         with ExitStack() as hooks:
-            for layer in (part for part in module.modules() if isinstance(part, nn.Linear)):
-                note = layer.register_forward_hook(lambda _, __, out: dtypes.append(_dtype_of(out)))
-                hooks.enter_context(note)
-            if mlp := self._forward.last_mlp:
-                hooks.enter_context(mlp.register_forward_hook(of_mlp))
+            for layer in self._module.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(layer.register_forward_hook(note_dtype))
+            if self._forward.last_mlp:
+                hooks.enter_context(self._forward.last_mlp.register_forward_hook(note_shapes))
             logits = self._forward.logits(sample)
-        if is_by_position != [True]:
+        if mlp_calls != [[sample.shape, sample.shape]]:
             self._forward.last_mlp = None
-        return logits, min(filter(None, [*dtypes, logits.dtype]), key=lambda one: one.itemsize)
+        return logits, min([*dtypes, logits.dtype], key=lambda dtype: dtype.itemsize)
 
     def _check(self, logits: Tensor) -> None:
-        last = logits[0, -1].float().cpu()
-        first, *others = map(torch.from_numpy, self._ranks.gather(last.numpy()))
-        if not all(one.amax().isfinite() for one in (first, *others)):
+        last = logits[0, -1].float().cpu().numpy()
+        of_ranks = [torch.from_numpy(row) for row in self._ranks.gather(last)]
+        if not all(row.amax().isfinite() for row in of_ranks):
             raise BadScores("The model's logits are not finite. Its training may have diverged.")
+        first = of_ranks[0]
         with usual_defaults():
-            if not all(
-                o.shape == first.shape and predict_alike(o, first, self._dtype) for o in others
-            ):
-                raise BrokenModel(
-                    "The ranks hold different models. Call the evaluator when their weights agree, "
-                    "or give it group=False to score one rank's alone."
-                )
+            for other in of_ranks[1:]:
+                if other.shape != first.shape or not predict_alike(other, first, self._dtype):
+                    raise BrokenModel(
+                        "The ranks hold different models. Call the evaluator when their weights "
+                        "agree, or give it group=False to score one rank's alone."
+                    )
             try:
                 check_causal(logits, self._dtype)
             except ValueError as error:
                 raise BrokenModel(f"The model cannot be scored: {error}") from None
 
     def _choose_path(self, sample: Tensor, logits: Tensor) -> bool:
-        """Whether the head can be applied apart. Each rank tries one row of the sample twice.
+        """Tells whether the head can be applied apart.
 
-        That shows a model that mixes rows, or ranks, while the kernels and their rounding stay.
+        Each rank feeds one row of the sample twice. That shows a model that mixes rows or ranks,
+        while the kernels and their rounding stay the same.
         """
-        ids, expected = (one[[1 - self._ranks.rank % 2] * 2] for one in (sample, logits))
-        for _ in range(self._forward.has_head + bool(self._forward.last_mlp)):
-            if all(self._ranks.gather(self._head_matches(ids, expected.flatten(0, 1)))):
-                return True
-            self._forward.last_mlp = None
+        row = 1 if self._ranks.rank % 2 == 0 else 0
+        ids = sample[[row, row]]
+        expected = logits[[row, row]]
+        if self._forward.last_mlp and self._head_matches_everywhere(ids, expected):
+            return True
+        self._forward.last_mlp = None
+        if self._forward.has_head and self._head_matches_everywhere(ids, expected):
+            return True
         found = self._forward.logits(ids)
         if not all(self._ranks.gather(predict_alike(found, expected, self._dtype))):
             raise BrokenModel(
@@ -146,22 +207,23 @@ class LiveEngine:
             )
         return False
 
+    def _head_matches_everywhere(self, ids: Tensor, expected: Tensor) -> bool:
+        return all(self._ranks.gather(self._head_matches(ids, expected.flatten(0, 1))))
+
     def _head_matches(self, ids: Tensor, expected: Tensor) -> bool:
+        """Compares the tiled head with the model's, on some states and on a magnified one."""
         places = torch.arange(1, ids.numel(), 3, device=expected.device)
 
         def all_logits(head: Head, states: Tensor) -> tuple[Tensor | None, Tensor]:
-            if type(head.weight.data) is not Tensor:  # still sharded, or quantized
+            if type(head.weight.data) is not Tensor:  # it is still sharded, or quantized
                 return None, states[:0]
-            loud = states[-1:] * _LARGE_LOGIT / expected[places[-1]].abs().max().clamp(min=1e-3)
-            tiles = head.tiles(torch.cat([states, loud.to(states)]))
-            return torch.cat([tile for _, tile in tiles], 1), loud
+            largest = expected[places[-1]].abs().max().clamp(min=1e-3)
+            magnified = states[-1:] * _LARGE_LOGIT / largest
+            return head.logits(torch.cat([states, magnified.to(states)])), magnified
 
-        found, own = self._forward.at_head(ids, places, all_logits)
+        found, of_magnified = self._forward.at_head(ids, places, all_logits)
         if found is None:
             return False
-        pairs = (found[:-1], expected[places]), (found[-1:], own)
-        return all(agree(ours, theirs.to(ours), self._dtype) for ours, theirs in pairs)
-
-
-def _dtype_of(output: Any) -> torch.dtype | None:
-    return output.dtype if isinstance(output, Tensor) and output.is_floating_point() else None
+        if not agree(found[:-1], expected[places].to(found), self._dtype):
+            return False
+        return agree(found[-1:], of_magnified.to(found), self._dtype)

@@ -14,11 +14,12 @@ from ray_eval.core.patching import replaced
 from ray_eval.engines import cpu
 from ray_eval.engines.head import Head
 from ray_eval.engines.isolation import usual_defaults
+from ray_eval.engines.torch.model import find_last_mlp, head_of, only_at
 from ray_eval.engines.torch.module import logits_in
 
 T = TypeVar("T")
 
-_PLAIN_LIMITS = ("block_size", "sequence_len")
+_LIMIT_NAMES = ("block_size", "sequence_len")  # in the configs of nanoGPT and nanochat
 
 
 def is_of_transformers(module: Any) -> bool:
@@ -27,42 +28,40 @@ def is_of_transformers(module: Any) -> bool:
 
 
 def config_of(module: Any) -> dict[str, Any]:
-    """As config.json would have it."""
+    """Returns the module's config as config.json would have it."""
     if is_of_transformers(module):
         return dict(module.config.get_text_config().to_dict())
-    held = getattr(getattr(module, "config", None), "__dict__", {})
-    config = {name: value for name, value in held.items() if type(value) is int}
-    limits = [config[name] for name in _PLAIN_LIMITS if name in config]
-    return config | {"n_positions": limits[0]} if limits else config
+    attributes = getattr(getattr(module, "config", None), "__dict__", {})
+    config = {name: value for name, value in attributes.items() if type(value) is int}
+    for name in _LIMIT_NAMES:
+        if name in config:
+            return config | {"n_positions": config[name]}
+    return config
 
 
 class Forward:
-    """Always the whole pass, since FSDP gathers and frees weights in hooks round it."""
+    """Always runs the whole pass, since FSDP gathers and frees weights in hooks around it."""
 
     def __init__(self, module: Any, sample: Tensor) -> None:
-        self._module, self._is_known = module, is_of_transformers(module)
-        self._gives_targets = False
-        self._head: tuple[nn.Linear, Head] | None = None
+        self._module = module
+        self._is_of_transformers = is_of_transformers(module)
+        self._wants_targets = False
+        self._head: Head | None = None
         self._activations: list[tuple[nn.Module, nn.Module]] = []
         self.last_mlp: nn.Module | None = None
-        if self._is_known:
-            from ray_eval.engines.torch.model import find_last_mlp, head_of
-
-            # FSDP gives a layer a class of its own, with the same forward pass.
-            if type(layer := module.get_output_embeddings()).forward is nn.Linear.forward:
-                self._head, self.last_mlp = (layer, head_of(module)), find_last_mlp(module)
-                self._activations = [(p, fast) for p in module.modules() if (fast := cpu.fused(p))]
+        if self._is_of_transformers:
+            self._find_fast_paths()
         elif "targets" in inspect.signature(module.forward).parameters:
-            # Without them, nanoGPT and its kin give only the last position's logits.
-            self._gives_targets = self._call(sample).shape[1] < sample.shape[1]
+            # Without targets, nanoGPT and its like give only the last position's logits.
+            self._wants_targets = self._call(sample).shape[1] < sample.shape[1]
 
     @property
     def has_head(self) -> bool:
         return self._head is not None
 
-    def logits(self, ids: Tensor) -> Tensor:
-        logits = self._call(ids)
-        if self._is_known:  # prompt tuning puts positions of its own in front
+    def logits(self, ids: Tensor, **inputs: Tensor) -> Tensor:
+        logits = self._call(ids, **inputs)
+        if self._is_of_transformers:  # prompt tuning puts positions of its own in front
             logits = logits[:, -ids.shape[1] :]
         if logits.shape[:-1] != ids.shape:
             raise BrokenModel(
@@ -72,45 +71,62 @@ class Forward:
         return logits
 
     def at_head(
-        self, ids: Tensor, places: Tensor, work: Callable[[Head, Tensor], tuple[T, Tensor]]
+        self,
+        ids: Tensor,
+        places: Tensor,
+        work: Callable[[Head, Tensor], tuple[T, Tensor]],
+        **inputs: Tensor,
     ) -> tuple[T | None, Tensor]:
-        """`work` gets the head and the states at `places`, and gives a result and some states.
+        """Calls `work` with the head and the states at `places`, while the weights are gathered.
 
-        The model's own head sees only those, and their logits come back with the result.
+        `work` returns a result and some states. The model's own head gets only those states, and
+        their logits are returned with the result. The result is None unless the head ran once.
         """
-        from ray_eval.engines.torch.model import only_at
+        head = self._head
+        assert head
+        results = []
 
-        assert self._head
-        (layer, head), results = self._head, []
-
-        def before_head(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            states = inputs[0][:, -ids.shape[1] :].flatten(0, 1)
-            states, weight = states[places.to(states.device)], layer.weight
-            dtype = weight.dtype
-            if weight.is_cuda and torch.is_autocast_enabled("cuda"):
+        def before_head(layer: Any, arguments: tuple[Tensor]) -> Tensor:
+            states = arguments[0][:, -ids.shape[1] :].flatten(0, 1)
+            states = states[places.to(states.device)]
+            dtype = layer.weight.dtype
+            if layer.weight.is_cuda and torch.is_autocast_enabled("cuda"):
                 dtype = torch.get_autocast_dtype("cuda")
-            gathered = replace(head, weight=weight.to(dtype), bias=layer.bias)
+            gathered = replace(head, weight=layer.weight.to(dtype), bias=layer.bias)
             with usual_defaults():
-                result, passed = work(gathered, states.to(weight.device, dtype))
+                result, passed_on = work(gathered, states.to(layer.weight.device, dtype))
             results.append(result)
-            return passed.to(inputs[0]).expand(len(ids), -1, -1)
+            return passed_on.to(arguments[0]).expand(len(ids), -1, -1)
 
         with ExitStack() as changes:
-            changes.enter_context(layer.register_forward_pre_hook(before_head))
+            head_layer = self._module.get_output_embeddings()
+            changes.enter_context(head_layer.register_forward_pre_hook(before_head))
             changes.enter_context(only_at(self.last_mlp, ids.shape, places))
             for slow, fast in self._activations:
                 changes.enter_context(replaced(slow, "forward", fast.forward))
-            own_logits = self._call(ids)[0]
-        return results[0] if len(results) == 1 else None, own_logits
+            own_logits = self._call(ids, **inputs)[0]
+        result = results[0] if len(results) == 1 else None
+        return result, own_logits
 
-    def _call(self, ids: Tensor) -> Tensor:
+    def _find_fast_paths(self) -> None:
+        # FSDP gives a layer a class of its own, with the same forward pass.
+        if type(self._module.get_output_embeddings()).forward is not nn.Linear.forward:
+            return
+        self._head = head_of(self._module)
+        self.last_mlp = find_last_mlp(self._module)
+        for layer in self._module.modules():
+            faster = cpu.fused(layer)
+            if faster:
+                self._activations.append((layer, faster))
+
+    def _call(self, ids: Tensor, **inputs: Tensor) -> Tensor:
         try:
-            if self._is_known:
-                output = self._module(input_ids=ids, use_cache=False)
+            if self._is_of_transformers:
+                output = self._module(input_ids=ids, use_cache=False, **inputs)
+            elif self._wants_targets:
+                output = self._module(ids, targets=ids.clone())
             else:
-                output = self._module(
-                    ids, **{"targets": ids.clone()} if self._gives_targets else {}
-                )
+                output = self._module(ids)
         except (IndexError, AssertionError, RuntimeError, TypeError, NotImplementedError) as error:
             if is_out_of_memory(error) or isinstance(error, torch.distributed.DistError):
                 raise

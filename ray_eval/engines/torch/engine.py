@@ -1,9 +1,7 @@
-"""Any Transformers causal model, on a CPU or a GPU."""
+"""Runs any Transformers causal model, on a CPU or a GPU."""
 
 import gc
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,9 +11,7 @@ from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, sample_of
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, agree, reduce_whole, target_logprobs
-from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_rightly
-from ray_eval.engines.torch import trees
+from ray_eval.engines.head import Head, Reducer, agree, reduce_at, target_logprobs
 from ray_eval.engines.torch.loading import load_model
 from ray_eval.engines.torch.model import (
     final_states,
@@ -24,10 +20,11 @@ from ray_eval.engines.torch.model import (
     separate_head,
     widen_head,
 )
+from ray_eval.engines.torch.trees import TreeScorer, longest_row
 from ray_eval.spec import engine_options
 
 _BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
-_ROWS_AT_ONCE = 256  # of the ordinary forward pass's logits, when copied to float32
+_SAMPLE_TOKENS = 16
 
 
 class TorchEngine:
@@ -37,7 +34,7 @@ class TorchEngine:
         self._load(spec)
 
     def swap(self, spec: EngineSpec) -> None:
-        """Only the process is kept, so any architecture will do."""
+        """Keeps only the process, so any architecture will do."""
         self.close()
         gc.collect()
         torch.cuda.empty_cache()
@@ -47,16 +44,13 @@ class TorchEngine:
         vars(self).clear()
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
-        # Fetched once at the end, so that a GPU does not wait between batches.
+        # They are fetched once at the end, so that a GPU does not wait between batches.
         logprobs = self.reduce_logits(windows, target_logprobs)
         return by_window(windows, logprob=logprobs.cpu().numpy())
 
+    @torch.inference_mode()
     def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
-        short = [window for window in windows if len(window.ids) <= self._longest_row]
-        long = [window for window in windows if len(window.ids) > self._longest_row]
-        of_short = iter(self._in_trees(short) if short else ())
-        of_long = iter(self.score(long) if long else ())
-        return [next(of_long if len(w.ids) > self._longest_row else of_short) for w in windows]
+        return self._trees.score(windows) if self._trees else self.score(windows)
 
     @torch.inference_mode()
     def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
@@ -66,102 +60,100 @@ class TorchEngine:
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         if not self._head:
             raise NoHead
-        return [work(self._head, self._batcher.rows(windows, self._states))]
+        states = self._batcher.rows(windows, lambda fed, places, _: self._states(fed, places))
+        return [work(self._head, states)]
 
-    @torch.inference_mode()
-    def _in_trees(self, windows: Sequence[Window]) -> list[Scores]:
-        assert self._head
-        grouped = list(in_trees(in_order(windows), trees.usual_length, self._longest_row))
-        rows, branches, logprobs = list(map(trees.row_of, grouped)), list[Branch](), []
-        for batch in self._batcher.batches([len(row.ids) for row in rows]):
-            where = self._batcher.device, self._model.dtype
-            ids, places, targets, more = trees.inputs_of([rows[n] for n in batch], *where)
-            states = final_states(self._model, ids, places, self._last_mlp, **more)
-            logprobs.append(self._head.reduce(states, targets.to(states.device), target_logprobs))
-            branches += (branch for n in batch for branch in grouped[n])
-        return as_given(branches, torch.cat(logprobs).cpu().numpy())
+    def _states(self, fed: Tensor, places: Tensor, **inputs: Tensor) -> Tensor:
+        self._reset_dynamic_rope(fed)
+        return final_states(self._model, fed, places, self._last_mlp, **inputs)
 
-    def _try_sharing(self, spec: EngineSpec) -> None:
-        config = self._model.config.get_text_config()
-        self._longest_row = trees.longest_row(config, spec.longest_window)
-        shape = (
-            config.vocab_size,
-            (size := min(self._longest_row // 4, 24)),
-            size,
-            self._model.dtype,
-        )
-        # A model that takes no such mask fails with errors of many types.
-        with suppress(Exception):
-            if size > 1 and shares_rightly(self._in_trees, self.score, *shape):
-                self.fast_paths.append("shared prefixes")
-                return
-        self._longest_row = 0
+    def _reduced(
+        self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor, **inputs: Tensor
+    ) -> Tensor:
+        if self._head:
+            states = self._states(fed, places, **inputs)
+            return self._head.reduce(states, targets.to(states.device), reducer)
+        self._reset_dynamic_rope(fed)
+        return reduce_at(logits(self._model, fed), places, targets, reducer)
 
-    def _states(self, fed: Tensor, places: Tensor, _: Tensor) -> Tensor:
-        self._forget_length(fed)
-        return final_states(self._model, fed, places, self._last_mlp)
-
-    def _forget_length(self, fed: Tensor) -> None:
-        """Transformers keeps its longest batch's dynamic scaling, until it meets a short one."""
-        if self._is_dynamic:
+    def _reset_dynamic_rope(self, fed: Tensor) -> None:
+        # Transformers keeps its longest batch's dynamic scaling, until it meets a short batch.
+        if self._has_dynamic_rope:
             logits(self._model, fed[:1, :1])
 
-    def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-        if self._head:
-            states = self._states(fed, places, targets)
-            return self._head.reduce(states, targets.to(states.device), reducer)
-        self._forget_length(fed)
-        rows = logits(self._model, fed)[0]
-        pieces = zip(places.split(_ROWS_AT_ONCE), targets.split(_ROWS_AT_ONCE), strict=True)
-        return torch.cat([reduce_whole(rows[p], t, reducer) for p, t in pieces])
-
-    def _load(self, spec: EngineSpec, pack: bool = True) -> None:
+    def _load(self, spec: EngineSpec, packs: bool = True) -> None:
         """Takes each fast path that gives what the ordinary forward pass gives on a sample."""
         cpu.set_up(spec.threads)
         self._model = load_model(spec)
-        config, device = self._model.config.get_text_config(), self._model.device
-        self._batcher = Batcher(spec.batch_tokens(_BATCH_TOKENS[spec.device]), device)
-        # These scalings go by the length of the batch, so padding would change a window's scores.
-        rope = str(getattr(config, "rope_parameters", ""))
-        self._is_dynamic = "'dynamic'" in rope and (
-            spec.longest_window - 1 > config.max_position_embeddings
-        )
-        if "longrope" in rope or self._is_dynamic:
-            self._batcher = replace(self._batcher, shortest=1)
         self.hardware = describe_hardware(
             spec.device, torch.get_num_threads(), engine_options.width(spec.options)
         )
+        self.fast_paths: list[str] = []
         self._last_mlp: nn.Module | None = None
-        self.fast_paths, self._longest_row = list[str](), 0
+        self._trees: TreeScorer | None = None
 
+        config = self._model.config.get_text_config()
+        length = min(spec.longest_window - 1, _SAMPLE_TOKENS)
         with torch.inference_mode():
-            sample = sample_of(config.vocab_size, min(spec.longest_window - 1, 16)).to(device)
+            sample = sample_of(config.vocab_size, length).to(self._model.device)
             check_causal(logits(self._model, sample), self._model.dtype)
             self._head = separate_head(self._model, sample)
-            self.method = "tiled head" if self._head else "ordinary forward pass"
-            if not self._head:
-                self._batcher = replace(self._batcher, tokens=1)  # whole logits, so one at a time
-                if self._model.dtype != torch.float32:
-                    widen_head(self._model)
-                return
-            places = torch.arange(1, sample.numel(), 2).to(sample)
-            expected = final_states(self._model, sample, places, None)
-
-            def holds(last_mlp: nn.Module | None) -> bool:
-                try:
-                    found = final_states(self._model, sample, places, last_mlp)
-                except (AttributeError, RuntimeError, TypeError, ValueError):
-                    return False  # such as a model that reaches for a layer's weight
-                return agree(found.float(), expected.float(), found.dtype)
-
-            if pack and spec.device == "cpu":
-                cpu.pack_layers(self._model)
-                self.fast_paths.append("packed layers")
-            is_spoilt = bool(self.fast_paths) and not holds(None)
-            if (last_mlp := find_last_mlp(self._model)) and holds(last_mlp):
-                self._last_mlp = last_mlp
-                self.fast_paths.append("short last layer")
-        if is_spoilt:
-            self._load(spec, pack=False)
-        elif spec.shares_prefixes and self._batcher.shortest < 1:
+        self.method = "tiled head" if self._head else "ordinary forward pass"
+        self._plan_batches(spec)
+        if not self._head:
+            if self._model.dtype != torch.float32:
+                widen_head(self._model)
+        elif not self._speed_up_layers(sample, packs and spec.device == "cpu"):
+            self._load(spec, packs=False)
+        elif spec.shares_prefixes:
             self._try_sharing(spec)
+
+    def _plan_batches(self, spec: EngineSpec) -> None:
+        config = self._model.config.get_text_config()
+        rope = str(getattr(config, "rope_parameters", ""))
+        self._has_dynamic_rope = (
+            "'dynamic'" in rope and spec.longest_window - 1 > config.max_position_embeddings
+        )
+        # These scalings go by the length of the batch, so padding would change a window's scores.
+        pads = not (self._has_dynamic_rope or "longrope" in rope)
+        # Without a separate head all the logits are made, so windows go one at a time.
+        tokens = spec.batch_tokens(_BATCH_TOKENS[spec.device]) if self._head else 1
+        self._batcher = Batcher(tokens, self._model.device, pads)
+
+    @torch.inference_mode()
+    def _speed_up_layers(self, sample: Tensor, packs: bool) -> bool:
+        """Returns false if packing has spoilt the model, which must then be loaded again."""
+        places = torch.arange(1, sample.numel(), 2).to(sample)
+        expected = final_states(self._model, sample, places, None)
+
+        def is_unchanged(last_mlp: nn.Module | None) -> bool:
+            try:
+                found = final_states(self._model, sample, places, last_mlp)
+            except (AttributeError, RuntimeError, TypeError, ValueError):
+                return False  # for example, the model reads a packed layer's weight
+            return agree(found.float(), expected.float(), found.dtype)
+
+        if packs:
+            cpu.pack_layers(self._model)
+            if not is_unchanged(None):
+                return False
+            self.fast_paths.append("packed layers")
+        last_mlp = find_last_mlp(self._model)
+        if last_mlp and is_unchanged(last_mlp):
+            self._last_mlp = last_mlp
+            self.fast_paths.append("short last layer")
+        return True
+
+    @torch.inference_mode()
+    def _try_sharing(self, spec: EngineSpec) -> None:
+        config = self._model.config.get_text_config()
+        trees = TreeScorer(
+            compute=partial(self._reduced, target_logprobs),
+            ordinary=self.score,
+            batcher=self._batcher,
+            dtype=self._model.dtype,
+            longest_row=longest_row(config, spec.longest_window),
+        )
+        if trees.is_correct(config.vocab_size):
+            self._trees = trees
+            self.fast_paths.append("shared prefixes")

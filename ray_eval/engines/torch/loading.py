@@ -24,10 +24,6 @@ _HIDDEN = {"disable": True}
 _ON_ONE_GPU = {"device_map": {"": 0}}
 
 
-def setting(config: Any, *names: str) -> float | None:
-    return next(filter(None, (getattr(config, name, None) for name in names)), None)
-
-
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """The job has a bar of its own."""
@@ -89,7 +85,8 @@ def check_loaded(
 
 def attention_for(config: Any) -> str | None:
     """Transformers' default attention leaves out Gemma-2's soft cap in silence."""
-    return "eager" if setting(config.get_text_config(), "attn_logit_softcapping") else None
+    has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return "eager" if has_soft_cap else None
 
 
 def class_for(config: Any) -> Any:

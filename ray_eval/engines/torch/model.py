@@ -1,4 +1,4 @@
-"""A Transformers model taken apart: its body, and its head for the scored positions alone."""
+"""Takes a Transformers model apart, so that its head runs only at the scored positions."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,21 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from ray_eval.engines.head import Head
-from ray_eval.engines.torch.loading import setting
 
 
-def logits(model: Any, ids: Tensor, **more: Tensor) -> Tensor:
-    """The ordinary forward pass."""
-    found: Tensor = model(input_ids=ids, use_cache=False, **more).logits
+def logits(model: Any, ids: Tensor, **inputs: Tensor) -> Tensor:
+    """Runs the ordinary forward pass."""
+    found: Tensor = model(input_ids=ids, use_cache=False, **inputs).logits
     return found
 
 
 def final_states(
-    model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | None, **more: Tensor
+    model: Any, ids: Tensor, places: Tensor, last_mlp: nn.Module | None, **inputs: Tensor
 ) -> Tensor:
-    """What the model's own forward pass hands to its head, at places counted through the batch.
+    """Returns what the forward pass hands to the head, at places in the flattened batch.
 
-    The head is not run, and `last_mlp` is run at those places only.
+    The head is not run, and `last_mlp` is run only at those places.
     """
 
     def stop(states: Tensor) -> Tensor:
@@ -30,7 +29,7 @@ def final_states(
 
     try:
         with _before_head(model, stop), only_at(last_mlp, ids.shape, places):
-            logits(model, ids, **more)
+            logits(model, ids, **inputs)
     except _ReachedHead as reached:
         states: Tensor = reached.args[0]
         # A model that is spread over GPUs may have its head on another.
@@ -40,16 +39,17 @@ def final_states(
 
 
 def head_of(model: Any) -> Head:
-    """As its config describes it."""
-    layer, config = model.get_output_embeddings(), model.config.get_text_config()
-    times = setting(config, "logit_scale", "lm_head_multiplier") or 1
-    scale = times / (setting(config, "logits_scaling") or 1)
-    soft_cap = setting(config, "final_logit_softcapping", "logits_soft_cap")
-    return Head(layer.weight, layer.bias, scale, soft_cap)
+    """Returns the head as the config describes it."""
+    layer = model.get_output_embeddings()
+    config = model.config.get_text_config()
+    multiplier = _setting(config, "logit_scale", "lm_head_multiplier") or 1
+    divisor = _setting(config, "logits_scaling") or 1
+    soft_cap = _setting(config, "final_logit_softcapping", "logits_soft_cap")
+    return Head(layer.weight, layer.bias, multiplier / divisor, soft_cap)
 
 
 def separate_head(model: Any, sample: Tensor) -> Head | None:
-    """The head, if applying it apart gives what the ordinary forward pass gives."""
+    """Returns the head, if applying it apart gives what the ordinary forward pass gives."""
     if type(model.get_output_embeddings()) is not nn.Linear:
         return None
     head = head_of(model)
@@ -66,37 +66,33 @@ def separate_head(model: Any, sample: Tensor) -> Head | None:
 
 
 def widen_head(model: Any) -> None:
-    """Has a head that cannot be applied apart accumulate in float32 too."""
-    if type(layer := model.get_output_embeddings()) is nn.Linear:
-        head = Head(layer.weight, layer.bias)
+    """Makes a head that cannot be applied apart accumulate in float32 too."""
+    layer: Any = model.get_output_embeddings()
+    if type(layer) is not nn.Linear:
+        return
+    head = Head(layer.weight, layer.bias)
 
-        def forward(states: Tensor) -> Tensor:
-            tiles = head.tiles(states.flatten(0, -2).to(layer.weight.device))
-            return torch.cat([tile for _, tile in tiles], 1).view(*states.shape[:-1], -1)
+    def forward(states: Tensor) -> Tensor:
+        rows = states.flatten(0, -2).to(layer.weight.device)
+        return head.logits(rows).view(*states.shape[:-1], -1)
 
-        layer.forward = forward  # type: ignore[method-assign,assignment]
+    layer.forward = forward  # type: ignore[method-assign,assignment]
 
 
 def find_last_mlp(model: Any) -> nn.Module | None:
-    """No later position depends on it, so positions that are not scored can do without."""
+    """Finds the last layer's MLP, which only the scored positions need."""
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
-    modules = model.get_decoder().named_modules()
-    return next((m for name, m in modules if name.endswith(f".{layers - 1}.mlp")), None)
-
-
-class _ReachedHead(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _before_head(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    layer = model.get_output_embeddings()
-    with layer.register_forward_pre_hook(lambda _, inputs: change(inputs[0])):
-        yield
+    modules: dict[str, nn.Module] = dict(model.get_decoder().named_modules())
+    for name, module in modules.items():
+        if name.endswith(f".{layers - 1}.mlp"):
+            return module
+    return None
 
 
 @contextlib.contextmanager
 def only_at(layer: nn.Module | None, batch: torch.Size, places: Tensor) -> Iterator[None]:
+    """Inside the block the layer runs only at these places, and gives zeros at the others."""
+
     def gather(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         (states,) = inputs
         return states.flatten(0, 1)[None, places.to(states.device)]
@@ -110,3 +106,23 @@ def only_at(layer: nn.Module | None, batch: torch.Size, places: Tensor) -> Itera
         return
     with layer.register_forward_pre_hook(gather), layer.register_forward_hook(scatter):
         yield
+
+
+class _ReachedHead(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _before_head(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    layer = model.get_output_embeddings()
+    with layer.register_forward_pre_hook(lambda _, inputs: change(inputs[0])):
+        yield
+
+
+def _setting(config: Any, *names: str) -> float | None:
+    """Returns the first of these settings that the config has."""
+    for name in names:
+        value: float | None = getattr(config, name, None)
+        if value:
+            return value
+    return None

@@ -1,73 +1,154 @@
-"""Feeds a tree of windows as one row, with a mask that shows each token its own ancestors alone."""
+"""Feeds a tree of windows as one row, with a mask that shows each token only its ancestors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from ray_eval.core.errors import is_out_of_memory
+from ray_eval.engines.base import Scores, Window
+from ray_eval.engines.batches import Batch, Batcher
 from ray_eval.engines.head import sent_to
-from ray_eval.engines.prefixes import Branch
+from ray_eval.engines.prefixes import (
+    Branch,
+    Ints,
+    Score,
+    as_given,
+    in_order,
+    in_trees,
+    shares_correctly,
+)
 
-Ints = NDArray[np.int64]
+# A longer row shares more and pads less, but its attention costs more.
+_SHORTEST_ROW = 192
+_TIMES_THE_PREFIX = 3
+_LONGEST_ROW = 4096
+_LOCAL_ATTENTION = ("sliding_window", "attention_chunk_size", "window_size")
+_SAMPLE_TOKENS = 24
 
-# A longer row shares more and pads less, and its attention costs more.
-_SHORTEST_ROW, _TIMES_THE_PREFIX, _LONGEST_ROW = 192, 3, 4096
-_LOCAL_ATTENTION = "sliding_window", "attention_chunk_size", "window_size"
 
-
-class Row(NamedTuple):
+class _Row(NamedTuple):
     ids: Ints
     positions: Ints
     ends: Ints
-    """For each token, where those that descend from it end."""
+    """Says, for each token, where the tokens that descend from it end."""
     places: Ints
-    """Before the targets, branch by branch."""
+    """Has the index of the token before each target, branch by branch."""
     targets: Ints
 
 
-def usual_length(first: Branch) -> int:
-    return min(max(_SHORTEST_ROW, _TIMES_THE_PREFIX * int(first.places[0])), _LONGEST_ROW)
+@dataclass(frozen=True)
+class TreeScorer:
+    """Scores windows on a Transformers model, and feeds each common prefix once."""
+
+    compute: Callable[..., Tensor]
+    """Gives log-probs, as in `Batcher.rows`. Its keyword arguments are for the forward pass."""
+    ordinary: Score
+    """Scores the windows that are too long for a row."""
+    batcher: Batcher
+    dtype: torch.dtype
+    longest_row: int
+
+    def score(self, windows: Sequence[Window]) -> list[Scores]:
+        short = [window for window in windows if self._fits(window)]
+        long = [window for window in windows if not self._fits(window)]
+        of_short = iter(self._score_trees(short) if short else [])
+        of_long = iter(self.ordinary(long) if long else [])
+        return [next(of_short if self._fits(window) else of_long) for window in windows]
+
+    def is_correct(self, vocabulary: int) -> bool:
+        """Tells whether the model takes such a mask, and then scores as it does without one."""
+        length = min(self.longest_row // 4, _SAMPLE_TOKENS)
+        if length < 2 or not self.batcher.pads:
+            return False
+        try:
+            return shares_correctly(
+                self._score_trees, self.ordinary, vocabulary, length, length, self.dtype
+            )
+        except Exception as error:  # a model that takes no such mask fails in many ways
+            # These may strike one rank alone, which must not go on as if the others had failed too.
+            if is_out_of_memory(error) or isinstance(error, torch.distributed.DistError):
+                raise
+            return False
+
+    def _fits(self, window: Window) -> bool:
+        return len(window.ids) <= self.longest_row
+
+    def _score_trees(self, windows: Sequence[Window]) -> list[Scores]:
+        trees = list(in_trees(in_order(windows), _usual_length, self.longest_row))
+        rows = [_row_of(tree) for tree in trees]
+        batches = list(self.batcher.batches([len(row.ids) for row in rows]))
+
+        def run(batch: Batch) -> Tensor:
+            return self._score_rows([rows[index] for index in batch])
+
+        logprobs = torch.cat(list(self.batcher.map_batches(run, batches)))
+        branches = []
+        for batch in batches:
+            for index in batch:
+                branches += trees[index]
+        return as_given(branches, logprobs.cpu().numpy())
+
+    def _score_rows(self, rows: list[_Row]) -> Tensor:
+        device = self.batcher.device
+        width = max(len(row.ids) for row in rows)
+        table = np.zeros((3, len(rows), width), np.int64)
+        table[2] = np.arange(1, width + 1)  # padding sees only itself
+        for number, row in enumerate(rows):
+            table[:, number, : len(row.ids)] = row.ids, row.positions, row.ends
+        ids, positions, ends = sent_to(device, table)
+
+        key = torch.arange(width, device=device)
+        query = key[:, None]
+        is_hidden = (query < key) | (query >= ends[:, None, None, :])
+        mask = is_hidden.to(self.dtype) * torch.finfo(self.dtype).min
+
+        places = np.concatenate([row.places + number * width for number, row in enumerate(rows)])
+        targets = np.concatenate([row.targets for row in rows])
+        return self.compute(
+            ids,
+            sent_to(device, places),
+            sent_to(device, targets),
+            position_ids=positions,
+            attention_mask=mask,
+        )
 
 
 def longest_row(config: Any, longest_window: int) -> int:
-    """The mask takes the place of a local one, so no row may be long enough to need that."""
-    spans = (getattr(config, name, None) for name in _LOCAL_ATTENTION)
-    return min(
-        [longest_window - 1, *(span for span in spans if isinstance(span, int) and span > 0)]
-    )
+    """Returns the most tokens that a row may have, or 0 if the model must not get our mask."""
+    # Flash attention would read it as a mask of padding, and could leave the GPU unusable.
+    if "flash" in str(config._attn_implementation):
+        return 0
+    # The mask replaces a local one, so no row may be long enough to need that.
+    limit = longest_window - 1
+    for name in _LOCAL_ATTENTION:
+        span = getattr(config, name, None)
+        if isinstance(span, int) and span > 0:
+            limit = min(limit, span)
+    return limit
 
 
-def row_of(tree: Sequence[Branch]) -> Row:
+def _usual_length(first: Branch) -> int:
+    prefix = int(first.places[0])
+    return min(max(_SHORTEST_ROW, _TIMES_THE_PREFIX * prefix), _LONGEST_ROW)
+
+
+def _row_of(tree: Sequence[Branch]) -> _Row:
     size = sum(len(branch.fed) - branch.shared for branch in tree)
-    ids, positions, ends = (np.empty(size, np.int64) for _ in range(3))
-    path, filled, places = np.zeros(0, np.int64), 0, []
+    ids, positions, ends = np.empty((3, size), np.int64)
+    path = np.zeros(0, np.int64)  # where in the row each token of the present branch lies
+    places = []
+    start = 0
     for branch in tree:
-        own = np.arange(filled, filled := filled + len(branch.fed) - branch.shared)
-        ids[own], positions[own] = branch.fed[branch.shared :], np.arange(len(own)) + branch.shared
-        path = np.append(path[: branch.shared], own)
-        ends[path] = filled
+        end = start + len(branch.fed) - branch.shared
+        ids[start:end] = branch.fed[branch.shared :]
+        positions[start:end] = np.arange(branch.shared, len(branch.fed))
+        path = np.append(path[: branch.shared], np.arange(start, end))
+        ends[path] = end
         places.append(path[branch.places])
+        start = end
     targets = [branch.window.ids[branch.window.targets] for branch in tree]
-    return Row(ids, positions, ends, np.concatenate(places), np.concatenate(targets))
-
-
-def inputs_of(
-    rows: Sequence[Row], device: torch.device, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
-    """The ids, the places through the batch, the targets, and the model's further arguments."""
-    width = max(len(row.ids) for row in rows)
-    table = np.zeros((3, len(rows), width), np.int64)
-    table[2] = np.arange(1, width + 1)  # padding sees itself alone
-    for number, row in enumerate(rows):
-        table[:, number, : len(row.ids)] = row[:3]
-    ids, positions, ends = sent_to(device, table)
-    places = np.concatenate([row.places + number * width for number, row in enumerate(rows)])
-    at = torch.arange(width, device=device)
-    is_hidden = (at[:, None] < at) | (at[:, None] >= ends[:, None, None, :])
-    mask = is_hidden.to(dtype) * torch.finfo(dtype).min
-    targets = np.concatenate([row.targets for row in rows])
-    more = {"position_ids": positions, "attention_mask": mask}
-    return ids, sent_to(device, places), sent_to(device, targets), more
+    return _Row(ids, positions, ends, np.concatenate(places), np.concatenate(targets))

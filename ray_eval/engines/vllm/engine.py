@@ -18,7 +18,7 @@ from ray_eval.core.files import Location
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
-from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_rightly
+from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_correctly
 from ray_eval.engines.unused_weights import check_files, names_in
 from ray_eval.engines.vllm import private, rank_errors, rows, settings
 from ray_eval.engines.vllm.rows import Wanted
@@ -117,7 +117,7 @@ class VllmEngine:
         can_share = self._has_tap and self._cache.enable_prefix_caching
         shape = model.get_vocab_size(), block + 3, 8, model.dtype
         is_right = can_share and self._spec.longest_window > block + 11
-        is_right = is_right and shares_rightly(self._from_cache, self._from_head, *shape)
+        is_right = is_right and shares_correctly(self._from_cache, self._from_head, *shape)
         self.fast_paths = ["shared prefixes"] if is_right else []
 
     def _from_cache(self, windows: Sequence[Window]) -> list[Scores]:
