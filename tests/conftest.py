@@ -1,5 +1,8 @@
 import importlib.util
+import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -74,3 +77,22 @@ def gpt2(tmp_path_factory):
     from tests.support import tiny
 
     return tiny.save(tmp_path_factory.mktemp("gpt2"), "gpt2", tiny.byte_tokenizer("eos"))
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(server.status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posts, server.status = [], 200
+        monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/hush-hush")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

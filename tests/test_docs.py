@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.tables import VIEWS, Tables
 from ray_eval.store.opening import open_store
-from ray_eval.store.schemas import COMPARED, SCHEMAS
+from ray_eval.store.schemas import SCHEMAS
 from tests.conftest import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -57,4 +58,4 @@ def test_each_column_is_named_with_its_table(name, tmp_path):
 
 
 def test_each_column_that_compare_returns_is_named():
-    assert not set(COMPARED) - documented("what-compare-returns")
+    assert not set(Compared.columns()) - documented("what-compare-returns")

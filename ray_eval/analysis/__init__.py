@@ -1,1 +1,1 @@
-"""Reads stored tables: comparisons, queries, verdicts and regressions. Nothing is scored."""
+"""Reads stored tables: comparisons, leaderboards, queries and regressions. Nothing is scored."""

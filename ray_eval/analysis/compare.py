@@ -1,127 +1,168 @@
-"""Compares two stored evaluations, and scores nothing."""
+"""Compares two stored results, without scoring anything."""
 
 import json
 import math
 import os
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import polars as pl
 
-from ray_eval.analysis.answers import flipped, paired_questions
-from ray_eval.analysis.gate import notes_on
 from ray_eval.analysis.tables import Tables
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.spec.job import DEFAULT_OUT
-from ray_eval.stats.answers import paired_answers
+from ray_eval.stats.answers import paired_answers, questions_of, side_by_side
 from ray_eval.stats.paired import by_domain, paired_measures
-from ray_eval.stats.withholding import is_withheld, withheld
-from ray_eval.steps.pairs import described_pair, own_measures
+from ray_eval.stats.withholding import withheld
+from ray_eval.store.columns import Record
 from ray_eval.store.opening import open_store
-from ray_eval.store.records import Result
+from ray_eval.store.records import (
+    Comparison,
+    Paired,
+    PairedAnswers,
+    PairedDomain,
+    Result,
+    ViewedResult,
+)
 from ray_eval.store.scanning import naming_damage
-from ray_eval.store.schemas import COMPARED
-from ray_eval.store.store import Row, Store, is_task
+from ray_eval.store.store import Store
 from ray_eval.store.views import fullest, with_earlier_text
 
 _SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
 _TEXT = ("corpus_fingerprint", "join", "max_windows")
-_CUT = ("protocol", "context", "stride")
+_WINDOWS = ("protocol", "context", "stride")
 _MOVED_MOST = 10
 _MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
 _FEWEST_SHARED = 30
-_EARLIER_TEXT = "This is the corpus's earlier text."
-_UNLIKE_TOKENS = (
+_GGUF = (
+    "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
+)
+_DIFFERENT_TOKENS = (
     "They scored different tokens, so their perplexities are in different units. Only bits per "
     "byte are compared."
 )
 
-
-def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.DataFrame:
-    """B against A, each a model's name or an evaluation's id: a row for each text that both scored.
-
-    The columns are those of `comparisons`, with the lists `domains`, `moved_most` and `flipped`.
-    Raises `InputError` where the two are not comparable.
-    """
-    store = open_store(os.fspath(out))
-    with naming_damage(store):
-        stored = with_earlier_text(
-            Tables(store).results.sort("created_at", "evaluation_id").collect()
-        )
-    of_a, of_b = _find(a, stored), _find(b, stored)
-    if a == b and len(of_a) > 1:
-        raise _ambiguous(of_a)
-    pairs = _matched(of_a, of_b)
-    return pl.DataFrame([compare_results(*pair, store) for pair in pairs], COMPARED)
+_R = TypeVar("_R", bound=Record)
+_Pair = tuple[ViewedResult, ViewedResult]
 
 
-def _find(name: str, stored: pl.DataFrame) -> list[Row]:
-    named = fullest(stored.filter(model=name)).to_dicts()
-    rows = named or stored.filter(pl.col("evaluation_id").str.starts_with(name or "?")).to_dicts()
-    if not rows:
-        cure = suggest(name, set(stored["model"])) if len(stored) else "It is empty."
-        raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
-    rows = list({row["evaluation_id"]: row for row in rows}.values())
-    if not named and len(rows) > 1:
-        raise _ambiguous(rows)
-    return rows
+@dataclass(frozen=True, kw_only=True)
+class MovedDocument(Record):
+    document_id: str
+    domain: str | None
+    bytes: int
+    reference_bpb: float | None
+    bpb: float | None
+    bits_delta: float
 
 
-def _matched(of_a: list[Row], of_b: list[Row]) -> list[tuple[Row, Row]]:
-    every = [(a, b) for a in of_a for b in of_b]
-    alike = [pair for pair in every if not _differences(*pair, _TEXT + _CUT)]
-    pairs = alike or [(a, b) for a, b in every if not _obstacles(a, b)]
-    if not pairs:
-        a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
-        least = min(a["context"], b["context"])
-        same_context = f", with --context {least}" * (a["context"] != b["context"])
-        raise InputError(
-            f"{a['model']} and {b['model']} differ in settings: {'; '.join(_obstacles(a, b))}. "
-            f"Score both in one job{same_context}."
-        )
-    for side in 0, 1:
-        for pair in pairs:
-            if len(rivals := [other[1 - side] for other in pairs if other[side] is pair[side]]) > 1:
-                raise _ambiguous(rivals)
-    return pairs
+@dataclass(frozen=True, kw_only=True)
+class FlippedQuestion(Record):
+    document_id: str
+    domain: str | None
+    answer: str
+    reference_picked: str | None
+    picked: str | None
+    is_right: bool
 
 
-def _obstacles(a: Row, b: Row) -> list[str]:
-    is_one_model = not _differences(a, b, ("revision", "quantization"))
-    if is_one_model:
-        return _differences(a, b, _TEXT)
-    # Where no document reached either context, each was one window for both.
-    is_unreached = a["full_context_share"] == b["full_context_share"] == 0
-    return _differences(a, b, _TEXT + (_CUT[:1] if is_unreached else _CUT))
+@dataclass(frozen=True, kw_only=True)
+class Compared(Comparison):
+    """Holds a row of `compare`, which is not stored."""
+
+    domains: tuple[PairedDomain, ...]
+    moved_most: tuple[MovedDocument, ...]
+    flipped: tuple[FlippedQuestion, ...] | None
+    reference_bytes_per_token: float
+    bytes_per_token: float
 
 
-def _differences(a: Row, b: Row, columns: tuple[str, ...]) -> list[str]:
-    found = {name: f"{name} {a[name]} and {b[name]}" for name in columns if a[name] != b[name]}
-    if found.pop("corpus_fingerprint", None):
-        contents = f"the corpus's contents ({a['corpus']} and {b['corpus']})"
-        return [*(_differences(a, b, _SELECTION) or [contents]), *found.values()]
-    return list(found.values())
+class PairedSums(NamedTuple):
+    """Holds two results' sums side by side. The reference's columns begin with `reference_`."""
 
-
-def _ambiguous(rows: list[Row]) -> InputError:
-    told = "model", "corpus", "protocol", "context", "stride", "engine", "dtype", "engine_options"
-    lines = (
-        f"\n  {row['evaluation_id']}  {row['created_at']:%Y-%m-%d %H:%M}  "
-        + " ".join(str(row[name]) for name in told if row[name] not in (None, "{}"))
-        for row in rows
-    )
-    return InputError(f"Several evaluations match. Give the id of one:{''.join(lines)}")
-
-
-class Paired(NamedTuple):
     spans: pl.DataFrame
     documents: pl.DataFrame
     has_same_tokens: bool
     share_scored: float
 
 
-def paired_spans(a: Result, b: Result, store: Store) -> Paired:
-    """Raises `InputError` unless the two scored the same text."""
+def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.DataFrame:
+    """Compares B with A, and returns a row for each text that both scored.
+
+    Each is a model's name or an evaluation's id. The columns are those of `comparisons`, with the
+    lists `domains`, `moved_most` and `flipped`. Raises `InputError` if the two are not comparable.
+    """
+    return Compared.to_frame(compare_names(a, b, open_store(os.fspath(out))))
+
+
+def compare_names(a: str, b: str, store: Store) -> list[Compared]:
+    with naming_damage(store):
+        stored = Tables(store).results.sort("created_at", "evaluation_id").collect()
+    stored = with_earlier_text(stored)
+    references = _find(a, stored)
+    candidates = _find(b, stored)
+    if a == b and len(references) > 1:
+        raise _ambiguous(references)
+    return [compare_results(*pair, store) for pair in _match(references, candidates)]
+
+
+def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
+    spans, documents, has_same_tokens, share = paired_spans(a, b, store)
+    if not has_same_tokens:
+        spans = spans.drop("tokens")
+    paired = Paired.from_row(paired_measures(spans))
+    if share < 1:
+        paired = with_own_levels(paired, a, b)
+    domains = tuple(PairedDomain.from_row(row) for row in by_domain(spans))
+    moved_most = _moved_most(documents)
+    if a.is_withheld or b.is_withheld:
+        paired = _without_byte_measures(paired)
+        domains = tuple(map(_without_byte_measures, domains))
+        moved_most = tuple(map(_without_byte_measures, moved_most))
+
+    answers = PairedAnswers()
+    flipped = None
+    if b.is_task:
+        questions = paired_questions(a.evaluation_id, b.evaluation_id, documents, store)
+        answers = PairedAnswers.from_row(paired_answers(questions))
+        flipped = flipped_questions(questions)
+
+    return Compared(
+        comparison_id=digest(["compare", a.evaluation_id, b.evaluation_id])[:16],
+        corpus=b.corpus,
+        candidate=b.model,
+        evaluation_id=b.evaluation_id,
+        protocol=b.protocol,
+        context=b.context,
+        stride=b.stride,
+        engine=b.engine,
+        dtype=b.dtype,
+        quantization=b.quantization,
+        versions=b.versions,
+        bytes_per_token=b.bytes / b.tokens,
+        reference=a.model,
+        reference_id=a.evaluation_id,
+        reference_protocol=a.protocol,
+        reference_context=a.context,
+        reference_stride=a.stride,
+        reference_engine=a.engine,
+        reference_dtype=a.dtype,
+        reference_quantization=a.quantization,
+        reference_versions=a.versions,
+        reference_bytes_per_token=a.bytes / a.tokens,
+        paired=paired,
+        answers=answers,
+        share_scored=share,
+        notes=_notes(a, b, has_same_tokens),
+        domains=domains,
+        moved_most=moved_most,
+        flipped=flipped,
+    )
+
+
+def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:
+    """Puts their sums side by side. Raises `InputError` unless the two scored the same text."""
     spans = _side_by_side("spans", a, b, store)
     documents = _side_by_side("documents", a, b, store)
     share = 1.0
@@ -142,7 +183,125 @@ def paired_spans(a: Result, b: Result, store: Store) -> Paired:
                 "another tokenizer. Use text it can represent."
             )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
-    return Paired(spans, documents, has_same_tokens, share)
+    return PairedSums(spans, documents, has_same_tokens, share)
+
+
+def paired_questions(
+    reference_id: str, candidate_id: str, documents: pl.DataFrame, store: Store
+) -> pl.DataFrame:
+    """Returns both sides' answers to the questions that `documents` lists."""
+    reference = questions_of(store.read_table("choices", reference_id))
+    candidate = questions_of(store.read_table("choices", candidate_id))
+    return side_by_side(reference, candidate, documents)
+
+
+def flipped_questions(questions: pl.DataFrame) -> tuple[FlippedQuestion, ...]:
+    """Returns the questions that only one side has right, with those that moved most first."""
+    moved = (pl.col("answer_share") - pl.col("reference_answer_share")).abs()
+    flipped = questions.filter(pl.col("acc") != pl.col("reference_acc"))
+    ordered = flipped.sort(moved, descending=True, maintain_order=True)
+    return tuple(FlippedQuestion.from_frame(ordered.with_columns(is_right=pl.col("acc") > 0)))
+
+
+def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Paired:
+    """Takes each side's level from its result. Samples share too few documents to tell it well."""
+    paired = replace(paired, reference_bpb=reference.bpb.value, bpb=candidate.bpb.value)
+    if paired.tokens is None:
+        return paired
+    return replace(paired, reference_ppl=reference.ppl.value, ppl=candidate.ppl.value)
+
+
+def quantization_notes(*quantizations: str | None) -> tuple[str, ...]:
+    return (_GGUF,) if "gguf" in quantizations else ()
+
+
+def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
+    """Returns the results of the model with this name, or else the one whose id begins so."""
+    rows = fullest(stored.filter(model=name))
+    is_id = rows.is_empty()
+    if is_id and name:
+        rows = stored.filter(pl.col("evaluation_id").str.starts_with(name))
+    if rows.is_empty():
+        cure = suggest(name, set(stored["model"])) if len(stored) else "It is empty."
+        raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
+    by_id = {result.evaluation_id: result for result in ViewedResult.from_frame(rows)}
+    results = list(by_id.values())
+    if is_id and len(results) > 1:
+        raise _ambiguous(results)
+    return results
+
+
+def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> list[_Pair]:
+    """Pairs the results that can be compared. Raises if none can, or if one has two partners."""
+    every = [(a, b) for a in references for b in candidates]
+    pairs = [(a, b) for a, b in every if not _differences(a, b, _TEXT + _WINDOWS)]
+    if not pairs:
+        pairs = [(a, b) for a, b in every if not _obstacles(a, b)]
+    if not pairs:
+        a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
+        cure = "Score both in one job"
+        if a.context != b.context:
+            cure += f", with --context {min(a.context, b.context)}"
+        obstacles = "; ".join(_obstacles(a, b))
+        raise InputError(f"{a.model} and {b.model} differ in settings: {obstacles}. {cure}.")
+
+    pairs = _prefer_current(pairs)
+    partners = [[b for a, b in pairs if a is reference] for reference in references]
+    partners += [[a for a, b in pairs if b is candidate] for candidate in candidates]
+    for results in partners:
+        if len(results) > 1:
+            raise _ambiguous(results)
+    return pairs
+
+
+def _prefer_current(pairs: list[_Pair]) -> list[_Pair]:
+    """Keeps, for each corpus and protocol, the pairs that have the fewest outdated results."""
+
+    def outdated(pair: _Pair) -> int:
+        return sum(result.outdated is not None for result in pair)
+
+    groups: dict[object, list[_Pair]] = {}
+    for a, b in pairs:
+        groups.setdefault((a.corpus, a.windowing, b.corpus, b.windowing), []).append((a, b))
+    kept = []
+    for group in groups.values():
+        fewest = min(map(outdated, group))
+        kept += [pair for pair in group if outdated(pair) == fewest]
+    return kept
+
+
+def _obstacles(a: Result, b: Result) -> list[str]:
+    """Describes the differences that forbid a comparison."""
+    if (a.revision, a.quantization) == (b.revision, b.quantization):
+        return _differences(a, b, _TEXT)  # one model may be compared under two protocols
+    if a.full_context_share == b.full_context_share == 0:
+        return _differences(a, b, (*_TEXT, "protocol"))  # each document was one window for both
+    return _differences(a, b, _TEXT + _WINDOWS)
+
+
+def _differences(a: Result, b: Result, settings: tuple[str, ...]) -> list[str]:
+    differences = []
+    for name in settings:
+        if getattr(a, name) == getattr(b, name):
+            continue
+        if name == "corpus_fingerprint":
+            contents = f"the corpus's contents ({a.corpus} and {b.corpus})"
+            differences += _differences(a, b, _SELECTION) or [contents]
+        else:
+            differences.append(f"{name} {getattr(a, name)} and {getattr(b, name)}")
+    return differences
+
+
+def _ambiguous(results: list[ViewedResult]) -> InputError:
+    lines = ["Several evaluations match. Give the id of one:"]
+    for one in results:
+        words = [one.model, one.corpus, one.protocol, one.context, one.stride]
+        words += [one.engine, one.dtype, one.engine_options]
+        if one.outdated:
+            words.append("(outdated)")
+        settings = " ".join(str(word) for word in words if word not in (None, "{}"))
+        lines.append(f"  {one.evaluation_id}  {one.created_at:%Y-%m-%d %H:%M}  {settings}")
+    return InputError("\n".join(lines))
 
 
 def _shared_weights(a: Result, b: Result, store: Store) -> pl.DataFrame:
@@ -167,39 +326,6 @@ def _shared_weights(a: Result, b: Result, store: Store) -> pl.DataFrame:
     return shared
 
 
-def compare_results(a: Row, b: Row, store: Store) -> Row:
-    """A row of `compare`, from two of the index."""
-    spans, documents, has_same_tokens, share = paired_spans(
-        Result.from_row(a), Result.from_row(b), store
-    )
-    spans = spans if has_same_tokens else spans.drop("tokens")
-    notes = [] if has_same_tokens else [_UNLIKE_TOKENS, *_disagreement(a, b)]
-    notes += [_EARLIER_TEXT] * b["is_earlier_text"]
-    kept = withheld if is_withheld(a) or is_withheld(b) else dict
-    measured = paired_measures(spans)
-    if share < 1:
-        measured |= {n: value for n, value in own_measures(a, b).items() if n in measured}
-    return {
-        "comparison_id": digest(["compare", a["evaluation_id"], b["evaluation_id"]])[:16],
-        **described_pair(a, b),
-        **kept(measured),
-        "reference_bytes_per_token": a["bytes"] / a["tokens"],
-        "bytes_per_token": b["bytes"] / b["tokens"],
-        "is_noise_floor": False,
-        "share_scored": share,
-        "versions": b["versions"],
-        "reference_versions": a["versions"],
-        "notes": notes + list(notes_on(a["quantization"], b["quantization"])) + _on_versions(a, b),
-        "domains": list(map(kept, by_domain(spans))),
-        "moved_most": list(map(kept, _moved_most(documents))),
-    } | (_of_task(a, b, documents, store) if is_task(b) else {})
-
-
-def _of_task(a: Row, b: Row, documents: pl.DataFrame, store: Store) -> Row:
-    both = paired_questions(a["evaluation_id"], b["evaluation_id"], documents, store)
-    return paired_answers(both) | {"flipped": flipped(both)}
-
-
 def _side_by_side(table: str, a: Result, b: Result, store: Store) -> pl.DataFrame:
     """Joins their rows. A's columns begin with `reference_`, and a missing sum is 0."""
     keys = ["document", "span"] if table == "spans" else ["document"]
@@ -215,7 +341,7 @@ def _side_by_side(table: str, a: Result, b: Result, store: Store) -> pl.DataFram
 def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.DataFrame) -> bool:
     """Raises unless they scored the same text. Returns whether the tokens are the same too."""
     has_same_tokens = all(spans[n].equals(spans[f"reference_{n}"]) for n in ("tokens", "bytes"))
-    if has_same_tokens and (a.protocol, a.context, a.stride) == (b.protocol, b.context, b.stride):
+    if has_same_tokens and not _differences(a, b, _WINDOWS):
         return True
     # Equal counts do not show that the same tokens were left out, unless hardly any were.
     left_out = documents.select(pl.max_horizontal(pl.col("^.*tokens_left_out$")).max()).item()
@@ -229,31 +355,53 @@ def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.Da
     return has_same_tokens
 
 
-def _moved_most(documents: pl.DataFrame) -> list[Row]:
-    """By the bits that they add or save, and so by their part in the whole change."""
-    bits = pl.col("nll") / math.log(2), pl.col("reference_nll") / math.log(2)
+def _moved_most(documents: pl.DataFrame) -> tuple[MovedDocument, ...]:
+    """Returns the documents that add or save the most bits."""
+    bits = pl.col("nll") / math.log(2)
+    reference_bits = pl.col("reference_nll") / math.log(2)
     moved = documents.with_columns(
-        bits_delta=bits[0] - bits[1],
-        bpb=bits[0] / pl.col("bytes").replace(0, None),
-        reference_bpb=bits[1] / pl.col("reference_bytes").replace(0, None),
+        bits_delta=bits - reference_bits,
+        bpb=bits / pl.col("bytes").replace(0, None),
+        reference_bpb=reference_bits / pl.col("reference_bytes").replace(0, None),
     ).filter(pl.col("bits_delta") != 0)
     ordered = moved.sort(pl.col("bits_delta").abs(), descending=True, maintain_order=True)
-    return ordered.head(_MOVED_MOST).to_dicts()
+    return tuple(MovedDocument.from_frame(ordered.head(_MOVED_MOST)))
 
 
-def _disagreement(a: Row, b: Row) -> list[str]:
-    if None in (a["ppl"], b["ppl"], a["bpb"], b["bpb"]):
-        return []
-    if (a["ppl"] - b["ppl"]) * (a["bpb"] - b["bpb"]) >= 0:
-        return []
-    better, other = (a, b) if a["bpb"] < b["bpb"] else (b, a)
-    return [
-        f"Perplexity and bits per byte disagree: {other['model']} has the lower perplexity only "
-        f"because its tokens are shorter. Go by bits per byte, where {better['model']} is lower."
+def _without_byte_measures(record: _R) -> _R:
+    return type(record).from_row(withheld(record.to_row()))
+
+
+def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool) -> tuple[str, ...]:
+    notes = []
+    if not has_same_tokens:
+        notes += [_DIFFERENT_TOKENS, *_disagreement(a, b)]
+    if b.is_earlier_text:
+        notes.append("This is the corpus's earlier text.")
+    for result in a, b:
+        if result.outdated:
+            notes.append(f"The result of {result.model} is outdated: {result.outdated}.")
+    notes += quantization_notes(a.quantization, b.quantization)
+
+    versions = json.loads(b.versions)
+    changed = [
+        f"{library} {version} and {versions[library]}"
+        for library, version in json.loads(a.versions).items()
+        if versions.get(library, version) != version
     ]
+    if changed:
+        notes.append(f"They were scored with different versions: {', '.join(changed)}.")
+    return tuple(notes)
 
 
-def _on_versions(a: Row, b: Row) -> list[str]:
-    theirs, ours = json.loads(a["versions"]), json.loads(b["versions"])
-    unlike = [f"{n} {v} and {ours[n]}" for n, v in theirs.items() if ours.get(n, v) != v]
-    return [f"They were scored with different versions: {', '.join(unlike)}."] if unlike else []
+def _disagreement(a: Result, b: Result) -> list[str]:
+    """Returns a note if perplexity and bits per byte favour different models."""
+    if a.ppl.value is None or b.ppl.value is None or a.bpb.value is None or b.bpb.value is None:
+        return []
+    if (a.ppl.value - b.ppl.value) * (a.bpb.value - b.bpb.value) >= 0:
+        return []
+    better, worse = (a, b) if a.bpb.value < b.bpb.value else (b, a)
+    return [
+        f"Perplexity and bits per byte disagree: {worse.model} has the lower perplexity only "
+        f"because its tokens are shorter. Go by bits per byte, where {better.model} is lower."
+    ]

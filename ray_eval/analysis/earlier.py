@@ -50,6 +50,7 @@ class EarlierResults:
             for other in self._by_series[_series_key(result)].get(result.model, [])
             if other.listed_at < result.listed_at
             and (other.model, other.whole_id) not in self._in_job
+            and not is_predecessor(other, result)
         ]
 
     def before(self, result: Result) -> list[Result]:
@@ -74,6 +75,11 @@ class EarlierResults:
         if result.model in self._order_in_job:
             return 1, self._order_in_job[result.model]
         return 0, result.listed_at.timestamp()
+
+
+def is_predecessor(other: Result, result: Result) -> bool:
+    """Says whether `other` is the same model's outdated result. Only a fix sets the two apart."""
+    return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
 
 
 def _text_key(result: Result) -> _Key:

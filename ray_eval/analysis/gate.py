@@ -2,12 +2,13 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 import polars as pl
 
-from ray_eval.analysis.answers import paired_questions
-from ray_eval.analysis.verdicts import judge
+from ray_eval.analysis.compare import paired_questions, quantization_notes, with_own_levels
+from ray_eval.analysis.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
@@ -15,12 +16,9 @@ from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.pairs import Pair, check_domains
-from ray_eval.store.records import Comparison, Paired, PairedAnswers, PairedDomain, Result
+from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain, Result
 from ray_eval.store.store import Store
 
-_GGUF = (
-    "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
-)
 _VERSIONS = (
     "These were scored with different library versions. Use --rescore to compare them fairly."
 )
@@ -64,16 +62,8 @@ def questions_in(comparison: Comparison, store: Store) -> pl.DataFrame:
     return paired_questions(comparison.reference_id, comparison.evaluation_id, documents, store)
 
 
-def notes_on(*quantizations: str | None) -> tuple[str, ...]:
-    return (_GGUF,) if "gguf" in quantizations else ()
-
-
-def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Paired:
-    """Takes each side's level from its result. Samples share too few documents to tell it well."""
-    paired = replace(paired, reference_bpb=reference.bpb.value, bpb=candidate.bpb.value)
-    if paired.tokens is None:
-        return paired
-    return replace(paired, reference_ppl=reference.ppl.value, ppl=candidate.ppl.value)
+def overall_verdict(comparisons: Sequence[Comparison]) -> str:
+    return worst([comparison.verdict for comparison in comparisons])
 
 
 def _comparison_of(pair: Pair, store: Store) -> Comparison:
@@ -84,7 +74,7 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
         Comparison.from_row((store.comparison(pair.id) or {}) | pair.record()),
         reference_size=_size(reference),
         size=_size(candidate),
-        notes=notes_on(reference.quantization, candidate.quantization),
+        notes=quantization_notes(reference.quantization, candidate.quantization),
         verdict=None,
         checks=None,
         tokens_needed=None,

@@ -1,4 +1,4 @@
-"""Where in a document a model's loss lies, or one model's gain on another. From kept tokens."""
+"""Finds where in a document a model's loss lies, or its gain on another, from kept tokens."""
 
 import functools
 import math
@@ -14,15 +14,14 @@ from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
 from ray_eval.store.records import Result
 from ray_eval.store.scanning import scan
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Store
 
 
 class Piece(NamedTuple):
-    """The shortest stretch that is whole characters, and whole tokens for every model."""
+    """Holds the shortest stretch that is whole characters, and whole tokens for every model."""
 
     text: str
-    bits: tuple[float, ...]
-    """For each model."""
+    bits: tuple[float, ...]  # for each model
 
 
 class Passage(NamedTuple):
@@ -30,65 +29,81 @@ class Passage(NamedTuple):
     pieces: list[Piece]
     is_whole: bool
 
+    @property
+    def bits(self) -> list[float]:
+        """Returns what the passage costs each model."""
+        by_model = zip(*(piece.bits for piece in self.pieces), strict=True)
+        return [sum(bits) for bits in by_model]
 
-def costliest(result: Row, documents: Sequence[int], width: int, store: Store) -> list[Passage]:
-    """Of each document, the stretch of about `width` bytes that cost the most bits."""
+
+def costliest(result: Result, documents: Sequence[int], width: int, store: Store) -> list[Passage]:
+    """Returns, of each document, the stretch of about `width` bytes that costs the most bits."""
     return _passages([result], documents, width, store)
 
 
-def gains(a: Row, b: Row, count: int, width: int, store: Store) -> list[Passage]:
-    """Of the documents in which each model gains most, the stretch in which it does."""
-    if not (a["has_tokens"] and b["has_tokens"]):
+def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Passage]:
+    """Returns the stretches in which each model gains, from its `count` best documents."""
+    if not (a.has_tokens and b.has_tokens):
         return []
-    moved = paired_spans(Result.from_row(a), Result.from_row(b), store).documents.select(
-        "document", change=pl.col("nll") - pl.col("reference_nll")
-    )
-    ways = (moved.filter(pl.col("change").sign() == sign) for sign in (-1, 1))
+    documents = paired_spans(a, b, store).documents
+    moved = documents.select("document", change=pl.col("nll") - pl.col("reference_nll"))
     size = pl.col("change").abs()
-    chosen = pl.concat(rows.top_k(count, by=size) for rows in ways).sort(size, descending=True)
+    gained = moved.filter(pl.col("change") < 0).top_k(count, by=size)
+    lost = moved.filter(pl.col("change") > 0).top_k(count, by=size)
+    chosen = pl.concat([gained, lost]).sort(size, descending=True)
     return _passages([a, b], chosen["document"].to_list(), width, store)
 
 
 def _passages(
-    results: list[Row], documents: Sequence[int], width: int, store: Store
+    results: list[Result], documents: Sequence[int], width: int, store: Store
 ) -> list[Passage]:
-    tokenizers = [store.tokenizer(row["tokenizer_fingerprint"]) for row in results]
-    kept = [
-        scan(store, "tokens", row["evaluation_id"])
-        .filter(pl.col("document").is_in(documents))
-        .collect()
-        for row in results
-    ]
-    found = ([tokens.filter(document=document) for tokens in kept] for document in documents)
-    return [_passage(sides, tokenizers, width) for sides in found if all(map(len, sides))]
+    tokenizers = [store.tokenizer(result.tokenizer_fingerprint) for result in results]
+    is_wanted = pl.col("document").is_in(documents)
+    kept = [scan(store, "tokens", one.evaluation_id).filter(is_wanted).collect() for one in results]
+    passages = []
+    for document in documents:
+        sides = [tokens.filter(document=document) for tokens in kept]
+        if all(len(tokens) for tokens in sides):
+            passages.append(_passage(sides, tokenizers, width))
+    return passages
 
 
 def _passage(sides: list[pl.DataFrame], tokenizers: list[Tokenizer], width: int) -> Passage:
-    # Counted from the document's end, since a protocol may leave its first token unscored.
-    totals = [int(tokens["bytes"].sum()) for tokens in sides]
-    ends = [t["bytes"].to_numpy().cumsum() - total for t, total in zip(sides, totals, strict=True)]
-    whole = (
-        own[np.append(~tokenizer.continues(tokens["token_id"].to_numpy())[1:], True)]
-        for own, tokens, tokenizer in zip(ends, sides, tokenizers, strict=True)
-    )
-    cuts = np.unique(functools.reduce(np.intersect1d, whole))
-    places = [cuts.searchsorted(own) for own in ends]
-    nats = [np.bincount(own, t["nll"], len(cuts)) for own, t in zip(places, sides, strict=True)]
-    bits = np.array(nats) / math.log(2)
+    """Cuts one document into pieces, and picks the stretch. `sides` has each model's tokens."""
+    # Offsets count back from the document's end, since its first token may be unscored.
+    lengths = [int(tokens["bytes"].sum()) for tokens in sides]
+    token_ends = []
+    boundaries = []  # where a model ends both a token and a character
+    for tokens, tokenizer, length in zip(sides, tokenizers, lengths, strict=True):
+        ends = tokens["bytes"].to_numpy().cumsum() - length
+        continues_character = tokenizer.continues(tokens["token_id"].to_numpy())
+        token_ends.append(ends)
+        boundaries.append(ends[np.append(~continues_character[1:], True)])
+    piece_ends = np.unique(functools.reduce(np.intersect1d, boundaries))
+    piece_starts = np.append(-lengths[-1], piece_ends[:-1])
 
-    # Where they start at different bytes, their first piece is not the same text.
-    skipped = int(len(set(totals)) > 1 and len(cuts) > 1)
+    piece_of_token = [piece_ends.searchsorted(ends) for ends in token_ends]
+    nats = [
+        np.bincount(numbers, tokens["nll"], len(piece_ends))
+        for numbers, tokens in zip(piece_of_token, sides, strict=True)
+    ]
+    bits = np.array(nats) / math.log(2)
     values = bits[0] if len(sides) == 1 else bits[1] - bits[0]
-    starts = np.append(-totals[-1], cuts[:-1])
-    stretch = _heaviest(values[skipped:], starts[skipped:], cuts[skipped:], width)
-    first, last = (skipped + end for end in stretch)
-    texts = _spelled(sides[-1], places[-1], range(first, last), tokenizers[-1])
-    pieces = [Piece(text, tuple(bits[:, n].tolist())) for n, text in enumerate(texts, first)]
-    return Passage(sides[-1]["document_id"][0], pieces, len(pieces) == len(cuts))
+
+    # Where the models start at different bytes, their first piece is not the same text.
+    skip = 1 if len(set(lengths)) > 1 and len(piece_ends) > 1 else 0
+    first, last = _heaviest(values[skip:], piece_starts[skip:], piece_ends[skip:], width)
+    chosen = range(skip + first, skip + last)
+    texts = _texts(sides[-1], piece_of_token[-1], chosen, tokenizers[-1])
+    pieces = [
+        Piece(text, tuple(bits[:, number].tolist()))
+        for number, text in zip(chosen, texts, strict=True)
+    ]
+    return Passage(sides[-1]["document_id"][0], pieces, len(pieces) == len(piece_ends))
 
 
 def _heaviest(values: Floats, starts: Ints, ends: Ints, width: int) -> tuple[int, int]:
-    """The pieces that add most to the sum of all, whichever its sign."""
+    """Returns the bounds of the pieces that add most to the sum of all, whichever its sign."""
     firsts = np.flatnonzero((starts <= -width) | (starts == starts[0]))
     lasts = np.minimum(ends.searchsorted(starts[firsts] + width) + 1, len(ends))
     running = np.append(0, values.cumsum())
@@ -96,12 +111,16 @@ def _heaviest(values: Floats, starts: Ints, ends: Ints, width: int) -> tuple[int
     return int(firsts[best]), int(lasts[best])
 
 
-def _spelled(tokens: pl.DataFrame, places: Ints, pieces: range, tokenizer: Tokenizer) -> list[str]:
-    """An ellipsis stands for tokens that were not scored, such as a chat's prompts."""
-    ids, positions = (tokens[name].to_numpy() for name in ("token_id", "position"))
-    edges = places.searchsorted(np.arange(pieces.start - 1, pieces.stop + 1))
-    return [
-        " … " * bool(start and positions[start] > positions[start - 1] + 1)
-        + tokenizer.decode_next(ids[before:start].tolist(), *ids[start:end].tolist())[1]
-        for before, start, end in zip(edges, edges[1:], edges[2:], strict=False)
-    ]
+def _texts(
+    tokens: pl.DataFrame, piece_of_token: Ints, pieces: range, tokenizer: Tokenizer
+) -> list[str]:
+    """Decodes each piece. An ellipsis stands for unscored tokens, such as a chat's prompts."""
+    ids = tokens["token_id"].to_numpy()
+    positions = tokens["position"].to_numpy()
+    texts = []
+    for piece in pieces:
+        before, start, end = piece_of_token.searchsorted([piece - 1, piece, piece + 1])
+        _, text = tokenizer.decode_next(ids[before:start].tolist(), *ids[start:end].tolist())
+        has_gap = start > 0 and positions[start] > positions[start - 1] + 1
+        texts.append(f" … {text}" if has_gap else text)
+    return texts

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ray_eval.analysis.answers import paired_questions
-from ray_eval.analysis.compare import paired_spans
-from ray_eval.analysis.earlier import EarlierResults
+from ray_eval.analysis.compare import paired_questions, paired_spans
+from ray_eval.analysis.earlier import EarlierResults, is_predecessor
 from ray_eval.core.errors import InputError
 from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
@@ -129,7 +128,7 @@ class ChangeFinder:
                 "these settings."
             )
             return []
-        return [baseline]
+        return [] if is_predecessor(baseline, result) else [baseline]
 
     def _best(self, results: list[Result], scope: _Scope) -> list[Result]:
         """Finds the best in each domain, or decay in one would hide behind progress in others."""

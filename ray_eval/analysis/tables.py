@@ -1,30 +1,38 @@
-"""A store's tables as polars LazyFrames."""
+"""Gives a store's tables and views as polars LazyFrames."""
 
 import os
 
 import polars as pl
 
 from ray_eval.analysis.held_out import without_overlaps
-from ray_eval.analysis.token_texts import token_texts
+from ray_eval.core.errors import visible
+from ray_eval.corpus.pretokenized import token_bytes
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import ViewedResult
 from ray_eval.store.scanning import scan
-from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS
+from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS, WITHOUT_OVERLAPS
 from ray_eval.store.store import Store
 
 VIEWS = ("leaderboard", "latest", "history", "without_overlaps", "token_texts")
 
 
 class Tables:
-    """Each table, with the files that it has when it is asked for. See docs/tables.md."""
+    """Reads each table's files as they are when it is asked for. See docs/tables.md."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def __repr__(self) -> str:
-        return f"<the tables {', '.join([*SCHEMAS, *VIEWS])} in {self._store.root}>"
+        return f"<the tables {', '.join(table_names(self._store))} in {self._store.root}>"
+
+    def __getattr__(self, name: str) -> pl.LazyFrame:
+        """Returns a table that an added measure has declared."""
+        if name.startswith("_") or name not in self._store.declared_tables():
+            raise AttributeError(f"The store has no table {name!r}.")
+        return scan(self._store, name)
 
     @property
     def results(self) -> pl.LazyFrame:
@@ -128,31 +136,59 @@ class Tables:
 
     @property
     def leaderboard(self) -> pl.LazyFrame:
-        """The latest results by bits per byte. Those that cannot be told apart share a rank."""
+        """Ranks the latest results by bits per byte. Those that are tied share a rank."""
         return views.leaderboard(indexed_results(self._store)).lazy()
 
     @property
     def latest(self) -> pl.LazyFrame:
-        """The result of the weights that each model's name now stands for."""
+        """Returns the result of the weights that each model's name now stands for."""
         return views.latest(indexed_results(self._store)).select(*RESULTS_VIEW).lazy()
 
     @property
     def history(self) -> pl.LazyFrame:
-        """Every result, by series, corpus and step."""
+        """Returns every result, by series, corpus and step."""
         return views.history(indexed_results(self._store)).lazy()
 
     @property
     def without_overlaps(self) -> pl.LazyFrame:
-        """Each result beside what it comes to without the documents that `overlap` flagged."""
-        results = indexed_results(self._store).iter_rows(named=True)
-        return without_overlaps(self._store, results).lazy()
+        """Returns each result beside its measures without the documents that `overlap` flagged."""
+        results = ViewedResult.from_frame(indexed_results(self._store))
+        rows = [held_out.to_row() for held_out in without_overlaps(self._store, results)]
+        return pl.DataFrame(rows, WITHOUT_OVERLAPS).lazy()
 
     @property
     def token_texts(self) -> pl.LazyFrame:
-        """`tokens`, with the names of the model and corpus, and each token's text."""
-        return token_texts(self._store)
+        """Returns `tokens`, with the names of the model and corpus, and each token's text."""
+        # A result that has several names goes by its last, so that no token counts twice.
+        results = indexed_results(self._store).filter("has_tokens")
+        results = results.unique("evaluation_id", keep="last")
+        names = results.select("evaluation_id", "model", "corpus", "tokenizer_fingerprint")
+        vocabularies = _vocabularies(set(results["tokenizer_fingerprint"]), self._store)
+        return (
+            self.tokens.join(names.lazy(), "evaluation_id", maintain_order="left")
+            .join(
+                vocabularies, ["tokenizer_fingerprint", "token_id"], "left", maintain_order="left"
+            )
+            .drop("tokenizer_fingerprint")
+        )
+
+
+def table_names(store: Store) -> list[str]:
+    return [*SCHEMAS, *store.declared_tables(), *VIEWS]
 
 
 def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:
     """Opens the store in a folder or at a URL."""
     return Tables(open_store(os.fspath(out)))
+
+
+def _vocabularies(fingerprints: set[str], store: Store) -> pl.LazyFrame:
+    """Lists each token's text. Bytes that are only part of a character are written as escapes."""
+    rows = []
+    for fingerprint in fingerprints:
+        tokenizer = store.tokenizer(fingerprint)
+        for token_id, raw in enumerate(token_bytes(tokenizer).by_id):
+            text = raw.decode(errors="backslashreplace") or tokenizer.decode([token_id])
+            rows.append((fingerprint, token_id, text, visible(text)))
+    columns = {"tokenizer_fingerprint": str, "token_id": int, "text": str, "token": str}
+    return pl.LazyFrame(rows, columns, orient="row")

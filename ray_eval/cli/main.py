@@ -1,10 +1,10 @@
-"""The commands. Each imports what it needs, so that --help answers at once."""
+"""Defines the commands. Each imports what it needs, so that --help answers at once."""
 
 import contextlib
 import functools
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -26,6 +26,9 @@ from ray_eval.core.errors import EvaluationError, InputError, printable
 if TYPE_CHECKING:
     from ray_eval.pipeline.conclusion import Conclusion
     from ray_eval.spec.job import Job
+    from ray_eval.store.store import Store
+
+_TEXT_FIELDS = "text_field", "prompt_field", "input_field", "completion_field", "messages_field"
 
 app = typer.Typer(
     help="Measure how well language models predict text.",
@@ -78,23 +81,23 @@ def run(
     if markdown:  # this finds a bad path early, and leaves no earlier night there
         printing.write_file(markdown, "The run ended without a summary. See its log.\n")
 
-    def tell(ended: "Conclusion") -> None:
+    def print_run(ended: "Conclusion") -> None:
         if markdown:
             printing.write_file(markdown, ended.summary)
         if as_json:
-            printing.print_json([one.to_row() for one in ended.results])
+            printing.print_json(ended.results)
         elif job.gate:
             printing.print_gate(ended, job.out)
         elif ended.results:
-            printing.print_newest([one.to_row() for one in ended.results], job.out)
-            printing.print_regressions(ended)
+            printing.print_run(ended, job.out)
             if not follow:
-                printing.print_way_back(job.out, "results")
+                printing.print_how_to_read(job.out)
 
     if follow:
-        _follow(job, rescore, verbose, tell)
-    tell(ended := _run_job(job, rescore, verbose))
-    _end(ended, job)
+        _follow(job, rescore, verbose, print_run)
+    ended = _run_job(job, rescore, verbose)
+    print_run(ended)
+    _exit(ended, job)
 
 
 @_command
@@ -113,16 +116,16 @@ def gate(
     from ray_eval.pipeline.run import with_gate
 
     job = with_gate(job)
-    # This finds a bad path early, and leaves no earlier verdict there if the gate is truncated.
+    # This finds a bad path early, and leaves no earlier verdict there if the gate is cut off.
     unfinished = Conclusion([], [], "the gate failed: it ended without a verdict. See its log.")
-    printing.write_checks(unfinished, job.out, markdown, junit)
+    printing.write_verdicts(unfinished, job.out, markdown, junit)
     ended = _run_job(job, rescore, verbose)
-    printing.write_checks(ended, job.out, markdown, junit)
+    printing.write_verdicts(ended, job.out, markdown, junit)
     if as_json:
-        printing.print_json([one.to_row() for one in ended.comparisons])
+        printing.print_json(ended.comparisons)
     else:
         printing.print_gate(ended, job.out)
-    _end(ended, job)
+    _exit(ended, job)
 
 
 @_command
@@ -133,17 +136,17 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Compare two stored evaluations, paired by document. Nothing is scored."""
-    from ray_eval.analysis.compare import compare
+    from ray_eval.analysis.compare import compare_names
     from ray_eval.cli.printing import print_json
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.comparisons import compare_report
-    from ray_eval.spec.job import DEFAULT_OUT
-    from ray_eval.store.opening import open_store
-    from ray_eval.store.scanning import naming_damage
 
-    rows = compare(a, b, out := out or DEFAULT_OUT).to_dicts()
-    with naming_damage(store := open_store(out)):
-        print_json(rows) if as_json else print_blocks(compare_report(rows, store))
+    with _reading(out) as store:
+        comparisons = compare_names(a, b, store)
+        if as_json:
+            print_json(comparisons)
+        else:
+            print_blocks(compare_report(comparisons, store))
 
 
 @_command
@@ -157,7 +160,10 @@ def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):
         rows = dry_run(job, verbose=verbose)
-    print_json(rows) if as_json else print_blocks(plan_report(rows))
+    if as_json:
+        print_json(rows)
+    else:
+        print_blocks(plan_report(rows))
 
 
 @_command
@@ -172,29 +178,25 @@ def show(
     """Print stored results."""
     from ray_eval.cli import printing
     from ray_eval.core.errors import suggest
-    from ray_eval.spec.job import DEFAULT_OUT
-    from ray_eval.store.opening import open_store
-    from ray_eval.store.scanning import naming_damage, scan
+    from ray_eval.store.records import ViewedResult
+    from ray_eval.store.scanning import scan
     from ray_eval.store.views import with_earlier_text
 
-    out = out or DEFAULT_OUT
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
-    with naming_damage(store := open_store(out)):
-        stored = with_earlier_text(scan(store, "results").sort(order).collect()).to_dicts()
-    rows = [
-        r
-        for r in stored
-        if not which or r["model"] == which or r["evaluation_id"].startswith(which)
-    ]
-    if which and not rows:
-        cure = suggest(which, {row["model"] for row in stored}) if stored else "It is empty."
-        raise InputError(f"{out} has no evaluation or model {which!r}. {cure}")
+    with _reading(out) as store:
+        rows = with_earlier_text(scan(store, "results").sort(order).collect())
+    if which:
+        models = set(rows["model"])
+        rows = rows.filter((rows["model"] == which) | rows["evaluation_id"].str.starts_with(which))
+        if rows.is_empty():
+            cure = suggest(which, models) if models else "It is empty."
+            raise InputError(f"{_or_default(out)} has no evaluation or model {which!r}. {cure}")
     if as_json:
-        printing.print_json(rows)
-    elif rows:
-        printing.print_results(rows, out, whole=bool(which))
+        printing.print_json(rows.to_dicts())
+    elif rows.is_empty():
+        print(f"{_or_default(out)} has no finished evaluation yet.")
     else:
-        print(f"{out} has no finished evaluation yet.")
+        printing.print_results(ViewedResult.from_frame(rows), store, whole=bool(which))
 
 
 @_command
@@ -207,27 +209,24 @@ def query(
     """Query the stored tables and views with SQL."""
     from ray_eval.analysis import query
     from ray_eval.cli import printing
-    from ray_eval.spec.job import DEFAULT_OUT
-    from ray_eval.store.opening import open_store
 
     if as_csv and as_json:
         raise InputError("--csv and --json cannot be combined. Give one.")
-    rows = query.query(sql, open_store(out or DEFAULT_OUT))
+    rows = query.query(sql, _open(out))
     if as_csv:
         sys.stdout.buffer.write(query.as_csv(rows).encode())
+    elif as_json:
+        printing.print_json(rows.to_dicts())
     else:
-        printing.print_json(rows.to_dicts()) if as_json else printing.print_frame(rows)
+        printing.print_frame(rows)
 
 
 @_command
 def report(out: Out = None) -> None:
     """Write report.html into the store: one file, which opens with no network."""
     from ray_eval.report.page.writing import page_of
-    from ray_eval.spec.job import DEFAULT_OUT
-    from ray_eval.store.opening import open_store
-    from ray_eval.store.scanning import naming_damage
 
-    with naming_damage(store := open_store(out or DEFAULT_OUT)):
+    with _reading(out) as store:
         print(f"Wrote {store.write_report(page_of(store))}")
 
 
@@ -256,25 +255,30 @@ def overlap(
     """Find test documents that are duplicates, or that appear in the training text."""
     from ray_eval.cli import printing
     from ray_eval.pipeline.overlap import overlap
-    from ray_eval.spec.job import DEFAULT_OUT
 
-    fields = {f"{kind}_field" for kind in ("text", "prompt", "input", "completion", "messages")}
-    shared = {key: reading[key] for key in fields & reading.keys()}
-    shared = ({"text_field": train_text_field} if train_text_field else shared) | {
+    out = _or_default(out)
+    if train_text_field:
+        train_reading: dict[str, Any] = {"text_field": train_text_field}
+    else:
+        train_reading = {key: reading[key] for key in _TEXT_FIELDS if key in reading}
+    train_reading |= {
         "format": train_format,
         "encoding": train_encoding,
         "skip_broken": train_skip_broken,
     }
     with contextlib.redirect_stdout(sys.stderr):
-        found = overlap(
+        overlaps = overlap(
             reading | {"source": corpus},
-            [shared | {"source": source} for source in train],
-            out=(out := out or DEFAULT_OUT),
+            [train_reading | {"source": source} for source in train],
+            out=out,
             ngram=ngram,
             max_share=max_share,
             address=address,
         )
-    printing.print_json(found.to_dicts()) if as_json else printing.print_overlaps(found, out)
+    if as_json:
+        printing.print_json(overlaps.to_dicts())
+    else:
+        printing.print_overlaps(overlaps, out)
 
 
 @_command
@@ -283,13 +287,12 @@ def clean(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Clear a store's cached tokens and references, while no job uses it. Results stay."""
-    from ray_eval.report.blocks import size
-    from ray_eval.spec.job import DEFAULT_OUT
+    from ray_eval.report.formats import size
     from ray_eval.store import cache
-    from ray_eval.store.opening import open_store
 
-    for kind, count in cache.clean(open_store(out or DEFAULT_OUT), dry_run).items():
-        print(f"{'Would free' if dry_run else 'Freed'} {size(count)} of {kind}.")
+    verb = "Would free" if dry_run else "Freed"
+    for kind, count in cache.clean(_open(out), dry_run).items():
+        print(f"{verb} {size(count)} of {kind}.")
 
 
 @_command
@@ -303,11 +306,10 @@ def forget(
     """Remove results and everything derived from them, while no job uses the store."""
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.results import forgotten_report
-    from ray_eval.spec.job import DEFAULT_OUT
     from ray_eval.store.forgetting import forget
-    from ray_eval.store.opening import open_store
 
-    print_blocks(forgotten_report(forget(open_store(out or DEFAULT_OUT), which, dry_run), dry_run))
+    forgotten = forget(_open(out), which, dry_run)
+    print_blocks(forgotten_report(forgotten, dry_run))
 
 
 @_command
@@ -321,8 +323,30 @@ def init(
     print(f"Wrote {job_file}. Name your models and corpora there, then: ray-eval run {job_file}")
 
 
-for about_machines in machines.COMMANDS:
-    _command(about_machines)
+for machine_command in machines.COMMANDS:
+    _command(machine_command)
+
+
+def _or_default(out: str | None) -> str:
+    from ray_eval.spec.job import DEFAULT_OUT
+
+    return out or DEFAULT_OUT
+
+
+def _open(out: str | None) -> "Store":
+    from ray_eval.store.opening import open_store
+
+    return open_store(_or_default(out))
+
+
+@contextlib.contextmanager
+def _reading(out: str | None) -> Iterator["Store"]:
+    """Opens the store, and names the file if the block meets a damaged one."""
+    from ray_eval.store.scanning import naming_damage
+
+    store = _open(out)
+    with naming_damage(store):
+        yield store
 
 
 def _run_job(job: "Job", rescore: bool, verbose: bool) -> "Conclusion":
@@ -333,7 +357,7 @@ def _run_job(job: "Job", rescore: bool, verbose: bool) -> "Conclusion":
 
 
 def _follow(
-    job: "Job", rescore: bool, verbose: bool, tell: Callable[["Conclusion"], None]
+    job: "Job", rescore: bool, verbose: bool, print_run: Callable[["Conclusion"], None]
 ) -> NoReturn:
     from ray_eval.pipeline.following import follow
 
@@ -341,9 +365,9 @@ def _follow(
         raise InputError("--follow and --rescore cannot be combined. Rescore first.")
     stdout = sys.stdout
 
-    def go_on(ended: "Conclusion") -> None:
+    def after_run(ended: "Conclusion") -> None:
         with contextlib.redirect_stdout(stdout):
-            tell(ended)
+            print_run(ended)
         stdout.flush()
         if ended.failures:
             print(f"Error: {printable(ended.failures)}", file=sys.stderr)
@@ -351,13 +375,14 @@ def _follow(
             raise typer.Exit(3)
 
     with contextlib.redirect_stdout(sys.stderr):
-        follow(job, verbose, go_on)
+        follow(job, verbose, after_run)
 
 
-def _end(ended: "Conclusion", job: "Job") -> None:
+def _exit(ended: "Conclusion", job: "Job") -> None:
     from ray_eval.cli.printing import exit_status
 
     if ended.failures:
         raise EvaluationError(ended.failures)
-    has_regressed = job.watch.fail_on_regression and ended.regressions
-    raise typer.Exit(3 if has_regressed else exit_status(ended))
+    if job.watch.fail_on_regression and ended.regressions:
+        raise typer.Exit(3)
+    raise typer.Exit(exit_status(ended))

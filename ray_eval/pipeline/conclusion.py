@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
+import polars as pl
+
 from ray_eval.analysis.gate import judge_pairs
-from ray_eval.analysis.regressions import ChangeFinder, worst_regressions
+from ray_eval.analysis.regressions import ChangeFinder, by_result, worst_regressions
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
-from ray_eval.report import webhook
 from ray_eval.report.blocks import as_markdown, as_text
-from ray_eval.report.summary import summary_report
+from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
+from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
@@ -26,6 +28,7 @@ class Conclusion:
     failures: str
     regressions: list[Change] = field(default_factory=list)
     summary: str = ""  # as Markdown
+    findings: Findings = field(default_factory=Findings)
 
 
 def conclude(
@@ -60,15 +63,26 @@ def conclude(
     record.close(_status(failures, comparisons, regressions))
     record.run = replace(record.run, compared=len(changes), regressions=len(regressions))
 
-    rows = ([one.to_row() for one in records] for records in (record.outcomes, changes, results))
-    blocks = list(summary_report(record.run.to_row(), next(rows), next(rows), next(rows), warnings))
+    references = _references(regressions, index)
+    findings = Findings(
+        [regression_finding(group, len(changes), references) for group in by_result(regressions)],
+        [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
+        [] if job.gate else leaderboard_findings(results, index, store),
+    )
+    blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))
     summary = as_markdown(blocks)
     store.write_summary(record.id, summary)
     if job.watch.webhook_env:
         _post(job.watch.webhook_env, as_text(blocks), record, progress)
     # This comes last, so that a run that dies before it has reported a regression finds it again.
     finder.save(changes, record.id)
-    return Conclusion(results, comparisons, failures, regressions, summary)
+    return Conclusion(results, comparisons, failures, regressions, summary, findings)
+
+
+def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:
+    ids = [change.reference_id for change in regressions]
+    references = Result.from_frame(index.filter(pl.col("evaluation_id").is_in(ids)))
+    return {reference.evaluation_id: reference for reference in references}
 
 
 def _status(failures: str, comparisons: list[Comparison], regressions: list[Change]) -> str:
@@ -80,7 +94,7 @@ def _status(failures: str, comparisons: list[Comparison], regressions: list[Chan
 
 
 def _post(variable: str, text: str, record: RunRecord, progress: Progress) -> None:
-    fault = webhook.post(variable, text)
+    fault = post(variable, text)
     record.run = replace(record.run, webhook=fault or "posted")
     if fault:
         progress.note(f"Warning: the summary was not posted: {fault}. Every result is stored.")

@@ -1,1 +1,1 @@
-"""What people see."""
+"""Shows results: in the terminal, as Markdown, to a webhook, as a page and to trackers."""

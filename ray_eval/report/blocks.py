@@ -1,18 +1,62 @@
-"""The parts of a report, and how they are drawn in a terminal or as Markdown."""
+"""Defines the blocks that reports are made of, and draws them in a terminal, as Markdown or text.
 
-import math
+page/parts.html draws the same tables and findings as HTML.
+"""
+
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import rich.box
+import rich.console
+import rich.table
+import rich.text
 
-from ray_eval.core.errors import printable
+from ray_eval.report.formats import noted, one_line
 
 WIDTH = 100
+MOST_ROWS = 20
+
+# `one_line` spells out control characters, so no user's text can hold these two.
+_QUOTED = re.compile("\x02(.*?)\x03")
+
+
+def quote(text: str) -> str:
+    """Marks a user's text within a sentence, so that Markdown cannot take it for markup."""
+    return f"\x02{one_line(text)}\x03"
+
+
+def unquoted(sentence: str) -> str:
+    return _QUOTED.sub(r"\1", sentence)
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""
+    note: str = ""
+    ends: tuple[str, str] | None = None  # of the interval of its value
+    is_name: bool = False  # whether it may hold a user's text
+    # Only the page uses the rest.
+    style: str = ""  # classes of the style sheet
+    value: float | None = None  # what it is sorted by, if not its text
+    link: str = ""
+    heat: float | None = None  # from -1 to 1
+    bar: dict[str, float] | None = None  # `low`, `high`, `at` and `zero`, as shares of its width
+
+    def __str__(self) -> str:
+        return noted(self.text, " – ".join(self.ends) if self.ends else self.note)
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[Cell]
+    rows: Sequence[Sequence[Cell]]
+    folding: tuple[int, ...] = (0,)  # the columns that wrap in a narrow terminal
+    # Only the page uses the rest.
+    title: str = ""
+    note: str = ""
+    link: Cell | None = None
 
 
 class Heading(NamedTuple):
@@ -20,113 +64,146 @@ class Heading(NamedTuple):
 
 
 class Remark(NamedTuple):
-    text: str
+    text: str  # any user's text in it must be marked by `quote`
 
 
-class Grid(NamedTuple):
-    headers: Sequence[str]
-    rows: Iterable[Sequence[str]]
-    left: int = 1
-    """The first columns, which hold names and text."""
-    folding: tuple[int, ...] = (0,)
-    """The columns that give way when it is tight."""
+@dataclass(frozen=True)
+class Finding:
+    """Holds what a leaderboard, a regression or a gate has shown. findings.py makes them all."""
+
+    sentences: Sequence[str]  # any user's text in them is marked by `quote`
+    verdict: str = ""  # a leaderboard has none, and is drawn without a heading
+    subject: Cell | None = None
+    where: str = ""
+    figures: Table | None = None
+    link: str = ""  # to the page's comparison of the two models
+
+    @property
+    def statement(self) -> str:
+        return unquoted(" ".join(self.sentences))
 
 
-Block = Heading | Remark | Grid
+Block = Heading | Remark | Table | Finding
+
+
+def table(
+    headers: Sequence[str | Cell],
+    rows: Iterable[Sequence[str | Cell]],
+    names: int = 1,
+    folding: tuple[int, ...] = (0,),
+    title: str = "",
+    note: str = "",
+) -> Table:
+    """Makes a table of texts or cells. Its first `names` columns may hold a user's text."""
+
+    def cells(row: Sequence[str | Cell]) -> list[Cell]:
+        return [
+            one if isinstance(one, Cell) else Cell(one, is_name=column < names)
+            for column, one in enumerate(row)
+        ]
+
+    return Table(cells(headers), [cells(row) for row in rows], folding, title, note)
+
+
+def shortened(whole: Table, most: int | None = MOST_ROWS) -> Table:
+    """Keeps the first rows, and adds one that counts the rest."""
+    if most is None or len(whole.rows) <= most:
+        return whole
+    more = [Cell(f"and {len(whole.rows) - most:,} more")]
+    return replace(whole, rows=[*whole.rows[:most], more])
 
 
 def print_blocks(blocks: Iterable[Block]) -> None:
-    console = Console(highlight=False)
+    console = rich.console.Console(highlight=False)
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     previous = None
-    for block in blocks:
-        if isinstance(previous, Grid) or (previous and isinstance(block, Heading)):
+    for block in _expand_findings(blocks):
+        if isinstance(previous, Table) or (previous and isinstance(block, Heading)):
             console.print()
-        if isinstance(block, Grid):
-            console.print(_table(block))
+        if isinstance(block, Table):
+            console.print(_rich_table(block))
         else:
-            console.print(Text(one_line(block.text), "bold" if isinstance(block, Heading) else ""))
+            style = "bold" if isinstance(block, Heading) else ""
+            console.print(rich.text.Text(_plain_text(block), style))
         previous = block
 
 
-def _table(grid: Grid) -> Table:
-    table = Table(
-        box=box.SIMPLE_HEAD,
+def as_markdown(blocks: Iterable[Block]) -> str:
+    parts = []
+    for block in _expand_findings(blocks):
+        if isinstance(block, Table):
+            parts.append(_markdown_table(block))
+        elif isinstance(block, Heading):
+            parts.append(f"### {_code(block.text)}")
+        else:
+            parts.append(_QUOTED.sub(lambda quoted: _code(quoted[1]), block.text))
+    return "\n\n".join(parts) + "\n"
+
+
+def as_text(blocks: Iterable[Block]) -> str:
+    """Gives each row a line of its own, for a chat that draws no tables."""
+    lines = []
+    for block in _expand_findings(blocks):
+        if isinstance(block, Table):
+            for row in block.rows:
+                lines.append("• " + " · ".join(one_line(str(cell)) for cell in row if cell.text))
+        elif isinstance(block, Heading):
+            lines += ["", _plain_text(block)]
+        else:
+            lines.append(_plain_text(block))
+    return "\n".join(lines).strip()
+
+
+def _expand_findings(blocks: Iterable[Block]) -> Iterator[Heading | Remark | Table]:
+    for block in blocks:
+        if not isinstance(block, Finding):
+            yield block
+            continue
+        if block.verdict:
+            yield Heading(f"{block.subject} · {block.where}: {block.verdict}")
+        yield Remark(" ".join(block.sentences))
+        if block.figures and block.figures.rows:
+            yield shortened(block.figures)
+
+
+def _plain_text(block: Heading | Remark) -> str:
+    return one_line(unquoted(block.text) if isinstance(block, Remark) else block.text)
+
+
+def _rich_table(source: Table) -> rich.table.Table:
+    drawn = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,
         padding=(0, 1, 0, 0),
         header_style="dim",
     )
-    for index, header in enumerate(grid.headers):
-        table.add_column(
-            header,
-            justify="left" if index < grid.left else "right",
-            no_wrap=index not in grid.folding,
+    for column, header in enumerate(source.headers):
+        drawn.add_column(
+            header.text,
+            justify="left" if header.is_name else "right",
+            no_wrap=column not in source.folding,
             overflow="fold",
         )
-    for cells in grid.rows:
-        table.add_row(*(Text(one_line(cell)) for cell in cells))
-    return table
+    for row in source.rows:
+        drawn.add_row(*(rich.text.Text(one_line(str(cell))) for cell in row))
+    return drawn
 
 
-def as_markdown(blocks: Iterable[Block]) -> str:
-    """Headings and the left columns can hold users' text. Remarks are the product's own words."""
-    parts = []
-    for block in blocks:
-        if isinstance(block, Grid):
-            rule = [":--" if n < block.left else "--:" for n in range(len(block.headers))]
-            rows = ([*map(_code, r[: block.left]), *r[block.left :]] for r in block.rows)
-            parts.append("\n".join(f"| {' | '.join(r)} |" for r in (block.headers, rule, *rows)))
-        else:
-            parts.append(f"### {_code(block.text)}" if isinstance(block, Heading) else block.text)
-    return "\n\n".join(parts) + "\n"
-
-
-def as_text(blocks: Iterable[Block]) -> str:
-    """A line for each row, for a chat that draws no tables."""
-    lines = []
-    for block in blocks:
-        if isinstance(block, Grid):
-            lines += ["• " + " · ".join(map(one_line, filter(None, row))) for row in block.rows]
-        else:
-            lines.append("\n" * isinstance(block, Heading) + one_line(block.text))
-    return "\n".join(lines).strip()
+def _markdown_table(source: Table) -> str:
+    lines = [
+        [header.text for header in source.headers],
+        [":--" if header.is_name else "--:" for header in source.headers],
+    ]
+    for row in source.rows:
+        texts = [_code(str(cell)) if cell.is_name else str(cell) for cell in row]
+        lines.append([text.replace("|", r"\|") for text in texts])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _code(text: str) -> str:
-    """Nothing in a code span becomes markup, a link or a mention."""
+    """Returns a code span, in which nothing becomes markup, a link or a mention."""
+    if not text:
+        return ""
     fence = "`" + max(re.findall("`+", text), key=len, default="")
-    return f"{fence} {one_line(text)} {fence}".replace("|", r"\|") if text else ""
-
-
-def one_line(text: str) -> str:
-    return printable(text).replace("\n", r"\n")
-
-
-def number(value: float | None, digits: int, sign: str = "") -> str:
-    if value is None:
-        return "–"
-    fits = not value or 0.5 * 10**-digits <= abs(value) < 10 ** (7 - digits)
-    return f"{value:{sign}.{digits}f}" if fits else f"{value:{sign}.2e}"
-
-
-def percent(share: float | None) -> str:
-    """With as many digits as it takes to tell it from none and from all."""
-    if share is None:
-        return "–"
-    if 0.99995 <= share < 1:
-        return f"{share:.{min(math.ceil(-math.log10(1 - share)) - 2, 8)}%}"
-    return f"{number(100 * share, 2)}%"
-
-
-def size(count: int | None) -> str:
-    if count is None:
-        return "–"
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{count / 1000**power:.4g} {('B', 'KB', 'MB', 'GB', 'TB')[power]}"
-
-
-def interval(row: Mapping[str, Any], measure: str, digits: int) -> tuple[str, str]:
-    """Two cells: the value, and its ends."""
-    low, high = (number(row[f"{measure}_{end}"], digits) for end in ("low", "high"))
-    return number(row[measure], digits), "–" if low == "–" else f"{low} – {high}"
+    return f"{fence} {one_line(text)} {fence}"

@@ -1,52 +1,70 @@
-"""The rows of `ray-eval check`, for the terminal."""
+"""Reports the rows of `ray-eval check` in the terminal."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
-from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
+from ray_eval.report.blocks import Block, Heading, Remark, table
+from ray_eval.report.formats import number, size
+from ray_eval.store.columns import Row
 
 _HEADERS = "engine", "dtype", "path", "difference", "limit", "tokens/s", "memory", "status"
 _FAULTS = "mismatch", "failed"
 
 
-def has_passed(rows: Sequence[dict[str, Any]]) -> bool:
+def has_passed(rows: Sequence[Row]) -> bool:
     statuses = {row["status"] for row in rows}
     return "ok" in statuses and statuses.isdisjoint(_FAULTS)
 
 
-def check_report(rows: Sequence[dict[str, Any]]) -> Iterator[Block]:
-    for model, own in groupby(rows, lambda row: row["model"]):
-        listed = list(own)
-        yield Heading(f"{model} on {listed[0]['hardware']}")
-        yield Grid(_HEADERS, map(_cells, listed), left=3, folding=(2,))
-        for engine in dict.fromkeys(row["engine"] for row in listed if row["fast_paths"]):
-            used = (path for row in listed if row["engine"] == engine for path in row["fast_paths"])
-            yield Remark(f"On {engine} these were in use too: {', '.join(dict.fromkeys(used))}.")
-        for row in (row for row in listed if row["remark"]):
-            yield Remark(f"{_engine(row)} in {row['dtype']}, {row['status']}: {row['remark']}")
-    yield Heading(_finding(rows))
+def check_report(rows: Sequence[Row]) -> Iterator[Block]:
+    for model, of_model in groupby(rows, lambda row: row["model"]):
+        yield from _model_report(model, list(of_model))
+    yield Heading(_conclusion(rows))
     yield Remark(
         "A difference is the root mean square, in nats a token, from Transformers in float32."
     )
 
 
-def _finding(rows: Sequence[dict[str, Any]]) -> str:
-    right = sum(row["status"] == "ok" for row in rows)
-    faults = sum(row["status"] in _FAULTS for row in rows)
-    if faults:
-        return f"{faults} of {right + faults} checks failed. --json gives rows for a bug report."
-    if not right:
+def _model_report(model: str, rows: list[Row]) -> Iterator[Block]:
+    yield Heading(f"{model} on {rows[0]['hardware']}")
+    yield table(_HEADERS, map(_cells, rows), names=3, folding=(2,))
+    fast_paths: dict[str, list[str]] = {}
+    for row in rows:
+        if row["fast_paths"]:
+            fast_paths.setdefault(row["engine"], []).extend(row["fast_paths"])
+    for engine, paths in fast_paths.items():
+        yield Remark(f"On {engine} these were in use too: {', '.join(dict.fromkeys(paths))}.")
+    for row in rows:
+        if row["remark"]:
+            yield Remark(f"{_engine(row)} in {row['dtype']}, {row['status']}: {row['remark']}")
+
+
+def _conclusion(rows: Sequence[Row]) -> str:
+    passed = sum(row["status"] == "ok" for row in rows)
+    failed = sum(row["status"] in _FAULTS for row in rows)
+    if failed:
+        return f"{failed} of {passed + failed} checks failed. --json gives rows for a bug report."
+    if not passed:
         return "No check could run."
-    return f"All {right} checks that could run agree with Transformers."
+    return f"All {passed} checks that could run agree with Transformers."
 
 
-def _engine(row: dict[str, Any]) -> str:
+def _engine(row: Row) -> str:
     return f"{row['engine']} × {row['devices']}" if row["devices"] > 1 else str(row["engine"])
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    figures = ("–" if row[name] is None else f"{row[name]:.1e}" for name in ("difference", "limit"))
-    speed, memory = number(row["tokens_per_second"], 0), size(row["peak_bytes"])
-    status = row["status"].upper() if row["status"] in _FAULTS else row["status"]
-    return [_engine(row), row["dtype"], row["path"], *figures, speed, memory, status]
+def _cells(row: Row) -> list[str]:
+    return [
+        _engine(row),
+        row["dtype"],
+        row["path"],
+        _scientific(row["difference"]),
+        _scientific(row["limit"]),
+        number(row["tokens_per_second"], 0),
+        size(row["peak_bytes"]),
+        row["status"].upper() if row["status"] in _FAULTS else row["status"],
+    ]
+
+
+def _scientific(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1e}"

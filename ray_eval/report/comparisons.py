@@ -1,238 +1,280 @@
-"""What `compare` and `gate` say."""
+"""Reports what `compare` and `gate` found."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from ray_eval.analysis.answers import flipped, questions_in
+from ray_eval.analysis.compare import Compared, FlippedQuestion, MovedDocument, flipped_questions
+from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
 from ray_eval.analysis.passages import Passage, gains
-from ray_eval.analysis.verdicts import worst
 from ray_eval.core.errors import visible
-from ray_eval.report.blocks import Block, Grid, Heading, Remark, number, size
-from ray_eval.report.findings import finding_of_pair
-from ray_eval.report.measures import MEASURES, small
-from ray_eval.report.tasks import flips_report
-from ray_eval.store.store import Row, Store, is_sample, is_task
-from ray_eval.store.views import marked
+from ray_eval.report import cells
+from ray_eval.report.blocks import Block, Cell, Heading, Remark, Table, quote, shortened, table
+from ray_eval.report.findings import candidate_cell, comparison_finding, gate_finding
+from ray_eval.report.formats import (
+    MEASURES,
+    candidate_label,
+    comparison_title,
+    count,
+    marks_of,
+    noted,
+    number,
+    percent,
+    short_id,
+    size,
+    small,
+)
+from ray_eval.store.records import Comparison, Paired, PairedDomain, Result
+from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
-_WORST_SHOWN = 5
+_WORST_TOKENS = 5
+_FLIPS_EACH_WAY = 5
+_LONGEST_CHOICE = 60
 _CHARACTERS_BEFORE = 32
-_PASSAGES_EACH_WAY, _PASSAGE_BYTES = 3, 48
-_OWN = {"ppl": 3, "bpb": 5, "bytes_per_token": 2}
-_BROKEN_DOWN = ("ppl_ratio", "kld", "top1_agreement")
+_PASSAGES_EACH_WAY = 3
+_PASSAGE_BYTES = 48
+_GATE_MEASURES = ("ppl_ratio", "kld", "top1_agreement")
 
 
-def compare_report(rows: Sequence[Row], store: Store) -> Iterator[Block]:
-    for row in rows:
-        yield Heading(f"{marked(label(row), row)} against {row['reference']} · {title(row)}")
-        yield Remark(finding_of_pair(row, row["reference"], label(row)))
-        sides = [
-            [name, row[key][:6], *(number(row[side + n], digits) for n, digits in _OWN.items())]
-            for name, key, side in (
-                (row["reference"], "reference_id", "reference_"),
-                (label(row), "evaluation_id", ""),
-            )
-        ]
-        yield Grid(["model", "id", "perplexity", "bits/byte", "bytes/token"], sides, left=2)
-        yield _overall(row)
-        if is_task(row):
-            yield from flips_report(row, row["flipped"])
-        if len(row["domains"]) > 1:
-            yield _domains(row["domains"], ["ppl_ratio"] * bool(row["tokens"]) + ["bpb_delta"])
-        if row["moved_most"] and not is_task(row):
-            headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
-            yield Grid(headers, map(_moved, row["moved_most"]), left=2, folding=(0, 1))
-            yield from _gains(row, store)
-        yield from _remarks([row], len(row["domains"]) > 1)
+def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Block]:
+    for comparison in comparisons:
+        label = candidate_label(comparison)
+        candidate = noted(label, marks_of(comparison))
+        yield Heading(
+            f"{candidate} against {comparison.reference} · {comparison_title(comparison)}"
+        )
+        yield comparison_finding(comparison, comparison.reference, label)
+        yield _levels(comparison)
+        yield measures_table(comparison)
+        if comparison.flipped is not None:
+            yield from _flips(comparison, comparison.flipped)
+        has_domains = len(comparison.domains) > 1
+        if has_domains:
+            measures = ["ppl_ratio", "bpb_delta"] if comparison.paired.tokens else ["bpb_delta"]
+            yield _domains(comparison.domains, measures)
+        if comparison.moved_most and not comparison.is_task:
+            yield _moved(comparison.moved_most)
+            yield from _gains(comparison, store)
+        yield from _remarks([comparison], has_domains)
+        for note in comparison.notes:
+            yield Remark(quote(note))
 
 
 def gate_report(
-    rows: Sequence[Row], store: Store, has_failures: bool, verdict_first: bool
+    comparisons: Sequence[Comparison], store: Store, has_failures: bool, verdict_first: bool
 ) -> list[Block]:
-    """A terminal shows the last lines, and a page the first."""
+    """Puts the verdict last for a terminal, which shows the end, and first for a document."""
+    groups: dict[tuple[str, str], list[Comparison]] = {}
+    for comparison in comparisons:
+        groups.setdefault((comparison.reference_id, comparison.corpus), []).append(comparison)
     details: list[Block] = []
     rankings: list[Block] = []
-    groups: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        groups.setdefault((row["reference_id"], row["corpus"]), []).append(row)
     for group in groups.values():
         has_domains = False
-        for row in group:
-            domains = store.read_table("comparison_domains", row["comparison_id"]).to_dicts()
+        for comparison in group:
+            domains = domains_of(comparison.comparison_id, store)
             has_domains |= len(domains) > 1
-            details += () if row["is_noise_floor"] else _candidate(row, domains, store)
-        rankings += _ranking(group, has_domains)
-    verdict = "none, since not all was scored" if has_failures else overall_verdict(rows)
-    end = Heading(f"Verdict: {verdict}")
-    return [end, *rankings, *details] if verdict_first else [*details, *rankings, end]
+            if not comparison.is_noise_floor:
+                details += _candidate(comparison, domains, store)
+        rankings += _ranking(group)
+        rankings += _remarks(group, has_domains)
+    verdict = "none, since not all was scored" if has_failures else overall_verdict(comparisons)
+    heading = Heading(f"Verdict: {verdict}")
+    return [heading, *rankings, *details] if verdict_first else [*details, *rankings, heading]
 
 
-def overall_verdict(rows: Sequence[Row]) -> str:
-    return worst([row["verdict"] for row in rows])
-
-
-def label(row: Row) -> str:
-    """The candidate's name, and how it was run where the reference was run otherwise."""
-    words = "engine", "dtype", "quantization", "protocol"
-    unlike = [
-        str(row[name]) if name in words else f"{name} {row[name]}"
-        for name in (*words, "context", "stride")
-        if row[name] and row[name] != row[f"reference_{name}"]
+def measures_table(comparison: Comparison) -> Table:
+    estimates = comparison.estimates
+    rows: list[list[str | Cell]] = [
+        [measure.title, cells.measured(estimates[name], name)]
+        for name, measure in MEASURES.items()
+        if estimates[name].value is not None
     ]
-    return str(row["candidate"]) + (f" ({', '.join(unlike)})" if unlike else "")
+    return table(["measure", "estimate (95% interval)"], rows)
 
 
-def title(row: Row) -> str:
-    cut = ((name, row[f"reference_{name}"]) for name in ("context", "stride"))
-    settings = "".join(f", {name} {value}" for name, value in cut if value)
-    return f"{row['corpus']} · {row['reference_protocol']}{settings}"
+def worst_tokens_table(tokens: pl.DataFrame) -> Table:
+    """Shows the first rows of `worst_tokens`."""
+    rows = []
+    for token in tokens.filter(pl.col("kld") > 0).head(_WORST_TOKENS).to_dicts():
+        texts = [
+            f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧",
+            f"⟦{visible(token['reference_top_token'])}⟧ {token['reference_confidence']:.0%}",
+            f"⟦{visible(token['top_token'])}⟧",
+        ]
+        kld = Cell(small(token["kld"]), value=token["kld"])
+        code = [cells.name(text, style="code") for text in texts]
+        rows.append([cells.name(token["document_id"]), *code, kld])
+    headers = "document", "worst tokens, in ⟦⟧", "reference expects", "candidate", "KLD"
+    return table(headers, rows, names=4, folding=(0, 1, 2, 3))
 
 
-def check_cells(check: Row) -> list[str]:
-    name, form = MEASURES[check["measure"]]
-    bound = "≥" if check["measure"] in ("top1_agreement", "acc_delta") else "≤"
-    estimate = _estimate(form, check["value"], check["low"], check["high"])
-    limit = f"{bound} {form(check['limit'])}"
-    return [check["domain"] or "(all)", name, estimate, limit, check["verdict"]]
+def _levels(comparison: Compared) -> Table:
+    paired = comparison.paired
+    reference = [
+        comparison.reference,
+        short_id(comparison.reference_id),
+        number(paired.reference_ppl, 3),
+        number(paired.reference_bpb, 5),
+        number(comparison.reference_bytes_per_token, 2),
+    ]
+    candidate = [
+        candidate_label(comparison),
+        short_id(comparison.evaluation_id),
+        number(paired.ppl, 3),
+        number(paired.bpb, 5),
+        number(comparison.bytes_per_token, 2),
+    ]
+    headers = "model", "id", "perplexity", "bits/byte", "bytes/token"
+    return table(headers, [reference, candidate], names=2)
 
 
-def text_needed(row: Row) -> str:
-    if row["tokens_needed"] is None:
-        return "There is too little text to tell how much more would decide it."
-    return f"About {row['tokens_needed']:,} more tokens of such text would decide it."
-
-
-def _ranking(group: list[Row], has_domains: bool) -> Iterator[Block]:
-    first = max(group, key=lambda row: row["tokens"])
-    yield Heading(f"Against {first['reference']} · {title(first)}")
+def _ranking(group: list[Comparison]) -> Iterator[Block]:
+    largest = max(group, key=lambda comparison: comparison.paired.tokens or 0)
+    yield Heading(f"Against {largest.reference} · {comparison_title(largest)}")
     headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
-    yield Grid(headers, map(_ranked, group), left=2, folding=(1,))
+    yield table(headers, map(_ranking_row, group), names=2, folding=(1,))
+    text = f"{count(largest.paired.tokens)} tokens"
+    if largest.is_sample:
+        text = f"a sample of {text}"
     yield Remark(
-        f"The reference has a perplexity of {number(first['reference_ppl'], 3)} on "
-        f"{'a sample of ' * is_sample(first)}{first['tokens']:,} tokens, "
-        f"and takes {size(first['reference_size'])}."
+        f"The reference has a perplexity of {number(largest.paired.reference_ppl, 3)} on {text}, "
+        f"and takes {size(largest.reference_size)}."
     )
-    if any(row["tied_with"] for row in group):
+    if any(comparison.tied_with for comparison in group):
         yield Remark("A rank after = is one whose KLD is not significantly different.")
-    yield from _remarks(group, has_domains)
 
 
-def _candidate(row: Row, domains: list[Row], store: Store) -> Iterator[Block]:
-    yield Heading(f"{marked(label(row), row)} · {title(row)}: {row['verdict']}")
-    shown = [c for c in row["checks"] if c["domain"] is None or c["verdict"] != "pass"]
-    if shown:
-        headers = "text", "limit on", "estimate (95% interval)", "limit", "verdict"
-        yield Grid(headers, map(check_cells, shown))
-    if row["verdict"] == "inconclusive":
-        yield Remark(text_needed(row))
-    yield _overall(row)
-    if is_task(row):
-        yield from flips_report(row, flipped(questions_in(row, store)))
-    tail = [small(row[f"kld_{name}"]) for name in ("median", "p99", "p999", "max")]
-    yield Grid(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *tail]])
-    if len(domains) > 1:
-        yield _domains(domains, _BROKEN_DOWN)
-    positions = store.read_table("comparison_positions", row["comparison_id"]).to_dicts()
-    yield _breakdown(
-        "context", [(_range(position), position) for position in positions], _BROKEN_DOWN
-    )
-    tokens = store.read_table("worst_tokens", row["comparison_id"]).filter(pl.col("kld") > 0)
-    if len(tokens):
-        headers = "document", "worst tokens, in ⟦⟧", "reference expects", "candidate", "KLD"
-        yield Grid(headers, map(_worst, tokens.head(_WORST_SHOWN).to_dicts()), 4, (0, 1, 2, 3))
-
-
-def _overall(row: Row) -> Grid:
-    known = (name for name in MEASURES if row[name] is not None)
-    return Grid(["", "estimate (95% interval)"], [[MEASURES[n][0], _cell(row, n)] for n in known])
-
-
-def _domains(domains: list[Row], measures: Sequence[str]) -> Grid:
-    """Those that are flagged come first, and then the largest."""
-    ordered = sorted(domains, key=lambda domain: (not domain["is_flagged"], -domain["bytes"]))
-    named = [((d["domain"] or "(none)") + " *" * d["is_flagged"], d) for d in ordered]
-    grid = _breakdown("domain", named[:_MOST_DOMAINS], measures)
-    rest = [[f"and {len(named) - _MOST_DOMAINS:,} more"]] * (len(named) > _MOST_DOMAINS)
-    return grid._replace(rows=[*grid.rows, *rest])
-
-
-def _breakdown(header: str, named: list[tuple[str, Row]], measures: Sequence[str]) -> Grid:
-    rows = [[name, *(_cell(row, measure) for measure in measures)] for name, row in named]
-    return Grid([header, *(MEASURES[measure][0] for measure in measures)], rows)
-
-
-def _range(position: Row) -> str:
-    first, last = position["context_from"], position["context_to"] - 1
-    return f"{first}–{last}" if last > first else str(first)
-
-
-def _ranked(row: Row) -> list[str]:
-    rank = "".join([str(row["rank"] or ""), *(f" ={other}" for other in row["tied_with"] or ())])
-    values = (MEASURES[name][1](row[name]) for name in (*_BROKEN_DOWN, "rms_dp"))
-    name = "the reference again (noise floor)" if row["is_noise_floor"] else label(row)
-    return [rank, marked(name, row), size(row["size"]), *values, row["verdict"] or "–"]
-
-
-def _moved(document: Row) -> list[str]:
-    return [
-        document["document_id"],
-        document["domain"] or "",
-        f"{document['bytes']:,}",
-        *(number(document[name], 4) for name in ("reference_bpb", "bpb")),
-        number(document["bits_delta"], 1, "+"),
+def _ranking_row(comparison: Comparison) -> list[str]:
+    rank = " =".join(map(str, [comparison.rank or "", *(comparison.tied_with or ())]))
+    name = str(candidate_cell(comparison, {}))
+    if comparison.is_noise_floor:
+        name = noted("the reference again (noise floor)", marks_of(comparison))
+    values = [
+        cells.measured(comparison.estimates[measure], measure).text
+        for measure in (*_GATE_MEASURES, "rms_dp")
     ]
+    return [rank, name, size(comparison.size), *values, comparison.verdict or "–"]
 
 
-def _gains(row: Row, store: Store) -> Iterator[Block]:
-    a, b = (store.result(row[key]) for key in ("reference_id", "evaluation_id"))
-    if a and b and (passages := gains(a, b, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)):
+def _candidate(
+    comparison: Comparison, domains: Sequence[PairedDomain], store: Store
+) -> Iterator[Block]:
+    yield gate_finding(comparison, {})
+    yield measures_table(comparison)
+    if comparison.is_task:
+        yield from _flips(comparison, flipped_questions(questions_in(comparison, store)))
+    tail = comparison.kld_median, comparison.kld_p99, comparison.kld_p999, comparison.kld_max
+    yield table(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *map(small, tail)]])
+    if len(domains) > 1:
+        yield _domains(domains, _GATE_MEASURES)
+
+    positions = []
+    for row in store.rows("comparison_positions", comparison.comparison_id):
+        first, last = row["context_from"], row["context_to"] - 1
+        positions.append((f"{first}–{last}" if last > first else str(first), Paired.from_row(row)))
+    yield _breakdown("context", positions, _GATE_MEASURES)
+    tokens = worst_tokens_table(store.read_table("worst_tokens", comparison.comparison_id))
+    if tokens.rows:
+        yield tokens
+
+
+def _domains(domains: Sequence[PairedDomain], measures: Sequence[str]) -> Table:
+    """Lists the domains that changed significantly first, and then the largest."""
+    parts = []
+    for domain in sorted(domains, key=lambda one: (not one.is_flagged, -one.paired.bytes)):
+        name = domain.domain or "(none)"
+        parts.append((f"{name} *" if domain.is_flagged else name, domain.paired))
+    return shortened(_breakdown("domain", parts, measures), _MOST_DOMAINS)
+
+
+def _breakdown(header: str, parts: list[tuple[str, Paired]], measures: Sequence[str]) -> Table:
+    rows: list[list[str | Cell]] = [
+        [name, *(cells.measured(paired.estimates[measure], measure) for measure in measures)]
+        for name, paired in parts
+    ]
+    return table([header, *(MEASURES[measure].title for measure in measures)], rows)
+
+
+def _flips(comparison: Comparison, flipped: Sequence[FlippedQuestion]) -> Iterator[Block]:
+    answers = comparison.answers
+    yield Remark(
+        f"Accuracy goes from {percent(answers.reference_acc)} to {percent(answers.acc)}: "
+        f"{count(answers.flips.flipped_to_right)} answers became right, and "
+        f"{count(answers.flips.flipped_to_wrong)} wrong."
+    )
+    lost = [question for question in flipped if not question.is_right]
+    gained = [question for question in flipped if question.is_right]
+    rows = [
+        [one.document_id, "wrong", _choice(one.answer), _choice(one.picked)]
+        for one in lost[:_FLIPS_EACH_WAY]
+    ]
+    rows += [
+        [one.document_id, "right", _choice(one.answer), _choice(one.reference_picked)]
+        for one in gained[:_FLIPS_EACH_WAY]
+    ]
+    if rows:
+        headers = "question", "now", "the answer", "the wrong choice"
+        yield table(headers, rows, names=4, folding=(0, 2, 3))
+
+
+def _choice(text: str | None) -> str:
+    if not text:
+        return "–"
+    return text if len(text) <= _LONGEST_CHOICE else f"…{text[-_LONGEST_CHOICE:]}"
+
+
+def _moved(documents: Sequence[MovedDocument]) -> Table:
+    rows = [
+        [
+            document.document_id,
+            document.domain or "",
+            count(document.bytes),
+            number(document.reference_bpb, 4),
+            number(document.bpb, 4),
+            number(document.bits_delta, 1, "+"),
+        ]
+        for document in documents
+    ]
+    headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
+    return table(headers, rows, names=2, folding=(0, 1))
+
+
+def _gains(comparison: Comparison, store: Store) -> Iterator[Block]:
+    reference = store.result(comparison.reference_id)
+    candidate = store.result(comparison.evaluation_id)
+    if not reference or not candidate:
+        return
+    a, b = Result.from_row(reference), Result.from_row(candidate)
+    passages = gains(a, b, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)
+    if passages:
         headers = "document", "passage that moved most, its main piece in ⟦⟧", "bits", "now"
-        yield Grid(headers, map(_gain, passages), left=2, folding=(0, 1))
+        yield table(headers, map(_gain, passages), names=2, folding=(0, 1))
 
 
 def _gain(passage: Passage) -> list[str]:
-    theirs, ours = (sum(piece.bits[side] for piece in passage.pieces) for side in (0, 1))
-    main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (ours - theirs))
-    texts = (f"⟦{visible(one.text)}⟧" if one is main else one.text for one in passage.pieces)
-    return [passage.document_id, "".join(texts), number(theirs, 1), number(ours, 1)]
+    before, now = passage.bits
+    # The main piece is the one that moves furthest in the direction of the whole passage.
+    main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (now - before))
+    texts = [f"⟦{visible(one.text)}⟧" if one is main else one.text for one in passage.pieces]
+    return [passage.document_id, "".join(texts), number(before, 1), number(now, 1)]
 
 
-def _worst(token: Row) -> list[str]:
-    texts = (
-        f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧",
-        f"⟦{visible(token['reference_top_token'])}⟧ {token['reference_confidence']:.0%}",
-        f"⟦{visible(token['top_token'])}⟧",
-    )
-    return [token["document_id"], *texts, small(token["kld"])]
-
-
-def _remarks(rows: Sequence[Row], has_domains: bool) -> Iterator[Remark]:
-    first = rows[0]
-    if first["bpb_delta_low"] is None:
+def _remarks(comparisons: Sequence[Comparison], has_domains: bool) -> Iterator[Remark]:
+    paired = comparisons[0].paired
+    if paired.bpb_delta.low is None:
         yield Remark("There is too little text for an interval.")
-    elif any(map(is_sample, rows)):
+    elif any(comparison.is_sample for comparison in comparisons):
         yield Remark(
             "A sample's differences are estimated from the documents that both models scored. "
             "Intervals are paired by document, and include the error from sampling."
         )
-    elif first["cluster_unit"] == "document":
-        yield Remark(f"Intervals are paired by document ({first['clusters']:,}).")
+    elif paired.cluster_unit == "document":
+        yield Remark(f"Intervals are paired by document ({paired.clusters:,}).")
     else:
-        yield Remark(f"Intervals are paired over {first['clusters']} blocks of this text alone.")
+        yield Remark(f"Intervals are paired over {paired.clusters} blocks of this text alone.")
     if has_domains:
         yield Remark(
             "A * marks a domain whose loss changed significantly, after Holm's correction."
         )
-    yield from map(Remark, dict.fromkeys(note for row in rows for note in row["notes"]))
-
-
-def _cell(row: Row, measure: str) -> str:
-    return _estimate(MEASURES[measure][1], *(row[measure + end] for end in ("", "_low", "_high")))
-
-
-def _estimate(form: Callable[[float], str], value: Any, low: Any, high: Any) -> str:
-    if value is None:
-        return "–"
-    return form(value) + ("" if None in (low, high) else f" ({form(low)} – {form(high)})")

@@ -1,82 +1,96 @@
-"""What helps to read a result: its reference points, its confidence and its spread."""
+"""Reports what helps to read a result: its reference points, its confidence and its spread."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ray_eval.report.blocks import Block, Grid, Remark, interval, number, size
-
-Row = Mapping[str, Any]
+from ray_eval.report.blocks import Block, Remark, Table, table
+from ray_eval.report.formats import count, interval, number, size
+from ray_eval.store.columns import Interval, Row
+from ray_eval.store.records import Result
 
 _COSTLIEST = 5
-_CHARS_BEFORE = 44
-_IN_SAMPLE = (
-    "Unigram and bigram are fitted to this very text, and bound only models with as little context."
-)
+_CHARACTERS_BEFORE = 44
 
 
-def on_scored_text(baseline: Row, result: Row) -> dict[str, Any]:
-    """Compressors also read what a protocol leaves out, so their sizes are scaled to the rest."""
-    share = result["bytes"] / baseline["bytes"] if baseline["bytes"] else 1
-    return {**baseline, "compressed_bytes": round(baseline["compressed_bytes"] * share)}
+class ReferencePoint(NamedTuple):
+    name: str
+    ppl: float | None
+    bpb: float | None
+    compressed_bytes: int | None
 
 
-def reference_points(result: Row, baselines: Sequence[Row]) -> list[Row]:
-    """The baselines with the model among them, the worst first."""
-    rows: list[Row] = [on_scored_text(row, result) for row in baselines]
-    rows.append({**result, "baseline": result["model"]})
-    if (whole := result["description_bytes"]) and result["bytes"]:
-        both = {"compressed_bytes": whole, "bpb": 8 * whole / result["bytes"], "ppl": None}
-        rows.append({"baseline": "the model with its weights", **both})
-    return sorted(rows, key=lambda row: -(row["bpb"] or 0))
+def reference_point(baseline: Row, result: Result) -> ReferencePoint:
+    """Scales a baseline's size to the scored text: compressors also read what was left out."""
+    share = result.bytes / baseline["bytes"] if baseline["bytes"] else 1
+    compressed_bytes = round(baseline["compressed_bytes"] * share)
+    return ReferencePoint(baseline["baseline"], baseline["ppl"], baseline["bpb"], compressed_bytes)
 
 
-def baselines_report(result: Row, baselines: Sequence[Row]) -> Iterator[Block]:
-    cells = (
-        [r["baseline"], number(r["ppl"], 2), number(r["bpb"], 4), size(r["compressed_bytes"])]
-        for r in reference_points(result, baselines)
+def baselines_report(result: Result, baselines: Sequence[Row]) -> Iterator[Block]:
+    """Lists the baselines with the model among them, the worst first."""
+    points = [reference_point(baseline, result) for baseline in baselines]
+    points.append(
+        ReferencePoint(result.model, result.ppl.value, result.bpb.value, result.compressed_bytes)
     )
-    yield Grid(["reference point", "perplexity", "bits/byte", f"{size(result['bytes'])} in"], cells)
-    yield Remark(_IN_SAMPLE)
-
-
-def confidence_report(results: Sequence[Row]) -> Iterator[Block]:
-    measures = "entropy_ppl", "top1_accuracy", "best_temperature", "best_temperature_ppl"
-    yield Grid(
-        ["model", "perplexity", "own perplexity", "top-1", "best T", "ppl at best T"],
-        (
-            [r["model"], number(r["ppl"], 2)]
-            + [number(r[name], digits) for name, digits in zip(measures, (2, 4, 3, 2), strict=True)]
-            for r in results
-        ),
-    )
-    spread = "nll_std", "nll_median", "nll_p90", "nll_p99", "nll_p999", "nll_max"
-    yield Grid(
-        ["nats a token", "σ", "median", "90%", "99%", "99.9%", "max"],
-        ([r["model"], *(number(r[name], 2) for name in spread)] for r in results),
-    )
-    needed = "tokens", "tokens_needed", "tokens_needed_iid"
-    yield Grid(
-        ["tokens", "scored", "needed for ±1%", "if they were independent"],
-        ([r["model"], *("–" if r[n] is None else f"{r[n]:,}" for n in needed)] for r in results),
+    if result.description_bytes and result.bytes:
+        bpb = 8 * result.description_bytes / result.bytes
+        name = "the model with its weights"
+        points.append(ReferencePoint(name, None, bpb, result.description_bytes))
+    rows = [
+        [point.name, number(point.ppl, 2), number(point.bpb, 4), size(point.compressed_bytes)]
+        for point in sorted(points, key=lambda point: -(point.bpb or 0))
+    ]
+    yield table(["reference point", "perplexity", "bits/byte", f"{size(result.bytes)} in"], rows)
+    yield Remark(
+        "Unigram and bigram are fitted to this very text, and bound only models with as little "
+        "context."
     )
 
 
-def temperatures_grid(temperatures: Sequence[Row]) -> Grid:
-    cells = (
-        [f"{r['temperature']:g}", *interval(r, "ppl", 2), number(r["entropy_ppl"], 2)]
-        for r in temperatures
-    )
-    return Grid(["temperature", "perplexity", "95% interval", "own perplexity"], cells)
+def confidence_report(results: Sequence[Result]) -> Iterator[Block]:
+    calibration = []
+    spread = []
+    needed = []
+    for one in results:
+        calibration.append(
+            [
+                one.model,
+                number(one.ppl.value, 2),
+                number(one.entropy_ppl.value, 2),
+                number(one.top1_accuracy.value, 4),
+                number(one.best_temperature, 3),
+                number(one.best_temperature_ppl, 2),
+            ]
+        )
+        nats = one.nll_std, one.nll_median, one.nll_p90, one.nll_p99, one.nll_p999, one.nll_max
+        spread.append([one.model, *(number(value, 2) for value in nats)])
+        tokens = one.tokens, one.tokens_needed, one.tokens_needed_iid
+        needed.append([one.model, *map(count, tokens)])
+    headers = "model", "perplexity", "own perplexity", "top-1", "best T", "ppl at best T"
+    yield table(headers, calibration)
+    yield table(["nats a token", "σ", "median", "90%", "99%", "99.9%", "max"], spread)
+    yield table(["tokens", "scored", "needed for ±1%", "if they were independent"], needed)
 
 
-def costliest_grid(tokens: Sequence[Row]) -> Grid:
-    cells = (
+def temperatures_table(temperatures: Sequence[Row]) -> Table:
+    rows = []
+    for row in temperatures:
+        ppl = Interval(row["ppl"], row["ppl_low"], row["ppl_high"])
+        rows.append([f"{row['temperature']:g}", *interval(ppl, 2), number(row["entropy_ppl"], 2)])
+    return table(["temperature", "perplexity", "95% interval", "own perplexity"], rows)
+
+
+def costliest_table(tokens: Sequence[Row]) -> Table:
+    rows = [
         [
-            row["document_id"],
-            *map(repr, (row["text_before"][-_CHARS_BEFORE:], row["token"], row["top_token"])),
-            number(row["nll"] / math.log(2), 1),
+            token["document_id"],
+            repr(token["text_before"][-_CHARACTERS_BEFORE:]),
+            repr(token["token"]),
+            repr(token["top_token"]),
+            number(token["nll"] / math.log(2), 1),
         ]
-        for row in tokens[:_COSTLIEST]
-    )
-    return Grid(["document", "after", "costly token", "expected", "bits"], cells, 4, (0, 1))
+        for token in tokens[:_COSTLIEST]
+    ]
+    headers = "document", "after", "costly token", "expected", "bits"
+    return table(headers, rows, names=4, folding=(0, 1))

@@ -1,103 +1,317 @@
-"""A leaderboard or a comparison in a sentence or two, for the terminal and the page."""
+"""Makes the findings of leaderboards, regressions, gates and comparisons.
 
-from collections.abc import Callable, Sequence
+This is the only place where they are worded. The terminal, Markdown, the webhook and the page each
+draw what it returns.
+"""
 
-from ray_eval.analysis.boards import Board
+from collections.abc import Mapping, Sequence
+
+import polars as pl
+
+from ray_eval.analysis.boards import RESULT_NAMES, Board, RankedResult, boards_of
 from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
-from ray_eval.report.blocks import number, percent
-from ray_eval.report.measures import MEASURES
+from ray_eval.report import cells
+from ray_eval.report.blocks import Cell, Finding, Table, quote, table
+from ray_eval.report.formats import (
+    MEASURES,
+    candidate_settings,
+    comparison_title,
+    listed,
+    marked,
+    marks_of,
+    noted,
+    number,
+    percent,
+    plural,
+    rise,
+    short,
+)
 from ray_eval.stats.paired import ALPHA
+from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.store import Row, Store, is_task
-from ray_eval.store.views import cut_of, marked
+from ray_eval.store.records import Change, Check, Comparison, Result
+from ray_eval.store.store import Store
 
-_GAINS: dict[str, Callable[[float], float]] = {
-    "acc_delta": lambda change: change,
-    "bpb_delta": lambda change: -change,
-    "ppl_ratio": lambda ratio: 1 - ratio,
-}
+MOST_LEADERBOARDS = 12
+WORST_FIRST = ("fail", "inconclusive", "pass")
+AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
+
+ResultsById = Mapping[str, Result]
 
 
-def finding(board: Board, among: Sequence[Board], store: Store) -> list[str]:
-    """Sentences on which model is best, by how much, and whether that is beyond chance."""
-    best, *others = [row for row in board.contenders if row["rank"]] or board.rows[:1]
-    name, corpus = marked(best["model"], best), best["corpus"]
-    if len({cut_of(other.rows[0]) for other in among if other.rows[0]["corpus"] == corpus}) > 1:
-        corpus += f" ({cut_of(best)})"
-    if not best["rank"]:
-        return [f"On {corpus}, no model has a score that can be ranked."]
-    if not others:
-        return [f"On {corpus}, {name} has {_score(best)}{_own_interval(best)}."]
+def leaderboard_findings(
+    results: Sequence[Result], index: pl.DataFrame, store: Store
+) -> list[Finding]:
+    """Ranks these results alone. Reports the first board, and others that have several models."""
+    names = [(result.evaluation_id, result.model, result.corpus) for result in results]
+    wanted = pl.DataFrame(names, dict.fromkeys(RESULT_NAMES, pl.String), orient="row")
+    boards = boards_of(index.join(wanted, RESULT_NAMES, "semi", maintain_order="left"))
+    shown = boards[:1] + [board for board in boards[1:] if len(board.results) > 1]
+    return [leaderboard_finding(board, boards, store) for board in shown[:MOST_LEADERBOARDS]]
+
+
+def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> Finding:
+    """Says which model is best, by how much, and whether that is beyond chance."""
+    best = board.best
+    opening = f"On {quote(best.corpus)}"
+    if len({other.best.protocol_label for other in boards if other.best.corpus == best.corpus}) > 1:
+        opening += f" ({best.protocol_label})"
+    ranked = [result for result in board.contenders if result.rank]
+    if not ranked:
+        return Finding([f"{opening}, no model has a score that can be ranked."])
+
+    opening += f", {quote(marked(best))}"
+    if len(ranked) == 1:
+        return Finding([f"{opening} has {_score(best)}{_own_interval(best)}."])
+    second = ranked[1]
     try:
-        paired = compare_results(others[0], best, store)
+        comparison = compare_results(second, best, store)
     except (InputError, StoreError) as error:
-        return [f"On {corpus}, {name} ranks first, with {_score(best)}.", str(error)]
-    p = paired["acc_p_value" if is_task(best) else "p_value"]
-    is_sure = p is not None and p < ALPHA
-    standing = "is best" if is_sure and others[0]["rank"] > 1 else "ranks first"
-    return [
-        f"On {corpus}, {name} {standing}, with {_score(best)}: {_lead(paired, others[0], board)}.",
-        _sureness(p, others[0], board),
-    ]
+        return Finding([f"{opening} ranks first, with {_score(best)}.", quote(str(error))])
 
-
-def finding_of_pair(paired: Row, a: str, b: str) -> str:
-    """Whether B is better than A, from a row of `compare`. The page's scripts say the same."""
-    measure = next((name for name in _GAINS if paired[name] is not None), None)
-    if not measure:
-        return "The difference is too large to give as a number."
-    p = paired["acc_p_value" if is_task(paired) else "p_value"]
-    is_sure, (title, form) = p is not None and p < ALPHA, MEASURES[measure]
-    way = "better" if _GAINS[measure](paired[measure]) > 0 else "worse"
-    told = f"{b} {f'is {way} than' if is_sure else 'cannot be told from'} {a}"
-    told += f"{' by accuracy' * is_task(paired)}: the {title} is {form(paired[measure])}"
-    low, high = paired[f"{measure}_low"], paired[f"{measure}_high"]
-    if None not in (low, high):
-        told += f" (95% paired interval {form(low)} to {form(high)})"
-    if p is None:
-        return f"{told}. There is too little text for an interval."
-    return f"{told}. That is {'beyond' if is_sure else 'within'} chance."
-
-
-def _score(row: Row) -> str:
-    if is_task(row):
-        return f"an accuracy of {percent(row['acc'])}"
-    return f"{number(row['bpb'], 4)} bits per byte"
-
-
-def _own_interval(row: Row) -> str:
-    if is_task(row):
-        return f" (95% interval {percent(row['acc_low'])} to {percent(row['acc_high'])})"
-    if row["bpb_low"] is None:
-        return ""
-    return f" (95% interval {number(row['bpb_low'], 4)} to {number(row['bpb_high'], 4)})"
-
-
-def _lead(paired: Row, second: Row, board: Board) -> str:
-    measure, scale, digits, words = (
-        ("acc_delta", 100, 2, "points higher") if is_task(second) else ("bpb_delta", -1, 4, "lower")
+    standing = "is best" if _is_significant(comparison) and second.rank != 1 else "ranks first"
+    lead = _lead(comparison, second, board)
+    return Finding(
+        [f"{opening} {standing}, with {_score(best)}: {lead}.", _chance(comparison, second, board)]
     )
-    value, *ends = (paired[measure + end] for end in ("", "_low", "_high"))
-    name = marked(second["model"], second)
-    if len(board.runs) > 1 and len(board.runs[0]) > 1:
-        name += ", the best outside its series"
-    told = f"{number(scale * value + 0, digits)} {words} than {name}"
-    if None in ends:
-        return told
-    low, high = (number(end + 0, digits) for end in sorted(scale * end for end in ends))
-    return f"{told} (95% paired interval {low} to {high})"
 
 
-def _sureness(p: float | None, second: Row, board: Board) -> str:
-    if p is None:
+def _score(result: Result) -> str:
+    if result.is_task:
+        return f"an accuracy of {percent(result.answers.acc.value)}"
+    return f"{number(result.bpb.value, 4)} bits per byte"
+
+
+def _own_interval(result: Result) -> str:
+    if result.is_task:
+        accuracy = result.answers.acc
+        return f" (95% interval {percent(accuracy.low)} to {percent(accuracy.high)})"
+    if result.bpb.low is None:
+        return ""
+    return f" (95% interval {number(result.bpb.low, 4)} to {number(result.bpb.high, 4)})"
+
+
+def _lead(comparison: Comparison, second: Result, board: Board) -> str:
+    if comparison.is_task:
+        value, low, high = (_scaled(end, 100, 2) for end in comparison.answers.acc_delta)
+        lead = f"{value} points higher than {quote(marked(second))}"
+    else:
+        value, high, low = (_scaled(end, -1, 4) for end in comparison.paired.bpb_delta)
+        lead = f"{value} lower than {quote(marked(second))}"
+    if len(board.series) > 1 and len(board.series[0]) > 1:
+        lead += ", the best outside its series"
+    if "–" in (low, high):
+        return lead
+    return f"{lead} (95% paired interval {low} to {high})"
+
+
+def _scaled(value: float | None, factor: int, digits: int) -> str:
+    if value is None:
+        return "–"
+    return number(factor * value + 0, digits)  # adding 0 turns -0.0 into 0.0
+
+
+def _chance(comparison: Comparison, second: RankedResult, board: Board) -> str:
+    if comparison.deciding_p_value is None:
         return "There is too little text to tell whether that is chance."
-    if p >= ALPHA:
+    if not _is_significant(comparison):
         return "That is within chance."
-    if second["rank"] > 1:
+    if second.rank != 1:
         return "That is beyond chance."
-    ranked = sum(bool(row["rank"]) for row in board.rows)
+    ranked = sum(result.rank is not None for result in board.results)
     return (
         "That is beyond chance for this pair alone, but a tie after correcting for all "
         f"{ranked:,} models."
     )
+
+
+def _is_significant(comparison: Comparison) -> bool:
+    return comparison.deciding_p_value is not None and comparison.deciding_p_value < ALPHA
+
+
+def comparison_finding(comparison: Comparison, reference: str, candidate: str) -> Finding:
+    """Says whether the candidate is better. scripts/comparison.js says the same in the page."""
+    # Each measure has the value that means no change, and says whether more is better.
+    measures = [("acc_delta", 0, True), ("bpb_delta", 0, False), ("ppl_ratio", 1, False)]
+    for measure, no_change, is_more_better in measures:
+        value, low, high = comparison.estimates[measure]
+        if value is not None:
+            is_better = value > no_change if is_more_better else value < no_change
+            break
+    else:
+        return Finding(["The difference is too large to give as a number."])
+
+    if not _is_significant(comparison):
+        relation, chance = "cannot be told from", "That is within chance."
+    elif is_better:
+        relation, chance = "is better than", "That is beyond chance."
+    else:
+        relation, chance = "is worse than", "That is beyond chance."
+    if comparison.deciding_p_value is None:
+        chance = "There is too little text for an interval."
+
+    title, write = MEASURES[measure]
+    sentence = f"{quote(candidate)} {relation} {quote(reference)}"
+    if comparison.is_task:
+        sentence += " by accuracy"
+    sentence += f": the {title} is {write(value)}"
+    if low is not None and high is not None:
+        sentence += f" (95% paired interval {write(low)} to {write(high)})"
+    return Finding([f"{sentence}.", chance])
+
+
+def regression_finding(changes: Sequence[Change], compared: int, stored: ResultsById) -> Finding:
+    """Reports one result's regressions, which a run found among `compared` comparisons."""
+    first = changes[0]
+    places = []
+    if first.is_overall:
+        places.append("overall")
+    domains = sum(not change.is_overall for change in changes)
+    if domains:
+        places.append(f"in {plural(domains, 'domain')}")
+
+    limit = "the job's min_change" if first.min_change is None else f"{100 * first.min_change:g}%"
+    moved = f"Perplexity rose by more than {limit}"
+    headers = ["where", "against", "perplexity", "p, uncorrected"]
+    if first.is_task:
+        moved += f" on the right answers, or accuracy fell by more than {limit} of the questions,"
+        headers += ["accuracy", "its p, two-sided", "now wrong", "now right"]
+    sentences = [
+        f"{moved} {' and '.join(places)}.",
+        f"That is significant after correcting for the run's {plural(compared, 'comparison')}.",
+    ]
+
+    key = cells.key_of(first.evaluation_id, first.model, first.corpus)
+    marks = marks_of(first, stored.get(first.evaluation_id))
+    rows = [_change_row(change, stored) for change in changes]
+    return Finding(
+        sentences,
+        verdict="regression",
+        subject=cells.name(first.model, marks, link=cells.link_to_result(key)),
+        where=f"{short(first.corpus)} · {first.protocol_label}",
+        figures=table(headers, rows, names=2, folding=tuple(range(len(headers)))),
+        link=cells.link_to_pair(first),
+    )
+
+
+def regression_notes(regressions: Sequence[Change]) -> list[str]:
+    """Returns a line for each regression, for the log of a training loop."""
+    notes = []
+    for change in regressions:
+        value, low, high = map(rise, change.ppl_ratio)
+        notes.append(
+            f"Regression: the perplexity of {noted(change.model, marks_of(change))} on "
+            f"{change.corpus} ({_where(change)}) is {value} ({low} to {high}) against "
+            f"{change.reference} ({AGAINST[change.against]})."
+        )
+    return notes
+
+
+def _where(change: Change) -> str:
+    if change.is_overall:
+        return "overall"
+    return change.domain or "(none)"
+
+
+def _change_row(change: Change, stored: ResultsById) -> list[Cell]:
+    against = listed(AGAINST[change.against], _outdated_mark(change.reference_id, stored))
+    value, low, high = map(rise, change.ppl_ratio)
+    style = "strong" if change.is_task else "strong fail"
+    row = [
+        cells.name(_where(change), style="strong" if change.is_overall else ""),
+        cells.name(change.reference, against, link=cells.link_to_pair(change)),
+        Cell(value, ends=(low, high), style=style, value=change.ppl_ratio.value),
+        _p_value(change.p_value),
+    ]
+    if change.is_task:
+        row += [
+            cells.measured(change.acc_delta, "acc_delta"),
+            _p_value(change.flips.acc_p_value),
+            cells.counted(change.flips.flipped_to_wrong),
+            cells.counted(change.flips.flipped_to_right),
+        ]
+    return row
+
+
+def _outdated_mark(evaluation_id: str, stored: ResultsById) -> str:
+    return "outdated" if evaluation_id in stored and stored[evaluation_id].outdated else ""
+
+
+def _p_value(p: float | None) -> Cell:
+    if p is None:
+        return Cell("–")
+    return Cell("< 1e-15" if p < 1e-15 else f"{p:.2g}", value=p)
+
+
+def gate_finding(comparison: Comparison, stored: ResultsById) -> Finding:
+    """Gives a candidate's verdict, with the check that decided it."""
+    checks = sorted(comparison.checks or (), key=lambda check: WORST_FIRST.index(check.verdict))
+    shown = [check for check in checks if check.domain is None or check.verdict != "pass"]
+    reference = noted(short(comparison.reference), _outdated_mark(comparison.reference_id, stored))
+    return Finding(
+        [*_gate_reason(comparison), *comparison.notes],
+        verdict=comparison.verdict or "",
+        subject=candidate_cell(comparison, stored),
+        where=f"against {reference} · {short(comparison_title(comparison))}",
+        figures=checks_table(shown),
+        link=cells.link_to_pair(comparison),
+    )
+
+
+def candidate_cell(comparison: Comparison, stored: ResultsById) -> Cell:
+    marks = marks_of(comparison, stored.get(comparison.evaluation_id))
+    key = cells.key_of(comparison.evaluation_id, comparison.candidate, comparison.corpus)
+    note = listed(marks, candidate_settings(comparison))
+    return cells.name(comparison.candidate, note, link=cells.link_to_result(key))
+
+
+def checks_table(checks: Sequence[Check]) -> Table:
+    rows = [
+        [
+            cells.name(check.domain or "overall"),
+            cells.name(check.verdict, style=f"strong {check.verdict}"),
+            Cell(MEASURES[check.measure].title, is_name=True),
+            _estimate(check),
+            Cell(_limit(check), value=check.limit),
+        ]
+        for check in checks
+    ]
+    return table(["where", "verdict", "measure", "estimate", "limit"], rows, names=3)
+
+
+def tokens_needed(comparison: Comparison) -> str:
+    if comparison.tokens_needed is None:
+        return "There is too little text to tell how much more would decide it."
+    return f"About {comparison.tokens_needed:,} more tokens of such text would decide it."
+
+
+def _gate_reason(comparison: Comparison) -> list[str]:
+    if not comparison.checks:
+        return ["The gate has no limit, so nothing has passed."]
+    if comparison.verdict == "pass":
+        return ["Every interval lies within its limit."]
+
+    first, *others = comparison.deciding_checks
+    where = f"in {quote(short(first.domain))}" if first.domain else "overall"
+    opening = f"The {MEASURES[first.measure].title} {where}, {_estimate(first)},"
+    if comparison.verdict == "fail":
+        sentences = [f"{opening} lies wholly outside its limit of {_limit(first)}."]
+    else:
+        sentences = [f"{opening} leaves it open whether the limit of {_limit(first)} is met."]
+    if len(others) == 1:
+        sentences.append("So does 1 more check.")
+    elif others:
+        sentences.append(f"So do {len(others):,} more checks.")
+    if comparison.verdict == "inconclusive":
+        sentences.append(tokens_needed(comparison))
+    return sentences
+
+
+def _estimate(check: Check) -> Cell:
+    return cells.measured(Interval(check.value, check.low, check.high), check.measure)
+
+
+def _limit(check: Check) -> str:
+    bound = "≥" if check.measure in ("top1_agreement", "acc_delta") else "≤"
+    return f"{bound} {MEASURES[check.measure].write(check.limit)}"

@@ -1,35 +1,26 @@
-"""A gate's verdicts as JUnit XML, which CI systems show as checks."""
+"""Writes a gate's verdicts as JUnit XML, which CI systems show as checks."""
 
 import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from ray_eval.core.errors import printable
-from ray_eval.report.comparisons import check_cells, label, text_needed, title
-from ray_eval.store.store import Row, is_sample
-from ray_eval.store.views import marks_of
+from ray_eval.report.findings import checks_table, gate_finding
+from ray_eval.report.formats import candidate_label, comparison_title, marks_of
+from ray_eval.store.records import Check, Comparison
 
 
-def as_junit(rows: Sequence[Row], errors: Sequence[str]) -> str:
-    """A test for each candidate and text. One that is inconclusive has not passed, so it fails."""
-    judged = [row for row in rows if row["verdict"]]
+def as_junit(comparisons: Sequence[Comparison], errors: Sequence[str]) -> str:
+    """Makes a test of each candidate and text. An inconclusive one has not passed, so it fails."""
+    judged = [comparison for comparison in comparisons if comparison.verdict]
     counts = {
         "tests": str(len(judged) + len(errors)),
-        "failures": str(sum(row["verdict"] != "pass" for row in judged)),
+        "failures": str(sum(comparison.verdict != "pass" for comparison in judged)),
         "errors": str(len(errors)),
     }
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name="ray-eval gate")
-    for row in judged:
-        case = ElementTree.SubElement(suite, "testcase", classname=title(row), name=label(row))
-        lines = ["  ".join(check_cells(check)) for check in row["checks"]]
-        notes = row["notes"] + [f"The verdict rests on a {marks_of(row)}."] * is_sample(row)
-        ElementTree.SubElement(case, "system-out").text = "\n".join(lines + notes)
-        if (verdict := row["verdict"]) != "pass":
-            reasons = [line for line in lines if line.endswith(verdict)]
-            reasons += [text_needed(row)] * (verdict == "inconclusive")
-            failure = ElementTree.Element("failure", type=verdict, message="; ".join(reasons))
-            case.insert(0, failure)
+    suite.extend([_test_case(comparison) for comparison in judged])
     for error in errors:
         name = error.partition(" failed: ")[0]
         case = ElementTree.SubElement(suite, "testcase", classname="ray-eval gate", name=name)
@@ -37,3 +28,22 @@ def as_junit(rows: Sequence[Row], errors: Sequence[str]) -> str:
     ElementTree.indent(root)
     text = ElementTree.tostring(root, "unicode")
     return re.sub("[\ufffe\uffff]", "\ufffd", printable(text)) + "\n"  # XML forbids them all
+
+
+def _test_case(comparison: Comparison) -> ElementTree.Element:
+    case = ElementTree.Element(
+        "testcase", classname=comparison_title(comparison), name=candidate_label(comparison)
+    )
+    finding = gate_finding(comparison, {})
+    if finding.verdict != "pass":
+        message = f"{finding.statement} {'; '.join(_lines(comparison.deciding_checks))}"
+        ElementTree.SubElement(case, "failure", type=finding.verdict, message=message)
+    lines = [*_lines(comparison.checks or ()), *comparison.notes]
+    if comparison.is_sample:
+        lines.append(f"The verdict rests on a {marks_of(comparison)}.")
+    ElementTree.SubElement(case, "system-out").text = "\n".join(lines)
+    return case
+
+
+def _lines(checks: Sequence[Check]) -> list[str]:
+    return ["  ".join(map(str, row)) for row in checks_table(checks).rows]

@@ -1,219 +1,256 @@
-"""Results as tables that fit 100 columns."""
+"""Reports results in tables that fit 100 columns."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from ray_eval.report import explanations
-from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval, number, size
-from ray_eval.report.tasks import task_report
-from ray_eval.report.warnings import doubts_about
+from ray_eval.report.blocks import Block, Heading, Remark, Table, quote, shortened, table
+from ray_eval.report.formats import (
+    count,
+    interval,
+    marked,
+    noted,
+    number,
+    percent,
+    sample_mark,
+    short_id,
+    size,
+)
+from ray_eval.report.warnings import doubts_about, outdated_notes
+from ray_eval.store.columns import Interval, Row
 from ray_eval.store.forgetting import Forgotten
-from ray_eval.store.records import Result
-from ray_eval.store.store import is_sample, is_task
-from ray_eval.store.views import cut_of, marked
+from ray_eval.store.records import Answers, Domain, Result
+
+Read = Callable[[str, str], Sequence[Row]]
+"""Returns a table's rows for an evaluation id."""
 
 _MOST_DOMAINS = 12
-
-Row = Mapping[str, Any]
-Read = Callable[[str, str], Sequence[Row]]
-"""Gives a table's rows for an evaluation."""
-
-_SKIPS = {
-    "documents_skipped": "Empty documents skipped",
-    "documents_broken": "Broken records skipped",
-    "documents_excluded": "Documents left out by their ids",
-    "documents_unselected": "Documents too short or not in the sample",
-}
-_HEADLINE = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
+_SCORES = ("tokens", "perplexity", "95% interval", "bits/byte", "95% interval")
+_TASK_SCORES = ("accuracy", "95% interval", "normalized", "answer share", "answer bits/byte")
 
 
-def brief_report(results: Sequence[Row]) -> Iterator[Block]:
-    """One table for each text."""
-    for title, first, rows in _side_by_side([row for row in results if not is_task(row)], False):
-        yield from _scores(title, first, rows)
-        yield from _remarks_on(rows)
-    yield from _of_tasks(results, lambda *_: (), False)
+class _Group(NamedTuple):
+    """Holds the results that share a table."""
+
+    title: str
+    first_header: str
+    results: list[Result]
 
 
-def results_report(results: Sequence[Row], read: Read, whole: bool = False) -> Iterator[Block]:
-    """`whole` shows every detail, and each result's full record."""
-    yield from _of_texts([row for row in results if whole or not is_task(row)], read, whole)
-    yield from _of_tasks(results, read, whole)
+def brief_report(results: Sequence[Result]) -> Iterator[Block]:
+    """Gives one table for each text."""
+    for group in _groups([result for result in results if not result.is_task], whole=False):
+        yield from _scores(group)
+        yield from _remarks(group.results)
+    yield from _tasks(results, lambda *_: (), whole=False)
+    yield from map(Remark, outdated_notes(results))
 
 
-def _of_tasks(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block]:
-    tasks: dict[object, list[Row]] = {}
-    for row in filter(is_task, results):
-        context = row["questions_truncated"] and row["context"]
-        tasks.setdefault((row["corpus"], row["corpus_fingerprint"], context), []).append(row)
-    for rows in tasks.values():
-        yield Heading(rows[0]["corpus"])
-        domains = read("task_domains", rows[0]["evaluation_id"]) if len(rows) == 1 else ()
-        yield from task_report(rows, domains, whole)
-        yield from map(Remark, dict.fromkeys(one for row in rows for one in _left_out(row)))
-
-
-def _of_texts(results: Sequence[Row], read: Read, whole: bool) -> Iterator[Block]:
-    for title, first, rows in _side_by_side(results, whole):
-        yield from _scores(title, first, rows)
-        if samples := list(filter(is_sample, rows)):
-            yield from _samples(first, samples)
-        details = ("bits/tok", "bits/char", "word ppl", "nats/tok", "± SE", "iid SE")
-        yield Grid([first, "engine", *details], map(_details, rows), left=2)
-        if confident := [row for row in rows if row["temperatures"]]:
-            yield from explanations.confidence_report(confident)
-        for row in rows if whole or len(rows) == 1 else ():
-            yield from _particulars(row, read, whole)
-        if len(rows) > 1 and not whole and read("baselines", rows[0]["evaluation_id"]):
+def results_report(results: Sequence[Result], read: Read, whole: bool = False) -> Iterator[Block]:
+    """Gives every measure. With `whole`, it adds each result's tables and all of its columns."""
+    for group in _groups([result for result in results if whole or not result.is_task], whole):
+        yield from _scores(group)
+        yield from _more_measures(group)
+        if whole or len(group.results) == 1:
+            for result in group.results:
+                yield from _own_tables(result, read, whole)
+        elif read("baselines", group.results[0].evaluation_id):
             yield Remark("`ray-eval show ID` sets a result among its baselines.")
-        yield from _remarks_on(rows)
-        for row in rows if whole else ():
-            fields = ([name, "–" if value is None else str(value)] for name, value in row.items())
-            yield Grid(["column", "value"], fields, left=2, folding=(1,))
+        yield from _remarks(group.results)
+        if whole:
+            yield from map(_columns, group.results)
+    yield from _tasks(results, read, whole)
+    yield from map(Remark, outdated_notes(results))
 
 
-def _scores(title: str, first: str, rows: Sequence[Row]) -> Iterator[Block]:
-    yield Heading(title)
-    cells = ([_name(row), short_id(row), *_headline(row)] for row in rows)
-    yield Grid([first, "id", *_HEADLINE], cells, left=2)
-
-
-def _remarks_on(rows: Sequence[Row]) -> Iterator[Block]:
-    if len({row["tokenizer_fingerprint"] for row in rows}) > 1:
-        yield Remark("Their tokenizers differ, so compare bits per byte, and not perplexities.")
-    yield from map(Remark, dict.fromkeys(remark for row in rows for remark in _remarks(row)))
-
-
-def _side_by_side(rows: Sequence[Row], whole: bool) -> Iterator[tuple[str, str, Sequence[Row]]]:
-    """Models under one protocol or, in a sweep, one model's protocols under their own labels."""
-    if whole or len({row["model"] for row in rows}) >= len(set(map(cut_of, rows))):
-        yield from ((title, "model", members) for title, members in by_text(rows))
-        return
-    sweeps: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        key = f"{row['corpus']} · {row['model']}", row["corpus_fingerprint"]
-        sweeps.setdefault(key, []).append({**row, "model": cut_of(row)})
-    yield from ((title, "protocol", members) for (title, _), members in sweeps.items())
-
-
-def _samples(first: str, rows: Sequence[Row]) -> Iterator[Block]:
-    cells = (
-        [
-            row["model"],
-            ", ".join(key[:6] for key in row["control_ids"]) or "none",
-            f"{row['documents']:,}",
-            number(row["ppl"], 2),
-            interval({**row, "ppl_corpus": row["ppl"]}, "ppl_corpus", 2)[1],
-        ]
-        for row in rows
-    )
-    headers = first, "control variates", "documents", "perplexity", "of the whole corpus (95%)"
-    yield Grid(headers, cells, left=2)
-
-
-def _particulars(row: Row, read: Read, whole: bool) -> Iterator[Block]:
-    key = row["evaluation_id"]
-    if len(domains := read("domains", key)) > 1:
-        yield _domains(row, domains, None if whole else _MOST_DOMAINS)
-    if row["temperatures"]:
-        yield explanations.temperatures_grid(read("temperatures", key))
-        yield explanations.costliest_grid(read("costliest_tokens", key))
-    if baselines := read("baselines", key):
-        yield from explanations.baselines_report(row, baselines)
-
-
-def forgotten_report(gone: Forgotten, is_dry: bool) -> Iterator[Block]:
-    cells = (
-        [
-            _name(r),
-            r["corpus"],
-            cut_of(r),
-            short_id(r) + " *" * (r["evaluation_id"] in gone.renamed),
-        ]
-        for r in gone.results
-    )
-    yield Grid(["model", "corpus", "protocol", "id"], cells, left=4, folding=(0, 1, 2))
+def forgotten_report(forgotten: Forgotten, is_dry_run: bool) -> Iterator[Block]:
+    rows = []
+    for result in map(Result.from_row, forgotten.results):
+        key = short_id(result.evaluation_id)
+        if result.evaluation_id in forgotten.renamed:
+            key += " *"
+        rows.append([marked(result), result.corpus, result.protocol_label, key])
+    yield table(["model", "corpus", "protocol", "id"], rows, names=4, folding=(0, 1, 2))
+    verb = "Would remove" if is_dry_run else "Removed"
     yield Remark(
-        f"{'Would remove' if is_dry else 'Removed'} {len(gone.results):,} result(s), "
-        f"{gone.comparisons:,} comparison(s) and {gone.changes:,} change(s): {size(gone.size)}."
+        f"{verb} {len(rows):,} result(s), {forgotten.comparisons:,} comparison(s) and "
+        f"{forgotten.changes:,} change(s): {size(forgotten.size)}."
     )
-    if gone.renamed:
+    if forgotten.renamed:
         yield Remark("A * marks one that stays under another name. Give its id to remove it too.")
 
 
-def by_text(rows: Sequence[Row]) -> Iterator[tuple[str, list[Row]]]:
-    """Rows side by side only where the text and the way of cutting it are the same."""
-    groups: dict[tuple[str, object], list[Row]] = {}
-    for row in rows:
-        title = f"{row['corpus']} · {cut_of(row)}"
-        groups.setdefault((title, row.get("corpus_fingerprint")), []).append(row)
-    return ((title, members) for (title, _), members in groups.items())
+def _groups(results: Sequence[Result], whole: bool) -> list[_Group]:
+    """Groups the models under each protocol or, in a sweep, the protocols of each model."""
+    models = {result.model for result in results}
+    protocols = {result.protocol_label for result in results}
+    is_sweep = not whole and len(models) < len(protocols)
+    groups: dict[tuple[str, str], _Group] = {}
+    for result in results:
+        if is_sweep:
+            group = _Group(f"{result.corpus} · {result.model}", "protocol", [])
+            result = replace(result, model=result.protocol_label)
+        else:
+            group = _Group(f"{result.corpus} · {result.protocol_label}", "model", [])
+        groups.setdefault((group.title, result.corpus_fingerprint), group).results.append(result)
+    return list(groups.values())
 
 
-def _domains(result: Row, domains: Sequence[Row], most: int | None) -> Grid:
-    largest = sorted(domains, key=lambda domain: -domain["tokens"])[:most]
+def _scores(group: _Group) -> Iterator[Block]:
+    yield Heading(group.title)
     rows = [
-        [marked(d["domain"] or "(none)", d), f"{d['documents']:,}", *_headline(d)] for d in largest
+        [marked(result), short_id(result.evaluation_id), *_score_cells(result)]
+        for result in group.results
     ]
-    if len(largest) < len(domains):
-        rows.append([f"and {len(domains) - len(largest):,} more"])
-    macro_ppl, macro_bpb = number(result["macro_ppl"], 2), number(result["macro_bpb"], 4)
-    rows.append(["macro average", "", "", macro_ppl, "", macro_bpb])
-    return Grid(["domain", "documents", *_HEADLINE], rows)
+    yield table([group.first_header, "id", *_SCORES], rows, names=2)
 
 
-def _headline(row: Row) -> list[str]:
-    return [f"{row['tokens']:,}", *interval(row, "ppl", 2), *interval(row, "bpb", 4)]
+def _score_cells(scored: Result | Domain) -> list[str]:
+    return [count(scored.tokens), *interval(scored.ppl, 2), *interval(scored.bpb, 4)]
 
 
-def _details(row: Row) -> list[str]:
+def _more_measures(group: _Group) -> Iterator[Block]:
+    samples = [_sample_row(result) for result in group.results if result.is_sample]
+    if samples:
+        headers = ["control variates", "documents", "perplexity", "of the whole corpus (95%)"]
+        yield table([group.first_header, *headers], samples, names=2)
+    headers = ["engine", "bits/tok", "bits/char", "word ppl", "nats/tok", "± SE", "iid SE"]
+    yield table([group.first_header, *headers], map(_detail_row, group.results), names=2)
+    with_confidence = [result for result in group.results if result.temperatures]
+    if with_confidence:
+        yield from explanations.confidence_report(with_confidence)
+
+
+def _sample_row(result: Result) -> list[str]:
+    controls = ", ".join(map(short_id, result.control_ids or ())) or "none"
+    of_corpus = Interval(result.ppl.value, result.ppl_corpus_low, result.ppl_corpus_high)
+    return [result.model, controls, count(result.documents), *interval(of_corpus, 2)]
+
+
+def _detail_row(result: Result) -> list[str]:
     return [
-        row["model"],
-        engine_of(row),
-        number(row["bits_per_token"], 4),
-        number(row["bpc"], 4),
-        number(row["word_ppl"], 2),
-        *(
-            number(v, 4)
-            for v in (row["bits_per_token"] * math.log(2), row["nll_se"], row["nll_se_iid"])
-        ),
+        noted(result.model, "outdated" if result.outdated else ""),
+        f"{result.engine} {result.dtype}",
+        number(result.bits_per_token, 4),
+        number(result.bpc, 4),
+        number(result.word_ppl, 2),
+        number(result.bits_per_token * math.log(2), 4),
+        number(result.nll_se, 4),
+        number(result.nll_se_iid, 4),
     ]
 
 
-def _left_out(row: Row) -> Iterator[str]:
-    skips = {n: words for n, words in _SKIPS.items() if not (is_sample(row) and "unselected" in n)}
-    yield from (f"{words}: {row[column]:,}." for column, words in skips.items() if row[column])
-    yield from (f"{row['model']}: {doubt}" for doubt in doubts_about(Result.from_row(row)))
+def _own_tables(result: Result, read: Read, whole: bool) -> Iterator[Block]:
+    domains = [Domain.from_row(row) for row in read("domains", result.evaluation_id)]
+    if len(domains) > 1:
+        yield _domains(result, domains, None if whole else _MOST_DOMAINS)
+    if result.temperatures:
+        yield explanations.temperatures_table(read("temperatures", result.evaluation_id))
+        yield explanations.costliest_table(read("costliest_tokens", result.evaluation_id))
+    baselines = read("baselines", result.evaluation_id)
+    if baselines:
+        yield from explanations.baselines_report(result, baselines)
 
 
-def _remarks(row: Row) -> Iterator[str]:
-    if row["nll_se"] is None:
+def _domains(result: Result, domains: Sequence[Domain], most: int | None) -> Table:
+    headers = ["domain", "documents", *_SCORES]
+    rows = []
+    for domain in sorted(domains, key=lambda one: -one.tokens):
+        name = noted(domain.domain or "(none)", sample_mark(domain.share_scored))
+        rows.append([name, count(domain.documents), *_score_cells(domain)])
+    shown = shortened(table(headers, rows), most)
+    macro = ["macro average", "", "", number(result.macro_ppl, 2), "", number(result.macro_bpb, 4)]
+    return table(headers, [*shown.rows, macro])
+
+
+def _columns(result: Result) -> Table:
+    rows = [[name, "–" if value is None else str(value)] for name, value in result.to_row().items()]
+    return table(["column", "value"], rows, names=2, folding=(1,))
+
+
+def _tasks(results: Sequence[Result], read: Read, whole: bool) -> Iterator[Block]:
+    tasks: dict[object, list[Result]] = {}
+    for result in results:
+        if result.is_task:
+            # A context that cuts no question short makes no difference.
+            context = result.context if result.answers.questions_truncated else None
+            tasks.setdefault((result.corpus, result.corpus_fingerprint, context), []).append(result)
+    for group in tasks.values():
+        yield Heading(group[0].corpus)
+        rows = [
+            [marked(result), short_id(result.evaluation_id), *_task_cells(result.answers)]
+            for result in group
+        ]
+        yield table(["model", "id", *_TASK_SCORES], rows, names=2)
+        domains = read("task_domains", group[0].evaluation_id) if len(group) == 1 else ()
+        if len(domains) > 1:
+            yield shortened(_task_domains(domains), None if whole else _MOST_DOMAINS)
+        yield _questions(group)
+        yield from map(Remark, dict.fromkeys(line for one in group for line in _left_out(one)))
+
+
+def _task_domains(domains: Sequence[Row]) -> Table:
+    rows = [
+        [row["domain"] or "(none)", count(row["questions"]), *_task_cells(Answers.from_row(row))]
+        for row in sorted(domains, key=lambda row: -row["questions"])
+    ]
+    return table(["domain", "questions", *_TASK_SCORES], rows)
+
+
+def _task_cells(answers: Answers) -> list[str]:
+    return [
+        percent(answers.acc.value),
+        f"{answers.acc.low:.1%} – {answers.acc.high:.1%}",
+        percent(answers.acc_norm.value),
+        percent(answers.answer_share.value),
+        number(answers.answer_bpb.value, 4),
+    ]
+
+
+def _questions(results: Sequence[Result]) -> Remark:
+    largest = max((result.answers for result in results), key=lambda one: one.questions or 0)
+    questions = count(largest.questions)
+    if largest.chance:
+        return Remark(f"{questions} questions. Guessing would get {largest.chance:.1%}.")
+    perplexities = ", ".join(number(result.answers.answer_ppl, 2) for result in results)
+    return Remark(f"{questions} endings. Perplexity of an ending: {perplexities}.")
+
+
+def _remarks(results: Sequence[Result]) -> Iterator[Block]:
+    if len({result.tokenizer_fingerprint for result in results}) > 1:
+        yield Remark("Their tokenizers differ, so compare bits per byte, and not perplexities.")
+    yield from map(Remark, dict.fromkeys(line for one in results for line in _remarks_on(one)))
+
+
+def _remarks_on(result: Result) -> Iterator[str]:
+    if result.nll_se is None:
         yield "There is too little text for an interval."
-    elif is_sample(row):
+    elif result.is_sample:
         yield "Intervals and SE are clustered by document, and include the error from sampling."
-    elif row["cluster_unit"] == "document":
-        yield f"Intervals and SE are clustered by document ({row['clusters']:,})."
+    elif result.cluster_unit == "document":
+        yield f"Intervals and SE are clustered by document ({result.clusters:,})."
     else:
-        yield f"Intervals and SE come from {row['clusters']} blocks, and speak of this text alone."
-    if is_sample(row):
+        yield f"Intervals and SE come from {result.clusters} blocks, and speak of this text alone."
+    if result.is_sample:
         yield "A sample's measures are estimates for the whole corpus. Its tokens are those scored."
-    yield from _left_out(row)
-    if row["tokens_left_out"]:
-        yield f"Tokens left out by the protocol or a cap: {row['tokens_left_out']:,}."
-    if row["protocol"] == "paloma" and (
-        row["domain_field"] or "domain_from" in row["corpus_options"]
-    ):
-        yield f"{row['model']}: macro average perplexity {number(row['macro_ppl'], 2)}."
+    yield from _left_out(result)
+    if result.tokens_left_out:
+        yield f"Tokens left out by the protocol or a cap: {result.tokens_left_out:,}."
+    has_domains = result.domain_field or "domain_from" in (result.corpus_options or "")
+    if result.protocol == "paloma" and has_domains:
+        yield f"{quote(result.model)}: macro average perplexity {number(result.macro_ppl, 2)}."
 
 
-def _name(row: Row) -> str:
-    return marked(row["model"], row)
-
-
-def short_id(row: Row) -> str:
-    return str(row["evaluation_id"][:6])
-
-
-def engine_of(row: Row) -> str:
-    return f"{row['engine']} {row['dtype']}"
+def _left_out(result: Result) -> Iterator[str]:
+    if result.documents_skipped:
+        yield f"Empty documents skipped: {result.documents_skipped:,}."
+    if result.documents_broken:
+        yield f"Broken records skipped: {result.documents_broken:,}."
+    if result.documents_excluded:
+        yield f"Documents left out by their ids: {result.documents_excluded:,}."
+    if result.documents_unselected and not result.is_sample:
+        yield f"Documents too short or not in the sample: {result.documents_unselected:,}."
+    for doubt in doubts_about(result):
+        yield quote(f"{result.model}: {doubt}")

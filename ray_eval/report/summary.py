@@ -1,150 +1,130 @@
-"""A run's summary: what regressed, what failed, what waits, and what is new."""
+"""Writes a run's summary, and posts it to a webhook."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import html
+import http.client
+import json
+import os
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ray_eval.report.blocks import Block, Grid, Heading, Remark, interval
-from ray_eval.report.tasks import points
-from ray_eval.store.records import Change
-from ray_eval.store.views import cut_of, marked
+from ray_eval.report.blocks import Block, Finding, Heading, Remark, Table, shortened, table
+from ray_eval.report.formats import interval, marked, percent, plural
+from ray_eval.store.records import Outcome, Result, Run
 
-Row = Mapping[str, Any]
-
-_MOST_ROWS = 20
-_TO = "wrong", "right"
-_ONE_RESULT = "evaluation_id", "model", "corpus"
-_ONE_REGRESSION = (*_ONE_RESULT, "is_overall", "domain")
-AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
-
-
-def worst_of_each(changes: Iterable[Row]) -> list[dict[str, Any]]:
-    """One regression for a result and domain, however many references show it. Worst first."""
-    flagged = sorted(
-        (c for c in changes if c["is_regression"]), key=lambda c: -(c["ppl_ratio"] or 1e308)
-    )
-    found: dict[object, dict[str, Any]] = {}
-    for change in flagged:
-        found.setdefault(tuple(change[name] for name in _ONE_REGRESSION), {**change})
-    return list(found.values())
+_MOST_FINDINGS = 10  # of each kind
+_TRIES = 3
+_TIMEOUT_SECONDS = 10
+_MOST_CHARACTERS = 3500
 
 
-def by_result(regressions: Iterable[Row]) -> list[list[dict[str, Any]]]:
-    """A checkpoint regresses once on a corpus, in however many domains. Overall comes first."""
-    found: dict[object, list[dict[str, Any]]] = {}
-    for row in regressions:
-        found.setdefault(tuple(row[name] for name in _ONE_RESULT), []).append({**row})
-    return [sorted(rows, key=lambda row: not row["is_overall"]) for rows in found.values()]
+class Findings(NamedTuple):
+    regressions: Sequence[Finding] = ()
+    gates: Sequence[Finding] = ()
+    leaderboards: Sequence[Finding] = ()
 
 
 def summary_report(
-    run: Row,
-    outcomes: Sequence[Row],
-    changes: Sequence[Row],
-    results: Sequence[Row],
+    run: Run,
+    findings: Findings,
+    outcomes: Sequence[Outcome],
+    results: Sequence[Result],
     warnings: Sequence[str],
 ) -> Iterator[Block]:
-    yield Heading(f"{run['job'] or 'ray-eval'}, {run['started_at']:%Y-%m-%d %H:%M} UTC")
-    regressions = worst_of_each(changes)
-    yield Remark(f"{_headline(run, len(by_result(regressions)))} {counts(run)}")
-    if regressions:
-        yield from regressions_report(regressions)
-    if warnings:  # in a grid, whose cells stay text, since they name models
-        yield Grid(["warning"], _some([[warning] for warning in warnings]))
-    for outcome, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
-        rows = [[o["model"], o["reason"]] for o in outcomes if o["outcome"] == outcome]
+    """Says what regressed, what failed, what waits and what is new."""
+    yield Heading(f"{run.job or 'ray-eval'}, {run.started_at:%Y-%m-%d %H:%M} UTC")
+    yield Remark(f"{_headline(run, findings)} {counts(run)}")
+    yield from first_findings(findings.regressions, "regression")
+    yield from first_findings(findings.gates, "verdict")
+    if warnings:
+        yield shortened(table(["warning"], [[warning] for warning in warnings]))
+    for state, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
+        rows = [(one.model, one.reason or "") for one in outcomes if one.outcome == state]
         if rows:
             yield Heading(title)
-            yield Grid(["model", "why"], _some(list(dict.fromkeys(map(tuple, rows)))), 2, (0, 1))
-    scored = {(o["evaluation_id"], o["model"]) for o in outcomes if o["outcome"] == "scored"}
-    if new := [row for row in results if (row["evaluation_id"], row["model"]) in scored]:
+            yield shortened(table(["model", "why"], dict.fromkeys(rows), names=2, folding=(0, 1)))
+    if findings.leaderboards:
+        yield Heading("Leaderboards")
+        yield from findings.leaderboards
+    scored = {(one.evaluation_id, one.model) for one in outcomes if one.outcome == "scored"}
+    new = [result for result in results if (result.evaluation_id, result.model) in scored]
+    if new:
         yield Heading("New results")
-        cells = [
-            [marked(r["model"], r), r["corpus"], cut_of(r), *interval(r, "bpb", 4)] for r in new
-        ]
-        headers = ["model", "corpus", "protocol", "bits/byte", "95% interval"]
-        if any(row["acc"] is not None for row in new):
-            headers.append("accuracy")
-            for own, row in zip(cells, new, strict=True):
-                own.append("–" if row["acc"] is None else f"{row['acc']:.2%}")
-        yield Grid(headers, _some(cells), 3)
+        yield shortened(_scores(new))
 
 
-def _headline(run: Row, regressions: int) -> str:
-    if run["regressions"] is None:
-        return f"The run has no summary: it is marked {run['status']}."
-    found = f"{regressions:,} regression{'s' * (regressions != 1)}"
-    told = (
-        f"{found} in {run['compared']:,} comparisons." if run["compared"] else "Nothing to compare."
-    )
-    return told + (" A candidate did not pass its gate." if run["status"] == "gated" else "")
+def first_findings(findings: Sequence[Finding], noun: str) -> Iterator[Block]:
+    yield from findings[:_MOST_FINDINGS]
+    rest = len(findings) - _MOST_FINDINGS
+    if rest > 0:
+        yield Remark(f"And {plural(rest, f'more {noun}')}. See `ray-eval report`.")
 
 
-def counts(run: Row) -> str:
-    told = ", ".join(f"{run[n] or 0:,} {n}" for n in ("scored", "reused", "failed", "waiting"))
-    reused = f" {run['tokens_reused']:,} tokens reused." if run["tokens_reused"] else ""
-    if not run["tokens_per_second"]:
-        return f"{told}.{reused}"
-    rate, hours = run["tokens_per_second"], run["worker_hours"]
-    scored = f"{run['tokens']:,} tokens at {rate:,.0f} a second, in {hours:.3g} worker hours"
-    return f"{told}. {scored}.{reused}"
-
-
-def regressions_report(regressions: Sequence[Row]) -> Iterator[Block]:
-    grouped = by_result(regressions)
-    yield Heading("Regressions")
-    regressions = [row for rows in grouped for row in rows]
-    headers = ["model", "where", "against", "perplexity", "95% interval"]
-    named_once = (not number for rows in grouped for number in range(len(rows)))
-    cells = [
-        [model * is_first, *rest]
-        for is_first, (model, *rest) in zip(named_once, regression_cells(regressions), strict=True)
+def counts(run: Run) -> str:
+    """Says how much the run did."""
+    sentences = [
+        f"{run.scored or 0:,} scored, {run.reused or 0:,} reused, {run.failed or 0:,} failed, "
+        f"{run.waiting or 0:,} waiting."
     ]
-    yield Grid(headers, _some(cells), 3, (0, 1, 2))
-    if of_tasks := [row for row in regressions if row.get("acc_delta") is not None]:
-        cells = [
-            [*named[:3], points(row["acc_delta"]), *(f"{row[f'flipped_to_{to}']:,}" for to in _TO)]
-            for row, named in zip(of_tasks, regression_cells(of_tasks), strict=True)
-        ]
-        yield Grid(
-            [*headers[:3], "accuracy", *(f"now {to}" for to in _TO)], _some(cells), 3, (0, 1, 2)
+    if run.tokens_per_second:
+        sentences.append(
+            f"{run.tokens:,} tokens at {run.tokens_per_second:,.0f} a second, in "
+            f"{run.worker_hours:.3g} worker hours."
         )
+    if run.tokens_reused:
+        sentences.append(f"{run.tokens_reused:,} tokens reused.")
+    return " ".join(sentences)
 
 
-def regression_cells(regressions: Sequence[Row]) -> Iterator[list[str]]:
-    has_cuts = len(set(map(cut_of, regressions))) > 1
-    for row in regressions:
-        where = row["corpus"] + (
-            " (overall)" if row["is_overall"] else f": {row['domain'] or '(none)'}"
-        )
-        against = f"{row['reference']} ({AGAINST[row['against']]})"
-        yield [
-            marked(row["model"], row),
-            where + f" · {cut_of(row)}" * has_cuts,
-            against,
-            *rise_of(row),
-        ]
+def post(variable: str, text: str) -> str | None:
+    """Posts in Slack's format to the URL in that environment variable.
+
+    Returns what went wrong, if anything did. The URL is a secret, so no message repeats it.
+    """
+    url = os.environ.get(variable, "").strip()
+    if not url.startswith(("http://", "https://")):
+        return f"{variable} holds no http or https URL"
+    # Escaped and unformatted, a model's name can neither link nor mention.
+    escaped = html.escape(text[:_MOST_CHARACTERS], quote=False)
+    body = json.dumps({"text": escaped, "mrkdwn": False, "unfurl_links": False}).encode()
+    for attempt in range(_TRIES):
+        time.sleep(attempt)
+        try:
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
+                # A redirect is followed without the body.
+                return None if reply.url == request.full_url else "it redirects elsewhere"
+        except urllib.error.HTTPError as error:
+            fault = f"it answered with status {error.code}"
+            if error.code < 500 and error.code != 429:
+                break
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            fault = f"it did not answer ({type(cause).__name__})"
+    return fault
 
 
-def regression_notes(regressions: Sequence[Change]) -> list[str]:
-    cells = regression_cells([change.to_row() for change in regressions])
-    return [
-        f"Regression: the perplexity of {model} on {where} is {rise} ({ends}) against {against}."
-        for model, where, against, rise, ends in cells
-    ]
+def _headline(run: Run, findings: Findings) -> str:
+    headline = "Nothing to compare."
+    if run.compared:
+        regressions = plural(len(findings.regressions), "regression")
+        headline = f"{regressions} in {plural(run.compared, 'comparison')}."
+    if run.status == "gated":
+        headline += " A candidate did not pass its gate."
+    return headline
 
 
-def rise_of(change: Row) -> tuple[str, str]:
-    """In perplexity, and its interval."""
-    value, low, high = (_rise(change[f"ppl_ratio{end}"]) for end in ("", "_low", "_high"))
-    return value, f"{low} to {high}"
-
-
-def _rise(ratio: float | None) -> str:
-    if ratio is None:  # too large for a float
-        return "×∞"
-    return f"{ratio - 1:+.1%}" if ratio < 10 else f"×{ratio:.3g}"
-
-
-def _some(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-    more = [[f"and {len(rows) - _MOST_ROWS:,} more"]] if len(rows) > _MOST_ROWS else []
-    return [*rows[:_MOST_ROWS], *more]
+def _scores(results: Sequence[Result]) -> Table:
+    headers = ["model", "corpus", "protocol", "bits/byte", "95% interval"]
+    has_tasks = any(result.is_task for result in results)
+    if has_tasks:
+        headers.append("accuracy")
+    rows = []
+    for result in results:
+        row = [marked(result), result.corpus, result.protocol_label, *interval(result.bpb, 4)]
+        if has_tasks:
+            row.append(percent(result.answers.acc.value))
+        rows.append(row)
+    return table(headers, rows, names=3)

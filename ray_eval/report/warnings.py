@@ -45,6 +45,12 @@ def doubts_about(result: Result) -> Iterator[str]:
         )
 
 
+def outdated_notes(results: Iterable[Result]) -> list[str]:
+    """Explains the mark `outdated`, once for each reason."""
+    reasons = dict.fromkeys(result.outdated for result in results if result.outdated)
+    return [f"Some results are outdated: {why}. Run their job again." for why in reasons]
+
+
 def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
     """Warns of names, series and steps that make a job compare too much or too little."""
     for (model, corpus, *_), count in Counter(result.slot for result in results).items():

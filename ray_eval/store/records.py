@@ -1,4 +1,4 @@
-"""Results, comparisons, changes and runs as typed values. docs/tables.md describes each field.
+"""Defines results, comparisons, changes and runs. docs/tables.md describes each field.
 
 The fields are the stored columns, in their order. Changing them needs a new format.
 """
@@ -41,7 +41,7 @@ class Scored:
 
 @dataclass(frozen=True, kw_only=True)
 class Answers(Record):
-    """A task's measures. They are all None for ordinary text."""
+    """Holds a task's measures. They are all None for ordinary text."""
 
     acc: Interval = UNKNOWN
     acc_norm: Interval = UNKNOWN
@@ -189,7 +189,7 @@ class Result(Record, Scored):
 
 @dataclass(frozen=True, kw_only=True)
 class ViewedResult(Result):
-    """A result as the views give it, beside the others in its store."""
+    """Adds what the views know of a result from the others in its store."""
 
     is_earlier_text: bool = False
 
@@ -209,7 +209,7 @@ class Domain(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Paired(Record):
-    """A candidate's measures against a reference's, on the text that both scored."""
+    """Holds a candidate's measures against a reference's, on the text that both scored."""
 
     documents: int
     tokens: int | None = None
@@ -230,6 +230,10 @@ class Paired(Record):
     cluster_unit: str
     clusters: int
 
+    @property
+    def estimates(self) -> dict[str, Interval]:
+        return _intervals(self)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PairedDomain(Record):
@@ -240,7 +244,7 @@ class PairedDomain(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Flips(Record):
-    """The questions that one model of a pair answers rightly, and the other does not."""
+    """Counts the questions that only one model of a pair answers rightly."""
 
     flipped_to_right: int | None = None
     flipped_to_wrong: int | None = None
@@ -249,7 +253,7 @@ class Flips(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class PairedAnswers(Record):
-    """A candidate's answers against a reference's. They are all None for ordinary text."""
+    """Holds a candidate's answers against a reference's. They are all None for ordinary text."""
 
     reference_acc: float | None = None
     acc: float | None = None
@@ -261,7 +265,7 @@ class PairedAnswers(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Check(Record):
-    """One limit of a gate, held against all the text or against a domain."""
+    """Holds one limit of a gate against all the text or against a domain."""
 
     domain: str | None
     measure: str
@@ -313,10 +317,24 @@ class Comparison(Record, Scored):
     share_scored: float = 1.0
     answers: PairedAnswers = PairedAnswers()
 
+    @property
+    def estimates(self) -> dict[str, Interval]:
+        """Returns every measure that has an interval, by the name of its column."""
+        return _intervals(self.answers) | _intervals(self.paired)
+
+    @property
+    def deciding_p_value(self) -> float | None:
+        """Returns the p-value of the change in accuracy for a task, and in loss for text."""
+        return self.answers.flips.acc_p_value if self.is_task else self.paired.p_value
+
+    @property
+    def deciding_checks(self) -> list[Check]:
+        return [check for check in self.checks or () if check.verdict == self.verdict]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Change(Record, Scored):
-    """A result against an earlier one, overall or in one domain."""
+    """Compares a result with an earlier one, overall or in one domain."""
 
     run_id: str | None = None
     evaluation_id: str
@@ -367,7 +385,7 @@ class Run(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome(Record):
-    """What became of an evaluation in a run, or of a model that was found but not evaluated."""
+    """Says what became of an evaluation in a run, or of a model that was not evaluated."""
 
     run_id: str | None = None
     evaluation_id: str | None = None
@@ -378,3 +396,7 @@ class Outcome(Record):
     stride: int | None = None
     outcome: str
     reason: str | None = None
+
+
+def _intervals(record: Record) -> dict[str, Interval]:
+    return {name: value for name, value in vars(record).items() if isinstance(value, Interval)}

@@ -3,8 +3,6 @@
 Polars refuses a folder of mixed schemas, so any change here needs a new format, in formats.py.
 """
 
-import polars as pl
-
 from ray_eval.store.columns import Columns, counts, flags, intervals, reals, text
 from ray_eval.store.records import Answers, Change, Comparison, Outcome, Paired, Result, Run
 
@@ -120,14 +118,3 @@ WITHOUT_OVERLAPS = (
     | _of_results("share_scored")
     | EARLIER
 )
-
-_MOVED = text("document_id domain") | counts("bytes") | reals("reference_bpb bpb bits_delta")
-_FLIPPED = text("document_id domain answer reference_picked picked") | flags("is_right")
-_DOMAIN = text("domain") | PAIRED | flags("is_flagged")
-# What `compare` returns, which is not stored.
-COMPARED = SCHEMAS["comparisons"] | {
-    "domains": pl.List(pl.Struct(_DOMAIN)),
-    "moved_most": pl.List(pl.Struct(_MOVED)),
-    "flipped": pl.List(pl.Struct(_FLIPPED)),
-    **reals("reference_bytes_per_token bytes_per_token"),
-}

@@ -1,14 +1,12 @@
 """The views of `results` that everyone would write. Each takes the rows of the index."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
 from ray_eval.stats.ranking import ranks
 from ray_eval.store.schemas import LEADERBOARD, RESULTS_VIEW
-from ray_eval.store.store import Row, is_sample
 
 CUT = ("protocol", "context", "stride", "max_windows")
 SLOT = ("model", "corpus", *CUT, "engine", "dtype")
@@ -35,7 +33,12 @@ def fullest(results: pl.DataFrame) -> pl.DataFrame:
 
 
 def latest(results: pl.DataFrame) -> pl.DataFrame:
-    return fullest(results).unique(SLOT, keep="last", maintain_order=True)
+    """Returns the last listing in each slot. An outdated result gives way to any current one."""
+    is_current = pl.col("outdated").is_null()
+    has_current = is_current.any().over("model", "corpus", *CUT)
+    return fullest(results.filter(is_current | ~has_current)).unique(
+        SLOT, keep="last", maintain_order=True
+    )
 
 
 def history(results: pl.DataFrame) -> pl.DataFrame:
@@ -85,23 +88,3 @@ def _ranks(board: pl.DataFrame) -> Iterator[int]:
     padded = pl.all().list.gather(list(range(width)), null_on_oob=True).explode().fill_null(0)
     nll, sizes = board.select("group_nll", "group_bytes").select(padded).to_numpy().T
     return iter(ranks(*(np.reshape(sums, (len(board), width)) for sums in (nll, sizes))))
-
-
-def cut_of(row: Mapping[str, Any]) -> str:
-    """The protocol with its numbers."""
-    settings = (n for n in ("context", "stride", "max_documents", "max_windows") if row.get(n))
-    return ", ".join([row["protocol"], *(f"{n.replace('_', ' ')} {row[n]}" for n in settings)])
-
-
-def marks_of(row: Mapping[str, Any]) -> str:
-    """What must stand beside its name, so that it is not taken for more than it is."""
-    marks = [f"{row['share_scored']:.1%} sample".replace("100.0", "99.9")] if is_sample(row) else []
-    return ", ".join(marks + ["earlier text"] * bool(row.get("is_earlier_text")))
-
-
-def marked(name: object, row: Mapping[str, Any]) -> str:
-    return f"{name} ({marks})" if (marks := marks_of(row)) else str(name)
-
-
-def slot_of(row: Row) -> tuple[object, ...]:
-    return tuple(row[name] for name in SLOT)

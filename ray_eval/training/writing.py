@@ -5,7 +5,7 @@ from collections import deque
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import conclude
-from ray_eval.report.summary import regression_notes
+from ray_eval.report.findings import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.steps.outcomes import Outcomes

@@ -4,12 +4,15 @@ import json
 import shutil
 
 import numpy as np
+import polars as pl
 import pytest
 from typer.testing import CliRunner
 
 import ray_eval
+from ray_eval.analysis.query import query as run_query
 from ray_eval.cli.main import app
 from ray_eval.store import index
+from ray_eval.store.opening import open_store
 from tests.support.stored import add_result
 
 DRAW = np.random.default_rng(0)
@@ -141,3 +144,13 @@ def test_one_document_ranks_by_value_and_two_give_no_impossible_bound(tmp_path):
     assert board["model", "rank"].rows() == [("good", 1), ("twin", 1), ("bad", 3)]
     result = add_result(tmp_path / "two", "m", [1.0, 3.0])
     assert (result["ppl_low"], result["bpb_low"]) == (1, 0)
+
+
+def test_a_table_that_a_measure_declares_is_read_like_any_other(tmp_path):
+    store = open_store(str(tmp_path), writes=True)
+    columns = {"evaluation_id": pl.String(), "vowels": pl.Int64()}
+    store.declare_table("letters", columns)
+    store.write_table("letters", "e", [pl.DataFrame({"vowels": [3, 4]})], columns)
+    assert ray_eval.open(tmp_path).letters.collect().rows() == [("e", 3), ("e", 4)]
+    assert run_query("SELECT sum(vowels) FROM letters", store).item() == 7
+    assert not hasattr(ray_eval.open(tmp_path), "digits")

@@ -1,10 +1,7 @@
 """Two nights of a fleet, with real models and a real HTTP server."""
 
-import json
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import peft
 import pytest
@@ -26,25 +23,6 @@ log.open("a").write("converted\\n")
 for file in (source / "state").iterdir():
     shutil.copy(file, target / file.stem)
 """
-
-
-@pytest.fixture
-def webhook(monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(server.status)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.posts, server.status = [], 200
-        monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/hush-hush")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

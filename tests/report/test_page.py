@@ -12,9 +12,7 @@ import ray_eval
 from ray_eval.analysis.regressions import ChangeFinder
 from ray_eval.analysis.verdicts import judge
 from ray_eval.cli.main import app
-from ray_eval.report.blocks import as_text
 from ray_eval.report.page.writing import page_of
-from ray_eval.report.summary import summary_report
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
@@ -110,11 +108,6 @@ def test_one_checkpoint_is_one_regression_with_its_domains_and_documents(page, f
     assert page.rows("#regressions details")[0][:2] == ["17", "d1"]
     page.click("#regressions details .button")
     assert page.text(".finding").startswith("fast/step-1200 is worse than fast/step-1100")
-
-    run = dict.fromkeys(SCHEMAS["runs"], 5) | {"started_at": changes["listed_at"][0]}
-    told = as_text(summary_report(run, [], changes.to_dicts(), [], []))
-    assert ("1 regression in" in told, told.count("fast/step-1200")) == (True, 1)
-    assert "fast/step-1200 · c (overall)" in told
 
 
 def test_by_keyboard_a_model_is_found_and_read_and_two_are_compared(page, fleet):
@@ -233,6 +226,7 @@ def gated(tmp_path_factory):
     domains = [measured(1, 0.001) | {"domain": "d0"}, measured(1.015, 0.01) | {"domain": "d1"}]
     row = b | measured(1.005, 0.002) | {"comparison_id": "x", "is_noise_floor": False, "notes": []}
     row |= {"reference": a["model"], "reference_id": a["evaluation_id"], "candidate": b["model"]}
+    row |= {f"reference_{name}": a[name] for name in ("protocol", "context", "engine", "dtype")}
     limits = {"*": ray_eval.Limits(max_ppl_ratio=1.02)}
     row |= judge(
         ray_eval.Gate(reference="r", min_top1_agreement=0.99, domains=limits), row, domains

@@ -11,6 +11,7 @@ import ray_eval
 from ray_eval.analysis.passages import costliest, gains
 from ray_eval.core.patching import environment
 from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
 from tests.support import pages, runs, s3, tiny
 from tests.support.engines import Formula
 
@@ -69,7 +70,9 @@ def test_controls_and_whitespace_are_made_visible(page, tmp_path):
 
 def test_a_gain_is_shown_on_the_same_bytes_for_both_tokenizers(page, models):
     file, a, b = models
-    late, plain = gains(a, b, 1, 100, open_store(str(file.parent)))
+    late, plain = gains(
+        Result.from_row(a), Result.from_row(b), 1, 100, open_store(str(file.parent))
+    )
     assert "".join(piece.text for piece in late.pieces) in TEXTS["late"]
     assert "".join(piece.text for piece in plain.pieces) == TEXTS["plain"]
     (rare,), (word,) = ([one for one in own.pieces if any(one.bits)] for own in (late, plain))
@@ -91,7 +94,9 @@ def test_texts_line_up_where_each_tokenizer_leaves_a_different_first_token_unsco
     costly = {ord("d"): 1}
     a = scored(tmp_path, "a", tiny.byte_tokenizer("none"), costly, texts, "sliding")
     b = scored(tmp_path, "b", tiny.byte_tokenizer("none", [("a", "b")]), {256: 3}, texts, "sliding")
-    (passage,) = gains(a, b, 1, 10**4, open_store(str(tmp_path / "out")))
+    (passage,) = gains(
+        Result.from_row(a), Result.from_row(b), 1, 10**4, open_store(str(tmp_path / "out"))
+    )
     bits = {(text, *np.round(own, 4).tolist()) for text, own in passage.pieces}
     assert bits == {("ab", 0, 3), ("c", 0, 0), ("d", 1, 0)}
 
@@ -102,7 +107,7 @@ def test_bytes_that_a_tokenizer_falls_back_on_are_joined_too(tmp_path):
         [decoders.ByteFallback(), decoders.Fuse()]
     )
     row = scored(tmp_path, "m", tokenizer, dict.fromkeys(range(1000), 1), {"d": f"a {RARE}語"})
-    (passage,) = costliest(row, [0], 100, open_store(str(tmp_path / "out")))
+    (passage,) = costliest(Result.from_row(row), [0], 100, open_store(str(tmp_path / "out")))
     assert passage.pieces[-2:] == [(text, pytest.approx((3,))) for text in (RARE, "語")]
 
 

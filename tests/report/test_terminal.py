@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 
 from ray_eval.core import progress
-from ray_eval.report.blocks import number, percent, print_blocks
+from ray_eval.report.blocks import print_blocks
+from ray_eval.report.formats import number, percent
 from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about
 from ray_eval.store.records import Result
@@ -46,7 +47,8 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
         "word_ppl": 1e200,
     }
     name = "[bold]\x1b[2J" + "runs/a-long-name/" * 8
-    print_blocks(results_report([evaluate(["abc", "de"]) | huge | {"model": name}], lambda *_: []))
+    result = Result.from_row(evaluate(["abc", "de"]) | huge | {"model": name})
+    print_blocks(results_report([result], lambda *_: []))
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
     assert "123,456,789,012" in printed

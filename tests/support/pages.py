@@ -5,9 +5,9 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
-from ray_eval.report.findings import finding_of_pair
-from ray_eval.report.measures import MEASURES
-from ray_eval.store.views import marked
+from ray_eval.report.findings import comparison_finding
+from ray_eval.report.formats import MEASURES, marked
+from ray_eval.store.records import Comparison, ViewedResult
 
 _MEASURES = {title: name for name, (title, _) in MEASURES.items()}
 
@@ -37,7 +37,8 @@ def check_comparison(page, out, a, b, rel=1e-8):
     ids = a["evaluation_id"], b["evaluation_id"]
     (row,) = ray_eval.compare(*ids, out).to_dicts()
     page.open(out / "report.html", view="compare", a=ids[0], b=ids[1])
-    assert page.text(".finding") == finding_of_pair(row, *(marked(r["model"], r) for r in (a, b)))
+    names = [marked(ViewedResult.from_row(result)) for result in (a, b)]
+    assert page.text(".finding") == comparison_finding(Comparison.from_row(row), *names).statement
 
     def near(value):
         return None if value is None else pytest.approx(value, rel=rel)

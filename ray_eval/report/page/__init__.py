@@ -1,1 +1,1 @@
-"""The HTML report: one file with no script, which asks for nothing from anywhere."""
+"""Writes the HTML report: one file, which requests nothing from anywhere."""

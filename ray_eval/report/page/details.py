@@ -1,118 +1,248 @@
-"""The tables of the details: domains, compressors and overlaps."""
+"""Builds the tables and charts of the view Details."""
 
 import itertools
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from ray_eval.analysis.boards import Board
 from ray_eval.analysis.held_out import without_overlaps
 from ray_eval.measures.baselines import COMPRESSORS
-from ray_eval.report.blocks import number, percent, size
-from ray_eval.report.explanations import on_scored_text
-from ray_eval.report.page.parts import Cell, Section, Table, measured, model, name, short
-from ray_eval.report.page.selection import MOST_ROWS, Selection
-from ray_eval.store.store import Row, is_sample, is_task
-from ray_eval.store.views import cut_of
+from ray_eval.measures.loss import LOSS_BIN_NATS
+from ray_eval.report.blocks import Cell, Table, table
+from ray_eval.report.cells import counted, figure, model, name, with_interval
+from ray_eval.report.explanations import reference_point
+from ray_eval.report.formats import marks_of, noted, number, percent, short, size
+from ray_eval.report.page.parts import Chart, Line, Part, Section
+from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.store.columns import Interval, Row
+from ray_eval.store.records import Result, ViewedResult
 
-_MOST_MAPS, _MOST_DOMAINS, _HOTTEST = 4, 24, 0.5
-_MOST_MODELS = 5
+_MOST_CHARTS = 6
+_MOST_LINES = 6
+_MOST_HEAT_MAPS = 4
+_MOST_DOMAINS = 24
+_MOST_PROTOCOLS = 100
+_MOST_AGAINST_COMPRESSORS = 5
+_HOTTEST = 0.5
 
 
 def domains(selection: Selection) -> Section:
-    maps = filter(None, (_heat_map(board, selection) for board in selection.boards))
+    heat_maps = filter(None, (_heat_map(board, selection) for board in selection.boards))
+    shown = list(itertools.islice(heat_maps, _MOST_HEAT_MAPS))
     lead = "The stronger a cell's colour, the further that model is behind the domain's best."
-    return Section("domains", "Models and domains", lead, list(itertools.islice(maps, _MOST_MAPS)))
+    return Section("domains", "Models and domains", lead, shown)
 
 
 def _heat_map(board: Board, selection: Selection) -> Table | None:
-    first, models = board.rows[0], board.contenders[:MOST_ROWS]
-    table, measure = ("task_domains", "acc") if is_task(first) else ("domains", "bpb")
-    sizes = Counter(
-        {d["domain"]: d["bytes"] for d in selection.rows("domains", first["evaluation_id"])}
-    )
+    of_best = selection.rows("domains", board.best.evaluation_id)
+    sizes = Counter({row["domain"]: row["bytes"] for row in of_best})
     if len(sizes) < 2:
         return None
     shown = sorted((domain for domain, _ in sizes.most_common(_MOST_DOMAINS)), key=str)
-    found = (
-        {d["domain"]: d[measure] for d in selection.rows(table, r["evaluation_id"])} for r in models
-    )
-    values = [[of_model.get(domain) for domain in shown] for of_model in found]
-    pick = max if is_task(first) else min
-    best = [pick(filter(None, column), default=0) for column in zip(*values, strict=True)]
-    behind = [
-        [0 if v is None or not b else abs(v / b - 1) for v, b in zip(row, best, strict=True)]
-        for row in values
-    ]
-    hottest = min(max(0.01, *map(max, behind)), _HOTTEST)
+    results = board.contenders[:MOST_ROWS]
+    is_task = board.best.is_task
+    source, measure = ("task_domains", "acc") if is_task else ("domains", "bpb")
+    scores = []  # a list of the domains' scores for each model
+    for result in results:
+        own = {row["domain"]: row[measure] for row in selection.rows(source, result.evaluation_id)}
+        scores.append([own.get(domain) for domain in shown])
+    pick_best = max if is_task else min
+    best = [pick_best(filter(None, column), default=0) for column in zip(*scores, strict=True)]
+    lags = [list(map(_lag, row, best)) for row in scores]
+    hottest = min(max(0.01, *map(max, lags)), _HOTTEST)
 
-    def cell(value: float | None, lag: float) -> Cell:
-        text = percent(value) if is_task(first) else number(value, 3)
-        return Cell(text, value=value, heat=min(lag / hottest, 1))
+    def cell(score: float | None, lag: float) -> Cell:
+        text = percent(score) if is_task else number(score, 3)
+        return Cell(text, value=score, heat=min(lag / hottest, 1))
 
     rows = [
-        [model(row), *map(cell, *own)] for row, *own in zip(models, values, behind, strict=True)
+        [model(result), *map(cell, own_scores, own_lags)]
+        for result, own_scores, own_lags in zip(results, scores, lags, strict=True)
     ]
-    note = "Accuracy." if is_task(first) else "Bits per byte."
-    note += f" The strongest colour is {hottest:.0%} behind, or more." * (len(rows) > 1)
-    note += f" These are the largest of {len(sizes):,} domains." * (len(sizes) > len(shown))
-    headers = [name("model"), *(Cell(short(one or "(none)"), style="domain") for one in shown)]
-    return Table(short(board.title), headers, rows, note)
+    note = "Accuracy." if is_task else "Bits per byte."
+    if len(rows) > 1:
+        note += f" The strongest colour is {hottest:.0%} behind, or more."
+    if len(sizes) > len(shown):
+        note += f" These are the largest of {len(sizes):,} domains."
+    headers = [Cell(short(domain or "(none)"), style="domain") for domain in shown]
+    return table(["model", *headers], rows, title=short(board.title), note=note)
+
+
+def _lag(score: float | None, best: float) -> float:
+    return abs(score / best - 1) if score is not None and best else 0
+
+
+def positions(selection: Selection) -> Section:
+    def lines(rows: list[Row], label: str, colour: int) -> list[Line]:
+        losses = [row["nll"] / row["tokens"] for row in rows]
+        return [Line(label, [row["context_from"] for row in rows], losses, colour)]
+
+    axes = Chart("", [], "tokens of context, from", "doubling", "nats per token")
+    lead = "The mean loss, by how much text came before. Each tokenizer has a chart of its own."
+    charts = _charts_of_leaders(selection, "positions", lines, axes)
+    return Section("positions", "Loss by context position", lead, charts)
+
+
+def histograms(selection: Selection) -> Section:
+    def lines(rows: list[Row], label: str, colour: int) -> list[Line]:
+        tokens = np.array([row["tokens"] for row in rows])
+        shares = tokens / tokens.sum()
+        bins = np.searchsorted(shares.cumsum(), 0.999) + 1
+        losses = [row["nll_from"] for row in rows[:bins]]
+        return [Line(label, losses, (100 * shares[:bins]).tolist(), colour)]
+
+    y_title = f"% of tokens, in bins of {LOSS_BIN_NATS} nats"
+    axes = Chart("", [], "loss in nats, from", "linear", y_title)
+    lead = "How the loss is spread over tokens, but for the costliest one in a thousand."
+    charts = _charts_of_leaders(selection, "histogram", lines, axes)
+    return Section("histogram", "Loss per token", lead, charts)
+
+
+def temperatures(selection: Selection) -> Section:
+    def lines(rows: list[Row], label: str, colour: int) -> list[Line]:
+        x = [row["temperature"] for row in rows]
+        ceiling = 3 * max(row["ppl"] or 0 for row in rows)
+        own = [row["entropy_ppl"] if row["entropy_ppl"] < ceiling else None for row in rows]
+        return [
+            Line(label, x, [row["ppl"] for row in rows], colour),
+            Line("its own", x, own, colour, is_dashed=True),
+        ]
+
+    axes = Chart("", [], "temperature", "linear", "perplexity", "log")
+    lead = (
+        "Perplexity on the text, and dashed, the model's own: what it expects of itself. "
+        "They cross at the best temperature."
+    )
+    charts = _charts_of_leaders(selection, "temperatures", lines, axes)
+    return Section("temperatures", "Temperatures", lead, charts)
+
+
+def _charts_of_leaders(
+    selection: Selection,
+    source: str,
+    lines_of: Callable[[list[Row], str, int], list[Line]],
+    axes: Chart,
+) -> list[Chart]:
+    """Makes a chart for each board and tokenizer, of the best models that have the table."""
+    charts: list[Chart] = []
+    stored = set(selection.store.keys(source))
+    for board in selection.boards:
+        if board.best.is_task:
+            continue
+        with_table = [result for result in board.contenders if result.evaluation_id in stored]
+        groups = grouped(with_table, lambda result: result.tokenizer_fingerprint)
+        for results in groups[: _MOST_CHARTS - len(charts)]:
+            lines = []
+            for colour, result in enumerate(results[:_MOST_LINES]):
+                label = noted(short(result.model), marks_of(result))
+                lines += lines_of(selection.rows(source, result.evaluation_id), label, colour)
+            note = ""
+            if len(results) > _MOST_LINES:
+                note = f"The best {_MOST_LINES} of {len(results):,}."
+            charts.append(replace(axes, title=short(board.title), lines=lines, note=note))
+    return charts
+
+
+def sweeps(selection: Selection) -> Section:
+    of_text = [result for result in ViewedResult.from_frame(selection.newest) if not result.is_task]
+    groups = grouped(of_text, lambda result: (result.model, result.corpus))
+    swept = [group for group in groups if len({result.protocol_label for result in group}) > 1]
+    parts = [part for group in swept[:_MOST_CHARTS] for part in _sweep(group)]
+    lead = "One model on one corpus, cut in several ways. Compare tells two of these apart."
+    return Section("sweeps", "Protocols and contexts", lead, parts)
+
+
+def _sweep(results: Sequence[Result]) -> Iterator[Part]:
+    title = f"{short(results[0].model)} · {short(results[0].corpus)}"
+    ordered = sorted(results, key=lambda one: (one.protocol, one.context, one.stride or 0))
+    shown = ordered[:_MOST_PROTOCOLS]
+    rows = [
+        [
+            name(result.protocol_label, marks_of(result)),
+            _bits_per_byte(result.bpb, "strong"),
+            figure(result.ppl.value, 2),
+            counted(result.tokens),
+        ]
+        for result in shown
+    ]
+    yield table(["protocol", "bits/byte", "perplexity", "tokens"], rows, title=title)
+
+    curves = [curve for curve in grouped(shown, _curve_label) if len(curve) > 1]
+    lines = []
+    for colour, curve in enumerate(curves[:_MOST_LINES]):
+        contexts = [result.context for result in curve]
+        scores = [result.bpb.value for result in curve]
+        lines.append(Line(_curve_label(curve[0]), contexts, scores, colour))
+    if lines:
+        yield Chart(title, lines, "context", "doubling", "bits/byte")
+
+
+def _curve_label(result: Result) -> str:
+    if result.stride in (None, result.context // 2):
+        return result.protocol
+    return f"{result.protocol}, stride {result.stride}"
+
+
+def _bits_per_byte(estimate: Interval, style: str = "") -> Cell:
+    return with_interval(estimate, lambda value: number(value, 4), style)
 
 
 def compressors(selection: Selection) -> Section:
-    tables = filter(None, (_compressed(board, selection) for board in selection.boards))
+    tables = filter(None, (_against_compressors(board, selection) for board in selection.boards))
     lead = (
         "To what size each would compress the text. A decoder would need the model's weights too."
     )
     return Section("compressors", "Against compressors", lead, list(tables))
 
 
-def _compressed(board: Board, selection: Selection) -> Table | None:
-    models = [row for row in board.contenders if row["rank"] and not is_sample(row)][:_MOST_MODELS]
-    baselines = next(
-        filter(None, (selection.rows("baselines", r["evaluation_id"]) for r in models)), []
-    )
-    rivals = [on_scored_text(row, models[0]) for row in baselines if row["baseline"] in COMPRESSORS]
+def _against_compressors(board: Board, selection: Selection) -> Table | None:
+    whole = [result for result in board.contenders if result.rank and not result.is_sample]
+    results = whole[:_MOST_AGAINST_COMPRESSORS]
+    stored = (selection.rows("baselines", result.evaluation_id) for result in results)
+    baselines = next(filter(None, stored), [])
+    rivals = [reference_point(row, results[0]) for row in baselines]
+    rivals = [rival for rival in rivals if rival.name in COMPRESSORS]
     if not rivals:
         return None
-    both = sorted(models + rivals, key=lambda row: row["bpb"] or 0)
+    worst = max(filter(None, [one.bpb.value for one in results] + [one.bpb for one in rivals]))
 
-    def cells(row: Row) -> list[Cell]:
-        share = (row["bpb"] or 0) / both[-1]["bpb"]
-        return [
-            name(row["baseline"]) if row in rivals else model(row),
-            Cell(number(row["bpb"], 3), "", "strong", row["bpb"]),
-            Cell(style="bar solid" + " faint" * (row in rivals), bar={"low": 0, "high": share}),
-            *(
-                Cell(size(n), value=n)
-                for n in map(row.get, ("compressed_bytes", "description_bytes"))
-            ),
-        ]
+    def row(label: Cell, bpb: float | None, style: str, *sizes: int | None) -> list[Cell]:
+        bar = Cell(style=style, bar={"low": 0, "high": (bpb or 0) / worst})
+        return [label, figure(bpb, 3, "strong"), bar, *(Cell(size(n), value=n) for n in sizes)]
 
-    headers = [
-        name("model"),
-        Cell("bits/byte"),
-        Cell(style="bar"),
-        Cell("size"),
-        Cell("with weights"),
+    rows = [
+        row(model(one), one.bpb.value, "bar solid", one.compressed_bytes, one.description_bytes)
+        for one in results
     ]
-    title = f"{short(board.title)} · {size(models[0]['bytes'])} of text"
-    return Table(title, headers, list(map(cells, both)))
+    rows += [
+        row(name(one.name), one.bpb, "bar solid faint", one.compressed_bytes, None)
+        for one in rivals
+    ]
+    rows.sort(key=lambda cells: cells[1].value or 0)
+    headers: list[str | Cell] = ["model", "bits/byte", Cell(style="bar"), "size", "with weights"]
+    return table(headers, rows, title=f"{short(board.title)} · {size(results[0].bytes)} of text")
 
 
 def overlaps(selection: Selection) -> Section:
-    shown = [row for board in selection.boards for row in board.contenders][:MOST_ROWS]
-
-    def cells(row: Row) -> list[Cell]:
-        flagged = row["documents"] - row["clean_documents"]
-        return [
-            model(row),
-            name(row["corpus"], cut_of(row)),
-            Cell(f"{flagged:,} of {row['documents']:,}", value=flagged),
-            *(measured(row, measure, 4) for measure in ("bpb", "clean_bpb")),
-        ]
-
-    rows = without_overlaps(selection.store, shown).drop_nulls("clean_documents").to_dicts()
-    headers = [name("model"), name("corpus"), *map(Cell, ("flagged", "bits/byte", "without them"))]
+    shown = [result for board in selection.boards for result in board.contenders][:MOST_ROWS]
+    rows = []
+    for held_out in without_overlaps(selection.store, shown):
+        if held_out.clean_documents is None:
+            continue
+        result = held_out.result
+        flagged = result.documents - held_out.clean_documents
+        rows.append(
+            [
+                model(result),
+                name(result.corpus, result.protocol_label),
+                Cell(f"{flagged:,} of {result.documents:,}", value=flagged),
+                _bits_per_byte(result.bpb),
+                _bits_per_byte(held_out.clean_bpb),
+            ]
+        )
+    headers = "model", "corpus", "flagged", "bits/byte", "without them"
     lead = "Results with and without the documents that repeat, or that the training text holds."
-    table = Table("", headers, list(map(cells, rows)))
-    return Section("overlaps", "Held out", lead, [table] * bool(rows))
+    return Section("overlaps", "Held out", lead, [table(headers, rows, names=2)] if rows else [])

@@ -1,137 +1,181 @@
-"""Who leads on each text, and how far the others are behind."""
+"""Builds the section that shows who leads on each text, and how far behind the others are."""
 
-import itertools
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ray_eval.analysis.boards import Board
+from ray_eval.analysis.boards import Board, RankedResult
 from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
-from ray_eval.report.blocks import number, one_line, percent
-from ray_eval.report.findings import finding
-from ray_eval.report.page.parts import (
-    Cell,
-    Section,
-    Table,
-    bars,
-    estimate,
-    link,
-    link_to_pair,
-    model,
-    short,
-)
+from ray_eval.report.blocks import Cell, Table
+from ray_eval.report.cells import figure, link, link_to_pair, measured, model, with_interval
+from ray_eval.report.findings import leaderboard_finding
+from ray_eval.report.formats import listed, marks_of, noted, number, percent, plural, short
+from ray_eval.report.page.parts import Leaderboard, Section
 from ray_eval.report.page.selection import Selection
-from ray_eval.report.warnings import doubts_about
+from ray_eval.report.warnings import doubts_about, outdated_notes
+from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Result
-from ray_eval.store.store import Row, Store, is_sample, is_task
-from ray_eval.store.views import marked
+from ray_eval.store.records import Comparison, Result
+from ray_eval.store.store import Store
 
-_SHOWN = 10
+_MOST_MODELS = 10
 _MOST_DOUBTS = 5
-_OF_SAMPLES = "A sample's figures are estimates, and its intervals include the error from that."
-_OF_TOKENIZERS = "Their tokens differ, so compare bits per byte, and not perplexities."
+
+_Columns = dict[str, list[Cell]]
 
 
-def leaderboards(selection: Selection) -> Section:
+def leaderboards_section(selection: Selection) -> Section:
     lead = (
         "Differences are paired with the first model, document by document, with 95% intervals. "
         "A tie (=) means that a paired test cannot tell a model from the first of its rank, after "
         "correcting for the number of models."
     )
-    if more := len(selection.every_board) - len(selection.boards):
-        lead += f" Models has {more:,} more leaderboard{'s' * (more > 1)}."
-    boards = [_table(board, selection) for board in selection.boards]
+    hidden = len(selection.every_board) - len(selection.boards)
+    if hidden:
+        lead += f" Models has {plural(hidden, 'more leaderboard')}."
+    boards = [
+        Leaderboard(
+            leaderboard_finding(board, selection.every_board, selection.store),
+            _table(board, selection.store),
+        )
+        for board in selection.boards
+    ]
     return Section("leaderboard", "Leaderboards", lead, boards)
 
 
-def _table(board: Board, selection: Selection) -> Table:
-    store = selection.store
-    shown, best = board.contenders[:_SHOWN], board.rows[0]
-    paired = [{}, *(_against(best, row, store) for row in shown[1:])]
-    is_mixed = len({row["tokenizer_fingerprint"] for row in shown}) > 1 and not is_task(best)
-    measure = "acc_delta" if is_task(best) else "bpb_delta"
-    differences = ([one.get(measure + end) for end in ("", "_low", "_high")] for one in paired)
-    columns: dict[str, list[Cell]] = {
-        "rank": [
-            Cell(f"{r['rank'] or '–'}{'=' * r['is_tied']}", "", "rank", r["rank"]) for r in shown
-        ],
-        "model": [model(row, note=_labels(row, board)) for row in shown],
-    }
-    columns |= _task_scores(shown) if is_task(best) else _text_scores(shown, is_mixed)
-    if len(shown) > 1:
-        title = "accuracy against the first" if is_task(best) else "bits/byte above the first"
-        columns[title] = [_difference(one, measure) for one in paired]
-        columns[""] = bars([(0, None, None), *itertools.islice(differences, 1, None)])
-        if not is_task(best) and any(one.get("ppl_ratio") for one in paired):
-            columns["ppl ratio"] = [_difference(one, "ppl_ratio") for one in paired]
-    headers = [Cell(title, style=cells[0].style) for title, cells in columns.items()]
-
-    notes = ["Higher is better." if is_task(best) else "Lower is better."]
-    notes += [f"Guessing would get {percent(best['chance'])}."] if best["chance"] else []
-    notes += ["Each series is shown by its best checkpoint."] * (
-        len(board.contenders) < len(board.rows)
-    )
-    notes += [_OF_TOKENIZERS] * is_mixed + [_OF_SAMPLES] * any(map(is_sample, shown))
-    doubts = (
-        f"{short(r['model'])}: {doubt}"
-        for r in board.rows
-        for doubt in doubts_about(Result.from_row(r))
-    )
-    notes += itertools.islice(doubts, _MOST_DOUBTS)
-    every = Cell(f"All {len(board.rows):,} models", link=link(view="models", board=best["board"]))
-    return Table(
-        short(board.title),
-        headers,
-        list(zip(*columns.values(), strict=True)),
-        " ".join(notes),
-        list(map(one_line, finding(board, selection.every_board, store))),
-        every if len(board.rows) > len(shown) else None,
-    )
-
-
-def _against(best: Row, row: Row, store: Store) -> Row:
-    try:
-        return compare_results(best, row, store)
-    except (InputError, StoreError):  # the view of the two says why
-        return {}
-
-
-def _difference(paired: Row, measure: str) -> Cell:
-    if paired.get(measure) is None:
-        return Cell("–" if paired else "")
-    return estimate(paired, measure, link=link_to_pair(paired, "candidate"))
-
-
-def _text_scores(rows: list[Row], is_mixed: bool) -> dict[str, list[Cell]]:
+def _table(board: Board, store: Store) -> Table:
+    shown = board.contenders[:_MOST_MODELS]
     columns = {
-        "bits/byte": [Cell(number(r["bpb"], 4), "", "strong", r["bpb"]) for r in rows],
-        "perplexity": [Cell(number(r["ppl"], 2), value=r["ppl"]) for r in rows],
+        "rank": [_rank(result) for result in shown],
+        "model": [model(result, _labels(result, board)) for result in shown],
     }
-    sizes = (row["bytes"] / row["tokens"] for row in rows)
-    return columns | (
-        {"bytes/token": [Cell(f"{n:.2f}", value=n) for n in sizes]} if is_mixed else {}
-    )
+    columns |= _task_scores(shown) if board.best.is_task else _text_scores(shown)
+    if len(shown) > 1:
+        columns |= _differences(shown, store)
+    headers = [
+        Cell(title, is_name=cells[0].is_name, style=cells[0].style)
+        for title, cells in columns.items()
+    ]
+    to_all = None
+    if len(board.results) > len(shown):
+        target = link(view="models", board=board.best.board)
+        to_all = Cell(f"All {len(board.results):,} models", link=target)
+    rows = list(zip(*columns.values(), strict=True))
+    return Table(headers, rows, title=short(board.title), note=_note(board, shown), link=to_all)
 
 
-def _task_scores(rows: list[Row]) -> dict[str, list[Cell]]:
-    ends = (f"{percent(r['acc_low'])} to {percent(r['acc_high'])}" for r in rows)
+def _rank(result: RankedResult) -> Cell:
+    text = f"{result.rank}=" if result.is_tied else str(result.rank or "–")
+    return Cell(text, style="rank", value=result.rank)
+
+
+def _labels(result: RankedResult, board: Board) -> str:
+    """Lists its tags and, if it stands for its series, how the newest checkpoint does."""
+    tags = result.tags or ()
+    series = next((series for series in board.series if series[0] is result), [result])
+    if len(series) == 1 or len(board.series) == 1:
+        return listed(*tags)
+    label = f"best of {len(series):,} checkpoints"
+    newest = max(series, key=lambda checkpoint: checkpoint.step or 0)
+    if newest is result:
+        label += ", and the newest"
+    else:
+        score = percent(newest.answers.acc.value) if newest.is_task else number(newest.bpb.value, 4)
+        label += f"; the newest, step {newest.step}, has {noted(score, marks_of(newest))}"
+    return listed(label, *tags)
+
+
+def _has_several_tokenizers(results: Sequence[Result]) -> bool:
+    return len({result.tokenizer_fingerprint for result in results}) > 1
+
+
+def _text_scores(results: Sequence[Result]) -> _Columns:
+    columns = {
+        "bits/byte": [figure(result.bpb.value, 4, "strong") for result in results],
+        "perplexity": [figure(result.ppl.value, 2) for result in results],
+    }
+    if _has_several_tokenizers(results):
+        columns["bytes/token"] = [figure(result.bytes / result.tokens, 2) for result in results]
+    return columns
+
+
+def _task_scores(results: Sequence[Result]) -> _Columns:
+    def share(estimate: Interval) -> Cell:
+        return Cell(percent(estimate.value), value=estimate.value)
+
     return {
-        "accuracy": [
-            Cell(percent(r["acc"]), own, "strong", r["acc"])
-            for r, own in zip(rows, ends, strict=True)
-        ],
-        "normalized": [Cell(percent(r["acc_norm"]), value=r["acc_norm"]) for r in rows],
-        "answer share": [Cell(percent(r["answer_share"]), value=r["answer_share"]) for r in rows],
+        "accuracy": [with_interval(result.answers.acc, percent, "strong") for result in results],
+        "normalized": [share(result.answers.acc_norm) for result in results],
+        "answer share": [share(result.answers.answer_share) for result in results],
     }
 
 
-def _labels(row: Row, board: Board) -> str:
-    """Its tags and, if it stands for its series, how the newest checkpoint does."""
-    labels = list(row["tags"])
-    run = next((run for run in board.runs if run[0] is row), [row])
-    if len(run) > 1 and len(board.runs) > 1:
-        newest = max(run, key=lambda one: one["step"])
-        score = percent(newest["acc"]) if is_task(row) else number(newest["bpb"], 4)
-        other = f"; the newest, step {newest['step']}, has {marked(score, newest)}"
-        told = ", and the newest" if newest is row else other
-        labels.insert(0, f"best of {len(run):,} checkpoints{told}")
-    return ", ".join(labels)
+def _differences(results: Sequence[RankedResult], store: Store) -> _Columns:
+    """Compares each result with the first."""
+    best, *others = results
+    comparisons = [_compare(best, other, store) for other in others]
+
+    def column(measure: str) -> list[Cell]:
+        return [Cell(), *(_difference(comparison, measure) for comparison in comparisons)]
+
+    if best.is_task:
+        title, measure = "accuracy against the first", "acc_delta"
+    else:
+        title, measure = "bits/byte above the first", "bpb_delta"
+    estimates = [one.estimates[measure] if one else Interval() for one in comparisons]
+    columns = {title: column(measure), "": _bars([Interval(0), *estimates])}
+    if not best.is_task and any(one and one.paired.ppl_ratio.value for one in comparisons):
+        columns["ppl ratio"] = column("ppl_ratio")
+    return columns
+
+
+def _compare(best: RankedResult, other: RankedResult, store: Store) -> Comparison | None:
+    try:
+        return compare_results(best, other, store)
+    except (InputError, StoreError):  # the view of the two says why
+        return None
+
+
+def _difference(comparison: Comparison | None, measure: str) -> Cell:
+    if comparison is None:
+        return Cell()
+    cell = measured(comparison.estimates[measure], measure)
+    return cell if cell.value is None else replace(cell, link=link_to_pair(comparison))
+
+
+def _bars(estimates: list[Interval]) -> list[Cell]:
+    """Draws the intervals on one scale, which includes 0."""
+    known = [0, *(end for estimate in estimates for end in estimate if end is not None)]
+    least = min(known)
+    width = max(known) - least or 1
+
+    def bar(estimate: Interval) -> Cell:
+        if estimate.value is None:
+            return Cell(style="bar")
+        places = {"at": estimate.value, "low": estimate.low, "high": estimate.high, "zero": 0}
+        shares = {name: (at - least) / width for name, at in places.items() if at is not None}
+        return Cell(style="bar", bar=shares)
+
+    return [bar(estimate) for estimate in estimates]
+
+
+def _note(board: Board, shown: Sequence[Result]) -> str:
+    best = board.best
+    notes = ["Higher is better." if best.is_task else "Lower is better."]
+    if best.answers.chance:
+        notes.append(f"Guessing would get {percent(best.answers.chance)}.")
+    if len(board.contenders) < len(board.results):
+        notes.append("Each series is shown by its best checkpoint.")
+    if _has_several_tokenizers(shown) and not best.is_task:
+        notes.append("Their tokens differ, so compare bits per byte, and not perplexities.")
+    if any(result.is_sample for result in shown):
+        notes.append(
+            "A sample's figures are estimates, and its intervals include the error from that."
+        )
+    notes += outdated_notes(shown)
+    doubts = [
+        f"{short(result.model)}: {doubt}"
+        for result in board.results
+        for doubt in doubts_about(result)
+    ]
+    return " ".join(notes + doubts[:_MOST_DOUBTS])

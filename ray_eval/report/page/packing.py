@@ -1,4 +1,4 @@
-"""The data that the page's scripts work on, compressed. scripts/store.js unpacks it.
+"""Compresses the data that the page's scripts work on. scripts/store.js unpacks it.
 
 Every result has its row. Its tables and its documents' losses follow while there is room.
 """
@@ -6,7 +6,6 @@ Every result has its row. Its tables and its documents' losses follow while ther
 import base64
 import gzip
 import hashlib
-import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,54 +14,51 @@ import numpy as np
 import polars as pl
 from pydantic_core import to_json
 
-from ray_eval.report.blocks import one_line
-from ray_eval.report.page.parts import key_of, short
-from ray_eval.report.page.selection import Selection
+from ray_eval.analysis.boards import RankedResult
+from ray_eval.report.cells import key_of
+from ray_eval.report.formats import listed, marks_of, one_line, short
+from ray_eval.report.page.selection import Selection, interleaved
 from ray_eval.report.warnings import doubts_about
 from ray_eval.stats.answers import questions_of
-from ray_eval.stats.withholding import is_withheld
+from ray_eval.store.columns import Row, intervals
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Result
-from ray_eval.store.store import Row, Store, is_sample, is_task
-from ray_eval.store.views import cut_of, marks_of
+from ray_eval.store.store import Store
 
-ROOM = 14_500_000
-"""For the whole page, in bytes."""
+ROOM = 14_500_000  # for the whole page, in bytes
 _SHARE_FOR_TABLES = 0.4
-_AT_ONCE = 32
+_BATCH = 32
+_LONGEST_ANSWER = 120
 
+# The settings that a result's own view lists.
 _RECORD = """evaluation_id model_source revision tokenizer tokenizer_revision corpus_source
 corpus_fingerprint text_field id_field domain_field corpus_options max_documents protocol context
 stride max_windows join prefix_token shots questions_truncated engine dtype quantization
 engine_options trust_remote_code versions hardware tokens bytes share_scored precision
 precision_per_domain seed ppl_corpus_low ppl_corpus_high created_at""".split()  # noqa: SIM905
-_ESTIMATES = [
-    name + end
-    for name in ("bpb", "ppl", "acc", "acc_norm", "answer_share", "answer_bpb")
-    for end in ("", "_low", "_high")
-]
-_SCORES = ["documents", "tokens", "questions", "chance", *_ESTIMATES]
+_SCORES = ["documents", "tokens", "questions", "chance"]
+_SCORES += intervals("bpb ppl acc acc_norm answer_share answer_bpb")
 _OTHERS = """model corpus series step tags word_ppl tokenizer_fingerprint full_context_share
-withdrawn has_tokens is_earlier_text""".split()  # noqa: SIM905
+withdrawn has_tokens is_earlier_text board rank is_tied""".split()  # noqa: SIM905
 _ANSWERS = "acc", "acc_norm", "answer_share"
 
 Parts = dict[str, str]
 
 
 def packed(selection: Selection, first: Iterable[str], room: int) -> Parts:
-    """The results with the ids in `first` get their share of the room before the others."""
-    store, wanted = selection.store, _by_importance(selection, first)
+    """Packs the store into `room` bytes. The results with the ids in `first` are served first."""
+    store = selection.store
+    results = _by_importance(selection, first)
     index = _index(selection)
-    # The names of outlines are yet to come, and take less than this.
-    room -= len(_pack(index)) + 20 * len(wanted)
-    parts = _fill(wanted, lambda row: _tables(row, store), int(room * _SHARE_FOR_TABLES), store)
+    room -= len(_pack(index)) + 20 * len(results)  # the names of outlines are added below
+    parts = _fill(results, lambda one: _tables(one, store), int(room * _SHARE_FOR_TABLES), store)
     room -= _size(parts)
 
     # Single precision is exact to 7 digits of each span's loss, and takes half the room.
-    spans = sum(row["documents"] + row["bytes"] // 4096 for row in wanted)
+    spans = sum(result.documents + result.bytes // 4096 for result in results)
     floats = np.dtype("<f8" if 20 * spans < room else "<f4")
     losses = _Losses(store, floats)
-    parts |= _fill(wanted, losses.parts_of, room, store)
+    parts |= _fill(results, losses.parts_of, room, store)
     index["results"]["outline"] = [
         losses.outline_of[key] if f"losses/{key}" in parts else None
         for key in index["results"]["evaluation_id"]
@@ -70,20 +66,20 @@ def packed(selection: Selection, first: Iterable[str], room: int) -> Parts:
     return parts | {"index": _pack(index | {"float_bytes": floats.itemsize})}
 
 
-def _by_importance(selection: Selection, first: Iterable[str]) -> list[Row]:
-    """Then each board's leaders and each series' newest step in turn, and last the oldest."""
-    leaders = [
-        [row["evaluation_id"] for row in board.contenders] for board in selection.every_board
-    ]
-    in_turn = itertools.zip_longest(*leaders, selection.newest["evaluation_id"].reverse())
-    ids = [*first, *itertools.chain.from_iterable(in_turn), *reversed(selection.by_id)]
+def _by_importance(selection: Selection, first: Iterable[str]) -> list[Result]:
+    """Orders `first`, then each board's leaders and the newest steps in turn, then the rest."""
+    leaders = [[one.evaluation_id for one in board.contenders] for board in selection.every_board]
+    newest = selection.newest["evaluation_id"].reverse().to_list()
+    ids = [*first, *interleaved([*leaders, newest]), *reversed(selection.by_id)]
     return [selection.by_id[key] for key in dict.fromkeys(ids) if key in selection.by_id]
 
 
-def _fill(results: list[Row], parts_of: Callable[[Row], Parts], room: int, store: Store) -> Parts:
-    """Stops after a batch of which nothing fits."""
+def _fill(
+    results: list[Result], parts_of: Callable[[Result], Parts], room: int, store: Store
+) -> Parts:
+    """Adds each result's parts if they fit, and stops after a batch of which nothing does."""
 
-    def attempt(result: Row) -> Parts:
+    def read(result: Result) -> Parts:
         try:
             return parts_of(result)
         except StoreError as error:
@@ -91,107 +87,115 @@ def _fill(results: list[Row], parts_of: Callable[[Row], Parts], room: int, store
             return {}
 
     parts: Parts = {}
-    for start in range(0, len(results), _AT_ONCE):
-        before = room
-        for own in store.each(attempt, results[start : start + _AT_ONCE]):
+    for start in range(0, len(results), _BATCH):
+        room_before = room
+        for own in store.each(read, results[start : start + _BATCH]):
             new = {name: part for name, part in own.items() if name not in parts}
             if _size(new) <= room:
                 parts |= new
                 room -= _size(new)
-        if room == before:
+        if room == room_before:
             break
     return parts
 
 
 def _index(selection: Selection) -> dict[str, Any]:
-    """The ranked results in their order, and then those that newer ones have replaced."""
-    ranked = {_key(row): row for board in selection.every_board for row in board.rows}
-    rows = ranked | {
-        key: row for row in selection.results[::-1] if (key := _key(row)) not in ranked
+    """Lists the ranked results in their order, and then those that newer ones have replaced."""
+    results: dict[str, Result] = {
+        _key(result): result for board in selection.every_board for result in board.results
     }
-    regressed = selection.changes.filter("is_regression").select("evaluation_id", "model")
-    flagged = set(regressed.rows())
-    described = [
-        {name: row.get(name) for name in (*_RECORD, *_SCORES, *_OTHERS, "board", "rank", "is_tied")}
-        | {
-            "key": key,
-            "cut": cut_of(row),
-            "marks": ", ".join(filter(None, [marks_of(row), "replaced" * (key not in ranked)])),
-            "doubts": list(doubts_about(Result.from_row(row))),
-            "bytes_per_token": row["bytes"] / row["tokens"],
-            "is_withheld": is_withheld(row),
-            "has_regressed": (row["evaluation_id"], row["model"]) in flagged,
-        }
-        for key, row in rows.items()
+    for result in reversed(selection.results):
+        results.setdefault(_key(result), result)
+    regressed = set(selection.changes.filter("is_regression")["evaluation_id", "model"].rows())
+    rows = [
+        _describe(result) | {"has_regressed": (result.evaluation_id, result.model) in regressed}
+        for result in results.values()
     ]
+    names = rows[0] if rows else ["evaluation_id"]
     boards = {
-        board.rows[0]["board"]: {
-            "title": short(board.title),
-            "runner_up": _key(board.contenders[:2][-1]),
-        }
+        board.best.board: {"title": short(board.title), "runner_up": _key(board.contenders[:2][-1])}
         for board in selection.every_board
     }
-    names = described[0] if described else ["evaluation_id"]
-    results = {name: [_plain(row[name]) for row in described] for name in names}
-    return {"results": results, "boards": boards, "record": _RECORD, "answers": _ANSWERS}
+    return {
+        "results": {name: [_plain(row[name]) for row in rows] for name in names},
+        "boards": boards,
+        "record": _RECORD,
+        "answers": _ANSWERS,
+    }
 
 
-def _key(row: Row) -> str:
-    return key_of(row["evaluation_id"], row["model"], row["corpus"])
+def _describe(result: Result) -> Row:
+    columns = result.to_row()
+    doubts = list(doubts_about(result))
+    if result.outdated:
+        doubts.append(f"this result is outdated: {result.outdated}.")
+    return {name: columns.get(name) for name in (*_RECORD, *_SCORES, *_OTHERS)} | {
+        "key": _key(result),
+        "cut": result.protocol_label,
+        "marks": listed(marks_of(result), "" if isinstance(result, RankedResult) else "replaced"),
+        "doubts": doubts,
+        "bytes_per_token": result.bytes / result.tokens,
+        "is_withheld": result.is_withheld,
+    }
 
 
-def _tables(result: Row, store: Store) -> Parts:
-    key = result["evaluation_id"]
-    domains = store.read_table("task_domains" if is_task(result) else "domains", key)
-    grams = [r for r in store.rows("baselines", key) if r["baseline"].endswith("gram")]
+def _key(result: Result) -> str:
+    return key_of(result.evaluation_id, result.model, result.corpus)
+
+
+def _tables(result: Result, store: Store) -> Parts:
+    key = result.evaluation_id
+    domains = store.read_table("task_domains" if result.is_task else "domains", key)
+    scores = [name for name in _SCORES if name in domains]
+    ngrams = [row for row in store.rows("baselines", key) if row["baseline"].endswith("gram")]
     tables = {
-        "domains": _columns(domains.select("domain", *(n for n in _SCORES if n in domains))),
-        "baselines": {name: [row[name] for row in grams] for name in ("baseline", "ppl", "bpb")},
+        "domains": _columns(domains.select("domain", *scores)),
+        "baselines": {name: [row[name] for row in ngrams] for name in ("baseline", "ppl", "bpb")},
     }
     return {f"tables/{key}": _pack(tables)}
 
 
 class _Losses:
-    """Results that cut one text alike share an outline: all but the losses themselves."""
+    """Packs each result's losses. Results that cut one text alike share all else, its outline."""
 
     def __init__(self, store: Store, floats: np.dtype[Any]) -> None:
-        self._store, self._floats = store, floats
+        self._store = store
+        self._floats = floats
         self._outlines: dict[str, str] = {}
         self.outline_of: dict[str, str] = {}
 
-    def parts_of(self, result: Row) -> Parts:
-        key = result["evaluation_id"]
+    def parts_of(self, result: Result) -> Parts:
+        key = result.evaluation_id
         spans = self._store.read_table("spans", key, ["document", "span", "tokens", "bytes", "nll"])
-        numbers, spans = [spans["nll"]], spans.drop("nll")
-        questions = (
-            questions_of(self._store.read_table("choices", key)) if is_task(result) else None
-        )
-        if questions is not None:
-            listed = spans.select("document").unique(maintain_order=True)
-            questions = listed.join(questions, "document", "left", maintain_order="left")
+        numbers = [spans["nll"]]
+        spans = spans.drop("nll")
+        questions = None
+        if result.is_task:
+            questions = questions_of(self._store.read_table("choices", key))
+            documents = spans.select("document").unique(maintain_order=True)
+            questions = documents.join(questions, "document", "left", maintain_order="left")
             numbers += [questions[name] for name in _ANSWERS]
 
-        # A sample's weights are its own.
-        alike = result["corpus_fingerprint"], result["tokens_left_out"], is_sample(result) and key
-        name = hashlib.sha256(repr(alike).encode() + spans.to_numpy().tobytes()).hexdigest()[:12]
+        weights = key if result.is_sample else None  # a sample shares its weights with no other
+        shared = repr((result.corpus_fingerprint, result.tokens_left_out, weights))
+        name = hashlib.sha256(shared.encode() + spans.to_numpy().tobytes()).hexdigest()[:12]
         if name not in self._outlines:
-            documents = _columns(self._documents(result, questions))
-            self._outlines[name] = _pack({"spans": _columns(spans), "documents": documents})
+            documents = self._documents(result, questions)
+            outline = {"spans": _columns(spans), "documents": _columns(documents)}
+            self._outlines[name] = _pack(outline)
         self.outline_of[key] = name
         losses = _compressed(np.concatenate(numbers).astype(self._floats).tobytes())
         return {f"outline/{name}": self._outlines[name], f"losses/{key}": losses}
 
-    def _documents(self, result: Row, questions: pl.DataFrame | None) -> pl.DataFrame:
-        key, names = (
-            result["evaluation_id"],
-            ["document", "document_id", "domain", "tokens_left_out"],
-        )
-        documents = self._store.read_table("documents", key, names)
-        if is_sample(result):
+    def _documents(self, result: Result, questions: pl.DataFrame | None) -> pl.DataFrame:
+        key = result.evaluation_id
+        columns = ["document", "document_id", "domain", "tokens_left_out"]
+        documents = self._store.read_table("documents", key, columns)
+        if result.is_sample:
             weights = self._store.read_table("samples", key, ["document", "weight"])
             documents = documents.join(weights, "document", "left", maintain_order="left")
         if questions is not None:
-            documents = documents.with_columns(questions["answer"].str.head(120))
+            documents = documents.with_columns(questions["answer"].str.head(_LONGEST_ANSWER))
         return documents
 
 
@@ -203,7 +207,7 @@ def _columns(table: pl.DataFrame) -> dict[str, list[Any]]:
 
 
 def _plain(value: Any) -> Any:
-    """No character of a name may steer the text around it."""
+    """Spells out control characters, so that no name can steer the text around it."""
     if isinstance(value, list):
         return list(map(_plain, value))
     return one_line(value) if isinstance(value, str) else value

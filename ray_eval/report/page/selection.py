@@ -1,59 +1,63 @@
-"""The store as the page's sections see it."""
+"""Reads the store once for all of the page's sections, and chooses what they show."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import polars as pl
 
 from ray_eval.analysis.boards import Board, boards_of
 from ray_eval.analysis.tables import Tables
-from ray_eval.report.page.parts import short
+from ray_eval.report.findings import MOST_LEADERBOARDS
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
-from ray_eval.store.store import Row, Store
-from ray_eval.store.views import cut_of, marked
+from ray_eval.store.records import ViewedResult
+from ray_eval.store.store import Store
 
-MOST_BOARDS = 12
 MOST_ROWS = 200
+
+_T = TypeVar("_T")
 
 
 class Selection:
     def __init__(self, store: Store) -> None:
-        self.store, self.tables = store, Tables(store)
+        self.store = store
+        self.tables = Tables(store)
         self.rows = functools.cache(store.rows)
-        self._index = indexed_results(store)
-        self.results = self._index.drop("group_nll", "group_bytes").to_dicts()
-        self.by_id = {row["evaluation_id"]: row for row in self.results}
-        self.every_board = boards_of(self._index)
+        self.index = indexed_results(store)
+        self.results = ViewedResult.from_frame(self.index.drop("group_nll", "group_bytes"))
+        self.by_id = {result.evaluation_id: result for result in self.results}
+        self.every_board = boards_of(self.index)
         self.changes = self.tables.changes.collect()
 
     @functools.cached_property
     def newest(self) -> pl.DataFrame:
-        """The last step of each series, and every model that is in none."""
+        """Returns the index's rows of each series' last step, and of every model in no series."""
         last = pl.col("step").max().over("series", "corpus", *views.CUT)
         is_alone = pl.col("series").is_null() | pl.col("step").is_null()
-        return views.latest(self._index).filter(is_alone | (pl.col("step") == last))
+        return views.latest(self.index).filter(is_alone | (pl.col("step") == last))
 
     @functools.cached_property
     def boards(self) -> list[Board]:
-        """Those that are shown. One model's further protocols are left to the section on those."""
-        boards: list[Board] = []
+        """Returns the boards to show. A lone model's further protocols are left to the sweeps."""
+        boards = []
         seen: set[tuple[str, str]] = set()
         for board in self.every_board:
-            names = {(row["model"], row["corpus"]) for row in board.rows}
-            if len(board.rows) > 1 or not names <= seen:
+            names = {(result.model, result.corpus) for result in board.results}
+            if len(board.results) > 1 or not names <= seen:
                 seen |= names
                 boards.append(board)
-        return boards[:MOST_BOARDS]
+        return boards[:MOST_LEADERBOARDS]
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Any]) -> list[list[Row]]:
-    groups: dict[Any, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
+def grouped(items: Iterable[_T], key: Callable[[_T], object]) -> list[list[_T]]:
+    groups: dict[object, list[_T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return list(groups.values())
 
 
-def title_of(row: Row, column: str = "model") -> str:
-    return f"{marked(short(row[column]), row)} · {short(row['corpus'])} · {cut_of(row)}"
+def interleaved(lists: Iterable[Iterable[_T]]) -> list[_T]:
+    """Takes the first item of each list, then the second of each, and so on."""
+    return [item for turn in itertools.zip_longest(*lists) for item in turn if item is not None]

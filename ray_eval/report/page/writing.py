@@ -3,6 +3,7 @@
 import base64
 import json
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import resources
@@ -11,81 +12,100 @@ import jinja2
 
 from ray_eval.core.versions import VERSION
 from ray_eval.report import summary
-from ray_eval.report.page import curves, details, gates, packing, passages, runs
-from ray_eval.report.page.leaderboards import leaderboards
-from ray_eval.report.page.parts import Cell, Section, link
+from ray_eval.report.blocks import Cell, unquoted
+from ray_eval.report.cells import link
+from ray_eval.report.page import alerts, details, packing, passages
+from ray_eval.report.page.leaderboards import leaderboards_section
 from ray_eval.report.page.selection import Selection
-from ray_eval.store.store import Row, Store
+from ray_eval.store.records import Change, Comparison
+from ray_eval.store.store import Store
 
 _FILES = resources.files(__package__)
-_PACKED = "<!-- packed -->"  # no text of a user's can spell this, since its < is escaped
+_PACKED = "<!-- packed -->"  # no user's text can equal this, since its < is escaped
 
 
 def page_of(store: Store) -> str:
     selection = Selection(store)
-    last_runs, regressions = runs.last_runs(selection), runs.standing_regressions(selection)
-    troubles, gated = runs.troubles(selection, last_runs), gates.gated(selection)
-    cases = [rows[0] for rows in regressions[: runs.MOST_CASES]] + gated[-runs.MOST_CASES :]
-    boards = leaderboards(selection)
+    runs = alerts.last_runs(selection)
+    regressions = alerts.standing_regressions(selection)
+    verdicts = alerts.last_verdicts(selection)
+    unscored = alerts.unscored_in(runs, selection)
+    leaderboards = leaderboards_section(selection)
+    summary_sections = [
+        alerts.regressions_section(regressions, selection),
+        alerts.gates_section(verdicts, selection),
+        alerts.failures_section(unscored),
+        leaderboards,
+    ]
+    detail_sections = [
+        details.domains(selection),
+        details.positions(selection),
+        details.histograms(selection),
+        details.sweeps(selection),
+        details.temperatures(selection),
+        details.compressors(selection),
+        details.overlaps(selection),
+        passages.worst_documents(selection),
+    ]
+    cases: list[Change | Comparison] = [changes[0] for changes in regressions[: alerts.MOST_CASES]]
+    cases += verdicts[-alerts.MOST_CASES :]
     page = _template().render(
-        last_run=last_runs and last_runs[0] | {"counts": summary.counts(last_runs[0])},
-        first_board=boards.parts[0] if boards.parts else None,
-        tallies=_tallies(selection, len(regressions), troubles, gated),
-        summary=_filled(
-            runs.regressions(regressions, selection),
-            gates.gates(gated, store),
-            runs.failures(troubles),
-            boards,
-        ),
-        details=_filled(
-            details.domains(selection),
-            curves.positions(selection),
-            curves.histograms(selection),
-            curves.sweeps(selection),
-            curves.temperatures(selection),
-            details.compressors(selection),
-            details.overlaps(selection),
-            passages.worst_documents(selection),
-        ),
-        gains=passages.pairs_with_gains(selection, cases),
+        last_run=runs[0] if runs else None,
+        first_board=leaderboards.parts[0] if leaderboards.parts else None,
+        tallies=_tallies(selection, len(regressions), verdicts, unscored),
+        summary=[section for section in summary_sections if section.parts],
+        details=[section for section in detail_sections if section.parts],
+        gains=passages.gains_by_pair(selection, cases),
         made=f"ray-eval {VERSION}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         modules=_modules(),
         nonce=secrets.token_hex(16),
     )
-    first = (row[side] for row in cases for side in ("evaluation_id", "reference_id"))
-    parts = packing.packed(selection, first, packing.ROOM - len(page.encode(errors="replace")))
+    ids = [key for case in cases for key in (case.evaluation_id, case.reference_id)]
+    parts = packing.packed(selection, ids, packing.ROOM - len(page.encode(errors="replace")))
     return page.replace(_PACKED, json.dumps(parts, separators=(",", ":")))
 
 
-def _filled(*sections: Section) -> list[Section]:
-    return [section for section in sections if section.parts]
-
-
 def _tallies(
-    selection: Selection, regressions: int, troubles: list[tuple[str, str, str]], gated: list[Row]
+    selection: Selection,
+    regressions: int,
+    verdicts: Sequence[Comparison],
+    unscored: Sequence[alerts.Unscored],
 ) -> list[Cell]:
-    def tally(count: int, one: str, several: str, target: str, is_alarm: bool = False) -> Cell:
-        style = ("fail" if count else "pass") if is_alarm else ""
-        return Cell(f"{count:,}", one if count == 1 else several, style, link=target * bool(count))
-
-    failed = sum(what != "waiting" for _, what, _ in troubles)
-    unmet = sum(row["verdict"] != "pass" for row in gated)
-    models, corpora = (len({row[n] for row in selection.results}) for n in ("model", "corpus"))
+    tallies = []
+    if not selection.changes.is_empty():
+        tallies.append(_alarm(regressions, "regression", "regressions", "#regressions"))
+    if verdicts:
+        unmet = sum(comparison.verdict != "pass" for comparison in verdicts)
+        tallies.append(_alarm(unmet, "unmet gate", "unmet gates", "#gates"))
+    failed = sum(one.state != "waiting" for one in unscored)
     return [
-        *[tally(regressions, "regression", "regressions", "#regressions", True)]
-        * (not selection.changes.is_empty()),
-        *[tally(unmet, "unmet gate", "unmet gates", "#gates", True)] * bool(gated),
-        tally(failed, "failure", "failures", "#failures", True),
-        tally(models, "model", "models", link(view="models")),
-        tally(corpora, "corpus", "corpora", "#leaderboard"),
+        *tallies,
+        _alarm(failed, "failure", "failures", "#failures"),
+        _tally(selection.index["model"].n_unique(), "model", "models", link(view="models")),
+        _tally(selection.index["corpus"].n_unique(), "corpus", "corpora", "#leaderboard"),
     ]
+
+
+def _tally(count: int, one: str, several: str, target: str, style: str = "") -> Cell:
+    noun = one if count == 1 else several
+    return Cell(f"{count:,}", noun, style=style, link=target if count else "")
+
+
+def _alarm(count: int, one: str, several: str, target: str) -> Cell:
+    return _tally(count, one, several, target, "fail" if count else "pass")
 
 
 def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FunctionLoader(_read), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters |= {"kind": lambda part: type(part).__name__, "asdict": asdict, "read": _read}
+    templates.filters |= {
+        "kind": lambda part: type(part).__name__,
+        "asdict": asdict,
+        "read": _read,
+        "counts": summary.counts,
+        "unquoted": unquoted,
+    }
     return templates.get_template("page.html")
 
 
@@ -94,11 +114,9 @@ def _read(name: str) -> str:
 
 
 def _modules() -> dict[str, dict[str, str]]:
-    """An import map that holds the scripts themselves, so that they need no bundler."""
-    files = sorted(_FILES.joinpath("scripts").iterdir(), key=lambda file: file.name)
-    encoded = {file.name: base64.b64encode(file.read_bytes()).decode() for file in files}
-    imports = {
-        name.removesuffix(".js"): f"data:text/javascript;base64,{source}"
-        for name, source in encoded.items()
-    }
+    """Returns an import map that holds the scripts themselves, so that they need no bundler."""
+    imports = {}
+    for file in sorted(_FILES.joinpath("scripts").iterdir(), key=lambda file: file.name):
+        source = base64.b64encode(file.read_bytes()).decode()
+        imports[file.name.removesuffix(".js")] = f"data:text/javascript;base64,{source}"
     return {"imports": imports}

@@ -1,0 +1,162 @@
+"""Writes numbers, measures and the names of results as text."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ray_eval.core.errors import printable
+from ray_eval.store.columns import Interval
+from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
+
+_LONGEST_NAME = 120
+
+
+def number(value: float | None, digits: int, sign: str = "") -> str:
+    if value is None:
+        return "–"
+    fits = not value or 0.5 * 10**-digits <= abs(value) < 10 ** (7 - digits)
+    return f"{value:{sign}.{digits}f}" if fits else f"{value:{sign}.2e}"
+
+
+def count(value: int | None) -> str:
+    return "–" if value is None else f"{value:,}"
+
+
+def plural(amount: int, noun: str) -> str:
+    return f"1 {noun}" if amount == 1 else f"{amount:,} {noun}s"
+
+
+def percent(share: float | None) -> str:
+    """Writes as many digits as it takes to tell the share from none and from all."""
+    if share is None:
+        return "–"
+    if 0.99995 <= share < 1:
+        digits = min(math.ceil(-math.log10(1 - share)) - 2, 8)
+        return f"{share:.{digits}%}"
+    return f"{number(100 * share, 2)}%"
+
+
+def points(change: float) -> str:
+    return f"{100 * change:+.2f} points"
+
+
+def small(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if value >= 0.001 or not value else f"{value:.2e}"
+
+
+def rise(ratio: float | None) -> str:
+    if ratio is None:  # too large for a float
+        return "×∞"
+    return f"{ratio - 1:+.1%}" if ratio < 10 else f"×{ratio:.3g}"
+
+
+def size(byte_count: int | None) -> str:
+    if byte_count is None:
+        return "–"
+    power = min((len(str(byte_count)) - 1) // 3, 4)
+    unit = ("B", "KB", "MB", "GB", "TB")[power]
+    return f"{byte_count / 1000**power:.4g} {unit}"
+
+
+def interval(estimate: Interval, digits: int) -> tuple[str, str]:
+    """Returns the texts of two columns: the value, and its interval."""
+    if estimate.low is None:
+        return number(estimate.value, digits), "–"
+    ends = f"{number(estimate.low, digits)} – {number(estimate.high, digits)}"
+    return number(estimate.value, digits), ends
+
+
+class Measure(NamedTuple):
+    title: str
+    write: Callable[[float], str]
+
+
+# The measures of a comparison, by their columns. scripts/figures.js writes them alike.
+MEASURES = {
+    "acc_delta": Measure("accuracy change", points),
+    "acc_norm_delta": Measure("normalized accuracy change", points),
+    "answer_share_delta": Measure("answer share change", points),
+    "ppl_ratio": Measure("ppl ratio", lambda value: number(value, 4)),
+    "ppl_delta": Measure("ppl change", lambda value: number(value, 3, "+")),
+    "bpb_delta": Measure("bits/byte change", lambda value: number(value, 5, "+")),
+    "kld": Measure("KLD", small),
+    "top1_agreement": Measure("top-1 agreement", percent),
+    "rms_dp": Measure("RMS Δp", percent),
+    "confident_flip_rate": Measure("flips where 90% sure", percent),
+}
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", r"\n")
+
+
+def short(text: str) -> str:
+    """Puts a name on one line. A long one is cut in the middle, where a path says least."""
+    line = one_line(text)
+    half = _LONGEST_NAME // 2
+    return line if len(line) <= _LONGEST_NAME else f"{line[:half]}…{line[-half:]}"
+
+
+def short_id(evaluation_id: str) -> str:
+    return evaluation_id[:6]
+
+
+def listed(*words: str) -> str:
+    """Joins the words that are not empty with commas."""
+    return ", ".join(filter(None, words))
+
+
+def noted(text: str, note: str) -> str:
+    return f"{text} ({note})" if note else text
+
+
+def sample_mark(share_scored: float) -> str:
+    return f"{min(share_scored, 0.999):.1%} sample" if share_scored < 1 else ""
+
+
+def marks_of(record: Scored, result: Result | None = None) -> str:
+    """Returns what must stand beside a name, so that its figures are not taken for more.
+
+    A comparison or a change is given with the result that it is about, where that is known.
+    """
+    if isinstance(record, Result):
+        result = record
+    marks = [sample_mark(record.share_scored)]
+    if isinstance(result, ViewedResult) and result.is_earlier_text:
+        marks.append("earlier text")
+    if result and result.outdated:
+        marks.append("outdated")
+    return listed(*marks)
+
+
+def marked(result: Result) -> str:
+    return noted(result.model, marks_of(result))
+
+
+def candidate_settings(comparison: Comparison) -> str:
+    """Lists the settings in which the candidate was run differently from the reference."""
+    settings = [
+        ("", comparison.engine, comparison.reference_engine),
+        ("", comparison.dtype, comparison.reference_dtype),
+        ("", comparison.quantization, comparison.reference_quantization),
+        ("", comparison.protocol, comparison.reference_protocol),
+        ("context ", comparison.context, comparison.reference_context),
+        ("stride ", comparison.stride, comparison.reference_stride),
+    ]
+    return ", ".join(f"{label}{own}" for label, own, other in settings if own and own != other)
+
+
+def candidate_label(comparison: Comparison) -> str:
+    return noted(comparison.candidate, candidate_settings(comparison))
+
+
+def comparison_title(comparison: Comparison) -> str:
+    """Names the corpus, and the protocol of the reference."""
+    protocol = protocol_label(
+        comparison.reference_protocol,
+        context=comparison.reference_context,
+        stride=comparison.reference_stride,
+    )
+    return f"{comparison.corpus} · {protocol}"

@@ -1,0 +1,236 @@
+"""Builds the sections that ask for action: regressions, gates' verdicts and failures."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import polars as pl
+
+from ray_eval.analysis.boards import RESULT_NAMES
+from ray_eval.analysis.compare import flipped_questions, paired_questions, paired_spans
+from ray_eval.analysis.gate import questions_in
+from ray_eval.analysis.regressions import by_result, worst_regressions
+from ray_eval.core.errors import InputError
+from ray_eval.report.blocks import Cell, Table, table
+from ray_eval.report.cells import counted, measured, name
+from ray_eval.report.comparisons import measures_table, worst_tokens_table
+from ray_eval.report.findings import (
+    WORST_FIRST,
+    candidate_cell,
+    checks_table,
+    gate_finding,
+    regression_finding,
+)
+from ray_eval.report.formats import MEASURES, number, one_line, short
+from ray_eval.report.page.parts import Case, Part, Section
+from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.store.columns import Interval
+from ray_eval.store.files import StoreError
+from ray_eval.store.records import Change, Comparison, Outcome, Run
+from ray_eval.store.store import Store
+
+MOST_CASES = 30
+_MOST_DOCUMENTS = 5
+_RANKED_MEASURES = "acc_delta", "ppl_ratio", "kld", "top1_agreement", "rms_dp"
+# What each document adds to the harm that a check measures.
+_HARM = {
+    "ppl_ratio": pl.col("nll") - pl.col("reference_nll"),
+    "kld": pl.col("kld") * pl.col("tokens"),
+    "top1_agreement": (1 - pl.col("top1_agreement")) * pl.col("tokens"),
+}
+
+
+class Unscored(NamedTuple):
+    name: str
+    state: str
+    reason: str
+
+
+def last_runs(selection: Selection) -> list[Run]:
+    """Returns the last run of each job, the newest first."""
+    runs = selection.tables.runs.sort("started_at", descending=True)
+    return Run.from_frame(runs.unique("job", keep="first", maintain_order=True).collect())
+
+
+def standing_regressions(selection: Selection) -> list[list[Change]]:
+    """Returns what each job's last comparing run found, and what each series' last step has."""
+    jobs = selection.tables.runs.select("run_id", "job").collect()
+    changes = selection.changes.join(jobs, "run_id", "left", maintain_order="left")
+    of_last_runs = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
+    last_listing = pl.col("listed_at").max().over("evaluation_id", "model")
+    current = changes.filter(pl.col("listed_at") == last_listing)
+    of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
+    flagged = pl.concat([of_last_runs, of_newest]).filter("is_regression")
+    return by_result(worst_regressions(Change.from_frame(flagged)))
+
+
+def regressions_section(regressions: list[list[Change]], selection: Selection) -> Section:
+    lead = "Checkpoints that are worse than an earlier one or than the baseline."
+    if len(regressions) > MOST_CASES:
+        lead += f" The table changes has {len(regressions) - MOST_CASES:,} more."
+    compared = dict(selection.changes.group_by("run_id").len().rows())
+    cases = []
+    for changes in regressions[:MOST_CASES]:
+        finding = regression_finding(changes, compared[changes[0].run_id], selection.by_id)
+        cases.append(Case(finding, _regression_evidence(changes, selection)))
+    return Section("regressions", "Regressions", lead, cases)
+
+
+def _regression_evidence(changes: list[Change], selection: Selection) -> list[Table]:
+    """Lists what lost most against the first change's reference, where that change lies."""
+    first = changes[0]
+    try:
+        reference = selection.by_id[first.reference_id]
+        result = selection.by_id[first.evaluation_id]
+        documents = paired_spans(reference, result, selection.store).documents
+    except (KeyError, InputError, StoreError):  # one has since been forgotten or damaged
+        return []
+    if not first.is_overall:
+        domains = [one.domain for one in changes if one.reference_id == first.reference_id]
+        documents = documents.filter(pl.col("domain").is_in(domains, nulls_equal=True))
+
+    bits = (pl.col("nll") - pl.col("reference_nll")) / math.log(2)
+    worst = documents.with_columns(bits=bits).filter(bits > 0).sort("bits", descending=True)
+    rows = [
+        [
+            name(row["document_id"]),
+            name(row["domain"] or "(none)"),
+            counted(row["bytes"]),
+            Cell(number(row["bits"], 1, "+"), style="strong", value=row["bits"]),
+        ]
+        for row in worst.head(_MOST_DOCUMENTS).to_dicts()
+    ]
+    title = f"Those that lost most against {short(reference.model)}"
+    evidence = [table(["document", "domain", "bytes", "bits added"], rows, names=2, title=title)]
+    if result.is_task:
+        ids = first.reference_id, first.evaluation_id
+        evidence.append(_lost_answers(paired_questions(*ids, documents, selection.store)))
+    return [one for one in evidence if one.rows]
+
+
+def _lost_answers(questions: pl.DataFrame) -> Table:
+    lost = [question for question in flipped_questions(questions) if not question.is_right]
+    rows = [
+        [name(one.document_id), name(one.answer or "–"), name(one.picked or "–")]
+        for one in lost[:_MOST_DOCUMENTS]
+    ]
+    title = "Questions that it now gets wrong"
+    return table(["question", "the answer", "picked now"], rows, names=3, title=title)
+
+
+def last_verdicts(selection: Selection) -> list[Comparison]:
+    """Returns the last verdict on each candidate, the oldest first."""
+    judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
+    same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
+    last = judged.sort("created_at").unique(same, keep="last", maintain_order=True)
+    return Comparison.from_frame(last.tail(MOST_ROWS).collect())
+
+
+def gates_section(verdicts: list[Comparison], selection: Selection) -> Section:
+    newest_first = verdicts[::-1]
+    ordered = sorted(newest_first, key=lambda one: WORST_FIRST.index(one.verdict or ""))
+    parts: list[Part] = [
+        Case(gate_finding(one, selection.by_id), _gate_evidence(one, selection.store))
+        for one in ordered[:MOST_CASES]
+    ]
+    for group in grouped(verdicts, lambda one: (one.reference, one.corpus, one.protocol_label)):
+        if len(group) > 1 or len(verdicts) > MOST_CASES:
+            parts.append(_ranking(group, selection))
+    lead = "A candidate passes when each whole 95% interval lies within its limit."
+    return Section("gates", "Gates", lead, parts)
+
+
+def _ranking(group: list[Comparison], selection: Selection) -> Table:
+    first = group[0]
+    measures = [one for one in _RANKED_MEASURES if first.estimates[one].value is not None]
+    rows = []
+    for comparison in sorted(group, key=lambda one: one.paired.kld.value or 0):
+        figures = [measured(comparison.estimates[measure], measure) for measure in measures]
+        rows.append([candidate_cell(comparison, selection.by_id), _verdict(comparison), *figures])
+    headers = ["candidate", "verdict", *(MEASURES[measure].title for measure in measures)]
+    title = f"All against {short(first.reference)} · {short(first.corpus)} · {first.protocol_label}"
+    return table(headers, rows, names=2, title=title)
+
+
+def _verdict(comparison: Comparison) -> Cell:
+    """Names the domains that decided the verdict, if all of the text did not."""
+    domains = [check.domain for check in comparison.deciding_checks]
+    note = ""
+    if comparison.verdict != "pass" and domains and None not in domains:
+        note = f"in {', '.join(sorted(set(map(str, domains))))}"
+    return name(comparison.verdict or "", note, f"strong {comparison.verdict}")
+
+
+def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
+    """Lists the documents and tokens behind the first check that decided the verdict."""
+    domain = None
+    measure = "kld"
+    if comparison.verdict != "pass" and comparison.deciding_checks:
+        check = comparison.deciding_checks[0]
+        domain = check.domain
+        measure = check.measure if check.measure in _HARM else "ppl_ratio"
+    documents = store.read_table("comparison_documents", comparison.comparison_id)
+    tokens = store.read_table("worst_tokens", comparison.comparison_id)
+    where = ""
+    if domain:
+        in_domain = pl.col("domain").fill_null("(none)") == domain
+        documents = documents.filter(in_domain)
+        tokens = tokens.filter(in_domain)
+        where = f" in {short(domain)}"
+
+    evidence = [
+        _harmful_documents(documents, measure, where),
+        replace(worst_tokens_table(tokens), title=f"Tokens{where} with the largest KLD"),
+    ]
+    if comparison.is_task:
+        evidence.append(_lost_answers(questions_in(comparison, store)))
+    passed = [one for one in comparison.checks or () if one.domain and one.verdict == "pass"]
+    evidence.append(replace(checks_table(passed[:MOST_ROWS]), title="Domains that passed"))
+    evidence.append(replace(measures_table(comparison), title="Every measure, on all the text"))
+    return [one for one in evidence if one.rows]
+
+
+def _harmful_documents(documents: pl.DataFrame, measure: str, where: str) -> Table:
+    worst = documents.sort(_HARM[measure], descending=True, nulls_last=True)
+    rows = [
+        [
+            name(row["document_id"], row["domain"] or ""),
+            counted(row["tokens"]),
+            *(measured(Interval(row[shown]), shown) for shown in _HARM),
+        ]
+        for row in worst.head(_MOST_DOCUMENTS).to_dicts()
+    ]
+    headers = ["document", "tokens", *(MEASURES[shown].title for shown in _HARM)]
+    title = f"Documents{where} that do most harm to the {MEASURES[measure].title}"
+    return table(headers, rows, title=title)
+
+
+def unscored_in(runs: Sequence[Run], selection: Selection) -> list[Unscored]:
+    """Returns the runs that broke off and the models that failed, and then those that wait."""
+    unscored = [
+        Unscored(f"the run {run.run_id}", run.status, run.error or "It has no summary.")
+        for run in runs
+        if run.status not in ("ok", "regressed", "gated") and run.regressions is None
+    ]
+    for run in runs:
+        for row in selection.rows("outcomes", run.run_id):
+            outcome = Outcome.from_row(row)
+            if outcome.reason:
+                unscored.append(Unscored(outcome.model, outcome.outcome, outcome.reason))
+    return sorted(dict.fromkeys(unscored), key=lambda one: one.state == "waiting")
+
+
+def failures_section(unscored: Sequence[Unscored]) -> Section:
+    rows = [
+        [
+            name(one.name),
+            name(one.state, style="tight" if one.state == "waiting" else "tight fail"),
+            Cell(one_line(one.reason), is_name=True, style="prose"),
+        ]
+        for one in unscored[:MOST_ROWS]
+    ]
+    note = f"And {len(unscored) - MOST_ROWS:,} more." if len(unscored) > MOST_ROWS else ""
+    parts = [table(["model", "state", "why"], rows, names=3, note=note)] if rows else []
+    lead = "From the last run of each job. The next one tries these again."
+    return Section("failures", "Not scored", lead, parts)

@@ -1,0 +1,83 @@
+"""Outdated results are labelled, give way to current ones, and otherwise count as any other."""
+
+import numpy as np
+import pytest
+
+import ray_eval
+from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.report.blocks import as_markdown
+from ray_eval.report.findings import regression_finding
+from ray_eval.store.index import indexed_results
+from ray_eval.store.opening import open_store
+from ray_eval.store.records import Result
+from tests.support.pages import said, written
+from tests.support.stored import add_result
+
+OUTDATED = {"format": 1}
+
+
+def add(out, model, level, **columns):
+    losses = np.random.default_rng(round(level * 1000)).normal(level, 1e-3, 20)
+    return Result.from_row(add_result(out, model, losses, **{"revision": model} | columns))
+
+
+def changes_of(out, result, baseline=None):
+    store = open_store(str(out))
+    return ChangeFinder(store, indexed_results(store)).find([result], [baseline], 0.01)
+
+
+@pytest.fixture
+def ids(tmp_path):
+    """`a` was scored again, on another engine, and `b` was not. The old rows are listed last."""
+    return [
+        add(tmp_path, "a", 3, engine="vllm").evaluation_id,
+        add(tmp_path, "a", 1, **OUTDATED).evaluation_id,
+        add(tmp_path, "b", 2, **OUTDATED).evaluation_id,
+    ]
+
+
+def test_views_and_compare_prefer_the_current_result(tmp_path, ids):
+    current, old, only = ids
+    tables = ray_eval.open(tmp_path)
+    assert tables.leaderboard.collect()["evaluation_id", "rank"].rows() == [(only, 1), (current, 2)]
+    assert set(tables.latest.collect()["evaluation_id"]) == {current, only}
+    assert set(tables.history.collect()["evaluation_id"]) == set(ids)
+
+    (row,) = ray_eval.compare("a", "b", tmp_path).to_dicts()
+    assert (row["reference_id"], row["evaluation_id"]) == (current, only)
+    (note,) = row["notes"]
+    assert note.startswith("The result of b is outdated: format 1")
+    assert ray_eval.compare(old, "b", tmp_path)["reference_id"].to_list() == [old]
+
+
+def test_they_are_labelled_in_the_terminal_and_on_the_page(page, tmp_path, ids):
+    shown = said(tmp_path, "show")
+    assert shown.startswith("On c, b (outdated) is best")
+    assert f"a {ids[0][:6]}" in shown
+    assert f"a (outdated) {ids[1][:6]}" in shown
+    assert shown.count("Some results are outdated: format 1") == 1
+
+    page.open(written(tmp_path))
+    assert [cells[1] for cells in page.rows("#leaderboard")] == ["b\noutdated", "a"]
+    page.open(tmp_path / "report.html", view="model", result=ids[1])
+    assert "this result is outdated: format 1" in page.text(".warning")
+
+
+def test_a_result_is_no_regression_from_its_own_outdated_predecessor(tmp_path):
+    old = add(tmp_path, "m", 2, **OUTDATED)
+    assert changes_of(tmp_path, add(tmp_path, "m", 3), baseline=old.evaluation_id) == []
+
+
+def test_other_weights_are_compared_with_an_outdated_result_and_it_is_labelled(tmp_path):
+    old = add(tmp_path, "m", 2, **OUTDATED)
+    previous, _ = changes_of(tmp_path, add(tmp_path, "m", 3, revision="new"))
+    assert (previous.reference_id, previous.is_regression) == (old.evaluation_id, True)
+    finding = regression_finding([previous], 2, {old.evaluation_id: old})
+    assert "m (the one before, outdated)" in as_markdown([finding])
+
+
+def test_a_withdrawn_result_has_no_rank(tmp_path):
+    add(tmp_path, "a", 1, withdrawn="its corpus was misread", **OUTDATED)
+    add(tmp_path, "b", 2, **OUTDATED)
+    ranks = ray_eval.open(tmp_path).leaderboard.collect()["model", "rank"].rows()
+    assert ranks == [("b", 1), ("a", None)]
