@@ -1,4 +1,4 @@
-"""From a test set and training text to the `overlaps` table."""
+"""Searches training text for a test set's documents, and writes the `overlaps` table."""
 
 import json
 import os
@@ -15,9 +15,9 @@ from ray_eval.corpus import pieces
 from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.executors.choice import Work, start_executor, text_bytes
-from ray_eval.measures.overlap.search import Search, Stretch, about_training_text
+from ray_eval.measures.overlap.search import Search, TrainingBatch, about_training_text
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.spec.job import DEFAULT_OUT, Corpus
+from ray_eval.spec.job import DEFAULT_OUT, Corpus, Job
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.in_memory import written_out
@@ -25,7 +25,7 @@ from ray_eval.store.opening import open_store
 
 GivenCorpus = Corpus | dict[str, Any] | str | os.PathLike[str] | pl.DataFrame
 
-_SELECTION = ("max_documents", "exclude_ids", "min_chars", "sample", "sample_per_domain")
+_SELECTION_KEYS = ("max_documents", "exclude_ids", "min_chars", "sample", "sample_per_domain")
 
 
 def overlap(
@@ -49,80 +49,94 @@ def overlap(
         raise InputError("There is no training text. Give --train.")
     given = {"corpora": [corpus, *trains], "out": out, "address": address, "device": "cpu"}
     job = written_out(make_job(given | {"models": "none"}))
+
     with Progress() as progress:
         progress.status("Finding the corpora")
-        with refusing_unreadable():
-            test = find_corpus(_unselected(job.corpora[0]))
-            with about_training_text():
-                training = [find_corpus(_unselected(c), only_text=True) for c in job.corpora[1:]]
-        for files in (files for files in (test, *training) if files.holds_ids):
-            raise InputError(
-                f"{files.location} holds token ids. Give the text that they came from."
-            )
-        _check_apart(test, training)
+        test, training = _find_corpora(job)
         search = Search(open_store(job.out, job.patience, writes=True), test, ngram)
-
-        stretches = [stretch for files in training for stretch in _stretches(files)]
-        work = Work(text_bytes=sum(map(text_bytes, (test, *training))))
-        with start_executor(
-            job, search.store, CheckpointCache(job.checkpoint_cache_gb), progress, work
-        ) as executor:
-            found = _search(search, stretches, executor, progress)
-    for files in (files for files in (test, *training) if files.has_changed()):
-        search.forget()
-        raise InputError(f"{files.location} changed while it was read. Run the command again.")
+        batches = [batch for files in training for batch in _batches_of(files)]
+        work = Work(text_bytes=sum(map(text_bytes, [test, *training])))
+        cache = CheckpointCache(job.checkpoint_cache_gb)
+        with start_executor(job, search.store, cache, progress, work) as executor:
+            documents = _search(search, batches, executor, progress)
+    for files in test, *training:
+        if files.has_changed():
+            search.forget()
+            raise InputError(f"{files.location} changed while it was read. Run the command again.")
 
     sources = sorted(str(files.location) for files in training)
-    key = f"{test.text_fingerprint}-{digest(sources)[:8]}"
-    rows = found.with_columns(
+    is_repeat = pl.col("duplicate_of").is_not_null()
+    rows = documents.with_columns(
         corpus=pl.lit(test.name),
         text_fingerprint=pl.lit(test.text_fingerprint),
         train=pl.lit(json.dumps(sources, ensure_ascii=False)),
         ngram=ngram,
-        is_flagged=pl.col("duplicate_of").is_not_null()
-        | (pl.col("share").fill_null(0) > max_share),
+        is_flagged=is_repeat | (pl.col("share").fill_null(0) > max_share),
     )
+    key = f"{test.text_fingerprint}-{digest(sources)[:8]}"
     search.store.write_table("overlaps", key, [rows])
     return search.store.read_table("overlaps", key)
 
 
+def _find_corpora(job: Job) -> tuple[CorpusFiles, list[CorpusFiles]]:
+    """Returns the test set, which is the job's first corpus, and the training text."""
+    corpora = [_without_selection(corpus) for corpus in job.corpora]
+    with refusing_unreadable():
+        test = find_corpus(corpora[0])
+        with about_training_text():
+            training = [find_corpus(corpus, only_text=True) for corpus in corpora[1:]]
+    for files in test, *training:
+        if files.holds_ids:
+            raise InputError(
+                f"{files.location} holds token ids. Give the text that they came from."
+            )
+    _check_apart(test, training)
+    return test, training
+
+
+def _without_selection(corpus: Corpus) -> Corpus:
+    """Selects all of a corpus, so that the answer holds for any selection that is scored."""
+    defaults = {key: Corpus.model_fields[key].default for key in _SELECTION_KEYS}
+    return corpus.model_copy(update=defaults)
+
+
+def _check_apart(test: CorpusFiles, training: list[CorpusFiles]) -> None:
+    test_paths = {_real_path(file) for file in test.files}
+    for corpus in training:
+        for file in corpus.files:
+            if _real_path(file) in test_paths:
+                raise InputError(
+                    f"The training text includes {file.location}, part of the test set, so all of "
+                    "that would be flagged. Narrow --train with a glob."
+                )
+
+
+def _real_path(file: CorpusFile) -> str:
+    return os.path.realpath(file.location.path) if file.location.is_local else file.location.url
+
+
+def _batches_of(files: CorpusFiles) -> list[TrainingBatch]:
+    key = digest([files.fingerprint, pieces.PIECE_BYTES])
+    return [
+        TrainingBatch(f"{key}-{number}", files.given, batch)
+        for number, batch in enumerate(pieces.batches(files.files, files.given))
+    ]
+
+
 def _search(
-    search: Search, stretches: list[Stretch], executor: Executor, progress: Progress
+    search: Search, batches: list[TrainingBatch], executor: Executor, progress: Progress
 ) -> pl.DataFrame:
-    """The index and what each stretch holds go through the store, and not through the driver."""
+    """Runs the search's steps, which pass their hashes through the store and not the driver."""
     progress.status(f"Indexing {search.test.name}")
     list(executor.map(_index, [search]))
-    for done, _ in enumerate(executor.map(partial(_scan, search), stretches), start=1):
-        progress.status(f"Searching the training text: {done / len(stretches):.0%}")
-    return next(executor.map(search.conclude, [stretches]))
+    for done, _ in enumerate(executor.map(partial(_scan, search), batches), start=1):
+        progress.status(f"Searching the training text: {done / len(batches):.0%}")
+    return next(executor.map(search.conclude, [batches]))
 
 
 def _index(search: Search) -> None:
     pieces.read_patiently([Piece.whole(search.test.files[-1])], 0, search.index)
 
 
-def _scan(search: Search, stretch: Stretch) -> None:
-    pieces.read_patiently(stretch.pieces, search.store.patience, lambda: search.scan(stretch))
-
-
-def _check_apart(test: CorpusFiles, training: list[CorpusFiles]) -> None:
-    def place(file: CorpusFile) -> str:
-        return os.path.realpath(file.location.path) if file.location.is_local else file.location.url
-
-    own = set(map(place, test.files))
-    for file in (file for files in training for file in files.files if place(file) in own):
-        raise InputError(
-            f"The training text includes {file.location}, part of the test set, so all of "
-            "that would be flagged. Narrow --train with a glob."
-        )
-
-
-def _unselected(corpus: Corpus) -> Corpus:
-    """All of it is checked, so that the answer holds for any selection that is scored."""
-    return corpus.model_copy(update={key: Corpus.model_fields[key].default for key in _SELECTION})
-
-
-def _stretches(files: CorpusFiles) -> list[Stretch]:
-    batches = enumerate(pieces.batches(files.files, files.given))
-    key = digest([files.fingerprint, pieces.PIECE_BYTES])
-    return [Stretch(f"{key}-{number}", files.given, batch) for number, batch in batches]
+def _scan(search: Search, batch: TrainingBatch) -> None:
+    pieces.read_patiently(batch.pieces, search.store.patience, lambda: search.scan(batch))

@@ -21,8 +21,8 @@ def plain_runs(text, length):
 def test_hashes_find_what_sets_of_words_find_however_the_text_is_cut(test, train, length, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ngrams, "BLOCK_CHARS", block)
-        index = ngrams.Index(np.unique(np.concatenate([*ngrams.runs_in(train, length)])))
-        is_shared = index.holds(np.concatenate([*ngrams.runs_in([test], length)]))
+        index = ngrams.Index(np.unique(np.concatenate([*ngrams.ngrams_in(train, length)])))
+        is_shared = index.contains(np.concatenate([*ngrams.ngrams_in([test], length)]))
     known = set(plain_runs("".join(train), length))
     expected = [run in known for run in plain_runs(test, length)]
     assert is_shared.tolist() == expected

@@ -1,1 +1,1 @@
-"""Whether a test set is really held out."""
+"""Checks whether a test set is really held out."""

@@ -1,4 +1,4 @@
-"""Hashes of runs of words, which case, spacing and punctuation do not change."""
+"""Hashes the n-grams of a text's words, whatever their case, spacing and punctuation."""
 
 import functools
 import unicodedata
@@ -11,95 +11,116 @@ from ray_eval.spec.windows import Ints, Mask
 
 Hashes = NDArray[np.uint64]
 
-BLOCK_CHARS = 2**17  # so that a block's arrays stay in the processor's cache
+BLOCK_CHARS = 2**17  # A block's arrays then stay in the processor's cache.
+
 _LONGEST_WORD = 1000
 _BASE = 0x9E3779B97F4A7C15
-_GAP, _LETTER, _SIGN = 0, 1, 2
-# Scripts that put no space between words, in which each sign counts as one.
-_UNSPACED = [(0xE00, 0x10A0), (0x1780, 0x1800), (0x3040, 0x3100), (0x3400, 0xA000)]
-_UNSPACED += [(0xF900, 0xFB00), (0x20000, 0x32400)]
+
+# The kinds of characters. In scripts that put no space between words, each sign counts as a word.
+_GAP = 0
+_LETTER = 1
+_SIGN = 2
+_UNSPACED_SCRIPTS = [
+    (0xE00, 0x10A0),  # Thai, Lao, Tibetan and Myanmar
+    (0x1780, 0x1800),  # Khmer
+    (0x3040, 0x3100),  # Japanese kana
+    (0x3400, 0xA000),  # Chinese characters, here and in the next two
+    (0xF900, 0xFB00),
+    (0x20000, 0x32400),
+]
 _LAST_CODE = 0x32400
 
 
 def words_in(texts: Iterable[str]) -> Iterator[Hashes]:
-    """The hashes of a text's words, a block at a time. It may be cut into `texts` anywhere."""
-    rest = ""
+    """Yields the hashes of a text's words, a block at a time. `texts` may cut it anywhere."""
+    pending = ""
     for text in texts:
         for start in range(0, len(text), BLOCK_CHARS):
-            if rest:
-                words, rest = _words(rest, is_last=False)
+            if pending:
+                words, pending = _hash_words(pending, is_last=False)
                 yield words
-            rest = rest[-_LONGEST_WORD:] + text[start : start + BLOCK_CHARS].casefold()
-    yield _words(rest, is_last=True)[0]
+            pending = pending[-_LONGEST_WORD:] + text[start : start + BLOCK_CHARS].casefold()
+    words, _ = _hash_words(pending, is_last=True)
+    yield words
 
 
-def runs_of(words: Hashes, length: int) -> Hashes:
-    """A hash for each place at which so many words begin."""
-    starts = np.arange(max(len(words) - length + 1, 0))
-    return _hashed(words, starts, starts + length)
+def ngrams_of(words: Hashes, n: int) -> Hashes:
+    """Returns a hash for each run of `n` words."""
+    starts = np.arange(max(len(words) - n + 1, 0))
+    return _hash_ranges(words, starts, starts + n)
 
 
-def runs_in(texts: Iterable[str], length: int) -> Iterator[Hashes]:
-    held = np.zeros(0, np.uint64)
+def ngrams_in(texts: Iterable[str], n: int) -> Iterator[Hashes]:
+    """Yields the hashes of a text's n-grams, a block at a time. `texts` may cut it anywhere."""
+    block = np.zeros(0, np.uint64)
     for words in words_in(texts):
-        held = np.concatenate([held[max(len(held) - length + 1, 0) :], words])
-        yield runs_of(held, length)
+        carried = block[max(len(block) - n + 1, 0) :]
+        block = np.concatenate([carried, words])
+        yield ngrams_of(block, n)
+
+
+def covered(is_shared: Mask, n: int) -> Mask:
+    """Says of each word whether it lies in a shared n-gram. The text must have an n-gram."""
+    begun = np.cumsum(np.pad(is_shared, (n, n - 1)))
+    return begun[n:] > begun[:-n]
 
 
 class Index:
-    """A set of hashes. A table of flags turns most others away before the search."""
+    """A set of hashes. A table of flags turns most other hashes away before the binary search."""
 
-    def __init__(self, ordered: Hashes) -> None:
-        self._ordered = ordered
-        bits = min(len(ordered).bit_length() + 4, 30)
-        self._shift, self._flags = np.uint64(64 - bits), np.zeros(2**bits, bool)
-        self._flags[ordered >> self._shift] = True
+    def __init__(self, sorted_hashes: Hashes) -> None:
+        bits = min(len(sorted_hashes).bit_length() + 4, 30)
+        self._hashes = sorted_hashes
+        self._shift = np.uint64(64 - bits)
+        self._flags = np.zeros(2**bits, bool)
+        self._flags[sorted_hashes >> self._shift] = True
 
-    def holds(self, hashes: Hashes) -> Mask:
+    def contains(self, hashes: Hashes) -> Mask:
         found: Mask = self._flags[(hashes >> self._shift).view(np.int64)]
-        likely = hashes[found]
-        found[found] = self._ordered.take(self._ordered.searchsorted(likely), mode="clip") == likely
+        candidates = hashes[found]
+        nearest = self._hashes.take(self._hashes.searchsorted(candidates), mode="clip")
+        found[found] = nearest == candidates
         return found
 
 
-def covered(is_shared: Mask, length: int) -> Mask:
-    """For each word, whether it lies in a run that is shared. There must be a run."""
-    begun = np.cumsum(np.pad(is_shared, (length, length - 1)))
-    return begun[length:] > begun[:-length]
-
-
-def _words(text: str, is_last: bool) -> tuple[Hashes, str]:
-    """Unless the text ends here, its last word may go on, and is handed back."""
+def _hash_words(text: str, is_last: bool) -> tuple[Hashes, str]:
+    """Returns the hashes of the words, and a last word that may go on in the next block."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    kinds = _kinds().take(codes, mode="clip")
-    opens = kinds != _GAP
-    opens[1:] &= (kinds[1:] != _LETTER) | (kinds[:-1] != _LETTER)
-    kept = np.flatnonzero(kinds)
-    bounds = np.append(np.flatnonzero(opens[kept]), len(kept))
-    rest = ""
+    kinds = _character_kinds().take(codes, mode="clip")
+    opens_word = kinds != _GAP
+    opens_word[1:] &= (kinds[1:] != _LETTER) | (kinds[:-1] != _LETTER)
+    in_words = np.flatnonzero(kinds)
+    bounds = np.append(np.flatnonzero(opens_word[in_words]), len(in_words))
+    unfinished = ""
     if not is_last and kinds[-1] == _LETTER:
-        bounds, rest = bounds[:-1], text[kept[bounds[-2]] :]
-    return _hashed(codes[kept], bounds[:-1], bounds[1:]), rest
+        bounds = bounds[:-1]
+        unfinished = text[in_words[bounds[-1]] :]
+    return _hash_ranges(codes[in_words], bounds[:-1], bounds[1:]), unfinished
 
 
-def _hashed(values: NDArray[np.unsignedinteger], starts: Ints, ends: Ints) -> Hashes:
-    """A polynomial hash of each range, from one running sum that wraps at 2**64."""
-    powers, inverses = _powers(max(len(values), 2 * BLOCK_CHARS).bit_length())
+def _hash_ranges(values: NDArray[np.unsignedinteger], starts: Ints, ends: Ints) -> Hashes:
+    """Returns a polynomial hash of each range, from one running sum that wraps at 2**64."""
+    powers, inverse_powers = _powers(max(len(values), 2 * BLOCK_CHARS).bit_length())
     sums = np.zeros(len(values) + 1, np.uint64)
     np.cumsum(values * powers[: len(values)], out=sums[1:])
-    hashes: Hashes = (sums[ends] - sums[starts]) * inverses[starts]
+    hashes: Hashes = (sums[ends] - sums[starts]) * inverse_powers[starts]
     return (hashes ^ (hashes >> np.uint64(31))) * np.uint64(_BASE)
 
 
 @functools.lru_cache(maxsize=2)
-def _powers(bits: int) -> list[Hashes]:
-    return [np.full(2**bits, base, np.uint64).cumprod() for base in (_BASE, pow(_BASE, -1, 2**64))]
+def _powers(bits: int) -> tuple[Hashes, Hashes]:
+    """Returns the first 2**bits powers of the base, and those of its inverse."""
+    powers = np.full(2**bits, _BASE, np.uint64).cumprod()
+    inverse_powers = np.full(2**bits, pow(_BASE, -1, 2**64), np.uint64).cumprod()
+    return powers, inverse_powers
 
 
 @functools.cache
-def _kinds() -> NDArray[np.uint8]:
+def _character_kinds() -> NDArray[np.uint8]:
+    """Returns each code point's kind. Marks and digits count as letters."""
     categories = (unicodedata.category(chr(code))[0] for code in range(_LAST_CODE + 1))
     kinds = np.fromiter((category in "LMN" for category in categories), np.uint8)
-    for first, end in _UNSPACED:
-        kinds[first:end] *= _SIGN
+    for first, end in _UNSPACED_SCRIPTS:
+        script = kinds[first:end]
+        script[script == _LETTER] = _SIGN
     return kinds
