@@ -1,4 +1,4 @@
-"""All that is particular to CPUs."""
+"""Makes torch faster on a CPU."""
 
 import ctypes
 import platform
@@ -12,14 +12,16 @@ from ray_eval.engines import torch_private
 
 Product = Callable[[Tensor, Tensor | None], Tensor]
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
 _USUAL_ROWS = 1024
 
 
 def set_up(threads: int) -> None:
     torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":
-        # Else each large tensor goes back to the kernel, and every page of the next one faults.
+        # Otherwise each large tensor goes back to the kernel, and every page of the next faults.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
@@ -35,7 +37,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def packed(weight: Tensor) -> Product:
-    """`linear`, with a copy of the weight that is laid out once for oneDNN's kernels."""
+    """Returns a linear function with a copy of the weight that is laid out for oneDNN."""
     return torch_private.onednn_linear(weight, _USUAL_ROWS)
 
 
@@ -48,8 +50,8 @@ class _PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         # Without AVX-512, a model's layers run faster on MKL, given their weights by column.
-        is_narrow = torch.backends.cpu.get_cpu_capability() == "AVX2"
-        self._multiply = (_by_column if is_narrow else packed)(weight)
+        is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+        self._multiply = _by_column(weight) if is_avx2 else packed(weight)
         self._bias = bias
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -57,22 +59,24 @@ class _PackedLinear(nn.Module):
 
 
 def pack_layers(model: Any) -> None:
-    """Replaces layers, bar the head, with faster ones. The caller checks that they are equal."""
+    """Replaces all layers but the head with faster ones. The caller checks the result."""
     from transformers.pytorch_utils import Conv1D
 
     head = model.get_output_embeddings()
-    # By name, so that each old layer is freed as it is replaced.
-    for name in [name for name, layer in model.named_modules() if layer is not head]:
+    # Only names are held, so that each old layer is freed as it is replaced.
+    names = [name for name, layer in model.named_modules() if layer is not head]
+    for name in names:
         layer = model.get_submodule(name)
+        faster = fused(layer)
         if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.weight):
             weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
-            model.set_submodule(name, _PackedLinear(weight, layer.bias))
-        elif faster := fused(layer):
+            faster = _PackedLinear(weight, layer.bias)
+        if faster:
             model.set_submodule(name, faster)
 
 
 def fused(layer: nn.Module) -> nn.Module | None:
-    """One kernel for an activation that Transformers spells out in several."""
+    """Returns one kernel for an activation that Transformers computes in several steps."""
     from transformers.activations import FastGELUActivation, NewGELUActivation
 
     return nn.GELU("tanh") if type(layer) in (NewGELUActivation, FastGELUActivation) else None

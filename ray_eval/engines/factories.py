@@ -1,4 +1,4 @@
-"""A user's function that makes a model, in a form that any process can call."""
+"""Describes a user's function that makes a model, so that any process can call it."""
 
 import ast
 import hashlib
@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import pickle
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,40 +18,41 @@ from typing import Any
 @dataclass(frozen=True)
 class Factory:
     name: str
-    """`module:function`, unless it is pickled."""
+    """Is `module:function`, unless the function is pickled."""
     import_path: tuple[str, ...]
     pickled: bytes | None = None
 
     def code(self) -> str:
-        """A hash of its module, and of all beside that which it imports. Nothing is run."""
+        """Hashes its module and the neighbouring modules that it imports. Nothing is run."""
         if self.pickled:
             return hashlib.sha256(self.pickled).hexdigest()
-        local = [file for files in self._local_modules().values() for file in files]
-        contents = (file.read_bytes() for file in local or _installed(self._package))
+        files = []
+        for of_module in self._local_modules().values():
+            files += of_module
+        contents = [file.read_bytes() for file in files or _installed(self._package)]
         return hashlib.sha256(b"\0".join([self.name.encode(), *contents])).hexdigest()
 
-    def function(self) -> Callable[..., Any]:
-        """To be called while it is `importable`."""
+    def function(self) -> Any:
+        """Loads the function. Call this inside `importable`."""
+        if self.pickled:
+            return pickle.loads(self.pickled)
         module, _, name = self.name.partition(":")
-        found: Callable[..., Any] = (
-            pickle.loads(self.pickled)
-            if self.pickled
-            else getattr(importlib.import_module(module), name)
-        )
-        return found
+        return getattr(importlib.import_module(module), name)
 
     @contextmanager
     def importable(self) -> Iterator[None]:
-        """Its modules are imported as they are now. The process's own come back afterwards."""
+        """Imports its modules afresh inside the block, and then restores the process's own."""
         local = {} if self.pickled else self._local_modules()
 
         def set_aside() -> dict[str, Any]:
             names = [name for name in sys.modules if name.partition(".")[0] in local]
             return {name: sys.modules.pop(name) for name in names}
 
-        modules, path = set_aside(), sys.path.copy()
+        modules = set_aside()
+        path = sys.path.copy()
         sys.path[:] = [*path, *self.import_path] if self.pickled else [*self.import_path, *path]
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _SourceFinder(local))
+        finder = _SourceFinder(local)
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
         importlib.invalidate_caches()
         try:
             yield
@@ -66,19 +67,21 @@ class Factory:
         return self.name.partition(":")[0].partition(".")[0]
 
     def _local_modules(self) -> dict[str, list[Path]]:
-        """The files of each top-level module or package in its folder that it reaches."""
+        """Lists the files of each top-level module in its folder that it imports, or is."""
         found: dict[str, list[Path]] = {}
         wanted = [self._package]
         while wanted:
-            if (name := wanted.pop()) not in found:
+            name = wanted.pop()
+            if name not in found:
                 found[name] = _files(Path(self.import_path[0], name))
-                wanted += [other for file in found[name] for other in _imports(file)]
+                for file in found[name]:
+                    wanted += _imports(file)
         return {name: files for name, files in sorted(found.items()) if files}
 
 
 @dataclass(eq=False)
 class _SourceFinder:
-    """Python would run cached bytecode after an edit that keeps a file's size and its second."""
+    """Ignores cached bytecode, which outlives an edit that keeps a file's size and second."""
 
     packages: Container[str]
 
@@ -97,15 +100,20 @@ class _SourceLoader(SourceFileLoader):
 
 
 def _files(module: Path) -> list[Path]:
-    file = module.with_suffix(".py")
-    return sorted(module.glob("**/*.py")) + ([file] if file.exists() else [])
+    files = sorted(module.glob("**/*.py"))
+    if module.with_suffix(".py").exists():
+        files.append(module.with_suffix(".py"))
+    return files
 
 
 def _installed(package: str) -> list[Path]:
-    if not (spec := importlib.util.find_spec(package)):
+    spec = importlib.util.find_spec(package)
+    if not spec:
         raise ModuleNotFoundError(f"No module named {package!r}")
-    folders = spec.submodule_search_locations or [str(spec.origin)]
-    return [file for folder in folders for file in _files(Path(folder))]
+    files = []
+    for folder in spec.submodule_search_locations or [str(spec.origin)]:
+        files += _files(Path(folder))
+    return files
 
 
 def _imports(file: Path) -> Iterator[str]:
@@ -118,14 +126,14 @@ def _imports(file: Path) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class OwnModel:
-    """What a factory made when the job began. A worker checks that it gets the same."""
+    """Describes what a factory made when the job began. A worker checks that it gets the same."""
 
     factory: Factory
     code: str
     weights: str
-    """A hash of its tensors, its plain numbers and its outline."""
+    """Is a hash of its tensors, its numeric attributes and its structure."""
     weight_bytes: int
     vocabulary: int
     characters: dict[str, int] | None
     behaviour: str
-    """A hash of some of its logits, which stands for code that has no file."""
+    """Is a hash of some of its logits, which stands for code that has no file."""

@@ -34,20 +34,21 @@ def keeping_random_state(gpus: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def usual_defaults() -> Iterator[None]:
-    """A training script's settings for speed would change the losses in silence."""
+    """Suspends a script's default dtype, default device and autocast, which change losses."""
     with ExitStack() as undo:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         if torch.get_default_device().type != "cpu":
             undo.enter_context(torch.device("cpu"))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-            undo.enter_context(torch.autocast(device, enabled=False))
+        for device in "cpu", "cuda":
+            if torch.is_autocast_enabled(device):
+                undo.enter_context(torch.autocast(device, enabled=False))
         yield
 
 
 @contextmanager
 def exact_products() -> Iterator[None]:
-    """So that float32 means float32."""
+    """Keeps products of float32 matrices from being rounded to TF32 or bfloat16."""
     backends: Any = torch.backends
     with ExitStack() as undo:
         for products in backends.cuda.matmul, backends.mkldnn.matmul:
@@ -73,7 +74,7 @@ def _restore_threads(threads: int) -> None:
 def _give_back_gpus(shares: dict[int, float]) -> None:
     if torch.cuda.is_initialized():
         gc.collect()
-        with suppress(RuntimeError):  # after a fault, which has been reported
+        with suppress(RuntimeError):  # the GPU has had a fault, which has been reported
             torch.cuda.empty_cache()
             for gpu in range(torch.cuda.device_count()):
                 torch.cuda.set_per_process_memory_fraction(shares.get(gpu, 1.0), gpu)

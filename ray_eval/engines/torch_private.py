@@ -1,4 +1,4 @@
-"""Every private name of torch that this package uses."""
+"""Holds every use of torch's private names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,30 +10,31 @@ _onednn: Any = torch.ops.mkldnn
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The very dict that holds them."""
+    """Returns the module's own dict of buffers, and not a copy."""
     return module._buffers
 
 
 def uncompiled(module: nn.Module) -> nn.Module | None:
-    """What `torch.compile` wrapped, if this is that wrapper and FSDP has not been put on it."""
+    """Returns what `torch.compile` wrapped, unless FSDP has been put on the wrapper."""
     from torch._dynamo import OptimizedModule
 
     return module._orig_mod if type(module) is OptimizedModule else None
 
 
 def pickled_names() -> dict[tuple[str, str], Any]:
-    """What the pickles of tensors and of a distributed checkpoint call, by module and name."""
+    """Returns what pickled tensors and distributed checkpoints call, by module and name."""
     from torch.distributed.checkpoint import filesystem, metadata
 
-    tensors = torch._utils._rebuild_tensor_v2, torch._utils._rebuild_tensor_v3, torch.UntypedStorage
-    records = metadata._MEM_FORMAT_ENCODING, filesystem._StorageInfo
-    every: Any = (
-        *tensors,
+    callables: list[Any] = [
+        torch.UntypedStorage,
+        torch._utils._rebuild_tensor_v2,
+        torch._utils._rebuild_tensor_v3,
         torch._utils._rebuild_parameter,
         torch.serialization._get_layout,
-        *records,
-    )
-    return {(one.__module__, one.__name__): one for one in every}
+        metadata._MEM_FORMAT_ENCODING,
+        filesystem._StorageInfo,
+    ]
+    return {(called.__module__, called.__name__): called for called in callables}
 
 
 def onednn_has_bfloat16() -> bool:
@@ -41,6 +42,6 @@ def onednn_has_bfloat16() -> bool:
 
 
 def onednn_linear(weight: Tensor, usual_rows: int) -> Callable[[Tensor, Tensor | None], Tensor]:
-    """Takes rows and a bias."""
+    """Returns a function of rows and a bias."""
     blocks = _onednn._reorder_linear_weight(weight.contiguous(), usual_rows)
     return lambda rows, bias: _onednn._linear_pointwise(rows, blocks, bias, "none", [], "")

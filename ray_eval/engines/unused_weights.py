@@ -1,4 +1,4 @@
-"""Weights that a model has no place for. Dropped in silence, they would change its answers."""
+"""Refuses weights that a model has no use for. Dropping them would change its answers."""
 
 import json
 import re
@@ -27,17 +27,18 @@ _LONGEST_HEADER = 10**8
 def check_none_matter(
     unused: Iterable[str], config: Mapping[str, Any], allowed: Collection[str]
 ) -> None:
-    """`allowed` holds the job's own patterns."""
-    layers, drafts = _layers(config), config.get("num_nextn_predict_layers") or 0
-    left = sorted(
-        name
-        for name in unused
-        if not _HARMLESS.search(name)
-        and not (layers and layers <= _layer_of(name) < layers + drafts)
-        and not any(fnmatchcase(name, pattern) for pattern in allowed)
-    )
+    """Raises unless each unused weight is harmless, or matches a pattern that the job allows."""
+    layers = _layer_count(config)
+    drafts = config.get("num_nextn_predict_layers") or 0
+
+    def matters(name: str) -> bool:
+        is_draft = 0 < layers <= _layer_of(name) < layers + drafts
+        is_allowed = any(fnmatchcase(name, pattern) for pattern in allowed)
+        return not (is_draft or is_allowed or _HARMLESS.search(name))
+
+    left = sorted(name for name in unused if matters(name))
     if left:
-        is_quantized = any(map(_OF_QUANTIZERS.search, left))
+        is_quantized = any(_OF_QUANTIZERS.search(name) for name in left)
         cause = "lacks their quantization_config" if is_quantized else "is another model's"
         raise ValueError(
             f"it does not use {len(left)} weights in its files, such as {left[0]}. Perhaps "
@@ -52,40 +53,49 @@ def check_files(
     allowed: Collection[str],
     unbiased: Collection[str] = (),
 ) -> None:
-    """As far as their names tell. `unbiased` holds the kinds of layers that have no bias."""
-    is_plain = not (
+    """Finds unused weights by their names. `unbiased` names the kinds of layers with no bias."""
+    is_quantized = (
         config.get("quantization_config")
         or config.get("compression_config")
         or options.get("quantization")
         or any(re.fullmatch(r".*quant.*\.json", name) for name in names)
     )
-    layers = 0 if config.get("is_encoder_decoder") else _layers(config)
-    biases = tuple(f"{layer}.bias" for layer in unbiased)
-    unused = (
-        name
-        for name in names
-        if (is_plain and (_OF_QUANTIZERS.search(name) or ".".join(name.split(".")[-2:]) in biases))
-        or 0 < layers <= _layer_of(name)
-    )
-    check_none_matter(unused, config, allowed)
+    layers = 0 if config.get("is_encoder_decoder") else _layer_count(config)
+    absent_biases = [[layer, "bias"] for layer in unbiased]
+
+    def is_unused(name: str) -> bool:
+        if 0 < layers <= _layer_of(name):
+            return True
+        if is_quantized:
+            return False
+        return bool(_OF_QUANTIZERS.search(name)) or name.split(".")[-2:] in absent_biases
+
+    check_none_matter([name for name in names if is_unused(name)], config, allowed)
 
 
 def names_in(folder: Location) -> list[str]:
-    """Of its files, and of the weights in those that a loader would take. Empty without any."""
-    files, names = list(folder.files()), list[str]()
-    for file in (n for n in files if re.fullmatch(r"model(-.*)?\.safetensors", n)):
+    """Lists a model's files and the weights in its safetensors, or nothing without weights."""
+    files = list(folder.files())
+    weights: list[str] = []
+    for file in files:
+        if not re.fullmatch(r"model(-.*)?\.safetensors", file):
+            continue
         with (folder / file).open() as opened:
             length = min(int.from_bytes(opened.read(8), "little"), _LONGEST_HEADER)
             try:
-                names += json.loads(opened.read(length))
-            except ValueError:  # the loader says what is wrong with it
+                weights += json.loads(opened.read(length))
+            except ValueError:  # the loader will say what is wrong with it
                 continue
-    return names and files + names
+    return files + weights if weights else []
 
 
-def _layers(config: Mapping[str, Any]) -> int:
-    return next((config[key] for key in _LAYER_COUNTS if isinstance(config.get(key), int)), 0)
+def _layer_count(config: Mapping[str, Any]) -> int:
+    for key in _LAYER_COUNTS:
+        if isinstance(config.get(key), int):
+            return int(config[key])
+    return 0
 
 
 def _layer_of(name: str) -> int:
-    return int(found[1]) if (found := _LAYER.search(name)) else -1
+    match = _LAYER.search(name)
+    return int(match[1]) if match else -1

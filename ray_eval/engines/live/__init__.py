@@ -1,1 +1,1 @@
-"""A module that a training loop holds, scored where it lies."""
+"""Scores a training loop's module in place."""

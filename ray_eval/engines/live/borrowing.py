@@ -41,21 +41,23 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model = model.module
-        elif (inner := torch_private.uncompiled(model)) is not None:
-            model = inner
-        else:
+            continue
+        inner = torch_private.uncompiled(model)
+        if inner is None:
             return model
+        model = inner
 
 
 def _borrow(part: nn.Module, undo: ExitStack) -> None:
-    """A forward pass may count tokens in a buffer, or grow a table of positions."""
+    """Protects a layer from its forward pass, which may count tokens or grow a table."""
     buffers = torch_private.own_buffers(part)
     undo.callback(_restore, buffers, dict(buffers))
-    small = {n: b for n, b in buffers.items() if b is not None and b.numel() <= _SMALL_BUFFER}
-    buffers.update({name: buffer.clone() for name, buffer in small.items()})
-    if not isinstance(part, FullyShardedDataParallel):  # which sets itself up on its first call
+    for name, buffer in buffers.items():
+        if buffer is not None and buffer.numel() <= _SMALL_BUFFER:
+            buffers[name] = buffer.clone()
+    if not isinstance(part, FullyShardedDataParallel):  # that sets itself up on its first call
         undo.callback(_restore, vars(part), dict(vars(part)))
-    # Not by `eval`, in which some adapters merge themselves into the weights.
+    # `eval()` is not called, since some adapters then merge themselves into the weights.
     undo.callback(setattr, part, "training", part.training)
     part.training = False
     if isinstance(part, FSDPModule):
@@ -69,6 +71,6 @@ def _restore(held: dict[str, Any], before: dict[str, Any]) -> None:
 
 
 def _reshard(part: Any, before: list[nn.Parameter]) -> None:
-    """Left gathered, the weights would miss the optimizer's next step."""
+    """Shards weights that were left gathered. They would miss the optimizer's next step."""
     if any(now is not then for now, then in zip(part.parameters(), before, strict=True)):
         part.reshard()

@@ -1,8 +1,8 @@
-"""The processes of a distributed training run, which share an evaluation's batches."""
+"""Divides an evaluation's batches among the processes of a distributed training run."""
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def is_first_process() -> bool:
-    """It can be asked before the process group is there."""
+    """Tells whether this is rank 0, even before the process group exists."""
     if _is_distributed():
         return dist.get_rank() == 0
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID"))
@@ -41,28 +41,36 @@ class Ranks:
         return every
 
     def map(self, function: Callable[[T], Tensor], items: Sequence[T]) -> list[Tensor]:
-        """Each item is one rank's work, and all get all the results."""
+        """Gives each item to one rank, and returns all the results on every rank."""
         if self.size == 1:
-            return list(map(function, items))
+            return [function(item) for item in items]
         own = [function(item) for item in items[self.rank :: self.size]]
         if len(own) * self.size < len(items):
-            function(items[-1])  # for nothing, but sharded weights wait for every rank
-        every = self.gather([rows.cpu().numpy() for rows in own])
-        return [torch.from_numpy(every[n % self.size][n // self.size]) for n in range(len(items))]
+            function(items[-1])  # the result is not needed, but sharded weights wait for every rank
+        of_ranks = self.gather([rows.cpu().numpy() for rows in own])
+        results = []
+        for index in range(len(items)):
+            turn, rank = divmod(index, self.size)
+            results.append(torch.from_numpy(of_ranks[rank][turn]))
+        return results
 
     def from_first(self, compute: Callable[[], T]) -> T:
-        """What the first rank computes. If that fails, all do."""
-        told: list[Any] = [None, None]
+        """Returns what the first rank computes. If that fails, every rank raises."""
+        if self.rank != 0:
+            result, failure = self._broadcast(None, None)
+            if failure:
+                raise EvaluationError(f"The first rank failed: {failure}")
+            return cast(T, result)
         try:
-            if self.rank == 0:
-                told[0] = compute()
-        except Exception as error:
-            told[1] = summarize(error)
+            result = compute()
+        except BaseException as error:
+            self._broadcast(None, summarize(error))
             raise
-        finally:
-            if self.size > 1:
-                dist.broadcast_object_list(told, group=self._group, group_src=0)
-        if told[1]:
-            raise EvaluationError(f"The first rank failed: {told[1]}")
-        found: T = told[0]
-        return found
+        self._broadcast(result, None)
+        return result
+
+    def _broadcast(self, result: Any, failure: str | None) -> list[Any]:
+        message = [result, failure]
+        if self.size > 1:
+            dist.broadcast_object_list(message, group=self._group, group_src=0)
+        return message

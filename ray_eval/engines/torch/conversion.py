@@ -22,6 +22,7 @@ from ray_eval.engines.torch.loading import (
     class_for,
     config_with,
     load_model,
+    source_of,
     without_progress_bars,
 )
 from ray_eval.engines.torch.model import logits
@@ -71,12 +72,7 @@ def _untie(model: Any) -> None:
 @without_progress_bars()
 def save_restored(base: EngineSpec, files: list[Path], key: str | None, target: Path) -> None:
     """Loads saved weights into the base's architecture. `key` picks one of several sets."""
-    source = {
-        "pretrained_model_name_or_path": base.model,
-        "revision": base.revision,
-        "trust_remote_code": base.trust_remote_code,
-    }
-    config = config_with(source, base.options.get("hf_overrides", {}))
+    config = config_with(source_of(base), base.options.get("hf_overrides", {}))
     with torch.device("meta"):
         outline = class_for(config).from_config(config, trust_remote_code=base.trust_remote_code)
     expected = outline.state_dict(keep_vars=True)

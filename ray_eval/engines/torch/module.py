@@ -1,4 +1,4 @@
-"""A user's plain `torch.nn.Module`, which turns ids of (batch, length) into logits."""
+"""Runs a factory's `torch.nn.Module`, which turns ids of (batch, length) into logits."""
 
 import copy
 import hashlib
@@ -17,12 +17,13 @@ from ray_eval.engines.base import EngineSpec, Scores, T, Window, by_window
 from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.engines.hardware import describe_hardware
-from ray_eval.engines.head import Head, Reducer, reduce_whole, target_logprobs
+from ray_eval.engines.head import Gather, Head, Reducer, Tiles, reduce_whole, target_logprobs
 from ray_eval.engines.isolation import isolated
 
 _LOGITS_AT_ONCE = 2**26
 _BATCH_TOKENS = 16384
 _SAMPLE_TOKENS = 16
+# `Module.to` would also make complex tensors real, so these methods are used.
 _CASTS = {"float32": "float", "float16": "half", "bfloat16": "bfloat16"}
 
 
@@ -35,7 +36,7 @@ class ModuleEngine:
         with ExitStack() as imports:
             imports.enter_context(spec.own.factory.importable())
             self.swap(spec)
-            self._imports = imports.pop_all()  # stays open, since a forward pass may import
+            self._imports = imports.pop_all()  # it stays open, since a forward pass may import
 
     def close(self) -> None:
         self._imports.close()
@@ -53,20 +54,23 @@ class ModuleEngine:
                 "changed, use --rescore."
             )
         self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
-        self._dtype, self._vocabulary = getattr(torch, spec.dtype), spec.own.vocabulary
+        self._dtype = getattr(torch, spec.dtype)
+        self._vocabulary = spec.own.vocabulary
         if spec.own.factory.pickled and _would_change(module, self._device, self._dtype):
             module = copy.deepcopy(module)  # it may be one that the caller goes on using
-        # Not with `to`, which would also make complex tensors real.
         self._module = getattr(module.to(self._device), _CASTS[spec.dtype])()
         self.hardware = describe_hardware(spec.device, torch.get_num_threads())
         tokens = spec.batch_tokens(min(_BATCH_TOKENS, _LOGITS_AT_ONCE // self._vocabulary))
         self._batcher = Batcher(tokens, self._device)
-        with torch.inference_mode():
-            length = min(spec.longest_window - 1, _SAMPLE_TOKENS)
-            sample = sample_of(self._vocabulary, length).to(self._device)
-            check_causal(both := _logits(module, sample), self._dtype)
-            alone = _logits(module, sample[1:])
-        # As a recurrent layer does without batch_first, or a module that keeps its state.
+        self._check(min(spec.longest_window - 1, _SAMPLE_TOKENS))
+
+    @torch.inference_mode()
+    def _check(self, length: int) -> None:
+        sample = sample_of(self._vocabulary, length).to(self._device)
+        both = _logits(self._module, sample)
+        check_causal(both, self._dtype)
+        alone = _logits(self._module, sample[1:])
+        # This finds a recurrent layer without batch_first, or a module that keeps its state.
         if not predict_alike(both[1:], alone, self._dtype):
             raise ValueError(
                 "one sequence's logits depend on others. It must take ids of (batch, length), and "
@@ -84,39 +88,47 @@ class ModuleEngine:
     @torch.inference_mode()
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         """Its logits stand in for states, under a head that changes nothing."""
-        logits = self.reduce_logits(windows, lambda tiles, *_: _finite(next(tiles)[1]))
+        logits = self.reduce_logits(windows, _finite_logits)
         identity = torch.eye(self._vocabulary, dtype=self._dtype, device=self._device)
         return [work(Head(identity), logits.to(self._dtype))]
 
     def _reduced(self, reducer: Reducer, fed: Tensor, places: Tensor, targets: Tensor) -> Tensor:
-        return reduce_whole(_logits(self._module, fed).flatten(0, 1)[places], targets, reducer)
+        logits = _logits(self._module, fed).flatten(0, 1)[places]
+        return reduce_whole(logits, targets, reducer)
 
 
 def describe(factory: Factory, checkpoint: str) -> OwnModel:
+    """Calls the factory, and returns what identifies the model that it makes."""
     with isolated(), factory.importable():
         module, characters = _make(factory, checkpoint)
-        hashed, saved = _hash(module), list(_tensors(module.state_dict().values()))
+        hashed = _hash(module)
+        saved = list(_tensors(module.state_dict().values()))
         device = saved[0].device if saved else torch.device("cpu")
         with torch.inference_mode():
             logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=device))
             vocabulary = logits.shape[2]
-            probe = _probe(module, vocabulary, device) if factory.pickled else ""
+            behaviour = _hash_logits(module, vocabulary, device) if factory.pickled else ""
     if characters and max(characters.values()) >= vocabulary:
         raise ValueError(
             f"it gives {vocabulary} logits, but its table has the id {max(characters.values())}."
         )
     size = sum({tensor.data_ptr(): tensor.nbytes for tensor in saved}.values())  # ties count once
-    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters, probe)
+    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters, behaviour)
 
 
 def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] | None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # so that an untrained model is the same everywhere
-        made = factory.function()(*[checkpoint] if checkpoint else [])
-    module, table = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+        function = factory.function()
+        module = function(checkpoint) if checkpoint else function()
+    characters = None
+    if isinstance(module, tuple) and len(module) == 2:
+        module, characters = module
     if not isinstance(module, nn.Module):
         raise TypeError(f"it returned a {type(module).__name__}. Return (module, characters).")
-    return module.eval(), None if table is None else numbered(table)
+    if characters is not None:
+        characters = numbered(characters)
+    return module.eval(), characters
 
 
 def _would_change(module: nn.Module, device: torch.device, dtype: torch.dtype) -> bool:
@@ -127,7 +139,10 @@ def _would_change(module: nn.Module, device: torch.device, dtype: torch.dtype) -
 
 
 def logits_in(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    """Takes the logits from what a forward pass returned."""
+    if isinstance(output, tuple | list):
+        return output[0]
+    return getattr(output, "logits", output)
 
 
 def _logits(module: nn.Module, ids: Tensor) -> Tensor:
@@ -149,25 +164,29 @@ def _logits(module: nn.Module, ids: Tensor) -> Tensor:
     return logits
 
 
-def _finite(logits: Tensor) -> Tensor:
-    return logits.float().clamp(min=-1e4)
+def _finite_logits(tiles: Tiles, _: Tensor, __: Gather) -> Tensor:
+    ((_first, logits),) = tiles
+    return logits.clamp(min=-1e4)
 
 
 def _hash(module: nn.Module) -> str:
-    """Of its outline, its weights and buffers, and the plain numbers that its parts hold."""
-    held = [item for part in module.modules() for item in vars(part).items()]
-    numbers = [(name, value) for name, value in held if type(value) in (int, float)]
-    hashed = hashlib.sha256(re.sub(" at 0x[0-9a-f]+", "", repr([module, numbers])).encode())
+    """Hashes its structure, its weights and buffers, and its layers' numeric attributes."""
+    numbers = []
+    for layer in module.modules():
+        attributes = vars(layer).items()
+        numbers += [(name, value) for name, value in attributes if type(value) in (int, float)]
+    structure = re.sub(" at 0x[0-9a-f]+", "", repr([module, numbers]))
+    hashed = hashlib.sha256(structure.encode())
     for tensor in _tensors([*module.state_dict().values(), *module.buffers()]):
-        plain = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense()).detach()
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
         hashed.update(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-        flat = plain.cpu().flatten().clone(memory_format=torch.contiguous_format)
+        flat = plain.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
         hashed.update(flat.view(torch.uint8).numpy().data)
     return hashed.hexdigest()
 
 
 def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
-    """A quantized layer keeps its weights in a tuple."""
+    """Yields the tensors among the values, and in the tuples of quantized layers."""
     for value in values:
         if isinstance(value, tuple | list):
             yield from _tensors(value)
@@ -175,12 +194,12 @@ def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
             yield value
 
 
-def _probe(module: nn.Module, vocabulary: int, device: torch.device) -> str:
+def _hash_logits(module: nn.Module, vocabulary: int, device: torch.device) -> str:
     hashed = hashlib.sha256()
     for length in 2, 8, 32, 128:
         try:
             logits = _logits(module, sample_of(vocabulary, length).to(device))
-        except ValueError:  # past its limit
+        except ValueError:  # that length is past its limit
             break
         hashed.update(logits.float().cpu().contiguous().numpy().data)
     return hashed.hexdigest()

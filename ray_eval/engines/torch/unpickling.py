@@ -12,10 +12,14 @@ from torch.distributed.checkpoint import metadata
 
 from ray_eval.engines import torch_private
 
-_OF_METADATA = {(metadata.__name__, name): getattr(metadata, name) for name in metadata.__all__}
-_HARMLESS = torch_private.pickled_names() | _OF_METADATA
-_HARMLESS |= {("collections", "OrderedDict"): OrderedDict, ("torch", "Size"): torch.Size}
-_HARMLESS |= {("torch", n): one for n, one in vars(torch).items() if isinstance(one, torch.dtype)}
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_HARMLESS = {
+    **torch_private.pickled_names(),
+    **{(metadata.__name__, name): getattr(metadata, name) for name in metadata.__all__},
+    **{("torch", name): dtype for name, dtype in _DTYPES.items()},
+    ("torch", "Size"): torch.Size,
+    ("collections", "OrderedDict"): OrderedDict,
+}
 
 
 class _Inert(dict[Any, Any]):
@@ -36,12 +40,12 @@ class _Inert(dict[Any, Any]):
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        # A class of its own for each, since a pickle can set attributes on what it is given.
+        # Each gets a class of its own, since a pickle can set attributes on what it is given.
         return _HARMLESS.get((module, name)) or type("Inert", (_Inert,), {})
 
 
 def load_saved(file: Path) -> Any:
-    """What `torch.save` wrote. Its tensors are mapped, so an optimizer's are never read."""
+    """Loads what `torch.save` wrote. Tensors are mapped, so an optimizer's are never read."""
     if not zipfile.is_zipfile(file):  # the format before torch 1.6, or one that is truncated
         return torch.load(file, "cpu", weights_only=True)
     with zipfile.ZipFile(file) as archive:

@@ -1,4 +1,4 @@
-"""Every name of vLLM that this package uses beyond its documented interface."""
+"""Holds every use of vLLM beyond its documented interface."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -32,24 +32,26 @@ def logits_processors(model: Any) -> list[Any]:
 
 
 def head_of(model: Any, hidden: torch.Tensor) -> tuple[Any, Any, Any]:
-    """The processor, the layer and the bias with which the model makes logits of these states."""
+    """Returns the processor, the layer and the bias with which the model makes logits."""
+    get_logits = LogitsProcessor._get_logits
     calls = []
 
     def noted(processor: Any, *arguments: Any, **more: Any) -> Any:
         calls.append((processor, *arguments))
         return get_logits(processor, *arguments, **more)
 
-    get_logits = LogitsProcessor._get_logits
     with replaced(LogitsProcessor, "_get_logits", noted):
         model.compute_logits(hidden)
-    ((processor, _, layer, bias, *_),) = calls
+    (call,) = calls
+    processor, _, layer, bias = call[:4]
     return processor, layer, bias
 
 
 def rank_of(head: Any) -> tuple[int, Gather]:
-    """The first id of this rank's part of the head, and its way to the other ranks."""
+    """Returns the first id of this rank's part of the head, and how to gather from the ranks."""
     first = head.shard_indices.padded_org_vocab_start_index
-    return first, _from_all_ranks if head.tp_size > 1 else one_rank
+    gather = _from_all_ranks if head.tp_size > 1 else one_rank
+    return first, gather
 
 
 def _from_all_ranks(tensor: torch.Tensor) -> Any:
@@ -61,7 +63,7 @@ def uses_v2_runner(config: Any) -> bool:
 
 
 def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> None:
-    """From now on, models load inside what `guard` makes of their config."""
+    """Makes every later model load inside the context that `guard` returns for its config."""
     load = BaseModelLoader.load_model
 
     def guarded(loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:

@@ -5,80 +5,89 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ray_eval.engines.base import Window
 from ray_eval.engines.head import sent_to
-from ray_eval.engines.prefixes import Branch
-
-Ints = NDArray[np.int64]
+from ray_eval.engines.prefixes import Branch, Ints
 
 
 class Wanted(NamedTuple):
-    """Runs of tokens that were fed in one piece, and where in them the targets' states lie."""
+    """Describes runs of tokens that were fed in one piece, and where the targets' states are."""
 
     runs: list[Ints]
     firsts: Ints
-    """The position of each run's first token."""
+    """Has the position of each run's first token."""
     run_of_target: Ints
-    """−1 where none has it."""
-    place_of_target: Ints
-    """As a position."""
+    """Is −1 for a target whose state is in no run."""
+    position_of_target: Ints
+    """Has the position of the state before each target."""
     targets: Ints
     is_shared: bool
-    """Whether runs may follow cached tokens. Equal ones then need not have equal states."""
+    """Is true if runs may follow cached tokens. Equal runs then need not have equal states."""
 
 
 def whole(windows: Sequence[Window]) -> Wanted:
-    places = [np.flatnonzero(window.targets[1:]) for window in windows]
-    runs = np.repeat(np.arange(len(windows)), list(map(len, places)))
-    fed, firsts = [window.ids[:-1] for window in windows], np.zeros(len(windows), np.int64)
-    return Wanted(fed, firsts, runs, np.concatenate(places), _targets(windows), False)
+    """Describes windows that were each fed from their start."""
+    positions = [np.flatnonzero(window.targets[1:]) for window in windows]
+    return Wanted(
+        runs=[window.ids[:-1] for window in windows],
+        firsts=np.zeros(len(windows), np.int64),
+        run_of_target=np.repeat(np.arange(len(windows)), [len(own) for own in positions]),
+        position_of_target=np.concatenate(positions),
+        targets=_targets(windows),
+        is_shared=False,
+    )
 
 
 def leaves_of(tree: Sequence[Branch]) -> list[Branch]:
-    """Those that have to be fed, since the next does not go on from them."""
-    following = [*(branch.shared for branch in tree[1:]), 0]
-    return [one for one, shared in zip(tree, following, strict=True) if shared < len(one.fed)]
+    """Returns the branches that have to be fed, since the next one does not continue them."""
+    shared_with_next = [branch.shared for branch in tree[1:]] + [0]
+    pairs = zip(tree, shared_with_next, strict=True)
+    return [branch for branch, shared in pairs if shared < len(branch.fed)]
 
 
 def after_cache(tree: Sequence[Branch], cached: Sequence[int]) -> Wanted:
-    """`cached` has, for each of its leaves, the tokens that vLLM did not compute again."""
+    """Describes a tree, given how many tokens of each leaf vLLM took from its cache."""
     leaves = leaves_of(tree)
-    numbers = {leaf.number: number for number, leaf in enumerate(leaves)}
-    # For each position of the present branch, the run that computed it.
-    owners, waiting, found = np.zeros(0, np.int64), list[Branch](), []
+    run_of_leaf = {leaf.number: run for run, leaf in enumerate(leaves)}
+    run_at = np.zeros(0, np.int64)  # the run that computed each position of the present branch
+    waiting: list[Branch] = []  # the branches that the next leaf continues
+    run_of_target = []
     for branch in tree:
-        owners = owners[: branch.shared]
+        run_at = run_at[: branch.shared]
         waiting.append(branch)
-        if (number := numbers.get(branch.number)) is not None:
-            owners = np.append(owners, np.full(len(branch.fed) - len(owners), -1))
-            owners[cached[number] :] = number
-            found += [owners[one.places] for one in waiting]
+        if branch.number in run_of_leaf:
+            run = run_of_leaf[branch.number]
+            run_at = np.append(run_at, np.full(len(branch.fed) - len(run_at), -1))
+            run_at[cached[run] :] = run
+            run_of_target += [run_at[earlier.places] for earlier in waiting]
             waiting = []
-    runs = [leaf.fed[first:] for leaf, first in zip(leaves, cached, strict=True)]
-    places = np.concatenate([branch.places for branch in tree])
-    targets = _targets([branch.window for branch in tree])
-    return Wanted(runs, np.array(cached), np.concatenate(found), places, targets, True)
+    return Wanted(
+        runs=[leaf.fed[first:] for leaf, first in zip(leaves, cached, strict=True)],
+        firsts=np.array(cached),
+        run_of_target=np.concatenate(run_of_target),
+        position_of_target=np.concatenate([branch.places for branch in tree]),
+        targets=_targets([branch.window for branch in tree]),
+        is_shared=True,
+    )
 
 
 def rows_before_targets(ids: Tensor, positions: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
-    """And for each target whether its run was found, and told apart from others."""
-    sizes = np.array([len(run) for run in wanted.runs])
-    own = [np.arange(size) + first for size, first in zip(sizes, wanted.firsts, strict=True)]
-    mixed = _mixed(*(torch.tensor(np.concatenate(parts)) for parts in (wanted.runs, own)))
-    summed = np.add.reduceat(mixed.numpy(), np.cumsum(sizes) - sizes)
-    hashes, lengths, firsts, runs, places = (
-        sent_to(ids.device, values)
-        for values in (summed, sizes, wanted.firsts, wanted.run_of_target, wanted.place_of_target)
-    )
-    # A run's hash is a sum, so that of the rows from any start is the difference of two.
-    before = torch.nn.functional.pad(_mixed(ids, positions).cumsum(0), (1, 0))
-    ends = (torch.arange(len(ids), device=ids.device) + lengths[:, None]).clamp(max=len(ids))
-    fits = (before[ends] - before[:-1] == hashes[:, None]) & (positions == firsts[:, None])
-    is_found = fits.sum(1) == 1 if wanted.is_shared else fits.any(1)
-    rows = (fits.byte().argmax(1) - firsts)[runs] + places
+    """Returns each target's row, and whether its run was found and told apart from others."""
+    device = ids.device
+    hashes = sent_to(device, _hashes_of_runs(wanted))
+    lengths = sent_to(device, [len(run) for run in wanted.runs])
+    firsts = sent_to(device, wanted.firsts)
+    runs = sent_to(device, wanted.run_of_target)
+
+    # A run's hash is a sum, so the hash of any range of rows is the difference of two sums.
+    sums = torch.nn.functional.pad(_token_hashes(ids, positions).cumsum(0), (1, 0))
+    ends = (torch.arange(len(ids), device=device) + lengths[:, None]).clamp(max=len(ids))
+    starts_at = (sums[ends] - sums[:-1] == hashes[:, None]) & (positions == firsts[:, None])
+    is_found = starts_at.sum(1) == 1 if wanted.is_shared else starts_at.any(1)
+    offsets = starts_at.byte().argmax(1) - firsts
+    rows = offsets[runs] + sent_to(device, wanted.position_of_target)
     return rows.clamp(0, len(ids) - 1), is_found[runs] & (runs >= 0)
 
 
@@ -86,7 +95,16 @@ def _targets(windows: Sequence[Window]) -> Ints:
     return np.concatenate([window.ids[window.targets] for window in windows])
 
 
-def _mixed(ids: Tensor, positions: Tensor) -> Tensor:
+def _hashes_of_runs(wanted: Wanted) -> Ints:
+    lengths = np.array([len(run) for run in wanted.runs])
+    starts = np.cumsum(lengths) - lengths
+    ids = np.concatenate(wanted.runs)
+    positions = np.arange(len(ids)) + np.repeat(wanted.firsts - starts, lengths)
+    hashes = _token_hashes(torch.tensor(ids), torch.tensor(positions))
+    return np.add.reduceat(hashes.numpy(), starts)
+
+
+def _token_hashes(ids: Tensor, positions: Tensor) -> Tensor:
     bits = (ids << 32) + positions + 1
     for odd in 0x5851F42D4C957F2D, 0x2545F4914F6CDD1D:
         bits = (bits ^ (bits >> 29)) * odd

@@ -10,6 +10,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.spec import engine_options
 
 BACKEND = "distributed_executor_backend"
+RANK_ERRORS = "RAY_EVAL_RANK_ERRORS"  # names the file to which a rank writes why it did not start
 
 _CHUNK_TOKENS = {"cpu": 1024, "gpu": 16384}
 _CPU_KV_CACHE_BYTES = 2**31
