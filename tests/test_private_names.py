@@ -70,6 +70,13 @@ def test_those_of_torchs_modules_are_there():
     assert torch_private.uncompiled(compiled) is module, f"OptimizedModule._orig_mod {CURE}."
 
 
+def test_that_of_transformers_is_there():
+    from transformers import LlamaConfig
+
+    config = LlamaConfig(attn_implementation="eager")
+    assert torch_private.attention_implementation(config) == "eager", f"That attribute {CURE}."
+
+
 def test_those_in_torchs_pickles_are_there():
     try:
         assert torch_private.pickled_names()

@@ -1,4 +1,4 @@
-"""Holds every use of torch's private names."""
+"""Holds every use of the private names of torch and Transformers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,10 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     from torch._dynamo import OptimizedModule
 
     return module._orig_mod if type(module) is OptimizedModule else None
+
+
+def attention_implementation(config: Any) -> str:
+    return str(config._attn_implementation)
 
 
 def pickled_names() -> dict[tuple[str, str], Any]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ray_eval.core.errors import is_out_of_memory
+from ray_eval.engines import torch_private
 from ray_eval.engines.base import Scores, Window
 from ray_eval.engines.batches import Batch, Batcher
 from ray_eval.engines.head import sent_to
@@ -120,7 +121,7 @@ class TreeScorer:
 def longest_row(config: Any, longest_window: int) -> int:
     """Returns the most tokens that a row may have, or 0 if the model must not get our mask."""
     # Flash attention would read it as a mask of padding, and could leave the GPU unusable.
-    if "flash" in str(config._attn_implementation):
+    if "flash" in torch_private.attention_implementation(config):
         return 0
     # The mask replaces a local one, so no row may be long enough to need that.
     limit = longest_window - 1
