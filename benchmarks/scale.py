@@ -21,10 +21,9 @@ from ray_eval.executors.ray import scheduler
 from ray_eval.pipeline.starting import started
 from ray_eval.steps import workloads
 from ray_eval.steps.engine_choice import choose_engines
-from ray_eval.steps.plan import Round, plan
-from ray_eval.steps.prepare import prepare
+from ray_eval.steps.plan import plan, tasks_of
 from ray_eval.steps.resolve import resolve
-from ray_eval.steps.score import score
+from ray_eval.steps.targets import targets_of
 
 CORES = len(os.sched_getaffinity(0))
 MODEL = "openai-community/gpt2"  # for its tokenizer
@@ -94,15 +93,18 @@ def steps_of(job):
     """Yields functions that plan and that score, and the store."""
     resolved = evaluations, _, store, _ = resolve(job, progress := Progress())
     with started(job, resolved, progress, False, False) as context:
-        round_ = Round(choose_engines(evaluations, context))
+        evaluations = choose_engines(evaluations, context)
 
         def plan_it():
-            (task,) = plan(round_, prepare(round_.evaluations, context), context)
+            (target,), _ = targets_of(evaluations, context)
+            (stage,) = plan({target: target.first_round(context)}, context)
+            (task,) = tasks_of(stage.passes, context).values()
             context.plans.clear()  # as a new driver would find it
             return task
 
         def score_it(task):
-            score(round_, [task], context)
+            progress.begin(task.plan.targets, task.plan.targets - task.tokens_left)
+            context.executor.score([task])
             assert not task.error, task.error
 
         yield plan_it, score_it, store

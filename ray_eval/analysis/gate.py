@@ -8,7 +8,7 @@ from dataclasses import replace
 import polars as pl
 
 from ray_eval.analysis.compare import paired_questions, quantization_notes, with_own_levels
-from ray_eval.analysis.verdicts import judge, worst
+from ray_eval.measures.divergence.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
@@ -93,8 +93,8 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
 
 
 def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> Comparison:
-    row = comparison.to_row()
-    return Comparison.from_row(row | judge(gate, row, [domain.to_row() for domain in domains]))
+    verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta)
+    return replace(comparison, **verdict._asdict())
 
 
 def _size(checkpoint: Checkpoint) -> int | None:

@@ -170,5 +170,11 @@ class QuietProgress(Progress):
     def note(self, text: str, *, once: bool = True) -> None:
         super().note(text, once=True)
 
+    def begin(self, total: int, done: int, title: str = "") -> None:
+        self._history.clear()
+
+    def summarize(self) -> None:
+        pass
+
     def tick(self) -> None:
         pass

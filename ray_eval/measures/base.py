@@ -16,8 +16,10 @@ from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import ScoredShard, Sums
 from ray_eval.spec.job import Job
 from ray_eval.spec.windows import Windowing
+from ray_eval.store.columns import Columns, Row
+from ray_eval.store.records import Result
 from ray_eval.store.shard_reader import Filled
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Store
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -28,7 +30,7 @@ Ask = Callable[[Engine, slice], list[Scores]]
 
 class Map(Protocol):
     def __call__(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
-        """The results in order. The function may run in another process."""
+        """Returns the results in order. The function may run in another process."""
 
 
 @dataclass(frozen=True)
@@ -75,20 +77,22 @@ class Measure:
     needs_model: ClassVar[bool] = True
     is_by_document: ClassVar[bool] = False
     """Whether it leaves nothing in a shard's tallies, so that a document's rows can be reused."""
+    tables: ClassVar[Mapping[str, Columns]] = {}
+    """The tables that it adds to a result, by name. Each also gets the column `evaluation_id`."""
 
     @classmethod
-    def covering(cls, job: Job, result: Row) -> Self | None:
-        """All of it that the job asks for, or that the stored result has and must keep."""
+    def covering(cls, job: Job, result: Result | None) -> Self | None:
+        """Returns all of it that the job asks for, or that the stored result has and must keep."""
         return None
 
     @classmethod
     def is_asked_by(cls, job: Job) -> bool:
-        return cls.covering(job, {}) is not None
+        return cls.covering(job, None) is not None
 
     @property
     def label(self) -> str:
         """Unless empty, it is part of the name of the shards' folder."""
-        return ""
+        return "-".join(self.tables)
 
     @property
     def settings(self) -> Sequence[object]:
@@ -97,13 +101,13 @@ class Measure:
 
     @property
     def listing(self) -> str:
-        """Names the values that its `reduce` or `conclude` needs of each token, if any."""
-        return ""
+        """Unless empty, it names values beyond the loss's that must be kept to reuse documents."""
+        return self.label
 
     # In a worker, for each shard.
 
     def asker(self, shard: Shard, read: Filled) -> Ask | None:
-        """A pass of its own over the windows, if log-probs are not enough."""
+        """Returns a pass of its own over the windows, if log-probs are not enough."""
         return None
 
     def sum(self, scored: ScoredShard) -> Sums:
@@ -114,15 +118,15 @@ class Measure:
     def reduce(self, shards: Committed) -> Reduced:
         return Reduced()
 
-    def is_in(self, result: Row) -> bool:
-        return True
+    def is_in(self, result: Result, store: Store) -> bool:
+        return all(store.has_table(name, result.evaluation_id) for name in self.tables)
 
     # Once, for tables that can be added beside a result that is stored.
 
     def conclude(self, shards: Committed) -> None:
         """Writes them from the shards."""
 
-    def conclude_from_text(self, text: Text, result: Row) -> None:
+    def conclude_from_text(self, text: Text, result: Result) -> None:
         """Writes them without a model."""
 
     def forget(self, store: Store) -> None:

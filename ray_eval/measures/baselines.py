@@ -22,10 +22,11 @@ from ray_eval.measures.base import Measure, Text
 from ray_eval.spec.job import Corpus, Job
 from ray_eval.spec.windows import Reading, Windowing
 from ray_eval.stats.intervals import exp
-from ray_eval.stats.withholding import is_withheld
 from ray_eval.store.cache import Cache, clear
+from ray_eval.store.columns import Row
+from ray_eval.store.records import Result
 from ray_eval.store.shard_reader import ShardReader
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Store
 
 BLOCK_BYTES = 16 * 2**20
 _SHARDS_PER_COUNT = 8
@@ -44,15 +45,16 @@ Group = tuple[int, list[Shard]]
 class Baselines(Measure):
     """Models that share a tokenizer share the counting, and all share the compressing."""
 
-    title, needs_model = "baselines", False
+    title = "baselines"
+    needs_model = False
 
     @classmethod
-    def covering(cls, job: Job, result: Row) -> Self | None:
+    def covering(cls, job: Job, result: Result | None) -> Self | None:
         return cls() if job.baselines else None
 
-    def conclude_from_text(self, text: Text, result: Row) -> None:
+    def conclude_from_text(self, text: Text, result: Result) -> None:
         rows = _rows(result, _entropies_of(text), _sizes_of(text))
-        text.store.write_table("baselines", result["evaluation_id"], [rows])
+        text.store.write_table("baselines", result.evaluation_id, [rows])
 
     def forget(self, store: Store) -> None:
         clear(store, "baselines")
@@ -160,10 +162,11 @@ def _merged(counts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat(counts).group_by("pair").sum()
 
 
-def _rows(result: Row, entropy: Row, sizes: Row) -> pl.DataFrame:
-    """In the units of an evaluation. Compressors have read the whole of each document."""
-    tokens, size = result["tokens"], result["bytes"]
-    uniform = {"uniform": tokens * math.log(result["vocabulary"])} if result["vocabulary"] else {}
+def _rows(result: Result, entropy: Row, sizes: Row) -> pl.DataFrame:
+    """Puts them in the result's units. Compressors have read the whole of each document."""
+    tokens = result.tokens
+    size = result.bytes
+    uniform = {"uniform": tokens * math.log(result.vocabulary)} if result.vocabulary else {}
     rows = [
         {"baseline": name, "bytes": size, "bits": nll / math.log(2), "ppl": exp(nll / tokens)}
         for name, nll in (uniform | entropy | {"perfect": 0}).items()
@@ -173,7 +176,8 @@ def _rows(result: Row, entropy: Row, sizes: Row) -> pl.DataFrame:
         rows.append(
             {"baseline": name, "bytes": sizes["bytes"], "bits": 8.0 * sizes[name], "ppl": ppl}
         )
-    bits, of = pl.col("bits"), pl.col("bytes").replace(0, None)
-    is_known = pl.col("baseline").is_in(list(COMPRESSORS)) | (not is_withheld(result))
-    bpb = pl.when(is_known).then(bits / of)
+    bits = pl.col("bits")
+    is_withheld = bool(result.bytes_lost) and result.bpb.value is None
+    is_known = pl.col("baseline").is_in(list(COMPRESSORS)) | (not is_withheld)
+    bpb = pl.when(is_known).then(bits / pl.col("bytes").replace(0, None))
     return pl.DataFrame(rows).with_columns(bpb=bpb, compressed_bytes=(bits / 8).ceil())

@@ -8,21 +8,22 @@ from ray_eval.engines.base import Ability
 from ray_eval.measures.base import Measure
 from ray_eval.measures.loss import Loss
 from ray_eval.spec.job import Job
-from ray_eval.store.store import Row
+from ray_eval.store.records import Result
 
 
-def measures_for(job: Job, result: Row) -> list[Measure]:
-    """Those that the job asks for, and those that the stored result has."""
-    return [measure for kind in _kinds() if (measure := kind.covering(job, result))]
+def measures_for(job: Job, result: Result | None = None) -> list[Measure]:
+    """Returns those that the job asks for, and those that the stored result has."""
+    measures = [kind.covering(job, result) for kind in _kinds()]
+    return [measure for measure in measures if measure]
 
 
 def needs_of(job: Job) -> dict[Ability, str]:
-    """What an engine must be able to do for the job, and for whom."""
+    """Returns what an engine must be able to do for the job, and for which measure."""
     return {kind.needs: kind.title for kind in _kinds() if kind.needs and kind.is_asked_by(job)}
 
 
 def _kinds() -> list[type[Measure]]:
-    """In a fixed order, which the names of shards' folders follow."""
+    """Lists them in a fixed order, which the names of shards' folders follow."""
     _import_all()
     return sorted(Measure.__subclasses__(), key=lambda kind: (kind is not Loss, kind.__name__))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -14,12 +14,10 @@ from ray_eval.corpus.task_tokens import choices_of
 from ray_eval.engines.base import Ability, Engine, Scores, Window, by_window, score_sharing
 from ray_eval.measures.base import Ask, Committed, Measure, Reduced
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of
-from ray_eval.spec.job import Job
-from ray_eval.spec.windows import TASK
 from ray_eval.stats.answers import questions_of, task_measures
 from ray_eval.stats.intervals import named, ratio_of_sums
+from ray_eval.store.columns import Row
 from ray_eval.store.shard_reader import Filled
-from ray_eval.store.store import Row
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,11 +40,9 @@ class Choices(Measure):
     context: int
     shots: int
 
-    title, needs, is_by_document = "an ending that the model must write", Ability.LOGITS, True
-
-    @classmethod
-    def covering(cls, job: Job, result: Row) -> Self | None:
-        return cls(result["context"], result["shots"]) if result.get("protocol") == TASK else None
+    title = "an ending that the model must write"
+    needs = Ability.LOGITS
+    is_by_document = True
 
     @property
     def listing(self) -> str:

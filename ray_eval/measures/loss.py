@@ -21,7 +21,9 @@ from ray_eval.measures.sums import (
 )
 from ray_eval.spec.job import Job
 from ray_eval.stats.intervals import measures
-from ray_eval.store.store import Row
+from ray_eval.store.columns import Row
+from ray_eval.store.records import Result
+from ray_eval.store.store import Store
 
 _SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
 _PLACE = ("document", "document_id", "domain", "document_words", "document_tokens", "span")
@@ -38,19 +40,16 @@ LOSS_BINS = 129  # the last has no upper end
 class Loss(Measure):
     keeps_tokens: bool
 
-    title, is_by_document = "the loss", True
+    title = "the loss"
+    is_by_document = True
 
     @classmethod
-    def covering(cls, job: Job, result: Row) -> Self:
-        return cls(job.keep_tokens or bool(result.get("has_tokens")))
+    def covering(cls, job: Job, result: Result | None) -> Self:
+        return cls(job.keep_tokens or bool(result and result.has_tokens))
 
     @property
     def label(self) -> str:
-        return "tokens" * self.keeps_tokens
-
-    @property
-    def listing(self) -> str:
-        return self.label
+        return "tokens" if self.keeps_tokens else ""
 
     def sum(self, scored: ScoredShard) -> Sums:
         nll, facts = scored.nll, scored.facts
@@ -73,8 +72,8 @@ class Loss(Measure):
         whole = {name: [table] for name, table in tables.items()}
         return Reduced(columns | {"has_tokens": self.keeps_tokens}, {**tokens, **whole})
 
-    def is_in(self, result: Row) -> bool:
-        return result["has_tokens"] or not self.keeps_tokens
+    def is_in(self, result: Result, store: Store) -> bool:
+        return result.has_tokens or not self.keeps_tokens
 
 
 class _Reduction:

@@ -23,7 +23,9 @@ class Drawn:
 
     def weights(self) -> pl.DataFrame:
         """The `samples` table: how many documents each drawn one stands for."""
-        every = self.documents.select("document", "document_id", weight=1 / self.sample.chances)
+        every = self.documents.select(
+            "document", "document_id", weight=1 / self.sample.probabilities
+        )
         return every.filter(self.sample.is_drawn)
 
     def groups(self) -> pl.DataFrame:

@@ -1,4 +1,4 @@
-"""Foresees what a job has to do, and starts the executor that suits that."""
+"""Foresees what a job has to do, starts the executor that suits that, and tells the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,14 @@ from ray_eval.core.progress import Progress
 from ray_eval.executors.choice import Work, joins_cluster, start_executor, text_bytes
 from ray_eval.executors.sizing import device_here
 from ray_eval.spec.job import Job
+from ray_eval.steps.assignment import why_not_by_document
 from ray_eval.steps.context import Context
 from ray_eval.steps.engine_choice import choose_from_memory, likely_choices
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.stored import Stored
+from ray_eval.steps.workloads import workloads_of
+from ray_eval.store.index import indexed_results
 
 
 @contextmanager
@@ -28,29 +31,68 @@ def started(
     """If the job `goes_on`, more models like these will come, though these may all be stored."""
     evaluations, _, store, cache = resolved
     stored = Stored(job, store, rescore)
-    if joins_cluster(job):  # only its nodes can settle what is stored
+    if joins_cluster(job):  # only its nodes can choose the engines, and so tell what is stored
         work = Work(text_bytes=_text_bytes(evaluations))
     elif goes_on:
         work = Work(likely_choices(evaluations, device_here(job)), _text_bytes(evaluations))
     else:
         work = _foreseen(evaluations, device_here(job), stored)
-    work = work if scores else work._replace(to_score=())
+    if not scores:
+        work = work._replace(to_score=())
     with start_executor(job, store, cache, progress, work, verbose) as executor:
         executor.check_files(evaluations)
-        yield Context(job, store, cache, stored, executor, progress, limits_of(evaluations))
+        limits = limits_of(evaluations)
+        yield Context(job, store, cache, stored, executor, progress, limits, keeps_workers=goes_on)
 
 
 def limits_of(evaluations: list[Evaluation]) -> dict[str, int | None]:
-    return {e.checkpoint.name: e.checkpoint.context_limit for e in evaluations}
+    return {one.checkpoint.name: one.checkpoint.context_limit for one in evaluations}
+
+
+def look_ahead(evaluations: list[Evaluation], context: Context) -> None:
+    """Tells the user what is stored, and the executor which model comes first."""
+    to_score = context.stored.to_score(evaluations)
+    reused = len({one.id for one in evaluations}) - len(to_score)
+    if reused and to_score:
+        context.progress.note(f"{reused:,} evaluation(s) already stored.")
+    elif reused:
+        context.progress.note("All results are stored; nothing to score.")
+    # A gate's reference that has its result may also have all that its candidates need.
+    missing = context.stored.missing(to_score)
+    executor = context.executor
+    first = next(workloads_of(missing, executor.device, executor.threads), None)
+    if first:
+        executor.expect(first[0])
+
+
+def explain_no_reuse(evaluations: list[Evaluation], context: Context) -> None:
+    """Speaks up where a model has a result on another version or selection of the corpus."""
+    stored = context.stored
+    missing = [] if stored.rescore else stored.missing(evaluations)
+    reasons = {one: why_not_by_document(one.windowing, stored.measures(one)) for one in missing}
+    if not any(reasons.values()):
+        return
+    index = indexed_results(context.store)
+    for evaluation, why in reasons.items():
+        alike = index.filter(
+            revision=evaluation.checkpoint.fingerprint,
+            corpus=evaluation.corpus.name,
+            protocol=evaluation.windowing.protocol,
+            context=evaluation.windowing.context,
+        )
+        if why and (alike["corpus_fingerprint"] != evaluation.corpus.fingerprint).any():
+            name = evaluation.corpus.name
+            told = f"{name} is scored in full, and no stored document is reused: {why}."
+            context.progress.note(told, once=True)
 
 
 def _foreseen(evaluations: list[Evaluation], device: str, stored: Stored) -> Work:
-    known = choose_from_memory(evaluations, device)
-    known = known and stored.answering(known)
-    to_score = likely_choices(evaluations, device) if known is None else stored.to_score(known)
-    to_score += stored.unchecked(known or ())  # which may prove wrong
-    to_read = [*to_score, *filter(stored.lacking_of_text, known or ())]
-    return Work(to_score, _text_bytes(to_read))
+    chosen = choose_from_memory(evaluations, device)
+    if chosen is None:
+        return Work(likely_choices(evaluations, device), _text_bytes(evaluations))
+    chosen = stored.answering(chosen)
+    to_score = stored.to_score(chosen)
+    return Work(to_score, _text_bytes([*to_score, *filter(stored.missing_of_text, chosen)]))
 
 
 def _text_bytes(evaluations: list[Evaluation]) -> int:

@@ -11,7 +11,7 @@ from ray_eval.spec.windows import Ints, Mask
 from ray_eval.stats.intervals import Floats
 
 TAIL = 0.0125
-"""Half of a 95% interval's. The rest allows for stopping at a look that was narrow by luck."""
+"""Half of a 95% interval's. The rest allows for stopping at a round that was narrow by luck."""
 _FEWEST = 3
 _DOCUMENTS_PER_SLOPE = 10
 _ODD = 8  # times the median residual, which is over five standard deviations
@@ -47,14 +47,14 @@ class Sample:
     nll: Floats
     """Only those of drawn documents are read."""
     is_drawn: Mask
-    chances: Floats
+    probabilities: Floats
     tokens: Ints
     domains: Ints
     controls: Floats
     """A column for each related model, with its loss."""
 
     def __getitem__(self, rows: Ints) -> Self:
-        names = "nll", "is_drawn", "chances", "tokens", "domains", "controls"
+        names = "nll", "is_drawn", "probabilities", "tokens", "domains", "controls"
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     def by_domain(self) -> list[Ints]:
@@ -80,8 +80,13 @@ class Sample:
             return Total(math.fsum(self.nll), np.zeros(len(drawn)), self.nll, math.inf)
         if not drawn.any():
             return Total(math.nan, np.zeros(0), np.zeros(len(drawn)), 0)
-        groups, chances = self._groups(), self.chances[drawn]
-        own, tokens, nll, weights = groups[drawn], self.tokens[drawn], self.nll[drawn], 1 / chances
+        groups, probabilities = self._groups(), self.probabilities[drawn]
+        own, tokens, nll, weights = (
+            groups[drawn],
+            self.tokens[drawn],
+            self.nll[drawn],
+            1 / probabilities,
+        )
         seen = np.bincount(own, weights * tokens)
 
         def by_length(values: Floats) -> Floats:
@@ -103,7 +108,7 @@ class Sample:
         leaning = fitted_to @ inverse * trust[:, None]
         leverage = weights * tokens / seen[own] + (leaning * fitted_to).sum(1)
         pull = weights * (np.bincount(groups, self.tokens) / seen)[own] + leaning @ of_all.sum(0)
-        unknown = np.maximum((1 - chances) * pull**2, (pull - 1) ** 2)
+        unknown = np.maximum((1 - probabilities) * pull**2, (pull - 1) ** 2)
         variances = unknown * (residuals / np.maximum(1 - leverage, 1e-6)) ** 2
         odd, unseen = self._odd_one(residuals, groups)
         variances[odd] = max(variances[odd], unseen)
@@ -115,7 +120,7 @@ class Sample:
         drawn, whole = self.is_drawn, sizes.sum()
         apart = self.nll[drawn] - self.total.value / whole * sizes[drawn]
         left_out = apart / np.maximum(1 - sizes[drawn] / whole, 1e-6)  # as the jackknife has it
-        return float(np.sum(left_out**2 / self.chances[drawn]))
+        return float(np.sum(left_out**2 / self.probabilities[drawn]))
 
     def _odd_one(self, residuals: Floats, groups: Ints) -> tuple[int, float]:
         """The oddest drawn document, and the variance that it would add at a usual length.
@@ -125,9 +130,9 @@ class Sample:
         tokens = self.tokens[self.is_drawn]
         noise = _ODD * np.median(np.abs(residuals) / np.sqrt(tokens)) * np.sqrt(tokens)
         excess = np.maximum(np.abs(residuals) - noise, 0) / tokens
-        unknown = (1 - self.chances) * (self.tokens / self.chances) ** 2
+        unknown = (1 - self.probabilities) * (self.tokens / self.probabilities) ** 2
         usual = np.bincount(groups, unknown * self.tokens) / np.bincount(groups, self.tokens)
-        added = excess**2 * usual[groups[self.is_drawn]] * (self.chances[self.is_drawn] < 1)
+        added = excess**2 * usual[groups[self.is_drawn]] * (self.probabilities[self.is_drawn] < 1)
         return int(added.argmax()), float(added.max())
 
     def _groups(self) -> Ints:

@@ -24,6 +24,10 @@ class Context:
     progress: Progress
     limits: dict[str, int | None]
     """The context limit of each of the job's models, by name."""
+    keeps_workers: bool = False
+    """Whether another run follows on the same executor."""
+    shard_tokens: int | None = None
+    """A size for all shards, in place of one that suits each model."""
 
     # What the steps have made, so that a later round of the job makes none of it again.
     tokenizers: dict[object, Tokenizer | str] = field(default_factory=dict)

@@ -14,22 +14,34 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import Merged, Source, templates_of
 from ray_eval.spec.windows import TASK, Windowing
+from ray_eval.stopping.base import Rule
+from ray_eval.store.columns import Row
 
-# Raising this makes every stored result stale. Do so only when results were wrong.
+# Raising this gives every result a new id. store/formats.py can outdate only some.
 IDENTITY_VERSION = 1
-_OF_SAMPLING = ("seed", "precision", "precision_per_domain")
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """When to stop short of the whole corpus."""
+    """How an evaluation stops short of the whole corpus."""
 
     seed: int
-    precision: float | None
-    precision_per_domain: float | None
+    rules: tuple[Rule, ...]
     is_by_domain: bool
     gate: str = ""
-    """A hash of what else the end depends on, in a gate."""
+    """In a gate, a hash of the reference and the limits, on which the end depends too."""
+    generation: int = 0
+
+    @property
+    def settings(self) -> Row:
+        settings: Row = {"seed": self.seed, "precision": None, "precision_per_domain": None}
+        for rule in self.rules:
+            settings |= rule.settings
+        return settings
+
+    def id_within(self, whole_id: str) -> str:
+        settings = self.settings | {"is_by_domain": self.is_by_domain, "gate": self.gate}
+        return _in_generation(digest([whole_id, settings])[:16], self.generation)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +51,13 @@ class Evaluation:
     windowing: Windowing
     engine: str
     dtype: str
-    """This and the engine may be `auto` until the evaluation is settled."""
+    """This and the engine may be `auto` until they are chosen."""
     versions: Versions = field(default_factory=dict)
     """Of the libraries that will score it."""
     sampling: Sampling | None = None
+    """None if it wants every document."""
+    generation: int = 0
+    """How many outdated results it follows, whose ids it must not take."""
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
@@ -64,10 +79,10 @@ class Evaluation:
         """A hash of all that can change the answer, and of nothing else."""
         assert "auto" not in (self.engine, self.dtype)
         if self.sampling:
-            return digest([self.whole.id, asdict(self.sampling)])[:16]
+            return self.sampling.id_within(self.whole.id)
         has_chats = self.corpus.given.messages_field
         templates = templates_of(self.checkpoint.tokenizer) if has_chats else ()
-        return self._hash([self.corpus.fingerprint], templates)
+        return _in_generation(self._hash([self.corpus.fingerprint], templates), self.generation)
 
     @cached_property
     def scoring(self) -> str:
@@ -78,9 +93,25 @@ class Evaluation:
     def whole(self) -> "Evaluation":
         return replace(self, sampling=None) if self.sampling else self
 
+    @cached_property
+    def successor(self) -> "Evaluation":
+        """The same under another id, for when this one's result is outdated."""
+        if not self.sampling:
+            return replace(self, generation=self.generation + 1)
+        sampling = replace(self.sampling, generation=self.sampling.generation + 1)
+        return replace(self, sampling=sampling)
+
+    @property
+    def flops_per_token(self) -> int:
+        return self.checkpoint.flops_per_token(self.windowing.size)
+
+    @property
+    def state_bytes(self) -> int:
+        """What a gate's reference stores for a token, and for each row of its head."""
+        return self.checkpoint.width * (4 if self.dtype == "float32" else 2)
+
     def _hash(self, corpus: list[str], more: Iterable[object]) -> str:
         cut = self.windowing
-        # Format 1 has results whose logits were rounded to 16 bits. These are not to be reused.
         widens_head = self.dtype != "float32" and not self.checkpoint.own
         return digest(
             [
@@ -124,8 +155,8 @@ class Evaluation:
             unused_weights=self.checkpoint.unused_weights,
         )
 
-    def names(self) -> dict[str, Any]:
-        """The columns of `results` that differ when equal files go by other names."""
+    def names(self) -> Row:
+        """Returns the columns of `results` that differ when equal files go by other names."""
         return {
             "model": self.checkpoint.name,
             "corpus": self.corpus.name,
@@ -137,8 +168,9 @@ class Evaluation:
             "corpus_source": str(self.corpus.location),
         }
 
-    def record(self) -> dict[str, Any]:
-        """The columns of `results` that say how to repeat it."""
+    def record(self) -> Row:
+        """Returns the columns of `results` that say how to repeat it."""
+        sampling = self.sampling.settings if self.sampling else {}
         return {
             "evaluation_id": self.id,
             **self.names(),
@@ -153,12 +185,16 @@ class Evaluation:
             "quantization": self.checkpoint.quantization,
             "engine_options": json.dumps(self.options, sort_keys=True),
             "trust_remote_code": self.checkpoint.given.trust_remote_code,
-            "flops_per_token": self.checkpoint.flops_per_token(self.windowing.size),
-            "sample_of": self.sampling and self.whole.id,
-            **{name: getattr(self.sampling, name, None) for name in _OF_SAMPLING},
+            "flops_per_token": self.flops_per_token,
+            "sample_of": self.whole.id if self.sampling else None,
+            **{name: sampling.get(name) for name in ("seed", "precision", "precision_per_domain")},
         }
 
 
-def distinct(settled: list[Evaluation]) -> list[Evaluation]:
-    """Without those that the job asks for twice under the same names."""
-    return list({(e.id, str(e)): e for e in settled}.values())
+def distinct(evaluations: Iterable[Evaluation]) -> list[Evaluation]:
+    """Leaves out those that the job asks for twice under the same names."""
+    return list({(one.id, str(one)): one for one in evaluations}.values())
+
+
+def _in_generation(first_id: str, generation: int) -> str:
+    return digest([first_id, generation])[:16] if generation else first_id

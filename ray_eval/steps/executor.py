@@ -30,7 +30,7 @@ class Executor(Protocol):
         """Runs it where an engine's libraries are. `alone` is for one that changes its process."""
 
     def map(self, function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
-        """The results, in order."""
+        """Returns the results in order. The work may begin before they are asked for."""
 
     def expect(self, workload: Workload) -> None:
         """Says what is scored first, so that it may load while the text is prepared."""
@@ -40,3 +40,6 @@ class Executor(Protocol):
 
         If `more_follow`, a worker is kept for the next call.
         """
+
+    def release_workers(self) -> None:
+        """Lets go of a worker that was kept."""

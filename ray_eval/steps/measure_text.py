@@ -7,27 +7,31 @@ from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.base import Text
 from ray_eval.spec.windows import Windowing
 from ray_eval.steps.context import Context
+from ray_eval.steps.cutting import plans_of
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.plan import plans_of
 from ray_eval.steps.prepare import batches_of, prepare
+from ray_eval.store.records import Result
 
 
 def measure_text(finished: list[Evaluation], context: Context) -> None:
-    store, by_id = context.store, {e.id: e for e in finished}
-    lacking = {key: some for key, e in by_id.items() if (some := context.stored.lacking_of_text(e))}
+    store = context.store
+    unmeasured = {one.id: one for one in finished if context.stored.missing_of_text(one)}
+    missing = {key: context.stored.missing_of_text(one) for key, one in unmeasured.items()}
     if context.stored.rescore:
-        for measure in {type(m): m for some in lacking.values() for m in some}.values():
+        for measure in {type(one): one for own in missing.values() for one in own}.values():
             measure.forget(store)
-    prepared = prepare([by_id[key] for key in lacking], context)
+
+    prepared = prepare(list(unmeasured.values()), context)
     for key, corpus in prepared.corpora.items():
-        windowing = by_id[key].windowing
-        files = by_id[key].corpus.read_with(prepared.tokenizers[key], windowing.rule.reading)
-        batches = partial(batches_of, files, windowing.rule.reading, context)
+        windowing = unmeasured[key].windowing
+        reading = windowing.rule.reading
+        files = unmeasured[key].corpus.read_with(prepared.tokenizers[key], reading)
+        batches = partial(batches_of, files, reading, context)
         plan = partial(_plan, corpus, windowing, context)
         text = Text(store, files, corpus, windowing, batches, plan, context.executor.map)
-        for measure in lacking[key]:
+        for measure in missing[key]:
             context.progress.status(f"Computing the {measure.title} of {files.name}")
-            measure.conclude_from_text(text, store.result(key) or {})
+            measure.conclude_from_text(text, Result.from_row(store.result(key) or {}))
 
 
 def _plan(corpus: TokenizedCorpus, windowing: Windowing, context: Context, size: int) -> Plan:

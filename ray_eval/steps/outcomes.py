@@ -2,9 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from ray_eval.steps.assignment import Task
+from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.pairs import Pair
+from ray_eval.steps.pairs import Pair, pairs_of
+
+Failures = dict[str, str]
+"""The reason, by the id of an evaluation or of a gate's pair."""
+
+# These follow from another failure, and so get no message of their own.
+REFERENCE_FAILED = "its reference failed"
+NO_CANDIDATE = "no candidate could be scored"
 
 
 @dataclass(frozen=True)
@@ -12,24 +19,38 @@ class Outcomes:
     """Evaluations go by their ids. One that is not named here was stored already."""
 
     scored: set[str] = field(default_factory=set)
-    failures: dict[str, str] = field(default_factory=dict)
+    failures: Failures = field(default_factory=dict)
     """Why each that has no result has none."""
     messages: list[str] = field(default_factory=list)
     """A line for each thing that failed."""
     compared: list[Pair] = field(default_factory=list)
 
-    def __or__(self, other: "Outcomes") -> "Outcomes":
-        failures = self.failures | other.failures
-        scored = (self.scored | other.scored) - failures.keys()
-        return Outcomes(scored, failures, self.messages + other.messages)
-
     def finished(self, evaluations: list[Evaluation]) -> list[Evaluation]:
-        return [e for e in evaluations if e.id not in self.failures]
+        return [one for one in evaluations if one.id not in self.failures]
 
 
-def outcomes_of(
-    evaluations: list[Evaluation], tasks: list[Task], unprepared: dict[str, str]
-) -> Outcomes:
-    failures = unprepared | {task.evaluation.id: task.error for task in tasks if task.error}
-    messages = [f"{e} failed: {failures[e.id]}" for e in evaluations if e.id in failures]
-    return Outcomes({task.evaluation.id for task in tasks if not task.error}, failures, messages)
+def outcomes_of(evaluations: list[Evaluation], failures: Failures, context: Context) -> Outcomes:
+    """`failures` are the loop's, which has made everything else that was missing."""
+    pairs = pairs_of(context.job, evaluations)
+    subjects: list[Evaluation | Pair] = [*evaluations, *pairs]
+    messages = [
+        f"{one} failed: {failures[one.id]}"
+        for one in subjects
+        if failures.get(one.id) not in (None, REFERENCE_FAILED, NO_CANDIDATE)
+    ]
+    reasons = dict(failures)
+    for pair in context.stored.missing_pairs(evaluations):
+        if pair.candidate.id in failures:
+            reasons.setdefault(pair.id, failures[pair.candidate.id])
+        if pair.reference.id in failures:
+            reasons.setdefault(pair.id, REFERENCE_FAILED)
+        if pair.id in reasons and pair.candidate.id != pair.reference.id:
+            reasons.setdefault(pair.candidate.id, reasons[pair.id])
+
+    missing = {one.id for one in context.stored.missing(evaluations)}
+    return Outcomes(
+        scored=(missing | context.tokens_scored.keys()) - reasons.keys(),
+        failures={key: reasons[key] for key in missing & reasons.keys()},
+        messages=list(dict.fromkeys(messages)),
+        compared=[pair for pair in pairs if pair.id not in reasons],
+    )

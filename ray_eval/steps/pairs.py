@@ -9,11 +9,8 @@ from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.spec.job import EACH_DOMAIN, Gate, Job, Limits, evaluations_per_model
-from ray_eval.spec.windows import Windowing
-from ray_eval.steps.evaluation import Evaluation
-from ray_eval.store.store import Row
-
-_SAME_TOKENIZER = "If the ids mean the same to both, give both one tokenizer with --tokenizer."
+from ray_eval.steps.evaluation import Evaluation, Sampling
+from ray_eval.store.columns import Row
 
 
 @dataclass(frozen=True)
@@ -30,7 +27,7 @@ class Pair:
         return digest(["gate", self.reference.id, self.candidate.id])[:16]
 
     def record(self) -> Row:
-        """The columns of `comparisons` that say what was compared."""
+        """Returns the columns of `comparisons` that say what was compared."""
         described = described_pair(self.reference.record(), self.candidate.record())
         return described | {"comparison_id": self.id, "is_noise_floor": self.is_noise_floor}
 
@@ -53,59 +50,75 @@ def own_measures(reference: Row, candidate: Row) -> Row:
     return {side + name: row[name] for side, row in sides.items() for name in ("ppl", "bpb")}
 
 
-def pairs_of(job: Job, settled: Sequence[Evaluation]) -> list[Pair]:
-    """From all of a job's evaluations, in the order that `expand` gives."""
+def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation | None]:
+    """Returns the reference of each that has one. Give all the job's, in `expand`'s order."""
     if not job.gate:
-        return []
+        return [None] * len(evaluations)
     each = evaluations_per_model(job)
-    references = settled[:each]
-    pairs = [Pair(references[n % each], candidate) for n, candidate in enumerate(settled[each:])]
-    pairs += [Pair(one, one, is_noise_floor=True) for one in references if job.gate.noise_floor]
+    return [None if n < each else evaluations[n % each] for n in range(len(evaluations))]
+
+
+def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:
+    sides = list(zip(references_of(job, evaluations), evaluations, strict=True))
+    pairs = [Pair(reference, candidate) for reference, candidate in sides if reference]
+    if job.gate and job.gate.noise_floor:
+        pairs += [Pair(one, one, is_noise_floor=True) for reference, one in sides if not reference]
     return list({(pair.id, str(pair), pair.is_noise_floor): pair for pair in pairs}.values())
 
 
-def in_gate(evaluation: Evaluation, gate: Gate, reference: Evaluation | None) -> Evaluation:
+def in_gate(sampling: Sampling, gate: Gate | None, reference: Evaluation | None) -> Sampling:
     """Where a gate's sample ends depends on the reference and the limits, and so does its id."""
-    if not evaluation.sampling:
-        return evaluation
+    if not gate:
+        return sampling
     limits = gate.early_stop and gate.model_dump(include={*Limits.model_fields, "domains"})
-    sampling = replace(evaluation.sampling, gate=digest([reference and reference.id, limits]))
-    return replace(evaluation, sampling=sampling)
+    return replace(sampling, gate=digest([reference.id if reference else None, limits]))
 
 
 def check_domains(gate: Gate, present: set[str | None]) -> None:
     known = {domain or "(none)" for domain in present}
-    for name in sorted(gate.domains.keys() - known - {EACH_DOMAIN}):
+    unknown = gate.domains.keys() - known - {EACH_DOMAIN}
+    if unknown:
+        name = min(unknown)
         raise InputError(
             f"The gate limits the domain {name!r}, which has no text. {suggest(name, known)}"
         )
 
 
-def check_tokens(
-    pair: Pair, tokenizers: dict[str, Tokenizer], corpora: dict[str, TokenizedCorpus]
-) -> None:
-    """Both are by evaluation id."""
-    both = pair.reference, pair.candidate
-    theirs, ours = (tokenizers[evaluation.id].vocabulary() for evaluation in both)
-    sizes = {evaluation.checkpoint.vocabulary or 0 for evaluation in both}
-    unlike = sorted(theirs.keys() ^ ours.keys()) or [
-        n for n, token in theirs.items() if token and ours[n] and token != ours[n]
-    ]
-    if unlike or (len(sizes) > 1 and 0 < min(sizes) <= max(ours)):
+def check_vocabularies(pair: Pair, reference: Tokenizer, candidate: Tokenizer) -> None:
+    reference_tokens = reference.vocabulary()
+    tokens = candidate.vocabulary()
+    unlike = reference_tokens.keys() ^ tokens.keys() or {
+        number
+        for number, token in reference_tokens.items()
+        if token and tokens[number] and token != tokens[number]
+    }
+    sizes = {side.checkpoint.vocabulary or 0 for side in (pair.reference, pair.candidate)}
+    lacks_rows = len(sizes) > 1 and 0 < min(sizes) <= max(tokens)
+    if unlike or lacks_rows:
         raise InputError(
             f"{pair}: their vocabularies differ by more than padding, as at the id "
             f"{min(unlike, default=min(sizes))}, so there is no KLD between them. Score both with "
             "`run`, and use `compare`."
         )
-    fed = [_fed(pair.reference.windowing, corpora[evaluation.id]) for evaluation in both]
-    for name in fed[0]:
-        if fed[0][name] != fed[1][name]:
-            raise InputError(f"{pair}: their tokenizers differ in {name}. {_SAME_TOKENIZER}")
 
 
-def _fed(windowing: Windowing, corpus: TokenizedCorpus) -> dict[str, object]:
-    restores_bos = windowing.rule.restores_bos and corpus.specials.adds_bos
-    return {
-        "the ids that they give for this text": [part.checksum for part in corpus.parts],
-        "the token that they put in front": (windowing.prefix(corpus.specials), restores_bos),
-    }
+def check_tokens(pair: Pair, reference: TokenizedCorpus, candidate: TokenizedCorpus) -> None:
+    windowing = pair.reference.windowing
+
+    def ids(corpus: TokenizedCorpus) -> object:
+        return [part.checksum for part in corpus.parts]
+
+    def prefix(corpus: TokenizedCorpus) -> object:
+        restores_bos = windowing.rule.restores_bos and corpus.specials.adds_bos
+        return windowing.prefix(corpus.specials), restores_bos
+
+    if ids(reference) != ids(candidate):
+        difference = "the ids that they give for this text"
+    elif prefix(reference) != prefix(candidate):
+        difference = "the token that they put in front"
+    else:
+        return
+    raise InputError(
+        f"{pair}: their tokenizers differ in {difference}. If the ids mean the same to both, give "
+        "both one tokenizer with --tokenizer."
+    )

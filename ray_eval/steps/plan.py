@@ -1,107 +1,199 @@
-"""Tokenized corpora become shards, and the store says which of those are left."""
+"""Works out what the store is missing of each target's round, as passes of models over text."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import polars as pl
+
 from ray_eval.core.errors import InputError
-from ray_eval.corpus import shards
-from ray_eval.corpus.shards import Plan
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.spec.windows import Windowing
-from ray_eval.steps.assignment import Assignment, Task, sums_for, way_of
+from ray_eval.steps.assignment import Assignment, Task, why_not_by_document
 from ray_eval.steps.context import Context
+from ray_eval.steps.cutting import plans_of, subset, take_inventories
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.prepare import Prepared
-from ray_eval.store.corpora import read_outline
-from ray_eval.store.shards import ShardFolder
-from ray_eval.store.store import Store
+from ray_eval.steps.rounds import (
+    DOCUMENT_COLUMNS,
+    Documents,
+    Round,
+    is_nearly_all,
+    missing_documents,
+)
+from ray_eval.steps.targets import Reference, Target
+from ray_eval.store.corpora import inventory
+from ray_eval.store.references import StoredStates
 
-_PARTS_PER_PLAN = 64
-
-Cut = tuple[TokenizedCorpus, Windowing, int]
-"""All that a plan depends on. The last is the tokens of a shard."""
+Wanted = dict[Target, Round]
 
 
-def assign(evaluation: Evaluation, corpus: TokenizedCorpus, context: Context) -> Assignment:
-    stored, versions, cut = context.stored, evaluation.versions, evaluation.windowing
-    flops = evaluation.checkpoint.flops_per_token(cut.size)
-    size = shards.shard_tokens(flops, context.executor.device)
-    measures = stored.measures(evaluation)
-    replaces = stored.result(evaluation).get("created_at") if stored.lacks(evaluation) else None
-    labels = [measure.label for measure in measures if measure.label]
-    way = way_of(corpus, size, versions, measures)
-    folder = ShardFolder.of(context.store, evaluation.id, labels, replaces, way)
-    sums = sums_for(evaluation, measures, context.store)
-    return Assignment(evaluation.id, corpus, cut, size, versions, measures, folder, replaces, sums)
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One model scores some documents of a corpus."""
+
+    id: str
+    """The id of the result or comparison that fails if this does."""
+    evaluation: Evaluation
+    corpus: TokenizedCorpus
+    documents: Documents
+    assign: Callable[[TokenizedCorpus, Context], Assignment]
+    target: Target | None
+    """The target that wants the documents, unless only candidates need them."""
+    after: str | None = None
+    """The id of the pass that must not have failed."""
+
+    @property
+    def completes(self) -> Target | None:
+        """Its target, if that needs nothing but these very shards."""
+        is_all = self.documents is None and not self.evaluation.sampling
+        return self.target if is_all else None
 
 
 @dataclass(frozen=True)
-class Round:
-    """Evaluations that are scored together, one for each id."""
+class Stage:
+    """Passes that can be scored side by side, once those of the stages before are done."""
 
-    evaluations: list[Evaluation]
-    assign: Callable[[Evaluation, TokenizedCorpus, Context], Assignment] = assign
-    title: str = ""
-    is_last: bool = True
+    title: str
+    passes: list[Pass]
 
 
-def plan(round_: Round, prepared: Prepared, context: Context) -> list[Task]:
-    """What is left to do."""
-    corpora = prepared.corpora
-    ready = [evaluation for evaluation in round_.evaluations if evaluation.id in corpora]
-    assignments = [round_.assign(e, corpora[e.id], context) for e in ready]
-    plans = plans_of([(a.corpus, a.windowing, a.shard_tokens) for a in assignments], context)
-    tasks, now = list[Task](), datetime.now(UTC)
-    for evaluation, assignment, own in zip(ready, assignments, plans, strict=True):
-        if not own.shards:
+def plan(wanted: Wanted, context: Context) -> list[Stage]:
+    """Returns the passes that the store is missing, with references before their candidates."""
+    passes: dict[str, Pass] = {}
+    needed: dict[Reference, list[Documents]] = defaultdict(list)
+    for target, documents in _missing_documents(wanted, context).items():
+        reference = target.reference
+        after = reference.evaluation.id if reference else None
+        passes[target.id] = Pass(
+            target.id, target.evaluation, target.corpus, documents, target.assign, target, after
+        )
+        if reference:
+            needed[reference].append(documents)
+
+    for reference, of_candidates in needed.items():
+        documents = _missing_states(reference, _union(of_candidates), context)
+        if _is_any(documents):
+            # One pass leaves the states, and also scores what the reference's own result wants.
+            key = reference.evaluation.id
+            own = passes.get(key)
+            passes[key] = Pass(
+                id=key,
+                evaluation=reference.evaluation,
+                corpus=reference.corpus,
+                documents=_union([documents, own.documents]) if own else documents,
+                assign=partial(reference.assign, for_result=own is not None),
+                target=own.target if own else None,
+            )
+
+    first = [one for one in passes.values() if not one.after]
+    second = [one for one in passes.values() if one.after]
+    return (
+        [Stage("reference", first), Stage("candidates", second)] if second else [Stage("", first)]
+    )
+
+
+def tasks_of(passes: Sequence[Pass], context: Context) -> dict[Pass, Task]:
+    """Cuts the passes into shards. Returns a task for each that is not finished."""
+    assignments = [_assignment(one, context) for one in passes]
+    plans = plans_of(
+        [(one.corpus, one.windowing, one.shard_tokens) for one in assignments], context
+    )
+    tasks = {}
+    for pass_, assignment, cut in zip(passes, assignments, plans, strict=True):
+        evaluation = pass_.evaluation
+        if not cut.shards:
             raise InputError(
                 f"{evaluation}: {assignment.corpus.tokens:,} token(s) leave nothing to score at a "
                 f"context of {evaluation.windowing.context}. Give more text, or use a shorter "
                 "context or another protocol."
             )
-        if (left := assignment.shards.missing(own.shards)) or not assignment.is_finished():
-            # Results are listed in the job's order, whichever happens to finish first.
-            listed_at = now + timedelta(microseconds=len(tasks))
-            tasks.append(Task(evaluation, assignment, own, left, listed_at))
-    _warn_of_unlike_contexts(tasks, context)
+        left = assignment.shards_left(cut.shards)
+        if left or not assignment.is_finished():
+            listed_at = pass_.target.listed_at if pass_.target else None
+            tasks[pass_] = Task(evaluation, assignment, cut, left, listed_at)
+            _warn_of_unlike_contexts(tasks[pass_], context)
     return tasks
 
 
-def plans_of(cuts: Sequence[Cut], context: Context) -> list[Plan]:
-    """Checkpoints of one shape and tokenizer share theirs."""
-    context.progress.status("Planning")
-    keys = [(corpus.key, windowing, size) for corpus, windowing, size in cuts]
-    started = {}
-    for key, cut in dict(zip(keys, cuts, strict=True)).items():
-        if key not in context.plans:
-            parts = range(len(cut[0].parts))
-            step = len(parts) if cut[1].max_windows else _PARTS_PER_PLAN
-            groups = [parts[at : at + step] for at in parts[::step]]
-            started[key] = context.executor.map(partial(_plan, context.store, cut), groups)
-    context.plans.update({key: shards.merge(list(plans)) for key, plans in started.items()})
-    return [context.plans[key] for key in keys]
+def _assignment(pass_: Pass, context: Context) -> Assignment:
+    corpus = pass_.corpus
+    if pass_.documents is not None:
+        corpus = subset(corpus, pass_.documents, context)
+    assignment = pass_.assign(corpus, context)
+    if pass_.completes:
+        return assignment
+    return replace(assignment, writes_result=False, shards=assignment.shards.for_a_round())
 
 
-def _warn_of_unlike_contexts(tasks: list[Task], context: Context) -> None:
-    """A protocol's default context is capped at each model's own limit."""
-    defaulted = {protocol.name for protocol in context.job.protocols if protocol.context is None}
-    for task in tasks:
-        cut = task.evaluation.windowing
-        if cut.protocol in defaulted and task.plan.full_sequences:
-            usual = cut.rule.default_context
-            contexts = sorted({min(usual, limit or usual) for limit in context.limits.values()})
-            if len(contexts) > 1 and not context.job.gate:
-                context.progress.note(
-                    f"Warning: the models get contexts of {' and '.join(map(str, contexts))}"
-                    f", and {task.evaluation.corpus.name} has longer documents, so they cannot be "
-                    f"compared. To compare them, give --context {min(contexts)}.",
-                    once=True,
-                )
+def _missing_documents(wanted: Wanted, context: Context) -> Mapping[Target, Documents]:
+    """Leaves out the targets that miss none."""
+    may_skip = context.store.each(Round.may_skip_documents, wanted.values())
+    targets = [target for target, may in zip(wanted, may_skip, strict=True) if may]
+    take_inventories([(one.corpus, one.evaluation.windowing) for one in targets], context)
+    rounds = [wanted[target] for target in targets]
+    found = context.executor.map(missing_documents, rounds) if rounds else ()
+
+    missing: dict[Target, Documents] = dict.fromkeys(wanted)
+    copies: dict[int, pl.DataFrame] = {}  # a fleet's models mostly miss the same, and share a copy
+    for target, documents in zip(targets, found, strict=True):
+        if documents is not None:
+            copy = copies.setdefault(int(documents.hash_rows().sum()), documents)
+            missing[target] = copy if copy.equals(documents) else documents
+    return {target: documents for target, documents in missing.items() if _is_any(documents)}
 
 
-def _plan(store: Store, cut: Cut, parts: range) -> Plan:
-    corpus, windowing, size = cut
-    outlines = ((part, read_outline(store, corpus, part)) for part in parts)
-    return shards.plan_parts(corpus, outlines, windowing, size)
+def _missing_states(reference: Reference, needed: Documents, context: Context) -> Documents:
+    """Returns those of the needed documents that the reference has to score."""
+    states = reference.states
+    windowing = reference.evaluation.windowing
+    if not states.head.exists() or why_not_by_document(windowing):
+        return needed
+    if needed is None and states.set_for(reference.corpus.key, reference.shard_tokens).exists():
+        return None  # that pass has only its unfinished or damaged shards left
+    take_inventories([(reference.corpus, windowing)], context)
+    find = partial(_without_states, states, reference.corpus, windowing)
+    return next(context.executor.map(find, [needed]))
+
+
+def _without_states(
+    states: StoredStates, corpus: TokenizedCorpus, windowing: Windowing, needed: Documents
+) -> Documents:
+    every = inventory(states.head.store, corpus, windowing).filter(pl.col("tokens") > 0)
+    missing = every.join(states.windows(), "tokens_hash", "anti", maintain_order="left")
+    if needed is not None:
+        missing = missing.join(needed, "document", "semi", maintain_order="left")
+    elif is_nearly_all(missing, every):
+        return None
+    return missing.select(DOCUMENT_COLUMNS)
+
+
+def _union(several: Iterable[Documents]) -> Documents:
+    frames = []
+    for documents in several:
+        if documents is None:
+            return None
+        frames.append(documents)
+    return pl.concat(frames).unique("document").sort("document")
+
+
+def _is_any(documents: Documents) -> bool:
+    return documents is None or not documents.is_empty()
+
+
+def _warn_of_unlike_contexts(task: Task, context: Context) -> None:
+    """A protocol's default context is capped at each model's own limit, except in a gate."""
+    windowing = task.evaluation.windowing
+    job = context.job
+    is_default = any(one.name == windowing.protocol and not one.context for one in job.protocols)
+    if job.gate or not is_default or not task.plan.full_sequences:
+        return
+    usual = windowing.rule.default_context
+    contexts = sorted({min(usual, limit or usual) for limit in context.limits.values()})
+    if len(contexts) > 1:
+        context.progress.note(
+            f"Warning: the models get contexts of {' and '.join(map(str, contexts))}, and "
+            f"{task.evaluation.corpus.name} has longer documents, so they cannot be compared. To "
+            f"compare them, give --context {min(contexts)}.",
+            once=True,
+        )

@@ -1,41 +1,52 @@
-"""Committed shards become tables. The `results` row comes last, and only then do the shards go."""
+"""Adds committed shards up. The `results` row comes last, and only then do the shards go."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
+import polars as pl
 import pyarrow as pa
 
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.measures.base import Committed
+from ray_eval.measures.divergence.measure import index_of_states
 from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.steps.assignment import Assignment
+from ray_eval.store.columns import Columns, Row, text
 from ray_eval.store.replacing import replacing
+from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.shards import ShardFolder
-from ray_eval.store.store import Row
 
 TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
 _SHARDS_PER_READ = 1024
 
 
+@dataclass
+class _LostShards(Exception):
+    shards: list[Shard]
+
+
 def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
-    """Returns the shards that are missing or damaged, if any, in place of finishing."""
+    """Ends a pass. If some shards are missing or damaged, it returns those instead."""
     folder = assignment.shards
     is_too_lossy = assignment.corpus.is_too_lossy(assignment.windowing)
     read = partial(_read, folder, plan.shards)
-    shards = Committed(folder.store, assignment.corpus, is_too_lossy, read)
+    shards = Committed(assignment.store, assignment.corpus, is_too_lossy, read)
     try:
         if not assignment.is_finished():
             for sums in assignment.sums:
                 sums.write(assignment.set_name, assignment.evaluation_id, read())
-        if not assignment.is_round:
-            write_tables(assignment, record | _of_plan(plan), shards)
-            for sums in assignment.sums if assignment.replaces else ():
+            if assignment.states:
+                assignment.states.write_index(index_of_states(shards))
+        if assignment.writes_result:
+            write_tables(assignment, record | _columns_of(plan), shards)
+        if assignment.writes_result and assignment.replaces:
+            for sums in assignment.sums:
                 sums.release(assignment.evaluation_id, but=[assignment.set_name])
-    except _Lost as lost:
+    except _LostShards as lost:
         if not assignment.is_finished():  # by another driver, which then deleted the shards
             for shard in lost.shards:
                 folder.discard(shard)
@@ -51,7 +62,7 @@ def write_tables(assignment: Assignment, record: Row, shards: Committed) -> None
         measure.conclude(shards)
 
 
-def _of_plan(plan: Plan) -> Row:
+def _columns_of(plan: Plan) -> Row:
     return {
         "windows": plan.windows,
         "tokens_fed": sum(shard.fed for shard in plan.shards),
@@ -59,35 +70,41 @@ def _of_plan(plan: Plan) -> Row:
     }
 
 
-@dataclass
-class _Lost(Exception):
-    shards: list[Shard]
-
-
 def _write_result(assignment: Assignment, record: Row, shards: Committed) -> None:
-    corpus, key = assignment.corpus, assignment.evaluation_id
-    parts = [measure.reduce(shards) for measure in assignment.measures]
+    corpus = assignment.corpus
+    key = assignment.evaluation_id
     row = corpus.skipped() | corpus.unread() | record
-    row |= {name: value for part in parts for name, value in part.columns.items()}
-    row |= {
-        "prefix_token": assignment.windowing.prefix(corpus.specials),
-        "tokenizer_fingerprint": corpus.tokenizer_fingerprint,
-        "versions": json.dumps(assignment.versions),
-    }
-    replaced = shards.store.result_tables().keys() - {"baselines"}
-    with replacing(shards.store, "results", key, replaced) as store:
-        for name, frames in (table for part in parts for table in part.tables.items()):
-            store.write_table(
-                name, key, map(withheld_in, frames) if shards.is_too_lossy else frames
-            )
+    row["prefix_token"] = assignment.windowing.prefix(corpus.specials)
+    row["tokenizer_fingerprint"] = corpus.tokenizer_fingerprint
+    row["versions"] = json.dumps(assignment.versions)
+
+    tables: dict[str, Iterable[pl.DataFrame]] = {}
+    declared: dict[str, Columns] = {}
+    for measure in assignment.measures:
+        reduced = measure.reduce(shards)
+        row |= reduced.columns
+        tables |= reduced.tables
+        declared |= {name: text("evaluation_id") | own for name, own in measure.tables.items()}
+    undeclared = (row.keys() - SCHEMAS["results"]) | (tables.keys() - SCHEMAS - declared.keys())
+    if undeclared:
+        raise ValueError(f"a measure gave the undeclared column or table {min(undeclared)!r}")
+    for name, columns in declared.items():
+        assignment.store.declare_table(name, columns)
+
+    others = assignment.store.result_tables().keys() - {"baselines"}  # which need only the text
+    with replacing(assignment.store, "results", key, others) as store:
+        for name, frames in tables.items():
+            shown = map(withheld_in, frames) if shards.is_too_lossy else frames
+            store.write_table(name, key, shown, declared.get(name))
         row["created_at"] = datetime.now(UTC)
         store.write_result(withheld(row) if shards.is_too_lossy else row)
 
 
 def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:
-    """Shards in order, a group at a time. Raises at the end with any that lack their targets."""
+    """Yields the shards in order, a group at a time. Raises at the end if any were lost."""
+    largest = max(shard.targets for shard in shards)
+    size = max(1, min(_SHARDS_PER_READ, TOKENS_PER_READ // largest))
     lost = []
-    size = max(1, min(_SHARDS_PER_READ, TOKENS_PER_READ // max(shard.targets for shard in shards)))
     with ThreadPoolExecutor(2 if folder.store.root.is_local else 32) as pool:
         for start in range(0, len(shards), size):
             group = shards[start : start + size]
@@ -98,4 +115,4 @@ def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:
             if not lost:
                 yield tables
     if lost:
-        raise _Lost(lost)
+        raise _LostShards(lost)

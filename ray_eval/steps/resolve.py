@@ -1,5 +1,6 @@
 """A job becomes evaluations. All that can be seen to be wrong without a worker is refused."""
 
+import contextlib
 import math
 import uuid
 from collections import Counter
@@ -12,15 +13,17 @@ from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import sharing_memory
 from ray_eval.core.progress import Progress
 from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable, shots_in_name
+from ray_eval.measures.catalog import measures_for
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
-from ray_eval.spec.job import Job, Protocol, Setting, scores_in_part, settings_of
+from ray_eval.spec.job import Corpus, Job, Protocol, Setting, scores_in_part, settings_of
 from ray_eval.spec.windows import RULES, TASK, Windowing
+from ray_eval.steps.assignment import why_not_by_document
 from ray_eval.steps.engine_choice import asked_engine, check_model
-from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.steps.in_memory import written_out
-from ray_eval.steps.sampling import drawn_from, sampling_of
+from ray_eval.stopping.base import rules_for
 from ray_eval.store.cache import files_index, outline_folder
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
@@ -52,47 +55,80 @@ def resolve(
 
 
 def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Absent]]:
-    """Every combination in the job, by model, and a gate's reference first; and what must wait."""
+    """Returns every combination in the job, by model and with a gate's reference first.
+
+    It also returns the models that cannot be scored now.
+    """
     models = (job.gate.reference, *job.models) if job.gate else job.models
     for model in models:
         check_model(model, job)
     samplings = [sampling_of(corpus, job) for corpus in job.corpora]
     with refusing_unreadable():
-        corpora = checked_corpora(job, [find_corpus(drawn_from(one, job)) for one in job.corpora])
+        corpora = checked_corpora(job, [_find_whole(corpus, job) for corpus in job.corpora])
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
+
     # A gate's models must see the same windows, so the tightest limit holds for all.
     tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
-    evaluations, absent = [], list(fleet.absent)
+    evaluations = []
+    absent = list(fleet.absent)
     for checkpoint in fleet.checkpoints:
+        limiting = tightest if job.gate and tightest else checkpoint
         try:
-            given = checkpoint.given
-            chosen = asked_engine(checkpoint, job), given.dtype or job.dtype
-            limiting = tightest if job.gate and tightest else checkpoint
-            cuts = [windowings_of(job, corpus, limiting) for corpus in corpora]
+            engine = asked_engine(checkpoint, job)
+            dtype = checkpoint.given.dtype or job.dtype
+            evaluations += [
+                Evaluation(checkpoint, corpus, windowing, engine, dtype, sampling=sampling)
+                for corpus, sampling in zip(corpora, samplings, strict=True)
+                for windowing in windowings_of(job, corpus, limiting)
+            ]
         except InputError as error:
             if job.gate or not checkpoint.is_match:
                 raise
             absent.append(Absent(checkpoint.name, "failed", str(error)))
-        else:
-            evaluations += [
-                Evaluation(checkpoint, corpus, cut, *chosen, sampling=sampling)
-                for corpus, sampling, own in zip(corpora, samplings, cuts, strict=True)
-                for cut in own
-            ]
     return evaluations, absent
 
 
-def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
-    for corpus in (corpus for corpus in corpora if scores_in_part(corpus.given)):
-        for protocol in (p for p in job.protocols if RULES[p.name].reading.join != "none"):
+def sampling_of(corpus: Corpus, job: Job) -> Sampling | None:
+    """This is the one place that refuses to sample, where documents cannot be drawn apart."""
+    rules = rules_for(job, corpus)
+    if not rules:
+        return None
+    key = next((name for name in rules[0].corpus_keys if getattr(corpus, name)), rules[0].key)
+    for protocol in job.protocols:
+        why = why_not_by_document(Windowing(protocol.name, 2, None, protocol.max_windows))
+        if why:
             raise InputError(
-                f"{corpus.name} holds prompts or chats, and {protocol.name} would concatenate "
+                f"{key} draws documents one by one, and {why}. Use a protocol that keeps them "
+                f"apart and whole, such as sliding, or remove {key}."
+            )
+    for measure in measures_for(job):
+        if not measure.is_by_document:
+            raise InputError(
+                f"{key} cannot estimate {measure.title}. Ask for that in a job of its own, or use "
+                "'sample' in its place."
+            )
+    return Sampling(corpus.seed, rules, any(rule.is_by_domain for rule in rules))
+
+
+def whole_of(corpus: Corpus, job: Job) -> Corpus:
+    """Returns it without the keys that leave its documents as they are, for its fingerprint."""
+    keys = [key for rule in rules_for(job, corpus) for key in rule.corpus_keys]
+    if not (corpus.sample or corpus.sample_per_domain or corpus.shots):
+        keys.append("seed")
+    return corpus.model_copy(update={key: type(corpus).model_fields[key].default for key in keys})
+
+
+def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
+    joining = [one.name for one in job.protocols if RULES[one.name].reading.join != "none"]
+    for corpus in corpora:
+        if joining and scores_in_part(corpus.given):
+            raise InputError(
+                f"{corpus.name} holds prompts or chats, and {joining[0]} would concatenate "
                 "them. Use a protocol that keeps documents apart, such as sliding."
             )
-    for_tasks = any(one.shots or one.shots_from or one.answers for one in job.corpora)
-    if (for_tasks or (job.gate and job.gate.max_acc_drop)) and not any(
-        c.given.task for c in corpora
-    ):
+    has_task_keys = any(one.shots or one.shots_from or one.answers for one in job.corpora)
+    limits_accuracy = job.gate and job.gate.max_acc_drop
+    if (has_task_keys or limits_accuracy) and not any(one.given.task for one in corpora):
         raise InputError(
             "Shots, answers and a limit on accuracy go with a task, and no corpus is one. Give "
             "records with a context, choices and an answer, or set --task."
@@ -101,35 +137,55 @@ def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
 
 
 def windowings_of(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list[Windowing]:
-    """One for each of the job's settings. A task's are all alike, and so are scored once."""
+    """Returns one for each of the job's settings. A task's are all alike, and so scored once."""
     asked = [(protocol, setting) for protocol in job.protocols for setting in settings_of(protocol)]
-    cuts = [_windowing(protocol, setting, checkpoint) for protocol, setting in asked]
+    windowings = [_windowing(protocol, setting, checkpoint) for protocol, setting in asked]
     if not corpus.given.task:
-        return cuts
+        return windowings
     usual = Windowing(TASK, 0).rule.default_context
     named = [setting.context for _, setting in asked if setting.context]
     context = max(named, default=min(usual, checkpoint.context_limit or usual))
-    return [Windowing(TASK, context)] * len(cuts)
+    return [Windowing(TASK, context)] * len(windowings)
+
+
+def _find_whole(corpus: Corpus, job: Job) -> CorpusFiles:
+    whole = whole_of(corpus, job)
+    found = find_corpus(whole)
+    if whole.seed == corpus.seed:
+        return found
+    # Format 2 hashed even a seed that drew nothing. A store that has such results goes on so.
+    seeded = find_corpus(whole.model_copy(update={"seed": corpus.seed}))
+    with contextlib.suppress(InputError):  # there is no store yet
+        stored = indexed_results(open_store(job.out, job.patience))["corpus_fingerprint"]
+        either = stored.filter(stored.is_in([found.fingerprint, seeded.fingerprint]))
+        if either.last() == seeded.fingerprint:
+            return seeded
+    return found
 
 
 def _check_baselines(
     job: Job, evaluations: list[Evaluation], absent: list[Absent], store: Store
 ) -> None:
     wanted = {model.baseline or job.watch.baseline or "" for model in job.models} - {""}
-    known = {e.checkpoint.name for e in evaluations} | {one.model for one in absent}
-    if wanted - known:
-        stored = indexed_results(store)
-        known |= set(stored["model"])
-        for name in sorted(wanted - known - set(stored["evaluation_id"])):
-            raise InputError(
-                f"The baseline {name!r} is neither in the job nor stored. {suggest(name, known)}"
-            )
+    known = {one.checkpoint.name for one in evaluations} | {one.model for one in absent}
+    if wanted <= known:
+        return
+    stored = indexed_results(store)
+    known |= set(stored["model"])
+    unknown = wanted - known - set(stored["evaluation_id"])
+    if unknown:
+        name = min(unknown)
+        raise InputError(
+            f"The baseline {name!r} is neither in the job nor stored. {suggest(name, known)}"
+        )
 
 
 def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> Windowing:
-    rule, limit = RULES[protocol.name], checkpoint.context_limit
-    context = setting.context or min(rule.default_context, limit or rule.default_context)
-    if (most := checkpoint.longest_context) and context > most:
+    rule = RULES[protocol.name]
+    usual = rule.default_context
+    context = setting.context or min(usual, checkpoint.context_limit or usual)
+    most = checkpoint.longest_context
+    if most and context > most:
         raise InputError(
             f"{checkpoint.name} has a limit of {most} tokens, below the context of {context}. "
             f"Use a context of at most {most}."
@@ -140,11 +196,10 @@ def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> 
 
 
 def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
-    """Two files called test.jsonl go by their whole paths."""
+    """Two files that are both called test.jsonl go by their whole paths."""
     uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
-    return [
-        replace(corpus, name=corpus.given.name or f"{corpus.location}{shots_in_name(corpus.given)}")
-        if uses[corpus.name] > 1
-        else corpus
-        for corpus in corpora
-    ]
+    named = []
+    for corpus in corpora:
+        long_name = corpus.given.name or f"{corpus.location}{shots_in_name(corpus.given)}"
+        named.append(replace(corpus, name=long_name) if uses[corpus.name] > 1 else corpus)
+    return named

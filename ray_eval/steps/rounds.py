@@ -1,156 +1,244 @@
-"""A round scores the documents that some looks lack, and ends with their sums in the store."""
+"""One round of a target: the documents that it draws, and what the store holds of them.
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+Its functions run in tasks, since they hold a row for each document.
+"""
 
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 import polars as pl
+import pyarrow as pa
 
-from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.core.errors import EvaluationError
+from ray_eval.measures.base import Committed
+from ray_eval.measures.samples import Drawn
+from ray_eval.spec.windows import TASK
+from ray_eval.stats.estimation import Sample
+from ray_eval.stats.intervals import Floats
+from ray_eval.stats.sampling import Design, grown, random_keys
 from ray_eval.steps.assignment import Assignment, why_not_by_document
-from ray_eval.steps.context import Context
-from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.gate import candidates_of, references_of
-from ray_eval.steps.looks import Look, Rule, examine, share_held, to_score
-from ray_eval.steps.outcomes import Outcomes, outcomes_of
-from ray_eval.steps.pairs import Pair
-from ray_eval.steps.plan import Round, plan
-from ray_eval.steps.prepare import Prepared
-from ray_eval.steps.score import score
-from ray_eval.steps.subsets import subset, take_inventories
-from ray_eval.store.index import indexed_results
+from ray_eval.steps.evaluation import Sampling
+from ray_eval.steps.reduce import TOKENS_PER_READ, write_tables
+from ray_eval.stopping.base import Evidence
+from ray_eval.store.columns import Row
+from ray_eval.store.corpora import inventory
+from ray_eval.store.files import StoreError
+from ray_eval.store.sums import LostSums
 
-_LEAST_REUSED = 0.001  # of the tokens; less is not worth a copy of the other documents
+Documents = pl.DataFrame | None
+"""Rows of a corpus's inventory. None stands for all of them, and needs no inventory."""
 
-T = TypeVar("T")
-Looks = dict[Evaluation, Look]
+DOCUMENT_COLUMNS = ("document", "part", "tokens", "document_tokens", "tokens_fed")
 
-
-def first_looks(round_: Round, prepared: Prepared, context: Context) -> Looks:
-    """Of the evaluations that stop early, or that have documents in the store.
-
-    Any other is scored in one go.
-    """
-    ready = [e for e in round_.evaluations if e.id in prepared.corpora]
-    looks = looks_at(replace(round_, evaluations=ready), prepared, context)
-    may_reuse = context.store.each(_may_reuse, looks.values())
-    looks = {e: looks[e] for e, may in zip(ready, may_reuse, strict=True) if may or e.sampling}
-    take_inventories(((prepared.corpora[e.id], e.windowing) for e in looks), context)
-    return {
-        e: looks[e]
-        for e, held in _of_each(share_held, looks, context)
-        if held is not None and (e.sampling or held >= _LEAST_REUSED)
-    }
+_NAMES = ("document", "document_id", "domain", "document_words", "document_tokens")
+_SUMMED_TOKENS_PER_READ = 2**28  # which take a row for each span alone
+_ROWS_TOKENS = 2**20
+_LEAST_REUSED = 0.001  # of the tokens
+_MOST_RETRIES = 3
 
 
-def explain_no_reuse(evaluations: list[Evaluation], context: Context) -> None:
-    """Where a model has a result on another version or selection of the corpus."""
-    stored, alike = context.stored, ("revision", "corpus", "protocol", "context")
-    lacking = [] if stored.rescore else stored.lacking(evaluations)
-    reasons = {
-        e: why for e in lacking if (why := why_not_by_document(e.windowing, stored.measures(e)))
-    }
-    if not reasons:
-        return
-    known = indexed_results(context.store).group_by(alike).agg(pl.col("corpus_fingerprint"))
-    texts = {tuple(key): set(fingerprints) for *key, fingerprints in known.iter_rows()}
-    for e, why in reasons.items():
-        if texts.get(tuple(map(e.record().get, alike)), set()) - {e.corpus.fingerprint}:
-            told = f"{e.corpus.name} is scored in full, and no stored document is reused: {why}."
-            context.progress.note(told, once=True)
+@dataclass(frozen=True)
+class Round:
+    assignment: Assignment
+    """For the whole corpus."""
+    record: Row
+    sampling: Sampling | None
+    controls: tuple[str, ...]
+    is_afresh: bool
+    """Whether only what was scored for this very result counts."""
+    rates: Floats | None = None
+    """Each domain's sampling rate, or None for those of a first round."""
+    is_needed_further: bool = False
+    """Whether a candidate goes on, so that this reference must too."""
+    retries: int = 0
+    """How often its sums were found damaged."""
+
+    def may_skip_documents(self) -> bool:
+        """Says so cheaply, so that a job that reuses nothing does not pay for reuse."""
+        assignment = self.assignment
+        if self.sampling:
+            return True
+        if self.is_afresh or why_not_by_document(assignment.windowing, assignment.measures):
+            return False
+        # A pass over the whole corpus that was begun would lose its shards.
+        return bool(assignment.sums[-1].sets()) and not assignment.shards.exists()
 
 
-def looks_at(round_: Round, prepared: Prepared, context: Context) -> Looks:
-    looks = {}
-    for e in round_.evaluations:
-        assignment = round_.assign(e, prepared.corpora[e.id], context)
-        looks[e] = Look(assignment, e.record(), e.sampling, is_afresh=context.stored.rescore)
-    return looks
+def missing_documents(round_: Round) -> Documents:
+    """Returns the documents that the round draws and the store has no sums of."""
+    drawn = _DrawnDocuments(round_)
+    missing = drawn.missing
+    if is_nearly_all(missing, drawn.corpus):
+        return None
+    # A pass that was begun is kept to, or its shards would be lost.
+    begun = round_.assignment.shards.noted_documents()
+    if len(missing) and begun is not None and missing["document"].is_in(begun.implode()).all():
+        missing = drawn.corpus.filter(pl.col("document").is_in(begun.implode()))
+    return missing.select(DOCUMENT_COLUMNS)
 
 
-def wanted_by(looks: Looks, context: Context) -> dict[Evaluation, pl.DataFrame]:
-    """The documents that each lacks, if any. A fleet's models mostly share one copy."""
-    wanted, distinct = {}, dict[int, pl.DataFrame]()
-    for evaluation, documents in _of_each(to_score, looks, context):
-        if len(documents):
-            known = distinct.setdefault(int(documents.hash_rows().sum()), documents)
-            wanted[evaluation] = known if known.equals(documents) else documents
-    return wanted
+def is_nearly_all(documents: pl.DataFrame, corpus: pl.DataFrame) -> bool:
+    """Says whether leaving out the others would save less than a copy of these costs."""
+    return int(documents["tokens"].sum()) >= (1 - _LEAST_REUSED) * int(corpus["tokens"].sum())
 
 
-def examined(looks: Looks, rule: Rule, context: Context) -> Looks:
-    """The next looks. An evaluation that has none has its result."""
-    context.progress.status("Adding up")
-    following = _of_each(partial(examine, rule), looks, context)
-    return {evaluation: look for evaluation, look in following if look}
+def next_round(round_: Round) -> Round | None:
+    """Returns the round to follow, or else writes the result."""
+    with contextlib.suppress(LostSums):
+        drawn = _DrawnDocuments(round_)
+        if drawn.missing.is_empty():
+            rates = drawn.next_rates()
+            if rates is not None:
+                return replace(round_, rates=rates)
+            drawn.write_result()
+            return None
+    if round_.retries >= _MOST_RETRIES:
+        raise EvaluationError("its sums keep being lost or damaged. Check the store.")
+    return replace(round_, retries=round_.retries + 1)
 
 
-def score_lacking(looks: Looks, prepared: Prepared, title: str, context: Context) -> Outcomes:
-    wanted = _begin(looks, context)
-    return _score(Round(list(wanted), title=title), _subsets(wanted, prepared, context), context)
+class _DrawnDocuments:
+    def __init__(self, round_: Round) -> None:
+        assignment = round_.assignment
+        self._round = round_
+        self._assignment = assignment
+        self._store = assignment.store
+        self._sums = assignment.sums[-1]
+
+        every = inventory(self._store, assignment.corpus, assignment.windowing)
+        self._full_share = every["is_full"].mean()
+        self.corpus = every.filter(pl.col("tokens") > 0)
+        self._domains = np.unique_inverse(self.corpus["domain"].rank("dense").fill_null(0))[1]
+        self._rates = np.ones(1)
+        self._probabilities = np.ones(len(self.corpus))
+        self._is_drawn = np.ones(len(self.corpus), bool)
+        if round_.sampling and len(self.corpus):
+            self._draw(round_.sampling)
+        self._drawn = self.corpus.filter(self._is_drawn)
+
+        prefix = assignment.own_sets if round_.is_afresh else ""
+        sets = [name for name in self._sums.sets() if name.startswith(prefix)]
+        self._held = self._sums.find(self._drawn["tokens_hash"], sets)
+        self.missing = self._drawn.join(self._held, "tokens_hash", "anti", maintain_order="left")
+
+    def next_rates(self) -> Floats | None:
+        """Asks the stopping rules. Returns None if they are all met."""
+        sampling = self._round.sampling
+        if not sampling or self._is_drawn.all():
+            return None
+        if self._round.is_needed_further:
+            return grown(self._rates, 2)
+        domains = self.corpus["domain"].unique().sort().to_list()
+        is_task = self._assignment.windowing.protocol == TASK
+        evidence = Evidence(self._rates, self._losses, self._shards, domains, is_task)
+        for rule in sampling.rules:
+            rates = rule.next_rates(evidence)
+            if rates is not None:
+                # All of a gate's samples grow alike, so that they share their reference's states.
+                return grown(self._rates, 2) if sampling.gate else rates
+        return None
+
+    def write_result(self) -> None:
+        assignment = self._assignment
+        used = self._held["set"].unique().to_list()
+        self._sums.mark(used, assignment.evaluation_id)
+        if self._round.is_afresh:
+            self._sums.release(assignment.evaluation_id, but=used)
+        for plain in assignment.sums[:-1]:
+            held = plain.find(self._drawn["tokens_hash"], plain.sets())
+            plain.mark(held["set"].unique(), assignment.evaluation_id)
+
+        unselected = assignment.corpus.skipped()["documents_unselected"]
+        columns = {
+            "windows": self._drawn["windows"].sum(),
+            "tokens_fed": self._drawn["tokens_fed"].sum(),
+            "full_context_share": self._full_share,
+            "documents_unselected": unselected + len(self.corpus) - len(self._drawn),
+            "control_ids": None if self._is_drawn.all() else list(self._controls),
+        }
+        write_tables(assignment, self._round.record | columns, self._shards)
+        assignment.shards.clear_up()
+
+    def _draw(self, sampling: Sampling) -> None:
+        design = Design(
+            keys=random_keys(self.corpus["text_hash"].to_numpy(), sampling.seed),
+            sizes=self.corpus["bytes"].to_numpy(),
+            domains=self._domains,
+            is_by_domain=sampling.is_by_domain,
+            is_new=np.isnan(self._control_columns().sum(1)),
+        )
+        self._rates = design.first_rates() if self._round.rates is None else self._round.rates
+        self._probabilities = design.probabilities(self._rates)
+        self._is_drawn = design.drawn(self._rates)
+
+    @cached_property
+    def _losses(self) -> Sample:
+        tokens = self.corpus["tokens"].to_numpy()
+        nll = np.zeros(len(tokens))
+        held = self._drawn.join(self._held, "tokens_hash", maintain_order="left")
+        nll[self._is_drawn] = held["nll"]
+        # A document that a control variate lacks gets that control's mean loss per token.
+        controls = self._control_columns()
+        is_known = ~np.isnan(controls)
+        per_token = np.nansum(controls, 0) / (tokens[:, None] * is_known).sum(0)
+        controls = np.where(is_known, controls, per_token * tokens[:, None])
+        return Sample(nll, self._is_drawn, self._probabilities, tokens, self._domains, controls)
+
+    @cached_property
+    def _shards(self) -> Committed:
+        """The drawn documents' sums, as if they had just been scored in the corpus's order."""
+        corpus = self._assignment.corpus
+        drawn = None if self._is_drawn.all() else Drawn(self.corpus, self._losses)
+        is_too_lossy = corpus.is_too_lossy(self._assignment.windowing)
+        return Committed(self._store, corpus, is_too_lossy, self._read, drawn)
+
+    @cached_property
+    def _controls(self) -> dict[str, Floats]:
+        found = {}
+        for key in self._round.controls:
+            with contextlib.suppress(StoreError):  # it would only have saved tokens
+                losses = self._losses_of(key)
+                if losses.null_count() <= len(losses) / 2:
+                    found[key] = losses.to_numpy()
+        return found
+
+    def _control_columns(self) -> Floats:
+        """Returns a column for each control variate, with NaN for a document that it lacks."""
+        return np.reshape(list(self._controls.values()), (-1, len(self.corpus))).T
+
+    def _losses_of(self, key: str) -> pl.Series:
+        """On an earlier text, documents are told by id and size. A slip costs precision alone."""
+        text = (self._store.result(key) or {}).get("corpus_fingerprint")
+        is_same_text = text == self._round.record["corpus_fingerprint"]
+        by = ["document"] if is_same_text else ["document_id", "bytes"]
+        stored = self._store.read_table("documents", key, [*by, "nll"]).unique(by, keep="first")
+        return self.corpus.join(stored, by, "left", maintain_order="left")["nll"]
+
+    def _read(self) -> Iterator[list[pa.Table]]:
+        held = self._held.drop("nll").rename({"document": "held_as"})
+        wanted = self._drawn.join(held, "tokens_hash", maintain_order="left")
+        read = functools.lru_cache(2)(self._sums.read)
+        size = _SUMMED_TOKENS_PER_READ if self._sums.columns else TOKENS_PER_READ
+        for group in _split_by_tokens(wanted, size):
+            numbers = pl.int_ranges("first_file", pl.col("last_file") + 1)
+            files = group.select("set", *_NAMES, "held_as", file=numbers).explode("file")
+            by_file = files.partition_by("set", "file", as_dict=True, include_key=False)
+            found = []
+            for (name, file), documents in sorted(by_file.items()):
+                # The documents take the numbers and names that they have in this corpus.
+                kept = read(name, file).rename({"document": "held_as"}).drop(*_NAMES, strict=False)
+                found.append(kept.join(documents, "held_as", maintain_order="left"))
+            rows = pl.concat(found, how="diagonal_relaxed").sort("document", maintain_order=True)
+            yield [part.to_arrow() for part in _split_by_tokens(rows, _ROWS_TOKENS)]
 
 
-def score_lacking_pairs(
-    looks: Looks, pairs: Mapping[str, Pair], prepared: Prepared, title: str, context: Context
-) -> tuple[Outcomes, Outcomes]:
-    """How the references fared, and the candidates, by whose ids the pairs are given."""
-    wanted = with_references(_begin(looks, context), pairs)
-    some = [pairs[e.id] for e in wanted if e in looks]
-    prepared = _subsets(wanted, prepared, context)
-    first = references_of(some, context, is_round=True)
-    of_references = _score(replace(first, title=f"{title}, reference"), prepared, context)
-    second = candidates_of(some, prepared, of_references, is_round=True)
-    return of_references, _score(replace(second, title=f"{title}, candidates"), prepared, context)
-
-
-def with_references(
-    wanted: Mapping[Evaluation, pl.DataFrame], pairs: Mapping[str, Pair]
-) -> dict[Evaluation, pl.DataFrame]:
-    """A reference scores all that its candidates lack, and they all score that."""
-    lacking: dict[str, list[pl.DataFrame]] = {}
-    for candidate, documents in wanted.items():
-        lacking.setdefault(pairs[candidate.id].reference.id, []).append(documents)
-    shared = {key: pl.concat(all_).unique().sort("document") for key, all_ in lacking.items()}
-    both = ((pairs[e.id].reference, e) for e in wanted)
-    return {one: shared[pair[0].id] for pair in both for one in pair}
-
-
-def _may_reuse(look: Look) -> bool:
-    assignment = look.assignment
-    if look.is_afresh or why_not_by_document(assignment.windowing, assignment.measures):
-        return False
-    # One that was begun in one go would lose its shards.
-    return bool(assignment.sums[-1].sets()) and not assignment.shards.exists()
-
-
-def _begin(looks: Looks, context: Context) -> dict[Evaluation, pl.DataFrame]:
-    wanted = wanted_by(looks, context)
-    for evaluation, documents in wanted.items():
-        looks[evaluation].assignment.shards.note_round(documents.select("document").to_arrow())
-    return wanted
-
-
-def _subsets(
-    wanted: Mapping[Evaluation, pl.DataFrame], prepared: Prepared, context: Context
-) -> Prepared:
-    corpora = {e.id: subset(prepared.corpora[e.id], some, context) for e, some in wanted.items()}
-    return prepared._replace(corpora=corpora)
-
-
-def _score(round_: Round, prepared: Prepared, context: Context) -> Outcomes:
-    def assign(evaluation: Evaluation, corpus: TokenizedCorpus, context: Context) -> Assignment:
-        whole = round_.assign(evaluation, corpus, context)
-        return replace(whole, shards=whole.shards.for_a_round(), is_round=True)
-
-    own = replace(round_, assign=assign, is_last=False)
-    if tasks := plan(own, prepared, context):
-        score(own, tasks, context)
-    return replace(outcomes_of(own.evaluations, tasks, {}), scored=set())  # no result yet
-
-
-def _of_each(
-    function: Callable[[Look], T], looks: Looks, context: Context
-) -> Iterator[tuple[Evaluation, T]]:
-    found = context.executor.map(function, list(looks.values())) if looks else ()
-    return zip(looks, found, strict=True)
+def _split_by_tokens(rows: pl.DataFrame, size: int) -> Iterator[pl.DataFrame]:
+    tokens = rows["tokens"].to_numpy()
+    starts = np.unique((np.cumsum(tokens) - tokens) // size, return_index=True)[1].tolist()
+    for start, stop in itertools.pairwise([*starts, len(rows)]):
+        yield rows[start:stop]

@@ -6,20 +6,27 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict
 
+import polars as pl
 import pyarrow as pa
 
 from ray_eval.core.fingerprints import digest
+from ray_eval.corpus.inventory import inventory_of
 from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus
-from ray_eval.spec.windows import Specials
+from ray_eval.spec.windows import Specials, Windowing
 from ray_eval.store import layout
+from ray_eval.store.cache import Cache
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
 
-_KIND, _DESCRIPTION, _PROGRESS = "tokenized", "corpus.json", "progress"
+PARTS_PER_TASK = 64
+
+_KIND = "tokenized"
+_DESCRIPTION = "corpus.json"
+_PROGRESS = "progress"
 
 
 def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
-    """None unless it is there, whole."""
+    """Returns None unless it is there, whole."""
     try:
         saved = json.loads(store.read(layout.cache(_KIND, key, _DESCRIPTION)) or b"")
     except ValueError:
@@ -75,9 +82,33 @@ def read_part(
     store: Store, corpus: TokenizedCorpus, part: int, columns: list[str] | None = None
 ) -> pa.Table:
     file = layout.cache(_KIND, corpus.key, corpus.parts[part].name)
-    if (table := store.read_arrow(file, columns)) is None:
+    table = store.read_arrow(file, columns)
+    if table is None:
         store.delete(file)
         raise StoreError(
             f"{store.locate(file)} is missing or damaged. Run the job again to rebuild it."
         )
     return table
+
+
+def inventory(store: Store, corpus: TokenizedCorpus, windowing: Windowing) -> pl.DataFrame:
+    """Returns a row for each document, with what the protocol scores of it."""
+    groups = groups_of_parts(corpus)
+    return pl.concat(inventory_of_parts(store, corpus, windowing, parts) for parts in groups)
+
+
+def groups_of_parts(corpus: TokenizedCorpus) -> list[list[int]]:
+    parts = [number for number, part in enumerate(corpus.parts) if part.documents]
+    return [parts[at : at + PARTS_PER_TASK] for at in range(0, len(parts), PARTS_PER_TASK)]
+
+
+def inventory_of_parts(
+    store: Store, corpus: TokenizedCorpus, windowing: Windowing, parts: list[int]
+) -> pl.DataFrame:
+    def take() -> pl.DataFrame:
+        return pl.concat(
+            inventory_of(corpus, part, read_part(store, corpus, part), windowing) for part in parts
+        )
+
+    name = f"inventory-{digest(vars(windowing))[:16]}-{parts[0]:06}"
+    return Cache(store, _KIND, corpus.key).get(name, take)

@@ -111,7 +111,8 @@ class StoreFiles:
     def each(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """Calls the function on each item, side by side where the store is far away."""
         is_exiting = not threading.main_thread().is_alive()  # Python then starts no thread
-        if self.root.is_local or is_exiting:
+        items = list(items)
+        if self.root.is_local or len(items) < 2 or is_exiting:
             return [function(item) for item in items]
         with ThreadPoolExecutor(32) as pool:
             return list(pool.map(function, items))

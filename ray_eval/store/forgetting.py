@@ -8,7 +8,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.store import layout
 from ray_eval.store.index import indexed_results
 from ray_eval.store.layout import StorePath
-from ray_eval.store.schemas import COMPARISON_TABLES, TABLES
+from ray_eval.store.schemas import COMPARISON_TABLES
 from ray_eval.store.store import Row, Store
 from ray_eval.store.sums import released
 from ray_eval.store.views import WHOLE_ID
@@ -45,7 +45,7 @@ def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
             for p in _named_after(store, model, wholes)
         ),
         *(p for kind in (False, True) for p in released(store, layout.sums(by_token=kind), ids)),
-        *(layout.table(table, key) for key in ids for table in TABLES if table != "results"),
+        *(layout.table(table, key) for table in store.result_tables() for key in ids),
         *(
             layout.row_file("results", key, names)
             for key, *names in rows["evaluation_id", "model", "corpus"].rows()

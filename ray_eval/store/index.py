@@ -7,7 +7,6 @@ import contextlib
 import io
 import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import polars as pl
 
@@ -23,38 +22,50 @@ from ray_eval.store.views import with_earlier_text
 
 _RESULTS = layout.table("results")
 _SUMS = {"group_nll": pl.List(pl.Float64()), "group_bytes": pl.List(pl.Float64())}
-_COLUMNS = SCHEMAS["results"] | _SUMS | {"file": pl.String(), "stamp": pl.String()}
+_STAMPED = {"file": pl.String(), "stamp": pl.String()}
+_COLUMNS = SCHEMAS["results"] | _SUMS | _STAMPED
 
 
 def indexed_results(store: Store) -> pl.DataFrame:
-    """With `group_nll`, `group_bytes` and `is_earlier_text`, in the order of their listing."""
+    """Returns them in the order of their listing, with the columns that the views need too."""
+    stamps = _stamps(store)
+    saved = _saved(store)
+    current = pl.DataFrame({"file": stamps.keys(), "stamp": stamps.values()}, _STAMPED)
+    kept = saved.join(current, list(_STAMPED), how="semi")
+    unread = sorted(stamps.keys() - set(kept["file"]))
+    rows = store.each(lambda name: _entry(store, name, stamps[name]), unread)
+    index = kept.vstack(pl.DataFrame(list(filter(None, rows)), _COLUMNS)).sort("listed_at", "file")
+    if unread or len(kept) < len(saved):
+        content = io.BytesIO()
+        index.write_parquet(content, metadata=checksums.BLANK)
+        with contextlib.suppress(OSError):  # a reader may have no right to write
+            store.locate(layout.RESULTS_INDEX).write(checksums.filled_in(content.getvalue()))
+    return with_earlier_text(index.drop(list(_STAMPED)))
+
+
+def _stamps(store: Store) -> dict[str, str | None]:
+    """A file that changed just now could change again unseen, and so gets no stamp."""
     settled_before = (time.time() - SETTLING_SECONDS) * 1e9
-    stamps = {
+    return {
         name: f"{FORMAT_VERSION} {size} {changed}" if changed < settled_before else None
         for name, (size, changed) in store.locate(_RESULTS).stamps().items()
         if name.endswith(".parquet")
     }
-    file, saved = store.locate(layout.RESULTS_INDEX), pl.DataFrame(schema=_COLUMNS)
+
+
+def _saved(store: Store) -> pl.DataFrame:
+    empty = pl.DataFrame(schema=_COLUMNS)
     with contextlib.suppress(OSError, pl.exceptions.PolarsError):
-        if checksums.is_intact(kept_before := file.read()):
-            saved = saved.vstack(pl.read_parquet(kept_before))
-    now = pl.DataFrame(
-        [list(stamps), list(stamps.values())], {"file": str, "stamp": str}, orient="col"
-    )
-    kept = saved.join(now, ["file", "stamp"], how="semi")
-    with ThreadPoolExecutor(2 if store.root.is_local else 32) as pool:
-        fresh = sorted(stamps.keys() - set(kept["file"]))
-        rows = filter(None, pool.map(lambda name: _entry(store, name, stamps[name]), fresh))
-        index = kept.vstack(pl.DataFrame(list(rows), _COLUMNS)).sort("listed_at", "file")
-    if fresh or len(kept) < len(saved):
-        index.write_parquet(content := io.BytesIO(), metadata=checksums.BLANK)
-        with contextlib.suppress(OSError):  # a reader may have no right to write
-            file.write(checksums.filled_in(content.getvalue()))
-    return with_earlier_text(index.drop("file", "stamp"))
+        content = store.locate(layout.RESULTS_INDEX).read()
+        if checksums.is_intact(content):
+            return empty.vstack(pl.read_parquet(content))
+    return empty
 
 
 def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
-    if (row := store.row_at(file := layout.inside(_RESULTS, name))) is None:
+    file = layout.inside(_RESULTS, name)
+    row = store.row_at(file)
+    if row is None:
         if store.holds(file):
             told = f"{store.locate(file)} is damaged, and is left out. Run its job again."
             warnings.warn(told, stacklevel=1)

@@ -1,20 +1,35 @@
-"""What a gate's reference leaves for its candidates: its head, and its states shard by shard."""
+"""What a gate's reference leaves for its candidates: its head, and each window's hidden states.
 
-import statistics
+States are found by a hash of their window, so they serve any corpus or sample that has it. They
+come in sets, one for each pass of the reference. A set has a file for each shard, and an index
+that is written last.
+"""
+
+import functools
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+
+import polars as pl
 
 from ray_eval.core.errors import BadScores
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.shards import Shard
 from ray_eval.store import layout
 from ray_eval.store.layout import StorePath
-from ray_eval.store.shards import ShardFolder
 from ray_eval.store.store import Store
 
-_SEAL_BYTES = 4
+CHECKSUM_BYTES = 4
+INDEX = {
+    "window": pl.UInt64(),
+    "tokens_hash": pl.UInt64(),
+    "file": pl.String(),
+    "offset": pl.Int64(),
+    "size": pl.Int64(),
+}
+
+Entry = tuple[int, int, str, int, int]
+"""A row of the index."""
 
 
 @dataclass(frozen=True)
@@ -23,84 +38,163 @@ class StoredHead:
     model: str
     """A hash of the model as it is run."""
 
+    @property
+    def folder(self) -> StorePath:
+        return layout.cache("references", self.model)
+
     def exists(self) -> bool:
         return self.store.holds(self._file)
 
     def write(self, content: bytes) -> None:
-        _write_sealed(self.store, self._file, content, 0)
+        self.store.write(self._file, content + _checksum(content, 0))
 
     def read(self) -> bytes:
-        return _read_sealed(self.store, self._file, 0)
+        return bytes(_checked(self.store, self._file, self.store.read(self._file) or b"", 0))
 
     @property
     def _file(self) -> StorePath:
-        return layout.cache("references", self.model, "head")
+        return layout.inside(self.folder, "head")
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredStates(ShardFolder):
-    """Shards that stay, each with a file of states that was written before it."""
-
+@dataclass(frozen=True)
+class StateSet:
     head: StoredHead
+    path: StorePath
 
-    @classmethod
-    def beside(
-        cls, head: StoredHead, evaluation_id: str, way: str, needless: tuple[StorePath, ...]
-    ) -> "StoredStates":
-        path = layout.cache("references", head.model, f"{evaluation_id}-{way}")
-        return cls(head.store, path, needless, head=head)
+    def exists(self) -> bool:
+        return bool(self.head.store.entries(self.path))
 
-    def for_a_round(self) -> Self:
-        return replace(self, needless_after=())
+    def is_indexed(self) -> bool:
+        return self._index() is not None
+
+    def shard_folder(self, way: str) -> StorePath:
+        """The pass keeps its shards here, so that they do not outlast their states."""
+        return layout.inside(self.path, f"shards-{way}")
+
+    def write(self, shard: Shard, windows: Sequence[tuple[int, int, bytes]]) -> list[Entry]:
+        """Takes each window's hash, its document's hash and its states."""
+        entries = []
+        content = []
+        offset = 0
+        for window, document, states in windows:
+            size = len(states) + CHECKSUM_BYTES
+            entries.append((window, document, _file_name(shard), offset, size))
+            content += [states, _checksum(states, window)]
+            offset += size
+        self.head.store.write(layout.inside(self.path, _file_name(shard)), b"".join(content))
+        return entries
+
+    def write_index(self, index: pl.DataFrame) -> None:
+        self.head.store.write_parquet(layout.inside(self.path, "index.parquet"), index.to_arrow())
 
     def missing(self, shards: Sequence[Shard]) -> set[Shard]:
-        """Also takes back the shards that have lost their states, or the head that they wrote."""
-        files = self.store.sizes(self.path)
-        widths = {s: (files.get(_states_name(s), 0) - _SEAL_BYTES) / s.targets for s in shards}
-        # A file that was truncated or replaced has another number of bytes a token than most.
-        whole = max(statistics.multimode(w for w in widths.values() if w >= 1), default=1)
-        left = {s for s in shards if s.name not in files or widths[s] != whole}
-        if not self.head.exists():
-            left.add(shards[0])
-        for shard in left:
-            if shard.name in files:
-                self.discard(shard)
-        return left
+        """Returns the shards without their states, and one to write the head if that is gone."""
+        index = self._index()
+        files = set(self.head.store.sizes(self.path)) if index is None else self._intact(index)
+        missing = {shard for shard in shards if _file_name(shard) not in files}
+        return missing if self.head.exists() else missing | {shards[0]}
 
-    def write_states(self, shard: Shard, states: bytes, seal: int) -> None:
-        _write_sealed(self.store, layout.inside(self.path, _states_name(shard)), states, seal)
+    def windows(self) -> pl.DataFrame:
+        """Returns the index, with full paths. A document that has lost some states is left out."""
+        index = self._index()
+        if index is None:
+            return pl.DataFrame(schema=INDEX)
+        is_intact = pl.col("file").is_in(self._intact(index))
+        whole = index.filter(is_intact.all().over("tokens_hash"))
+        return whole.with_columns(file=f"{self.path}/" + pl.col("file"))
 
-    def read_states(self, shard: Shard, seal: int) -> bytes:
-        return _read_sealed(self.store, layout.inside(self.path, _states_name(shard)), seal)
+    def _index(self) -> pl.DataFrame | None:
+        index = self.head.store.read_parquet(layout.inside(self.path, "index.parquet"))
+        return None if index is None else pl.DataFrame(index)
+
+    def _intact(self, index: pl.DataFrame) -> set[str]:
+        sizes = self.head.store.sizes(self.path)
+        expected = index.group_by("file").agg(pl.sum("size"))
+        return {file for file, size in expected.iter_rows() if sizes.get(file) == size}
+
+
+@dataclass(frozen=True)
+class StoredStates:
+    """All the sets of one reference under one way of cutting windows."""
+
+    head: StoredHead
+    scoring: str
+    """A hash of how it scores a document."""
+    owner: str
+    """The id of its full result, with which its new sets are forgotten."""
+    is_afresh: bool
+    """Whether only the owner's sets count."""
+
+    def set_for(self, corpus_key: str, shard_tokens: int) -> StateSet:
+        return self._set(f"{self.owner}-{self.scoring}-{digest([corpus_key, shard_tokens])[:16]}")
 
     def start_afresh(self, occasion: object) -> None:
-        """Once for an occasion, so that a rescoring that was interrupted resumes."""
-        marker = layout.inside(self.path, f"afresh-{digest(occasion)}")
-        if not self.store.holds(marker):
-            # Also the states that were stored for this evaluation with other measures.
-            home, _, name = self.path.rpartition("/")
-            for other in self.store.locate(StorePath(home)).entries():
-                if other.partition("-")[0] == name.partition("-")[0]:
-                    self.store.delete(layout.inside(StorePath(home), other))
-            _write_sealed(self.store, marker, b"", 0)
+        """Deletes the owner's sets, once for an occasion, so that a rescoring can be resumed."""
+        store = self.head.store
+        marker = layout.inside(self.head.folder, f"{self.owner}-afresh-{digest(occasion)}")
+        if not store.holds(marker):
+            for name in store.entries(self.head.folder):
+                if name.startswith(self.owner):
+                    store.delete(layout.inside(self.head.folder, name))
+            store.write(marker, b"")
+
+    def windows(self) -> pl.DataFrame:
+        """Returns the rows of all indexes, with the owner's last."""
+        names = [name for name in self.head.store.entries(self.head.folder) if self.scoring in name]
+        own = [name for name in names if name.startswith(self.owner)]
+        others = [] if self.is_afresh else [name for name in names if name not in own]
+        indexes = self.head.store.each(lambda name: self._set(name).windows(), others + own)
+        return pl.concat([pl.DataFrame(schema=INDEX), *indexes])
+
+    def read(self, windows: Sequence[int], task: str) -> bytes:
+        """Returns their states, end to end. The indexes are read once for each `task`."""
+        wanted = pl.DataFrame({"window": pl.Series(windows, dtype=pl.UInt64)})
+        found = wanted.join(_windows_of(self, task), "window", "left", maintain_order="left")
+        if found["file"].has_nulls():
+            raise _damaged(self.head.store, self.head.folder)
+        # Windows that lie one after another are read at once.
+        is_apart = pl.col("offset").ne_missing((pl.col("offset") + pl.col("size")).shift())
+        is_apart |= pl.col("file").ne_missing(pl.col("file").shift())
+        runs = found.with_columns(run=is_apart.cum_sum()).partition_by("run")
+        return b"".join(part for run in self.head.store.each(self._read_run, runs) for part in run)
+
+    def _read_run(self, run: pl.DataFrame) -> list[memoryview]:
+        store = self.head.store
+        file, start = run.select("file", "offset").row(0)
+        content = memoryview(store.read(file, start, int(run["size"].sum())) or b"")
+        return [
+            _checked(store, file, content[offset - start : offset - start + size], window)
+            for window, offset, size in run.select("window", "offset", "size").iter_rows()
+        ]
+
+    def _set(self, name: str) -> StateSet:
+        return StateSet(self.head, layout.inside(self.head.folder, name))
 
 
-def _states_name(shard: Shard) -> str:
+@functools.lru_cache(2)
+def _windows_of(states: StoredStates, task: str) -> pl.DataFrame:
+    return states.windows().unique("window", keep="last")
+
+
+def _file_name(shard: Shard) -> str:
     return shard.name.replace(".parquet", ".states")
 
 
-def _write_sealed(store: Store, file: StorePath, content: bytes, seal: int) -> None:
-    """The bytes, and then their checksum, which starts from the seal."""
-    store.write(file, content + zlib.crc32(content, seal).to_bytes(_SEAL_BYTES))
+def _checksum(content: bytes | memoryview, window: int) -> bytes:
+    """It starts from the window's hash, so another window's states do not pass."""
+    return zlib.crc32(content, window % 2**32).to_bytes(CHECKSUM_BYTES)
 
 
-def _read_sealed(store: Store, file: StorePath, seal: int) -> bytes:
-    whole = store.read(file) or b""
-    content = whole[:-_SEAL_BYTES]
-    if whole[-_SEAL_BYTES:] != zlib.crc32(content, seal).to_bytes(_SEAL_BYTES):
+def _checked(store: Store, file: StorePath, stored: bytes | memoryview, window: int) -> memoryview:
+    content = memoryview(stored)[:-CHECKSUM_BYTES]
+    if stored[-CHECKSUM_BYTES:] != _checksum(content, window):
         store.delete(file)
-        raise BadScores(
-            f"the reference's {store.locate(file)} is missing or damaged. Run the job again, which "
-            "rebuilds that part."
-        )
+        raise _damaged(store, file)
     return content
+
+
+def _damaged(store: Store, path: StorePath) -> BadScores:
+    return BadScores(
+        f"the reference's {store.locate(path)} is missing or damaged. Run the job again, which "
+        "rebuilds that part."
+    )

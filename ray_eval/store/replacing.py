@@ -10,8 +10,11 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+import polars as pl
+
 from ray_eval.store import layout
 from ray_eval.store.layout import StorePath
+from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
 _READY = StorePath("ready")
@@ -38,6 +41,23 @@ def replacing(store: Store, table: str, key: str, others: Iterable[str]) -> Iter
     cleared = [layout.table(name, key) for name in others]
     draft.write(_READY, "\n".join([layout.table(table, key), *files, *cleared]).encode())
     _copy_in(store, folder)
+
+
+def copy_result(source: Store, source_id: str, target: Store, result: Result) -> None:
+    """Gives the target a result whose tables the source has under another id."""
+    tokenizer = layout.tokenizer(result.tokenizer_fingerprint)
+    if not target.holds(tokenizer):
+        target.write(tokenizer, source.read(tokenizer) or b"")
+    for name, columns in source.declared_tables().items():
+        target.declare_table(name, columns)
+    tables = source.result_tables()
+    with replacing(target, "results", result.evaluation_id, tables) as store:
+        for name, columns in tables.items():
+            files = source.files_of(name, source_id)
+            if files:
+                frames = (pl.read_parquet(source.read(file) or b"") for file in files)
+                store.write_table(name, result.evaluation_id, frames, columns)
+        store.write_result(result.to_row())
 
 
 def finish_replacing(store: Store) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Self
 
+import polars as pl
 import pyarrow as pa
 
 from ray_eval.corpus.shards import Shard
@@ -31,7 +32,7 @@ class ShardFolder:
         return cls(store, layout.inside(layout.generation(roots[-1], replaces), way), tuple(roots))
 
     def for_a_round(self) -> Self:
-        """Its end makes no other folder needless."""
+        """Returns it for a pass whose end makes no other folder needless."""
         return replace(self, needless_after=(self.path,))
 
     def missing(self, shards: Sequence[Shard]) -> set[Shard]:
@@ -48,7 +49,7 @@ class ShardFolder:
         self.store.write_parquet(self._file(shard), sums)
 
     def read(self, shard: Shard) -> pa.Table | None:
-        """None if it is missing or damaged."""
+        """Returns None if it is missing or damaged."""
         return self.store.read_parquet(self._file(shard))
 
     def discard(self, shard: Shard) -> None:
@@ -58,12 +59,13 @@ class ShardFolder:
         for folder in self.needless_after:
             self.store.delete(folder)
 
-    def note_round(self, documents: pa.Table) -> None:
-        """Which documents are being scored, where that is not all."""
-        self.store.write_parquet(StorePath(f"{self.path}-round.parquet"), documents)
+    def note_documents(self, documents: pl.Series) -> None:
+        """Notes which documents are being scored, where that is not all."""
+        self.store.write_parquet(self._note, documents.to_frame("document").to_arrow())
 
-    def round(self) -> pa.Table | None:
-        return self.store.read_parquet(StorePath(f"{self.path}-round.parquet"))
+    def noted_documents(self) -> pl.Series | None:
+        noted = self.store.read_parquet(self._note)
+        return None if noted is None else pl.Series(noted["document"])
 
     def note_suspect(self, shard: Shard, suspect: str) -> None:
         self.store.write(self._file(shard, ".suspect"), suspect.encode())
@@ -71,6 +73,10 @@ class ShardFolder:
     def suspect(self, shard: Shard) -> str | None:
         content = self.store.read(self._file(shard, ".suspect"))
         return content.decode() if content else None
+
+    @property
+    def _note(self) -> StorePath:
+        return StorePath(f"{self.path}-round.parquet")
 
     def _file(self, shard: Shard, suffix: str = "") -> StorePath:
         return layout.inside(self.path, shard.name + suffix)

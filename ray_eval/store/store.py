@@ -16,6 +16,7 @@ from ray_eval.store.columns import Columns
 from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file, upgraded_row
 from ray_eval.store.layout import StorePath
+from ray_eval.store.records import Result
 from ray_eval.store.schemas import (
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
@@ -42,6 +43,9 @@ class Store(StoreFiles):
         id_column = next(iter(columns))
         written = set()
         for number, frame in enumerate(frames):
+            undeclared = set(frame.columns) - columns.keys()
+            if undeclared and name not in SCHEMAS:
+                raise ValueError(f"a measure gave {name} the undeclared column {min(undeclared)!r}")
             file = layout.table_file(name, key, number)
             self.write(file, as_parquet(frame.with_columns(pl.lit(key).alias(id_column)), columns))
             written.add(file)
@@ -85,11 +89,17 @@ class Store(StoreFiles):
     def has_table(self, name: str, key: str) -> bool:
         return self.holds(layout.table_file(name, key))
 
-    def has_tables_of(self, result: Row) -> bool:
-        names = [*OF_EVERY_RESULT, *["tokens"] * bool(result["has_tokens"])]
-        names += ["temperatures", "costliest_tokens"] * bool(result["temperatures"])
-        names += OF_EVERY_SAMPLE * is_sample(result) + OF_EVERY_TASK * is_task(result)
-        return all(self.has_table(name, result["evaluation_id"]) for name in names)
+    def has_tables_of(self, result: Result) -> bool:
+        names = list(OF_EVERY_RESULT)
+        if result.has_tokens:
+            names += ["tokens"]
+        if result.temperatures:
+            names += ["temperatures", "costliest_tokens"]
+        if result.is_sample:
+            names += OF_EVERY_SAMPLE
+        if result.is_task:
+            names += OF_EVERY_TASK
+        return all(self.has_table(name, result.evaluation_id) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:
         return self.locate(layout.table(name, key))
@@ -160,12 +170,6 @@ class Store(StoreFiles):
             if listed["created_at"] < row["created_at"]:
                 self.delete(other)
         self._drop_damaged("comparisons", row["comparison_id"])
-
-    def drop_dependents(self, evaluation_id: str) -> None:
-        """What was made from a result, and would outlast its replacement."""
-        self.delete(layout.table("baselines", evaluation_id))
-        for key in self.comparisons_of({evaluation_id}):
-            self.delete(layout.table("comparisons", key))
 
     def comparisons_of(self, ids: set[str]) -> list[str]:
         """The ids of those that have one of these results on either side."""

@@ -8,26 +8,37 @@ from torch import nn
 
 from ray_eval.core.errors import BadScores
 from ray_eval.report.trackers.points import values_of
+from ray_eval.store.files import StoreError
 from ray_eval.store.records import Result
 
 
 class Evaluate(Protocol):
     def __call__(self, model: nn.Module, step: int) -> pl.DataFrame: ...
 
+    def flush(self) -> None: ...
+
 
 class Schedule:
     """Scores the first step, every so many, and the last, each once."""
 
     def __init__(self, evaluator: Evaluate, every: int) -> None:
-        self._evaluator, self._every = evaluator, every
+        self._evaluator = evaluator
+        self._every = every
         self._done: int | None = None
 
     def begin(self, step: int) -> None:
         """A run that resumes has scored its step before."""
         self._done = step or None
 
+    def end(self) -> None:
+        """Tries again to store what had to wait. A failure must not cost the trained model."""
+        try:
+            self._evaluator.flush()
+        except StoreError as error:
+            warnings.warn(str(error), stacklevel=1)
+
     def values(self, model: nn.Module, step: int, is_last: bool = False) -> dict[str, float]:
-        """None unless it is due. A model that has diverged is the trainer's to deal with."""
+        """Returns none unless it is due. A diverged model is the trainer's to deal with."""
         if step == self._done or (step % self._every and not is_last):
             return {}
         self._done = step

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 from torch import nn
 
-from ray_eval.core.errors import InputError
+from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.core.files import Location
-from ray_eval.core.progress import QuietProgress
+from ray_eval.core.progress import Progress, QuietProgress
 from ray_eval.engines.isolation import keeping_random_state
 from ray_eval.engines.live.borrowing import borrowed
 from ray_eval.engines.live.ranks import Ranks, is_first_process
@@ -22,9 +23,7 @@ from ray_eval.spec.job import Watch
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
-from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row
-from ray_eval.training.steps import LiveJob, Scored
+from ray_eval.training.live_job import LiveJob, LiveResult
 from ray_eval.training.writing import Writer
 
 if TYPE_CHECKING:
@@ -66,17 +65,18 @@ class Evaluator:
         stored = {} if out is None else {"out": out, "watch": watch or {}, "patience": _PATIENCE}
         job = make_job(keys | more | stored)
         self._progress = QuietProgress()
-        self._writer = None
+        self._fails_on_regression = job.watch.fail_on_regression
         with keeping_random_state(()):
-            self._job = LiveJob(
-                job, Series(series, given_tokenizer(tokenizer)), self._progress, batch_tokens
-            )
+            named = Series(series, given_tokenizer(tokenizer))
+            self._job = LiveJob(job, named, self._progress, batch_tokens)
+        self._writer = None
         if out is not None:
             # The caller may change its folder while it trains.
             job = job.model_copy(update={"out": Location.parse(job.out).url})
-            self._writer = Writer(job, self._progress)
             if is_first_process():
                 open_store(job.out, writes=True)  # so that a bad path shows before training
+            self._writer = Writer(job, self._progress)
+            weakref.finalize(self, _flush_or_warn, self._writer, self._progress)
 
     def __call__(
         self,
@@ -85,19 +85,28 @@ class Evaluator:
         *,
         group: "ProcessGroup | bool | None" = None,
     ) -> pl.DataFrame:
-        """The model's rows of `results`. It leaves the model and the process as they were.
+        """Returns the model's rows of `results`. It leaves the model and the process as they were.
 
         Under `torch.distributed` every rank of `group` calls it, by default all of them. With
-        `group=False`, this process scores alone.
+        `group=False`, this process scores alone. With `fail_on_regression`, a regression raises
+        `EvaluationError` on every rank, once the result is stored.
         """
         if not isinstance(model, nn.Module):
             raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
         self._progress.restart()
         with borrowed(model) as module:
             ranks = Ranks(group)
-            scored = self._job.score(module, _whole(step), ranks)
-            rows = ranks.from_first(partial(self._finish, scored, ranks.writes))
-        return pl.DataFrame(rows, SCHEMAS["results"])
+            call = self._job.score(module, _whole_number(step), ranks)
+            results, regressions = ranks.from_first(partial(self._finish, call, ranks.writes))
+        rows = Result.to_frame(results)
+        self._fail_on(regressions, rows)
+        return rows
+
+    def flush(self) -> None:
+        """Stores any results that had to wait for the store, or raises `EvaluationError`."""
+        if self._writer:
+            self._writer.flush()
+            self._fail_on(self._writer.take_regressions(), Result.to_frame([]))
 
     def for_transformers(
         self, every: int, *, log: Callable[[dict[str, float]], None] | None = None
@@ -117,17 +126,36 @@ class Evaluator:
         """A trainer that spawns its ranks pickles its callbacks. Each rank then prepares anew."""
         return partial(Evaluator, **self._arguments), ()
 
-    def _finish(self, scored: Scored, writes: bool) -> list[Row]:
-        rows = scored.reduce()
-        for warning in warnings_about(map(Result.from_row, rows)) if writes else ():
+    def _finish(self, call: list[LiveResult], writes: bool) -> tuple[list[Result], list[str]]:
+        """Returns the results, and a sentence for each regression."""
+        results = [live.result() for live in call]
+        if not writes:
+            return results, []
+        for warning in warnings_about(results):
             self._progress.note(warning)
-        return (self._writer.write(scored) if self._writer and writes else None) or rows
+        if not self._writer:
+            return results, []
+        return self._writer.write(call) or results, self._writer.take_regressions()
+
+    def _fail_on(self, regressions: list[str], rows: pl.DataFrame) -> None:
+        if regressions and self._fails_on_regression:
+            raise EvaluationError("\n".join(regressions), rows)
 
 
-def _whole(step: Any) -> int | None:
+def _flush_or_warn(writer: Writer, progress: Progress) -> None:
+    """Makes a last try when the evaluator is dropped or Python exits, where nobody could catch."""
+    try:
+        writer.flush()
+    except EvaluationError as error:
+        progress.note(f"Error: {error}")
+
+
+def _whole_number(step: Any) -> int | None:
+    if step is None:
+        return None
     with contextlib.suppress(TypeError):
-        if step is None or operator.index(step) >= 0:
-            return None if step is None else int(step)
+        if operator.index(step) >= 0:
+            return int(step)
     raise InputError(f"The step is {step!r}. Give a whole number, from 0 on.")
 
 

@@ -19,7 +19,8 @@ else:
 
 class EvaluatorCallback(Callback):  # type: ignore[misc]
     def __init__(self, evaluator: Evaluate, every: int, attribute: str | None) -> None:
-        self._schedule, self._attribute = Schedule(evaluator, every), attribute
+        self._schedule = Schedule(evaluator, every)
+        self._attribute = attribute
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._schedule.begin(trainer.global_step)
@@ -30,6 +31,7 @@ class EvaluatorCallback(Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._evaluate(trainer, module, is_last=True)
+        self._schedule.end()
 
     def _evaluate(self, trainer: Any, module: Any, is_last: bool = False) -> None:
         step = trainer.global_step

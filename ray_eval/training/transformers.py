@@ -12,7 +12,8 @@ class EvaluatorCallback(TrainerCallback):  # type: ignore[misc]
     def __init__(
         self, evaluator: Evaluate, every: int, log: Callable[[dict[str, float]], None] | None
     ) -> None:
-        self._schedule, self._log = Schedule(evaluator, every), log
+        self._schedule = Schedule(evaluator, every)
+        self._log = log
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **held: Any) -> None:
         self._schedule.begin(state.global_step)
@@ -20,11 +21,17 @@ class EvaluatorCallback(TrainerCallback):  # type: ignore[misc]
 
     # Not at the end of training, by when the model may be its best checkpoint.
     def on_step_end(self, args: Any, state: Any, control: Any, **held: Any) -> None:
-        step, should_log = state.global_step, control.should_log
-        is_last = control.should_training_stop
-        if values := self._schedule.values(held["model"], step, is_last):
-            logs = {f"eval_{name}": value for name, value in values.items()}
-            self._log(logs) if self._log else state.log_history.append(logs | {"step": step})
-            control.should_log = should_log  # which logging clears, and the loss is yet to come
+        step = state.global_step
+        values = self._schedule.values(held["model"], step, control.should_training_stop)
+        logs = {f"eval_{name}": value for name, value in values.items()}
+        if logs and self._log:
+            should_log = control.should_log
+            self._log(logs)
+            control.should_log = should_log  # logging clears it, and the loss is yet to come
+        elif logs:
+            state.log_history.append(logs | {"step": step})
 
     on_epoch_end = on_step_end  # where an early stop shows
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **held: Any) -> None:
+        self._schedule.end()

@@ -1,52 +1,84 @@
 """Puts a live model's results in the store, and tells trackers. Training goes on if that fails."""
 
 from collections import deque
+from dataclasses import replace
 
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
-from ray_eval.pipeline.conclusion import conclude
+from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.report.findings import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.stored import Stored
-from ray_eval.store.copying import copy_result
+from ray_eval.store.files import StoreError
 from ray_eval.store.opening import open_store
-from ray_eval.store.store import Row
-from ray_eval.training.steps import Scored
+from ray_eval.store.records import Result
+from ray_eval.store.replacing import copy_result
+from ray_eval.training.live_job import LiveResult
 
 
 class Writer:
     def __init__(self, job: Job, progress: Progress) -> None:
-        self._job, self._progress, self._tracking = job, progress, Tracking(job.track, progress)
-        self._waiting: deque[Scored] = deque()
+        self._job = job
+        self._progress = progress
+        self._tracking = Tracking(job.track, progress)
+        self._waiting: deque[list[LiveResult]] = deque()
+        self._regressions: list[str] = []
 
-    def write(self, scored: Scored) -> list[Row] | None:
-        """Its rows as the store has them, or None if they have to wait for the next call."""
-        self._waiting.append(scored)
+    def write(self, call: list[LiveResult]) -> list[Result] | None:
+        """Returns its results as the store has them, or None if they have to wait."""
+        self._waiting.append(call)
         try:
-            while self._waiting:
-                rows = self._write(self._waiting[0])
-                self._waiting.popleft()
+            return self._write_waiting()
         except (InputError, EvaluationError, OSError) as error:
             self._progress.note(
-                f"Warning: the results of {len(self._waiting)} call(s) are not stored yet, and the "
-                f"next call tries again. {summarize(error)}"
+                f"Warning: the results of {len(self._waiting)} call(s) are not stored yet. The "
+                f"next call tries again, and so does the end of training. {summarize(error)}"
             )
             return None
-        return rows
 
-    def _write(self, scored: Scored) -> list[Row]:
-        job, progress, evaluations = self._job, self._progress, scored.evaluations
+    def flush(self) -> None:
+        """Stores the results that are waiting, or raises."""
+        try:
+            self._write_waiting()
+        except (InputError, EvaluationError, OSError) as error:
+            unstored = [live.result() for call in self._waiting for live in call]
+            raise StoreError(
+                f"The results of {len(self._waiting)} call(s) are not stored. {summarize(error)}",
+                Result.to_frame(unstored),
+            ) from None
+
+    def take_regressions(self) -> list[str]:
+        """Returns a sentence for each that was found since it was last asked."""
+        found = self._regressions
+        self._regressions = []
+        return found
+
+    def _write_waiting(self) -> list[Result]:
+        results: list[Result] = []
+        while self._waiting:
+            ended = self._write(self._waiting[0])
+            self._waiting.popleft()
+            results = ended.results
+            for note in regression_notes(ended.regressions):
+                self._progress.note(note)
+                self._regressions.append(note)
+        return results
+
+    def _write(self, call: list[LiveResult]) -> Conclusion:
+        job = self._job
         store = open_store(job.out, job.patience, writes=True)
-        with RunRecord(job, store, progress, []) as record:
-            for evaluation in Stored(job, store, False).lacking(evaluations):
-                copy_result(scored.store, store, evaluation.id)
-            record.tokens_scored.update({t.evaluation.id: t.plan.targets for t in scored.tasks})
+        stored = Stored(job, store, rescore=False)
+        with RunRecord(job, store, self._progress, []) as record:
+            evaluations = stored.answering([live.evaluation for live in call])
+            for live, evaluation in zip(call, evaluations, strict=True):
+                result = replace(live, evaluation=evaluation).result()
+                record.tokens_scored[evaluation.id] = result.tokens
+                if stored.is_missing(evaluation):
+                    copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
-            ended = conclude(job, evaluations, [], outcomes, record, store, progress)
-        for note in regression_notes(ended.regressions):
-            progress.note(note)
+            ended = conclude(job, evaluations, [], outcomes, record, store, self._progress)
         self._tracking.log(ended.results, store)
-        return [result.to_row() for result in ended.results]
+        return ended

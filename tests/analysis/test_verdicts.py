@@ -5,20 +5,31 @@ import polars as pl
 import pytest
 
 from ray_eval import Gate
-from ray_eval.analysis.verdicts import judge
+from ray_eval.measures.divergence import verdicts
 from ray_eval.stats.paired import by_domain, holm, paired_measures
+from ray_eval.store.records import Paired, PairedDomain
 
 TRIALS = 1000
+SIZES = {"documents": 10, "bytes": 4000, "cluster_unit": "document", "clusters": 10}
+
+
+def judge(gate, row, domains):
+    paired = Paired.from_row(row)
+    return verdicts.judge(gate, paired, [PairedDomain.from_row(domain) for domain in domains])
 
 
 def row_of(**measures):
     """Each measure is given as its value, and the ends of its interval."""
     given = {"ppl_ratio": (1, 1, 1), "kld": (0, 0, 0), "top1_agreement": (1, 1, 1)} | measures
-    return {"tokens": 1000} | {
-        name + end: value
-        for name, values in given.items()
-        for end, value in zip(("", "_low", "_high"), values, strict=True)
-    }
+    return (
+        {"tokens": 1000, "is_flagged": False}
+        | SIZES
+        | {
+            name + end: value
+            for name, values in given.items()
+            for end, value in zip(("", "_low", "_high"), values, strict=True)
+        }
+    )
 
 
 @pytest.mark.parametrize(
@@ -35,23 +46,23 @@ def row_of(**measures):
 )
 def test_the_verdict_goes_by_whole_intervals(measures, verdict):
     gate = Gate(reference="m", min_top1_agreement=0.95)
-    assert judge(gate, row_of(**measures), [])["verdict"] == verdict
+    assert judge(gate, row_of(**measures), []).verdict == verdict
 
 
 def test_a_domains_own_limit_replaces_the_one_for_each():
     domains = [row_of(kld=(0.2, 0.15, 0.25)) | {"domain": name} for name in ("code", "prose")]
     gate = Gate(reference="m", domains={"*": {"max_kld": 0.1}, "code": {"max_kld": 0.3}})
     judged = judge(gate, row_of(), domains)
-    assert [(c["domain"], c["verdict"]) for c in judged["checks"][2:]] == [
+    assert [(c.domain, c.verdict) for c in judged.checks[2:]] == [
         ("code", "pass"),
         ("prose", "fail"),
     ]
-    assert judged["verdict"] == "fail"
+    assert judged.verdict == "fail"
 
 
 def test_a_margin_of_three_times_the_distance_needs_nine_times_the_text():
     row = row_of(ppl_ratio=[math.exp(x) for x in (0.01, -0.02, 0.04)])
-    needed = judge(Gate(reference="m", max_ppl_ratio=math.exp(0.02)), row, [])["tokens_needed"]
+    needed = judge(Gate(reference="m", max_ppl_ratio=math.exp(0.02)), row, []).tokens_needed
     assert needed == pytest.approx(8000, abs=1)
 
 
@@ -74,7 +85,7 @@ def simulated(rng, documents=60, log_ratio=0.0, kld=0.01, flip_rate=0.01):
 def share_that_passes(**truth):
     rng, gate = np.random.default_rng(0), Gate(reference="m", min_top1_agreement=0.95)
     rows = (paired_measures(simulated(rng, **truth)) for _ in range(TRIALS))
-    return sum(judge(gate, row, [])["verdict"] == "pass" for row in rows) / TRIALS
+    return sum(judge(gate, row, []).verdict == "pass" for row in rows) / TRIALS
 
 
 @pytest.mark.parametrize("documents", [20, 60])

@@ -33,7 +33,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def job(tmp_path, models, monkeypatch):
-    monkeypatch.setattr(sampling, "FIRST_LOOK", 80)
+    monkeypatch.setattr(sampling, "FIRST_ROUND", 80)
 
     def make(*names, some=RECORDS, corpus=(), out="out", **gate):
         source = write_jsonl(tmp_path / "c.jsonl", some)

@@ -9,7 +9,8 @@ from ray_eval.cli.main import app
 from ray_eval.corpus import tokens
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
-from ray_eval.steps import looks, reduce, subsets
+from ray_eval.steps import reduce, rounds
+from ray_eval.store import corpora
 from tests.support import reference, runs, tiny
 from tests.support.corpora import letters, write_jsonl
 from tests.support.engines import Formula, scrambled_loss
@@ -47,10 +48,10 @@ def bench(tmp_path):
 @pytest.fixture
 def in_many_files(monkeypatch):
     monkeypatch.setattr(tokens, "PART_CHARS", 600)
-    monkeypatch.setattr(subsets, "_PARTS_PER_TASK", 2)
+    monkeypatch.setattr(corpora, "PARTS_PER_TASK", 2)
     monkeypatch.setattr(reduce, "TOKENS_PER_READ", 2500)
     for name in "TOKENS_PER_READ", "_SUMMED_TOKENS_PER_READ", "_ROWS_TOKENS":
-        monkeypatch.setattr(looks, name, 700)
+        monkeypatch.setattr(rounds, name, 700)
 
 
 @pytest.mark.usefixtures("in_many_files")

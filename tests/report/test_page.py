@@ -10,12 +10,12 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.analysis.regressions import ChangeFinder
-from ray_eval.analysis.verdicts import judge
 from ray_eval.cli.main import app
+from ray_eval.measures.divergence.verdicts import judge
 from ray_eval.report.page.writing import page_of
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
-from ray_eval.store.records import Result
+from ray_eval.store.records import Paired, PairedDomain, Result
 from ray_eval.store.schemas import SCHEMAS
 from tests.support import pages
 from tests.support.pages import cut_off, written
@@ -228,9 +228,10 @@ def gated(tmp_path_factory):
     row |= {"reference": a["model"], "reference_id": a["evaluation_id"], "candidate": b["model"]}
     row |= {f"reference_{name}": a[name] for name in ("protocol", "context", "engine", "dtype")}
     limits = {"*": ray_eval.Limits(max_ppl_ratio=1.02)}
-    row |= judge(
-        ray_eval.Gate(reference="r", min_top1_agreement=0.99, domains=limits), row, domains
-    )
+    gate = ray_eval.Gate(reference="r", min_top1_agreement=0.99, domains=limits)
+    paired = [PairedDomain.from_row(row | domain | {"is_flagged": False}) for domain in domains]
+    verdict, checks, needed = judge(gate, Paired.from_row(row), paired)
+    row |= {"verdict": verdict, "checks": [c.to_row() for c in checks], "tokens_needed": needed}
     store = open_store(str(out), writes=True)
     documents = [
         {"document_id": name, "domain": domain, "tokens": 9, "nll": nll, "reference_nll": 1.0}

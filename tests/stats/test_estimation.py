@@ -8,7 +8,7 @@ from scipy import stats
 import ray_eval
 from benchmarks.replay import Documents, to_precision, to_verdict, whole_verdict
 from ray_eval.stats.estimation import Sample
-from ray_eval.stats.sampling import places_of
+from ray_eval.stats.sampling import random_keys
 
 COUNT = 4000
 
@@ -24,7 +24,7 @@ def corpus(seed=0, is_named=False):
 
 
 def test_places_are_uniform_and_copies_have_their_own():
-    places = places_of(np.repeat(np.arange(50, dtype=np.uint64), 100), 0)
+    places = random_keys(np.repeat(np.arange(50, dtype=np.uint64), 100), 0)
     assert stats.kstest(places, "uniform").pvalue > 0.01
     assert len(set(places)) == len(places)
 

@@ -323,7 +323,7 @@ def test_a_model_that_cannot_be_scored_is_refused(evaluator, model, error, messa
         (lambda: Evaluator(CORPUS, TOKENIZER.backend_tokenizer), "PreTrainedTokenizerFast"),
         (lambda: Evaluator(CORPUS, TOKENIZER, "slide"), "Did you mean 'sliding'"),
         (lambda: Evaluator(CORPUS, TOKENIZER, track="wandb"), "need a store"),
-        (lambda: Evaluator(CORPUS | {"precision": 0.1}, TOKENIZER), "Give the corpus a 'sample'"),
+        (lambda: Evaluator(CORPUS | {"precision": 0.1}, TOKENIZER, "packed"), "joins documents"),
         (lambda: Evaluator(CORPUS, TOKENIZER)(Bigram(), step=1.5), "whole number"),
         (lambda: Evaluator(CORPUS, TOKENIZER, {"context": 33})(with_dropout()), "limit of 32"),
     ],

@@ -17,8 +17,9 @@ from ray_eval.measures.base import Ask, Committed, Measure, Reduced
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of, run_starts, tallies_of
 from ray_eval.spec.job import Job, temperatures_of
 from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, named, ratio_of_sums
+from ray_eval.store.records import Result
 from ray_eval.store.shard_reader import Filled
-from ray_eval.store.store import Row
+from ray_eval.store.store import Store
 
 COSTLIEST = 50
 _TOKENS_BEFORE = 24
@@ -34,10 +35,11 @@ Spell = Callable[[Sequence[int], int], tuple[str, str]]
 class Confidence(Measure):
     temperatures: tuple[float, ...]
 
-    title, needs = "confidence", Ability.LOGITS
+    title = "confidence"
+    needs = Ability.LOGITS
 
     @classmethod
-    def covering(cls, job: Job, result: Row) -> Self | None:
+    def covering(cls, job: Job, result: Result | None) -> Self | None:
         temperatures = {*temperatures_of(job), *_temperatures_in(result)}
         return cls(tuple(sorted(temperatures))) if temperatures else None
 
@@ -70,12 +72,12 @@ class Confidence(Measure):
         columns["temperatures"] = json.dumps(self.temperatures)
         return Reduced(columns, {name: [table] for name, table in tables.items()})
 
-    def is_in(self, result: Row) -> bool:
+    def is_in(self, result: Result, store: Store) -> bool:
         return set(self.temperatures) <= set(_temperatures_in(result))
 
 
-def _temperatures_in(result: Row) -> list[float]:
-    return list(json.loads(result.get("temperatures") or "[]"))
+def _temperatures_in(result: Result | None) -> list[float]:
+    return list(json.loads(result.temperatures)) if result and result.temperatures else []
 
 
 def _tallies(scored: ScoredShard) -> dict[str, Any]:

@@ -1,33 +1,43 @@
 """The reference leaves its hidden states and its head in the store.
 
-A candidate scores the same shards, and rebuilds the reference's distribution from them.
+A candidate scores the same windows, and rebuilds the reference's distribution from them.
 """
 
-import zlib
-from dataclasses import dataclass
+import functools
+import hashlib
+import uuid
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import numpy as np
+import polars as pl
 
 from ray_eval.corpus.shards import Shard
+from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.engines.base import Ability, Engine, Scores, Window
 from ray_eval.measures.base import Ask, Committed, Measure
 from ray_eval.measures.divergence.reduction import LISTED, PairReduction
-from ray_eval.measures.divergence.worst_tokens import in_context
-from ray_eval.measures.sums import ScoredShard, Sums
+from ray_eval.measures.sums import ScoredShard, Sums, tallies_of
 from ray_eval.spec.job import Job
+from ray_eval.spec.windows import Ints
 from ray_eval.stats.withholding import withheld, withheld_in
-from ray_eval.store.references import StoredStates
+from ray_eval.store.columns import Row
+from ray_eval.store.corpora import read_part
+from ray_eval.store.references import INDEX, StateSet, StoredStates
 from ray_eval.store.replacing import replacing
+from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shard_reader import Filled
-from ray_eval.store.store import Row, Store
+from ray_eval.store.store import Store
+
+_TOKENS_BEFORE = 24
 
 
 @dataclass(frozen=True)
 class ReferenceStates(Measure):
-    states: StoredStates
+    states: StateSet
 
-    title, needs = "a gate", Ability.STATES
+    title = "a gate"
+    needs = Ability.STATES
 
     def asker(self, shard: Shard, read: Filled) -> Ask:
         from ray_eval.measures.divergence import kld
@@ -40,9 +50,25 @@ class ReferenceStates(Measure):
         return ask
 
     def sum(self, scored: ScoredShard) -> Sums:
-        states = b"".join(score["state"].tobytes() for score in scored.scores)
-        self.states.write_states(scored.shard, states, _seal_of(scored.windows))
-        return Sums(listed=scored.token_lists())
+        first_targets = scored.places[_starts(scored.windows)[:-1]]
+        rows = scored.tokens.document_at(first_targets)
+        documents = scored.tokens.documents["tokens_hash"].take(rows).to_pylist()
+        windows = [
+            (_hash_of(window), document, score["state"].tobytes())
+            for window, document, score in zip(
+                scored.windows, documents, scored.scores, strict=True
+            )
+        ]
+        return Sums(tallies={"states": self.states.write(scored.shard, windows)})
+
+
+def index_of_states(shards: Committed) -> pl.DataFrame:
+    """Returns where `ReferenceStates` has put each window's states."""
+    return pl.concat(
+        pl.DataFrame(tallies_of(shard)["states"], INDEX, orient="row")
+        for group in shards.read()
+        for shard in group
+    )
 
 
 @dataclass(frozen=True)
@@ -50,18 +76,20 @@ class Divergence(Measure):
     reference: StoredStates
     reference_tokenizer: str
     """Its fingerprint."""
-    reference_scoring: str
-    """A hash of how the reference scores a document."""
     record: Row
     """The columns of `comparisons` that say what is compared."""
     replaces: datetime | None
     """When the stored comparison was made, if there is one."""
+    task: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells a worker that the reference may have left more states since its last shard."""
 
-    title, needs, is_by_document = "a gate", Ability.STATES, True
+    title = "a gate"
+    needs = Ability.STATES
+    is_by_document = True
 
     @property
     def listing(self) -> str:
-        return self.reference_scoring
+        return self.reference.scoring
 
     @classmethod
     def is_asked_by(cls, job: Job) -> bool:
@@ -71,14 +99,14 @@ class Divergence(Measure):
         from ray_eval.measures.divergence import kld
 
         windows = read.windows
-        content = self.reference.read_states(shard, _seal_of(windows))
+        content = self.reference.read([_hash_of(window) for window in windows], self.task)
         states = np.frombuffer(content, np.uint8).reshape(shard.targets, -1)
-        starts = np.cumsum([0, *(np.count_nonzero(window.targets) for window in windows)])
+        starts = _starts(windows)
 
         def ask(engine: Engine, some: slice) -> list[Scores]:
             first, stop, _ = some.indices(len(windows))
-            theirs = states[starts[first] : starts[stop]]
-            return kld.score_against(engine, windows[some], self.reference.head, theirs)
+            own_states = states[starts[first] : starts[stop]]
+            return kld.score_against(engine, windows[some], self.reference.head, own_states)
 
         return ask
 
@@ -86,24 +114,57 @@ class Divergence(Measure):
         return Sums(listed=scored.token_lists() | {name: scored.all(name) for name in LISTED})
 
     def conclude(self, shards: Committed) -> None:
-        store, reduction = shards.store, PairReduction(shards.drawn)
+        reduction = PairReduction(shards.drawn)
         for group in shards.read():
             reduction.add(group)
         measured, tables = reduction.finish()
-        tokenizer = store.tokenizer(self.reference_tokenizer)
-        worst = in_context(reduction.worst, store, shards.corpus, tokenizer)
         if shards.is_too_lossy:
-            measured, tables = withheld(measured), {n: withheld_in(t) for n, t in tables.items()}
-        with replacing(store, "comparisons", key := self.record["comparison_id"], ()) as target:
-            for name, table in (tables | {"worst_tokens": worst}).items():
-                target.write_table(name, key, [table])
-            target.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
+            measured = withheld(measured)
+            tables = {name: withheld_in(table) for name, table in tables.items()}
+        tokenizer = shards.store.tokenizer(self.reference_tokenizer)
+        tables["worst_tokens"] = _with_texts(reduction.worst, shards, tokenizer)
+
+        key = self.record["comparison_id"]
+        with replacing(shards.store, "comparisons", key, OF_EVERY_COMPARISON) as store:
+            for name, table in tables.items():
+                store.write_table(name, key, [table])
+            store.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         stored = store.comparison(self.record["comparison_id"])
         return stored is not None and stored["created_at"] != self.replaces
 
 
-def _seal_of(windows: list[Window]) -> int:
-    """Ties states to the very ids and targets that they came from."""
-    return zlib.crc32(b"".join(part.tobytes() for window in windows for part in window))
+def _hash_of(window: Window) -> int:
+    content = window.ids.tobytes() + window.targets.tobytes()
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def _starts(windows: list[Window]) -> Ints:
+    """Returns where each window's targets begin among all of them, and where the last ends."""
+    return np.cumsum([0, *(np.count_nonzero(window.targets) for window in windows)])
+
+
+def _with_texts(worst: pl.DataFrame, shards: Committed, tokenizer: Tokenizer) -> pl.DataFrame:
+    corpus = shards.corpus
+    read = functools.lru_cache(1)(
+        lambda part: read_part(shards.store, corpus, part, ["record", "ids"])
+    )
+
+    def text_before(document: int, position: int) -> str:
+        part = int(np.searchsorted(corpus.record_starts, document, side="right")) - 1
+        table = read(part)
+        row = np.searchsorted(table["record"].to_numpy(), document - corpus.record_starts[part])
+        ids = table["ids"][int(row)].values.to_numpy()
+        return tokenizer.decode(ids[max(position - _TOKENS_BEFORE, 0) : position])
+
+    def texts(column: str) -> pl.Series:
+        return pl.Series([tokenizer.decode([token]) for token in worst[column]])
+
+    places = worst.select("document", "position").rows()
+    return worst.with_columns(
+        text_before=pl.Series([text_before(*place) for place in places]),
+        token=texts("token_id"),
+        top_token=texts("top"),
+        reference_top_token=texts("reference_top"),
+    )

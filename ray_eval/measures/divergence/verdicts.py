@@ -1,0 +1,119 @@
+"""Holds a comparison's intervals against a gate's limits. See docs/gate.md."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import polars as pl
+
+from ray_eval.spec.job import EACH_DOMAIN, Gate, Limits
+from ray_eval.stats.paired import by_domain, paired_measures
+from ray_eval.store.columns import Interval
+from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain
+
+_BETTER_WHEN_LARGER = ("top1_agreement", "acc_delta")
+_MOST_GROWTH = 1e6
+
+
+class Verdict(NamedTuple):
+    verdict: str
+    checks: tuple[Check, ...]
+    tokens_needed: int | None
+    """About how many more would decide an inconclusive one."""
+
+
+class _Harm(NamedTuple):
+    """A check in terms of something that is positive, and worse when larger."""
+
+    value: float
+    low: float
+    high: float
+    limit: float
+
+
+def judge(
+    gate: Gate, paired: Paired, domains: Sequence[PairedDomain], acc_delta: Interval = UNKNOWN
+) -> Verdict:
+    checks = _checks(gate, paired, None)
+    if gate.max_acc_drop and acc_delta.value is not None:
+        checks.append(_check(None, "acc_delta", acc_delta, -gate.max_acc_drop))
+    for domain in domains:
+        name = domain.domain or "(none)"
+        limits = gate.domains.get(name) or gate.domains.get(EACH_DOMAIN)
+        if limits:
+            checks += _checks(limits, domain.paired, name)
+
+    verdict = worst([check.verdict for check in checks])
+    tokens_needed = None
+    if verdict == "inconclusive" and paired.tokens is not None:
+        growth = _growth([check for check in checks if check.verdict == verdict])
+        if growth < _MOST_GROWTH:
+            tokens_needed = math.ceil(paired.tokens * (growth - 1))
+    return Verdict(verdict, tuple(checks), tokens_needed)
+
+
+def judge_spans(gate: Gate, spans: pl.DataFrame) -> Verdict:
+    domains = [PairedDomain.from_row(row) for row in by_domain(spans)] if gate.domains else []
+    return judge(gate, Paired.from_row(paired_measures(spans)), domains)
+
+
+def worst(verdicts: Sequence[str | None]) -> str:
+    """With nothing checked, nothing has passed."""
+    for verdict in "fail", "inconclusive", "pass":
+        if verdict in verdicts:
+            return verdict
+    return "inconclusive"
+
+
+def _checks(limits: Limits, paired: Paired, domain: str | None) -> list[Check]:
+    limited = [
+        ("ppl_ratio", paired.ppl_ratio, limits.max_ppl_ratio),
+        ("kld", paired.kld, limits.max_kld),
+        ("top1_agreement", paired.top1_agreement, limits.min_top1_agreement),
+    ]
+    return [_check(domain, name, found, limit) for name, found, limit in limited if limit]
+
+
+def _check(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
+    value = math.inf if found.value is None else found.value  # a ratio past the largest float
+    check = Check(
+        domain=domain,
+        measure=measure,
+        value=value,
+        low=found.low,
+        high=found.high,
+        limit=limit,
+        verdict="inconclusive",
+    )
+    harm = _as_harm(check)
+    if harm.high <= harm.limit:
+        return replace(check, verdict="pass")
+    if harm.low > harm.limit:
+        return replace(check, verdict="fail")
+    return check
+
+
+def _as_harm(check: Check) -> _Harm:
+    if check.measure in _BETTER_WHEN_LARGER:
+        low = 0 if check.high is None else 1 - check.high
+        high = math.inf if check.low is None else 1 - check.low
+        return _Harm(1 - check.value, low, high, 1 - check.limit)
+    high = math.inf if check.high is None else check.high
+    return _Harm(check.value, check.low or 0, high, check.limit)
+
+
+def _growth(undecided: list[Check]) -> float:
+    """Returns how many times the text would decide the verdict, if the estimates stayed."""
+    to_fail: list[float] = []
+    to_pass: list[float] = []
+    for value, _, high, limit in map(_as_harm, undecided):
+        if not value:  # the bound on what was never seen shrinks with the count itself
+            to_pass.append(high / limit)
+        elif value == limit or math.isinf(value):
+            to_pass.append(math.inf)
+        else:
+            growth = (math.log(high / value) / math.log(limit / value)) ** 2
+            (to_pass if value < limit else to_fail).append(growth)
+    # One limit is enough to fail, and it takes all of them to pass.
+    return min(to_fail) if to_fail else max(to_pass, default=math.inf)

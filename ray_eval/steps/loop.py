@@ -1,0 +1,105 @@
+"""The one loop that scores: plain jobs, reuse, samples, gates, `--follow` and the Evaluator."""
+
+import itertools
+from dataclasses import replace
+
+from ray_eval.core.errors import EvaluationError
+from ray_eval.steps.assignment import Task
+from ray_eval.steps.context import Context
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
+from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
+from ray_eval.steps.rounds import next_round
+from ray_eval.steps.targets import Target, targets_of
+from ray_eval.store.files import StoreError
+
+
+def score_missing(evaluations: list[Evaluation], context: Context) -> Outcomes:
+    """Gives the store every result and comparison of these that it is missing."""
+    targets, failures = targets_of(evaluations, context)
+    wanted = {target: target.first_round(context) for target in targets}
+    numbers = itertools.count(1)
+    while wanted:
+        stages = plan(wanted, context)
+        failures |= _score(stages, wanted, next(numbers), context)
+        completed = {one.completes for stage in stages for one in stage.passes}
+        wanted = {target: wanted[target] for target in wanted if target not in completed}
+        wanted = _advance(wanted, failures, context)
+    if not context.keeps_workers:
+        context.executor.release_workers()
+    return outcomes_of(evaluations, failures, context)
+
+
+def _score(stages: list[Stage], wanted: Wanted, number: int, context: Context) -> Failures:
+    """Scores one stage after another. Each pass ends with a result, or with its documents' sums."""
+    is_sampling = any(round_.sampling for round_ in wanted.values())
+    failures: Failures = {}
+    for stage in stages:
+        failures |= {one.id: REFERENCE_FAILED for one in stage.passes if one.after in failures}
+        tasks = tasks_of([one for one in stage.passes if one.id not in failures], context)
+        for pass_ in tasks:
+            if pass_.target and pass_.documents is not None:
+                wanted[pass_.target].assignment.shards.note_documents(pass_.documents["document"])
+        title = _title(stage, list(tasks), number if is_sampling else None)
+        more_follow = context.keeps_workers or is_sampling or stage is not stages[-1]
+        _run(list(tasks.values()), title, more_follow, context)
+        failures |= {pass_.id: task.error for pass_, task in tasks.items() if task.error}
+    return failures
+
+
+def _advance(wanted: Wanted, failures: Failures, context: Context) -> Wanted:
+    """Has each target write its result, or ask for another round. Adds to the failures.
+
+    Candidates go first, since a reference goes on for as long as any of its candidates does.
+    """
+    following: Wanted = {}
+    for turn in range(3):
+        needed = {target.pair.reference.id for target in following if target.pair}
+        started = {}
+        for target, round_ in wanted.items():
+            if _turn_of(target) == turn and target.id not in failures:
+                context.progress.status("Adding up")
+                asked = replace(round_, is_needed_further=target.evaluation.id in needed)
+                started[target] = context.executor.map(next_round, [asked])
+        for target, answer in started.items():
+            try:
+                further = next(answer)
+            except StoreError:
+                raise
+            except EvaluationError as error:
+                failures[target.id] = f"its documents are scored, but adding them failed: {error}"
+            else:
+                if further:
+                    following[target] = further
+    for target in following:
+        if target.pair and target.pair.reference.id in failures:
+            failures[target.id] = REFERENCE_FAILED
+    return {target: following[target] for target in following if target.id not in failures}
+
+
+def _turn_of(target: Target) -> int:
+    if not target.pair:
+        return 1
+    # A noise floor is the reference again, whose result must not be written twice at once.
+    return 2 if target.pair.reference.id == target.evaluation.id else 0
+
+
+def _run(tasks: list[Task], title: str, more_follow: bool, context: Context) -> None:
+    progress = context.progress
+    if tasks:
+        total = sum(task.plan.targets for task in tasks)
+        progress.begin(total, total - sum(task.tokens_left for task in tasks), title)
+    for task in tasks:
+        context.tokens_scored[task.evaluation.id] += task.tokens_left
+    context.executor.score(tasks, more_follow=more_follow)
+    if tasks:
+        progress.summarize()
+
+
+def _title(stage: Stage, passes: list[Pass], round_number: int | None) -> str:
+    parts = [stage.title]
+    if round_number:
+        parts.insert(0, f"round {round_number}")
+    elif all(one.documents is not None for one in passes):
+        parts.insert(0, "new documents")
+    return ", ".join(filter(None, parts)).capitalize()

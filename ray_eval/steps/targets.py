@@ -1,0 +1,256 @@
+"""What a job has yet to put in the store, and how each of those things is scored."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from ray_eval.core.fingerprints import digest
+from ray_eval.corpus import shards
+from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.measures.base import Measure
+from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
+from ray_eval.measures.loss import KEPT, Loss
+from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
+from ray_eval.steps.assignment import Assignment, why_not_by_document
+from ray_eval.steps.context import Context
+from ray_eval.steps.control_variates import ControlVariates
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.outcomes import NO_CANDIDATE, Failures
+from ray_eval.steps.pairs import Pair, check_domains, check_tokens, check_vocabularies
+from ray_eval.steps.prepare import Prepared, prepare
+from ray_eval.steps.rounds import Round
+from ray_eval.store.corpora import domains_in
+from ray_eval.store.index import indexed_results
+from ray_eval.store.references import StoredHead, StoredStates
+from ray_eval.store.shards import ShardFolder
+from ray_eval.store.store import Store
+from ray_eval.store.sums import KeptSums
+
+MAX_STATE_BYTES = 2**28  # of one shard, which a worker holds in memory
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A gate's reference on one corpus, which leaves its hidden states for its candidates."""
+
+    evaluation: Evaluation
+    corpus: TokenizedCorpus
+    states: StoredStates
+    shard_tokens: int
+
+    def assign(self, corpus: TokenizedCorpus, context: Context, *, for_result: bool) -> Assignment:
+        """Unless its own result needs these documents too, it measures only the loss."""
+        evaluation = self.evaluation
+        measures = context.stored.measures(evaluation) if for_result else (Loss(False),)
+        plain = _assign(evaluation, corpus, measures, self.shard_tokens, context)
+        states = self.states.set_for(corpus.key, self.shard_tokens)
+        path = states.shard_folder(_way_of(plain))
+        return replace(
+            plain,
+            measures=(*measures, ReferenceStates(states)),
+            shards=ShardFolder(context.store, path, (path, *plain.shards.needless_after)),
+            sums=plain.sums if for_result or not states.is_indexed() else (),
+            states=states,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A result, or a candidate's result with its comparison."""
+
+    evaluation: Evaluation
+    corpus: TokenizedCorpus
+    listed_at: datetime
+    pair: Pair | None = None
+    reference: Reference | None = None
+    controls: tuple[str, ...] = ()
+    """The ids of the results that are its control variates."""
+
+    @property
+    def id(self) -> str:
+        return self.pair.id if self.pair else self.evaluation.id
+
+    def assign(self, corpus: TokenizedCorpus, context: Context) -> Assignment:
+        """`corpus` is its own, or some of the documents of that."""
+        evaluation = self.evaluation
+        measures = context.stored.measures(evaluation)
+        if not (self.pair and self.reference):
+            return _assign(
+                evaluation, corpus, measures, _shard_tokens(evaluation, context), context
+            )
+
+        reference = self.reference
+        versions = {
+            "versions": json.dumps(evaluation.versions),
+            "reference_versions": json.dumps(reference.evaluation.versions),
+        }
+        stored = context.stored.comparison(self.pair)
+        replaces = stored.created_at if stored else None
+        tokenizer = reference.corpus.tokenizer_fingerprint
+        divergence = Divergence(
+            reference.states, tokenizer, self.pair.record() | versions, replaces
+        )
+        # With the reference's shards it has the reference's batches, and so rounds alike.
+        plain = _assign(
+            evaluation, corpus, (*measures, divergence), reference.shard_tokens, context
+        )
+        folder = ShardFolder.of(context.store, self.id, [], replaces, _way_of(plain))
+        return replace(plain, shards=folder)
+
+    def first_round(self, context: Context) -> Round:
+        sampling = self.evaluation.sampling
+        if sampling and not (self.reference and self.reference.evaluation.id != self.evaluation.id):
+            rules = tuple(rule for rule in sampling.rules if not rule.needs_reference)
+            sampling = replace(sampling, rules=rules)
+        return Round(
+            assignment=self.assign(self.corpus, context),
+            record=self.evaluation.record() | {"listed_at": self.listed_at},
+            sampling=sampling,
+            controls=self.controls,
+            is_afresh=context.stored.rescore,
+        )
+
+
+def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Target], Failures]:
+    """Tokenizes for all that the store is missing. Also returns what has failed by then."""
+    prepared = prepare(context.stored.to_score(evaluations), context)
+    failures = dict(prepared.failures)
+    missing = context.stored.missing(evaluations)
+    pairs = _comparable_pairs(evaluations, prepared, context)
+    references = _references(pairs, prepared, context)
+    if context.job.gate:
+        # A candidate's result comes with its comparison, and a reference runs only for one.
+        for evaluation in context.stored.missing(evaluations[: evaluations_per_model(context.job)]):
+            if evaluation.id not in references:
+                failures.setdefault(evaluation.id, NO_CANDIDATE)
+        missing = [evaluation for evaluation in missing if evaluation.id in references]
+
+    # Results are listed in the job's order, whichever happens to finish first.
+    now = datetime.now(UTC)
+    times = (now + timedelta(microseconds=number) for number in itertools.count())
+    targets = []
+    for evaluation in missing:
+        if evaluation.id not in failures:
+            targets.append(Target(evaluation, prepared.corpora[evaluation.id], next(times)))
+    for pair in pairs:
+        corpus = prepared.corpora[pair.candidate.id]
+        reference = references[pair.reference.id]
+        targets.append(Target(pair.candidate, corpus, next(times), pair, reference))
+    return _with_controls(targets, context), failures
+
+
+def _comparable_pairs(
+    evaluations: list[Evaluation], prepared: Prepared, context: Context
+) -> list[Pair]:
+    """Returns those that are missing and tokenized. Refuses any that read the text differently."""
+    pairs = []
+    for pair in context.stored.missing_pairs(evaluations):
+        ids = pair.reference.id, pair.candidate.id
+        if all(key in prepared.corpora for key in ids):
+            check_vocabularies(pair, *(prepared.tokenizers[key] for key in ids))
+            check_tokens(pair, *(prepared.corpora[key] for key in ids))
+            pairs.append(pair)
+    if pairs:
+        _check_domains(evaluations, context)
+    return pairs
+
+
+def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
+    """Checks those that the gate names, before any scoring is spent on a mistyped one."""
+    gate = context.job.gate
+    if not gate or not gate.domains.keys() - {EACH_DOMAIN}:
+        return
+    prepared = prepare(evaluations[: evaluations_per_model(context.job)], context)
+    known: set[str | None] = set()
+    for corpus in {corpus.key: corpus for corpus in prepared.corpora.values()}.values():
+        read = partial(domains_in, context.store, corpus)
+        known.update(*context.executor.map(read, [range(len(corpus.parts))]))
+    if not prepared.failures:
+        check_domains(gate, known)
+
+
+def _references(pairs: list[Pair], prepared: Prepared, context: Context) -> dict[str, Reference]:
+    evaluations = {pair.reference.id: pair.reference for pair in pairs}
+    references = {key: _reference(one, prepared, context) for key, one in evaluations.items()}
+    if context.stored.rescore:
+        replaced = filter(None, map(context.stored.comparison, pairs))
+        occasion = [str(comparison.created_at) for comparison in replaced]
+        for reference in references.values():
+            reference.states.start_afresh(occasion)
+    return references
+
+
+def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:
+    checkpoint = evaluation.checkpoint
+    model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
+    settings = evaluation.engine, evaluation.dtype, evaluation.significant_options
+    head = StoredHead(context.store, digest([model, settings, evaluation.versions])[:16])
+    states = StoredStates(head, evaluation.scoring, evaluation.whole.id, context.stored.rescore)
+    size = min(_shard_tokens(evaluation, context), MAX_STATE_BYTES // evaluation.state_bytes)
+    return Reference(evaluation, prepared.corpora[evaluation.id], states, size)
+
+
+def _with_controls(targets: list[Target], context: Context) -> list[Target]:
+    samples = [target.evaluation for target in targets if target.evaluation.sampling]
+    if not samples or not context.store.finished():
+        return targets
+    variates = ControlVariates(indexed_results(context.store), samples)
+
+    def with_own(target: Target) -> Target:
+        evaluation = target.evaluation
+        reference = target.pair.reference.whole.id if target.pair else None
+        baseline = evaluation.checkpoint.given.baseline or context.job.watch.baseline
+        return replace(target, controls=variates.of(evaluation, [reference, baseline]))
+
+    return [with_own(target) if target.evaluation.sampling else target for target in targets]
+
+
+def _assign(
+    evaluation: Evaluation,
+    corpus: TokenizedCorpus,
+    measures: tuple[Measure, ...],
+    shard_tokens: int,
+    context: Context,
+) -> Assignment:
+    stored = context.stored.result(evaluation)
+    replaces = stored.created_at if stored and context.stored.is_missing(evaluation) else None
+    labels = [measure.label for measure in measures if measure.label]
+    # Only shards that were made in one way are added together.
+    settings = [setting for measure in measures for setting in measure.settings]
+    way = digest([corpus.key, shard_tokens, evaluation.versions, settings])[:16]
+    return Assignment(
+        evaluation_id=evaluation.id,
+        corpus=corpus,
+        windowing=evaluation.windowing,
+        shard_tokens=shard_tokens,
+        versions=evaluation.versions,
+        measures=measures,
+        shards=ShardFolder.of(context.store, evaluation.id, labels, replaces, way),
+        replaces=replaces,
+        sums=_kept_sums(evaluation, measures, context.store),
+    )
+
+
+def _way_of(plain: Assignment) -> str:
+    """Returns a name for the same shards in another folder."""
+    return digest([plain.shards.path, [measure.listing for measure in plain.measures]])[:16]
+
+
+def _shard_tokens(evaluation: Evaluation, context: Context) -> int:
+    suited = shards.shard_tokens(evaluation.flops_per_token, context.executor.device)
+    return context.shard_tokens or suited
+
+
+def _kept_sums(
+    evaluation: Evaluation, measures: Sequence[Measure], store: Store
+) -> tuple[KeptSums, ...]:
+    if why_not_by_document(evaluation.windowing):
+        return ()
+    plain = KeptSums.of(store, evaluation.scoring, KEPT)
+    listings = [measure.listing for measure in measures if measure.listing]
+    if not listings or why_not_by_document(evaluation.windowing, measures):
+        return (plain,)
+    return plain, KeptSums.of(store, digest([evaluation.scoring, listings])[:16], None)

@@ -1,0 +1,95 @@
+"""Stops a gate's candidate once its sample shows the verdict. See docs/sampling.md."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from ray_eval.measures.divergence.reduction import PairReduction
+from ray_eval.measures.divergence.verdicts import judge_spans
+from ray_eval.spec.job import Corpus, Gate, Job
+from ray_eval.stats.estimation import Sample
+from ray_eval.stats.intervals import Floats
+from ray_eval.stats.sampling import grown
+from ray_eval.stopping.base import Evidence, Rule
+from ray_eval.store.records import Check
+
+EARLY_TAIL = 0.001
+"""The chance of a wrong verdict that each early round may take. The last has 2.5%."""
+_UNSEEN_HARM = 10  # times the mean, in documents that a round may have missed
+
+# Each measure as a sum that is worse when larger, and its limit as such a sum for one token.
+_HARMS: dict[str, tuple[pl.Expr, Callable[[float], float]]] = {
+    "ppl_ratio": (pl.col("nll") - pl.col("reference_nll"), math.log),
+    "kld": (pl.col("kld"), float),
+    "top1_agreement": (pl.col("flips"), lambda limit: 1 - limit),
+}
+
+
+@dataclass(frozen=True)
+class SureVerdict(Rule):
+    gate: Gate
+
+    key = "early_stop"
+    needs_reference = True
+
+    @classmethod
+    def asked_for(cls, job: Job, corpus: Corpus) -> Self | None:
+        return cls(job.gate) if job.gate and job.gate.early_stop else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {}  # the limits are in the id of each of the gate's samples, the reference's too
+
+    @property
+    def is_by_domain(self) -> bool:
+        return bool(self.gate.domains)
+
+    def next_rates(self, evidence: Evidence) -> Floats | None:
+        reduction = PairReduction(evidence.shards.drawn)
+        for group in evidence.shards.read():
+            reduction.add(group)
+        is_sure = sure_verdict(self.gate, reduction.spans(), evidence.losses, evidence.domains)
+        return None if is_sure else grown(evidence.rates, 2)
+
+
+def sure_verdict(
+    gate: Gate, spans: pl.DataFrame, sample: Sample, domains: Sequence[str | None]
+) -> str | None:
+    """Returns the verdict on the sample's spans, if all the documents would surely give it too."""
+    verdict, checks, _ = judge_spans(gate, spans)
+    if verdict == "inconclusive":
+        return None
+    sums = [harm.sum().alias(measure) for measure, (harm, _) in _HARMS.items()]
+    documents = spans.group_by("document", maintain_order=True).agg(sums)
+    names = [name or "(none)" for name in domains]
+    rows_by_domain = dict(zip(names, sample.by_domain(), strict=False))
+
+    def is_sure(check: Check) -> bool:
+        harm = np.zeros(len(sample.tokens))
+        harm[sample.is_drawn] = documents[check.measure]
+        harms = replace(sample, nll=harm, controls=sample.controls[:, :0])
+        return _is_sure(check, harms[rows_by_domain[check.domain]] if check.domain else harms)
+
+    deciding = [check for check in checks if check.verdict == verdict]
+    if verdict == "fail":
+        return "fail" if any(map(is_sure, deciding)) else None
+    has_met_every_domain = not gate.domains or spans["domain"].n_unique() == len(domains)
+    return "pass" if has_met_every_domain and all(map(is_sure, deciding)) else None
+
+
+def _is_sure(check: Check, harms: Sample) -> bool:
+    if harms.is_drawn.all():
+        return True
+    _, limit_as_harm = _HARMS[check.measure]
+    room = limit_as_harm(check.limit) * harms.tokens.sum() - harms.total.value
+    # The whole corpus's verdict would rest on an interval too.
+    needed = harms.total.margin(EARLY_TAIL) + 1.96 * math.sqrt(harms.source_variance(harms.tokens))
+    if check.verdict == "fail":
+        return bool(-room > needed)
+    # A round meets any 1% of the documents 99 times in 100, and no more often.
+    unseen = -math.log(0.01) / harms.is_drawn.sum() * (1 - harms.share)
+    return bool(room > needed + unseen * _UNSEEN_HARM * abs(harms.total.value))
