@@ -126,7 +126,7 @@ def whole_job(folder):
         "tokens": task.plan.targets,
         "tokenizing_tasks": len({part.name.partition("-")[0] for part in parts}),
         "tokens_per_core_second": task.plan.targets / (planning + scoring) / CORES,
-        "workers": store.result(task.evaluation.id)["hardware"].count("process"),
+        "workers": store.result(task.evaluation.id).hardware.count("process"),
         "driver_mb": peak_megabytes(),
     }
 

@@ -16,7 +16,8 @@ from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.pairs import Pair, check_domains
-from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain, Result
+from ray_eval.store.files import StoreError
+from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain
 from ray_eval.store.store import Store
 
 _VERSIONS = (
@@ -70,8 +71,12 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
     """Returns the stored comparison under this job's names, without an earlier job's verdict."""
     reference = pair.reference.checkpoint
     candidate = pair.candidate.checkpoint
+    stored = store.comparison(pair.id)
+    if stored is None:
+        raise StoreError(f"The comparison of {pair} went missing. Run the job again.")
     comparison = replace(
-        Comparison.from_row((store.comparison(pair.id) or {}) | pair.record()),
+        stored,
+        **pair.record(),
         reference_size=_size(reference),
         size=_size(candidate),
         notes=quantization_notes(reference.quantization, candidate.quantization),
@@ -82,8 +87,7 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
         tied_with=None,
     )
     if comparison.is_sample:
-        rows = store.result(pair.reference.id), store.result(pair.candidate.id)
-        results = [Result.from_row(row) for row in rows if row]
+        results = list(filter(None, map(store.result, [pair.reference.id, pair.candidate.id])))
         if len(results) == 2:
             comparison = replace(comparison, paired=with_own_levels(comparison.paired, *results))
     if comparison.is_task:

@@ -32,7 +32,8 @@ _OVERALL = _Scope(is_overall=True)
 class ChangeFinder:
     """Counts a pair as new until its changes are stored, so an interrupted run loses none."""
 
-    def __init__(self, store: Store, index: pl.DataFrame) -> None:
+    def __init__(self, store: Store, index: pl.DataFrame, run_ids: list[str] | None = None) -> None:
+        """It reads the changes of these runs, or else of all."""
         self.warnings: list[str] = []
         self._store = store
         self._index = index
@@ -40,7 +41,8 @@ class ChangeFinder:
         self._accuracies = functools.cache(self._read_accuracies)
         # By the ids of a result and its reference: when the result that was compared was listed.
         self._compared: dict[str, dict[str, datetime]] = {}
-        for pairs in store.each(self._read_pairs, sorted(store.keys("changes"))):
+        run_ids = store.keys("changes") if run_ids is None else run_ids
+        for pairs in store.each(self._read_pairs, sorted(run_ids)):
             for result_id, reference_id, listed_at in pairs:
                 self._compared.setdefault(result_id, {})[reference_id] = listed_at
         self._reference_ids = {key for references in self._compared.values() for key in references}
@@ -67,6 +69,26 @@ class ChangeFinder:
     def save(self, changes: Sequence[Change], run_id: str) -> None:
         if changes:
             self._store.write_table("changes", run_id, [Change.to_frame(changes)])
+
+    def references_after(self, results: list[Result], baseline: str | None) -> list[Result] | None:
+        """Returns all that their series' next step can be compared with, if they are its newest."""
+        earlier = EarlierResults(self._index, results, [baseline] if baseline else [])
+        references = []
+        for result in results:
+            pinned = earlier.baseline(baseline, result) if baseline else None
+            if not earlier.is_newest(result) or (baseline and not pinned):
+                return None
+            if earlier.replaced_by(result):  # only this step is compared with what it replaced
+                return None
+            series = [*earlier.before(result), result]
+            try:
+                domains = {domain for one in series for domain in self._losses(one.evaluation_id)}
+                for scope in _OVERALL, *(_Scope(False, domain) for domain in domains):
+                    references += self._best(series, scope)
+            except StoreError:
+                return None
+            references += [result, pinned] if pinned else [result]
+        return references
 
     def _changes_of(
         self, result: Result, baseline: str | None, earlier: EarlierResults

@@ -1,6 +1,7 @@
 """Scores all of a question's choices. The loss is that of the right one. See docs/tasks.md."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -74,59 +75,78 @@ class Choices(Measure):
         return Sums(by_window={"choices": pa.array(choices, pa.list_(pa.struct(_CHOICE)))})
 
     def reduce(self, shards: Committed) -> Reduced:
-        choices, answers = tables_of(shards)
-        weights = shards.drawn.weights() if shards.drawn else answers.with_columns(weight=1.0)
-        questions = questions_of(choices)
-        for more in answers.drop(_NAMES[1:]), weights.select("document", "weight"):
-            questions = questions.join(more, "document", maintain_order="left")
-        by_domain = questions.group_by("domain", maintain_order=True)
+        choices = []
+        questions = []
+        for group in shards.read():
+            own_choices, own_questions = _tables_of(group)
+            choices.append(own_choices)
+            questions.append(own_questions)
+        weighted = pl.concat(questions).with_columns(
+            weight=shards.drawn.weights()["weight"] if shards.drawn else 1.0
+        )
+        by_domain = weighted.group_by("domain", maintain_order=True)
         domains = [{"domain": domain} | _measures(rows) for (domain,), rows in by_domain]
-        whole = _measures(questions) | {"shots": self.shots}
+        whole = _measures(weighted) | {"shots": self.shots}
         if shards.drawn:  # as the result has it, with the help of control variates
             estimated, _ = shards.drawn.estimated({}, [])
             whole |= {f"answer_{n}": estimated[n] for n in ("bpb", "bpb_low", "bpb_high")}
-        rows = {"tasks": [whole], "task_domains": domains}
-        tables = {name: [pl.DataFrame(own, infer_schema_length=None)] for name, own in rows.items()}
-        return Reduced(whole, tables | {"choices": [choices]})
+        tables = {
+            "tasks": [pl.DataFrame([whole])],
+            "task_domains": [pl.DataFrame(domains, infer_schema_length=None)],
+            "choices": [pl.concat(choices)],
+        }
+        return Reduced(whole, tables)
 
     def _window(self, ids: Any, targets: int) -> Window:
         kept = ids[-self.context - 1 :]
         return Window(kept, np.arange(len(kept)) >= len(kept) - targets)
 
     def _judged(self, question: dict[str, Any], scores: list[Scores]) -> Scores:
-        """The right answer's scores, with an entry under `choices` for each choice."""
-        choices, answer = question["choices"], question["answer"]
-        sums = np.array([math.fsum(one["logprob"]) for one in scores])
-        picked, by_char = sums.argmax(), (sums / [one["chars"] for one in choices]).argmax()
-        is_written = len(choices) > 1 or bool(scores[0]["is_top"].all())
+        """Returns the right answer's scores, with an entry under `choices` for each choice."""
+        choices = question["choices"]
+        answer = question["answer"]
+        log_probs = np.array([math.fsum(score["logprob"]) for score in scores])
+        picked = log_probs.argmax()
+        picked_by_char = (log_probs / [choice["chars"] for choice in choices]).argmax()
+        # A lone ending counts as picked only if the model would write it.
+        can_pick = len(choices) > 1 or bool(scores[0]["is_top"].all())
         entries = [
-            {"choice": n, "text": one["text"], "tokens": one["targets"], "chars": one["chars"]}
-            | {"log_prob": sums[n], "is_answer": n == answer}
-            | {
-                "is_picked": is_written and n == picked,
-                "is_picked_norm": is_written and n == by_char,
+            {
+                "choice": number,
+                "text": choice["text"],
+                "tokens": choice["targets"],
+                "chars": choice["chars"],
+                "log_prob": log_probs[number],
+                "is_answer": number == answer,
+                "is_picked": can_pick and number == picked,
+                "is_picked_norm": can_pick and number == picked_by_char,
+                "is_truncated": choice["shared"] + len(choice["rest"]) > self.context + 1,
             }
-            | {"is_truncated": one["shared"] + len(one["rest"]) > self.context + 1}
-            for n, one in enumerate(choices)
+            for number, choice in enumerate(choices)
         ]
         return {"logprob": scores[answer]["logprob"], "choices": np.array(entries)}
 
 
-def tables_of(shards: Committed) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """The `choices` table, and a row for each right answer."""
-    spans = pl.concat(
-        frame_of(group, [*_NAMES, "nll", "bytes", "choices"]) for group in shards.read()
-    )
+def rightly_answered(shards: Committed) -> pl.Series:
+    """Returns 1 or 0 for each question."""
+    return pl.concat(_tables_of(group)[1]["acc"] for group in shards.read())
+
+
+def _tables_of(shards: list[pa.Table]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Returns their rows of `choices`, and a row of numbers for each question."""
+    spans = frame_of(shards, [*_NAMES, "nll", "bytes", "choices"])
     answers = spans.group_by(_NAMES, maintain_order=True).agg(
         pl.sum("nll", "bytes"), pl.first("choices")
     )
     choices = answers.select(*_NAMES, "choices").explode("choices").unnest("choices")
     is_truncated = pl.col("choices").list.eval(pl.element().struct["is_truncated"]).list.any()
-    return choices, answers.with_columns(is_truncated=is_truncated).drop("choices")
+    questions = questions_of(choices).drop("document_id", "answer", "picked")
+    return choices, questions.hstack(answers.select("nll", "bytes", is_truncated=is_truncated))
 
 
 def _measures(questions: pl.DataFrame) -> Row:
-    nll, size = ((questions[name] * questions["weight"]).to_numpy() for name in ("nll", "bytes"))
+    nll = (questions["nll"] * questions["weight"]).to_numpy()
+    size = (questions["bytes"] * questions["weight"]).to_numpy()
     return task_measures(questions) | {
         **named("answer_bpb", ratio_of_sums(nll / math.log(2), size).ends),
         "questions_truncated": questions["is_truncated"].sum(),
@@ -137,7 +157,8 @@ def _scored(engine: Engine, questions: list[list[Window]]) -> list[list[Scores]]
     """Where there is one ending, `is_top` says which of its tokens the model puts first."""
     lone = [own[0] for own in questions if len(own) == 1]
     rivals = [window for own in questions if len(own) > 1 for window in own]
-    of_rivals, of_lone = iter(score_sharing(engine, rivals) if rivals else ()), iter(list[Scores]())
+    of_rivals = iter(score_sharing(engine, rivals) if rivals else [])
+    of_lone: Iterator[Scores] = iter([])
     if lone:
         rows = engine.reduce_logits(lone, _with_tops).cpu().numpy()
         of_lone = iter(by_window(lone, logprob=rows[:, 0], is_top=rows[:, 1]))

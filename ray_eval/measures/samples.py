@@ -10,7 +10,7 @@ import polars as pl
 from ray_eval.stats.estimation import Sample
 from ray_eval.stats.intervals import exp, named, tokens_needed
 from ray_eval.stats.ranking import GROUPS
-from ray_eval.store.store import Row
+from ray_eval.store.columns import Row
 
 _BOUNDS = "ppl_corpus_low", "ppl_corpus_high"
 

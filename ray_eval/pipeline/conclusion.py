@@ -29,6 +29,7 @@ class Conclusion:
     regressions: list[Change] = field(default_factory=list)
     summary: str = ""  # as Markdown
     findings: Findings = field(default_factory=Findings)
+    index: pl.DataFrame = field(default_factory=pl.DataFrame)  # what its results were compared with
 
 
 def conclude(
@@ -39,19 +40,21 @@ def conclude(
     record: RunRecord,
     store: Store,
     progress: Progress,
+    known: pl.DataFrame | None = None,
 ) -> Conclusion:
+    """A caller with only new results may give the `known` rows of the index that they need."""
     record.add(evaluations, outcomes)
     broken = [f"{one.model} failed: {one.reason}" for one in absent if one.outcome == "failed"]
     failures = "\n".join([*broken, *outcomes.messages])
     finished = outcomes.finished(evaluations)
-    results, index = publish(finished, store)
+    results, index = publish(finished, store, known)
     record.count_reused(results)
     for warning in warnings_about(results):
         progress.note(warning)
     comparisons = judge_pairs(job.gate, outcomes.compared, store, not failures) if job.gate else []
 
     progress.status("Comparing with earlier results")
-    finder = ChangeFinder(store, index)
+    finder = ChangeFinder(store, index, run_ids=None if known is None else [])
     baselines = [one.checkpoint.given.baseline or job.watch.baseline for one in finished]
     changes = finder.find(results, baselines, job.watch.min_change)
     regressions = worst_regressions(changes)
@@ -76,7 +79,7 @@ def conclude(
         _post(job.watch.webhook_env, as_text(blocks), record, progress)
     # This comes last, so that a run that dies before it has reported a regression finds it again.
     finder.save(changes, record.id)
-    return Conclusion(results, comparisons, failures, regressions, summary, findings)
+    return Conclusion(results, comparisons, failures, regressions, summary, findings, index)
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

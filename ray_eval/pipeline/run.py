@@ -23,6 +23,7 @@ from ray_eval.steps.loop import score_missing
 from ray_eval.steps.measure_text import measure_text
 from ray_eval.steps.resolve import Resolved, resolve
 from ray_eval.steps.run_record import RunRecord
+from ray_eval.store.index import note_change
 from ray_eval.store.records import Comparison, Result
 
 GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
@@ -71,6 +72,7 @@ def run_once(
         record.tokens_scored = context.tokens_scored
         evaluations = distinct(evaluations)
         ended = conclude(job, evaluations, resolved.absent, outcomes, record, store, progress)
+    note_change(store)
     tracking.log(ended.results, store)
     return ended
 

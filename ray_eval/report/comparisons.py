@@ -24,7 +24,7 @@ from ray_eval.report.formats import (
     size,
     small,
 )
-from ray_eval.store.records import Comparison, Paired, PairedDomain, Result
+from ray_eval.store.records import Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
@@ -246,8 +246,7 @@ def _gains(comparison: Comparison, store: Store) -> Iterator[Block]:
     candidate = store.result(comparison.evaluation_id)
     if not reference or not candidate:
         return
-    a, b = Result.from_row(reference), Result.from_row(candidate)
-    passages = gains(a, b, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)
+    passages = gains(reference, candidate, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)
     if passages:
         headers = "document", "passage that moved most, its main piece in ⟦⟧", "bits", "now"
         yield table(headers, map(_gain, passages), names=2, folding=(0, 1))

@@ -67,7 +67,7 @@ def results_report(results: Sequence[Result], read: Read, whole: bool = False) -
 
 def forgotten_report(forgotten: Forgotten, is_dry_run: bool) -> Iterator[Block]:
     rows = []
-    for result in map(Result.from_row, forgotten.results):
+    for result in forgotten.results:
         key = short_id(result.evaluation_id)
         if result.evaluation_id in forgotten.renamed:
             key += " *"

@@ -13,7 +13,6 @@ from ray_eval.measures.base import Measure
 from ray_eval.spec.windows import Windowing
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store.columns import Row
-from ray_eval.store.records import Result
 from ray_eval.store.references import StateSet
 from ray_eval.store.shards import ShardFolder
 from ray_eval.store.store import Store
@@ -54,10 +53,9 @@ class Assignment:
 
     def has_result(self) -> bool:
         """Asks the store, since another driver may have written it."""
-        row = self.store.result(self.evaluation_id)
-        if row is None or row["created_at"] == self.replaces:
+        result = self.store.result(self.evaluation_id)
+        if result is None or result.created_at == self.replaces:
             return False
-        result = Result.from_row(row)
         return all(measure.is_in(result, self.store) for measure in self.measures)
 
     def unconcluded(self) -> list[Measure]:

@@ -10,7 +10,6 @@ from ray_eval.steps.context import Context
 from ray_eval.steps.cutting import plans_of
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.prepare import batches_of, prepare
-from ray_eval.store.records import Result
 
 
 def measure_text(finished: list[Evaluation], context: Context) -> None:
@@ -29,9 +28,11 @@ def measure_text(finished: list[Evaluation], context: Context) -> None:
         batches = partial(batches_of, files, reading, context)
         plan = partial(_plan, corpus, windowing, context)
         text = Text(store, files, corpus, windowing, batches, plan, context.executor.map)
+        result = store.result(key)
+        assert result
         for measure in missing[key]:
             context.progress.status(f"Computing the {measure.title} of {files.name}")
-            measure.conclude_from_text(text, Result.from_row(store.result(key) or {}))
+            measure.conclude_from_text(text, result)
 
 
 def _plan(corpus: TokenizedCorpus, windowing: Windowing, context: Context, size: int) -> Plan:

@@ -33,7 +33,7 @@ class Pair:
 
 
 def described_pair(reference: Row, candidate: Row) -> Row:
-    """From two rows of `results`."""
+    """Describes it from two rows of `results`."""
     settings = "protocol", "context", "stride", "engine", "dtype", "quantization"
     return {
         "reference": reference["model"],
@@ -42,12 +42,6 @@ def described_pair(reference: Row, candidate: Row) -> Row:
         **{name: candidate[name] for name in ("evaluation_id", "corpus", *settings)},
         **{f"reference_{name}": reference[name] for name in settings},
     }
-
-
-def own_measures(reference: Row, candidate: Row) -> Row:
-    """For a comparison of samples, whose shared documents tell each model's level less well."""
-    sides = {"reference_": reference, "": candidate}
-    return {side + name: row[name] for side, row in sides.items() for name in ("ppl", "bpb")}
 
 
 def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation | None]:

@@ -4,19 +4,22 @@ import polars as pl
 
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
-from ray_eval.store.index import indexed_results
+from ray_eval.store.index import indexed_results, with_results
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
 
-def publish(finished: list[Evaluation], store: Store) -> tuple[list[Result], pl.DataFrame]:
-    """Returns their results, and the store's index with those in it.
+def publish(
+    finished: list[Evaluation], store: Store, known: pl.DataFrame | None = None
+) -> tuple[list[Result], pl.DataFrame]:
+    """Returns their results, and the store's index with those in it, or else the `known` rows.
 
     The views take the last listing for the current one. So a name that has gone back to earlier
     weights, or to an earlier text, is listed again.
     """
-    rows = store.each(lambda one: store.list_under(one.id, one.names()), finished)
-    results = [Result.from_row(row) for row in rows]
+    results = store.each(lambda one: store.list_under(one.id, one.names()), finished)
+    if known is not None:
+        return results, with_results(known, results, store)
     index = indexed_results(store)
     slots = _slots_of_other_results(results, index)
     corpora = _corpora_with_other_text(results, index)
@@ -24,7 +27,7 @@ def publish(finished: list[Evaluation], store: Store) -> tuple[list[Result], pl.
     is_index_stale = False
     for number, result in enumerate(results):
         if result.slot in slots or result.corpus in corpora:
-            results[number] = Result.from_row(store.list_again(rows[number]))
+            results[number] = store.list_again(result)
             is_index_stale = True
     return results, indexed_results(store) if is_index_stale else index
 

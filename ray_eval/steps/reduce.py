@@ -13,6 +13,7 @@ import pyarrow as pa
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.measures.base import Committed
 from ray_eval.measures.divergence.measure import index_of_states
+from ray_eval.spec.windows import TASK
 from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.steps.assignment import Assignment
 from ray_eval.store.columns import Columns, Row, text
@@ -21,6 +22,7 @@ from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.shards import ShardFolder
 
 TOKENS_PER_READ = 2**23  # which bounds the reducer's memory, and sizes the files of `tokens`
+_QUESTIONS_PER_READ = 2**12  # each takes more memory than its few scored tokens suggest
 _SHARDS_PER_READ = 1024
 
 
@@ -33,7 +35,7 @@ def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     """Ends a pass. If some shards are missing or damaged, it returns those instead."""
     folder = assignment.shards
     is_too_lossy = assignment.corpus.is_too_lossy(assignment.windowing)
-    read = partial(_read, folder, plan.shards)
+    read = partial(_read, folder, plan.shards, _shards_per_read(assignment, plan))
     shards = Committed(assignment.store, assignment.corpus, is_too_lossy, read)
     try:
         if not assignment.is_finished():
@@ -100,10 +102,17 @@ def _write_result(assignment: Assignment, record: Row, shards: Committed) -> Non
         store.write_result(withheld(row) if shards.is_too_lossy else row)
 
 
-def _read(folder: ShardFolder, shards: list[Shard]) -> Iterator[list[pa.Table]]:
+def _shards_per_read(assignment: Assignment, plan: Plan) -> int:
+    size = min(_SHARDS_PER_READ, TOKENS_PER_READ // max(shard.targets for shard in plan.shards))
+    if assignment.windowing.protocol == TASK:
+        size = min(
+            size, _QUESTIONS_PER_READ // max(shard.stop - shard.start for shard in plan.shards)
+        )
+    return max(size, 1)
+
+
+def _read(folder: ShardFolder, shards: list[Shard], size: int) -> Iterator[list[pa.Table]]:
     """Yields the shards in order, a group at a time. Raises at the end if any were lost."""
-    largest = max(shard.targets for shard in shards)
-    size = max(1, min(_SHARDS_PER_READ, TOKENS_PER_READ // largest))
     lost = []
     with ThreadPoolExecutor(2 if folder.store.root.is_local else 32) as pool:
         for start in range(0, len(shards), size):

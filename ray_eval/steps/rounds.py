@@ -213,8 +213,10 @@ class _DrawnDocuments:
 
     def _losses_of(self, key: str) -> pl.Series:
         """On an earlier text, documents are told by id and size. A slip costs precision alone."""
-        text = (self._store.result(key) or {}).get("corpus_fingerprint")
-        is_same_text = text == self._round.record["corpus_fingerprint"]
+        control = self._store.result(key)
+        is_same_text = (
+            control and control.corpus_fingerprint == self._round.record["corpus_fingerprint"]
+        )
         by = ["document"] if is_same_text else ["document_id", "bytes"]
         stored = self._store.read_table("documents", key, [*by, "nll"]).unique(by, keep="first")
         return self.corpus.join(stored, by, "left", maintain_order="left")["nll"]

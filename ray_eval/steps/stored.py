@@ -31,8 +31,7 @@ class Stored:
     def result(self, evaluation: Evaluation) -> Result | None:
         key = evaluation.id
         if key not in self._results:
-            row = self._store.result(key)
-            result = Result.from_row(row) if row else None
+            result = self._store.result(key)
             if result and self._is_complete(result):
                 self._complete.add(key)
             self._results[key] = result
@@ -41,10 +40,10 @@ class Stored:
     def comparison(self, pair: Pair) -> Comparison | None:
         key = pair.id
         if key not in self._comparisons:
-            row = self._store.comparison(key)
-            if row and all(self._store.has_table(name, key) for name in OF_EVERY_COMPARISON):
+            comparison = self._store.comparison(key)
+            if comparison and all(self._store.has_table(name, key) for name in OF_EVERY_COMPARISON):
                 self._complete.add(key)
-            self._comparisons[key] = Comparison.from_row(row) if row else None
+            self._comparisons[key] = comparison
         return self._comparisons[key]
 
     def answering(self, asked: list[Evaluation]) -> list[Evaluation]:

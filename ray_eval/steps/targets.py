@@ -120,13 +120,16 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
     failures = dict(prepared.failures)
     missing = context.stored.missing(evaluations)
     pairs = _comparable_pairs(evaluations, prepared, context)
-    references = _references(pairs, prepared, context)
+    needed = {pair.reference.id: pair.reference for pair in pairs}
+    references = {key: _reference(one, prepared, context) for key, one in needed.items()}
     if context.job.gate:
         # A candidate's result comes with its comparison, and a reference runs only for one.
         for evaluation in context.stored.missing(evaluations[: evaluations_per_model(context.job)]):
             if evaluation.id not in references:
                 failures.setdefault(evaluation.id, NO_CANDIDATE)
         missing = [evaluation for evaluation in missing if evaluation.id in references]
+    if context.job.gate and context.stored.rescore:
+        missing = [one for one in missing if _start_afresh(references[one.id], pairs, context)]
 
     # Results are listed in the job's order, whichever happens to finish first.
     now = datetime.now(UTC)
@@ -172,15 +175,12 @@ def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
         check_domains(gate, known)
 
 
-def _references(pairs: list[Pair], prepared: Prepared, context: Context) -> dict[str, Reference]:
-    evaluations = {pair.reference.id: pair.reference for pair in pairs}
-    references = {key: _reference(one, prepared, context) for key, one in evaluations.items()}
-    if context.stored.rescore:
-        replaced = filter(None, map(context.stored.comparison, pairs))
-        occasion = [str(comparison.created_at) for comparison in replaced]
-        for reference in references.values():
-            reference.states.start_afresh(occasion)
-    return references
+def _start_afresh(reference: Reference, pairs: list[Pair], context: Context) -> bool:
+    """Begins or resumes its rescoring. Says whether its result has yet to be made again."""
+    replaced = filter(None, map(context.stored.comparison, pairs))
+    began = reference.states.start_afresh([str(one.created_at) for one in replaced])
+    result = context.stored.result(reference.evaluation)
+    return result is None or result.created_at < began
 
 
 def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:

@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ray_eval.measures.choices import tables_of
+from ray_eval.measures.choices import rightly_answered
 from ray_eval.spec.job import Corpus, Job
-from ray_eval.stats.answers import questions_of
 from ray_eval.stats.estimation import TAIL, Sample
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.sampling import grown
@@ -46,9 +45,8 @@ class Precision(Rule):
     def next_rates(self, evidence: Evidence) -> Floats | None:
         if not evidence.is_task:
             return self.rates_for_loss(evidence.rates, evidence.losses)
-        choices, _ = tables_of(evidence.shards)
         wrong = np.zeros(len(evidence.losses.nll))
-        wrong[evidence.losses.is_drawn] = 1 - questions_of(choices)["acc"]
+        wrong[evidence.losses.is_drawn] = 1 - rightly_answered(evidence.shards)
         return self.rates_for_accuracy(evidence.rates, replace(evidence.losses, nll=wrong))
 
     def rates_for_loss(self, rates: Floats, sample: Sample) -> Floats | None:

@@ -6,6 +6,7 @@ It is checked against the folder on every use, so it is never out of date, and m
 import contextlib
 import io
 import time
+import uuid
 import warnings
 
 import polars as pl
@@ -14,10 +15,12 @@ from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.stats.answers import questions_of
 from ray_eval.stats.ranking import grouped_mistakes, grouped_sums
 from ray_eval.store import checksums, layout
+from ray_eval.store.columns import Row
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import FORMAT_VERSION
+from ray_eval.store.records import Result
 from ray_eval.store.schemas import SCHEMAS
-from ray_eval.store.store import Row, Store, is_sample, is_task
+from ray_eval.store.store import Store
 from ray_eval.store.views import with_earlier_text
 
 _RESULTS = layout.table("results")
@@ -41,6 +44,22 @@ def indexed_results(store: Store) -> pl.DataFrame:
         with contextlib.suppress(OSError):  # a reader may have no right to write
             store.locate(layout.RESULTS_INDEX).write(checksums.filled_in(content.getvalue()))
     return with_earlier_text(index.drop(list(_STAMPED)))
+
+
+def with_results(index: pl.DataFrame, results: list[Result], store: Store) -> pl.DataFrame:
+    """Adds the newest results to some rows of the index."""
+    rows = [result.to_row() | _grouped_sums(store, result) for result in results]
+    added = pl.DataFrame(rows, SCHEMAS["results"] | _SUMS)
+    return with_earlier_text(pl.concat([index.select(added.columns), added]))
+
+
+def note_change(store: Store, series: str = "") -> None:
+    """Tells those who remember rows of the index that an evaluator, or a job, has changed it."""
+    store.write(layout.last_change(series), uuid.uuid4().bytes)
+
+
+def last_change(store: Store, series: str = "") -> bytes | None:
+    return store.read(layout.last_change(series))
 
 
 def _stamps(store: Store) -> dict[str, str | None]:
@@ -70,17 +89,22 @@ def _entry(store: Store, name: str, stamp: str | None) -> Row | None:
             told = f"{store.locate(file)} is damaged, and is left out. Run its job again."
             warnings.warn(told, stacklevel=1)
         return None
-    with contextlib.suppress(StoreError):  # it is then ranked without ties
-        row |= dict(zip(_SUMS, _grouped(store, row), strict=True))
-    return row | {"file": name, "stamp": stamp}
+    return row | _grouped_sums(store, Result.from_row(row)) | {"file": name, "stamp": stamp}
 
 
-def _grouped(store: Store, result: Row) -> list[list[float]]:
-    key = result["evaluation_id"]
-    if is_task(result):
-        questions = questions_of(store.read_table("choices", key))
-        drawn = store.read_table("samples", key)["weight"] if is_sample(result) else 1.0
-        return grouped_mistakes(questions.with_columns(weight=drawn))
-    if is_sample(result):
-        return [one.to_list() for one in store.read_table("sample_groups", key, ["nll", "bytes"])]
-    return grouped_sums(store.read_table("spans", key, ["document", "nll", "bytes"]))
+def _grouped_sums(store: Store, result: Result) -> Row:
+    key = result.evaluation_id
+    try:
+        if result.is_task:
+            questions = questions_of(store.read_table("choices", key))
+            weights = store.read_table("samples", key)["weight"] if result.is_sample else 1.0
+            sums = grouped_mistakes(questions.with_columns(weight=weights))
+        elif result.is_sample:
+            sums = [
+                one.to_list() for one in store.read_table("sample_groups", key, ["nll", "bytes"])
+            ]
+        else:
+            sums = grouped_sums(store.read_table("spans", key, ["document", "nll", "bytes"]))
+    except StoreError:  # it is then ranked without ties
+        return {}
+    return dict(zip(_SUMS, sums, strict=True))

@@ -59,6 +59,10 @@ def summary(run_id: str) -> StorePath:
     return StorePath(f"summaries/{run_id}.md")
 
 
+def last_change(series: str) -> StorePath:
+    return StorePath(f"index/last-change-{digest(series)[:16]}")
+
+
 def tokenizer(fingerprint: str) -> StorePath:
     return StorePath(f"tokenizers/{fingerprint}.json")
 

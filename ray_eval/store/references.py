@@ -9,6 +9,7 @@ import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import polars as pl
 
@@ -128,15 +129,22 @@ class StoredStates:
     def set_for(self, corpus_key: str, shard_tokens: int) -> StateSet:
         return self._set(f"{self.owner}-{self.scoring}-{digest([corpus_key, shard_tokens])[:16]}")
 
-    def start_afresh(self, occasion: object) -> None:
-        """Deletes the owner's sets, once for an occasion, so that a rescoring can be resumed."""
+    def start_afresh(self, occasion: object) -> datetime:
+        """Deletes the owner's sets once for an occasion, so that a rescoring can be resumed.
+
+        Returns when that was.
+        """
         store = self.head.store
         marker = layout.inside(self.head.folder, f"{self.owner}-afresh-{digest(occasion)}")
-        if not store.holds(marker):
-            for name in store.entries(self.head.folder):
-                if name.startswith(self.owner):
-                    store.delete(layout.inside(self.head.folder, name))
-            store.write(marker, b"")
+        began = store.read(marker)
+        if began:
+            return datetime.fromisoformat(began.decode())
+        for name in store.entries(self.head.folder):
+            if name.startswith(self.owner):
+                store.delete(layout.inside(self.head.folder, name))
+        now = datetime.now(UTC)
+        store.write(marker, now.isoformat().encode())
+        return now
 
     def windows(self) -> pl.DataFrame:
         """Returns the rows of all indexes, with the owner's last."""

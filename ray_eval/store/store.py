@@ -1,22 +1,21 @@
 """A store's tables. An evaluation's row in `results` is written last, and marks it as finished."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
 
 import polars as pl
 
 from ray_eval.core.errors import InputError
 from ray_eval.core.files import Location
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.spec.windows import TASK
 from ray_eval.store import checksums, layout
-from ray_eval.store.columns import Columns
+from ray_eval.store.columns import Columns, Row
 from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file, upgraded_row
 from ray_eval.store.layout import StorePath
-from ray_eval.store.records import Result
+from ray_eval.store.records import Comparison, Result
 from ray_eval.store.schemas import (
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
@@ -24,8 +23,6 @@ from ray_eval.store.schemas import (
     SCHEMAS,
     TABLES,
 )
-
-Row = dict[str, Any]
 
 _LABELS = ("series", "step", "tags")
 _NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source", "listed_at", *_LABELS)
@@ -105,94 +102,97 @@ class Store(StoreFiles):
         return self.locate(layout.table(name, key))
 
     def read_table(self, name: str, key: str, columns: list[str] | None = None) -> pl.DataFrame:
-        """Of a table that has one file for each evaluation or comparison."""
-        if (table := self.read_parquet(file := layout.table_file(name, key), columns)) is None:
-            raise StoreError(
-                f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
-            )
+        """Reads a table that has one file for each id."""
+        file = layout.table_file(name, key)
+        table = self.read_parquet(file, columns)
+        if table is None:
+            raise self._damaged(file)
         return pl.DataFrame(table) if columns else upgraded_file(name, table)
 
     def rows(self, name: str, key: str) -> list[Row]:
-        """No rows, of an optional table that was not asked for."""
+        """Returns no rows of an optional table that was not asked for."""
         return self.read_table(name, key).to_dicts() if self.has_table(name, key) else []
 
-    # Results and comparisons, which have a file for each row.
+    # Results and comparisons have a file for each row. A result has a row, its listing, for each
+    # pair of names that it was asked for by.
 
     def finished(self) -> set[str]:
-        """The ids that have a file in `results`."""
+        """Returns the ids that have a file in `results`."""
         return set(self.keys("results"))
 
-    def listings(self, evaluation_id: str) -> list[Row]:
-        """Its rows in `results`: one for each pair of names that it was asked for by."""
-        return [row for _, row in self._rows("results", evaluation_id)]
-
-    def result(self, evaluation_id: str) -> Row | None:
-        return max(self.listings(evaluation_id), key=lambda row: row["created_at"], default=None)
+    def result(self, evaluation_id: str) -> Result | None:
+        row = self._newest("results", evaluation_id)
+        return Result.from_row(row) if row else None
 
     def write_result(self, row: Row) -> None:
         """Also brings up to date the rows that list the evaluation under other names."""
         row = {"format": FORMAT_VERSION} | row
-        for listing in self.listings(row["evaluation_id"]):
+        for listing in self._rows("results", row["evaluation_id"]).values():
             self._write_listing(row | {name: listing[name] for name in _NAMES})
             if (listing["model"], listing["corpus"]) == (row["model"], row["corpus"]):
-                row = row | {"listed_at": listing["listed_at"]}  # scored again, but no newer
+                row["listed_at"] = listing["listed_at"]  # it is scored again, but is no newer
         self._write_listing(row)
         self._drop_damaged("results", row["evaluation_id"])
 
-    def list_under(self, evaluation_id: str, names: Row) -> Row:
-        """The row of a finished evaluation under these names, added if it is not there."""
+    def list_under(self, evaluation_id: str, names: Row) -> Result:
+        """Returns a finished evaluation's result under these names, and lists it so if need be."""
         listing = self.row_at(_listing_file(names | {"evaluation_id": evaluation_id}))
         if listing is None:
-            if (result := self.result(evaluation_id)) is None:
+            newest = self._newest("results", evaluation_id)
+            if newest is None:
                 folder = self.table_folder("results", evaluation_id)
                 raise StoreError(f"{folder} went missing while the job ran. Run the job again.")
-            return self.list_again(result | names)
+            return self.list_again(Result.from_row(newest | names))
         labels = {name: names[name] for name in _LABELS}
-        # A job that gives none leaves alone those that another gave.
+        # A job that gives no labels leaves alone those that another gave.
         if any(labels.values()) and listing | labels != listing:
-            self._write_listing(listing := listing | labels)
-        return listing
+            listing |= labels
+            self._write_listing(listing)
+        return Result.from_row(listing)
 
-    def list_again(self, listing: Row) -> Row:
-        self._write_listing(row := listing | {"listed_at": datetime.now(UTC)})
-        return row
+    def list_again(self, result: Result) -> Result:
+        listed = replace(result, listed_at=datetime.now(UTC))
+        self._write_listing(listed.to_row())
+        return listed
 
-    def comparison(self, comparison_id: str) -> Row | None:
-        rows = (row for _, row in self._rows("comparisons", comparison_id))
-        return max(rows, key=lambda row: row["created_at"], default=None)
+    def comparison(self, comparison_id: str) -> Comparison | None:
+        row = self._newest("comparisons", comparison_id)
+        return Comparison.from_row(row) if row else None
 
     def write_comparison(self, row: Row) -> None:
         """Takes away any row that gives older figures under other names, with its verdict."""
+        key = row["comparison_id"]
         names = [row[name] for name in ("reference", "candidate", "corpus", "is_noise_floor")]
-        file = layout.row_file("comparisons", row["comparison_id"], names)
-        self._write_row(file, row)
-        for other, listed in self._rows("comparisons", row["comparison_id"]):
+        self._write_row(layout.row_file("comparisons", key, names), row)
+        for file, listed in self._rows("comparisons", key).items():
             if listed["created_at"] < row["created_at"]:
-                self.delete(other)
-        self._drop_damaged("comparisons", row["comparison_id"])
+                self.delete(file)
+        self._drop_damaged("comparisons", key)
 
     def comparisons_of(self, ids: set[str]) -> list[str]:
-        """The ids of those that have one of these results on either side."""
-        rows = filter(None, self.each(self.comparison, self.keys("comparisons")))
-        return [r["comparison_id"] for r in rows if ids & {r["evaluation_id"], r["reference_id"]}]
+        """Returns the ids of those that have one of these results on either side."""
+        keys = self.keys("comparisons")
+        return [
+            key
+            for key, comparison in zip(keys, self.each(self.comparison, keys), strict=True)
+            if comparison and ids & {comparison.evaluation_id, comparison.reference_id}
+        ]
 
     def row_at(self, file: StorePath) -> Row | None:
         stored = self.read_parquet(file)
         return None if stored is None else upgraded_row(layout.table_of(file), stored)
 
-    # What goes with the tables: the tokenizers that spell their ids, and what people read.
+    # What goes with the tables: the tokenizers that decode their ids, and what people read.
 
     def keep_tokenizer(self, tokenizer: Tokenizer) -> None:
         self.write_once(layout.tokenizer(tokenizer.fingerprint), tokenizer.to_json().encode())
 
     def tokenizer(self, fingerprint: str) -> Tokenizer:
-        content = self.read(file := layout.tokenizer(fingerprint))
+        file = layout.tokenizer(fingerprint)
         try:
-            return Tokenizer.from_json((content or b"").decode())
+            return Tokenizer.from_json((self.read(file) or b"").decode())
         except (ValueError, KeyError):
-            raise StoreError(
-                f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
-            ) from None
+            raise self._damaged(file) from None
 
     def write_summary(self, run_id: str, markdown: str) -> None:
         for file in layout.summary(run_id), layout.SUMMARY:
@@ -202,8 +202,17 @@ class Store(StoreFiles):
         self.write(layout.REPORT, page.encode(errors="replace"))
         return self.locate(layout.REPORT)
 
-    def _rows(self, table: str, key: str) -> Iterator[tuple[StorePath, Row]]:
-        return ((file, row) for file in self.files_of(table, key) if (row := self.row_at(file)))
+    def _rows(self, table: str, key: str) -> dict[StorePath, Row]:
+        rows = {file: self.row_at(file) for file in self.files_of(table, key)}
+        return {file: row for file, row in rows.items() if row}
+
+    def _newest(self, table: str, key: str) -> Row | None:
+        return max(self._rows(table, key).values(), key=lambda row: row["created_at"], default=None)
+
+    def _damaged(self, file: StorePath) -> StoreError:
+        return StoreError(
+            f"{self.locate(file)} is missing or damaged. Run its job again with --rescore."
+        )
 
     def _drop_damaged(self, table: str, key: str) -> None:
         """Such a row said no more than its names, and would stop every reader of the table."""
@@ -217,16 +226,6 @@ class Store(StoreFiles):
     def _write_row(self, file: StorePath, row: Row) -> None:
         columns = SCHEMAS[layout.table_of(file)]
         self.write(file, as_parquet(pl.DataFrame([row], columns), columns))
-
-
-def is_sample(row: Mapping[str, Any]) -> bool:
-    """Whether a result, comparison or change rests on only some of the documents."""
-    return (row.get("share_scored") or 1) < 1
-
-
-def is_task(row: Mapping[str, Any]) -> bool:
-    """Whether a result, comparison or change is of questions."""
-    return row.get("protocol") == TASK
 
 
 def _listing_file(row: Row) -> StorePath:

@@ -15,16 +15,19 @@ class Ledger:
     store: Store
     destination: str
 
-    def keys(self) -> set[str]:
-        return set(self.store.sizes(layout.tracked(self.destination)))
+    def has(self, key: str) -> bool:
+        return self.store.holds(layout.tracked(self.destination, key))
 
     def add(self, key: str) -> None:
         self.store.write(layout.tracked(self.destination, key), b"")
 
     def store_key(self) -> str:
         """Tells this store's runs from those of another that has, or once had, the same path."""
-        if not (key := self.store.read(file := layout.tracked("key"))):
-            self.store.write(file, key := uuid.uuid4().hex.encode())
+        file = layout.tracked("key")
+        key = self.store.read(file)
+        if not key:
+            key = uuid.uuid4().hex.encode()
+            self.store.write(file, key)
         return key.decode(errors="replace")
 
 

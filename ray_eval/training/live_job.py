@@ -51,10 +51,8 @@ class LiveResult:
     provisional_id: str
 
     def result(self) -> Result:
-        names = self.evaluation.names()
-        scored = Result.from_row(self.store.list_under(self.provisional_id, names))
         return replace(
-            scored,
+            self.store.list_under(self.provisional_id, self.evaluation.names()),
             evaluation_id=self.evaluation.id,
             revision=self.evaluation.checkpoint.fingerprint,
             sample_of=self.evaluation.whole.id if self.evaluation.sampling else None,

@@ -3,19 +3,25 @@
 from collections import deque
 from dataclasses import replace
 
+import polars as pl
+
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.report.findings import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
+from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.stored import Stored
 from ray_eval.store.files import StoreError
+from ray_eval.store.index import note_change
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
 from ray_eval.store.replacing import copy_result
+from ray_eval.store.store import Store
+from ray_eval.training.history import History
 from ray_eval.training.live_job import LiveResult
 
 
@@ -26,6 +32,7 @@ class Writer:
         self._tracking = Tracking(job.track, progress)
         self._waiting: deque[list[LiveResult]] = deque()
         self._regressions: list[str] = []
+        self._history: History | None = None
 
     def write(self, call: list[LiveResult]) -> list[Result] | None:
         """Returns its results as the store has them, or None if they have to wait."""
@@ -71,14 +78,25 @@ class Writer:
         job = self._job
         store = open_store(job.out, job.patience, writes=True)
         stored = Stored(job, store, rescore=False)
+        evaluations = stored.answering([live.evaluation for live in call])
+        known = self._known_for(evaluations, stored, store)
+        self._history = None
         with RunRecord(job, store, self._progress, []) as record:
-            evaluations = stored.answering([live.evaluation for live in call])
             for live, evaluation in zip(call, evaluations, strict=True):
                 result = replace(live, evaluation=evaluation).result()
                 record.tokens_scored[evaluation.id] = result.tokens
                 if stored.is_missing(evaluation):
                     copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
-            ended = conclude(job, evaluations, [], outcomes, record, store, self._progress)
+            ended = conclude(job, evaluations, [], outcomes, record, store, self._progress, known)
+        note_change(store, ended.results[0].series or "")
+        self._history = History.after(evaluations, ended, job.watch.baseline, store)
         self._tracking.log(ended.results, store)
         return ended
+
+    def _known_for(
+        self, evaluations: list[Evaluation], stored: Stored, store: Store
+    ) -> pl.DataFrame | None:
+        are_new = not any(map(stored.result, evaluations))
+        history = self._history
+        return history.index if history and are_new and history.serves(evaluations, store) else None

@@ -103,7 +103,9 @@ def test_unlike_versions_are_told(score, compare, tmp_path):
     keys = score("a", uniform()), score("b", uniform())
     store = open_store(str(tmp_path / "out"))
     for version, key in enumerate(keys, start=1):
-        store.write_result(store.result(key) | {"versions": json.dumps({"torch": version})})
+        store.write_result(
+            store.result(key).to_row() | {"versions": json.dumps({"torch": version})}
+        )
     assert compare("a", "b")["notes"] == [
         "They were scored with different versions: torch 1 and 2."
     ]

@@ -155,7 +155,8 @@ def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):
     assert alarms(tmp_path, *steps) == {("s2", "s1"), ("s2", "s2")}
     assert alarms(tmp_path, step(tmp_path, 1, 2), step(tmp_path, 2, 3)) == set()
     store = open_store(str(tmp_path))
-    renamed = [store.list_again(row | {"model": f"t{row['step']}", "series": "t"}) for row in steps]
+    renamed = [row | {"model": f"t{row['step']}", "series": "t"} for row in steps]
+    renamed = [store.list_again(Result.from_row(row)).to_row() for row in renamed]
     assert alarms(tmp_path, *renamed) == set()
 
 

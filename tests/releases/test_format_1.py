@@ -1,4 +1,4 @@
-"""What becomes of a store of format 1, and of the results that were wrong in it."""
+"""What becomes of a store of format 1, all of whose results are outdated."""
 
 import json
 import shutil
@@ -12,6 +12,7 @@ import ray_eval
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import read_job
 from ray_eval.store import opening
+from ray_eval.store.forgetting import forget
 from ray_eval.store.store import Store
 
 
@@ -27,45 +28,53 @@ def results_in(folder):
     return pl.read_parquet(folder / "out/results/**/*.parquet")
 
 
-def scored_again(folder, before, *columns):
-    after = ray_eval.open(folder / "out").latest.collect()
-    return set(after.join(before, ["evaluation_id", "created_at"], "anti").select(columns).rows())
+def test_all_its_results_are_outdated_with_or_without_a_migration(folder):
+    read = ray_eval.open(folder / "out").results.collect()
+    assert set(read["format"]) == {1}
+    assert read["outdated"].null_count() == 0
+    opening.open_store(str(folder / "out"), writes=True)
+    assert results_in(folder)["outdated"].equals(read["outdated"])
 
 
-def test_wrong_models_results_are_scored_again_or_marked_and_no_other(folder):
-    before = results_in(folder)
-    with pytest.raises(ray_eval.EvaluationError, match=r"^scaled on .* does not use 7 weights"):
-        ray_eval.run(folder / "models.yaml")
-    ray_eval.run(folder / "dynamic.yaml")
-    again = scored_again(folder, before, "model", "context")
-    assert again == {("lossy", 32), ("dropout", 32), ("dynamic", 64)}
+def test_none_stands_in_for_a_jobs_result_and_the_old_rows_stay(folder):
+    before = ray_eval.open(folder / "out").results.collect()
+    new = ray_eval.run(folder / "corpora.yaml")
+    assert set(new.select("format", "outdated").rows()) == {(3, None)}
+    assert not set(new["evaluation_id"]) & set(before["evaluation_id"])
+    after = results_in(folder)
+    assert len(after) == len(before) + len(new)
+    kept = "evaluation_id", "model", "corpus", "nll", "created_at", "outdated"
+    assert set(before.select(kept).rows()) < set(after.select(kept).rows())
 
-    after = results_in(folder).filter(corpus="text.jsonl")
-    assert set(after["evaluation_id"]) == set(before.filter(corpus="text.jsonl")["evaluation_id"])
-    counted = {model: rest for model, *rest in after["model", "bytes_lost", "bytes_changed"].rows()}
-    assert [counted[name] for name in ("sound", "composing", "lossy")] == [[0, 0], [0, 27], [18, 0]]
-    assert after.drop_nulls("withdrawn")["model"].to_list() == ["scaled"]
-    board = ray_eval.open(folder / "out").leaderboard.collect()
-    assert set(board.filter(pl.col("rank").is_null())["model"]) == {"lossy", "scaled"}
-
-
-def test_misread_corpora_are_scored_again_and_so_are_their_gates(folder):
-    before = results_in(folder)
-    ray_eval.run(folder / "corpora.yaml")
-    again = scored_again(folder, before, "corpus")
-    assert again == {("weighted.jsonl",), ("tools.jsonl",), ("spaced.csv",)}
-    assert ray_eval.open(folder / "out").comparisons.collect().is_empty()
+    tables = ray_eval.open(folder / "out")
+    latest = tables.latest.collect().join(new, ["model", "corpus"], "semi")
+    assert set(latest["evaluation_id"]) == set(new["evaluation_id"])
+    assert tables.changes.collect().join(new, "evaluation_id", "semi").is_empty()
     assert ray_eval.gate(folder / "gate.yaml")["tokens"].to_list() == [len("four")]
 
+    # The new results answer from now on, even once the old are forgotten.
+    assert ray_eval.run(folder / "corpora.yaml").equals(new)
+    for key in set(before["evaluation_id"]):
+        forget(opening.open_store(str(folder / "out")), key, dry_run=False)
+    assert ray_eval.run(folder / "corpora.yaml").equals(new)
 
-def test_a_plan_changes_no_result_and_a_rescoring_checks_too(folder):
+
+def test_a_model_that_can_no_longer_be_scored_keeps_its_labelled_result(folder):
+    with pytest.raises(ray_eval.EvaluationError, match=r"^scaled on .* does not use 7 weights"):
+        ray_eval.run(folder / "models.yaml")
+    latest = ray_eval.open(folder / "out").latest.filter(corpus="text.jsonl").collect()
+    assert latest.drop_nulls("outdated")["model"].to_list() in (["scaled"], ["scaled", "dynamic"])
+    counts = latest["model", "bytes_lost", "bytes_changed"].rows()
+    counted = {model: rest for model, *rest in counts}
+    assert [counted[name] for name in ("sound", "composing", "lossy")] == [[0, 0], [0, 27], [18, 0]]
+
+
+def test_a_plan_counts_them_as_missing_and_changes_nothing(folder):
     before = results_in(folder)
     planned = dry_run(read_job(folder / "corpora.yaml"))
-    assert [row["tokens_to_score"] > 0 for row in planned] == [False, True, True, True]
+    assert [row["tokens_to_score"] for row in planned] == [row["tokens"] for row in planned]
     assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 1}
     assert results_in(folder).equals(before)
-    ray_eval.run(folder / "corpora.yaml", rescore=True)
-    assert ray_eval.open(folder / "out").comparisons.collect().is_empty()
 
 
 def test_a_migration_changes_only_impossible_bounds_and_may_be_cut_off(folder, monkeypatch):

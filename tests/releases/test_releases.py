@@ -17,6 +17,7 @@ from ray_eval.store.schemas import SCHEMAS
 from tests.releases import record
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
+FORMAT_1 = Path(__file__).parent / "3a555a6"
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -51,6 +52,7 @@ def test_its_store_opens_whole(folder):
         assert CliRunner().invoke(app, [command, "--out", str(folder / "out")]).exit_code == 0
 
 
+@pytest.mark.parametrize("release", [one for one in RELEASES if one != FORMAT_1])
 def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
     monkeypatch.setattr(workloads, "load_engine", None)
     jobs = list(folder.glob("*.yaml"))
@@ -60,6 +62,7 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
     for name in "results", "comparisons", "documents":
         then = pl.read_parquet(folder / "read" / f"{name}.parquet")
         assert_frame_equal(tables[name].select(then.columns), then)
+    assert set(tables["results"].select("format", "outdated").rows()) == {(2, None)}
     assert tables["runs"].sort("started_at")["scored"].tail(len(jobs)).to_list() == [0] * len(jobs)
 
 
@@ -71,7 +74,7 @@ def test_a_migration_changes_nothing_that_a_reader_sees(folder):
             assert_frame_equal(pl.read_parquet(out / name / "**/*.parquet"), rows)
 
 
-@pytest.mark.parametrize("release", [Path(__file__).parent / "3a555a6"])
+@pytest.mark.parametrize("release", [FORMAT_1])
 def test_results_of_format_1_are_full_results(folder):
     read = record.tables_of(folder / "out")
     for name in "results", "domains", "comparisons", "changes":

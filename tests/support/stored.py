@@ -52,4 +52,4 @@ def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
         **dict.fromkeys(["created_at", "listed_at"], datetime.now(UTC)),
     }
     store.write_result(row | measured(spans) | columns)
-    return store.result(key)
+    return store.result(key).to_row()

@@ -17,6 +17,7 @@ from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before t
 from ray_eval import Evaluator
 from ray_eval.store.files import StoreFiles
 from tests.support import tiny
+from tests.support.sampled import records
 from tests.support.training import CORPUS, PROTOCOL, QUIZ, TEXTS, train, with_dropout
 
 RANKS = 3
@@ -104,6 +105,14 @@ def cases(rank, folder):
     yield "tensor parallel", told(lambda: evaluator(tensor_parallel()))
     own_group, _ = dist.new_subgroups(1)
     yield "by group", told(lambda: evaluator(tensor_parallel(), group=own_group))
+
+    many = {"source": records(1500), "precision": 0.1}
+    yield "sample", told(lambda: Evaluator(many, tokenizer, PROTOCOL)(sharded()))
+
+    watch = {"fail_on_regression": True}
+    watching = Evaluator(CORPUS, tokenizer, PROTOCOL, out=folder / "watched", watch=watch)
+    watching(tiny.model("llama", initializer_range=0.01), 1)
+    yield "regression", told(lambda: watching(tiny.model("llama", initializer_range=1.0), 2))
 
     written, write = [], StoreFiles.write
 

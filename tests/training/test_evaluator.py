@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 import ray_eval
 from ray_eval import EvaluationError, Evaluator, InputError
 from ray_eval.cli.main import app
+from ray_eval.steps import publish
 from ray_eval.training import evaluator as evaluator_module
 from tests.support import reference, tiny, token_files
 from tests.support.corpora import write_jsonl
@@ -287,6 +288,81 @@ def test_a_store_that_fails_costs_neither_the_training_nor_the_result(
     out.unlink()
     evaluator(with_dropout(), step=2)
     assert sorted(ray_eval.open(out).results.collect()["step"]) == [1, 2]
+
+
+@pytest.mark.parametrize("ending", ["evaluator.flush()", "del evaluator", "pass"])
+def test_the_last_calls_result_is_stored_in_the_end(tmp_path, ending):
+    script = (
+        "import pathlib, shutil, torch, ray_eval, ray_eval.training.evaluator as module\n"
+        "module._PATIENCE = 0\n"
+        "evaluator = ray_eval.Evaluator({'source': ['abab']}, ['a', 'b'], out='out')\n"
+        "shutil.rmtree('out'); pathlib.Path('out').touch()\n"
+        "evaluator(torch.nn.Embedding(2, 2), step=7)\n"
+        f"pathlib.Path('out').unlink(); {ending}"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b"not stored yet" in ended.stderr
+    assert ray_eval.open(tmp_path / "out").results.collect()["step"].to_list() == [7]
+
+
+def test_a_flush_that_fails_raises_with_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluator_module, "_PATIENCE", 0)
+    evaluator = Evaluator(CORPUS, TOKENIZER, PROTOCOL, out=(out := tmp_path / "out"))
+    shutil.rmtree(out)
+    out.touch()
+    rows = evaluator(Bigram(), step=1)
+    with pytest.raises(EvaluationError, match=r"1 call\(s\) are not stored") as failed:
+        evaluator.flush()
+    assert failed.value.results.equals(rows)
+    out.unlink()
+
+
+def test_an_id_depends_on_its_own_corpus_alone(evaluator):
+    beside = Evaluator([{"source": TEXTS[:4]}, CORPUS], TOKENIZER, PROTOCOL, batch_tokens=64)
+    model = with_dropout()
+    assert beside(model)["evaluation_id"][1] == evaluator(model)["evaluation_id"][0]
+
+
+def test_a_regression_raises_if_asked_and_is_stored_first(tmp_path):
+    watch = {"fail_on_regression": True}
+    evaluator = Evaluator(CORPUS, TOKENIZER, PROTOCOL, out=tmp_path, watch=watch)
+    model = Bigram()
+    evaluator(model, step=1)
+    model.table.weight.data[:, list(b"abcdefg \n")] -= 2
+    with pytest.raises(EvaluationError, match="training/step-2 on val") as failed:
+        evaluator(model, step=2)
+    assert failed.value.results.equals(ray_eval.open(tmp_path).results.filter(step=2).collect())
+
+
+def test_a_call_reads_no_history_and_yet_finds_the_changes_of_one_that_does(tmp_path, monkeypatch):
+    def make(out):
+        corpus = {"source": records, "name": "val", "domain_field": "kind"}
+        watch = {"baseline": "training/step-1"}
+        return Evaluator(corpus, TOKENIZER, PROTOCOL, out=tmp_path / out, watch=watch)
+
+    def changes(out):
+        rows = ray_eval.open(tmp_path / out).changes.drop("run_id", "listed_at").collect()
+        return rows.sort("step", "domain", "against", "ppl_ratio")
+
+    def model_at(step):
+        model, draw = Bigram(), torch.Generator().manual_seed(step)
+        model.table.weight.data[:, list(b"abxy")] += 3 * torch.rand(4, generator=draw)
+        return model
+
+    records = [{"text": kind * n, "kind": kind} for kind in ("ab", "xy") for n in range(3, 12)]
+    steps = [0, 1, 2, 3, 4, 5, 6, 8, 7, 9, 10, 11, 12, 13]
+    for step in steps:
+        make("afresh")(model_at(step), step=step)
+
+    reads, read = [], publish.indexed_results
+    monkeypatch.setattr(publish, "indexed_results", lambda store: reads.append(step) or read(store))
+    evaluator = make("kept")
+    for step in steps:
+        (make("kept") if step == 10 else evaluator)(model_at(step), step=step)
+    assert changes("kept").equals(changes("afresh"))
+    assert changes("kept").filter(against="best")["reference"].n_unique() > 3
+    # Before the baseline is there, around a step out of order, and around another's call.
+    assert reads == [0, 1, 7, 9, 10, 11]
 
 
 class Changed(Bigram):

@@ -1,12 +1,14 @@
 """What real processes on gloo see. `ranks.py` is their program."""
 
 import json
+import math
 
 import pytest
 
 import ray_eval
 from tests.support import tiny
 from tests.support.processes import command
+from tests.support.sampled import records
 from tests.support.training import (
     CORPUS,
     PROTOCOL,
@@ -84,6 +86,20 @@ def test_the_checkpoint_that_the_ranks_saved_gives_their_figure(seen, folder, gp
     job = {"models": model, "corpora": CORPUS, "protocols": PROTOCOL, "out": folder / "later"}
     assert len(list((folder / "checkpoint").glob("*.distcp"))) == 3
     assert ray_eval.run(job)["nll"][0] == pytest.approx(the_row(seen["fsdp"])["nll"], rel=1e-6)
+
+
+def test_every_rank_stops_at_the_same_sample(seen):
+    row = the_row(seen["sample"])
+    texts = [record["text"] for record in records(1500)]
+    true = math.exp(expected_nll(with_dropout(), TOKENIZER, texts) / len("".join(texts)))
+    assert row["share_scored"] < 1
+    assert row["ppl_corpus_low"] < true < row["ppl_corpus_high"] < 1.1 * row["ppl"]
+
+
+def test_a_regression_raises_on_every_rank_once_it_is_stored(seen, folder):
+    for told in seen["regression"]:
+        assert told.startswith("EvaluationError: Regression: the perplexity of training/step-2")
+    assert sorted(ray_eval.open(folder / "watched").results.collect()["step"]) == [1, 2]
 
 
 def test_one_rank_writes(seen, folder):

@@ -1,7 +1,6 @@
 """Scores a borrowed module. An engine serves one call, since the model changes between calls."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -41,7 +40,6 @@ class LiveEngine:
         self._ranks = ranks
         self._longest = longest
         self._highest_id = highest_id
-        self._predictions = hashlib.sha256()
         weights = list(module.parameters())
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
         device = weights[0].device if weights else torch.device("cpu")
@@ -66,23 +64,13 @@ class LiveEngine:
         pads = "longrope" not in str(config_of(module).get("rope_parameters"))
         self._batcher = Batcher(tokens or usual_tokens, device, pads, ranks.map)
 
-    @property
-    def fingerprint(self) -> str:
-        """Hashes all that it has predicted. Weights would miss its code, hooks and adapters."""
-        return self._predictions.hexdigest()[:32]
-
     def score(self, windows: Sequence[Window]) -> list[Scores]:
-        return self._noted(self._score_apart(windows))
+        return by_window(windows, logprob=self.reduce_logits(windows, target_logprobs).numpy())
 
     def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
         if not self._can_share:
             return self.score(windows)
-        return self._noted(self._tree_scorer().score(windows))
-
-    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
-        rows = self._rows(windows, reducer)
-        self._predictions.update(rows.contiguous().numpy().data)
-        return rows
+        return self._tree_scorer().score(windows)
 
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         raise NoHead
@@ -93,15 +81,7 @@ class LiveEngine:
     def close(self) -> None:
         """Leaves the module to the caller, who owns it."""
 
-    def _noted(self, scores: list[Scores]) -> list[Scores]:
-        for of_window in scores:
-            self._predictions.update(of_window["logprob"].tobytes())
-        return scores
-
-    def _score_apart(self, windows: Sequence[Window]) -> list[Scores]:
-        return by_window(windows, logprob=self._rows(windows, target_logprobs).numpy())
-
-    def _rows(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
+    def reduce_logits(self, windows: Sequence[Window], reducer: Reducer) -> Tensor:
         return self._batcher.rows(windows, partial(self._reduced, reducer)).cpu()
 
     def _reduced(
@@ -122,7 +102,7 @@ class LiveEngine:
         module: Any = self._module
         return TreeScorer(
             compute=partial(self._reduced, target_logprobs),
-            ordinary=self._score_apart,
+            ordinary=self.score,
             batcher=self._batcher,
             dtype=self._dtype,
             longest_row=longest_row(module.config.get_text_config(), self._longest),

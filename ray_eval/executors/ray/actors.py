@@ -25,7 +25,8 @@ from ray_eval.steps.assignment import Assignment
 from ray_eval.steps.reduce import reduce
 from ray_eval.steps.scorer import Scorer
 from ray_eval.steps.workloads import Workload
-from ray_eval.store.store import Row, Store
+from ray_eval.store.columns import Row
+from ray_eval.store.store import Store
 
 T = TypeVar("T")
 

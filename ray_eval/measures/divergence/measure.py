@@ -132,7 +132,7 @@ class Divergence(Measure):
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         stored = store.comparison(self.record["comparison_id"])
-        return stored is not None and stored["created_at"] != self.replaces
+        return stored is not None and stored.created_at != self.replaces
 
 
 def _hash_of(window: Window) -> int:

@@ -34,9 +34,10 @@ class _Queue:
         self.tracker = tracker
         ledger = Ledger(store, f"{self.name}-{digest(tracker.destination)[:16]}")
         runs: dict[str, list[Result]] = {}
-        for key in self.waiting.keys() - ledger.keys():
-            result = self.waiting[key]
-            runs.setdefault(run_of(result), []).append(result)
+        are_logged = store.each(ledger.has, self.waiting)
+        for result, is_logged in zip(self.waiting.values(), are_logged, strict=True):
+            if not is_logged:
+                runs.setdefault(run_of(result), []).append(result)
         for run, results in sorted(runs.items()):
             results.sort(key=lambda result: (result.step or 0, result.listed_at))
             points = store.each(lambda result: _point(result, store), results)
