@@ -75,7 +75,7 @@ class Finding:
     verdict: str = ""  # a leaderboard has none, and is drawn without a heading
     subject: Cell | None = None
     where: str = ""
-    figures: Table | None = None
+    figures: Sequence[Table] = ()
     link: str = ""  # to the page's comparison of the two models
 
     @property
@@ -162,8 +162,7 @@ def _expand_findings(blocks: Iterable[Block]) -> Iterator[Heading | Remark | Tab
         if block.verdict:
             yield Heading(f"{block.subject} · {block.where}: {block.verdict}")
         yield Remark(" ".join(block.sentences))
-        if block.figures and block.figures.rows:
-            yield shortened(block.figures)
+        yield from map(shortened, block.figures)
 
 
 def _plain_text(block: Heading | Remark) -> str:

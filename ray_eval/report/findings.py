@@ -173,10 +173,10 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
 
     limit = "the job's min_change" if first.min_change is None else f"{100 * first.min_change:g}%"
     moved = f"Perplexity rose by more than {limit}"
-    headers = ["where", "against", "perplexity", "p, uncorrected"]
+    figures = [_perplexity_table(changes, stored)]
     if first.is_task:
         moved += f" on the right answers, or accuracy fell by more than {limit} of the questions,"
-        headers += ["accuracy", "its p, two-sided", "now wrong", "now right"]
+        figures.append(_accuracy_table(changes, stored))
     sentences = [
         f"{moved} {' and '.join(places)}.",
         f"That is significant after correcting for the run's {plural(compared, 'comparison')}.",
@@ -184,13 +184,12 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
 
     key = cells.key_of(first.evaluation_id, first.model, first.corpus)
     marks = marks_of(first, stored.get(first.evaluation_id))
-    rows = [_change_row(change, stored) for change in changes]
     return Finding(
         sentences,
         verdict="regression",
         subject=cells.name(first.model, marks, link=cells.link_to_result(key)),
         where=f"{short(first.corpus)} · {first.protocol_label}",
-        figures=table(headers, rows, names=2, folding=tuple(range(len(headers)))),
+        figures=figures,
         link=cells.link_to_pair(first),
     )
 
@@ -214,24 +213,38 @@ def _where(change: Change) -> str:
     return change.domain or "(none)"
 
 
-def _change_row(change: Change, stored: ResultsById) -> list[Cell]:
-    against = listed(AGAINST[change.against], _outdated_mark(change.reference_id, stored))
-    value, low, high = map(rise, change.ppl_ratio)
-    style = "strong" if change.is_task else "strong fail"
-    row = [
-        cells.name(_where(change), style="strong" if change.is_overall else ""),
-        cells.name(change.reference, against, link=cells.link_to_pair(change)),
-        Cell(value, ends=(low, high), style=style, value=change.ppl_ratio.value),
-        _p_value(change.p_value),
-    ]
-    if change.is_task:
-        row += [
+def _perplexity_table(changes: Sequence[Change], stored: ResultsById) -> Table:
+    rows = []
+    for change in changes:
+        value, low, high = map(rise, change.ppl_ratio)
+        style = "strong" if change.is_task else "strong fail"
+        perplexity = Cell(value, ends=(low, high), style=style, value=change.ppl_ratio.value)
+        rows.append([*_sides(change, stored), perplexity, _p_value(change.p_value)])
+    headers = "where", "against", "perplexity", "p, uncorrected"
+    return table(headers, rows, names=2, folding=(0, 1))
+
+
+def _accuracy_table(changes: Sequence[Change], stored: ResultsById) -> Table:
+    rows = [
+        [
+            *_sides(change, stored),
             cells.measured(change.acc_delta, "acc_delta"),
             _p_value(change.flips.acc_p_value),
             cells.counted(change.flips.flipped_to_wrong),
             cells.counted(change.flips.flipped_to_right),
         ]
-    return row
+        for change in changes
+    ]
+    headers = "where", "against", "accuracy", "p, two-sided", "now wrong", "now right"
+    return table(headers, rows, names=2, folding=(0, 1, 2))
+
+
+def _sides(change: Change, stored: ResultsById) -> list[Cell]:
+    against = listed(AGAINST[change.against], _outdated_mark(change.reference_id, stored))
+    return [
+        cells.name(_where(change), style="strong" if change.is_overall else ""),
+        cells.name(change.reference, against, link=cells.link_to_pair(change)),
+    ]
 
 
 def _outdated_mark(evaluation_id: str, stored: ResultsById) -> str:
@@ -254,7 +267,7 @@ def gate_finding(comparison: Comparison, stored: ResultsById) -> Finding:
         verdict=comparison.verdict or "",
         subject=candidate_cell(comparison, stored),
         where=f"against {reference} · {short(comparison_title(comparison))}",
-        figures=checks_table(shown),
+        figures=[checks_table(shown)] if shown else [],
         link=cells.link_to_pair(comparison),
     )
 

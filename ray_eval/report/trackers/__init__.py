@@ -1,1 +1,1 @@
-"""Results as curves in TensorBoard, Weights & Biases and MLflow."""
+"""Logs results as curves to TensorBoard, Weights & Biases and MLflow."""

@@ -24,19 +24,24 @@ class Mlflow(Tracker):
 
     def log(self, run: str, key: str, points: Sequence[Point]) -> None:
         metrics = [
-            Metric(name, value, int(made.timestamp() * 1000), step)
-            for step, made, values in points
+            Metric(name, value, int(created_at.timestamp() * 1000), step)
+            for step, created_at, values in points
             for name, value in values.items()
         ]
         with environment({name: os.environ.get(name, value) for name, value in _WAITS.items()}):
-            self._runs[key] = self._runs.get(key) or self._find(run, key)
+            if key not in self._runs:
+                self._runs[key] = self._find_or_create(run, key)
             self._client.log_batch(self._runs[key], metrics, synchronous=True)
             self._client.set_terminated(self._runs[key])
 
-    def _find(self, run: str, key: str) -> str:
-        client, name = self._client, self._experiment
-        known = client.get_experiment_by_name(name)
-        experiment = known.experiment_id if known else client.create_experiment(name)
-        found = client.search_runs([experiment], f"tags.{_KEY} = '{key}'", max_results=1)
-        made = found[0] if found else client.create_run(experiment, tags={_KEY: key}, run_name=run)
-        return str(made.info.run_id)
+    def _find_or_create(self, run: str, key: str) -> str:
+        client = self._client
+        existing = client.get_experiment_by_name(self._experiment)
+        if existing:
+            experiment = existing.experiment_id
+        else:
+            experiment = client.create_experiment(self._experiment)
+        runs = client.search_runs([experiment], f"tags.{_KEY} = '{key}'", max_results=1)
+        if runs:
+            return str(runs[0].info.run_id)
+        return str(client.create_run(experiment, tags={_KEY: key}, run_name=run).info.run_id)

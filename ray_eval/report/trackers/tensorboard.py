@@ -17,16 +17,19 @@ from ray_eval.store.tracking import tensorboard_folder
 
 class TensorBoard(Tracker):
     def __init__(self, store: Store) -> None:
-        # Which Transformers reads too.
-        self.destination = named = os.environ.get("TENSORBOARD_LOGGING_DIR")
-        self._folder = Location.parse(named) if named else tensorboard_folder(store)
+        folder = os.environ.get("TENSORBOARD_LOGGING_DIR")  # Transformers reads this too
+        self.destination = folder
+        self._folder = Location.parse(folder) if folder else tensorboard_folder(store)
 
     def log(self, run: str, key: str, points: Sequence[Point]) -> None:
-        writer = RecordWriter(content := io.BytesIO())
+        content = io.BytesIO()
+        writer = RecordWriter(content)
         writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        for step, made, values in points:
+        for step, created_at, values in points:
             scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
-            event = Event(wall_time=made.timestamp(), step=step, summary=Summary(value=scalars))
+            event = Event(
+                wall_time=created_at.timestamp(), step=step, summary=Summary(value=scalars)
+            )
             writer.write(event.SerializeToString())
         folder = "/".join(part.replace("..", "__") for part in run.split("/") if part.strip("."))
         # TensorBoard reads a run's files in the order of their names.

@@ -13,32 +13,33 @@ from ray_eval.store.store import Store
 # Its own step may only rise, and checkpoints come in any order.
 _STEP = "global_step"
 _SECONDS = 30
-# Of the whole process, which can open a run only once. They end with it, if not before.
+# A process can open a run only once, so all its trackers share the open ones.
 _runs: dict[tuple[object, str], Any] = {}
 
 
 class Wandb(Tracker):
     def __init__(self, store: Store) -> None:
-        own = wandb.run
-        self._project = os.environ.get("WANDB_PROJECT") or (own and own.project) or "ray-eval"
-        self._entity = os.environ.get("WANDB_ENTITY") or (own and own.entity) or None
+        active = wandb.run
+        self._project = os.environ.get("WANDB_PROJECT") or (active and active.project) or "ray-eval"
+        self._entity = os.environ.get("WANDB_ENTITY") or (active and active.entity) or None
         self.destination = os.environ.get("WANDB_BASE_URL"), self._entity, self._project
         self._opened: set[tuple[object, str]] = set()
 
     def log(self, run: str, key: str, points: Sequence[Point]) -> None:
-        place = wandb.setup(), key  # after a teardown, an older run would drop all in silence
+        identity = wandb.setup(), key  # after a teardown, an older run would drop all in silence
         for step, _, values in points:
-            if place in _runs:
+            if identity in _runs:
                 with contextlib.suppress(wandb.errors.UsageError):  # the caller has ended all runs
-                    _runs[place].log(values | {_STEP: step})
+                    _runs[identity].log(values | {_STEP: step})
                     continue
-            _runs[place] = self._open(run, key)
-            self._opened.add(place)
-            _runs[place].log(values | {_STEP: step})
+            _runs[identity] = self._open(run, key)
+            self._opened.add(identity)
+            _runs[identity].log(values | {_STEP: step})
 
     def close(self) -> None:
         while self._opened:
-            if opened := _runs.pop(self._opened.pop(), None):
+            opened = _runs.pop(self._opened.pop(), None)
+            if opened:
                 opened.finish()
 
     def _open(self, run: str, key: str) -> Any:

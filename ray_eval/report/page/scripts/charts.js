@@ -1,4 +1,4 @@
-// Line charts, drawn by uPlot. page/parts.py describes a `Chart`.
+// Draws line charts with uPlot. page/parts.py describes a `Chart`.
 
 import { h, note } from "elements";
 import { recall, remember } from "link";
@@ -116,7 +116,7 @@ function optionsOf(chart, colours, hasBand) {
   };
 }
 
-/** Round numbers, about evenly spaced on a log scale. */
+/** Returns round numbers, about evenly spaced on a log scale. */
 function logSplits(low, high) {
   const even = [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => low * (high / low) ** share);
   const rounded = (value) => {
@@ -167,7 +167,7 @@ export function chart(id, given) {
     return h("li", {}, h("button", { ...state, ...looks }, line.label), readings[n]);
   });
 
-  /** By points and not by distance, so that it suits any scale. */
+  /** Works by points and not by distance, so that it suits any scale. */
   function zoom(factor) {
     const [first, last] = plot.series[0].idxs;
     const width = Math.min(Math.max(Math.round((last - first) * factor), 1), xs.length - 1);

@@ -1,4 +1,4 @@
-// The view of two results side by side, with the numbers of `ray-eval compare`.
+// Shows two results side by side, with the numbers of `ray-eval compare`.
 
 import { chooser, h, note, section } from "elements";
 import {
@@ -59,8 +59,8 @@ function warningsOn(a, b, found) {
   const areKnown =
     [a.ppl, b.ppl, a.bpb, b.bpb].every(Boolean) && a.ppl !== b.ppl && a.bpb !== b.bpb;
   const hasSameTokens = found?.hasSameTokens ?? a.tokenizer_fingerprint === b.tokenizer_fingerprint;
-  const [theirs, ours] = [a, b].map((result) => JSON.parse(result.versions) ?? {});
-  const unlike = Object.keys(theirs).filter((name) => ours[name] && ours[name] !== theirs[name]);
+  const [ofA, ofB] = [a, b].map((result) => JSON.parse(result.versions) ?? {});
+  const unlike = Object.keys(ofA).filter((name) => ofB[name] && ofB[name] !== ofA[name]);
   return [
     !hasSameTokens && "They scored different tokens, so their perplexities are in different units.",
     !hasSameTokens &&
@@ -252,7 +252,7 @@ export async function comparisonView() {
     ["B", "b"],
   ].map(([label, name]) => chooser(label, name, [], draw));
 
-  /** At first, the best against the next. */
+  /** Starts with the best against the next. */
   function offer(a, b) {
     const own = byText.get(text.chosen());
     const hasCuts = new Set(own.map((one) => `${one.cut} ${one.dtype} ${one.engine}`)).size > 1;

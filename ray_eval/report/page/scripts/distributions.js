@@ -1,13 +1,13 @@
-// Student's t and the binomial, by the regularized incomplete beta function.
+// Computes Student's t and the binomial, by the regularized incomplete beta function.
 
-/** Stirling's series, once the argument has been raised far enough for it. */
+/** Uses Stirling's series, once the argument has been raised far enough for it. */
 function logGamma(x) {
   if (x < 15) return logGamma(x + 1) - Math.log(x);
   const series = 1 / (12 * x) - 1 / (360 * x ** 3) + 1 / (1260 * x ** 5) - 1 / (1680 * x ** 7);
   return (x - 0.5) * Math.log(x) - x + Math.log(2 * Math.PI) / 2 + series;
 }
 
-/** Its continued fraction by Lentz's method, from the side on which that converges. */
+/** Evaluates its continued fraction by Lentz's method, from the side on which that converges. */
 function incompleteBeta(x, a, b) {
   if (x <= 0) return 0;
   if (x > (a + 1) / (a + b + 2)) return 1 - incompleteBeta(1 - x, b, a);
@@ -24,10 +24,10 @@ function incompleteBeta(x, a, b) {
   return Math.exp(a * Math.log(x) + b * Math.log1p(-x) - logBeta) / (a * fraction);
 }
 
-/** The chance of a t that is further from 0, on either side. */
+/** Returns the probability of a t that is further from 0, on either side. */
 export const tTails = (t, freedom) => incompleteBeta(freedom / (freedom + t * t), freedom / 2, 0.5);
 
-/** The t that a 95% interval reaches to. */
+/** Returns the t that a 95% interval reaches to. */
 export function tCritical(freedom) {
   let [low, high] = [1, 1e4];
   for (let step = 0; step < 60; step++) {
@@ -38,6 +38,6 @@ export function tCritical(freedom) {
   return low;
 }
 
-/** The chance of at most this many heads in fair tosses. */
+/** Returns the probability of at most this many heads in fair tosses. */
 export const atMostHeads = (heads, tosses) =>
   heads < tosses ? incompleteBeta(0.5, tosses - heads, heads + 1) : 1;

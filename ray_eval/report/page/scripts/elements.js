@@ -23,7 +23,7 @@ export const section = (id, title, lead, ...parts) =>
     h("div", { class: "parts" }, parts),
   );
 
-/** A labelled list of [value, text] options, whose choice goes into the link. */
+/** Makes a labelled list of [value, text] options, whose choice goes into the link. */
 export function chooser(label, name, options, onChange) {
   const select = h("select", { name });
   const onchange = () => {

@@ -1,4 +1,4 @@
-// Numbers as the terminal writes them, and the cells that hold them.
+// Writes numbers as the terminal does, and makes the cells that hold them.
 
 import { linkTo } from "link";
 
@@ -16,7 +16,7 @@ const points = (value) => `${signed(decimals(2))(100 * value)} points`;
 export const count = (value) => value.toLocaleString("en");
 export const pValue = (p) => (p < 0.001 ? "p < 0.001" : `p = ${p.toPrecision(2)}`);
 
-/** By column: its title, and how it is written. */
+/** Gives each column's title, and how it is written. */
 export const MEASURES = {
   bpb: ["bits/byte", decimals(4)],
   reference_bpb: ["bits/byte", decimals(4)],
@@ -50,7 +50,7 @@ export function intervalOf(row, measure) {
   return ends[0] == null ? "" : ends.map((end) => written(measure, end)).join(" to ");
 }
 
-/** A table's column for a measure, with its interval underneath. */
+/** Makes a table's column for a measure, with its interval underneath. */
 export const column = (measure, title = MEASURES[measure][0], style = "") => ({
   title,
   value: (row) => row[measure],

@@ -11,7 +11,7 @@ import { training } from "training";
 
 const main = document.querySelector("main");
 
-/** Of a view that came with the page. Each showing starts from a fresh copy. */
+/** A view that came with the page starts from a fresh copy each time that it is shown. */
 function fromPage(name) {
   const original = document.getElementById(name);
   return () => {

@@ -1,4 +1,4 @@
-// The view of one result: its scores, its curve, its domains, its worst documents and its record.
+// Shows one result: its scores, its curve, its domains, its worst documents and its record.
 
 import { h, note, section } from "elements";
 import {

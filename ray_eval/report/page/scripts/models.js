@@ -1,4 +1,4 @@
-// The view of every stored result, in which two can be picked to compare.
+// Lists every stored result. Two can be picked to compare.
 
 import { chooser, h, section } from "elements";
 import { column, linkToComparison, linkToResult, textColumn } from "figures";

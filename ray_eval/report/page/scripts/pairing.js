@@ -1,4 +1,4 @@
-// analysis/compare.py in the browser. The tests compare the two.
+// Repeats analysis/compare.py in the browser. The tests compare the two.
 
 import { byDomain, groupBy, pairedAnswers, pairedMeasures, sum } from "statistics";
 import { isTask, lossesOf } from "store";
@@ -28,10 +28,11 @@ function checkAlike(a, b) {
   }
 }
 
-/** A's sums begin with `reference_`. A sum that one side lacks is 0. */
-function sideBySide(theirs, ours) {
+/** A's sums begin with `reference_`. A missing sum is 0. */
+function sideBySide(reference, candidate) {
   const keyOf = (row) => `${row.document} ${row.span}`;
-  const [ofA, ofB] = [theirs, ours].map((rows) => new Map(rows.map((row) => [keyOf(row), row])));
+  const byKey = (rows) => new Map(rows.map((row) => [keyOf(row), row]));
+  const [ofA, ofB] = [reference, candidate].map(byKey);
   const both = [...new Set([...ofB.keys(), ...ofA.keys()])].map((key) => {
     const sides = [ofA.get(key), ofB.get(key)];
     const row = { ...(sides[1] ?? sides[0]), sides, weight: 1 };
@@ -44,7 +45,7 @@ function sideBySide(theirs, ours) {
   return both.sort((p, q) => p.document - q.document || p.span - q.span);
 }
 
-/** The documents that both scored, each with one over its chance of that. */
+/** Returns the documents that both scored, each with 1 over the probability of that. */
 function shared(a, b, documents) {
   const both = documents.filter((one) => one.sides.every(Boolean));
   if (both.length < FEWEST_SHARED) {
@@ -71,16 +72,18 @@ function checkSameText(a, b, spans, documents) {
   return isSame;
 }
 
-/** B against A, with the columns of `ray-eval compare`. Null where the page lacks their losses. */
+/** Returns the columns of `ray-eval compare`, or null if the page does not have their losses. */
 export async function compare(a, b) {
   checkAlike(a, b);
-  const [theirs, ours] = await Promise.all([a, b].map(lossesOf));
-  if (!theirs || !ours) return null;
+  const [reference, candidate] = await Promise.all([a, b].map(lossesOf));
+  if (!reference || !candidate) return null;
 
-  const every = sideBySide(theirs.documents, ours.documents);
+  const every = sideBySide(reference.documents, candidate.documents);
   const documents = isSample(a) || isSample(b) ? shared(a, b, every) : every;
   const byNumber = groupBy(documents, (one) => one.document);
-  const spans = sideBySide(theirs.spans, ours.spans).filter((span) => byNumber.has(span.document));
+  const spans = sideBySide(reference.spans, candidate.spans).filter((span) =>
+    byNumber.has(span.document),
+  );
   for (const span of spans) {
     const [{ domain, weight }] = byNumber.get(span.document);
     Object.assign(span, { domain, weight });

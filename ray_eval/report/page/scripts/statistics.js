@@ -1,4 +1,4 @@
-// stats/paired.py and stats/answers.py in the browser. The tests compare the two.
+// Repeats stats/paired.py and stats/answers.py in the browser. The tests compare the two.
 
 import { atMostHeads, tCritical, tTails } from "distributions";
 
@@ -68,14 +68,14 @@ export function pairedMeasures(spans, hasSameTokens) {
   const scale = sum(spans, (s) => s.bytes + 1) / sum(spans, (s) => s.weight * (s.bytes + 1));
   const by = (name) => clusters.map((own) => sum(own, (span) => span[name] * span.weight * scale));
   const sums = ["nll", "bytes", "reference_nll", "reference_bytes"].map(by);
-  const [ours, bytes, theirs, theirBytes] = sums;
+  const [nll, bytes, referenceNll, referenceBytes] = sums;
   const bpb = jackknife((q, qn, p, pn) => (q / qn - p / pn) / Math.LN2, sums, freedomOf(bytes));
   const found = {
     bytes: sum(spans, (span) => span.bytes),
     cluster_unit: unit,
     clusters: clusters.length,
-    bpb: finite(sum(ours) / sum(bytes) / Math.LN2),
-    reference_bpb: finite(sum(theirs) / sum(theirBytes) / Math.LN2),
+    bpb: finite(sum(nll) / sum(bytes) / Math.LN2),
+    reference_bpb: finite(sum(referenceNll) / sum(referenceBytes) / Math.LN2),
     p_value: pValue(bpb),
     ...named("bpb_delta", bpb),
   };
@@ -83,12 +83,12 @@ export function pairedMeasures(spans, hasSameTokens) {
 
   const tokens = by("tokens");
   const freedom = freedomOf(tokens);
-  const ratio = jackknife(divide, [ours.map((q, n) => q - theirs[n]), tokens], freedom);
+  const ratio = jackknife(divide, [nll.map((q, n) => q - referenceNll[n]), tokens], freedom);
   const change = (q, p, n) => Math.exp(q / n) - Math.exp(p / n);
   return {
     ...found,
     ...named("ppl_ratio", ratio, Math.exp),
-    ...named("ppl_delta", jackknife(change, [ours, theirs, tokens], freedom)),
+    ...named("ppl_delta", jackknife(change, [nll, referenceNll, tokens], freedom)),
   };
 }
 

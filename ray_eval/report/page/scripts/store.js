@@ -1,4 +1,4 @@
-// What page/packing.py put into the page. A part is unpacked when it is asked for.
+// Unpacks what page/packing.py put into the page, each part when it is asked for.
 
 const packed = JSON.parse(document.getElementById("packed").textContent);
 
@@ -7,7 +7,7 @@ function unpacked(name) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }
 
-/** From an object of columns. */
+/** Turns an object of columns into rows. */
 function rowsOf(columns) {
   const names = Object.keys(columns);
   return columns[names[0]].map((_, n) => {
@@ -22,12 +22,12 @@ export const results = rowsOf(index.results);
 export const { boards, record: RECORD } = index;
 export const isTask = (result) => result.protocol === "task";
 
-/** By its key, or by its id alone where it has since got another name. */
+/** Finds a result by its key, or by its id alone if it has since got another name. */
 export const resultOf = (key) =>
   results.find((one) => one.key === key) ??
   results.find((one) => one.evaluation_id === key?.split("-")[0]);
 
-/** Its `domains` and `baselines`, or null where the page had no room for them. */
+/** Returns its `domains` and `baselines`, or null if the page had no room for them. */
 export async function tablesOf(result) {
   const name = `tables/${result.evaluation_id}`;
   if (!packed[name]) return null;
@@ -35,7 +35,7 @@ export async function tablesOf(result) {
   return { domains: rowsOf(domains), baselines: rowsOf(baselines) };
 }
 
-/** Its `spans` and `documents` with their losses, or null where the page had no room for them. */
+/** Returns its `spans` and `documents` with their losses, or null if the page had no room. */
 export async function lossesOf(result) {
   if (!result.outline) return null;
   const outline = await unpacked(`outline/${result.outline}`).json();

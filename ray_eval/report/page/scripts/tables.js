@@ -1,4 +1,4 @@
-// Tables that can be sorted and filtered: those that came with the page, and those made here.
+// Lets the reader sort and filter tables: those that came with the page, and those made here.
 
 import { h, note } from "elements";
 import { recall, remember } from "link";

@@ -1,4 +1,4 @@
-// Training curves: a chart for each text, with a line for each series.
+// Draws training curves: a chart for each text, with a line for each series.
 
 import { chart } from "charts";
 import { chooser, h, section } from "elements";
@@ -78,7 +78,7 @@ function chartOf(curves, measure, levels = []) {
   });
 }
 
-/** Of all series, or of one result's with the `baselines` that it has. */
+/** Draws all series, or one result's with the `baselines` that it has. */
 export function training(result, baselines = []) {
   const isWanted = (one) => !result || (one.board === result.board && one.series === result.series);
   const steps = results.filter((one) => isStep(one) && isWanted(one));
