@@ -62,8 +62,9 @@ def test_none_stands_in_for_a_jobs_result_and_the_old_rows_stay(folder):
 def test_a_model_that_can_no_longer_be_scored_keeps_its_labelled_result(folder):
     with pytest.raises(ray_eval.EvaluationError, match=r"^scaled on .* does not use 7 weights"):
         ray_eval.run(folder / "models.yaml")
+    ray_eval.run(folder / "dynamic.yaml")
     latest = ray_eval.open(folder / "out").latest.filter(corpus="text.jsonl").collect()
-    assert latest.drop_nulls("outdated")["model"].to_list() in (["scaled"], ["scaled", "dynamic"])
+    assert latest.drop_nulls("outdated")["model"].to_list() == ["scaled"]
     counts = latest["model", "bytes_lost", "bytes_changed"].rows()
     counted = {model: rest for model, *rest in counts}
     assert [counted[name] for name in ("sound", "composing", "lossy")] == [[0, 0], [0, 27], [18, 0]]

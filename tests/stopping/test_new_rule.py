@@ -35,7 +35,7 @@ class LeastDocuments(Rule):
 
 @pytest.fixture
 def bench(tmp_path):
-    return Bench(tmp_path, records(4000))
+    return Bench(tmp_path, list({record["text"]: record for record in records(4000)}.values()))
 
 
 def run(bench, count, **keys):
