@@ -82,7 +82,8 @@ def _entropies_of(text: Text) -> Row:
 def _counted(
     cache: Cache, corpus: TokenizedCorpus, windowing: Windowing, group: Group
 ) -> pl.DataFrame:
-    reader, (name, some) = ShardReader(cache.store), group
+    name, some = group
+    reader = ShardReader(cache.store)
     windows = (one for shard in some for one in reader.read(corpus, windowing, shard).windows)
     return cache.get(name, lambda: _count_pairs(windows))
 
@@ -115,7 +116,7 @@ def _compressed(
 
 
 def _compressed_sizes(texts: Iterable[str]) -> pl.DataFrame:
-    """One row: the `bytes` of the texts end to end, and what each compressor makes of them."""
+    """Returns one row: the texts' `bytes`, and what each compressor makes of them end to end."""
     sizes = Counter(dict.fromkeys(["bytes", *COMPRESSORS], 0))
     for block in _blocks(texts):
         sizes["bytes"] += len(block)
@@ -135,13 +136,13 @@ def _blocks(texts: Iterable[str]) -> Iterator[bytes]:
 
 
 def _count_pairs(windows: Iterable[Window]) -> pl.DataFrame:
-    """How often each scored token follows each token, as the model was shown them."""
+    """Counts how often each scored token follows each token, as the model was shown them."""
     pairs = np.concatenate([(ids[:-1] << 32 | ids[1:])[targets[1:]] for ids, targets in windows])
     return pl.DataFrame(np.unique(pairs, return_counts=True), ["pair", "count"])
 
 
 def _entropies(counts: Iterable[pl.DataFrame]) -> pl.DataFrame:
-    """One row: the least loss, in nats, that a `unigram` and a `bigram` model can have."""
+    """Returns one row: the least loss, in nats, that a `unigram` and a `bigram` model can have."""
     held: list[pl.DataFrame] = []
     for more in counts:
         held.append(more)
@@ -149,7 +150,8 @@ def _entropies(counts: Iterable[pl.DataFrame]) -> pl.DataFrame:
             held = [_merged(held)]
     pairs, count = _merged(held).sort("pair").to_numpy().T
     before, token = np.divmod(pairs, 2**32)
-    of_token, of_before = (np.bincount(ids, count)[ids] for ids in (token, before))
+    of_token = np.bincount(token, count)[token]
+    of_before = np.bincount(before, count)[before]
     return pl.DataFrame(
         {
             "unigram": np.sum(count * np.log(count.sum() / of_token)),

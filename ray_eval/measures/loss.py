@@ -52,7 +52,8 @@ class Loss(Measure):
         return "tokens" if self.keeps_tokens else ""
 
     def sum(self, scored: ScoredShard) -> Sums:
-        nll, facts = scored.nll, scored.facts
+        nll = scored.nll
+        facts = scored.facts
         loss_bins = np.clip(nll / LOSS_BIN_NATS, 0, LOSS_BINS - 1).astype(np.int64)
         seconds = np.full(len(nll), facts["seconds"] / len(nll))
         return Sums(
@@ -93,7 +94,8 @@ class _Reduction:
     def add(self, shards: list[pa.Table]) -> None:
         rows = frame_of(shards, [*_BINNED, *_FACTS, "seconds"])
         for name, total in self._by_bin.items():
-            bins, values = (rows[n].explode().to_numpy() for n in (name.rpartition("_")[0], name))
+            bins = rows[name.rpartition("_")[0]].explode().to_numpy()
+            values = rows[name].explode().to_numpy()
             total += np.bincount(bins, values, len(total)).astype(total.dtype)
         for name, seen in self._facts.items():
             seen.update(rows[name].unique())
@@ -102,7 +104,7 @@ class _Reduction:
         self._spans.append(frame_of(shards, [*_PLACE, *_SUMS, "context_bins"]))
 
     def finish(self, targets: int, drawn: Drawn | None) -> tuple[Row, dict[str, pl.DataFrame]]:
-        """The measured columns of `results`, and the other tables."""
+        """Returns the measured columns of `results`, and the other tables."""
         spans = _add_runs(pl.concat(self._spans), ["document", "span"])
         left_out = pl.col("document_tokens") - pl.col("tokens")
         documents = _add_runs(spans, ["document"]).with_columns(
@@ -117,7 +119,8 @@ class _Reduction:
         targets = int(documents["document_tokens"].sum()) if drawn else targets
         tokens_left_out = targets - int(spans["tokens"].sum())
         result = _measures(spans, None if tokens_left_out else int(documents["words"].sum()))
-        compressed, weights = math.ceil(result["nll"] / math.log(2) / 8), self._weight_bytes
+        compressed = math.ceil(result["nll"] / math.log(2) / 8)
+        weights = self._weight_bytes
         result |= {
             "macro_ppl": _mean(domain["ppl"] for domain in domains),
             "macro_bpb": _mean(domain["bpb"] for domain in domains),

@@ -22,27 +22,26 @@ class Drawn:
     sample: Sample
 
     def weights(self) -> pl.DataFrame:
-        """The `samples` table: how many documents each drawn one stands for."""
+        """Returns the `samples` table: how many documents each drawn one stands for."""
         every = self.documents.select(
             "document", "document_id", weight=1 / self.sample.probabilities
         )
         return every.filter(self.sample.is_drawn)
 
     def groups(self) -> pl.DataFrame:
-        """The `sample_groups` table. Documents are dealt as a whole result's are for ranking."""
+        """Returns the `sample_groups` table, with documents dealt as a full result's are."""
         group = np.arange(len(self.documents)) % GROUPS
-        nll, size = (
-            np.bincount(group, one) for one in (self.sample.total.shares, self.documents["bytes"])
-        )
+        nll = np.bincount(group, self.sample.total.shares)
+        size = np.bincount(group, self.documents["bytes"])
         return pl.DataFrame({"group": np.arange(len(nll)), "bytes": size, "nll": nll})
 
     def estimated(self, result: Row, domains: list[Row]) -> tuple[Row, list[Row]]:
         """Their sums stay those of what was scored, and their measures become the corpus's."""
         parts = {self.documents["domain"][int(rows[0])]: rows for rows in self.sample.by_domain()}
+        own_rows = [parts[domain["domain"]] for domain in domains]
         domains = [
-            row | _estimates(self.documents[rows], self.sample[rows])
-            for row in domains
-            for rows in [parts[row["domain"]]]
+            domain | _estimates(self.documents[rows], self.sample[rows])
+            for domain, rows in zip(domains, own_rows, strict=True)
         ]
         result = result | _estimates(self.documents, self.sample)
         for name in "ppl", "bpb":
@@ -56,9 +55,12 @@ def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
 
     if sample.is_drawn.all():
         return {}
-    total, drawn = sample.total, int(sample.is_drawn.sum())
-    nll, margin, bits = max(total.value, 0), total.margin(), math.log(2)
-    tokens, size, chars = (int(documents[name].sum()) for name in ("tokens", "bytes", "chars"))
+    total = sample.total
+    drawn = int(sample.is_drawn.sum())
+    nll = max(total.value, 0)
+    margin = total.margin()
+    bits = math.log(2)
+    tokens, size, chars = documents.select("tokens", "bytes", "chars").sum().row(0)
     words = documents["document_words"].sum() if documents["document_tokens"].sum() == tokens else 0
 
     def ends(within: float, per: float) -> list[float | None]:
@@ -67,16 +69,21 @@ def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
         return [nll / per, max(nll - within, 0) / per, (nll + within) / per]
 
     # The corpus is itself a draw from its source, and the two errors add.
-    of_source = [sample.source_variance(documents[n].to_numpy()) for n in ("tokens", "bytes")]
+    source_variance = sample.source_variance(documents["tokens"].to_numpy())
     t = float(stdtrit(max(drawn - 1, 1), 0.975))
-    by_token, by_byte = (math.hypot(margin, t * math.sqrt(one)) for one in of_source)
+    by_token = math.hypot(margin, t * math.sqrt(source_variance))
+    by_byte = math.hypot(
+        margin, t * math.sqrt(sample.source_variance(documents["bytes"].to_numpy()))
+    )
     is_bounded = math.isfinite(margin)
     return {
         **named("ppl", [exp(end) for end in ends(by_token, tokens)]),
         **named("bpb", ends(by_byte, size * bits)),
         **dict(zip(_BOUNDS, map(exp, ends(margin, tokens)[1:]), strict=True)),
-        "nll_se": math.sqrt(of_source[0] + total.variances.sum()) / tokens if is_bounded else None,
-        "tokens_needed": tokens_needed(of_source[0] / tokens if is_bounded else None),
+        "nll_se": math.sqrt(source_variance + total.variances.sum()) / tokens
+        if is_bounded
+        else None,
+        "tokens_needed": tokens_needed(source_variance / tokens if is_bounded else None),
         "bits_per_token": nll / bits / tokens,
         "bpc": nll / bits / chars if chars else None,
         "word_ppl": exp(nll / int(words)) if words else None,

@@ -55,7 +55,8 @@ class ScoredShard:
         return np.concatenate([score[name] for score in self.scores])
 
     def token_lists(self) -> dict[str, NDArray[Any]]:
-        tokens, places = self.tokens, self.places
+        tokens = self.tokens
+        places = self.places
         positions = places - tokens.document_starts[tokens.document_at(places)]
         sizes = tokens.bytes[places].astype(np.int32)
         kept = positions, tokens.ids[places], self.contexts, sizes, self.nll
@@ -81,9 +82,11 @@ class Sums:
 
 
 def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
-    tokens, places = scored.tokens, scored.places
+    tokens = scored.tokens
+    places = scored.places
     document = tokens.document_at(places)
-    first, after = tokens.document_starts[document], tokens.document_starts[document + 1]
+    first = tokens.document_starts[document]
+    after = tokens.document_starts[document + 1]
     # An EOS has no byte of its own, and goes with the document's last.
     first_byte = np.minimum(tokens.byte_starts[places], tokens.byte_starts[after] - 1)
     span = (first_byte.astype(np.int64) - tokens.byte_starts[first]) // SPAN_BYTES
@@ -135,6 +138,6 @@ def frame_of(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
 
 
 def run_starts(rows: pl.DataFrame, keys: list[str]) -> Ints:
-    """Of neighbouring rows with equal keys. A group_by would not promise the order of a sum."""
+    """Returns where each run of equal keys starts. A group_by would not keep a sum's order."""
     changes = np.any([np.diff(rows[key].to_numpy(), prepend=-1) != 0 for key in keys], axis=0)
     return np.flatnonzero(changes)

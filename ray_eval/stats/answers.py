@@ -15,9 +15,11 @@ _RIGHT = "acc", "acc_norm"
 
 
 def questions_of(choices: pl.DataFrame) -> pl.DataFrame:
-    """A row for each question. Its one choice, if it has no other, is held against all text."""
-    own, log_prob = pl.col("is_answer"), pl.col("log_prob")
-    odds, has_rivals = (log_prob - log_prob.max()).exp(), pl.len() > 1
+    """Returns a row for each question. A lone choice is held against all possible text."""
+    own = pl.col("is_answer")
+    log_prob = pl.col("log_prob")
+    odds = (log_prob - log_prob.max()).exp()
+    has_rivals = pl.len() > 1
     return choices.group_by("document", maintain_order=True).agg(
         pl.first("document_id", "domain"),
         acc=(own & pl.col("is_picked")).any().cast(pl.Float64),
@@ -46,16 +48,18 @@ def task_measures(questions: pl.DataFrame) -> dict[str, Any]:
     return found | named("answer_share", share) | {"answer_ppl": exp(mean("answer_nll"))}
 
 
-def side_by_side(theirs: pl.DataFrame, ours: pl.DataFrame, documents: pl.DataFrame) -> pl.DataFrame:
-    """The questions that `documents` lists, with its `weight` if it has one."""
+def side_by_side(
+    reference: pl.DataFrame, candidate: pl.DataFrame, documents: pl.DataFrame
+) -> pl.DataFrame:
+    """Joins the questions that `documents` lists, with its `weight` if it has one."""
     weight = pl.col("weight") if "weight" in documents else pl.lit(1.0)
-    theirs = theirs.rename(lambda name: name if name == "document" else f"reference_{name}")
+    reference = reference.rename(lambda name: name if name == "document" else f"reference_{name}")
     listed = documents.select("document", weight=weight)
-    return ours.join(theirs, "document").join(listed, "document").sort("document")
+    return candidate.join(reference, "document").join(listed, "document").sort("document")
 
 
 def paired_answers(both: pl.DataFrame) -> dict[str, Any]:
-    """The columns of a comparison, from questions side by side."""
+    """Returns the columns of a comparison, from questions side by side."""
     weights = both["weight"].to_numpy()
     moves = {n: (both[n] - both[f"reference_{n}"]).to_numpy() for n in (*_RIGHT, "answer_share")}
     found: dict[str, Any] = {
@@ -74,7 +78,7 @@ def paired_answers(both: pl.DataFrame) -> dict[str, Any]:
 
 
 def _effective(weights: Floats) -> float:
-    """As many questions of equal weight would tell as much."""
+    """Returns how many questions of equal weight would tell as much."""
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
@@ -86,7 +90,7 @@ def _wilson(share: float, count: float) -> Sequence[float]:
 
 
 def _difference_of_shares(moves: Floats, weights: Floats) -> Sequence[float]:
-    """Bonett and Price's interval, which has a width even where no answer has flipped."""
+    """Returns Bonett and Price's interval, which has a width even where no answer has flipped."""
     count = _effective(weights)
     up, down = (
         (np.average(moves == m, weights=weights) * count + 1) / (count + 2) for m in (1, -1)
@@ -102,7 +106,7 @@ def _mean_within(values: Floats, weights: Floats, least: float) -> Sequence[floa
 
 
 def _p_of_flips(moves: Floats, weights: Floats) -> float:
-    """Two-sided. McNemar's exact test, and for unequal weights no less than their own t test."""
+    """Applies McNemar's exact two-sided test. Unequal weights must pass their own t test too."""
     from scipy.special import bdtr
 
     flips = int(np.count_nonzero(moves))

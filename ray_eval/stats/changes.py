@@ -10,7 +10,7 @@ _SUMS = ("nll", "bytes", "reference_nll", "reference_bytes", "tokens")
 
 
 def change(spans: Spans) -> dict[str, Any]:
-    """The perplexity ratio, with the one-sided p-value of a rise.
+    """Returns the perplexity ratio, with the one-sided p-value of a rise.
 
     The reference's loss is taken per byte and put into these tokens, so tokenizers may differ.
     """
@@ -21,14 +21,16 @@ def change(spans: Spans) -> dict[str, Any]:
         freedom=freedom_of(sums[-1]),
     )
     p = p_value(rise)
+    if p is not None:
+        p = p / 2 if (rise.value or 0) > 0 else 1 - p / 2
     return named("ppl_ratio", [exp(end) for end in rise.ends]) | {
-        "p_value": None if p is None else p / 2 if (rise.value or 0) > 0 else 1 - p / 2,
+        "p_value": p,
         "clusters": len(sums[0]),
     }
 
 
 def regressions(changes: Sequence[Mapping[str, Any]], min_change: float) -> list[bool]:
-    """Which are both large and sure, after Holm's correction for all of them."""
+    """Says which are both large and sure, after Holm's correction for all of them."""
     # A ratio too large for a float is null.
     large = [one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes]
     large += [(one.get("acc_delta") or 0) < -min_change for one in changes]
@@ -38,7 +40,8 @@ def regressions(changes: Sequence[Mapping[str, Any]], min_change: float) -> list
 
 
 def _p_of_a_drop(change: Mapping[str, Any]) -> float | None:
-    """In a task's accuracy."""
-    if (p := change.get("acc_p_value")) is None:
+    """Returns the one-sided p-value of a drop in a task's accuracy."""
+    p = change.get("acc_p_value")
+    if p is None:
         return None
     return float(p / 2 if change["acc_delta"] < 0 else 1 - p / 2)

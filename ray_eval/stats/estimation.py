@@ -28,12 +28,13 @@ class Total(NamedTuple):
     freedom: float
 
     def margin(self, tail: float = TAIL) -> float:
-        """Of the bounds on it."""
+        """Returns the distance from the value to either of its bounds."""
         from scipy.special import stdtrit
 
         if not self.freedom:
             return math.inf
-        if not (variance := self.variances.sum()):
+        variance = self.variances.sum()
+        if not variance:
             return 0
         # A variance that rests on a few odd documents has as few degrees of freedom.
         freedom = min(1 / np.square(self.variances / variance).sum(), self.freedom)
@@ -58,7 +59,7 @@ class Sample:
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     def by_domain(self) -> list[Ints]:
-        """The rows of each."""
+        """Returns the rows of each domain."""
         ordered = np.argsort(self.domains, kind="stable")
         return np.split(ordered, np.cumsum(np.bincount(self.domains))[:-1])
 
@@ -80,23 +81,23 @@ class Sample:
             return Total(math.fsum(self.nll), np.zeros(len(drawn)), self.nll, math.inf)
         if not drawn.any():
             return Total(math.nan, np.zeros(0), np.zeros(len(drawn)), 0)
-        groups, probabilities = self._groups(), self.probabilities[drawn]
-        own, tokens, nll, weights = (
-            groups[drawn],
-            self.tokens[drawn],
-            self.nll[drawn],
-            1 / probabilities,
-        )
+        groups = self._groups()
+        own = groups[drawn]
+        tokens = self.tokens[drawn]
+        nll = self.nll[drawn]
+        probabilities = self.probabilities[drawn]
+        weights = 1 / probabilities
         seen = np.bincount(own, weights * tokens)
 
         def by_length(values: Floats) -> Floats:
-            """For every document, from its group's value per token in the sample."""
+            """Predicts every document's from its group's value per token in the sample."""
             return np.asarray(self.tokens * (np.bincount(own, weights * values) / seen)[groups])
 
         columns = [*self.controls.T, np.ones(len(drawn))][: len(own) // _DOCUMENTS_PER_SLOPE]
         beyond = [(one - by_length(one[drawn])) / (np.abs(one).mean() or 1) for one in columns]
         of_all = np.reshape(beyond, (len(beyond), len(drawn))).T
-        fitted_to, trust = of_all[drawn], weights / tokens  # a loss varies more in a longer one
+        fitted_to = of_all[drawn]
+        trust = weights / tokens  # a loss varies more in a longer document
         moments = fitted_to.T * trust @ fitted_to
         inverse = pinvh(moments, atol=1e-12 * trust.sum()) if columns else moments
         shares = by_length(nll)
@@ -116,14 +117,15 @@ class Sample:
         return Total(math.fsum(shares), variances, shares, max(freedom, 0))
 
     def source_variance(self, sizes: Ints) -> float:
-        """Of the total, over other corpora from the same source with as many tokens or bytes."""
-        drawn, whole = self.is_drawn, sizes.sum()
+        """Returns the total's variance over other corpora of this size from the same source."""
+        drawn = self.is_drawn
+        whole = sizes.sum()
         apart = self.nll[drawn] - self.total.value / whole * sizes[drawn]
         left_out = apart / np.maximum(1 - sizes[drawn] / whole, 1e-6)  # as the jackknife has it
         return float(np.sum(left_out**2 / self.probabilities[drawn]))
 
     def _odd_one(self, residuals: Floats, groups: Ints) -> tuple[int, float]:
-        """The oddest drawn document, and the variance that it would add at a usual length.
+        """Returns the oddest drawn document, and the variance that it would add at a usual length.
 
         A short one adds little, and yet shows that longer ones like it may have been missed.
         """

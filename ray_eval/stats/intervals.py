@@ -31,10 +31,11 @@ class Estimate(NamedTuple):
 
 
 def jackknife(statistic: Callable[..., Any], *by_cluster: Floats, freedom: float) -> Estimate:
-    """A function of sums over clusters, with its error and a 95% interval where it has them."""
+    """Estimates a function of sums over clusters, with its error and 95% interval."""
     from scipy.special import stdtrit
 
-    totals, clusters = [np.float64(math.fsum(sums)) for sums in by_cluster], len(by_cluster[0])
+    totals = [np.float64(math.fsum(sums)) for sums in by_cluster]
+    clusters = len(by_cluster[0])
     with np.errstate(all="ignore"):  # without the only cluster that has any, it is 0 / 0
         value = float(statistic(*totals))
         without_each = statistic(*map(np.subtract, totals, by_cluster))
@@ -48,13 +49,13 @@ def jackknife(statistic: Callable[..., Any], *by_cluster: Floats, freedom: float
 
 
 def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
-    """Of losses or counts, which cannot be negative, and so neither can the interval."""
+    """Takes losses or counts, which cannot be negative, and so neither can the interval."""
     found = jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)
     return found._replace(low=found.low and max(found.low, 0.0))
 
 
 def clusters_of(documents: Ints, *, is_sample: bool = False) -> tuple[str, Ints]:
-    """The unit of the clusters, and each span's cluster, for spans that come in order.
+    """Returns the unit of the clusters, and the cluster of each span. They come in order.
 
     Blocks say nothing of the documents that a sample left out.
     """
@@ -66,7 +67,7 @@ def clusters_of(documents: Ints, *, is_sample: bool = False) -> tuple[str, Ints]
 
 
 def cluster_sums(spans: Spans) -> tuple[str, Callable[[str], Floats]]:
-    """The unit of the clusters, and what gives a column's sum in each.
+    """Returns the unit of the clusters, and what gives a column's sum in each.
 
     A sample's spans have a `weight`. It is scaled to leave as much text as was seen.
     """
@@ -79,7 +80,7 @@ def cluster_sums(spans: Spans) -> tuple[str, Callable[[str], Floats]]:
 
 
 def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any]:
-    """The measures that `results` and `domains` share."""
+    """Returns the measures that `results` and `domains` share."""
     unit, cluster = clusters_of(spans["document"])
     nll_by, tokens_by, bytes_by = (
         np.bincount(cluster, spans[c]).astype(float) for c in ("nll", "tokens", "bytes")
@@ -120,7 +121,7 @@ def measures(spans: dict[str, NDArray[Any]], words: int | None) -> dict[str, Any
 
 
 def tokens_needed(variance: float | None) -> int | None:
-    """For a 95% interval of ±1% on perplexity, which is ±0.01 nats."""
+    """Returns how many give a 95% interval of ±1% on perplexity, which is ±0.01 nats."""
     return None if variance is None else min(round(variance * (1.96 / 0.01) ** 2), 2**62)
 
 
@@ -129,7 +130,7 @@ def named(name: str, ends: Sequence[float | None]) -> dict[str, float | None]:
 
 
 def exp(nats: float | None) -> float | None:
-    """None past the largest float, which text without spaces reaches for a word."""
+    """Returns None past the largest float, which text without spaces reaches for a word."""
     try:
         return None if nats is None else math.exp(nats)
     except OverflowError:

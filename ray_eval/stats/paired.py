@@ -14,9 +14,10 @@ _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
 
 
 def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
-    """From sums by span. Only bits per byte, unless `tokens` is there to say that both share them.
+    """Compares two models from their sums by span.
 
-    The columns of a gate, from `kld` on, may be absent too.
+    Without the column `tokens`, which says that both share them, it gives only bits per byte. The
+    columns of a gate, from `kld` on, may be absent too.
     """
     unit, by = cluster_sums(spans)
     sums = by("nll"), by("bytes"), by("reference_nll"), by("reference_bytes")
@@ -37,19 +38,21 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
     if "tokens" not in spans:
         return found
 
-    tokens, ours, theirs = by("tokens"), by("nll"), by("reference_nll")
+    tokens = by("tokens")
+    nll = by("nll")
+    reference_nll = by("reference_nll")
     difference = jackknife(
         lambda q, p, n: np.exp(q / n) - np.exp(p / n),
-        ours,
-        theirs,
+        nll,
+        reference_nll,
         tokens,
         freedom=freedom_of(tokens),
     )
     found |= {
         "tokens": spans["tokens"].sum(),
-        "ppl": exp(paired_mean(ours, tokens).value),
-        "reference_ppl": exp(paired_mean(theirs, tokens).value),
-        **named("ppl_ratio", [exp(end) for end in paired_mean(ours - theirs, tokens).ends]),
+        "ppl": exp(paired_mean(nll, tokens).value),
+        "reference_ppl": exp(paired_mean(reference_nll, tokens).value),
+        **named("ppl_ratio", [exp(end) for end in paired_mean(nll - reference_nll, tokens).ends]),
         **named("ppl_delta", difference.ends),
     }
     if "kld" not in spans:
@@ -77,7 +80,7 @@ def paired_mean(sums: Floats, sizes: Floats) -> Estimate:
 
 
 def p_value(estimate: Estimate) -> float | None:
-    """Two-sided, against a true value of 0."""
+    """Tests it against a true value of 0, on both sides."""
     from scipy.special import stdtr
 
     if estimate.value is None or estimate.error is None:
@@ -88,7 +91,7 @@ def p_value(estimate: Estimate) -> float | None:
 
 
 def holm(p_values: Sequence[float | None]) -> list[bool]:
-    """Which are significant, with a chance of at most ALPHA that any of those is so by luck."""
+    """Says which are significant, with a chance of at most ALPHA that any is so by luck."""
     tested = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     flags = [False] * len(p_values)
     for rank, (p, index) in enumerate(tested):
@@ -99,7 +102,7 @@ def holm(p_values: Sequence[float | None]) -> list[bool]:
 
 
 def freedom_of(sizes: Floats) -> float:
-    """Satterthwaite's: a few long documents say less than their number suggests.
+    """Returns Satterthwaite's: a few long documents say less than their number suggests.
 
     A cluster's variance grows with its size if tokens are independent, and with the square if they
     move as one. This takes the middle.
@@ -117,7 +120,7 @@ def _positive(mean: Estimate) -> Sequence[float | None]:
 
 
 def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequence[float | None]:
-    """A mean of values from 0 to 1. What was never seen may yet happen, at either end."""
+    """Estimates a mean of values from 0 to 1. What was never seen may yet happen, at either end."""
     value, low, high = _positive(paired_mean(counts, totals))
     if low is None or high is None:
         return value, None, None

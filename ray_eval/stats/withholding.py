@@ -15,7 +15,3 @@ def withheld(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def withheld_in(table: pl.DataFrame) -> pl.DataFrame:
     return table.with_columns(**dict.fromkeys(filter(_BY_TEXT.fullmatch, table.columns)))
-
-
-def is_withheld(result: Mapping[str, Any]) -> bool:
-    return bool(result["bytes_lost"]) and result["bpb"] is None

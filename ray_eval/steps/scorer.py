@@ -39,7 +39,8 @@ class Scorer:
         cache: CheckpointCache,
         on_engine_thread: Callable[[Callable[[], Any]], Any] = operator.call,
     ) -> None:
-        self._reader, self._cache = ShardReader(store), cache
+        self._reader = ShardReader(store)
+        self._cache = cache
         self._on_engine_thread = on_engine_thread
         self._engine: Engine | None = None
         self._unused: Workload | None = None
@@ -50,7 +51,7 @@ class Scorer:
         return bool(self._engine and self._engine.can_swap)
 
     def is_ahead(self, workload: Workload) -> bool:
-        """Whether it has loaded this one, and scored nothing since."""
+        """Says whether it has loaded this one, and scored nothing since."""
         return workload == self._unused
 
     def load(self, workload: Workload) -> None:
@@ -58,66 +59,88 @@ class Scorer:
         self._on_engine_thread(lambda: self._load(workload))
 
     def use(self, engine: Engine, weight_bytes: int) -> None:
-        """In place of loading one."""
-        self._engine, self._weight_bytes = engine, weight_bytes
+        """Takes an engine that is running already."""
+        self._engine = engine
+        self._weight_bytes = weight_bytes
 
     def close(self) -> None:
-        engine, self._engine, self._unused = self._engine, None, None
+        engine = self._engine
+        self._engine = self._unused = None
         if engine:
             self._on_engine_thread(engine.close)
 
     def score(self, assignment: Assignment, shard: Shard, one_by_one: bool = False) -> None:
         """`one_by_one` notes each window before it is scored, to find the one that is fatal."""
-        engine, self._unused, folder = self._engine, None, assignment.shards
+        engine = self._engine
         assert engine
+        self._unused = None
+        folder = assignment.shards
         if folder.holds(shard):
             return  # by another driver, or by a worker that was given up on
-        filled = cut, tokens, windows = self._reader.read(
-            assignment.corpus, assignment.windowing, shard
-        )
+        filled = self._reader.read(assignment.corpus, assignment.windowing, shard)
+        cut, tokens, windows = filled
         measures = assignment.measures
-        asks: dict[int, Ask] = {
-            n: ask for n, measure in enumerate(measures) if (ask := measure.asker(shard, filled))
-        } or {0: lambda engine, some: engine.score(windows[some])}
+        asks = _asks(measures, shard, filled)
 
-        def make_passes() -> tuple[dict[int, list[Scores]], float]:
-            began, passes = time.monotonic(), {n: list[Scores]() for n in asks}
+        def ask_engine() -> tuple[dict[int, list[Scores]], float]:
+            began = time.monotonic()
+            answers: dict[int, list[Scores]] = {number: [] for number in asks}
             for first in range(len(windows) if one_by_one else 1):
                 if one_by_one:
                     folder.note_suspect(shard, _name(tokens, cut.first_target[first]))
                 some = slice(first, first + 1 if one_by_one else None)
-                for n, ask in asks.items():
-                    passes[n] += _answer(measures[n], ask, engine, some)
-            return passes, time.monotonic() - began
+                for number, ask in asks.items():
+                    answers[number] += _answer(measures[number], ask, engine, some)
+            return answers, time.monotonic() - began
 
-        passes, seconds = self._on_engine_thread(make_passes)
-        facts = {"hardware": engine.hardware, "method": engine.method, "seconds": seconds}
-        facts["weight_bytes"] = self._weight_bytes
-        last = passes[max(passes)]
+        answers, seconds = self._on_engine_thread(ask_engine)
+        facts = {
+            "hardware": engine.hardware,
+            "method": engine.method,
+            "seconds": seconds,
+            "weight_bytes": self._weight_bytes,
+        }
+        last = answers[max(answers)]
         scored = ScoredShard(shard, tokens, windows, last, *_losses(filled, last), facts)
-        sums = [m.sum(replace(scored, scores=passes.get(n, last))) for n, m in enumerate(measures)]
+        sums = [
+            measure.sum(replace(scored, scores=answers.get(number, last)))
+            for number, measure in enumerate(measures)
+        ]
         folder.commit(shard, shard_table(scored, sums))
 
     def _load(self, workload: Workload) -> None:
         if self.is_ahead(workload):
             return
-        spec, weights, self._unused = workload.spec, workload.weights, None
-        if (here := catalog.installed().get(spec.engine)) != workload.versions:
+        self._unused = None
+        weights = workload.weights
+        installed = catalog.installed().get(workload.spec.engine)
+        if installed != workload.versions:
             raise EvaluationError(
-                f"one node has {here} and another {workload.versions}. Install the same on all."
+                f"one node has {installed} and another {workload.versions}. "
+                "Install the same on all."
             )
         if self._engine and not self._engine.can_swap:
             raise EvaluationError("this engine cannot swap weights.")
         with self._cache.hold(weights) as (model, revision):
-            spec = replace(spec, model=model, revision=revision)
-            is_rewritten = isinstance(weights, Converted | Restored)
-            made = weight_bytes(Location(model).files()) if is_rewritten else None
+            spec = replace(workload.spec, model=model, revision=revision)
             if self._engine:
                 self._engine.swap(spec)
             else:
                 self._engine = workload.load_engine(spec)
-        self._weight_bytes = spec.own.weight_bytes if spec.own else made or size_on_disk(weights)
+            if spec.own:
+                self._weight_bytes = spec.own.weight_bytes
+            elif isinstance(weights, Converted | Restored):
+                self._weight_bytes = weight_bytes(Location(model).files()) or size_on_disk(weights)
+            else:
+                self._weight_bytes = size_on_disk(weights)
         self._unused = workload
+
+
+def _asks(measures: tuple[Measure, ...], shard: Shard, filled: Filled) -> dict[int, Ask]:
+    """Returns the passes over the windows, by their measure's number. Any one gives the loss."""
+    asks = [measure.asker(shard, filled) for measure in measures]
+    own = {number: ask for number, ask in enumerate(asks) if ask}
+    return own or {0: lambda engine, some: engine.score(filled.windows[some])}
 
 
 def _answer(measure: Measure, ask: Ask, engine: Engine, some: slice) -> list[Scores]:
@@ -132,7 +155,7 @@ def _answer(measure: Measure, ask: Ask, engine: Engine, some: slice) -> list[Sco
 
 
 def _losses(filled: Filled, scores: list[Scores]) -> tuple[Ints, Ints, Floats]:
-    """The place, the context and the loss of each scored token."""
+    """Returns the place, the context and the loss of each scored token."""
     cut, tokens, windows = filled
     logprobs = [np.asarray(score["logprob"], np.float64) for score in scores]
     for first, count, given in itertools.zip_longest(cut.first_target, cut.targets, logprobs):
@@ -144,8 +167,10 @@ def _losses(filled: Filled, scores: list[Scores]) -> tuple[Ints, Ints, Floats]:
     window = np.repeat(np.arange(len(cut)), cut.targets)
     fed_before = np.cumsum(cut.lengths) - cut.lengths
     contexts = np.flatnonzero(np.concatenate([one.targets for one in windows])) - fed_before[window]
-    places, nll = (cut.end - cut.lengths)[window] + contexts, -np.concatenate(logprobs)
-    for bad in np.flatnonzero(~np.isfinite(nll))[:1]:
+    places = (cut.end - cut.lengths)[window] + contexts
+    nll = -np.concatenate(logprobs)
+    if not np.isfinite(nll).all():
+        bad = np.isfinite(nll).argmin()
         raise BadScores(
             f"the log-prob of {tokens.describe(places[bad])} is {-nll[bad]}. Check that the "
             "model's files lack no weight and hold no NaN, or try a wider dtype."

@@ -31,7 +31,8 @@ class Cache:
     def get(self, name: object, compute: Callable[[], pl.DataFrame]) -> pl.DataFrame:
         """Computes a table once, or again if its file is lost."""
         file = layout.cache(self.kind, self.key, f"{name}.parquet")
-        if (table := self.store.read_parquet(file)) is not None:
+        table = self.store.read_parquet(file)
+        if table is not None:
             return pl.DataFrame(table)
         frame = compute()
         self.store.write_parquet(file, frame.to_arrow())
@@ -46,7 +47,8 @@ def clear(store: Store, kind: str) -> None:
 
 
 def keep_texts(store: Store, key: str, content: bytes) -> Location:
-    store.write_once(file := layout.texts(key), content)
+    file = layout.texts(key)
+    store.write_once(file, content)
     return store.locate(file)
 
 
@@ -61,7 +63,7 @@ def files_index(root: Location) -> Location:
 
 @contextmanager
 def landmark(store: Store) -> Iterator[Location]:
-    """An empty file with a fresh name, since another node may have an old store at that path."""
+    """Makes a file with a fresh name, as another node may have an old store at that path."""
     file = store.locate(layout.landmark(uuid.uuid4().hex))
     try:
         file.write(b"")
@@ -71,7 +73,7 @@ def landmark(store: Store) -> Iterator[Location]:
 
 
 def clean(store: Store, dry_run: bool) -> dict[str, int]:
-    """The bytes in each cache. No table is touched."""
+    """Returns the bytes in each cache. No table is touched."""
     sizes = {}
     for kind, told in _CLEANED.items():
         sizes[told] = sum(store.sizes(layout.cache(kind), recursive=True).values())

@@ -25,7 +25,8 @@ class ShardReader:
     """Neighbouring shards share their part, so it keeps the last. Several threads may call it."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._reading = store, threading.Lock()
+        self._store = store
+        self._reading = threading.Lock()
         self._windows: tuple[object, Windows] | None = None
         self._tokens: tuple[object, Tokens] | None = None
 

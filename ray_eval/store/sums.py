@@ -1,6 +1,6 @@
 """The sums of scored documents, kept by each one's hash for any evaluation that has it again.
 
-They come in sets, one for each round of scoring. A set's index is written last, and marks it as
+They come in sets, one for each pass of the model. A set's index is written last, and marks it as
 whole. It stays for as long as some evaluation has left its mark on it.
 """
 
@@ -16,7 +16,8 @@ from ray_eval.store import layout
 from ray_eval.store.layout import StorePath
 from ray_eval.store.store import Store
 
-_INDEX, _MARK = "index.parquet", "used-by-"
+_INDEX = "index.parquet"
+_MARK = "used-by-"
 _HELD = {
     "tokens_hash": pl.UInt64(),
     **dict.fromkeys(["document", "first_file", "last_file"], pl.Int64()),
@@ -32,7 +33,7 @@ class LostSums(Exception):
 
 @dataclass(frozen=True)
 class KeptSums:
-    """Those of one model and protocol, as rows of shards."""
+    """Holds those of one model and protocol, as rows of shards."""
 
     store: Store
     path: StorePath
@@ -67,17 +68,20 @@ class KeptSums:
         self.store.write_parquet(self._file(name, _INDEX), index.to_arrow())
 
     def find(self, hashes: pl.Series, sets: Iterable[str]) -> pl.DataFrame:
-        """A row for each that is held, with its `nll`, and its `set` and `document` there."""
-        found, wanted = [pl.DataFrame(schema=_HELD)], hashes.to_frame("tokens_hash")
+        """Returns a row for each that is held, with its `nll`, its `set` and its `document`."""
+        wanted = hashes.to_frame("tokens_hash")
+        found = [pl.DataFrame(schema=_HELD)]
         for name in sets:
-            if (index := self.store.read_parquet(self._file(name, _INDEX))) is not None:
+            index = self.store.read_parquet(self._file(name, _INDEX))
+            if index is not None:
                 held = pl.DataFrame(index).join(wanted, "tokens_hash", "semi")
                 found.append(held.with_columns(set=pl.lit(name)))
         newest_last = pl.concat(found).sort("kept_at", "document", descending=[False, True])
         return newest_last.unique("tokens_hash", keep="last")
 
     def read(self, name: str, number: int) -> pl.DataFrame:
-        if (rows := self.store.read_parquet(self._file(name, f"{number:06}.parquet"))) is None:
+        rows = self.store.read_parquet(self._file(name, f"{number:06}.parquet"))
+        if rows is None:
             self.store.delete(self._file(name, _INDEX))
             raise LostSums
         return pl.DataFrame(rows)
@@ -96,7 +100,7 @@ class KeptSums:
 
 
 def released(store: Store, folder: StorePath, users: set[str]) -> Iterator[StorePath]:
-    """What goes when these evaluations do: their marks, or the sets that have no other."""
+    """Yields what goes when these evaluations do: their marks, or the sets that have no other."""
     marks: dict[str, set[str]] = {}
     for name in store.sizes(folder, recursive=True):
         home, is_mark, user = name.partition(f"/{_MARK}")

@@ -23,7 +23,7 @@ def with_earlier_text(results: pl.DataFrame) -> pl.DataFrame:
 
 
 def fullest(results: pl.DataFrame) -> pl.DataFrame:
-    """Of a whole result and its samples, the one that scored most, in the place of the last."""
+    """Of a full result and its samples, keeps the one that scored most, in the last's place."""
     same = "model", "corpus", WHOLE_ID
     placed = results.with_row_index("place").with_columns(pl.max("place").over(same))
     ordered = placed.sort(
@@ -48,7 +48,7 @@ def history(results: pl.DataFrame) -> pl.DataFrame:
 
 
 def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
-    """A board for each text and way of cutting it, ranked by bits per byte or by accuracy."""
+    """Makes a board for each text and way of cutting it, ranked by bits per byte or by accuracy."""
     # Where tokens are left out, unlike tokenizers leave out different text.
     is_partial = pl.col("tokens_left_out") > pl.col("documents")
     rows = latest(results).with_columns(only=pl.when(is_partial).then("tokenizer_fingerprint"))
@@ -57,10 +57,8 @@ def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
         felt=pl.when(pl.col("questions_truncated").ne_missing(0)).then("context")
     )
     cut = ("felt" if name == "context" else name for name in CUT)
-    alike, worseness = (
-        ["corpus", *cut, "corpus_fingerprint", "only"],
-        pl.coalesce(-pl.col("acc"), "bpb"),
-    )
+    alike = ["corpus", *cut, "corpus_fingerprint", "only"]
+    worseness = pl.coalesce(-pl.col("acc"), "bpb")
     is_ranked = worseness.is_not_null() & pl.col("withdrawn").is_null()
     rows = rows.sort(*alike, ~is_ranked, worseness, "model", nulls_last=True)
     rows = rows.with_columns(board=pl.struct(alike).rle_id().cast(pl.Int64) + 1)

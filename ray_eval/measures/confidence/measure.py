@@ -25,9 +25,10 @@ COSTLIEST = 50
 _TOKENS_BEFORE = 24
 _OF_DOCUMENT = "document", "document_id", "domain"
 _QUANTILES = {"nll_median": 0.5, "nll_p90": 0.9, "nll_p99": 0.99, "nll_p999": 0.999}
-_BINS_PER_E, _LEAST_LOSS = 100, 1e-6  # so that a quantile is right to 0.5%
+_BINS_PER_E = 100  # so that a quantile is right to 0.5%
+_LEAST_LOSS = 1e-6
 
-Spell = Callable[[Sequence[int], int], tuple[str, str]]
+DecodeNext = Callable[[Sequence[int], int], tuple[str, str]]
 """Gives the text of some tokens, and that of one more after them."""
 
 
@@ -82,16 +83,18 @@ def _temperatures_in(result: Result | None) -> list[float]:
 
 def _tallies(scored: ScoredShard) -> dict[str, Any]:
     bins = np.log(np.maximum(scored.nll, _LEAST_LOSS)) * _BINS_PER_E
-    tokens, tops, costliest = scored.tokens, scored.all("top"), []
+    tokens = scored.tokens
+    tops = scored.all("top")
+    costliest = []
     for at in np.argsort(-scored.nll, kind="stable")[:COSTLIEST]:
-        place, context = scored.places[at], int(scored.contexts[at])
+        place = scored.places[at]
         row = int(tokens.document_at(place))
         start = tokens.document_starts[row]
         costliest.append(
             {name: tokens.documents[name][row].as_py() for name in _OF_DOCUMENT}
             | {
                 "position": int(place - start),
-                "context": context,
+                "context": int(scored.contexts[at]),
                 "token_id": int(tokens.ids[place]),
                 "top": int(tops[at]),
                 "nll": float(scored.nll[at]),
@@ -120,8 +123,8 @@ class _Reduction:
             both = self._costliest + tallies["costliest"]
             self._costliest = sorted(both, key=lambda token: -token["nll"])[:COSTLIEST]
 
-    def finish(self, spell: Spell) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
-        """Its columns of `results`, and its tables."""
+    def finish(self, decode_next: DecodeNext) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
+        """Returns its columns of `results`, and its tables."""
         spans = pl.concat(self._spans)
         starts = run_starts(spans, ["document", "span"])
         _, cluster = clusters_of(spans["document"].to_numpy()[starts])
@@ -150,7 +153,7 @@ class _Reduction:
             | dict(zip(("best_temperature", "best_temperature_ppl"), _best(table), strict=True))
             | self._quantiles()
         )
-        costliest = pl.DataFrame([_spelled(token, spell) for token in self._costliest])
+        costliest = pl.DataFrame([_with_texts(token, decode_next) for token in self._costliest])
         return result, {"temperatures": table, "costliest_tokens": costliest}
 
     def _quantiles(self) -> dict[str, float]:
@@ -165,14 +168,14 @@ def _shares(estimate: Estimate) -> list[float | None]:
     return [None if end is None else min(max(end, 0), 1) for end in estimate.ends]
 
 
-def _spelled(token: dict[str, Any], spell: Spell) -> dict[str, Any]:
-    before, text = spell(token["before"], token["token_id"])
-    top = spell(token["before"], token["top"])[1]
+def _with_texts(token: dict[str, Any], decode_next: DecodeNext) -> dict[str, Any]:
+    before, text = decode_next(token["before"], token["token_id"])
+    top = decode_next(token["before"], token["top"])[1]
     return token | {"before": None, "text_before": before, "token": text, "top_token": top}
 
 
 def _best(table: pl.DataFrame) -> tuple[float | None, float | None]:
-    """The temperature of the least loss and its perplexity, if that lies among those tried.
+    """Returns the temperature of the least loss and its perplexity, if it is among those tried.
 
     The loss is convex in 1/T, with the slope T × (loss − entropy), so a cubic fits it closely.
     """

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ def score_tempered(
 ) -> list[Scores]:
     """Adds `top`, and `tempered_nll` and `entropy` with a column for each temperature."""
     rows = engine.reduce_logits(windows, partial(_reduce, temperatures)).cpu().numpy()
-    nll, entropy = rows[:, 2 : 2 + len(temperatures)], rows[:, 2 + len(temperatures) :]
+    nll, entropy = np.hsplit(rows[:, 2:], 2)
     return by_window(windows, logprob=rows[:, 0], top=rows[:, 1], tempered_nll=nll, entropy=entropy)
 
 
@@ -36,7 +37,8 @@ def _reduce(temperatures: Sequence[float], tiles: Tiles, targets: Tensor, gather
         return totals * shrinkage, (moments + fall * totals) * shrinkage
 
     for first, logits in tiles:
-        below, peak = logits.clone(), plain.peak
+        below = logits.clone()
+        peak = plain.peak
         plain.add(first, logits)
         below.sub_(plain.peak[:, None]).clamp_(min=_LOWEST_LOGIT)
         totals, moments = below_new_peak(peak)

@@ -61,10 +61,10 @@ def _against(
     head: Head,
     states: Tensor,
 ) -> Arrays:
-    reference, theirs = head.on_all_ranks_or_none(
+    reference, sent = head.on_all_ranks_or_none(
         lambda: (_reference_beside(head, stored_head), sent_to(states.device, stored_states))
     )
-    columns = theirs.view(reference.weight.dtype), states, sent_to(states.device, targets)
+    columns = sent.view(reference.weight.dtype), states, sent_to(states.device, targets)
     blocks = [
         compare(reference, p, head, q, ids)
         for p, q, ids in zip(*(c.split(rows_at_once(states)) for c in columns), strict=True)
@@ -73,27 +73,30 @@ def _against(
 
 
 def compare(
-    reference: Head, theirs: Tensor, candidate: Head, ours: Tensor, targets: Tensor
+    reference: Head, p_states: Tensor, candidate: Head, q_states: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
     """KL(p‖q) is the mean under p of the logits' difference, plus that of the log-sum-exps.
 
     Rows that pad one vocabulary count in that model's own log-probs, and in nothing else.
     """
     shared = min(reference.vocabulary, candidate.vocabulary)
-    p, q = (RunningSoftmax(targets, finds_top=True) for _ in range(2))
+    p = RunningSoftmax(targets, finds_top=True)
+    q = RunningSoftmax(targets, finds_top=True)
     gap = torch.zeros(len(targets), device=targets.device)
     both = zip(
-        reference.tiles(theirs, stop=shared), candidate.tiles(ours, stop=shared), strict=True
+        reference.tiles(p_states, stop=shared), candidate.tiles(q_states, stop=shared), strict=True
     )
     for (first, of_p), (_, of_q) in both:
         difference = of_p - of_q
         q.add(first, of_q)
         gap = gap * p.add(first, of_p) + difference.mul_(of_p).sum(1)
-    padded_p, padded_q, gather = copy.copy(p), copy.copy(q), candidate.gather
+    padded_p = copy.copy(p)
+    padded_q = copy.copy(q)
+    gather = candidate.gather
     gap = gather(gap * p.merge(gather)).sum(0)
     q.merge(gather)
     kld = gap.double() / p.total + q.log_total() - p.log_total()
-    for softmax, head, states in (padded_p, reference, theirs), (padded_q, candidate, ours):
+    for softmax, head, states in (padded_p, reference, p_states), (padded_q, candidate, q_states):
         for first, logits in head.tiles(states, start=shared):
             softmax.add(first, logits)
         softmax.merge(gather)
@@ -111,7 +114,8 @@ def compare(
 def head_to_bytes(parts: Sequence[Head]) -> bytes:
     settings = torch.tensor([parts[0].scale, parts[0].soft_cap or 0], dtype=torch.float64)
     tensors = {"weight": torch.cat([p.weight for p in parts]).contiguous(), "settings": settings}
-    if biases := [part.bias for part in parts if part.bias is not None]:
+    biases = [part.bias for part in parts if part.bias is not None]
+    if biases:
         tensors["bias"] = torch.cat(biases)
     return safetensors.torch.save(tensors)
 
@@ -123,14 +127,14 @@ def head_from_bytes(content: bytes) -> Head:
 
 
 def part_beside(candidate: Head, reference: Head) -> Head:
-    """The reference's rows for the ids of this rank. The last rank also takes those past them."""
+    """Returns the reference's rows for this rank's ids. The last rank takes any beyond too."""
     is_last = candidate.first < candidate.end == candidate.vocabulary
     end = reference.vocabulary if is_last else candidate.end
     return reference.part(candidate.first, end, candidate.gather)
 
 
 def _reference_beside(candidate: Head, stored: StoredHead) -> Head:
-    """Read once, and kept for as long as the candidate's head."""
+    """Reads it once, and keeps it for as long as the candidate's head."""
     if candidate not in _REFERENCES or _REFERENCES[candidate][0] != stored:
         part = part_beside(candidate, head_from_bytes(stored.read()))
         _REFERENCES[candidate] = stored, _moved(part, candidate.weight.device)

@@ -44,8 +44,9 @@ class PairReduction:
         return _add_runs(self._weighted_cells(), ["document", "span"])
 
     def finish(self) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
-        """The measured columns of `comparisons`, and the other tables."""
-        cells, spans = self._weighted_cells(), self.spans()
+        """Returns the measured columns of `comparisons`, and the other tables."""
+        cells = self._weighted_cells()
+        spans = self.spans()
         quantiles = np.quantile(np.concatenate(self._klds), list(_QUANTILES.values())).tolist()
         positions = [
             {"context_from": 1 << bin_, "context_to": 2 << bin_}
@@ -76,15 +77,15 @@ class PairReduction:
 
 
 def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
-    theirs = pl.col("reference_logprob").cast(pl.Float64)
+    reference_logprob = pl.col("reference_logprob").cast(pl.Float64)
     flips = pl.col("top") != pl.col("reference_top")
     confident = pl.col("reference_confidence") >= CONFIDENT
     return tokens.with_columns(
         tokens=1,
         context_bin=np.log2(tokens["context"].to_numpy()).astype(np.int64),
-        reference_nll=-theirs,
+        reference_nll=-reference_logprob,
         kld=pl.col("kld").cast(pl.Float64),
-        dp_squared=((-pl.col("nll")).exp() - theirs.exp()) ** 2,
+        dp_squared=((-pl.col("nll")).exp() - reference_logprob.exp()) ** 2,
         flips=flips,
         confident=confident,
         confident_flips=confident & flips,
