@@ -9,6 +9,7 @@ import math
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from ray_eval.engines.torch.engine import TorchEngine
 
 MODEL, CONTEXT, WINDOWS, ROUNDS = "distilbert/distilgpt2", 512, 16, 3
 MOST_OF_ENGINE = 1.05
+STORED, MOST_OF_FEWEST = (30, 3000), 1.1
 
 
 def stream_of(data, tokenizer):
@@ -124,7 +126,38 @@ def measure(data, folder):
     return table
 
 
+def measure_history(folder):
+    """Times calls on a tiny module, whose scoring is too quick to hide the cost of the store."""
+    texts = [{"text": "abc"[n % 3 :] * (9 + n), "kind": "xy"[n % 2]} for n in range(40)]
+    given = {"source": texts, "domain_field": "kind"}, list("abc")
+    turns = {}
+    for count in STORED:
+        evaluator = ray_eval.Evaluator(*given, out=folder / f"{count}", track="tensorboard")
+        steps = itertools.count()
+        turns[count] = partial(call_on_new_weights, evaluator, steps)
+        for _ in range(count):
+            turns[count]()
+    seconds = {count: [] for count in STORED}
+    for number in range(20):
+        for count in alternated(number, *STORED):
+            seconds[count].append(timed(turns[count])[1])
+
+    table = Table("stored results", "seconds a call", f"of that with {STORED[0]}", "target")
+    for count in STORED:
+        ratio = statistics.median(seconds[count]) / statistics.median(seconds[STORED[0]])
+        verdict = table.verdict(f"at most {MOST_OF_FEWEST}", ratio <= MOST_OF_FEWEST)
+        table.add(f"{count:,}", spread(seconds[count]), f"{ratio:.2f}", verdict)
+    return table
+
+
+def call_on_new_weights(evaluator, steps):
+    step = next(steps)
+    weights = torch.eye(3).roll(1, 1) * math.log(2 + step)
+    evaluator(torch.nn.Embedding.from_pretrained(weights), step)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        print(measured := measure(Path(sys.argv[1]), Path(scratch)))
-    sys.exit(bool(measured.misses))
+        tables = measure(Path(sys.argv[1]), Path(scratch)), measure_history(Path(scratch))
+    print(*tables, sep="\n\n")
+    sys.exit(any(table.misses for table in tables))
