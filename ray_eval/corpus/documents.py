@@ -57,7 +57,7 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     elif fields.are_named(corpus):
         raise InputError("this is a bare text, which has no fields. Name none, or give records.")
     else:
-        document = Document(record or "", file.document_id, domain_named(file.domain))
+        document = Document(record or "", file.document_id, _domain_name(file.domain))
 
     texts = [*document.texts, *document.options, document.id, document.domain]
     try:
@@ -70,7 +70,7 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     return document
 
 
-def domain_named(name: object) -> str | None:
+def _domain_name(name: object) -> str | None:
     """Returns the name without the spaces round it, or None if that leaves nothing."""
     if name is None:
         return None
@@ -133,4 +133,4 @@ def _read_domain(record: Record, file: CorpusFile, corpus: Corpus) -> str | None
             f"the field {corpus.domain_field!r} holds {fields.describe_type(domain)}, not a "
             "domain's name. A dot goes into a nested record, as in meta.source."
         )
-    return domain_named(domain)
+    return _domain_name(domain)

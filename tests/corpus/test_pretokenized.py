@@ -160,7 +160,7 @@ def test_an_added_space_is_not_counted_and_a_part_of_a_character_is_one_byte(tmp
     )
 
 
-def test_a_real_tokenizer_spells_thirteen_scripts(reference_corpora, tmp_path):
+def test_a_real_tokenizer_decodes_thirteen_scripts(reference_corpora, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     lines = (reference_corpora / "udhr-13-scripts.jsonl").read_text().splitlines()
     texts = [json.loads(line)["text"] for line in lines]

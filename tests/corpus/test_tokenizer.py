@@ -18,9 +18,9 @@ awkward_texts = st.lists(st.text(" \n\tathe.1é\u0301ß½ﬁ語𝄞😀\u2028\0"
 
 @pytest.fixture(scope="module", params=[*ON_THE_HUB, "byte fallback"])
 def pair(request):
-    """Transformers' tokenizer, and ours."""
+    """Gives a tokenizer of Transformers, and its conversion."""
     if request.param == "byte fallback":
-        return (theirs := tiny.byte_fallback_tokenizer()), runs.converted(theirs)
+        return (original := tiny.byte_fallback_tokenizer()), runs.converted(original)
     return AutoTokenizer.from_pretrained(request.param), load_tokenizer(request.param, None, False)
 
 
@@ -30,12 +30,12 @@ def gpt2_pair():
 
 
 def check_against_the_source(pair, texts):
-    theirs, ours = pair
-    encoded = ours.encode(texts, parse_special_tokens=True)
+    original, converted = pair
+    encoded = converted.encode(texts, parse_special_tokens=True)
     assert (encoded.bytes >= 0).all()
     for text, end, length in zip(texts, np.cumsum(encoded.lengths), encoded.lengths, strict=True):
         own = slice(end - length, end)
-        assert encoded.ids[own].tolist() == theirs(text, add_special_tokens=False).input_ids
+        assert encoded.ids[own].tolist() == original(text, add_special_tokens=False).input_ids
         if length:
             assert encoded.bytes[own].sum() == len(text.encode())
             assert encoded.chars[own].sum() == len(text)
@@ -53,10 +53,10 @@ def test_tokens_own_all_the_bytes_of_thirteen_scripts(pair, reference_corpora):
 
 @given(texts=awkward_texts)
 def test_a_byte_level_token_owns_its_own_bytes(gpt2_pair, texts):
-    theirs, ours = gpt2_pair
-    encoded = ours.encode(texts, parse_special_tokens=True)
-    spelled = theirs.convert_ids_to_tokens(encoded.ids.tolist())
-    assert encoded.bytes.tolist() == [len(token) for token in spelled]
+    original, converted = gpt2_pair
+    encoded = converted.encode(texts, parse_special_tokens=True)
+    pieces = original.convert_ids_to_tokens(encoded.ids.tolist())
+    assert encoded.bytes.tolist() == [len(token) for token in pieces]
 
 
 def test_a_fallback_byte_owns_itself_and_a_character_counts_with_its_last():
@@ -68,23 +68,27 @@ def test_a_fallback_byte_owns_itself_and_a_character_counts_with_its_last():
 
 
 def test_any_other_token_runs_from_the_end_of_the_one_before():
-    ours = load_tokenizer("google-bert/bert-base-uncased", None, False)
-    assert ours.encode([" Café  is ok "], parse_special_tokens=True).bytes.tolist() == [6, 4, 4]
+    converted = load_tokenizer("google-bert/bert-base-uncased", None, False)
+    assert converted.encode([" Café  is ok "], parse_special_tokens=True).bytes.tolist() == [
+        6,
+        4,
+        4,
+    ]
 
 
 def test_text_that_spells_a_special_token(gpt2_pair):
-    _, ours = gpt2_pair
-    parsed = ours.encode(["<|endoftext|>"], parse_special_tokens=True)
+    _, converted = gpt2_pair
+    parsed = converted.encode(["<|endoftext|>"], parse_special_tokens=True)
     assert (parsed.ids.tolist(), parsed.bytes.tolist()) == ([50256], [13])
-    assert 50256 not in ours.encode(["<|endoftext|>"], parse_special_tokens=False).ids
+    assert 50256 not in converted.encode(["<|endoftext|>"], parse_special_tokens=False).ids
 
 
 def test_default_special_tokens_are_those_of_transformers(pair):
-    theirs, ours = pair
-    encoded = ours.encode(["the cat"], parse_special_tokens=True)
-    bos = [ours.specials.bos] * ours.specials.adds_bos
-    ids = [*bos, *ours.adds_before, *encoded.ids, *ours.adds_after]
-    assert ids == theirs("the cat").input_ids
+    original, converted = pair
+    encoded = converted.encode(["the cat"], parse_special_tokens=True)
+    bos = [converted.specials.bos] * converted.specials.adds_bos
+    ids = [*bos, *converted.adds_before, *encoded.ids, *converted.adds_after]
+    assert ids == original("the cat").input_ids
 
 
 def test_a_saved_truncation_cuts_nothing(tmp_path):
@@ -97,8 +101,8 @@ def test_a_saved_truncation_cuts_nothing(tmp_path):
         "direction": "Right",
     }
     (tmp_path / "tokenizer.json").write_text(json.dumps(saved))
-    ours = load_tokenizer(str(tmp_path), None, False)
-    assert ours.encode(["a" * 9], parse_special_tokens=True).lengths.tolist() == [9]
+    converted = load_tokenizer(str(tmp_path), None, False)
+    assert converted.encode(["a" * 9], parse_special_tokens=True).lengths.tolist() == [9]
 
 
 def test_a_tokenizer_without_offsets_is_refused():
