@@ -5,7 +5,8 @@ A field is a column of the same name. A field that is a record gives its own col
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, fields
 from datetime import datetime
 from types import NoneType, UnionType
@@ -72,17 +73,8 @@ class Record:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """Ignores other columns. A field with a default takes it where the row has no value."""
-        values: Row = {}
-        for field in fields(cls):
-            name = field.name
-            kind = _kind(field)
-            if kind is Interval:
-                values[name] = Interval(*map(row.get, _ends_of(name)))
-            elif _is_record(kind):
-                values[name] = kind.from_row(row)
-            elif row.get(name) is not None or not _has_default(field):
-                values[name] = _from_cell(kind, row[name])
-        return cls(**values)
+        kind: type = cls
+        return cls(**{name: read(row) for name, read in _readers(kind)})
 
     @classmethod
     def from_frame(cls, frame: pl.DataFrame) -> list[Self]:
@@ -108,7 +100,6 @@ class Record:
         return row
 
 
-@functools.cache
 def _kind(field: Field[Any]) -> Any:
     """Returns the field's type, without its `| None`."""
     options = get_args(field.type) if isinstance(field.type, UnionType) else [field.type]
@@ -122,19 +113,39 @@ def _dtype(kind: Any) -> pl.DataType:
     return pl.Struct(kind.columns()) if _is_record(kind) else _DTYPES[kind]
 
 
-def _from_cell(kind: Any, cell: Any) -> Any:
-    if not isinstance(cell, list | tuple):
-        return cell
-    item = get_args(kind)[0]
-    return tuple(map(item.from_row, cell) if _is_record(item) else cell)
+@functools.cache
+def _readers(record: type) -> list[tuple[str, Callable[[Mapping[str, Any]], Any]]]:
+    """Works out once how each field is read from a row, since views read thousands."""
+    return [(field.name, _reader(field)) for field in fields(record)]
+
+
+def _reader(field: Field[Any]) -> Callable[[Mapping[str, Any]], Any]:
+    name = field.name
+    kind = _kind(field)
+    if kind is Interval:
+        value, low, high = _ends_of(name)
+        return lambda row: Interval(row.get(value), row.get(low), row.get(high))
+    if _is_record(kind):
+        return lambda row: kind.from_row(row)
+    if get_origin(kind) is not tuple and field.default is None:
+        return operator.methodcaller("get", name)
+    if get_origin(kind) is not tuple and field.default is MISSING:
+        return operator.itemgetter(name)
+
+    def read(row: Mapping[str, Any]) -> Any:
+        cell = row[name] if field.default is MISSING else row.get(name)
+        if cell is None and field.default is not MISSING:
+            return field.default
+        if not isinstance(cell, list | tuple):
+            return cell
+        item = get_args(kind)[0]
+        return tuple(map(item.from_row, cell) if _is_record(item) else cell)
+
+    return read
 
 
 def _is_record(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, Record)
-
-
-def _has_default(field: Field[Any]) -> bool:
-    return field.default is not MISSING
 
 
 def _ends_of(name: str) -> tuple[str, str, str]:

@@ -234,6 +234,8 @@ def _listing_file(row: Row) -> StorePath:
 
 def as_parquet(frame: pl.DataFrame, columns: Columns) -> bytes:
     buffer = io.BytesIO()
-    declared = frame.select(pl.col(name).cast(dtype) for name, dtype in columns.items())
+    declared = frame.select(list(columns))
+    unlike = [name for name, dtype in declared.schema.items() if dtype != columns[name]]
+    declared = declared.cast({name: columns[name] for name in unlike})
     declared.write_parquet(buffer, metadata=checksums.BLANK)
     return checksums.filled_in(buffer.getvalue())
