@@ -1,4 +1,4 @@
-"""Files on a disk or in a bucket, behind one small interface."""
+"""Files on a disk, in a bucket or in memory, behind one small interface."""
 
 import functools
 import os
@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -139,6 +139,47 @@ class Location:
                 self.filesystem.delete_file(self.path)
         except FileNotFoundError:
             pass
+
+
+@dataclass(frozen=True)
+class InMemory(Location):
+    """Files that live in this process. It does as much as a store needs to score and reduce."""
+
+    url: str = "memory://ray-eval"
+    contents: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
+
+    def __truediv__(self, name: str) -> "InMemory":
+        return replace(self, url=f"{self.url}/{name}")
+
+    def fork(self) -> "InMemory":
+        """Returns a copy that has the same files, and keeps later writes to itself."""
+        return replace(self, contents=dict(self.contents))
+
+    def size(self) -> int | None:
+        return len(self.contents[self.url]) if self.url in self.contents else None
+
+    def files(self, *, recursive: bool = False) -> dict[str, int]:
+        sizes = {}
+        for url in sorted(self._within()):
+            name = url.removeprefix(f"{self.url}/")
+            if recursive or "/" not in name:
+                sizes[name] = len(self.contents[url])
+        return sizes
+
+    def open(self) -> pa.NativeFile:
+        if self.url not in self.contents:
+            raise FileNotFoundError(self.url)
+        return pa.BufferReader(self.contents[self.url])
+
+    def write(self, content: bytes | pa.Buffer) -> None:
+        self.contents[self.url] = bytes(content)
+
+    def delete(self) -> None:
+        for url in self.url, *self._within():
+            self.contents.pop(url, None)
+
+    def _within(self) -> list[str]:
+        return [url for url in list(self.contents) if url.startswith(f"{self.url}/")]
 
 
 def patiently(operation: Callable[[], T], seconds: float, what: object = "a file") -> T:

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ray_eval.core.files import SETTLING_SECONDS, Location, cache_folder
-from ray_eval.core.memory import InMemory
+from ray_eval.core.files import SETTLING_SECONDS, InMemory, Location, cache_folder
 
 _CHECKSUM = "checksum"
 

@@ -149,7 +149,7 @@ def templates_of(source: object) -> tuple[tuple[str, str], ...]:
     return source.templates if isinstance(source, FolderSource) else ()
 
 
-def snapshot_of(source: HubSource) -> Location | None:
+def _snapshot_of(source: HubSource) -> Location | None:
     """Returns its folder in this machine's cache of the hub, if it has one."""
     for name in "config.json", "adapter_config.json":
         cached = huggingface_hub.try_to_load_from_cache(
@@ -167,7 +167,7 @@ def size_on_disk(source: Source) -> int | None:
         adapter = size_on_disk(source.given)
         return base + adapter if base and adapter else None
     if isinstance(source, HubSource):
-        folder = snapshot_of(source)
+        folder = _snapshot_of(source)
         return weight_bytes(folder.files()) if folder else None
     if isinstance(source, FolderSource):
         return weight_bytes(dict(source.sizes))

@@ -9,8 +9,8 @@ from typing import TypeVar
 from torch import nn
 
 from ray_eval.core.errors import EvaluationError, InputError
+from ray_eval.core.files import InMemory
 from ray_eval.core.fingerprints import digest
-from ray_eval.core.memory import InMemory
 from ray_eval.core.progress import Progress
 from ray_eval.corpus import shards
 from ray_eval.corpus.listing import find_corpus, refusing_unreadable

@@ -33,7 +33,7 @@ def _eager(monkeypatch):
     monkeypatch.setattr(watching, "DISK_SECONDS", 0.02)
 
 
-def at_looks(monkeypatch, *actions):
+def at_waits(monkeypatch, *actions):
     """Does one before each look for checkpoints."""
     left = list(actions)
 
@@ -72,7 +72,7 @@ def test_each_checkpoint_is_scored_once_by_an_engine_that_stays(
         tiny.save(run / f"step-{step}", "llama", TOKENIZER, seed=step)
 
     def tell(ended):
-        told.append(sorted(row["step"] for row in ended.results))
+        told.append(sorted(result.step for result in ended.results))
         if len(told) == 3 and executor == "ray":  # as when its node is taken away
             os.kill(script.events("start")[0]["pid"], signal.SIGKILL)
         if len(told) == 4:
@@ -104,15 +104,15 @@ def test_the_command_outlasts_an_empty_glob_and_a_broken_checkpoint(tmp_path, ll
     (tmp_path / "job.yaml").write_text(json.dumps(job | {"engine": "torch", "executor": "local"}))
 
     def train():
-        wait_until(lambda: looks)
+        wait_until(lambda: waits)
         for step, state in enumerate([models[0].state_dict(), {}, models[1].state_dict()]):
             torch.save(state, tmp_path / "draft")
             (tmp_path / "draft").rename(tmp_path / f"step-{step}.pt")
             wait_until(lambda step=step: len(list(tmp_path.glob("out/summaries/*"))) > step)
 
-    looks, wait = [], watching.Watcher.wait
+    waits, wait = [], watching.Watcher.wait
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watching.Watcher, "wait", lambda *given: (looks.append(1), wait(*given)))
+        patch.setattr(watching.Watcher, "wait", lambda *given: (waits.append(1), wait(*given)))
         (trainer := threading.Thread(target=train, daemon=True)).start()
         ended = CliRunner().invoke(app, ["run", str(tmp_path / "job.yaml"), "--follow"])
     trainer.join()
@@ -138,7 +138,7 @@ def test_a_checkpoint_counts_once_it_has_stopped_changing(tmp_path, monkeypatch)
     )
     marker = (tmp_path / "step-1.pt.ok").touch
     for actions in [idle, grow, grow, grow, idle], [idle, marker, idle], [idle, idle, grow, idle]:
-        left = at_looks(monkeypatch, *actions)
+        left = at_waits(monkeypatch, *actions)
         watcher.wait([])
         assert not left
         monkeypatch.undo()
@@ -152,7 +152,7 @@ def test_a_wrong_job_ends_it_and_a_later_fault_does_not(job, tmp_path, monkeypat
         following.follow(make_job(job | {"gate": "a"}), False, print)
 
     def tell(ended):
-        if ended.results[0]["step"] == 2:
+        if ended.results[0].step == 2:
             raise Enough
         corpus.rename(tmp_path / "away")
         tiny.save(tmp_path / "step-2", "llama", TOKENIZER, seed=2)
