@@ -1,5 +1,6 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +22,7 @@ class EarlierResults:
         self._in_job = {(result.model, result.whole_id) for result in results}
         names = list(set(baselines))
         series = list({result.series or result.model for result in results})
-        usable = index.filter(pl.col("withdrawn").is_null())
+        usable = _across_idle_seeds(index, results).filter(pl.col("withdrawn").is_null())
 
         self._by_name: dict[_Key, list[Result]] = defaultdict(list)
         self._by_series: dict[_Key, dict[str, list[Result]]] = defaultdict(dict)
@@ -80,6 +81,28 @@ class EarlierResults:
 def is_predecessor(other: Result, result: Result) -> bool:
     """Says whether `other` is the same model's outdated result. Only a fix sets the two apart."""
     return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
+
+
+def _across_idle_seeds(index: pl.DataFrame, results: Sequence[Result]) -> pl.DataFrame:
+    """Gives the job's fingerprint to a corpus that format 2 hashed with a seed that drew nothing."""
+    of_job = {_without_idle_seed(result): result for result in results}
+    is_alike = pl.col("text_fingerprint").is_in([result.text_fingerprint for result in results])
+    renamed = {}
+    for stored in Result.from_frame(index.filter(is_alike).unique("corpus_fingerprint")):
+        result = of_job.get(_without_idle_seed(stored))
+        if result and result.corpus_options != stored.corpus_options:
+            renamed[stored.corpus_fingerprint] = result.corpus_fingerprint
+    for result in results:
+        renamed.pop(result.corpus_fingerprint, None)
+    return index.with_columns(pl.col("corpus_fingerprint").replace(renamed))
+
+
+def _without_idle_seed(result: Result) -> _Key:
+    options = json.loads(result.corpus_options or "{}")
+    if not (result.shots or options.keys() & {"sample", "sample_per_domain"}):
+        options.pop("seed", None)
+    fields = result.text_field, result.id_field, result.domain_field, result.max_documents
+    return result.text_fingerprint, fields, json.dumps(options)
 
 
 def _text_key(result: Result) -> _Key:

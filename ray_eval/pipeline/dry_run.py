@@ -1,29 +1,23 @@
 """What a job would score, and what that would cost: the first step of the loop, as rows."""
 
-import functools
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from ray_eval.analysis.rates import Rates
-from ray_eval.core import machine
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
-from ray_eval.engines.hardware import count_gpus, describe_hardware
+from ray_eval.pipeline.costs import Costs
 from ray_eval.pipeline.starting import explain_no_reuse, started
-from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
 from ray_eval.steps.cutting import plans_of
 from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import Evaluation, distinct
-from ray_eval.steps.memory import memory_bytes
 from ray_eval.steps.outcomes import outcomes_of
 from ray_eval.steps.plan import Pass, Wanted, plan, tasks_of
 from ray_eval.steps.resolve import resolve
 from ray_eval.steps.targets import Target, targets_of
 from ray_eval.store.columns import Row
-from ray_eval.store.index import indexed_results
 from ray_eval.store.references import CHECKSUM_BYTES, StoredHead
 
 _DESCRIBED = (
@@ -50,12 +44,12 @@ def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
                 )
             work = _work({target: target.first_round(context) for target in targets}, context)
             sizes = _sizes(targets, context)
-            costs = _Costs(context)
+            costs = Costs(context)
             rows = []
             for evaluation in distinct(evaluations):
                 # Under a second name it is not scored again.
                 row = _row(evaluation, work.pop(evaluation.id, Counter()), sizes, context)
-                rows.append(row | costs.of(evaluation, row))
+                rows.append(row | costs.of(evaluation, row["tokens_fed"]))
             return rows
 
 
@@ -98,8 +92,8 @@ def _extent(pass_: Pass | None, context: Context) -> tuple[int, int]:
         return 0, 0
     if pass_.documents is not None:
         return int(pass_.documents["tokens"].sum()), int(pass_.documents["tokens_fed"].sum())
-    (task,) = tasks_of([pass_], context).values() or [None]
-    return (task.tokens_left, sum(shard.fed for shard in task.left)) if task else (0, 0)
+    left = [shard for task in tasks_of([pass_], context).values() for shard in task.left]
+    return sum(shard.targets for shard in left), sum(shard.fed for shard in left)
 
 
 def _bytes_to_store(task: Task, heads: set[StoredHead]) -> int:
@@ -134,37 +128,3 @@ def _row(
     record = evaluation.record()
     row = {name: record[name] for name in _DESCRIBED} | {"windows": windows, "tokens": tokens}
     return row | {name: work[name] for name in _COUNTED}
-
-
-class _Costs:
-    """Estimates time and memory, from what the store has seen on the same hardware."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._rates = Rates(indexed_results(context.store))
-        self._where = functools.cache(self._hardware_and_workers)
-
-    def of(self, evaluation: Evaluation, row: Row) -> Row:
-        hardware, workers = None, None
-        if row["tokens_fed"]:
-            hardware, workers = self._where(engine_options.width(evaluation.options))
-        seconds = self._rates.worker_seconds(row | {"hardware": hardware})
-        return {
-            "hardware": hardware,
-            "workers": workers,
-            "flops": float(row["tokens_fed"] * row["flops_per_token"]),
-            "memory_bytes": memory_bytes(evaluation),
-            "worker_hours": seconds and seconds / 3600,
-            "seconds": seconds and (seconds / workers if workers else None),
-        }
-
-    def _hardware_and_workers(self, width: int) -> tuple[str, int | None]:
-        executor = self._context.executor
-        job = self._context.job
-        describe = functools.partial(describe_hardware, executor.device, executor.threads, width)
-        if not executor.is_one_machine:  # how far it will grow is not known
-            return executor.ask(describe), job.workers
-        if job.executor == "local":
-            return describe(), 1
-        devices = count_gpus() if executor.device == "gpu" else machine.cores() // executor.threads
-        return describe(), job.workers or max(devices // width, 1)

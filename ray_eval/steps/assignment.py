@@ -70,9 +70,9 @@ class Assignment:
 
     def shards_left(self, shards: Sequence[Shard]) -> set[Shard]:
         """Also takes back any committed shard that has lost its states."""
+        stateless = self.states.missing(shards) if self.states else set()
         left = set() if self.is_finished() else self.shards.missing(shards)
-        stateless = self.states.missing(shards) - left if self.states else set()
-        for shard in stateless:
+        for shard in stateless - left:
             self.shards.discard(shard)
         return left | stateless
 

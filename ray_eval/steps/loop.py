@@ -10,7 +10,7 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
 from ray_eval.steps.rounds import next_round
-from ray_eval.steps.targets import Target, targets_of
+from ray_eval.steps.targets import targets_of
 from ray_eval.store.files import StoreError
 
 
@@ -22,7 +22,7 @@ def score_missing(evaluations: list[Evaluation], context: Context) -> Outcomes:
     while wanted:
         stages = plan(wanted, context)
         failures |= _score(stages, wanted, next(numbers), context)
-        completed = {one.completes for stage in stages for one in stage.passes}
+        completed = {one.target for stage in stages for one in stage.passes if one.writes_result}
         wanted = {target: wanted[target] for target in wanted if target not in completed}
         wanted = _advance(wanted, failures, context)
     if not context.keeps_workers:
@@ -35,7 +35,9 @@ def _score(stages: list[Stage], wanted: Wanted, number: int, context: Context) -
     is_sampling = any(round_.sampling for round_ in wanted.values())
     failures: Failures = {}
     for stage in stages:
-        failures |= {one.id: REFERENCE_FAILED for one in stage.passes if one.after in failures}
+        for pass_ in stage.passes:
+            if pass_.after and pass_.after in failures:
+                failures[pass_.id] = REFERENCE_FAILED
         tasks = tasks_of([one for one in stage.passes if one.id not in failures], context)
         for pass_ in tasks:
             if pass_.target and pass_.documents is not None:
@@ -48,20 +50,23 @@ def _score(stages: list[Stage], wanted: Wanted, number: int, context: Context) -
 
 
 def _advance(wanted: Wanted, failures: Failures, context: Context) -> Wanted:
-    """Has each target write its result, or ask for another round. Adds to the failures.
+    """Has each target write its result, or ask for another round. Adds to the failures."""
+    alive = [target for target in wanted if target.id not in failures]
+    candidates = [target for target in alive if target.is_candidate]
+    results = [target for target in alive if not target.pair]
+    noise_floors = [target for target in alive if target.pair and not target.is_candidate]
 
-    Candidates go first, since a reference goes on for as long as any of its candidates does.
-    """
+    # A reference goes on for as long as any of its candidates does. Its noise floor comes last,
+    # so that the two do not write its result at once.
     following: Wanted = {}
-    for turn in range(3):
+    for group in candidates, results, noise_floors:
         needed = {target.pair.reference.id for target in following if target.pair}
-        started = {}
-        for target, round_ in wanted.items():
-            if _turn_of(target) == turn and target.id not in failures:
-                context.progress.status("Adding up")
-                asked = replace(round_, is_needed_further=target.evaluation.id in needed)
-                started[target] = context.executor.map(next_round, [asked])
-        for target, answer in started.items():
+        answers = {}
+        for target in group:
+            context.progress.status("Adding up")
+            asked = replace(wanted[target], is_needed_further=target.evaluation.id in needed)
+            answers[target] = context.executor.map(next_round, [asked])
+        for target, answer in answers.items():
             try:
                 further = next(answer)
             except StoreError:
@@ -71,17 +76,11 @@ def _advance(wanted: Wanted, failures: Failures, context: Context) -> Wanted:
             else:
                 if further:
                     following[target] = further
+
     for target in following:
         if target.pair and target.pair.reference.id in failures:
             failures[target.id] = REFERENCE_FAILED
     return {target: following[target] for target in following if target.id not in failures}
-
-
-def _turn_of(target: Target) -> int:
-    if not target.pair:
-        return 1
-    # A noise floor is the reference again, whose result must not be written twice at once.
-    return 2 if target.pair.reference.id == target.evaluation.id else 0
 
 
 def _run(tasks: list[Task], title: str, more_follow: bool, context: Context) -> None:

@@ -28,28 +28,30 @@ class Pair:
 
     def record(self) -> Row:
         """Returns the columns of `comparisons` that say what was compared."""
-        described = described_pair(self.reference.record(), self.candidate.record())
-        return described | {"comparison_id": self.id, "is_noise_floor": self.is_noise_floor}
+        reference = self.reference.record()
+        candidate = self.candidate.record()
+        settings = "protocol", "context", "stride", "engine", "dtype", "quantization"
+        return {
+            "comparison_id": self.id,
+            "is_noise_floor": self.is_noise_floor,
+            "reference": reference["model"],
+            "candidate": candidate["model"],
+            "reference_id": reference["evaluation_id"],
+            **{name: candidate[name] for name in ("evaluation_id", "corpus", *settings)},
+            **{f"reference_{name}": reference[name] for name in settings},
+        }
 
 
-def described_pair(reference: Row, candidate: Row) -> Row:
-    """Describes it from two rows of `results`."""
-    settings = "protocol", "context", "stride", "engine", "dtype", "quantization"
-    return {
-        "reference": reference["model"],
-        "candidate": candidate["model"],
-        "reference_id": reference["evaluation_id"],
-        **{name: candidate[name] for name in ("evaluation_id", "corpus", *settings)},
-        **{f"reference_{name}": reference[name] for name in settings},
-    }
+def references_among(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Takes all the job's evaluations. Those of a gate's reference come first."""
+    return list(evaluations[: evaluations_per_model(job)]) if job.gate else []
 
 
 def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation | None]:
-    """Returns the reference of each that has one. Give all the job's, in `expand`'s order."""
-    if not job.gate:
-        return [None] * len(evaluations)
-    each = evaluations_per_model(job)
-    return [None if n < each else evaluations[n % each] for n in range(len(evaluations))]
+    """Returns the reference of each that has one. Every model has the same corpora in turn."""
+    references = references_among(job, evaluations)
+    each = len(references)
+    return [references[n % each] if 0 < each <= n else None for n in range(len(evaluations))]
 
 
 def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:

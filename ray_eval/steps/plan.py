@@ -44,10 +44,9 @@ class Pass:
     """The id of the pass that must not have failed."""
 
     @property
-    def completes(self) -> Target | None:
-        """Its target, if that needs nothing but these very shards."""
-        is_all = self.documents is None and not self.evaluation.sampling
-        return self.target if is_all else None
+    def writes_result(self) -> bool:
+        """Whether its target needs nothing but these very shards."""
+        return bool(self.target) and self.documents is None and not self.evaluation.sampling
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def _assignment(pass_: Pass, context: Context) -> Assignment:
     if pass_.documents is not None:
         corpus = subset(corpus, pass_.documents, context)
     assignment = pass_.assign(corpus, context)
-    if pass_.completes:
+    if pass_.writes_result:
         return assignment
     return replace(assignment, writes_result=False, shards=assignment.shards.for_a_round())
 

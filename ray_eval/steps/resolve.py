@@ -153,12 +153,12 @@ def _find_whole(corpus: Corpus, job: Job) -> CorpusFiles:
     found = find_corpus(whole)
     if whole.seed == corpus.seed:
         return found
-    # Format 2 hashed even a seed that drew nothing. A store that has such results goes on so.
+    # Format 2 hashed a seed that drew nothing, except for a sample. Its results keep their ids.
     seeded = find_corpus(whole.model_copy(update={"seed": corpus.seed}))
     with contextlib.suppress(InputError):  # there is no store yet
-        stored = indexed_results(open_store(job.out, job.patience))["corpus_fingerprint"]
-        either = stored.filter(stored.is_in([found.fingerprint, seeded.fingerprint]))
-        if either.last() == seeded.fingerprint:
+        stored = set(indexed_results(open_store(job.out, job.patience))["corpus_fingerprint"])
+        has_samples = rules_for(job, corpus) and found.fingerprint in stored
+        if seeded.fingerprint in stored and not has_samples:
             return seeded
     return found
 

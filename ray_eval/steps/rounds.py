@@ -59,7 +59,7 @@ class Round:
     """How often its sums were found damaged."""
 
     def may_skip_documents(self) -> bool:
-        """Says so cheaply, so that a job that reuses nothing does not pay for reuse."""
+        """Says whether it may need only some documents. It is cheap, as most jobs need all."""
         assignment = self.assignment
         if self.sampling:
             return True
@@ -212,7 +212,7 @@ class _DrawnDocuments:
         return np.reshape(list(self._controls.values()), (-1, len(self.corpus))).T
 
     def _losses_of(self, key: str) -> pl.Series:
-        """On an earlier text, documents are told by id and size. A slip costs precision alone."""
+        """Returns a control's loss on each document. A wrong match would cost precision alone."""
         control = self._store.result(key)
         is_same_text = (
             control and control.corpus_fingerprint == self._round.record["corpus_fingerprint"]

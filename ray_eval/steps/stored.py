@@ -32,7 +32,7 @@ class Stored:
         key = evaluation.id
         if key not in self._results:
             result = self._store.result(key)
-            if result and self._is_complete(result):
+            if result and self._has_everything(result):
                 self._complete.add(key)
             self._results[key] = result
         return self._results[key]
@@ -66,9 +66,11 @@ class Stored:
                 answering.append(whole)
         return answering
 
+    def is_complete(self, evaluation: Evaluation) -> bool:
+        return self.result(evaluation) is not None and evaluation.id in self._complete
+
     def is_missing(self, evaluation: Evaluation) -> bool:
-        self.result(evaluation)
-        return self.rescore or evaluation.id not in self._complete
+        return not self.is_complete(evaluation) or self.rescore
 
     def missing(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
         """Returns one evaluation for each result that is missing."""
@@ -130,6 +132,6 @@ class Stored:
         is_succeeded = result.outdated if result else self.result(evaluation.successor)
         return self._current(evaluation.successor) if is_succeeded else evaluation
 
-    def _is_complete(self, result: Result) -> bool:
+    def _has_everything(self, result: Result) -> bool:
         has_measures = all(measure.is_in(result, self._store) for measure in self._asked)
         return has_measures and self._store.has_tables_of(result)

@@ -13,13 +13,19 @@ from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.base import Measure
 from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
 from ray_eval.measures.loss import KEPT, Loss
-from ray_eval.spec.job import EACH_DOMAIN, evaluations_per_model
+from ray_eval.spec.job import EACH_DOMAIN
 from ray_eval.steps.assignment import Assignment, why_not_by_document
 from ray_eval.steps.context import Context
 from ray_eval.steps.control_variates import ControlVariates
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import NO_CANDIDATE, Failures
-from ray_eval.steps.pairs import Pair, check_domains, check_tokens, check_vocabularies
+from ray_eval.steps.pairs import (
+    Pair,
+    check_domains,
+    check_tokens,
+    check_vocabularies,
+    references_among,
+)
 from ray_eval.steps.prepare import Prepared, prepare
 from ray_eval.steps.rounds import Round
 from ray_eval.store.corpora import domains_in
@@ -73,6 +79,11 @@ class Target:
     def id(self) -> str:
         return self.pair.id if self.pair else self.evaluation.id
 
+    @property
+    def is_candidate(self) -> bool:
+        """Whether it is compared with a reference other than itself."""
+        return self.pair is not None and self.pair.reference.id != self.evaluation.id
+
     def assign(self, corpus: TokenizedCorpus, context: Context) -> Assignment:
         """`corpus` is its own, or some of the documents of that."""
         evaluation = self.evaluation
@@ -102,7 +113,7 @@ class Target:
 
     def first_round(self, context: Context) -> Round:
         sampling = self.evaluation.sampling
-        if sampling and not (self.reference and self.reference.evaluation.id != self.evaluation.id):
+        if sampling and not self.is_candidate:
             rules = tuple(rule for rule in sampling.rules if not rule.needs_reference)
             sampling = replace(sampling, rules=rules)
         return Round(
@@ -124,12 +135,13 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
     references = {key: _reference(one, prepared, context) for key, one in needed.items()}
     if context.job.gate:
         # A candidate's result comes with its comparison, and a reference runs only for one.
-        for evaluation in context.stored.missing(evaluations[: evaluations_per_model(context.job)]):
+        for evaluation in context.stored.missing(references_among(context.job, evaluations)):
             if evaluation.id not in references:
                 failures.setdefault(evaluation.id, NO_CANDIDATE)
         missing = [evaluation for evaluation in missing if evaluation.id in references]
-    if context.job.gate and context.stored.rescore:
-        missing = [one for one in missing if _start_afresh(references[one.id], pairs, context)]
+    if context.stored.rescore:
+        rescored = _start_afresh(list(references.values()), pairs, context)
+        missing = [evaluation for evaluation in missing if evaluation.id not in rescored]
 
     # Results are listed in the job's order, whichever happens to finish first.
     now = datetime.now(UTC)
@@ -166,7 +178,7 @@ def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
     gate = context.job.gate
     if not gate or not gate.domains.keys() - {EACH_DOMAIN}:
         return
-    prepared = prepare(evaluations[: evaluations_per_model(context.job)], context)
+    prepared = prepare(references_among(context.job, evaluations), context)
     known: set[str | None] = set()
     for corpus in {corpus.key: corpus for corpus in prepared.corpora.values()}.values():
         read = partial(domains_in, context.store, corpus)
@@ -175,12 +187,18 @@ def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
         check_domains(gate, known)
 
 
-def _start_afresh(reference: Reference, pairs: list[Pair], context: Context) -> bool:
-    """Begins or resumes its rescoring. Says whether its result has yet to be made again."""
-    replaced = filter(None, map(context.stored.comparison, pairs))
-    began = reference.states.start_afresh([str(one.created_at) for one in replaced])
-    result = context.stored.result(reference.evaluation)
-    return result is None or result.created_at < began
+def _start_afresh(references: list[Reference], pairs: list[Pair], context: Context) -> set[str]:
+    """Begins or resumes their rescoring. Returns the ids of those whose result is new already."""
+    stored = context.stored
+    replaced = {pair.id: stored.comparison(pair) for pair in pairs}
+    occasion = {key: one and str(one.created_at) for key, one in replaced.items()}
+    rescored = set()
+    for reference in references:
+        began = reference.states.start_afresh(occasion)
+        result = stored.result(reference.evaluation)
+        if result and result.created_at > began and stored.is_complete(reference.evaluation):
+            rescored.add(result.evaluation_id)
+    return rescored
 
 
 def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:

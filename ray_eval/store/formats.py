@@ -59,7 +59,7 @@ def upgraded_file(table: str, stored: pa.Table) -> pl.DataFrame:
 
 
 def upgraded_row(table: str, stored: pa.Table) -> Row:
-    """Most rows need nothing, and are quicker to read without polars."""
+    """Returns a file's one row. Most need no upgrade, and are quicker to read without polars."""
     row: Row = stored.to_pylist()[0]
     has_all_fixes = table != "results" or (row.get("format") or 0) >= FIXES[-1].format
     if has_all_fixes and len(row) == len(SCHEMAS[table]):

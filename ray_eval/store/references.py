@@ -66,7 +66,7 @@ class StateSet:
         return bool(self.head.store.entries(self.path))
 
     def is_indexed(self) -> bool:
-        return self._index() is not None
+        return self.head.store.holds(self._index_file)
 
     def shard_folder(self, way: str) -> StorePath:
         """The pass keeps its shards here, so that they do not outlast their states."""
@@ -86,7 +86,7 @@ class StateSet:
         return entries
 
     def write_index(self, index: pl.DataFrame) -> None:
-        self.head.store.write_parquet(layout.inside(self.path, "index.parquet"), index.to_arrow())
+        self.head.store.write_parquet(self._index_file, index.to_arrow())
 
     def missing(self, shards: Sequence[Shard]) -> set[Shard]:
         """Returns the shards without their states, and one to write the head if that is gone."""
@@ -104,9 +104,19 @@ class StateSet:
         whole = index.filter(is_intact.all().over("tokens_hash"))
         return whole.with_columns(file=f"{self.path}/" + pl.col("file"))
 
+    @property
+    def _index_file(self) -> StorePath:
+        return layout.inside(self.path, "index.parquet")
+
     def _index(self) -> pl.DataFrame | None:
-        index = self.head.store.read_parquet(layout.inside(self.path, "index.parquet"))
-        return None if index is None else pl.DataFrame(index)
+        """Deletes one that is damaged, so that its pass is made again."""
+        if not self.is_indexed():
+            return None
+        index = self.head.store.read_parquet(self._index_file)
+        if index is None:
+            self.head.store.delete(self._index_file)
+            return None
+        return pl.DataFrame(index)
 
     def _intact(self, index: pl.DataFrame) -> set[str]:
         sizes = self.head.store.sizes(self.path)
@@ -154,10 +164,10 @@ class StoredStates:
         indexes = self.head.store.each(lambda name: self._set(name).windows(), others + own)
         return pl.concat([pl.DataFrame(schema=INDEX), *indexes])
 
-    def read(self, windows: Sequence[int], task: str) -> bytes:
-        """Returns their states, end to end. The indexes are read once for each `task`."""
+    def read(self, windows: Sequence[int], cache_key: str) -> bytes:
+        """Returns their states, end to end. The indexes are read once for each `cache_key`."""
         wanted = pl.DataFrame({"window": pl.Series(windows, dtype=pl.UInt64)})
-        found = wanted.join(_windows_of(self, task), "window", "left", maintain_order="left")
+        found = wanted.join(_windows_of(self, cache_key), "window", "left", maintain_order="left")
         if found["file"].has_nulls():
             raise _damaged(self.head.store, self.head.folder)
         # Windows that lie one after another are read at once.
@@ -180,7 +190,7 @@ class StoredStates:
 
 
 @functools.lru_cache(2)
-def _windows_of(states: StoredStates, task: str) -> pl.DataFrame:
+def _windows_of(states: StoredStates, cache_key: str) -> pl.DataFrame:
     return states.windows().unique("window", keep="last")
 
 

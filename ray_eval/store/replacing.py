@@ -67,7 +67,7 @@ def finish_replacing(store: Store) -> None:
 
 
 def _copy_in(store: Store, draft: StorePath) -> None:
-    """Several may do this at once. A file of the draft is gone only when one of them has ended."""
+    """Copies a draft in. Several may at once: its files go only when one of them has ended."""
     listed = store.read(layout.inside(draft, _READY))
     if not listed:
         return

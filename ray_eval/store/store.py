@@ -215,7 +215,7 @@ class Store(StoreFiles):
         )
 
     def _drop_damaged(self, table: str, key: str) -> None:
-        """Such a row said no more than its names, and would stop every reader of the table."""
+        """Deletes damaged rows, which added only their names, and would stop every reader."""
         for file in self.files_of(table, key):
             if self.read_parquet(file, []) is None:
                 self.delete(file)

@@ -54,9 +54,9 @@ def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
     rows = latest(results).with_columns(only=pl.when(is_partial).then("tokenizer_fingerprint"))
     # A context that cuts no question short makes no difference to a task.
     rows = rows.with_columns(
-        felt=pl.when(pl.col("questions_truncated").ne_missing(0)).then("context")
+        binding_context=pl.when(pl.col("questions_truncated").ne_missing(0)).then("context")
     )
-    cut = ("felt" if name == "context" else name for name in CUT)
+    cut = ("binding_context" if name == "context" else name for name in CUT)
     alike = ["corpus", *cut, "corpus_fingerprint", "only"]
     worseness = pl.coalesce(-pl.col("acc"), "bpb")
     is_ranked = worseness.is_not_null() & pl.col("withdrawn").is_null()

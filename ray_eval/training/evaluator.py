@@ -98,6 +98,8 @@ class Evaluator:
             ranks = Ranks(group)
             call = self._job.score(module, _whole_number(step), ranks)
             results, regressions = ranks.from_first(partial(self._finish, call, ranks.writes))
+        if self._fails_on_regression and group is not False:
+            regressions = Ranks().from_first(lambda: regressions)  # also for the other groups
         rows = Result.to_frame(results)
         self._fail_on(regressions, rows)
         return rows

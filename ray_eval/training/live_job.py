@@ -49,12 +49,14 @@ class LiveResult:
     """With its final id, which comes from what the module predicted."""
     store: Store
     provisional_id: str
+    revision: str
+    """The same for all results of one call, so that they are known to be of one model."""
 
     def result(self) -> Result:
         return replace(
             self.store.list_under(self.provisional_id, self.evaluation.names()),
             evaluation_id=self.evaluation.id,
-            revision=self.evaluation.checkpoint.fingerprint,
+            revision=self.revision,
             sample_of=self.evaluation.whole.id if self.evaluation.sampling else None,
             # A plain module's arithmetic is unknown, and no job should plan by a trainer's pace.
             flops_per_token=None,
@@ -116,11 +118,11 @@ class LiveJob:
         if outcomes.messages:
             raise EvaluationError("\n".join(outcomes.messages))
 
+        fingerprints = [_fingerprint(evaluation, store) for evaluation in evaluations]
         results = []
-        for evaluation in evaluations:
-            checkpoint = self._series.at(step, config, _fingerprint(evaluation, store))
-            known = replace(evaluation, checkpoint=checkpoint)
-            results.append(LiveResult(known, store, evaluation.id))
+        for evaluation, fingerprint in zip(evaluations, fingerprints, strict=True):
+            known = replace(evaluation, checkpoint=self._series.at(step, config, fingerprint))
+            results.append(LiveResult(known, store, evaluation.id, digest(fingerprints)))
         return results
 
     def _evaluations(self, checkpoint: Checkpoint, dtype: str = "float32") -> list[Evaluation]:

@@ -7,7 +7,7 @@ import polars as pl
 
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
-from ray_eval.pipeline.conclusion import Conclusion, conclude
+from ray_eval.pipeline.conclusion import conclude
 from ray_eval.report.findings import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
@@ -66,15 +66,11 @@ class Writer:
     def _write_waiting(self) -> list[Result]:
         results: list[Result] = []
         while self._waiting:
-            ended = self._write(self._waiting[0])
+            results = self._write(self._waiting[0])
             self._waiting.popleft()
-            results = ended.results
-            for note in regression_notes(ended.regressions):
-                self._progress.note(note)
-                self._regressions.append(note)
         return results
 
-    def _write(self, call: list[LiveResult]) -> Conclusion:
+    def _write(self, call: list[LiveResult]) -> list[Result]:
         job = self._job
         store = open_store(job.out, job.patience, writes=True)
         stored = Stored(job, store, rescore=False)
@@ -89,10 +85,14 @@ class Writer:
                     copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
             ended = conclude(job, evaluations, [], outcomes, record, store, self._progress, known)
+            # At once, since its changes are stored now, and a second try would find none.
+            for note in regression_notes(ended.regressions):
+                self._progress.note(note)
+                self._regressions.append(note)
         note_change(store, ended.results[0].series or "")
         self._history = History.after(evaluations, ended, job.watch.baseline, store)
         self._tracking.log(ended.results, store)
-        return ended
+        return ended.results
 
     def _known_for(
         self, evaluations: list[Evaluation], stored: Stored, store: Store

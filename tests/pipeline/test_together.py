@@ -38,6 +38,24 @@ def test_a_seed_that_drew_nothing_keeps_no_result_from_a_sample(bench, is_format
 
 
 @pytest.mark.parametrize("corpus", [{}, {"precision": 0.05}], ids=["whole", "sample"])
+def test_format_2s_full_results_and_samples_under_a_seed_are_one_series(bench, corpus):
+    def step(number, scale, **keys):
+        model = {"series": "s", "step": number}
+        return bench.run(f"step-{number}", scale, model=model, seed=1, **keys)
+
+    sample = step(2, 1.1, precision=0.05)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolve, "whole_of", lambda corpus, _: corpus)
+        whole = step(1, 1.0)
+    assert (step(1, 1.0), step(2, 1.1, precision=0.05)) == (whole, sample)
+    changes = bench.table("changes", step(3, 2.0, **corpus)).filter("is_regression", "is_overall")
+    assert set(changes["against", "reference"].rows()) == {
+        ("previous", "step-2"),
+        ("best", "step-1"),
+    }
+
+
+@pytest.mark.parametrize("corpus", [{}, {"precision": 0.05}], ids=["whole", "sample"])
 def test_a_failure_in_adding_up_fails_that_model_alone(bench, monkeypatch, corpus):
     def fail_once(measure, shards):
         calls.append(measure)
@@ -108,6 +126,21 @@ def test_a_reference_scores_each_document_once_for_all_candidates(gate):
     assert gate("far", texts[::-1]) == size(texts[20:]) + size(texts)
     assert gate("near", texts) == size(texts[20:])
     assert gate("near", texts, noise_floor=True) == size(texts)
+
+
+def test_each_rescoring_with_a_new_candidate_scores_the_reference_again(tmp_path, models):
+    texts = kinds.texts(10, 0)
+    job = runs.job_in(tmp_path, texts) | {"gate": {"reference": models["base"]}}
+    for candidate in "near", "far":
+        ray_eval.gate(job | {"models": models[candidate]}, rescore=True)
+    assert ray_eval.open(job["out"]).runs.collect()["tokens"].to_list() == [2 * size(texts)] * 2
+
+
+def test_a_damaged_index_of_states_is_made_again(gate, tmp_path):
+    gate("near", texts := kinds.texts(10, 0))
+    (index,) = tmp_path.glob("out/cache/references/*/*/index.parquet")
+    index.write_bytes(index.read_bytes()[:-9])
+    assert gate("far", texts) == 2 * size(texts)
 
 
 def test_a_sample_needs_no_states_beyond_those_of_a_whole_gate(gate, tmp_path, monkeypatch):

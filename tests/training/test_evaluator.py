@@ -20,7 +20,9 @@ import ray_eval
 from ray_eval import EvaluationError, Evaluator, InputError
 from ray_eval.cli.main import app
 from ray_eval.steps import publish
+from ray_eval.store.files import StoreError
 from ray_eval.training import evaluator as evaluator_module
+from ray_eval.training import writing
 from tests.support import reference, tiny, token_files
 from tests.support.corpora import write_jsonl
 from tests.support.training import CORPUS, PROTOCOL, TEXTS, expected_nll, train, with_dropout
@@ -332,6 +334,28 @@ def test_a_regression_raises_if_asked_and_is_stored_first(tmp_path):
     with pytest.raises(EvaluationError, match="training/step-2 on val") as failed:
         evaluator(model, step=2)
     assert failed.value.results.equals(ray_eval.open(tmp_path).results.filter(step=2).collect())
+
+
+def test_a_regression_raises_even_if_the_store_fails_just_after_it(tmp_path, monkeypatch):
+    def fail(*_):
+        raise StoreError("an outage")
+
+    watch = {"fail_on_regression": True}
+    evaluator = Evaluator(CORPUS, TOKENIZER, PROTOCOL, out=tmp_path, watch=watch)
+    evaluator(model := Bigram(), step=1)
+    model.table.weight.data[:, list(b"abcdefg \n")] -= 2
+    monkeypatch.setattr(writing, "note_change", fail)
+    with pytest.raises(EvaluationError, match="training/step-2 on val"):
+        evaluator(model, step=2)
+    monkeypatch.undo()
+    evaluator.flush()
+
+
+def test_one_step_is_compared_under_two_contexts(tmp_path):
+    protocols = [PROTOCOL, PROTOCOL | {"context": 8}]
+    rows = Evaluator(CORPUS, TOKENIZER, protocols, out=tmp_path)(with_dropout(), step=1)
+    ratio = ray_eval.compare(*rows["evaluation_id"], tmp_path)["ppl_ratio"].item()
+    assert ratio == pytest.approx(rows["ppl"][1] / rows["ppl"][0])
 
 
 def test_a_call_reads_no_history_and_yet_finds_the_changes_of_one_that_does(tmp_path, monkeypatch):

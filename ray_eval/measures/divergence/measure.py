@@ -80,8 +80,8 @@ class Divergence(Measure):
     """The columns of `comparisons` that say what is compared."""
     replaces: datetime | None
     """When the stored comparison was made, if there is one."""
-    task: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Tells a worker that the reference may have left more states since its last shard."""
+    cache_key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """It is new for each pass, so that a worker reads the reference's indexes again."""
 
     title = "a gate"
     needs = Ability.STATES
@@ -99,7 +99,7 @@ class Divergence(Measure):
         from ray_eval.measures.divergence import kld
 
         windows = read.windows
-        content = self.reference.read([_hash_of(window) for window in windows], self.task)
+        content = self.reference.read([_hash_of(window) for window in windows], self.cache_key)
         states = np.frombuffer(content, np.uint8).reshape(shard.targets, -1)
         starts = _starts(windows)
 
