@@ -84,7 +84,7 @@ def is_predecessor(other: Result, result: Result) -> bool:
 
 
 def _across_idle_seeds(index: pl.DataFrame, results: Sequence[Result]) -> pl.DataFrame:
-    """Gives the job's fingerprint to a corpus that format 2 hashed with a seed that drew nothing."""
+    """Gives the job's fingerprint to a corpus that format 2 hashed with an idle seed."""
     of_job = {_without_idle_seed(result): result for result in results}
     is_alike = pl.col("text_fingerprint").is_in([result.text_fingerprint for result in results])
     renamed = {}

@@ -47,7 +47,7 @@ class Costs:
         }
 
     def _worker_seconds(self, evaluation: Evaluation, flops: float, hardware: str) -> float | None:
-        """Scales the time of the stored model nearest in size on this hardware, engine and dtype."""
+        """Scales the time of the model nearest in size on this hardware, engine and dtype."""
         alike = self._timings.filter(
             hardware=hardware, engine=evaluation.engine, dtype=evaluation.dtype
         )
