@@ -347,6 +347,11 @@ def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.Da
     left_out = documents.select(pl.max_horizontal(pl.col("^.*tokens_left_out$")).max()).item()
     unshared = (documents["bytes"] - documents["reference_bytes"]).abs().sum()
     if left_out > 1 or unshared > _MOST_UNSHARED * a.bytes:
+        if a.outdated != b.outdated:
+            raise InputError(
+                f"{a.model} and {b.model} did not score the same text, and the result of "
+                f"{(a if a.outdated else b).model} is outdated. Run its job again."
+            )
         raise InputError(
             f"{a.model} and {b.model} did not score the same text: one left out "
             f"{a.tokens_left_out:,} tokens, and the other {b.tokens_left_out:,}. Score both "

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ray_eval.report.blocks import Block, Remark, Table, table
-from ray_eval.report.formats import count, interval, number, size
+from ray_eval.report.formats import count, interval, marked, number, size
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Result
 
@@ -31,7 +31,7 @@ def baselines_report(result: Result, baselines: Sequence[Row]) -> Iterator[Block
     """Lists the baselines with the model among them, the worst first."""
     points = [reference_point(baseline, result) for baseline in baselines]
     points.append(
-        ReferencePoint(result.model, result.ppl.value, result.bpb.value, result.compressed_bytes)
+        ReferencePoint(marked(result), result.ppl.value, result.bpb.value, result.compressed_bytes)
     )
     if result.description_bytes and result.bytes:
         bpb = 8 * result.description_bytes / result.bytes
@@ -55,7 +55,7 @@ def confidence_report(results: Sequence[Result]) -> Iterator[Block]:
     for one in results:
         calibration.append(
             [
-                one.model,
+                marked(one),
                 number(one.ppl.value, 2),
                 number(one.entropy_ppl.value, 2),
                 number(one.top1_accuracy.value, 4),
@@ -64,9 +64,9 @@ def confidence_report(results: Sequence[Result]) -> Iterator[Block]:
             ]
         )
         nats = one.nll_std, one.nll_median, one.nll_p90, one.nll_p99, one.nll_p999, one.nll_max
-        spread.append([one.model, *(number(value, 2) for value in nats)])
+        spread.append([marked(one), *(number(value, 2) for value in nats)])
         tokens = one.tokens, one.tokens_needed, one.tokens_needed_iid
-        needed.append([one.model, *map(count, tokens)])
+        needed.append([marked(one), *map(count, tokens)])
     headers = "model", "perplexity", "own perplexity", "top-1", "best T", "ppl at best T"
     yield table(headers, calibration)
     yield table(["nats a token", "σ", "median", "90%", "99%", "99.9%", "max"], spread)

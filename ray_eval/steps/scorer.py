@@ -150,7 +150,8 @@ def _answer(measure: Measure, ask: Ask, engine: Engine, some: slice) -> list[Sco
         assert measure.needs
         raise BadScores(
             f"{measure.title} needs {measure.needs.value}, and this engine cannot apply the "
-            "model's output head apart from its body. Try another engine with --engine."
+            "model's output head apart from its body. Check that its files hold no NaN, or try "
+            "another engine with --engine."
         ) from None
 
 

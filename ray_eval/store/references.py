@@ -5,6 +5,7 @@ come in sets, one for each pass of the reference. A set has a file for each shar
 that is written last.
 """
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Sequence
@@ -146,9 +147,8 @@ class StoredStates:
         """
         store = self.head.store
         marker = layout.inside(self.head.folder, f"{self.owner}-afresh-{digest(occasion)}")
-        began = store.read(marker)
-        if began:
-            return datetime.fromisoformat(began.decode())
+        with contextlib.suppress(ValueError):  # there is no marker, or it is damaged
+            return datetime.fromisoformat((store.read(marker) or b"").decode())
         for name in store.entries(self.head.folder):
             if name.startswith(self.owner):
                 store.delete(layout.inside(self.head.folder, name))
