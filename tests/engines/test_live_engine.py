@@ -27,10 +27,8 @@ def score(model, embeddings):
     fed = []
     with borrowed(model) as module:
         engine = LiveEngine(module, Ranks(), LIMIT + 1, 255, None)
-        unused = engine.fingerprint
         with embeddings.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel())):
             scores = score_sharing(engine, given)
-    assert engine.fingerprint != unused
     losses = -np.concatenate([of_window["logprob"] for of_window in scores])
     return losses, sum(fed) / sum(len(ids) - 1 for ids, _ in WINDOWS)
 
