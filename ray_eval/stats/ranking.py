@@ -21,7 +21,7 @@ def grouped_mistakes(questions: pl.DataFrame) -> list[list[float]]:
     """Deals likewise a task's wrong answers and its questions, each times its `weight`."""
     group = questions["document"].to_numpy() % GROUPS
     weights = questions["weight"].to_numpy()
-    wrong = 1 - questions["acc"].to_numpy()
+    wrong = 1 - questions["acc"].to_numpy().astype(float)
     return [np.bincount(group, sums).tolist() for sums in (wrong * weights, weights)]
 
 

@@ -12,7 +12,6 @@ import warnings
 import polars as pl
 
 from ray_eval.core.files import SETTLING_SECONDS
-from ray_eval.stats.answers import questions_of
 from ray_eval.stats.ranking import grouped_mistakes, grouped_sums
 from ray_eval.store import checksums, layout
 from ray_eval.store.columns import Row
@@ -96,7 +95,8 @@ def _grouped_sums(store: Store, result: Result) -> Row:
     key = result.evaluation_id
     try:
         if result.is_task:
-            questions = questions_of(store.read_table("choices", key))
+            choices = store.read_table("choices", key, ["document", "is_answer", "is_picked"])
+            questions = choices.filter("is_answer").rename({"is_picked": "acc"})
             weights = store.read_table("samples", key)["weight"] if result.is_sample else 1.0
             sums = grouped_mistakes(questions.with_columns(weight=weights))
         elif result.is_sample:
