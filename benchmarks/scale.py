@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+import ray_eval
 from ray_eval import Job
 from ray_eval.core.progress import Progress
 from ray_eval.corpus import shards
@@ -171,6 +172,26 @@ def write_extreme(folder, size, shape):
         )
 
 
+def peak_with_questions(count):
+    """Of the whole command, in MB. A dummy engine would hide what a real one's batches keep."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    rng, words = np.random.default_rng(0), pool_of_words().split()[:5000]
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    with tempfile.TemporaryDirectory() as folder:
+        model, task = Path(folder, "model"), Path(folder, "task.jsonl")
+        config = LlamaConfig(vocab_size=50257, num_hidden_layers=1, **shape)
+        LlamaForCausalLM(config).save_pretrained(model)
+        AutoTokenizer.from_pretrained(MODEL).save_pretrained(model)
+        with task.open("w") as file:
+            for drawn in rng.integers(len(words), size=(count, 12)):
+                own = [words[number] for number in drawn]
+                question = {"context": " ".join(own[:8]), "choices": own[8:], "answer": 0}
+                file.write(json.dumps(question) + "\n")
+        line = [sys.executable, __file__, "--task", folder]
+        return float(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
+
+
 def in_own_driver(write, megabytes, form, shard_count=0):
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "corpus"), megabytes * 10**6, form)
@@ -185,7 +206,13 @@ def main():
     parser.add_argument("--megabytes", type=int, default=1000, help="of the large corpus")
     parser.add_argument("--shards", type=int, default=100_000)
     parser.add_argument("--one", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--task", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
+    if given.task:
+        files = {"models": given.task / "model", "corpora": given.task / "task.jsonl"}
+        ray_eval.run(files | {"engine": "torch", "executor": "local", "out": given.task / "out"})
+        print(peak_megabytes())
+        return
     if given.one:
         with patch.object(workloads, "load_engine", FreeEngine):
             measured = (
@@ -220,6 +247,8 @@ def main():
         ratio = whole["seconds"] / tenth["seconds"]
         rows.append((f"Time, {sizes[1]} MB over {sizes[0]} MB, {shape}", ratio, "<", 15))
         rows.append(("Workers that scored it", whole["workers"], ">", CORES - 1))
+    few, most = map(peak_with_questions, (2000, 60_000))
+    rows.append((f"Peak memory, 60,000 questions over 2,000 ({few:.0f} MB)", most / few, "<", 1.15))
     misses = 0
     for name, value, sense, target in rows:
         holds = value > target if sense == ">" else value < target
