@@ -3,6 +3,8 @@
 python -m benchmarks.training DATA
 """
 
+import contextlib
+import io
 import itertools
 import json
 import math
@@ -135,8 +137,9 @@ def measure_history(folder):
         evaluator = ray_eval.Evaluator(*given, out=folder / f"{count}", track="tensorboard")
         steps = itertools.count()
         turns[count] = partial(call_on_new_weights, evaluator, steps)
-        for _ in range(count):
-            turns[count]()
+        with contextlib.redirect_stderr(io.StringIO()):  # most steps are regressions
+            for _ in range(count):
+                turns[count]()
     seconds = {count: [] for count in STORED}
     for number in range(20):
         for count in alternated(number, *STORED):
