@@ -113,7 +113,7 @@ def cases(rank, folder):
     watching = Evaluator(CORPUS, tokenizer, PROTOCOL, out=folder / "watched", watch=watch)
     watching(tiny.model("llama", initializer_range=0.01), 1)
     yield "regression", told(lambda: watching(tiny.model("llama", initializer_range=1.0), 2))
-    worse = tiny.model("llama", initializer_range=2.0)
+    worse = tiny.model("llama", seed=1, initializer_range=1.0)
     yield "regression by group", told(lambda: watching(worse, 3, group=own_group))
 
     written, write = [], StoreFiles.write
