@@ -14,8 +14,8 @@ from ray_eval.steps.prepare import batches_of, prepare
 
 def measure_text(finished: list[Evaluation], context: Context) -> None:
     store = context.store
-    unmeasured = {one.id: one for one in finished if context.stored.missing_of_text(one)}
-    missing = {key: context.stored.missing_of_text(one) for key, one in unmeasured.items()}
+    missing = {one.id: context.stored.missing_of_text(one) for one in finished}
+    unmeasured = {one.id: one for one in finished if missing[one.id]}
     if context.stored.rescore:
         for measure in {type(one): one for own in missing.values() for one in own}.values():
             measure.forget(store)
