@@ -1,13 +1,15 @@
-"""The types of a job's values, and the forms in which each may be given."""
+"""The types of a job's values, and the forms in which each may be given.
+
+Polars is imported only where a value is checked, since `--help` needs just the types.
+"""
 
 import contextlib
 import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import polars as pl
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -17,6 +19,11 @@ from pydantic import (
     TypeAdapter,
     WithJsonSchema,
 )
+
+if TYPE_CHECKING:
+    from polars import DataFrame
+else:
+    DataFrame = Any
 
 
 def as_whole_number(value: Any) -> Any:
@@ -75,7 +82,9 @@ def _factory(given: Any) -> str | Callable[..., Any]:
     raise ValueError("expected 'module:function', or in Python the function itself.")
 
 
-def _source(given: Any) -> str | pl.DataFrame:
+def _source(given: Any) -> str | DataFrame:
+    import polars as pl
+
     if isinstance(given, str | os.PathLike) and os.fspath(given):
         return os.fspath(given)
     if isinstance(given, list | tuple) and all(isinstance(text, str | None) for text in given):
@@ -86,7 +95,7 @@ def _source(given: Any) -> str | pl.DataFrame:
         return pl.DataFrame(given.to_polars())
     with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
         if is_in_memory(given):
-            return _frame_of([_plain(row) for row in given])
+            return pl.DataFrame([_record(_plain(row)) for row in given], infer_schema_length=None)
     raise ValueError(
         "expected a path or a name, or in Python a DataFrame, or a list of strings, of records or "
         "of rows of ids."
@@ -98,6 +107,8 @@ def is_in_memory(given: Any) -> bool:
 
 
 def is_table(given: Any) -> bool:
+    import polars as pl
+
     return isinstance(given, pl.DataFrame) or hasattr(given, "to_polars") or _is_matrix(given)
 
 
@@ -112,11 +123,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _frame_of(rows: list[Any]) -> pl.DataFrame:
-    if not all(isinstance(row, dict | list) for row in rows):
+def _record(row: Any) -> dict[str, Any]:
+    if not isinstance(row, dict | list):
         raise TypeError
-    records = [row if isinstance(row, dict) else {"input_ids": row} for row in rows]
-    return pl.DataFrame(records, infer_schema_length=None)
+    return row if isinstance(row, dict) else {"input_ids": row}
 
 
 def _ids(given: Any) -> str | tuple[str, ...]:
@@ -127,7 +137,7 @@ def _ids(given: Any) -> str | tuple[str, ...]:
     raise ValueError("expected a list of ids, in quotes, or the path of a file of them.")
 
 
-Source = Annotated[str | pl.DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
+Source = Annotated[str | DataFrame, PlainValidator(_source), WithJsonSchema({"type": "string"})]
 Ids = Annotated[
     str | tuple[str, ...],
     PlainValidator(_ids, json_schema_input_type=str | list[str | int]),
