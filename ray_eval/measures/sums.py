@@ -114,7 +114,7 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
             columns |= {name + end: one for end, one in _by_bin(bounds, bins, values).items()}
         tallies |= part.tallies
     # In the first row rather than in the file's metadata, which has no checksum.
-    first_row = pa.array([json.dumps(tallies)] + [None] * (len(starts) - 1))
+    first_row = pa.array([json.dumps(tallies)] + [None] * (len(starts) - 1), pa.string())
     return pa.table(columns | {"tallies": first_row})
 
 
