@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from ray_eval.analysis.compare import paired_questions, quantization_notes, with_own_levels
+from ray_eval.analysis.compare import quantization_notes
+from ray_eval.analysis.pairing import paired_questions, with_own_levels
 from ray_eval.measures.divergence.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import size_on_disk

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ray_eval.analysis.compare import paired_spans
+from ray_eval.analysis.pairing import paired_spans
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ray_eval.analysis.compare import paired_questions, paired_spans
 from ray_eval.analysis.earlier import EarlierResults, is_predecessor
+from ray_eval.analysis.pairing import paired_questions, paired_spans
 from ray_eval.core.errors import InputError
 from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from ray_eval.analysis.compare import Compared, FlippedQuestion, MovedDocument, flipped_questions
+from ray_eval.analysis.compare import Compared, MovedDocument
 from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
+from ray_eval.analysis.pairing import FlippedQuestion, flipped_questions
 from ray_eval.analysis.passages import Passage, gains
 from ray_eval.core.errors import visible
 from ray_eval.report import cells
@@ -24,6 +25,7 @@ from ray_eval.report.formats import (
     size,
     small,
 )
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
 
@@ -184,7 +186,7 @@ def _domains(domains: Sequence[PairedDomain], measures: Sequence[str]) -> Table:
     """Lists the domains that changed significantly first, and then the largest."""
     parts = []
     for domain in sorted(domains, key=lambda one: (not one.is_flagged, -one.paired.bytes)):
-        name = domain.domain or "(none)"
+        name = domain.domain or NO_DOMAIN
         parts.append((f"{name} *" if domain.is_flagged else name, domain.paired))
     return shortened(_breakdown("domain", parts, measures), _MOST_DOMAINS)
 

@@ -27,6 +27,7 @@ from ray_eval.report.formats import (
     rise,
     short,
 )
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
@@ -210,7 +211,7 @@ def regression_notes(regressions: Sequence[Change]) -> list[str]:
 def _where(change: Change) -> str:
     if change.is_overall:
         return "overall"
-    return change.domain or "(none)"
+    return change.domain or NO_DOMAIN
 
 
 def _perplexity_table(changes: Sequence[Change], stored: ResultsById) -> Table:

@@ -19,6 +19,7 @@ from ray_eval.report.formats import (
     size,
 )
 from ray_eval.report.warnings import doubts_about, outdated_notes
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.forgetting import Forgotten
 from ray_eval.store.records import Answers, Domain, Result
@@ -158,7 +159,7 @@ def _domains(result: Result, domains: Sequence[Domain], most: int | None) -> Tab
     headers = ["domain", "documents", *_SCORES]
     rows = []
     for domain in sorted(domains, key=lambda one: -one.tokens):
-        name = noted(domain.domain or "(none)", sample_mark(domain.share_scored))
+        name = noted(domain.domain or NO_DOMAIN, sample_mark(domain.share_scored))
         rows.append([name, count(domain.documents), *_score_cells(domain)])
     shown = shortened(table(headers, rows), most)
     macro = ["macro average", "", "", number(result.macro_ppl, 2), "", number(result.macro_bpb, 4)]
@@ -193,7 +194,7 @@ def _tasks(results: Sequence[Result], read: Read, whole: bool) -> Iterator[Block
 
 def _task_domains(domains: Sequence[Row]) -> Table:
     rows = [
-        [row["domain"] or "(none)", count(row["questions"]), *_task_cells(Answers.from_row(row))]
+        [row["domain"] or NO_DOMAIN, count(row["questions"]), *_task_cells(Answers.from_row(row))]
         for row in sorted(domains, key=lambda row: -row["questions"])
     ]
     return table(["domain", "questions", *_TASK_SCORES], rows)

@@ -8,7 +8,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.spec.job import EACH_DOMAIN, Gate, Job, Limits, evaluations_per_model
+from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Job, Limits, evaluations_per_model
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.store.columns import Row
 
@@ -71,7 +71,7 @@ def in_gate(sampling: Sampling, gate: Gate | None, reference: Evaluation | None)
 
 
 def check_domains(gate: Gate, present: set[str | None]) -> None:
-    known = {domain or "(none)" for domain in present}
+    known = {domain or NO_DOMAIN for domain in present}
     unknown = gate.domains.keys() - known - {EACH_DOMAIN}
     if unknown:
         name = min(unknown)

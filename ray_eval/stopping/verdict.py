@@ -10,7 +10,7 @@ import polars as pl
 
 from ray_eval.measures.divergence.reduction import PairReduction
 from ray_eval.measures.divergence.verdicts import judge_spans
-from ray_eval.spec.job import Corpus, Gate, Job
+from ray_eval.spec.job import NO_DOMAIN, Corpus, Gate, Job
 from ray_eval.stats.estimation import Sample
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.sampling import grown
@@ -65,7 +65,7 @@ def sure_verdict(
         return None
     sums = [harm.sum().alias(measure) for measure, (harm, _) in _HARMS.items()]
     documents = spans.group_by("document", maintain_order=True).agg(sums)
-    names = [name or "(none)" for name in domains]
+    names = [name or NO_DOMAIN for name in domains]
     rows_by_domain = dict(zip(names, sample.by_domain(), strict=False))
 
     def is_sure(check: Check) -> bool:

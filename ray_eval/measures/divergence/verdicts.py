@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ray_eval.spec.job import EACH_DOMAIN, Gate, Limits
+from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Limits
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain
@@ -39,7 +39,7 @@ def judge(
     if gate.max_acc_drop and acc_delta.value is not None:
         checks.append(_check(None, "acc_delta", acc_delta, -gate.max_acc_drop))
     for domain in domains:
-        name = domain.domain or "(none)"
+        name = domain.domain or NO_DOMAIN
         limits = gate.domains.get(name) or gate.domains.get(EACH_DOMAIN)
         if limits:
             checks += _checks(limits, domain.paired, name)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES
-from ray_eval.analysis.compare import flipped_questions, paired_questions, paired_spans
 from ray_eval.analysis.gate import questions_in
+from ray_eval.analysis.pairing import flipped_questions, paired_questions, paired_spans
 from ray_eval.analysis.regressions import by_result, worst_regressions
 from ray_eval.core.errors import InputError
 from ray_eval.report.blocks import Cell, Table, table
@@ -25,6 +25,7 @@ from ray_eval.report.findings import (
 from ray_eval.report.formats import MEASURES, number, one_line, short
 from ray_eval.report.page.parts import Case, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Comparison, Outcome, Run
@@ -95,7 +96,7 @@ def _regression_evidence(changes: list[Change], selection: Selection) -> list[Ta
     rows = [
         [
             name(row["document_id"]),
-            name(row["domain"] or "(none)"),
+            name(row["domain"] or NO_DOMAIN),
             counted(row["bytes"]),
             Cell(number(row["bits"], 1, "+"), style="strong", value=row["bits"]),
         ]
@@ -174,7 +175,7 @@ def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
     tokens = store.read_table("worst_tokens", comparison.comparison_id)
     where = ""
     if domain:
-        in_domain = pl.col("domain").fill_null("(none)") == domain
+        in_domain = pl.col("domain").fill_null(NO_DOMAIN) == domain
         documents = documents.filter(in_domain)
         tokens = tokens.filter(in_domain)
         where = f" in {short(domain)}"

@@ -17,6 +17,7 @@ from ray_eval.report.explanations import reference_point
 from ray_eval.report.formats import marks_of, noted, number, percent, short, size
 from ray_eval.report.page.parts import Chart, Line, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Result, ViewedResult
 
@@ -67,7 +68,7 @@ def _heat_map(board: Board, selection: Selection) -> Table | None:
         note += f" The strongest colour is {hottest:.0%} behind, or more."
     if len(sizes) > len(shown):
         note += f" These are the largest of {len(sizes):,} domains."
-    headers = [Cell(short(domain or "(none)"), style="domain") for domain in shown]
+    headers = [Cell(short(domain or NO_DOMAIN), style="domain") for domain in shown]
     return table(["model", *headers], rows, title=short(board.title), note=note)
 
 
