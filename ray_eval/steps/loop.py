@@ -10,7 +10,7 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
 from ray_eval.steps.rounds import next_round
-from ray_eval.steps.targets import targets_of
+from ray_eval.steps.targets import end_rescoring, targets_of
 from ray_eval.store.files import StoreError
 
 
@@ -25,6 +25,8 @@ def score_missing(evaluations: list[Evaluation], context: Context) -> Outcomes:
         completed = {one.target for stage in stages for one in stage.passes if one.writes_result}
         wanted = {target: wanted[target] for target in wanted if target not in completed}
         wanted = _advance(wanted, failures, context)
+    if context.stored.rescore:
+        end_rescoring(targets)
     if not context.keeps_workers:
         context.executor.release_workers()
     return outcomes_of(evaluations, failures, context)

@@ -156,9 +156,10 @@ def _find_whole(corpus: Corpus, job: Job) -> CorpusFiles:
     # Format 2 hashed a seed that drew nothing, except for a sample. Its results keep their ids.
     seeded = find_corpus(whole.model_copy(update={"seed": corpus.seed}))
     with contextlib.suppress(InputError):  # there is no store yet
-        stored = set(indexed_results(open_store(job.out, job.patience))["corpus_fingerprint"])
-        has_samples = rules_for(job, corpus) and found.fingerprint in stored
-        if seeded.fingerprint in stored and not has_samples:
+        stored = indexed_results(open_store(job.out, job.patience))
+        samples = stored.filter(format=2, seed=corpus.seed).drop_nulls("sample_of")
+        has_samples = rules_for(job, corpus) and found.fingerprint in samples["corpus_fingerprint"]
+        if seeded.fingerprint in stored["corpus_fingerprint"] and not has_samples:
             return seeded
     return found
 

@@ -140,7 +140,7 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
                 failures.setdefault(evaluation.id, NO_CANDIDATE)
         missing = [evaluation for evaluation in missing if evaluation.id in references]
     if context.stored.rescore:
-        rescored = _start_afresh(list(references.values()), pairs, context)
+        rescored = _begin_rescoring(missing, pairs, context)
         missing = [evaluation for evaluation in missing if evaluation.id not in rescored]
 
     # Results are listed in the job's order, whichever happens to finish first.
@@ -187,26 +187,43 @@ def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
         check_domains(gate, known)
 
 
-def _start_afresh(references: list[Reference], pairs: list[Pair], context: Context) -> set[str]:
-    """Begins or resumes their rescoring. Returns the ids of those whose result is new already."""
+def _begin_rescoring(missing: list[Evaluation], pairs: list[Pair], context: Context) -> set[str]:
+    """Discards what these models have left for gates, since their weights may have changed.
+
+    A reference's rescoring may be resumed. Returns the ids of those whose result is new already.
+    """
     stored = context.stored
+    references = {pair.reference.id: pair.reference for pair in pairs}.values()
+    scored = [*missing, *(pair.candidate for pair in pairs)]
+    heads = {_head_of(one, context) for one in scored}
+    context.store.each(StoredHead.discard, heads - {_head_of(one, context) for one in references})
+
     replaced = {pair.id: stored.comparison(pair) for pair in pairs}
     occasion = {key: one and str(one.created_at) for key, one in replaced.items()}
     rescored = set()
     for reference in references:
-        began = reference.states.start_afresh(occasion)
-        result = stored.result(reference.evaluation)
-        if result and result.created_at > began and stored.is_complete(reference.evaluation):
+        began = _head_of(reference, context).begin_rescoring(occasion)
+        result = stored.result(reference)
+        if result and result.created_at > began and stored.is_complete(reference):
             rescored.add(result.evaluation_id)
     return rescored
 
 
-def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:
+def end_rescoring(targets: list[Target]) -> None:
+    """Ends that of their references, so that the next one is not taken for a resumption."""
+    for head in {target.reference.states.head for target in targets if target.reference}:
+        head.end_rescoring()
+
+
+def _head_of(evaluation: Evaluation, context: Context) -> StoredHead:
     checkpoint = evaluation.checkpoint
     model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
     settings = evaluation.engine, evaluation.dtype, evaluation.significant_options
-    head = StoredHead(context.store, digest([model, settings, evaluation.versions])[:16])
-    states = StoredStates(head, evaluation.scoring, evaluation.whole.id, context.stored.rescore)
+    return StoredHead(context.store, digest([model, settings, evaluation.versions])[:16])
+
+
+def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:
+    states = StoredStates(_head_of(evaluation, context), evaluation.scoring, evaluation.whole.id)
     size = min(_shard_tokens(evaluation, context), MAX_STATE_BYTES // evaluation.state_bytes)
     return Reference(evaluation, prepared.corpora[evaluation.id], states, size)
 

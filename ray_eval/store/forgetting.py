@@ -9,6 +9,7 @@ from ray_eval.store import layout
 from ray_eval.store.index import indexed_results, note_change
 from ray_eval.store.layout import StorePath
 from ray_eval.store.records import Result
+from ray_eval.store.references import StoredHead
 from ray_eval.store.schemas import COMPARISON_TABLES
 from ray_eval.store.store import Store
 from ray_eval.store.sums import released
@@ -43,7 +44,7 @@ def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     paths = [layout.table(name, key) for key in comparisons for name in reversed(COMPARISON_TABLES)]
     paths += _named_after(store, layout.SHARDS, {*ids, *comparisons})
     for model in store.entries(layout.cache("references")):
-        paths += _named_after(store, layout.cache("references", model), whole_ids)
+        paths += StoredHead(store, model).paths_of(whole_ids)
     paths += released(store, layout.sums(by_token=False), ids)
     paths += released(store, layout.sums(by_token=True), ids)
     paths += [layout.table(name, key) for name in store.result_tables() for key in ids]

@@ -21,6 +21,8 @@ from ray_eval.store import layout
 from ray_eval.store.layout import StorePath
 from ray_eval.store.store import Store
 
+_HEAD = "head"
+_MARKERS = "rescoring"
 CHECKSUM_BYTES = 4
 INDEX = {
     "window": pl.UInt64(),
@@ -53,9 +55,38 @@ class StoredHead:
     def read(self) -> bytes:
         return bytes(_checked(self.store, self._file, self.store.read(self._file) or b"", 0))
 
+    def discard(self) -> None:
+        """Deletes it with all the states, since they mean nothing under another head."""
+        self.store.delete(self.folder)
+
+    def begin_rescoring(self, occasion: object) -> datetime:
+        """Discards it once for an occasion, so that a rescoring can be resumed. Returns when."""
+        marker = layout.inside(self._markers, digest(occasion))
+        with contextlib.suppress(ValueError):  # there is no marker, or it is damaged
+            return datetime.fromisoformat((self.store.read(marker) or b"").decode())
+        self.discard()
+        now = datetime.now(UTC)
+        self.store.write(marker, now.isoformat().encode())
+        return now
+
+    def end_rescoring(self) -> None:
+        self.store.delete(self._markers)
+
+    def paths_of(self, owners: set[str]) -> list[StorePath]:
+        """Returns what goes when these results do: their sets, and with the last set the head."""
+        sets = [name for name in self.store.entries(self.folder) if name not in (_HEAD, _MARKERS)]
+        own = [name for name in sets if name.partition("-")[0] in owners]
+        if own and own == sets:
+            return [self.folder]
+        return [layout.inside(self.folder, name) for name in own]
+
     @property
     def _file(self) -> StorePath:
-        return layout.inside(self.folder, "head")
+        return layout.inside(self.folder, _HEAD)
+
+    @property
+    def _markers(self) -> StorePath:
+        return layout.inside(self.folder, _MARKERS)
 
 
 @dataclass(frozen=True)
@@ -134,34 +165,15 @@ class StoredStates:
     """A hash of how it scores a document."""
     owner: str
     """The id of its full result, with which its new sets are forgotten."""
-    is_afresh: bool
-    """Whether only the owner's sets count."""
 
     def set_for(self, corpus_key: str, shard_tokens: int) -> StateSet:
         return self._set(f"{self.owner}-{self.scoring}-{digest([corpus_key, shard_tokens])[:16]}")
 
-    def start_afresh(self, occasion: object) -> datetime:
-        """Deletes the owner's sets once for an occasion, so that a rescoring can be resumed.
-
-        Returns when that was.
-        """
-        store = self.head.store
-        marker = layout.inside(self.head.folder, f"{self.owner}-afresh-{digest(occasion)}")
-        with contextlib.suppress(ValueError):  # there is no marker, or it is damaged
-            return datetime.fromisoformat((store.read(marker) or b"").decode())
-        for name in store.entries(self.head.folder):
-            if name.startswith(self.owner):
-                store.delete(layout.inside(self.head.folder, name))
-        now = datetime.now(UTC)
-        store.write(marker, now.isoformat().encode())
-        return now
-
     def windows(self) -> pl.DataFrame:
         """Returns the rows of all indexes, with the owner's last."""
         names = [name for name in self.head.store.entries(self.head.folder) if self.scoring in name]
-        own = [name for name in names if name.startswith(self.owner)]
-        others = [] if self.is_afresh else [name for name in names if name not in own]
-        indexes = self.head.store.each(lambda name: self._set(name).windows(), others + own)
+        names.sort(key=lambda name: name.startswith(self.owner))
+        indexes = self.head.store.each(lambda name: self._set(name).windows(), names)
         return pl.concat([pl.DataFrame(schema=INDEX), *indexes])
 
     def read(self, windows: Sequence[int], cache_key: str) -> bytes:

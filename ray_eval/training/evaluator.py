@@ -88,8 +88,8 @@ class Evaluator:
         """Returns the model's rows of `results`. It leaves the model and the process as they were.
 
         Under `torch.distributed` every rank of `group` calls it, by default all of them. With
-        `group=False`, this process scores alone. With `fail_on_regression`, a regression raises
-        `EvaluationError` on every rank, once the result is stored.
+        `group=False`, this process scores alone. With `fail_on_regression` the other groups must
+        call it too, and a regression raises `EvaluationError` on every rank, once it is stored.
         """
         if not isinstance(model, nn.Module):
             raise InputError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
@@ -98,8 +98,8 @@ class Evaluator:
             ranks = Ranks(group)
             call = self._job.score(module, _whole_number(step), ranks)
             results, regressions = ranks.from_first(partial(self._finish, call, ranks.writes))
-        if self._fails_on_regression and group is not False:
-            regressions = Ranks().from_first(lambda: regressions)  # also for the other groups
+            if self._fails_on_regression and group not in (None, False):
+                regressions = Ranks().from_first(lambda: regressions)  # for the other groups
         rows = Result.to_frame(results)
         self._fail_on(regressions, rows)
         return rows

@@ -7,6 +7,8 @@ import pytest
 import ray_eval
 from ray_eval.core import fingerprints
 from ray_eval.steps.scorer import Scorer
+from ray_eval.store.forgetting import forget
+from ray_eval.store.opening import open_store
 from tests.pipeline.conftest import TEXTS
 from tests.support import reference, runs, tiny
 
@@ -34,6 +36,29 @@ def test_a_conversion_follows_the_files_that_it_names_and_a_rescoring_any(job, t
     assert score() == a
     (tmp_path / "unnamed").write_text("b")
     assert (score(), score(rescore=True)) == (a, b)
+
+
+@pytest.mark.parametrize("way", ["gate", "gate after forget", "run"])
+def test_a_rescored_reference_keeps_no_head_or_state_of_its_old_weights(job, tmp_path, way):
+    def gate(candidate, **how):
+        return ray_eval.gate(job | {"gate": {"reference": model}, "models": candidate}, **how)
+
+    a, b = (tiny.save(tmp_path / "raw" / name, "llama", seed=ord(name)) for name in "ab")
+    (tmp_path / "conv.py").write_text(CONVERTER)
+    (tmp_path / "cfg.yaml").write_text("")
+    command = f"{sys.executable} conv.py {{source}} {{target}}"
+    model = {"source": tmp_path / "raw", "convert": command, "code": tmp_path}
+    (tmp_path / "unnamed").write_text("a")
+    gate({"source": b if way != "run" else a, "name": "first"}, rescore=True)
+
+    (tmp_path / "unnamed").write_text("b")
+    if way == "gate after forget":
+        forget(open_store(str(job["out"]), writes=True), "first", dry_run=False)
+    if way == "run":
+        ray_eval.run(job | {"models": model}, rescore=True)
+    row = gate(b, rescore=way != "run").row(0, named=True)
+    assert row["kld"] == pytest.approx(0, abs=1e-6)
+    assert row["reference_ppl"] == pytest.approx(row["ppl"])
 
 
 def test_a_rescoring_trusts_no_remembered_hash_tokenizer_or_token(job, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
 from ray_eval.stats import sampling
 from ray_eval.steps import resolve
+from ray_eval.store import store
 from ray_eval.store.forgetting import forget
 from ray_eval.store.opening import open_store
 from tests.support import kinds, runs, tiny
@@ -37,14 +38,23 @@ def test_a_seed_that_drew_nothing_keeps_no_result_from_a_sample(bench, is_format
     assert set(bench.table("changes").filter("is_regression")["reference"]) == {"step-1"}
 
 
+def test_a_job_without_the_seed_changes_no_id_that_format_2_gave(bench):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolve, "whole_of", lambda corpus, _: corpus)
+        whole = bench.run(seed=1)
+    bench.run("other", 1.5)
+    assert bench.run(seed=1, precision=0.05) == whole
+
+
 @pytest.mark.parametrize("corpus", [{}, {"precision": 0.05}], ids=["whole", "sample"])
 def test_format_2s_full_results_and_samples_under_a_seed_are_one_series(bench, corpus):
     def step(number, scale, **keys):
         model = {"series": "s", "step": number}
         return bench.run(f"step-{number}", scale, model=model, seed=1, **keys)
 
-    sample = step(2, 1.1, precision=0.05)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "FORMAT_VERSION", 2)
+        sample = step(2, 1.1, precision=0.05)
         patch.setattr(resolve, "whole_of", lambda corpus, _: corpus)
         whole = step(1, 1.0)
     assert (step(1, 1.0), step(2, 1.1, precision=0.05)) == (whole, sample)
@@ -134,6 +144,13 @@ def test_each_rescoring_with_a_new_candidate_scores_the_reference_again(tmp_path
     for candidate in "near", "far":
         ray_eval.gate(job | {"models": models[candidate]}, rescore=True)
     assert ray_eval.open(job["out"]).runs.collect()["tokens"].to_list() == [2 * size(texts)] * 2
+
+
+def test_a_forgotten_reference_leaves_no_head(gate, tmp_path):
+    gate("near", kinds.texts(10, 0))
+    assert list(tmp_path.glob("out/cache/references/*/head"))
+    forget(open_store(str(tmp_path / "out"), writes=True), "base", dry_run=False)
+    assert not list(tmp_path.glob("out/cache/references/*"))
 
 
 def test_a_damaged_index_of_states_is_made_again(gate, tmp_path):
