@@ -6,7 +6,8 @@ from urllib.parse import urlencode
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.report.blocks import Cell
-from ray_eval.report.formats import MEASURES, listed, marks_of, number, short
+from ray_eval.report.formats import MEASURES, listed, number, short
+from ray_eval.report.labels import marks_of
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import Change, Comparison, Result
 

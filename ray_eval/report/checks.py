@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from ray_eval.report.blocks import Block, Heading, Remark, table
 from ray_eval.report.formats import number, size
-from ray_eval.store.columns import Row
+
+Row = dict[str, Any]  # not the store's, since `ray-eval check` runs without polars
 
 _HEADERS = "engine", "dtype", "path", "difference", "limit", "tokens/s", "memory", "status"
 _FAULTS = "mismatch", "failed"

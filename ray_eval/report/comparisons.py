@@ -12,19 +12,8 @@ from ray_eval.core.errors import visible
 from ray_eval.report import cells
 from ray_eval.report.blocks import Block, Cell, Heading, Remark, Table, quote, shortened, table
 from ray_eval.report.findings import candidate_cell, comparison_finding, gate_finding
-from ray_eval.report.formats import (
-    MEASURES,
-    candidate_label,
-    comparison_title,
-    count,
-    marks_of,
-    noted,
-    number,
-    percent,
-    short_id,
-    size,
-    small,
-)
+from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, size, small
+from ray_eval.report.labels import candidate_label, comparison_title, marks_of
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ray_eval.report.blocks import Block, Remark, Table, table
-from ray_eval.report.formats import count, interval, marked, number, size
+from ray_eval.report.formats import count, interval, number, size
+from ray_eval.report.labels import marked
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Result
 

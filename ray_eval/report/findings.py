@@ -13,20 +13,8 @@ from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
-from ray_eval.report.formats import (
-    MEASURES,
-    candidate_settings,
-    comparison_title,
-    listed,
-    marked,
-    marks_of,
-    noted,
-    number,
-    percent,
-    plural,
-    rise,
-    short,
-)
+from ray_eval.report.formats import MEASURES, listed, noted, number, percent, plural, rise, short
+from ray_eval.report.labels import candidate_settings, comparison_title, marked, marks_of
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from ray_eval.core.errors import printable
 from ray_eval.report.findings import checks_table, gate_finding
-from ray_eval.report.formats import candidate_label, comparison_title, marks_of
+from ray_eval.report.labels import candidate_label, comparison_title, marks_of
 from ray_eval.store.records import Check, Comparison
 
 

@@ -6,7 +6,8 @@ import polars as pl
 
 from ray_eval.analysis.held_out import HeldOut
 from ray_eval.report.blocks import Block, Heading, Remark, quote, table
-from ray_eval.report.formats import count, interval, marked, number
+from ray_eval.report.formats import count, interval, number
+from ray_eval.report.labels import marked
 from ray_eval.store.store import Store
 
 _MOST_LISTED = 10

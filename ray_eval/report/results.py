@@ -10,7 +10,6 @@ from ray_eval.report.blocks import Block, Heading, Remark, Table, quote, shorten
 from ray_eval.report.formats import (
     count,
     interval,
-    marked,
     noted,
     number,
     percent,
@@ -18,6 +17,7 @@ from ray_eval.report.formats import (
     short_id,
     size,
 )
+from ray_eval.report.labels import marked
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ray_eval.report.blocks import Block, Finding, Heading, Remark, Table, shortened, table
-from ray_eval.report.formats import interval, marked, percent, plural
+from ray_eval.report.formats import interval, percent, plural
+from ray_eval.report.labels import marked
 from ray_eval.store.records import Outcome, Result, Run
 
 _MOST_FINDINGS = 10  # of each kind

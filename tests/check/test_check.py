@@ -103,6 +103,11 @@ def test_the_whole_command_on_both_engines_with_no_network():
     assert on_vllm >= {(dtype, path) for dtype in ("float32", "bfloat16") for path in paths}
 
 
+def test_its_report_imports_without_the_libraries_of_a_job():
+    program = f"{WITHOUT_THEM}import ray_eval.cli.main, ray_eval.report.checks"
+    assert subprocess.run([sys.executable, "-c", program], cwd=REPOSITORY).returncode == 0
+
+
 @pytest.mark.long
 def test_the_command_for_a_new_gpu_needs_little_beyond_torch_and_transformers(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_THEM)

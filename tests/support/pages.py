@@ -6,7 +6,8 @@ from typer.testing import CliRunner
 import ray_eval
 from ray_eval.cli.main import app
 from ray_eval.report.findings import comparison_finding
-from ray_eval.report.formats import MEASURES, marked
+from ray_eval.report.formats import MEASURES
+from ray_eval.report.labels import marked
 from ray_eval.store.records import Comparison, ViewedResult
 
 _MEASURES = {title: name for name, (title, _) in MEASURES.items()}

@@ -14,7 +14,8 @@ from ray_eval.measures.loss import LOSS_BIN_NATS
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, figure, model, name, with_interval
 from ray_eval.report.explanations import reference_point
-from ray_eval.report.formats import marks_of, noted, number, percent, short, size
+from ray_eval.report.formats import noted, number, percent, short, size
+from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Chart, Line, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
 from ray_eval.spec.job import NO_DOMAIN

@@ -9,7 +9,8 @@ from ray_eval.core.errors import InputError
 from ray_eval.report.blocks import Cell, Table
 from ray_eval.report.cells import figure, link, link_to_pair, measured, model, with_interval
 from ray_eval.report.findings import leaderboard_finding
-from ray_eval.report.formats import listed, marks_of, noted, number, percent, plural, short
+from ray_eval.report.formats import listed, noted, number, percent, plural, short
+from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Leaderboard, Section
 from ray_eval.report.page.selection import Selection
 from ray_eval.report.warnings import doubts_about, outdated_notes

@@ -16,7 +16,8 @@ from pydantic_core import to_json
 
 from ray_eval.analysis.boards import RankedResult
 from ray_eval.report.cells import key_of
-from ray_eval.report.formats import listed, marks_of, one_line, short
+from ray_eval.report.formats import listed, one_line, short
+from ray_eval.report.labels import marks_of
 from ray_eval.report.page.selection import Selection, interleaved
 from ray_eval.report.warnings import doubts_about
 from ray_eval.stats.answers import questions_of

@@ -10,7 +10,8 @@ from ray_eval.analysis.passages import Passage, costliest, gains
 from ray_eval.core.errors import InputError, printable, visible
 from ray_eval.report.blocks import Cell, table
 from ray_eval.report.cells import counted, figure, name
-from ray_eval.report.formats import marks_of, noted, short, short_id
+from ray_eval.report.formats import noted, short, short_id
+from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Part, Section, Shaded
 from ray_eval.report.page.selection import Selection, grouped, interleaved
 from ray_eval.store.records import Change, Comparison, Result
