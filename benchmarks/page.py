@@ -43,7 +43,9 @@ def measured(folder):
     yield "its size", size, "MB", size < 15
     held = file.read_text().count('"losses/')
     yield "results that it can compare", held, "results", None
-    first, second = ray_eval.open(folder).leaderboard.head(2).collect().to_dicts()
+    opened = ray_eval.open(folder)
+    best = opened.leaderboard.head(2).select("evaluation_id")
+    first, second = opened.results.join(best, "evaluation_id").collect().to_dicts()
     for launch in [browser.chromium, *[browser.firefox] * bool(browser.FIREFOX)]:
         with launch() as page:
             for view in "summary", "models", "compare":
