@@ -47,7 +47,7 @@ DEFAULT_OUT = "ray-eval-out"
 MAX_EVALUATIONS = 100_000
 USUAL_TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0)
 EACH_DOMAIN = "*"
-NO_DOMAIN = "(none)"  # what documents without one are listed under, and given limits under
+NO_DOMAIN = "(none)"  # stands for a missing domain, in reports and in a gate's limits
 HUB_SCHEME = "hf://datasets/"
 SHORT_NAMES = {
     "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},

@@ -193,16 +193,17 @@ def _begin_rescoring(missing: list[Evaluation], pairs: list[Pair], context: Cont
     A reference's rescoring may be resumed. Returns the ids of those whose result is new already.
     """
     stored = context.stored
-    references = {pair.reference.id: pair.reference for pair in pairs}.values()
+    references = {pair.reference.id: pair.reference for pair in pairs}
+    heads = {key: _head_of(reference, context) for key, reference in references.items()}
     scored = [*missing, *(pair.candidate for pair in pairs)]
-    heads = {_head_of(one, context) for one in scored}
-    context.store.each(StoredHead.discard, heads - {_head_of(one, context) for one in references})
+    other_heads = {_head_of(one, context) for one in scored} - set(heads.values())
+    context.store.each(StoredHead.discard, other_heads)
 
     replaced = {pair.id: stored.comparison(pair) for pair in pairs}
     occasion = {key: one and str(one.created_at) for key, one in replaced.items()}
     rescored = set()
-    for reference in references:
-        began = _head_of(reference, context).begin_rescoring(occasion)
+    for key, reference in references.items():
+        began = heads[key].begin_rescoring(occasion)
         result = stored.result(reference)
         if result and result.created_at > began and stored.is_complete(reference):
             rescored.add(result.evaluation_id)
@@ -210,7 +211,7 @@ def _begin_rescoring(missing: list[Evaluation], pairs: list[Pair], context: Cont
 
 
 def end_rescoring(targets: list[Target]) -> None:
-    """Ends that of their references, so that the next one is not taken for a resumption."""
+    """Marks the references' rescoring as over, so that the next one starts from nothing."""
     for head in {target.reference.states.head for target in targets if target.reference}:
         head.end_rescoring()
 
