@@ -58,6 +58,8 @@ class Evaluation:
     """None if it wants every document."""
     generation: int = 0
     """How many outdated results it follows, whose ids it must not take."""
+    is_default_context: bool = False
+    """Whether the job asked for no context, so that it has the model's own."""
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
