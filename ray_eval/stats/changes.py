@@ -1,42 +1,64 @@
 """Whether a result is surely worse than another, among all that a night compares."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ray_eval.stats.intervals import Spans, cluster_sums, exp, jackknife, named
-from ray_eval.stats.paired import freedom_of, holm, p_value
+import numpy as np
 
-_SUMS = ("nll", "bytes", "reference_nll", "reference_bytes", "tokens")
+from ray_eval.stats.intervals import Floats, Spans, cluster_sums, exp, freedom_of, jackknife, named
+from ray_eval.stats.paired import ALPHA, holm, p_value, rises_of, with_rare_changes
+
+_SUMS = ("nll", "bytes", "reference_nll", "reference_bytes")
 
 
-def change(spans: Spans) -> dict[str, Any]:
+def change(spans: Spans, min_change: float = 0, alpha: float = ALPHA) -> dict[str, Any]:
     """Returns the perplexity ratio, with the one-sided p-value of a rise.
 
     The reference's loss is taken per byte and put into these tokens, so tokenizers may differ.
+    The ratio's interval misses with a chance of `alpha`, half of it at each end.
     """
-    sums = list(map(cluster_sums(spans)[1], _SUMS))
+    _, by = cluster_sums(spans)
+    sums = list(map(by, _SUMS))
+    tokens = by("tokens")
+    rises = rises_of(*sums)
     rise = jackknife(
-        lambda q, q_bytes, p, p_bytes, tokens: (q - p * (q_bytes / p_bytes)) / tokens,
+        lambda q, q_bytes, p, p_bytes, n: rises_of(q, q_bytes, p, p_bytes) / n,
         *sums,
-        freedom=freedom_of(sums[-1]),
+        tokens,
+        freedom=freedom_of(tokens),
     )
+    rise = with_rare_changes(rise, rises, tokens, alpha)
     p = p_value(rise)
     if p is not None:
-        p = p / 2 if (rise.value or 0) > 0 else 1 - p / 2
+        weighted = p / 2 if (rise.value or 0) > 0 else 1 - p / 2
+        # One long document leaves the weighted test no power, so the two tests share the error.
+        p = min(2 * weighted, 2 * _p_of_signs(rises, tokens, min_change), 1)
     return named("ppl_ratio", [exp(end) for end in rise.ends]) | {
         "p_value": p,
-        "clusters": len(sums[0]),
+        "clusters": len(tokens),
     }
 
 
-def regressions(changes: Sequence[Mapping[str, Any]], min_change: float) -> list[bool]:
+def regressions(
+    changes: Sequence[Mapping[str, Any]], min_change: float, alpha: float = ALPHA
+) -> list[bool]:
     """Says which are both large and sure, after Holm's correction for all of them."""
     # A ratio too large for a float is null.
     large = [one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes]
     large += [(one.get("acc_delta") or 0) < -min_change for one in changes]
-    sure = holm([*(one["p_value"] for one in changes), *map(_p_of_a_drop, changes)])
+    sure = holm([*(one["p_value"] for one in changes), *map(_p_of_a_drop, changes)], alpha)
     flags = [is_sure and is_large for is_sure, is_large in zip(sure, large, strict=True)]
     return [flags[n] or flags[len(changes) + n] for n in range(len(changes))]
+
+
+def _p_of_signs(rises: Floats, tokens: Floats, min_change: float) -> float:
+    """Tests whether most clusters rose by more than `min_change`, whatever their lengths."""
+    from scipy.special import bdtr
+
+    clusters = np.count_nonzero(tokens)
+    worse = np.count_nonzero((rises > math.log1p(min_change) * tokens) & (tokens > 0))
+    return float(bdtr(clusters - worse, clusters, 0.5))
 
 
 def _p_of_a_drop(change: Mapping[str, Any]) -> float | None:

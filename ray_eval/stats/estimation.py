@@ -9,12 +9,12 @@ import numpy as np
 
 from ray_eval.spec.windows import Ints, Mask
 from ray_eval.stats.intervals import Floats
+from ray_eval.stats.paired import beyond_noise
 
 TAIL = 0.0125
 """Half of a 95% interval's. The rest allows for stopping at a round that was narrow by luck."""
 _FEWEST = 3
 _DOCUMENTS_PER_SLOPE = 10
-_ODD = 8  # times the median residual, which is over five standard deviations
 
 
 class Total(NamedTuple):
@@ -129,9 +129,7 @@ class Sample:
 
         A short one adds little, and yet shows that longer ones like it may have been missed.
         """
-        tokens = self.tokens[self.is_drawn]
-        noise = _ODD * np.median(np.abs(residuals) / np.sqrt(tokens)) * np.sqrt(tokens)
-        excess = np.maximum(np.abs(residuals) - noise, 0) / tokens
+        excess = beyond_noise(residuals, self.tokens[self.is_drawn])
         unknown = (1 - self.probabilities) * (self.tokens / self.probabilities) ** 2
         usual = np.bincount(groups, unknown * self.tokens) / np.bincount(groups, self.tokens)
         added = excess**2 * usual[groups[self.is_drawn]] * (self.probabilities[self.is_drawn] < 1)

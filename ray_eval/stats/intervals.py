@@ -48,6 +48,16 @@ def jackknife(statistic: Callable[..., Any], *by_cluster: Floats, freedom: float
     return Estimate(value, error, value - margin, value + margin, freedom)
 
 
+def freedom_of(sizes: Floats) -> float:
+    """Returns Satterthwaite's: a few long documents say less than their number suggests.
+
+    A cluster's variance grows with its size if tokens are independent, and with the square if they
+    move as one. This takes the middle.
+    """
+    variances = sizes**1.5
+    return float(min(variances.sum() ** 2 / max((variances**2).sum(), 1), len(sizes) - 1))
+
+
 def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
     """Takes losses or counts, which cannot be negative, and so neither can the interval."""
     found = jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)

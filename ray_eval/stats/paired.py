@@ -7,9 +7,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import Estimate, Floats, cluster_sums, exp, jackknife, named
+from ray_eval.spec.windows import Ints
+from ray_eval.stats.intervals import (
+    Estimate,
+    Floats,
+    cluster_sums,
+    exp,
+    freedom_of,
+    jackknife,
+    named,
+)
 
 ALPHA = 0.05
+_ODD = 8  # times the median residual, which is over five standard deviations
 _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
 
 
@@ -79,6 +89,42 @@ def paired_mean(sums: Floats, sizes: Floats) -> Estimate:
     return jackknife(np.divide, sums, sizes, freedom=freedom_of(sizes))
 
 
+def rises_of(nll: Floats, size: Floats, reference_nll: Floats, reference_size: Floats) -> Floats:
+    """Returns how far the loss rose, over the reference's loss on as many bytes."""
+    scale = np.divide(size, reference_size, out=np.ones_like(size), where=reference_size > 0)
+    return np.asarray(nll - reference_nll * scale)
+
+
+def with_rare_changes(
+    mean: Estimate, sums: Floats, sizes: Floats, alpha: float = ALPHA
+) -> Estimate:
+    """Widens a mean's interval for outliers, of which a corpus may hold too few or too short ones.
+
+    Each end allows for one more cluster like the oddest on its side, at a typical length, as Fay
+    and Feuer's interval does for rare events. Without outliers it is the usual t interval.
+    """
+    from scipy.special import stdtrit
+
+    if mean.value is None or mean.error is None:
+        return mean
+    has_text = sizes > 0
+    excess = beyond_noise((sums - mean.value * sizes)[has_text], sizes[has_text])
+    typical_share = float(np.square(sizes / sizes.sum()).sum())
+    t = -float(stdtrit(mean.freedom, alpha / 2))
+    t_95 = -float(stdtrit(mean.freedom, ALPHA / 2))
+    shifts = [typical_share * float(side.max(initial=0)) for side in (-excess, excess)]
+    below, above = (math.hypot(mean.error, shift) + shift / t_95 for shift in shifts)
+    # A test against 0 takes the error on the side of 0, and so agrees with the interval.
+    error = below if mean.value > 0 else above
+    return mean._replace(error=error, low=mean.value - t * below, high=mean.value + t * above)
+
+
+def beyond_noise(residuals: Floats, sizes: Floats | Ints) -> Floats:
+    """Returns the part of each residual, per token, that is far beyond the others' scatter."""
+    noise = _ODD * np.median(np.abs(residuals) / np.sqrt(sizes)) * np.sqrt(sizes)
+    return np.asarray((residuals - np.clip(residuals, -noise, noise)) / sizes)
+
+
 def p_value(estimate: Estimate) -> float | None:
     """Tests it against a true value of 0, on both sides."""
     from scipy.special import stdtr
@@ -90,25 +136,15 @@ def p_value(estimate: Estimate) -> float | None:
     return float(2 * stdtr(estimate.freedom, -abs(estimate.value) / estimate.error))
 
 
-def holm(p_values: Sequence[float | None]) -> list[bool]:
-    """Says which are significant, with a chance of at most ALPHA that any is so by luck."""
+def holm(p_values: Sequence[float | None], alpha: float = ALPHA) -> list[bool]:
+    """Says which are significant, with a chance of at most `alpha` that any is so by luck."""
     tested = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
     flags = [False] * len(p_values)
     for rank, (p, index) in enumerate(tested):
-        if p > ALPHA / (len(tested) - rank):
+        if p > alpha / (len(tested) - rank):
             break
         flags[index] = True
     return flags
-
-
-def freedom_of(sizes: Floats) -> float:
-    """Returns Satterthwaite's: a few long documents say less than their number suggests.
-
-    A cluster's variance grows with its size if tokens are independent, and with the square if they
-    move as one. This takes the middle.
-    """
-    variances = sizes**1.5
-    return float(min(variances.sum() ** 2 / max((variances**2).sum(), 1), len(sizes) - 1))
 
 
 def _positive(mean: Estimate) -> Sequence[float | None]:

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import polars as pl
 
-from ray_eval.stats.intervals import Floats, clusters_of
-from ray_eval.stats.paired import ALPHA, freedom_of
+from ray_eval.stats.intervals import Floats, clusters_of, freedom_of
+from ray_eval.stats.paired import ALPHA
 
 GROUPS = 64
 
