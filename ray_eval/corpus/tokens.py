@@ -10,7 +10,7 @@ import pyarrow as pa
 from ray_eval.corpus.encoded import Narrow, bounds_of, narrowest
 from ray_eval.spec.windows import Ints, Mask, Specials, Windowing
 
-CACHE_VERSION = 6  # Raise it when text is read otherwise, or is stored in another form.
+CACHE_VERSION = 7  # Raise it when text is read otherwise, or is stored in another form.
 PART_CHARS = 2**21
 MAX_LOST_SHARE = 0.001
 
@@ -142,6 +142,7 @@ class Tokens:
                 "domain": table["domain"],
                 "document_words": table["words"],
                 "document_tokens": table["targets"],
+                "text_hash": table["text_hash"],
                 "tokens_hash": table["tokens_hash"],
             }
         )

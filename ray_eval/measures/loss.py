@@ -26,7 +26,15 @@ from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
 _SUMS = ("tokens", "bytes", "chars", "nll", "nll_squared")
-_PLACE = ("document", "document_id", "domain", "document_words", "document_tokens", "span")
+_PLACE = (
+    "document",
+    "document_id",
+    "domain",
+    "document_words",
+    "document_tokens",
+    "text_hash",
+    "span",
+)
 _BINNED = ("context_bin", "context_bin_tokens", "context_bin_sums", "loss_bin", "loss_bin_tokens")
 _FACTS = {"hardware": pa.string(), "method": pa.string(), "weight_bytes": pa.int64()}
 KEPT = ("tokens_hash", "document", "span", *_SUMS, "context_bins", *_BINNED, "seconds", *_FACTS)

@@ -35,7 +35,7 @@ Documents = pl.DataFrame | None
 
 DOCUMENT_COLUMNS = ("document", "part", "tokens", "document_tokens", "tokens_fed")
 
-_NAMES = ("document", "document_id", "domain", "document_words", "document_tokens")
+_NAMES = ("document", "document_id", "domain", "document_words", "document_tokens", "text_hash")
 _SUMMED_TOKENS_PER_READ = 2**28  # which take a row for each span alone
 _ROWS_TOKENS = 2**20
 _LEAST_REUSED = 0.001  # of the tokens

@@ -26,6 +26,11 @@ class Fix(NamedTuple):
 
 FIXES = [
     Fix(2, "format 1 misread some tokenizers, models and corpora", pl.lit(True)),
+    Fix(
+        3,
+        "chats were scored without their tool calls and ends of turn",
+        pl.col("corpus_options").str.contains('"messages_field"', literal=True),
+    ),
 ]
 
 # Format 1 had no samples.

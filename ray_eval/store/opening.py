@@ -23,6 +23,7 @@ _CHANGED_IN_FORMAT_2 = (
     "changes",
     "runs",
 )
+_CHANGED_IN_FORMAT_3 = ("documents", "spans", "domains", "comparisons", "changes", "outcomes")
 # Format 1 let intervals extend below a loss of 0.
 _FLOORS = {"ppl_low": 1.0, "entropy_ppl_low": 1.0, "bpb_low": 0.0}
 
@@ -67,8 +68,8 @@ def _format_of(store: Store, writes: bool) -> object:
 
 def _migrate(store: Store, version: int) -> None:
     """Rewrites the tables that changed. The marker comes last, so one that is cut off is redone."""
-    tables = (*_CHANGED_IN_FORMAT_2, "results") if version < 2 else ("results",)
-    for table in tables:
+    tables = {*_CHANGED_IN_FORMAT_3, *(_CHANGED_IN_FORMAT_2 if version < 2 else ())}
+    for table in *sorted(tables), "results":
         store.each(lambda file: _migrate_file(store, file), store.files_of(table))
     store.write(layout.MARKER, _marker())
 

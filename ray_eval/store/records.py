@@ -54,6 +54,28 @@ class Answers(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Emitted(Record):
+    """Holds the loss, in nats per token, on all that a chat's assistant emits and on each part.
+
+    They are all None unless the corpus holds chats.
+    """
+
+    emitted_tokens: int | None = None
+    emitted_nll: float | None = None
+    emitted_loss: Interval = UNKNOWN
+    content_tokens: int | None = None
+    content_loss: float | None = None
+    reasoning_tokens: int | None = None
+    reasoning_loss: float | None = None
+    tool_call_tokens: int | None = None
+    tool_call_loss: float | None = None
+    end_of_turn_tokens: int | None = None
+    end_of_turn_loss: float | None = None
+    markup_tokens: int | None = None
+    markup_loss: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result(Record, Scored):
     evaluation_id: str
     model: str
@@ -76,7 +98,7 @@ class Result(Record, Scored):
     nll_se: float | None = None
     nll_se_iid: float | None = None
     ppl: Interval
-    bits_per_token: float
+    bits_per_token: float | None
     bpb: Interval
     bpc: float | None = None
     word_ppl: float | None = None
@@ -152,9 +174,16 @@ class Result(Record, Scored):
     tokens_fed: int | None = None
     flops_per_token: int | None = None
     shots: int | None = None
+    is_default_context: bool = False
     answers: Answers = Answers()
+    emitted: Emitted = Emitted()
     format: int | None = None
     outdated: str | None = None
+
+    @property
+    def scored_tokens(self) -> int:
+        """Returns the text's tokens and, in chats, all else that the assistant emits."""
+        return self.emitted.emitted_tokens or self.tokens
 
     @property
     def whole_id(self) -> str:
@@ -243,6 +272,17 @@ class PairedDomain(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PairedTurnPart(Record):
+    """Holds a gate's measures on one part of the assistant's turns."""
+
+    turn_part: str
+    tokens: int
+    ppl_ratio: float | None
+    kld: float
+    top1_agreement: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Flips(Record):
     """Counts the questions that only one model of a pair answers rightly."""
 
@@ -316,6 +356,7 @@ class Comparison(Record, Scored):
     created_at: datetime | None = None
     share_scored: float = 1.0
     answers: PairedAnswers = PairedAnswers()
+    turn_parts: tuple[PairedTurnPart, ...] | None = None
 
     @property
     def estimates(self) -> dict[str, Interval]:
@@ -396,6 +437,7 @@ class Outcome(Record):
     stride: int | None = None
     outcome: str
     reason: str | None = None
+    verdict: str | None = None
 
 
 def _intervals(record: Record) -> dict[str, Interval]:

@@ -3,8 +3,19 @@
 Polars refuses a folder of mixed schemas, so any change here needs a new format, in formats.py.
 """
 
+import polars as pl
+
 from ray_eval.store.columns import Columns, counts, flags, intervals, reals, text
-from ray_eval.store.records import Answers, Change, Comparison, Outcome, Paired, Result, Run
+from ray_eval.store.records import (
+    Answers,
+    Change,
+    Comparison,
+    Emitted,
+    Outcome,
+    Paired,
+    Result,
+    Run,
+)
 
 
 def _of_results(names: str) -> Columns:
@@ -18,15 +29,18 @@ _DOMAIN_MEASURES = _of_results(
     "tokens_needed_iid share_scored ppl_corpus_low ppl_corpus_high"
 )
 _DOCUMENT = text("evaluation_id") | counts("document") | text("document_id")
+_EMITTED = counts("emitted_tokens") | reals("emitted_nll")
 
 TABLES: dict[str, Columns] = {
     "results": Result.columns(),
-    "domains": text("evaluation_id domain") | _DOMAIN_MEASURES,
+    "domains": text("evaluation_id domain") | _DOMAIN_MEASURES | Emitted.columns(),
     "documents": _DOCUMENT
     | text("domain")
     | counts("tokens bytes chars words tokens_left_out")
-    | reals("nll"),
-    "spans": _DOCUMENT | counts("span tokens bytes") | reals("nll"),
+    | reals("nll")
+    | {"text_hash": pl.UInt64()}
+    | _EMITTED,
+    "spans": _DOCUMENT | counts("span tokens bytes") | reals("nll") | _EMITTED,
     "samples": _DOCUMENT | reals("weight"),
     "sample_groups": text("evaluation_id") | counts("group bytes") | reals("nll"),
     "positions": text("evaluation_id")
@@ -57,6 +71,9 @@ TABLES: dict[str, Columns] = {
     | text("text_before token top_token")
     | reals("nll"),
 }
+
+# Only chats have these columns. They are written as null for any other text.
+OF_CHATS = Emitted.columns()
 
 OF_EVERY_RESULT = ("domains", "documents", "spans", "positions", "histogram")
 OF_EVERY_TASK = ("tasks", "task_domains", "choices")
@@ -109,6 +126,7 @@ LEADERBOARD = (
     | _of_results("series step tags evaluation_id share_scored")
     | EARLIER
     | _of_results("acc acc_low acc_high acc_norm answer_share chance outdated")
+    | _of_results("corpus_source max_documents corpus_options engine_options")
 )
 WITHOUT_OVERLAPS = (
     _of_results("evaluation_id model corpus protocol context stride documents tokens")

@@ -16,7 +16,7 @@ from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file, upgraded_row
 from ray_eval.store.layout import StorePath
 from ray_eval.store.records import Comparison, Result
-from ray_eval.store.schemas import (
+from ray_eval.store.schemas import OF_CHATS, (
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
     OF_EVERY_TASK,
@@ -234,7 +234,8 @@ def _listing_file(row: Row) -> StorePath:
 
 def as_parquet(frame: pl.DataFrame, columns: Columns) -> bytes:
     buffer = io.BytesIO()
-    declared = frame.select(list(columns))
+    absent = (OF_CHATS.keys() & columns.keys()) - set(frame.columns)
+    declared = frame.with_columns(**dict.fromkeys(absent)).select(list(columns))
     unlike = [name for name, dtype in declared.schema.items() if dtype != columns[name]]
     declared = declared.cast({name: columns[name] for name in unlike})
     declared.write_parquet(buffer, metadata=checksums.BLANK)

@@ -12,14 +12,20 @@ from ray_eval.store.opening import open_store
 TOKENS, BYTES = 100, 400
 
 
-def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
-    """`losses` has each document's nats for every four bytes. Domains take equal stretches."""
+def add_result(out, model, losses, domains=1, tokens=TOKENS, texts=None, **columns):
+    """`losses` has each document's nats for every four bytes. Domains take equal stretches.
+
+    `texts` numbers the documents' texts. By default each corpus fingerprint has its own.
+    """
     store, count = open_store(str(out), writes=True), len(losses)
-    key = digest([list(map(float, losses)), tokens, str(columns)])[:16]
+    if texts is None:
+        texts = np.arange(count) + int(digest(columns.get("corpus_fingerprint", "f"))[:8], 16)
+    key = digest([list(map(float, losses)), list(map(int, texts)), tokens, str(columns)])[:16]
     spans = pl.DataFrame({"document": np.arange(count), "nll": np.asarray(losses, float) * TOKENS})
     spans = spans.with_columns(
         document_id=pl.col("document").cast(str),
         domain=pl.format("d{}", pl.col("document") * domains // count),
+        text_hash=pl.Series(texts, dtype=pl.UInt64),
         span=0,
         tokens=tokens,
         bytes=BYTES,
@@ -45,6 +51,7 @@ def add_result(out, model, losses, domains=1, tokens=TOKENS, **columns):
             "tokenizer_fingerprint": str(tokens),
             "tokens_left_out": 0,
             "tags": [],
+            "join": "none",
             "vocabulary": 500,
             "versions": "{}",
             "corpus_options": "{}",
