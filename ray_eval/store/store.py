@@ -16,7 +16,8 @@ from ray_eval.store.files import StoreError, StoreFiles
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file, upgraded_row
 from ray_eval.store.layout import StorePath
 from ray_eval.store.records import Comparison, Result
-from ray_eval.store.schemas import OF_CHATS, (
+from ray_eval.store.schemas import (
+    OF_CHATS,
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
     OF_EVERY_TASK,
