@@ -45,6 +45,7 @@ def train(model, evaluate=None, steps=3, within=contextlib.nullcontext, seed=0):
             evaluate(model, step=2 * step)
         for _ in range(2):
             ids = torch.randint(97, 104, (2, 12)) + np.random.randint(2) + random.randrange(2)
+            ids = ids.to(next(model.parameters()).device)
             with within():
                 output = model(ids[:, :-1])
                 logits = getattr(output, "logits", output)
