@@ -1,8 +1,10 @@
 """Hashes that say whether two things are the same."""
 
 import contextlib
+import functools
 import hashlib
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +14,7 @@ from pathlib import Path
 from ray_eval.core.files import SETTLING_SECONDS, InMemory, Location, cache_folder
 
 _CHECKSUM = "checksum"
+_RELEASE = "release-"
 
 _shared: dict[str, str] = {}
 """The remembered texts that this process has met, which `sharing_memory` keeps in a store."""
@@ -22,6 +25,13 @@ _recomputed: set[str] | None = None
 def digest(value: object) -> str:
     """Returns a short hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def release() -> str:
+    """Hashes this package's code. Its version number would miss an install from git."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 def checksums(files: Iterable[Location]) -> list[str]:
@@ -55,19 +65,22 @@ def _hash(file: Location) -> str:
             return hashlib.file_digest(opened, "sha256").hexdigest()
 
     is_fresh = time.time() - stat.st_ctime <= SETTLING_SECONDS
-    return compute() if is_fresh else remembered("hashes", key, compute)
+    return compute() if is_fresh else remembered("hashes", key, compute, form="[0-9a-f]{64}")
 
 
-def remembered(kind: str, key: object, compute: Callable[[], str], *, always: bool = False) -> str:
+def remembered(
+    kind: str, key: object, compute: Callable[[], str], *, form: str = "", always: bool = False
+) -> str:
     """Computes a text once on this machine, or on those that share what they remember.
 
+    Only a plain fact is taken from another release, and only if it matches the pattern `form`.
     With `always`, the text is trusted even while everything else is computed afresh.
     """
-    memo = Memo(kind, key)
-    name = f"{kind}/{memo.file.name}"
+    memo = Memo(kind, key, is_fact=bool(form))
+    name = memo.name
     text = _shared[name] if name in _shared else memo.read()
     is_trusted = always or _recomputed is None or name in _recomputed
-    if text is None or not is_trusted:
+    if text is None or not is_trusted or (form and not re.fullmatch(form, text)):
         text = compute()
         memo.write(text)
     if _recomputed is not None:
@@ -103,17 +116,24 @@ def _read_shared(file: Location) -> dict[str, str]:
     except (OSError, ValueError, TypeError):
         return {}
     checksum = texts.pop(_CHECKSUM, None)
-    return texts if checksum == digest(texts) else {}
+    if checksum != digest(texts):
+        return {}
+    own = _RELEASE + release()
+    return {k: text for k, text in texts.items() if k.startswith(own) or not k.startswith(_RELEASE)}
 
 
 @dataclass(unsafe_hash=True)
 class Memo:
-    """A text that this machine keeps. The key must hold all that it depends on."""
+    """A text that this machine keeps. The key must hold all that it depends on, but the code."""
 
+    name: str
     file: Location
 
-    def __init__(self, kind: str, key: object) -> None:
-        self.file = Location(str(cache_folder().absolute() / kind / digest(key)))
+    def __init__(self, kind: str, key: object, *, is_fact: bool = False) -> None:
+        """Each release keeps its own, unless it is a fact that no change of code could alter."""
+        folder = kind if is_fact else f"{_RELEASE}{release()}/{kind}"
+        self.name = f"{folder}/{digest(key)}"
+        self.file = Location(str(cache_folder().absolute() / self.name))
 
     def read(self) -> str | None:
         """Returns None if there is no text, or if its file is no longer as it was written."""

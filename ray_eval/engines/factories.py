@@ -26,11 +26,12 @@ class Factory:
         """Hashes its module and the neighbouring modules that it imports. Nothing is run."""
         if self.pickled:
             return hashlib.sha256(self.pickled).hexdigest()
-        files = []
-        for of_module in self._local_modules().values():
-            files += of_module
-        contents = [file.read_bytes() for file in files or _installed(self._package)]
+        contents = [file.read_bytes() for file in self.files()]
         return hashlib.sha256(b"\0".join([self.name.encode(), *contents])).hexdigest()
+
+    def files(self) -> list[Path]:
+        local = [file for files in self._local_modules().values() for file in files]
+        return local or _installed(self._package)
 
     def function(self) -> Any:
         """Loads the function. Call this inside `importable`."""
@@ -135,5 +136,5 @@ class OwnModel:
     weight_bytes: int
     vocabulary: int
     characters: dict[str, int] | None
-    behaviour: str
-    """Is a hash of some of its logits, which stands for code that has no file."""
+    scripts: tuple[str, ...] = ()
+    """Has the checksums of the other files that its code leads to, as the driver sees them."""

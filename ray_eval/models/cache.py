@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from pyarrow import fs
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.files import Location, cache_folder, patiently, unseen
-from ray_eval.core.fingerprints import digest
+from ray_eval.core.fingerprints import digest, release
 from ray_eval.models.conversion import Held, make
+from ray_eval.models.scripts import ScriptFinder
 from ray_eval.models.sources import (
     FolderSource,
     HubSource,
@@ -34,6 +35,7 @@ class CheckpointCache:
     patience: float = 0
     occasion: str = ""
     """Unless empty, a copy that was made for another occasion is made again."""
+    scripts: ScriptFinder = field(default_factory=ScriptFinder, compare=False)
 
     @contextmanager
     def hold(self, source: Source) -> Iterator[Held]:
@@ -113,8 +115,8 @@ class CheckpointCache:
 
 
 def _name_of(source: FolderSource | Made) -> str:
-    templates = templates_of(source)
-    return digest([source.fingerprint, templates]) if templates else source.fingerprint
+    """Another release may have merged or restored it otherwise."""
+    return digest([release(), source.fingerprint, templates_of(source)])
 
 
 @contextmanager

@@ -2,18 +2,17 @@
 
 import json
 import sys
-import threading
-from dataclasses import asdict
+import uuid
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ray_eval.core.errors import BrokenModel, InputError, summarize
 from ray_eval.core.fingerprints import digest, remembered
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.scripts import IMPORTING
 from ray_eval.models.sources import FolderSource, NoSource
 from ray_eval.spec.job import Model, factory_name
-
-_IMPORTING = threading.Lock()
 
 
 def describe(model: Model, files: FolderSource | NoSource, cache: CheckpointCache) -> OwnModel:
@@ -26,28 +25,39 @@ def describe(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
             "file, or name its folder with the model's 'code' key."
         ) from None
 
+    used = _checksums_of_scripts(factory, cache)
+
     def call_factory() -> str:
         from ray_eval.engines.torch import module
 
         try:
-            with _IMPORTING, cache.hold(files) as (checkpoint, _):
+            with IMPORTING, cache.hold(files) as (checkpoint, _):
                 found = module.describe(factory, checkpoint)
         except Exception as error:  # the user's code may raise anything
             raise BrokenModel(f"{files}: its factory failed: {summarize(error)}") from error
         return json.dumps(asdict(found) | {"factory": None})
 
     if isinstance(files, FolderSource) and not factory.pickled:
-        description = remembered("factories", [code, files.fingerprint], call_factory)
+        description = remembered("factories", [code, used, files.fingerprint], call_factory)
     else:  # a closure, or a function that is given no file, may find its weights anywhere
         description = call_factory()
-    return OwnModel(**json.loads(description) | {"factory": factory})
+    own = OwnModel(**json.loads(description) | {"factory": factory})
+    return replace(own, scripts=used)
 
 
 def fingerprint_of(own: OwnModel, files: FolderSource | NoSource) -> str:
-    """Identifies pickled code by its behaviour, since a pickle differs between processes."""
+    if own.factory.pickled:  # no file says what a function in memory does, so it is always new
+        return uuid.uuid4().hex
     # A checkpoint may hold settings beside its weights.
     checkpoint = files.fingerprint if isinstance(files, FolderSource) else None
-    return digest([own.weights, own.behaviour or own.code, checkpoint])
+    return digest([own.weights, own.code, checkpoint, *own.scripts])
+
+
+def _checksums_of_scripts(factory: Factory, cache: CheckpointCache) -> tuple[str, ...]:
+    """Covers what its code leads to beyond its own modules, such as a file of settings."""
+    if factory.pickled:
+        return ()
+    return tuple(checksum for _, checksum in cache.scripts.of_factory(factory))
 
 
 def _factory(model: Model) -> Factory:

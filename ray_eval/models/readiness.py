@@ -107,7 +107,10 @@ def _truncated_weights(folder: Location, names: list[str]) -> str | None:
         return ""
 
     key = [[file.name for file in files], checksums(files)]
-    return remembered("short-files", key, check) or None
+    if not remembered("short-files", key, check):
+        return None
+    # A wait never rests on memory, since files can change between their hash and their check.
+    return check() or None
 
 
 def _is_short(file: Location) -> bool:

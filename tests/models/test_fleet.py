@@ -176,12 +176,6 @@ def test_a_factory_is_known_by_its_weights_and_by_all_the_code_that_it_imports(t
     assert (found().vocabulary, found().fingerprint == first.fingerprint) == (30, False)
 
     live = torch.nn.Embedding(2, 2)
-    before = found(lambda: (live, "ab")).fingerprint
-    assert found(lambda: (live, "ab")).fingerprint == before
-    live.weight.data += 1
-    assert found(lambda: (live, "ab")).fingerprint != before
-    before, live.temperature = found(lambda: (live, "ab")).fingerprint, 2.0
-    assert found(lambda: (live, "ab")).fingerprint != before
     assert found(lambda: (live, {"1": "a", "0": "b"})).own.characters == {"a": 1, "b": 0}
     for factory, message in (
         ("absent:make", "Cannot import absent:make"),

@@ -66,8 +66,8 @@ def test_a_rescoring_trusts_no_remembered_hash_tokenizer_or_token(job, tmp_path,
     monkeypatch.setattr(fingerprints, "SETTLING_SECONDS", -1)
 
     def written():
-        kinds = "cache/ray-eval/*/*", "out/cache/tokenized/*/*", "out/cache/baselines/*/*"
-        files = (file for kind in kinds for file in tmp_path.glob(kind))
+        kinds = "cache/ray-eval/**/*", "out/cache/tokenized/*/*", "out/cache/baselines/*/*"
+        files = (file for kind in kinds for file in tmp_path.glob(kind) if file.is_file())
         return {file: file.stat().st_mtime_ns for file in files}
 
     ray_eval.run(job := job | {"baselines": True})

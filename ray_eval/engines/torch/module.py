@@ -106,14 +106,13 @@ def describe(factory: Factory, checkpoint: str) -> OwnModel:
         device = saved[0].device if saved else torch.device("cpu")
         with torch.inference_mode():
             logits = _logits(module, torch.zeros((1, 1), dtype=torch.long, device=device))
-            vocabulary = logits.shape[2]
-            behaviour = _hash_logits(module, vocabulary, device) if factory.pickled else ""
+    vocabulary = logits.shape[2]
     if characters and max(characters.values()) >= vocabulary:
         raise ValueError(
             f"it gives {vocabulary} logits, but its table has the id {max(characters.values())}."
         )
     size = sum({tensor.data_ptr(): tensor.nbytes for tensor in saved}.values())  # ties count once
-    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters, behaviour)
+    return OwnModel(factory, factory.code(), hashed, size, vocabulary, characters)
 
 
 def _make(factory: Factory, checkpoint: str) -> tuple[nn.Module, dict[str, int] | None]:
@@ -192,14 +191,3 @@ def _tensors(values: Iterable[object]) -> Iterator[Tensor]:
             yield from _tensors(value)
         elif isinstance(value, Tensor):
             yield value
-
-
-def _hash_logits(module: nn.Module, vocabulary: int, device: torch.device) -> str:
-    hashed = hashlib.sha256()
-    for length in 2, 8, 32, 128:
-        try:
-            logits = _logits(module, sample_of(vocabulary, length).to(device))
-        except ValueError:  # that length is past its limit
-            break
-        hashed.update(logits.float().cpu().contiguous().numpy().data)
-    return hashed.hexdigest()

@@ -1,0 +1,226 @@
+"""Finds the user's code and settings that a convert command or a factory depends on.
+
+Nothing is run. It follows imports, and the names of files that are written out in a script.
+"""
+
+import ast
+import importlib.util
+import itertools
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import checksums
+from ray_eval.engines.factories import Factory
+
+Scripts = tuple[tuple[str, str], ...]
+"""The path and the checksum of each file."""
+
+IMPORTING = threading.Lock()
+"""Is held while a factory runs, which changes where the process finds its modules."""
+
+_CODE = (".py", ".sh")
+_SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
+_SCRIPTS = _CODE + _SETTINGS
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_COMPUTED_IMPORT = re.compile(rb"import_module|__import__|spec_from_file_location|runpy")
+
+
+class ScriptFinder:
+    """Lasts for one run, in which it searches once for all the checkpoints of a glob."""
+
+    def __init__(self) -> None:
+        self._found: dict[object, Scripts] = {}
+
+    def of_command(self, command: tuple[str, ...], folder: Path) -> Scripts:
+        """Returns those that the command names, in its order, and then all that they lead to."""
+        with IMPORTING:
+            if (command, folder) not in self._found:
+                self._found[command, folder] = _hashed(_files_of_command(command, folder))
+        return self._found[command, folder]
+
+    def of_factory(self, factory: Factory) -> Scripts:
+        """Leaves out its own modules, which `Factory.code` hashes."""
+        with IMPORTING:
+            if factory not in self._found:
+                search = _Search(Path(factory.import_path[0]))
+                search.add_module(factory.name.partition(":")[0])
+                self._found[factory] = _hashed(search.found(but=factory.files()))
+        return self._found[factory]
+
+
+def changed_code(scripts: Scripts) -> str | None:
+    """Returns a file that is no longer as it was. A node may keep its code at other paths."""
+    code = {path: old for path, old in scripts if path.endswith(_CODE) and _is_file(Path(path))}
+    return next((path for path, new in _hashed(map(Path, code)) if new != code[path]), None)
+
+
+def _hashed(files: Iterable[Path]) -> Scripts:
+    paths = [str(file) for file in files]
+    return tuple(zip(paths, checksums(map(Location, paths)), strict=True))
+
+
+def _files_of_command(command: tuple[str, ...], folder: Path) -> list[Path]:
+    named = _named_in(command, folder)
+    search = _Search(folder)
+    search.add_scripts(named)
+    search.add_scripts(folder / word for word in command if _is_program(folder / word, folder))
+    search.add_command(" ".join(command), folder)
+    for option, code in itertools.pairwise(command):
+        if option == "-c":
+            search.add_python(code.encode(), folder / "-c")
+    return [*named, *search.found(but=named)]
+
+
+def _named_in(command: tuple[str, ...], folder: Path) -> list[Path]:
+    """Finds the files named as in `--config=cfg.yaml`, `sh -c 'python x.py'` or `-m tools.x`."""
+    names: list[str] = []
+    for word in command:
+        names.extend(dict.fromkeys([word, *re.split(r"[=,\s]", word)]))
+    for option, module in itertools.pairwise(command):
+        if option == "-m":
+            names.append(module.replace(".", "/") + ".py")
+    return [folder / name for name in names if name.endswith(_SCRIPTS) and _is_file(folder / name)]
+
+
+class _Search:
+    """Takes too much where it is in doubt, which costs only time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: set[Path] = set()
+        self._unread: list[Path] = []
+        self._modules: set[str] = set()
+        python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        self._roots = {folder, *(folder / entry for entry in python_path)}
+
+    def found(self, but: Iterable[Path]) -> list[Path]:
+        """Looks for every import in every folder, since any script may add a folder."""
+        done: set[tuple[Path, str]] = set()
+        while True:
+            while self._unread:
+                self._read(self._unread.pop())
+            left = set(itertools.product(self._roots, self._modules)) - done
+            if not left:
+                break
+            for root, module in left:
+                if _is_users(module, root):
+                    self.add(_files_of(module, root))
+            done |= left
+        new = self._files - {file.resolve() for file in but}
+        return sorted(new, key=lambda file: (file.name, file))
+
+    def add(self, files: Iterable[Path]) -> None:
+        new = {file.resolve() for file in files if _is_file(file)} - self._files
+        self._files |= new
+        self._unread += [file for file in new if file.suffix not in _SETTINGS]
+
+    def add_scripts(self, files: Iterable[Path]) -> None:
+        """A script that is run, and not imported, finds modules beside itself."""
+        scripts = [file for file in files if _is_file(file)]
+        self.add(scripts)
+        self._roots.update(one.resolve().parent for one in scripts if one.suffix not in _SETTINGS)
+
+    def add_command(self, text: str, beside: Path) -> None:
+        words = re.findall(r"[^\s=,:;&|()'\"]+", text)
+        for word in words:
+            self._add_named(word, beside)
+        for folders in re.findall(r"PYTHONPATH=(\S+)", text):
+            self._roots.update(self._folder / name for name in folders.strip("'\"").split(":"))
+        for option, module in itertools.pairwise(words):
+            if option == "-m":
+                self.add_module(f"{module}.__main__")
+
+    def add_python(self, source: bytes, file: Path) -> None:
+        try:
+            nodes = list(ast.walk(ast.parse(source)))
+        except (SyntaxError, ValueError):  # running it will tell
+            return
+        texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+        for node in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._add_import(node, file)
+        for text in texts:
+            self._add_named(text, file.parent)
+        if b"sys.path" in source:
+            bases = self._folder, file.parent, file.parent.parent
+            folders = (base / text for base in bases for text in ("", *texts))
+            self._roots.update(filter(os.path.isdir, folders))
+        if _COMPUTED_IMPORT.search(source):
+            self.add(file.parent.glob("*.py"))
+
+    def add_module(self, name: str) -> None:
+        if name not in self._modules:
+            self._modules.add(name)
+            self.add(file for root in _editable_roots(name) for file in _files_of(name, root))
+
+    def _read(self, file: Path) -> None:
+        content = file.read_bytes()
+        if file.suffix == ".py" or re.match(rb"#!.*python", content):
+            self.add_python(content, file)
+        else:
+            self.add_command(content.decode(errors="replace"), file.parent)
+
+    def _add_import(self, node: ast.Import | ast.ImportFrom, file: Path) -> None:
+        names = [alias.name for alias in node.names]
+        if isinstance(node, ast.ImportFrom) and node.module:
+            names = [f"{node.module}.{name}" for name in names]
+        level = node.level if isinstance(node, ast.ImportFrom) else 0
+        for name in names:
+            if level:
+                self.add(_files_of(name, file.parent / ("../" * (level - 1))))
+            else:
+                self.add_module(name)
+
+    def _add_named(self, name: str, beside: Path) -> None:
+        """A name may follow a computed folder, as in `$(dirname $0)/x.py` or `f"{here}/x.json"`."""
+        if name.endswith(_SCRIPTS):
+            last = name.rpartition("/")[2]
+            self.add_scripts([self._folder / name, beside / name.lstrip("/"), beside / last])
+
+
+def _files_of(module: str, root: Path) -> Iterator[Path]:
+    """Yields every file that importing `a.b.c` from this folder could run."""
+    for part in module.split("."):
+        yield root / f"{part}.py"
+        root /= part
+        yield root / "__init__.py"
+
+
+def _editable_roots(module: str) -> list[Path]:
+    """Returns where its package lies, if that is installed from the user's own folder."""
+    package = module.partition(".")[0]
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+    return [Path(place).parent for place in places if _is_users(module, Path(place))]
+
+
+def _is_users(module: str, folder: Path) -> bool:
+    """The versions of libraries are no part of an id."""
+    package = module.partition(".")[0]
+    is_library = package in sys.stdlib_module_names or package in ("ray_eval", "__main__")
+    return not is_library and _LIBRARY_FOLDERS.isdisjoint(folder.parts)
+
+
+def _is_program(file: Path, folder: Path) -> bool:
+    """Says whether it is a script in the folder whose name has no telling end, as `./convert`."""
+    if not (file.is_relative_to(folder) and _is_file(file)):
+        return False
+    with file.open("rb") as opened:
+        return opened.read(2) == b"#!"
+
+
+def _is_file(file: Path) -> bool:
+    try:
+        return file.is_file() and file.stat().st_size > 0
+    except OSError:  # any text in a script may be tried, however long
+        return False
