@@ -286,7 +286,7 @@ def clean(
     out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Clear a store's cached tokens and references, while no job uses it. Results stay."""
+    """Clear a store's cached texts, tokens and references. Results stay."""
     from ray_eval.report.formats import size
     from ray_eval.store import cache
 
@@ -303,7 +303,7 @@ def forget(
     out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
-    """Remove results and everything derived from them, while no job uses the store."""
+    """Remove results and everything derived from them."""
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.results import forgotten_report
     from ray_eval.store.forgetting import forget

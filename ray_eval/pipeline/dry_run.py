@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.costs import Costs
-from ray_eval.pipeline.starting import explain_no_reuse, started
+from ray_eval.pipeline.starting import explain_no_reuse, resolving, started
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
@@ -15,7 +15,6 @@ from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import Evaluation, distinct
 from ray_eval.steps.outcomes import outcomes_of
 from ray_eval.steps.plan import Pass, Wanted, plan, tasks_of
-from ray_eval.steps.resolve import resolve
 from ray_eval.steps.targets import Target, targets_of
 from ray_eval.store.columns import Row
 from ray_eval.store.references import CHECKSUM_BYTES, StoredHead
@@ -32,25 +31,25 @@ Work = dict[str, Counter[str]]
 
 def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
     """Returns a row for each evaluation. It tokenizes, for `run` to reuse, and loads no weights."""
-    with Progress() as progress:
-        resolved = resolve(job, progress, is_dry=True)
-        with started(job, resolved, progress, False, verbose, scores=False) as context:
-            evaluations = choose_engines(resolved.evaluations, context)
-            explain_no_reuse(evaluations, context)
-            targets, failures = targets_of(evaluations, context)
-            if failures:
-                raise EvaluationError(
-                    "\n".join(outcomes_of(evaluations, failures, context).messages)
-                )
-            work = _work({target: target.first_round(context) for target in targets}, context)
-            sizes = _sizes(targets, context)
-            costs = Costs(context)
-            rows = []
-            for evaluation in distinct(evaluations):
-                # Under a second name it is not scored again.
-                row = _row(evaluation, work.pop(evaluation.id, Counter()), sizes, context)
-                rows.append(row | costs.of(evaluation, row["tokens_fed"]))
-            return rows
+    with (
+        Progress() as progress,
+        resolving(job, progress, is_dry=True) as resolved,
+        started(job, resolved, progress, False, verbose, scores=False) as context,
+    ):
+        evaluations = choose_engines(resolved.evaluations, context)
+        explain_no_reuse(evaluations, context)
+        targets, failures = targets_of(evaluations, context)
+        if failures:
+            raise EvaluationError("\n".join(outcomes_of(evaluations, failures, context).messages))
+        work = _work({target: target.first_round(context) for target in targets}, context)
+        sizes = _sizes(targets, context)
+        costs = Costs(context)
+        rows = []
+        for evaluation in distinct(evaluations):
+            # Under a second name it is not scored again.
+            row = _row(evaluation, work.pop(evaluation.id, Counter()), sizes, context)
+            rows.append(row | costs.of(evaluation, row["tokens_fed"]))
+        return rows
 
 
 def _work(wanted: Wanted, context: Context) -> Work:

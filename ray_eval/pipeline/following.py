@@ -76,6 +76,8 @@ class _KeptExecutor:
                 self._context,
                 stored=Stored(job, resolved.store, False),
                 limits=limits_of(resolved.evaluations),
+                # `clean` may have run since, so it looks again for what is in the store.
+                corpora={},
                 tokens_scored=Counter(),
             )
         elif not resolved.evaluations:

@@ -17,10 +17,12 @@ from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.executors.choice import Work, start_executor, text_bytes
 from ray_eval.measures.overlap.search import Search, TrainingBatch, about_training_text
 from ray_eval.models.cache import CheckpointCache
+from ray_eval.pipeline.starting import early_lease
 from ray_eval.spec.job import DEFAULT_OUT, Corpus, Job
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.in_memory import written_out
+from ray_eval.store.leases import using
 from ray_eval.store.opening import open_store
 
 GivenCorpus = Corpus | dict[str, Any] | str | os.PathLike[str] | pl.DataFrame
@@ -48,16 +50,20 @@ def overlap(
     if not trains:
         raise InputError("There is no training text. Give --train.")
     given = {"corpora": [corpus, *trains], "out": out, "address": address, "device": "cpu"}
-    job = written_out(make_job(given | {"models": "none"}))
+    job = make_job(given | {"models": "none"})
 
-    with Progress() as progress:
+    with Progress() as progress, early_lease(job):
         progress.status("Finding the corpora")
+        job = written_out(job)
         test, training = _find_corpora(job)
         search = Search(open_store(job.out, job.patience, writes=True), test, ngram)
         batches = [batch for files in training for batch in _batches_of(files)]
         work = Work(text_bytes=sum(map(text_bytes, [test, *training])))
         cache = CheckpointCache(job.checkpoint_cache_gb)
-        with start_executor(job, search.store, cache, progress, work) as executor:
+        with (
+            using(search.store),
+            start_executor(job, search.store, cache, progress, work) as executor,
+        ):
             documents = _search(search, batches, executor, progress)
     for files in test, *training:
         if files.has_changed():

@@ -12,7 +12,7 @@ import polars as pl
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import Conclusion, conclude
-from ray_eval.pipeline.starting import explain_no_reuse, look_ahead, started
+from ray_eval.pipeline.starting import explain_no_reuse, look_ahead, resolving, started
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.spec.job_file import make_job, read_job
@@ -21,7 +21,7 @@ from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import distinct
 from ray_eval.steps.loop import score_missing
 from ray_eval.steps.measure_text import measure_text
-from ray_eval.steps.resolve import Resolved, resolve
+from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.store.index import note_change
 from ray_eval.store.records import Comparison, Result
@@ -59,21 +59,21 @@ def run_once(
     tracking: Tracking,
     rescore: bool = False,
 ) -> Conclusion:
-    resolved = resolve(job, progress, rescore)
-    store = resolved.store
-    with RunRecord(job, store, progress, resolved.absent) as record:
-        with start(resolved) as context:
-            evaluations = choose_engines(resolved.evaluations, context)
-            look_ahead(evaluations, context)
-            explain_no_reuse(evaluations, context)
-            context.stored.discard_leftovers()
-            outcomes = score_missing(evaluations, context)
-            measure_text(outcomes.finished(evaluations), context)
-        record.tokens_scored = context.tokens_scored
-        evaluations = distinct(evaluations)
-        ended = conclude(job, evaluations, resolved.absent, outcomes, record, store, progress)
-    note_change(store)
-    tracking.log(ended.results, store)
+    with resolving(job, progress, rescore) as resolved:
+        store = resolved.store
+        with RunRecord(job, store, progress, resolved.absent) as record:
+            with start(resolved) as context:
+                evaluations = choose_engines(resolved.evaluations, context)
+                look_ahead(evaluations, context)
+                explain_no_reuse(evaluations, context)
+                context.stored.discard_leftovers()
+                outcomes = score_missing(evaluations, context)
+                measure_text(outcomes.finished(evaluations), context)
+            record.tokens_scored = context.tokens_scored
+            evaluations = distinct(evaluations)
+            ended = conclude(job, evaluations, resolved.absent, outcomes, record, store, progress)
+        note_change(store)
+        tracking.log(ended.results, store)
     return ended
 
 

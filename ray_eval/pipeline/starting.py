@@ -1,7 +1,7 @@
 """Foresees what a job has to do, starts the executor that suits that, and tells the user."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ray_eval.core.progress import Progress
 from ray_eval.executors.choice import Work, joins_cluster, start_executor, text_bytes
@@ -11,10 +11,32 @@ from ray_eval.steps.assignment import why_not_by_document
 from ray_eval.steps.context import Context
 from ray_eval.steps.engine_choice import choose_from_memory, likely_choices
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.resolve import Resolved
+from ray_eval.steps.resolve import Resolved, resolve
 from ray_eval.steps.stored import Stored
 from ray_eval.steps.workloads import workloads_of
+from ray_eval.store.files import is_store
 from ray_eval.store.index import indexed_results
+from ray_eval.store.leases import using
+from ray_eval.store.opening import open_store
+
+
+@contextmanager
+def resolving(
+    job: Job, progress: Progress, rescore: bool = False, *, is_dry: bool = False
+) -> Iterator[Resolved]:
+    """Resolves the job, and keeps `clean` and `forget` from its store until the block ends."""
+    with early_lease(job):
+        resolved = resolve(job, progress, rescore, is_dry=is_dry)
+        with using(resolved.store):
+            yield resolved
+
+
+def early_lease(job: Job) -> AbstractContextManager[None]:
+    """Guards what resolving writes. It makes no store for a job that may yet be refused."""
+    has_texts = not all(isinstance(corpus.source, str) for corpus in job.corpora)
+    if has_texts or is_store(job.out):
+        return using(open_store(job.out, job.patience, writes=True, migrates=False))
+    return nullcontext()
 
 
 @contextmanager

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import polars as pl
 
 from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import release
 from ray_eval.store import layout
+from ray_eval.store.leases import deleting
 from ray_eval.store.store import Store
 
 _CLEANED = {
+    "texts": "corpora that were given in Python",
     "tokenized": "tokenized corpora",
     "references": "references of gates",
     "sums": "tokens' losses that were kept for reuse",
@@ -29,8 +32,8 @@ class Cache:
     key: str
 
     def get(self, name: object, compute: Callable[[], pl.DataFrame]) -> pl.DataFrame:
-        """Computes a table once, or again if its file is lost."""
-        file = layout.cache(self.kind, self.key, f"{name}.parquet")
+        """Computes a table once, or again if its file is lost or is another release's."""
+        file = layout.cache(self.kind, self.key, f"{name}-{release()}.parquet")
         table = self.store.read_parquet(file)
         if table is not None:
             return pl.DataFrame(table)
@@ -74,11 +77,13 @@ def landmark(store: Store) -> Iterator[Location]:
 
 def clean(store: Store, dry_run: bool) -> dict[str, int]:
     """Returns the bytes in each cache. No table is touched."""
-    sizes = {}
-    for kind, told in _CLEANED.items():
-        sizes[told] = sum(store.sizes(layout.cache(kind), recursive=True).values())
-        if not dry_run:
-            clear(store, kind)
+    sizes = {
+        told: sum(store.sizes(layout.cache(kind), recursive=True).values())
+        for kind, told in _CLEANED.items()
+    }
     if not dry_run:
-        store.delete(layout.pending())  # drafts that were cut off before they were ready
+        with deleting(store):
+            for kind in _CLEANED:
+                clear(store, kind)
+            store.delete(layout.pending())  # drafts that were cut off before they were ready
     return sizes

@@ -21,6 +21,13 @@ class StoreError(EvaluationError):
     """The store stayed out of order for longer than the job's patience."""
 
 
+def is_store(out: str) -> bool:
+    try:
+        return (Location.parse(out) / layout.MARKER).size() is not None
+    except OSError:  # opening it will say what is wrong
+        return False
+
+
 @dataclass(frozen=True)
 class StoreFiles:
     root: Location
@@ -38,6 +45,11 @@ class StoreFiles:
     def sizes(self, folder: StorePath, *, recursive: bool = False) -> dict[str, int]:
         """Returns the size of each file in the folder, by name."""
         return self._patiently(lambda: self.locate(folder).files(recursive=recursive))
+
+    def times(self, folder: StorePath) -> dict[str, float]:
+        """Returns when each file in the folder last changed, in seconds and by name."""
+        stamps = self._patiently(self.locate(folder).stamps)
+        return {name: changed / 1e9 for name, (_, changed) in stamps.items()}
 
     def entries(self, folder: StorePath) -> list[str]:
         """Returns the names of the files and folders that are directly in the folder."""

@@ -1,5 +1,7 @@
 """Removes results, and everything derived from them."""
 
+from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import polars as pl
@@ -8,6 +10,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.store import layout
 from ray_eval.store.index import indexed_results, note_change
 from ray_eval.store.layout import StorePath
+from ray_eval.store.leases import deleting
 from ray_eval.store.records import Result
 from ray_eval.store.references import StoredHead
 from ray_eval.store.schemas import COMPARISON_TABLES
@@ -31,6 +34,11 @@ class Forgotten:
 
 
 def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
+    with nullcontext() if dry_run else deleting(store):
+        return _forget(store, which, dry_run)
+
+
+def _forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     """A result's row goes last, so that a command that was cut off can be given again."""
     stored = indexed_results(store)
     is_chosen = _chosen(stored, which)
@@ -47,6 +55,8 @@ def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
         paths += StoredHead(store, model).paths_of(whole_ids)
     paths += released(store, layout.sums(by_token=False), ids)
     paths += released(store, layout.sums(by_token=True), ids)
+    paths += _texts_of(store, results, set(others["corpus_source"]))
+    paths.append(layout.REPORT)  # it quotes their text
     paths += [layout.table(name, key) for name in store.result_tables() for key in ids]
     paths += [
         layout.row_file("results", one.evaluation_id, [one.model, one.corpus]) for one in results
@@ -92,6 +102,17 @@ def _drop_rows(store: Store, table: str, ids: set[str], dry_run: bool) -> int:
         return len(found) - len(kept)
 
     return sum(store.each(drop, store.keys(table)))
+
+
+def _texts_of(store: Store, results: list[Result], still_used: set[str]) -> list[StorePath]:
+    """Returns the files of the corpora that were given in Python, wherever the store was then."""
+    folder = layout.cache("texts")
+
+    def names(sources: Iterable[str]) -> set[str]:
+        return {source.rpartition(f"/{folder}/")[2] for source in sources}
+
+    unused = names(result.corpus_source for result in results) - names(still_used)
+    return [layout.inside(folder, name) for name in store.entries(folder) if name in unused]
 
 
 def _named_after(store: Store, folder: StorePath, ids: set[str]) -> list[StorePath]:

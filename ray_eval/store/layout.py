@@ -63,6 +63,15 @@ def last_change(series: str) -> StorePath:
     return StorePath(f"index/last-change-{digest(series)[:16]}")
 
 
+def lease(name: str = "") -> StorePath:
+    return StorePath(f"leases/{name}".rstrip("/"))
+
+
+def launch(launch_id: str) -> StorePath:
+    """Returns the folder that has an empty file for each of its runs."""
+    return StorePath(f"launches/{digest(launch_id)[:16]}")
+
+
 def tokenizer(fingerprint: str) -> StorePath:
     return StorePath(f"tokenizers/{fingerprint}.json")
 

@@ -156,6 +156,11 @@ class Store(StoreFiles):
         self._write_listing(listed.to_row())
         return listed
 
+    def relabel(self, result: Result) -> Result:
+        """Rewrites a result's listing, which keeps its place in time."""
+        self._write_listing(result.to_row())
+        return result
+
     def comparison(self, comparison_id: str) -> Comparison | None:
         row = self._newest("comparisons", comparison_id)
         return Comparison.from_row(row) if row else None
