@@ -129,9 +129,10 @@ class Store(StoreFiles):
         """Also brings up to date the rows that list the evaluation under other names."""
         row = {"format": FORMAT_VERSION} | row
         for listing in self._rows("results", row["evaluation_id"]).values():
-            self._write_listing(row | {name: listing[name] for name in _NAMES})
+            labels = {"is_default_context": listing["is_default_context"]}
+            self._write_listing(row | labels | {name: listing[name] for name in _NAMES})
             if (listing["model"], listing["corpus"]) == (row["model"], row["corpus"]):
-                row["listed_at"] = listing["listed_at"]  # it is scored again, but is no newer
+                row |= labels | {"listed_at": listing["listed_at"]}  # scored again, but no newer
         self._write_listing(row)
         self._drop_damaged("results", row["evaluation_id"])
 
