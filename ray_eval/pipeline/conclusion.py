@@ -1,5 +1,6 @@
 """Ends a run: names its results, judges its gate, finds regressions and writes the summary."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import polars as pl
@@ -41,8 +42,12 @@ def conclude(
     store: Store,
     progress: Progress,
     known: pl.DataFrame | None = None,
+    carried: Sequence[Change] = (),
 ) -> Conclusion:
-    """A caller with only new results may give the `known` rows of the index that they need."""
+    """A caller with only new results may give the `known` rows of the index that they need.
+
+    `carried` are the regressions of earlier attempts at the same launch, which count as this run's.
+    """
     record.add(evaluations, outcomes)
     broken = [f"{one.model} failed: {one.reason}" for one in absent if one.outcome == "failed"]
     failures = "\n".join([*broken, *outcomes.messages])
@@ -57,7 +62,7 @@ def conclude(
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
     baselines = [one.checkpoint.given.baseline or job.watch.baseline for one in finished]
     changes = finder.find(results, baselines, job.watch.min_change)
-    regressions = worst_regressions(changes)
+    regressions = worst_regressions([*changes, *carried])
     warnings = list(dict.fromkeys([*warnings_about_names(results), *finder.warnings]))
     for warning in warnings:
         progress.note(f"Warning: {warning}")

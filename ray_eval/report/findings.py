@@ -166,9 +166,11 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
     if first.is_task:
         moved += f" on the right answers, or accuracy fell by more than {limit} of the questions,"
         figures.append(_accuracy_table(changes, stored))
+    # A retry reports what an earlier attempt found, among comparisons that it does not repeat.
+    comparisons = plural(compared, "comparison") if compared else "comparisons"
     sentences = [
         f"{moved} {' and '.join(places)}.",
-        f"That is significant after correcting for the run's {plural(compared, 'comparison')}.",
+        f"That is significant after correcting for the run's {comparisons}.",
     ]
 
     key = cells.key_of(first.evaluation_id, first.model, first.corpus)

@@ -109,8 +109,10 @@ def post(variable: str, text: str) -> str | None:
 
 def _headline(run: Run, findings: Findings) -> str:
     headline = "Nothing to compare."
-    if run.compared:
-        regressions = plural(len(findings.regressions), "regression")
+    regressions = plural(len(findings.regressions), "regression")
+    if findings.regressions and not run.compared:
+        headline = f"{regressions} from an earlier attempt."
+    elif run.compared:
         headline = f"{regressions} in {plural(run.compared, 'comparison')}."
     if run.status == "gated":
         headline += " A candidate did not pass its gate."
