@@ -1,4 +1,4 @@
-# Starts rayjob.yaml every night, unless the last night's is still going. See docs/deploying.md.
+# Starts rayjob.yaml every night, and ends as that does. See docs/deploying.md.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -32,7 +32,11 @@ spec:
   startingDeadlineSeconds: 14400
   jobTemplate:
     spec:
-      backoffLimit: 2
+      backoffLimit: 6  # for this pod. The RayJob has its own retries
+      podFailurePolicy:
+        rules:
+          - {action: FailJob, onExitCodes: {operator: In, values: [3]}}
+          - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
       template:
         spec:
           serviceAccountName: ray-eval-nightly
@@ -40,18 +44,37 @@ spec:
           containers:
             - name: start
               image: alpine/kubectl:1.34.1
+              env:
+                - name: NIGHT  # the same in every pod of one night
+                  valueFrom:
+                    fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}
               command: [sh, -euc]
-              # The RayJob outlives this pod, so the policy above cannot keep two of them apart.
+              # The RayJob outlives this pod, so one may be there already: tonight's, or an older one.
               args:
                 - |
-                  last=$(kubectl get rayjob ray-eval --ignore-not-found \
-                    -o 'jsonpath={.metadata.name}:{.status.jobDeploymentStatus}')
-                  case "$last" in
-                    "" | : | *:Complete | *:Failed | *:ValidationFailed) ;;
-                    *) echo "The last night's job has not ended ($last)."; exit 0 ;;
+                  wait_for_end() {
+                    while :; do
+                      state=$(kubectl get rayjob ray-eval --ignore-not-found \
+                        -o 'jsonpath={.spec.entrypoint}:{.status.jobDeploymentStatus}')
+                      case "$state" in
+                        "" | : | *:Complete | *:Failed | *:ValidationFailed) return ;;
+                      esac
+                      sleep 30
+                    done
+                  }
+                  wait_for_end
+                  case "$state" in
+                    *"$NIGHT"*) ;;
+                    *)
+                      kubectl delete rayjob ray-eval --ignore-not-found --wait
+                      sed "s/LAUNCH/$NIGHT/" /manifests/rayjob.yaml | kubectl apply -f -
+                      wait_for_end
+                      ;;
                   esac
-                  kubectl delete rayjob ray-eval --ignore-not-found --wait
-                  kubectl apply -f /manifests/rayjob.yaml
+                  case "$state" in
+                    *:Complete) ;;
+                    *) echo "The RayJob failed ($state). See summary.md in the store."; exit 3 ;;
+                  esac
               volumeMounts:
                 - {name: manifests, mountPath: /manifests, readOnly: true}
           volumes:

@@ -11,6 +11,7 @@ data:
     corpora:
       - s3://BUCKET/corpora/held-out/*.jsonl
     out: s3://BUCKET/ray-eval
+    watch: {fail_on_regression: true}
     engine: vllm
     device: gpu  # the cluster has none until the autoscaler adds them
     checkpoint_cache_gb: 100
@@ -22,7 +23,9 @@ kind: RayJob
 metadata:
   name: ray-eval
 spec:
-  entrypoint: ray-eval run /etc/ray-eval/job.yaml --address auto
+  # KubeRay retries any failure, whatever its exit status. By LAUNCH, which is replaced each time
+  # this is applied, a retry knows the attempts before it, and fails on their regressions too.
+  entrypoint: ray-eval run /etc/ray-eval/job.yaml --address auto --launch-id LAUNCH
   backoffLimit: 2  # a new cluster resumes from the store
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Starts Ray on the allocation, runs one job on it, and exits with that job's status.
+# A crash is requeued twice, and a regression ends it with status 3.
 # With ray-eval's environment active:  sbatch --nodes=4 infra/slurm.sbatch JOB.yaml [FLAG...]
 #SBATCH --job-name=ray-eval
 #SBATCH --ntasks-per-node=1
@@ -24,8 +25,18 @@ start_ray() {
         ray start --block --num-cpus="$SLURM_CPUS_ON_NODE" "${@:2}" &
     steps+=("$!")
 }
-# Only this job's own steps are ended: a node may run other people's Ray.
-trap 'kill "${steps[@]}" 2>/dev/null || true; wait' EXIT
+finish() {
+    local status=$?
+    # Only this job's own steps are ended: a node may run other people's Ray.
+    kill "${steps[@]}" 2>/dev/null || true
+    wait
+    case $status in
+        0 | 2 | 3 | 4 | 130 | 143) ;; # a verdict, a wrong job, or one that was stopped
+        *) ((${SLURM_RESTART_COUNT:-0} >= 2)) || scontrol requeue "$SLURM_JOB_ID" || true ;;
+    esac
+}
+trap finish EXIT
+trap 'exit 143' TERM
 
 start_ray "${nodes[0]}" --head --port="$port" --include-dashboard=false
 until ray health-check --address "$address" >/dev/null 2>&1; do
@@ -39,5 +50,6 @@ for node in "${nodes[@]:1}"; do
     start_ray "$node" --address="$address"
 done
 
-# Nodes are put to work as they join.
-ray-eval run "$@" --address "$address"
+# Nodes are put to work as they join. A requeued job keeps its id, and so the regressions it found.
+ray-eval run "$@" --address "$address" --fail-on-regression \
+    --launch-id "slurm-${SLURM_CLUSTER_NAME:-}-$SLURM_JOB_ID"

@@ -50,6 +50,8 @@ def test_the_ray_job_fits_kuberays_schema(reference_corpora):
 def test_the_ray_job_holds_a_sound_job():
     job = make_job(yaml.safe_load(JOB["data"]["job.yaml"]))
     assert job.workers <= RAY_JOB["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["maxReplicas"]
+    assert job.watch.fail_on_regression
+    assert RAY_JOB["spec"]["backoffLimit"] > 0
 
 
 def test_the_ray_job_has_room_for_its_cache_and_keeps_its_head_off_spot_nodes():
@@ -65,20 +67,66 @@ def test_the_ray_job_has_room_for_its_cache_and_keeps_its_head_off_spot_nodes():
     assert rule["nodeSelectorTerms"] == [{"matchExpressions": [off_spot]}]
 
 
+def with_mocks(folder, **commands):
+    """Returns an environment in which these commands are these shell scripts."""
+    for name, body in commands.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+KUBECTL = """
+case $1 in
+    get) head -n 1 states; sed -i 1d states ;;
+    apply) cat > applied; echo apply >> calls ;;
+    *) echo "$1" >> calls ;;
+esac
+"""
+
+
 @pytest.mark.parametrize(
-    ("last", "starts"),
-    [("", True), (":Complete", True), (":Failed", True), (":Running", False), (":", False)],
+    ("states", "starts", "status"),
+    [
+        (["", "night-2:", "night-2:Retrying", "night-2:Complete"], True, 0),
+        (["night-1:Running", "night-1:Failed", "night-2:Complete"], True, 0),
+        (["night-1:Complete", "night-2:Running", "night-2:Failed"], True, 3),
+        ([":", "night-2:Running", ""], True, 3),  # someone deleted it
+        (["night-2:Running", "night-2:Complete"], False, 0),  # its first pod was evicted
+        (["night-2:Failed"], False, 3),
+    ],
 )
-def test_the_cron_job_starts_a_night_only_after_the_last(tmp_path, last, starts):
+def test_the_cron_job_starts_each_night_once_and_ends_as_that_does(
+    tmp_path, states, starts, status
+):
     *_, cron = yaml.safe_load_all((INFRA / "cronjob.yaml").read_text())
     (container,) = cron["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
-    name = RAY_JOB["metadata"]["name"]
-    answer = f'if [ "$1 $3" = "get {name}" ]; then echo {last and name + last}; else echo "$1"; fi'
-    (tmp_path / "kubectl").write_text(f"#!/bin/sh\n{answer}")
-    (tmp_path / "kubectl").chmod(0o755)
-    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    printed = subprocess.check_output(container["command"] + container["args"], env=path, text=True)
-    assert (printed.split() == ["delete", "apply"]) == starts
+    script = container["args"][0].replace("/manifests", str(INFRA))
+    (tmp_path / "states").write_text("".join(f"{state}\n" for state in states))
+    (tmp_path / "calls").touch()
+    environment = with_mocks(tmp_path, kubectl=KUBECTL, sleep="") | {"NIGHT": "night-2"}
+    ended = subprocess.run([*container["command"], script], env=environment, cwd=tmp_path)
+    assert (ended.returncode, (tmp_path / "states").read_text()) == (status, "")
+    assert (tmp_path / "calls").read_text().split() == (["delete", "apply"] if starts else [])
+    if starts:
+        _, applied = yaml.safe_load_all((tmp_path / "applied").read_text())
+        assert applied["spec"]["entrypoint"].endswith(" --launch-id night-2")
+
+
+@pytest.mark.parametrize(
+    ("status", "restarts", "requeues"),
+    [(0, 0, False), (1, 0, True), (137, 1, True), (1, 2, False), (3, 0, False), (143, 0, False)],
+)
+def test_the_slurm_script_requeues_a_crash_and_no_verdict(tmp_path, status, restarts, requeues):
+    mocks = {"ray": "", "srun": "", "ray-eval": f'echo "$*"; exit {status}'}
+    mocks["scontrol"] = 'if [ "$1" = show ]; then echo node; else echo "$*"; fi'
+    slurm = {"SLURM_JOB_NODELIST": "node", "SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "1"}
+    slurm |= {"SLURM_CLUSTER_NAME": "c", "SLURM_RESTART_COUNT": str(restarts)}
+    line = ["bash", INFRA / "slurm.sbatch", "job.yaml"]
+    environment = with_mocks(tmp_path, **mocks) | slurm
+    ended = subprocess.run(line, env=environment, capture_output=True, text=True)
+    assert ended.returncode == status
+    assert "--fail-on-regression --launch-id slurm-c-7" in ended.stdout
+    assert ("requeue 7" in ended.stdout) == requeues
 
 
 def test_the_pins_agree_with_the_package_and_the_manifest():

@@ -71,6 +71,14 @@ def run(
     follow: Annotated[
         bool, typer.Option("--follow", help="Keep watching, and score each new checkpoint.")
     ] = False,
+    launch_id: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="A scheduler's id for this job, the same in each retry. A retry then fails on the "
+            "regressions that an earlier attempt found.",
+        ),
+    ] = None,
     rescore: Rescore = False,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -94,8 +102,8 @@ def run(
                 printing.print_how_to_read(job.out)
 
     if follow:
-        _follow(job, rescore, verbose, print_run)
-    ended = _run_job(job, rescore, verbose)
+        _follow(job, rescore, verbose, print_run, launch_id)
+    ended = _run_job(job, rescore, verbose, launch_id)
     print_run(ended)
     _exit(ended, job)
 
@@ -349,15 +357,21 @@ def _reading(out: str | None) -> Iterator["Store"]:
         yield store
 
 
-def _run_job(job: "Job", rescore: bool, verbose: bool) -> "Conclusion":
+def _run_job(
+    job: "Job", rescore: bool, verbose: bool, launch_id: str | None = None
+) -> "Conclusion":
     from ray_eval.pipeline.run import run_job
 
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints its workers' logs
-        return run_job(job, rescore, verbose)
+        return run_job(job, rescore, verbose, launch_id)
 
 
 def _follow(
-    job: "Job", rescore: bool, verbose: bool, print_run: Callable[["Conclusion"], None]
+    job: "Job",
+    rescore: bool,
+    verbose: bool,
+    print_run: Callable[["Conclusion"], None],
+    launch_id: str | None,
 ) -> NoReturn:
     from ray_eval.pipeline.following import follow
 
@@ -375,7 +389,7 @@ def _follow(
             raise typer.Exit(3)
 
     with contextlib.redirect_stdout(sys.stderr):
-        follow(job, verbose, after_run)
+        follow(job, verbose, after_run, launch_id)
 
 
 def _exit(ended: "Conclusion", job: "Job") -> None:

@@ -24,7 +24,9 @@ from ray_eval.steps.stored import Stored
 RETRY_SECONDS = 60
 
 
-def follow(job: Job, verbose: bool, tell: Callable[[Conclusion], None]) -> NoReturn:
+def follow(
+    job: Job, verbose: bool, tell: Callable[[Conclusion], None], launch_id: str | None = None
+) -> NoReturn:
     """`tell` gets each run's conclusion, with only the results that are new to it."""
     if job.gate:
         raise InputError("A gate judges a fixed set of candidates. Remove --follow.")
@@ -40,7 +42,9 @@ def follow(job: Job, verbose: bool, tell: Callable[[Conclusion], None]) -> NoRet
             patience = math.inf
             try:
                 with progress:
-                    ended = run_once(job, progress, executor.context_for, tracking)
+                    ended = run_once(
+                        job, progress, executor.context_for, tracking, launch_id=launch_id
+                    )
             except NothingMatches as error:
                 progress.note(f"{error} Waiting for one.", once=True)
             except (InputError, EvaluationError) as error:

@@ -24,6 +24,7 @@ from ray_eval.steps.measure_text import measure_text
 from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.store.index import note_change
+from ray_eval.store.launches import join_launch
 from ray_eval.store.records import Comparison, Result
 
 GivenJob = Job | Mapping[str, Any] | str | os.PathLike[str]
@@ -46,10 +47,10 @@ def gate(job: GivenJob, *, rescore: bool = False, verbose: bool = False) -> pl.D
     return _unless_failed(ended, Comparison.to_frame(ended.comparisons))
 
 
-def run_job(job: Job, rescore: bool, verbose: bool) -> Conclusion:
+def run_job(job: Job, rescore: bool, verbose: bool, launch_id: str | None = None) -> Conclusion:
     with Progress() as progress, closing(Tracking(job.track, progress)) as tracking:
         start = partial(started, job, progress=progress, rescore=rescore, verbose=verbose)
-        return run_once(job, progress, start, tracking, rescore)
+        return run_once(job, progress, start, tracking, rescore, launch_id)
 
 
 def run_once(
@@ -58,10 +59,14 @@ def run_once(
     start: Callable[[Resolved], AbstractContextManager[Context]],
     tracking: Tracking,
     rescore: bool = False,
+    launch_id: str | None = None,
 ) -> Conclusion:
     with resolving(job, progress, rescore) as resolved:
         store = resolved.store
         with RunRecord(job, store, progress, resolved.absent) as record:
+            carried = []
+            if launch_id and job.watch.fail_on_regression:
+                carried = join_launch(store, launch_id, record.id)
             with start(resolved) as context:
                 evaluations = choose_engines(resolved.evaluations, context)
                 look_ahead(evaluations, context)
@@ -71,7 +76,16 @@ def run_once(
                 measure_text(outcomes.finished(evaluations), context)
             record.tokens_scored = context.tokens_scored
             evaluations = distinct(evaluations)
-            ended = conclude(job, evaluations, resolved.absent, outcomes, record, store, progress)
+            ended = conclude(
+                job,
+                evaluations,
+                resolved.absent,
+                outcomes,
+                record,
+                store,
+                progress,
+                carried=carried,
+            )
         note_change(store)
         tracking.log(ended.results, store)
     return ended
