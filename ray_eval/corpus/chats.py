@@ -1,15 +1,17 @@
-"""Reads a chat from a record, renders it with a model's template, and finds the scored turns."""
+"""Reads a chat from a record, and renders it with a model's template."""
 
 import contextlib
+import itertools
 import json
-import os
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from ray_eval.core.errors import InputError, suggest, summarize
+from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields, limits
 from ray_eval.corpus.fields import Record
+from ray_eval.corpus.segments import TurnPart
 
 Message = dict[str, Any]
 
@@ -18,11 +20,13 @@ _SHARE_GPT_SPEAKERS: dict[str, Message] = {
     "human": {"role": "user"},
     "gpt": {"role": "assistant"},
     "observation": {"role": "tool"},
-    "function_call": {"role": "assistant", "weight": 0},  # Tool calls are never scored.
+    "function_call": {"role": "assistant", "is_tool_call": True},
 }
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_THINK_OPEN = re.compile(r"\s*<think>")
+_THINK_CLOSE = "</think>"
 # Some templates state today's date, which would change the text every night.
 _TODAY = datetime(2025, 1, 1)
-_PLACEHOLDER = "\ue000turn\ue001"
 
 
 class Chat(NamedTuple):
@@ -35,8 +39,27 @@ class Chat(NamedTuple):
 
     @property
     def scored_text(self) -> str:
-        pairs = zip(self.messages, self.scored, strict=True)
-        return "".join(message["content"] for message, is_scored in pairs if is_scored)
+        """Returns the reasoning and the content of the scored turns."""
+        return "".join(
+            message[text.field][text.start : text.end]
+            for message in itertools.compress(self.messages, self.scored)
+            for text in texts_of_turn(message)
+            if text.part.is_text
+        )
+
+    @property
+    def scored_calls(self) -> str:
+        """Returns the tool calls of the scored turns, in a form that needs no template."""
+        return "".join(map(_calls_in, itertools.compress(self.messages, self.scored)))
+
+    @property
+    def beside_content(self) -> list[str]:
+        """Returns the reasoning fields and the tool calls of all its messages."""
+        texts = []
+        for message in self.messages:
+            texts += [str(message.get(field, "")) for field in _REASONING_FIELDS]
+            texts.append(_calls_in(message))
+        return [text for text in texts if text]
 
 
 @dataclass(frozen=True)
@@ -46,46 +69,63 @@ class ChatTemplate:
     tool_source: str | None = None
     """The model's `tool_use` template, for chats that have tools."""
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        *,
+        add_generation_prompt: bool = False,
+    ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         (text,), _ = render_jinja_template(
             [messages],
             tools,
             chat_template=self.tool_source if tools and self.tool_source else self.source,
+            add_generation_prompt=add_generation_prompt,
             strftime_now=_TODAY.strftime,
             **dict(self.special_tokens),
         )
         return str(text)
 
-    def segments(self, chat: Chat) -> list[str]:
-        """Returns the rendered chat, cut so that every second segment is a scored turn."""
-        try:
-            text = self.render(chat.messages, chat.tools)
-            text.encode()  # This refuses half a character in any of the chat's fields.
-            cuts = [0]
-            for number, message in enumerate(chat.messages):
-                if chat.scored[number] and message["content"]:
-                    cuts += self._find_turn(chat, number, text, cuts[-1])
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise InputError(
-                f"{chat.place}: the model's chat template cannot render this ({summarize(error)}). "
-                "Fix the chat, or leave it out with --exclude-ids."
-            ) from None
-        return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
 
-    def _find_turn(self, chat: Chat, number: int, text: str, earliest: int) -> tuple[int, int]:
-        """Returns the span of `text` that changes with a turn's content.
+class TurnText(NamedTuple):
+    """The characters `[start, end)` of one of a message's fields."""
 
-        Searching for the content would not do, since a template may trim or rewrite it.
-        """
-        messages = list(chat.messages)
-        messages[number] = messages[number] | {"content": _PLACEHOLDER}
-        before, placeholder, after = self.render(messages, chat.tools).partition(_PLACEHOLDER)
-        start = _common_prefix_length(before, text)
-        if not placeholder or _PLACEHOLDER in after or start < earliest:
-            raise InputError(f"it does not hold message {number + 1} once")
-        return start, len(text) - _common_prefix_length(after[::-1], text[start:][::-1])
+    field: str
+    start: int
+    end: int
+    part: TurnPart
+
+    def replaced_in(self, message: Message, text: str) -> Message:
+        given = message[self.field]
+        return message | {self.field: given[: self.start] + text + given[self.end :]}
+
+
+def texts_of_turn(message: Message) -> list[TurnText]:
+    """Returns a turn's reasoning and content, which are the same whichever way they were given."""
+    content = message["content"]
+    texts = [
+        _trimmed(message, field, 0, len(message[field]))
+        for field in _REASONING_FIELDS
+        if isinstance(message.get(field), str)
+    ]
+    start = 0
+    closing = content.find(_THINK_CLOSE)
+    if closing >= 0:
+        opening = _THINK_OPEN.match(content)  # Some models have it in their prompt instead.
+        texts.append(_trimmed(message, "content", opening.end() if opening else 0, closing))
+        start = len(content) - len(content[closing + len(_THINK_CLOSE) :].lstrip())
+    part = TurnPart.TOOL_CALL if message.get("is_tool_call") else TurnPart.CONTENT
+    texts.append(TurnText("content", start, len(content), part))
+    return [text for text in texts if text.start < text.end]
+
+
+def _trimmed(message: Message, field: str, start: int, end: int) -> TurnText:
+    """Returns reasoning without the spaces round it, which belong to its markup."""
+    text = message[field][start:end]
+    first = end - len(text.lstrip())
+    return TurnText(field, first, first + len(text.strip()), TurnPart.REASONING)
 
 
 def read_chat(record: Record, field: str, prompt_field: str | None, place: object) -> Chat:
@@ -151,6 +191,13 @@ def _is_scored(message: Message) -> bool:
     return message["role"] == "assistant" and not any(mark in (0, "0") for mark in marks)
 
 
+def _calls_in(message: Message) -> str:
+    if message.get("is_tool_call"):
+        return str(message["content"])
+    calls = message.get("tool_calls")
+    return json.dumps(calls, default=str) if calls else ""
+
+
 def _read_tools(record: Record) -> list[Any] | None:
     tools = fields.get(record, "tools", None)
     if isinstance(tools, str):  # Parquet files often hold them as JSON.
@@ -168,9 +215,3 @@ def _not_messages(field: str) -> InputError:
         f"the field {field!r} is not a list of messages. Write each as "
         '{"role": "user", "content": "..."}.'
     )
-
-
-def _common_prefix_length(part: str, text: str) -> int:
-    if text.startswith(part):  # This is the usual case, and far quicker.
-        return len(part)
-    return len(os.path.commonprefix([part, text]))  # noqa: RUF071 (these are not paths)

@@ -18,7 +18,7 @@ Skip = Literal["broken", "excluded", "unselected"]
 
 class Document(NamedTuple):
     text: str
-    """What is scored. Of a chat, that is the assistant's turns."""
+    """What is scored. Of a chat, that is the assistant's reasoning and content."""
     id: str | None = None
     domain: str | None = None
     context: str | Chat = ""
@@ -45,6 +45,18 @@ class Document(NamedTuple):
         return self.context.scored
 
     @property
+    def beside_texts(self) -> list[str]:
+        """Returns what a chat holds besides `texts`."""
+        return [] if isinstance(self.context, str) else self.context.beside_content
+
+    @property
+    def scored_chars(self) -> int:
+        """Returns the length of what is scored, with a chat's tool calls."""
+        if isinstance(self.context, str):
+            return len(self.text)
+        return len(self.text) + len(self.context.scored_calls)
+
+    @property
     def options(self) -> Sequence[str]:
         return self.question.options if self.question else ()
 
@@ -59,7 +71,7 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     else:
         document = Document(record or "", file.document_id, _domain_name(file.domain))
 
-    texts = [*document.texts, *document.options, document.id, document.domain]
+    texts = [*document.texts, *document.beside_texts, *document.options, document.id, document.domain]
     try:
         size = sum(len(text.encode()) for text in texts if text)
     except UnicodeEncodeError as error:

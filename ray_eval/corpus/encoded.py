@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_eval.corpus.fidelity import Fidelity
+from ray_eval.corpus.segments import TEXT_PARTS, Segment, TurnPart
 from ray_eval.spec.windows import Ints, Mask
 
 Narrow = NDArray[np.signedinteger[Any]]
@@ -39,6 +40,8 @@ class Encoded:
     chars: Narrow
     scored: Mask | None = None
     """Which tokens are scored, or None if all are."""
+    turn_parts: NDArray[np.int8] | None = None
+    """Each token's `TurnPart`, once the texts are cut into segments."""
     fidelity: Fidelity = field(default_factory=Fidelity)
 
     @classmethod
@@ -56,27 +59,35 @@ class Encoded:
             fidelity=Fidelity.total([part.fidelity for part in parts]),
         )
 
-    def scoring_only(self, texts: list[list[str]]) -> "Encoded":
-        """Scores and counts only every second segment. Each text is given as its segments.
+    def in_segments(self, texts: list[list[Segment]]) -> "Encoded":
+        """Scores all but the prompts, and counts only the text. Each text is given as its segments.
 
-        A token that reaches into such a segment is scored, and owns only its bytes there.
+        A token that reaches into a scored segment is scored, and owns only its bytes in the text.
         """
         kept = [text for text, length in zip(texts, self.lengths, strict=True) if length]
         segments = list(itertools.chain.from_iterable(kept))
-        is_scored = np.array([number % 2 for text in kept for number in range(len(text))], bool)
-        segment_bytes = np.array([len(segment.encode()) for segment in segments], np.int64)
-        segment_chars = np.array([len(segment) for segment in segments], np.int64)
-        scored_bytes = _shares_within(self.bytes, segment_bytes, is_scored)
-        scored_chars = _shares_within(self.chars, segment_chars, is_scored)
+        parts = np.array([segment.part for segment in segments], np.int8)
+        segment_bytes = np.array([len(segment.text.encode()) for segment in segments], np.int64)
+        segment_chars = np.array([len(segment.text) for segment in segments], np.int64)
 
         # A token without bytes goes with the byte after it, or else with its text's last byte.
         token_ends = np.cumsum(self.bytes)
         lengths = self.lengths[self.lengths > 0]
         last_byte = np.repeat(token_ends[np.cumsum(lengths) - 1] - 1, lengths)
         first_byte = np.minimum(token_ends - self.bytes, last_byte)
-        first_segment = np.cumsum(segment_bytes).searchsorted(first_byte, "right")
-        scored = (scored_bytes > 0) | is_scored[first_segment]
-        return replace(self, bytes=scored_bytes, chars=scored_chars, scored=scored)
+        turn_parts = parts[np.cumsum(segment_bytes).searchsorted(first_byte, "right")]
+        for part in np.unique(parts[parts != TurnPart.PROMPT]):
+            reaches_it = _shares_within(self.bytes, segment_bytes, parts == part) > 0
+            turn_parts[reaches_it & (turn_parts < part)] = part
+
+        is_text = np.isin(parts, TEXT_PARTS)
+        return replace(
+            self,
+            bytes=_shares_within(self.bytes, segment_bytes, is_text),
+            chars=_shares_within(self.chars, segment_chars, is_text),
+            scored=turn_parts != TurnPart.PROMPT,
+            turn_parts=turn_parts,
+        )
 
     def without_first(self, token: int) -> "Encoded":
         """Removes this token from each text that begins with it."""
@@ -89,6 +100,7 @@ class Encoded:
             bytes=np.delete(self.bytes, places),
             chars=np.delete(self.chars, places),
             scored=None if self.scored is None else np.delete(self.scored, places),
+            turn_parts=None if self.turn_parts is None else np.delete(self.turn_parts, places),
             fidelity=self.fidelity,
         )
 
@@ -138,8 +150,8 @@ def bytes_and_chars(
     return np.diff(ends, prepend=0), np.diff(char_ends, prepend=0)
 
 
-def _shares_within(shares: Narrow, segment_sizes: Ints, is_scored: Mask) -> Narrow:
-    """Returns how many of each token's bytes or characters lie in scored segments."""
-    scored_before = bounds_of(np.where(is_scored, segment_sizes, 0))
-    reached = np.interp(np.cumsum(shares), bounds_of(segment_sizes), scored_before).astype(np.int64)
+def _shares_within(shares: Narrow, segment_sizes: Ints, is_counted: Mask) -> Narrow:
+    """Returns how many of each token's bytes or characters lie in the counted segments."""
+    before = bounds_of(np.where(is_counted, segment_sizes, 0))
+    reached = np.interp(np.cumsum(shares), bounds_of(segment_sizes), before).astype(np.int64)
     return narrowed(np.diff(reached, prepend=0))

@@ -57,7 +57,7 @@ def selected(batch: Batch, corpus: Corpus) -> Iterator[Document]:
             yield document
         elif excluded and _id_of(document, number) in excluded:
             yield _EXCLUDED
-        elif len(document.text) < min_chars:
+        elif min_chars and document.scored_chars < min_chars:
             yield _UNSELECTED
         elif batch.drawn is None:
             yield document

@@ -105,6 +105,9 @@ class Tokenizer:
             if token != f"[PAD{token_id}]"
         }
 
+    def added_tokens(self) -> list[str]:
+        return [token.content for token in _load(self).backend.get_added_tokens_decoder().values()]
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

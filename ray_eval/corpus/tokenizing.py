@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +18,12 @@ from ray_eval.corpus.chats import Chat
 from ray_eval.corpus.documents import Document
 from ray_eval.corpus.encoded import Encoded, bounds_of
 from ray_eval.corpus.pretokenized import foreign_share
+from ray_eval.corpus.segments import TEXT_PARTS, Segment, TurnPart
 from ray_eval.corpus.selection import Batch, as_read
 from ray_eval.corpus.task_tokens import encode_questions
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import Outline, Part, flat_column
+from ray_eval.corpus.turns import ChatCutter
 from ray_eval.spec.job import Corpus, scores_in_part
 from ray_eval.spec.windows import Reading, Specials
 
@@ -62,7 +65,7 @@ class _PartWriter:
     def write_part(self, records: list[Document]) -> Part:
         """Writes a row for each record that has tokens to score."""
         # Empty texts are left out first, since some tokenizers make a token even of those.
-        numbers = [number for number, record in enumerate(records) if record.text]
+        numbers = [number for number, record in enumerate(records) if record.scored_chars]
         documents = [records[number] for number in numbers]
         texts = [self._segments(document) for document in documents]
         self._check_alphabet(documents, texts)
@@ -86,14 +89,22 @@ class _PartWriter:
         part = self._write(table, records, encoded)
         return replace(part, **questions.facts._asdict()) if questions else part
 
-    def _segments(self, document: Document) -> list[str]:
-        """Returns its text as the model sees it, cut so that every second segment is scored."""
-        if isinstance(document.context, str):
-            return [document.context, document.text]
-        assert self.tokenizer.chat_template
-        return self.tokenizer.chat_template.segments(document.context)
+    def _segments(self, document: Document) -> list[Segment]:
+        """Returns its text as the model sees it."""
+        if isinstance(document.context, Chat):
+            return self._chat_cutter.segments(document.context)
+        content = Segment(document.text, TurnPart.CONTENT)
+        # Without an empty prompt, a long text is not copied when its segments are joined.
+        if not document.context:
+            return [content]
+        return [Segment(document.context, TurnPart.PROMPT), content]
 
-    def _check_alphabet(self, documents: list[Document], texts: list[list[str]]) -> None:
+    @cached_property
+    def _chat_cutter(self) -> ChatCutter:
+        assert self.tokenizer.chat_template
+        return ChatCutter(self.tokenizer.chat_template, self.tokenizer.added_tokens())
+
+    def _check_alphabet(self, documents: list[Document], texts: list[list[Segment]]) -> None:
         """Refuses an unknown character. Dropping it, or sharing an id, would flatter the model."""
         if not self.tokenizer.alphabet:
             return
@@ -101,7 +112,7 @@ class _PartWriter:
         for document, segments in zip(documents, texts, strict=True):
             if document.tokens:
                 continue
-            text = " ".join(["".join(segments), *document.options])
+            text = " ".join([_joined(segments), *document.options])
             match = unknown.search(text)
             if not match:
                 continue
@@ -117,19 +128,20 @@ class _PartWriter:
                 message += " hf and gptq also put line ends between documents."
             raise InputError(message)
 
-    def _encode(self, texts: list[list[str]]) -> Encoded:
+    def _encode(self, texts: list[list[Segment]]) -> Encoded:
         tokenizer = self.tokenizer
         is_chat = bool(self.corpus.messages_field)
         encoded = tokenizer.encode(
-            # Without its empty prompt, a long text is not copied by `join`.
-            ["".join(filter(None, segments)) for segments in texts],
+            [_joined(segments) for segments in texts],
             parse_special_tokens=self.reading.parses_special_tokens or is_chat,
             on_progress=self.on_progress,
         )
         if scores_in_part(self.corpus):
-            encoded = encoded.scoring_only(texts)
+            encoded = encoded.in_segments(texts)
+            if not is_chat:
+                return replace(encoded, turn_parts=None)  # A completion is all text.
             bos = tokenizer.chat_specials.bos
-            if is_chat and bos is not None:
+            if bos is not None:
                 return encoded.without_first(bos)  # It comes back as the windows' prefix.
             return encoded
         if self.reading.is_one_document and (tokenizer.adds_before or tokenizer.adds_after):
@@ -153,14 +165,17 @@ class _PartWriter:
         self,
         numbers: list[int],
         documents: list[Document],
-        texts: list[list[str]],
+        texts: list[list[Segment]],
         encoded: Encoded,
     ) -> pa.Table:
         bounds = bounds_of(encoded.lengths)
         targets = encoded.lengths
         if encoded.scored is not None:
             targets = np.diff(bounds_of(encoded.scored)[bounds])
-        words = [sum(_count_words(text) for text in segments[1::2] if text) for segments in texts]
+        words = [
+            sum(_count_words(text) for text, part in segments if part in TEXT_PARTS)
+            for segments in texts
+        ]
         specials = specials_for(self.corpus, self.tokenizer)
         text_hashes, tokens_hashes = _hashes(documents, encoded, specials)
         columns = {
@@ -178,6 +193,8 @@ class _PartWriter:
         }
         if encoded.scored is not None:
             columns["scored"] = pa.ListArray.from_arrays(bounds, encoded.scored)
+        if encoded.turn_parts is not None:
+            columns["turn_parts"] = pa.ListArray.from_arrays(bounds, encoded.turn_parts)
         return pa.table(columns)
 
     def _write(self, table: pa.Table, records: list[Document], encoded: Encoded) -> Part:
@@ -220,7 +237,7 @@ def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:
     size = 0
     for document in documents:
         part.append(document)
-        size += sum(map(len, document.texts)) + DOCUMENT_OVERHEAD_CHARS
+        size += sum(map(len, document.texts + document.beside_texts)) + DOCUMENT_OVERHEAD_CHARS
         size += len(document.options) * CHOICE_OVERHEAD_CHARS
         if document.tokens:
             size += len(document.tokens.ids)
@@ -230,6 +247,10 @@ def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:
             size = 0
     if part:
         yield part
+
+
+def _joined(segments: list[Segment]) -> str:
+    return "".join([segment.text for segment in segments])
 
 
 def _count_words(text: str) -> int:
@@ -255,7 +276,7 @@ def _hashes(
     spans = itertools.pairwise(bounds_of(encoded.lengths).tolist())
     for document, (start, end) in zip(documents, spans, strict=True):
         hasher = hashlib.blake2b(digest_size=8)
-        for text in document.texts:
+        for text in document.texts + document.beside_texts:
             hasher.update(len(text).to_bytes(8))
             for block in range(0, len(text), tokens.PART_CHARS):  # No long text is copied whole.
                 hasher.update(text[block : block + tokens.PART_CHARS].encode())
@@ -265,6 +286,8 @@ def _hashes(
         hasher.update(encoded.ids[start:end].data)
         if encoded.scored is not None:
             hasher.update(encoded.scored[start:end].data)
+        if encoded.turn_parts is not None:
+            hasher.update(encoded.turn_parts[start:end].data)
         question = document.question
         if question:  # Its other choices are scored too.
             hasher.update(ascii((question.pairs, question.options, question.answer)).encode())

@@ -10,7 +10,7 @@ import pyarrow as pa
 from ray_eval.corpus.encoded import Narrow, bounds_of, narrowest
 from ray_eval.spec.windows import Ints, Mask, Specials, Windowing
 
-CACHE_VERSION = 7  # Raise it when text is read otherwise, or is stored in another form.
+CACHE_VERSION = 8  # Raise it when text is read otherwise, or is stored in another form.
 PART_CHARS = 2**21
 MAX_LOST_SHARE = 0.001
 
@@ -129,6 +129,7 @@ class Tokens:
         self.bytes = flat_column(table, "bytes")
         self.chars = flat_column(table, "chars")
         self.scored = _scored_in(table)
+        self.turn_parts = _turn_parts_in(table)
         self.questions = table["question"] if "question" in table.column_names else pa.array([])
         self.byte_starts = _narrow_bounds(self.bytes)
         self.document_starts = bounds_of(table["length"].to_numpy())
@@ -165,6 +166,10 @@ def flat_column(table: pa.Table, name: str) -> Any:
 
 def _scored_in(table: pa.Table) -> Mask | None:
     return flat_column(table, "scored") if "scored" in table.column_names else None
+
+
+def _turn_parts_in(table: pa.Table) -> Narrow | None:
+    return flat_column(table, "turn_parts") if "turn_parts" in table.column_names else None
 
 
 def _narrow_bounds(sizes: Narrow) -> Narrow:
