@@ -34,7 +34,11 @@ def inventory_of(
     def sum_by_document(by_window: Ints) -> Ints:
         return np.bincount(document_of_window, by_window, len(table)).astype(np.int64)
 
-    return pl.DataFrame(tokens.documents).with_columns(
+    documents = pl.DataFrame(tokens.documents)
+    if tokens.turn_parts is not None:
+        is_text = tokens.is_text(slice(None)).view(np.int8)
+        documents = documents.with_columns(text_tokens=sum_by_document(sum_over_targets(is_text)))
+    return documents.with_columns(
         tokens=sum_by_document(windows.targets),
         bytes=sum_by_document(sum_over_targets(tokens.bytes)),
         chars=sum_by_document(sum_over_targets(tokens.chars)),

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ray_eval.corpus.encoded import Narrow, bounds_of, narrowest
+from ray_eval.corpus.segments import TEXT_PARTS
 from ray_eval.spec.windows import Ints, Mask, Specials, Windowing
 
 CACHE_VERSION = 8  # Raise it when text is read otherwise, or is stored in another form.
@@ -147,6 +148,11 @@ class Tokens:
                 "tokens_hash": table["tokens_hash"],
             }
         )
+
+    def is_text(self, places: Ints | slice) -> Mask:
+        """Says which of a chat's tokens are reasoning or content."""
+        assert self.turn_parts is not None
+        return np.isin(self.turn_parts[places], TEXT_PARTS)
 
     def document_at(self, places: Ints) -> Ints:
         return np.searchsorted(self.document_starts, places, side="right") - 1

@@ -77,9 +77,12 @@ class ChatCutter:
         with contextlib.suppress(Exception):  # Others allow no second question.
             after = render([_QUESTION, _ANSWER, _QUESTION], tools).rpartition(_PLACEHOLDER)[2]
             between = after.partition(_QUESTION["content"])[0]
+        ending = self._through_marker(between) or last_ending
+        if last_ending.startswith(ending):  # An EOS may follow, to end the whole document.
+            last_ending = ending
         return _Conventions(
             has_generation_prompt=prompt != render([_QUESTION], tools),
-            ending=self._through_marker(between) or last_ending,
+            ending=ending,
             last_ending=last_ending,
             trailer=after_last.removeprefix(last_ending),
         )

@@ -25,7 +25,8 @@ from ray_eval.stats.intervals import exp
 from ray_eval.store.cache import Cache, clear
 from ray_eval.store.columns import Row
 from ray_eval.store.records import Result
-from ray_eval.store.shard_reader import ShardReader
+from ray_eval.store.schemas import TABLES
+from ray_eval.store.shard_reader import Filled, ShardReader
 from ray_eval.store.store import Store
 
 BLOCK_BYTES = 16 * 2**20
@@ -53,7 +54,10 @@ class Baselines(Measure):
         return cls() if job.baselines else None
 
     def conclude_from_text(self, text: Text, result: Result) -> None:
-        rows = _rows(result, _entropies_of(text), _sizes_of(text))
+        if result.tokens:
+            rows = _rows(result, _entropies_of(text), _sizes_of(text))
+        else:  # Chats may be only tool calls.
+            rows = pl.DataFrame(schema=TABLES["baselines"])
         text.store.write_table("baselines", result.evaluation_id, [rows])
 
     def forget(self, store: Store) -> None:
@@ -84,8 +88,17 @@ def _counted(
 ) -> pl.DataFrame:
     name, some = group
     reader = ShardReader(cache.store)
-    windows = (one for shard in some for one in reader.read(corpus, windowing, shard).windows)
+    windows = (one for shard in some for one in _of_text(reader.read(corpus, windowing, shard)))
     return cache.get(name, lambda: _count_pairs(windows))
+
+
+def _of_text(read: Filled) -> Iterator[Window]:
+    """Yields a shard's windows with only the targets that count towards perplexity."""
+    cut, tokens, windows = read
+    for window, first, end in zip(windows, cut.first_target, cut.end, strict=True):
+        if tokens.turn_parts is not None:
+            window.targets[first - end :] &= tokens.is_text(slice(first, end))
+        yield window
 
 
 def _sizes_of(text: Text) -> Row:

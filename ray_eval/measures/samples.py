@@ -2,13 +2,13 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from ray_eval.stats.estimation import Sample
-from ray_eval.stats.intervals import exp, named, tokens_needed
+from ray_eval.stats.intervals import Floats, exp, named, tokens_needed
 from ray_eval.stats.ranking import GROUPS
 from ray_eval.store.columns import Row
 
@@ -28,26 +28,63 @@ class Drawn:
         )
         return every.filter(self.sample.is_drawn)
 
-    def groups(self) -> pl.DataFrame:
+    def of_text(self, nll: Floats) -> "Drawn":
+        """Returns the same sample of the text alone, given the drawn documents' losses on that.
+
+        It differs only for chats, and lacks those that are only tool calls.
+        """
+        if "text_tokens" not in self.documents:
+            return self
+        losses = np.zeros(len(self.documents))
+        losses[self.sample.is_drawn] = nll
+        tokens = self.documents["text_tokens"].to_numpy()
+        documents = self.documents.with_columns(
+            tokens="text_tokens",
+            document_tokens=pl.col("document_tokens") - pl.col("tokens") + pl.col("text_tokens"),
+        )
+        rows = np.flatnonzero(tokens)
+        return Drawn(documents[rows], replace(self.sample, nll=losses, tokens=tokens)[rows])
+
+    def groups(self, text: "Drawn") -> pl.DataFrame:
         """Returns the `sample_groups` table, with documents dealt as a full result's are."""
         group = np.arange(len(self.documents)) % GROUPS
-        nll = np.bincount(group, self.sample.total.shares)
         size = np.bincount(group, self.documents["bytes"])
+        rows = self.documents["document"].search_sorted(text.documents["document"]).to_numpy()
+        nll = np.bincount(group[rows], text.sample.total.shares, len(size))
         return pl.DataFrame({"group": np.arange(len(nll)), "bytes": size, "nll": nll})
 
-    def estimated(self, result: Row, domains: list[Row]) -> tuple[Row, list[Row]]:
+    def estimated(self, text: "Drawn", result: Row, domains: list[Row]) -> tuple[Row, list[Row]]:
         """Their sums stay those of what was scored, and their measures become the corpus's."""
-        parts = {self.documents["domain"][int(rows[0])]: rows for rows in self.sample.by_domain()}
-        own_rows = [parts[domain["domain"]] for domain in domains]
+        own = self._by_domain()
+        own_text = text._by_domain()
         domains = [
-            domain | _estimates(self.documents[rows], self.sample[rows])
-            for domain, rows in zip(domains, own_rows, strict=True)
+            domain | _measures(own[domain["domain"]], own_text.get(domain["domain"]))
+            for domain in domains
         ]
-        result = result | _estimates(self.documents, self.sample)
+        result = result | _measures(self, text)
         for name in "ppl", "bpb":
             known = [row[name] for row in domains if row[name] is not None]
-            result[f"macro_{name}"] = statistics.fmean(known) if len(known) == len(parts) else None
+            is_whole = known and len(known) == len(own_text)
+            result[f"macro_{name}"] = statistics.fmean(known) if is_whole else None
         return result | dict.fromkeys(["compressed_bytes", "description_bytes"]), domains
+
+    def _by_domain(self) -> dict[str | None, "Drawn"]:
+        return {
+            self.documents["domain"][int(rows[0])]: Drawn(self.documents[rows], self.sample[rows])
+            for rows in self.sample.by_domain()
+            if len(rows)
+        }
+
+
+def _measures(scored: Drawn, text: Drawn | None) -> Row:
+    if scored.sample.is_drawn.all():
+        return {}
+    row = _estimates(text.documents, text.sample) if text and text.sample.is_drawn.any() else {}
+    if "text_tokens" in scored.documents:
+        of_all = _estimates(scored.documents, scored.sample)
+        ends = [of_all[name] for name in ("ppl", "ppl_low", "ppl_high")]
+        row |= named("emitted_loss", [end and math.log(end) for end in ends])
+    return row | {"share_scored": scored.sample.share}
 
 
 def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
@@ -89,5 +126,4 @@ def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
         "word_ppl": exp(nll / int(words)) if words else None,
         "cluster_unit": "document",
         "clusters": drawn,
-        "share_scored": sample.share,
     }

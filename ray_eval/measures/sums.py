@@ -1,4 +1,7 @@
-"""A shard's table: a row for each span, with what every measure adds up, lists and tallies."""
+"""A shard's table: a row for each span, with what every measure adds up, lists and tallies.
+
+In a chat, a span has a row for each run of tokens in one part of a turn, with its `turn_part`.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,10 +13,11 @@ import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ray_eval.corpus.segments import TEXT_PARTS
 from ray_eval.corpus.shards import Shard
 from ray_eval.corpus.tokens import Tokens
 from ray_eval.engines.base import Scores, Window
-from ray_eval.spec.windows import Ints
+from ray_eval.spec.windows import Ints, Mask
 from ray_eval.stats.intervals import Floats
 
 SPAN_BYTES = 4096
@@ -25,6 +29,7 @@ TOKEN_COLUMNS = {
     "token_bytes": "bytes",
     "losses": "nll",
 }
+IS_TEXT = pl.col("turn_part").is_in([part.value for part in TEXT_PARTS])
 
 ByToken = Mapping[str, NDArray[Any]]
 """Named arrays with an entry for each scored token."""
@@ -50,6 +55,13 @@ class ScoredShard:
     @property
     def context_bins(self) -> Ints:
         return np.log2(self.contexts).astype(np.int64)
+
+    @property
+    def is_text(self) -> Mask:
+        """Says which tokens count towards perplexity: all, but for some parts of a chat."""
+        if self.tokens.turn_parts is None:
+            return np.ones(len(self.places), bool)
+        return self.tokens.is_text(self.places)
 
     def all(self, name: str) -> NDArray[Any]:
         return np.concatenate([score[name] for score in self.scores])
@@ -90,7 +102,11 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
     # An EOS has no byte of its own, and goes with the document's last.
     first_byte = np.minimum(tokens.byte_starts[places], tokens.byte_starts[after] - 1)
     span = (first_byte.astype(np.int64) - tokens.byte_starts[first]) // SPAN_BYTES
-    starts = np.flatnonzero(np.diff(document, prepend=-1) | np.diff(span, prepend=-1))
+    changes = np.diff(document, prepend=-1) | np.diff(span, prepend=-1)
+    if tokens.turn_parts is not None:
+        span = np.maximum(span, 0)  # A chat that is only tool calls has no last byte.
+        changes |= np.diff(tokens.turn_parts[places], prepend=-1)
+    starts = np.flatnonzero(changes)
     bounds = np.append(starts, len(places))
 
     documents = tokens.documents.take(document[starts])
@@ -102,6 +118,8 @@ def shard_table(scored: ScoredShard, parts: Sequence[Sums]) -> pa.Table:
         # A bit for each range of contexts, so that a document in two shards counts once in each.
         "context_bins": np.bitwise_or.reduceat(1 << scored.context_bins, starts),
     }
+    if tokens.turn_parts is not None:
+        columns["turn_part"] = tokens.turn_parts[places[starts]]
     tallies: dict[str, Any] = {}
     ends = np.cumsum([len(score["logprob"]) for score in scored.scores])
     windows = ends.searchsorted(starts, "right")
@@ -135,6 +153,17 @@ def tallies_of(shard: pa.Table) -> dict[str, Any]:
 
 def frame_of(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
     return pl.DataFrame(pa.concat_tables(one.select(columns) for one in shards).combine_chunks())
+
+
+def is_of_chats(shard: pa.Table) -> bool:
+    return "turn_part" in shard.column_names
+
+
+def text_frame_of(shards: list[pa.Table], columns: list[str]) -> pl.DataFrame:
+    """Does as `frame_of`, without the parts of a chat that are not text."""
+    if not is_of_chats(shards[0]):
+        return frame_of(shards, columns)
+    return frame_of(shards, [*columns, "turn_part"]).filter(IS_TEXT).drop("turn_part")
 
 
 def run_starts(rows: pl.DataFrame, keys: list[str]) -> Ints:

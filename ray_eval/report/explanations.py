@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.blocks import Block, Remark, Table, table
-from ray_eval.report.formats import count, interval, number, size
+from ray_eval.report.formats import count, interval, number, percent, size, small
 from ray_eval.report.labels import marked
 from ray_eval.store.columns import Interval, Row
-from ray_eval.store.records import Result
+from ray_eval.store.records import Comparison, Result
 
 _COSTLIEST = 5
 _CHARACTERS_BEFORE = 44
@@ -47,6 +48,49 @@ def baselines_report(result: Result, baselines: Sequence[Row]) -> Iterator[Block
         "Unigram and bigram are fitted to this very text, and bound only models with as little "
         "context."
     )
+
+
+def emitted_report(results: Sequence[Result], first_header: str) -> Iterator[Block]:
+    """Gives the loss on all that the assistant emits in chats, and on each part that they have."""
+    emitted = [result.emitted.to_row() for result in results]
+    parts = [p.label for p in EMITTED_PARTS if any(row[f"{p.label}_tokens"] for row in emitted)]
+    rows = [
+        [
+            marked(result),
+            count(result.emitted.emitted_tokens),
+            *interval(result.emitted.emitted_loss, 3),
+            *(number(row[f"{part}_loss"], 3) for part in parts),
+        ]
+        for result, row in zip(results, emitted, strict=True)
+    ]
+    headers = [first_header, "emitted", "loss", "95% interval", *map(_title, parts)]
+    yield table(headers, rows)
+    yield Remark(
+        "The loss is in nats per token, over all that the assistant emits. Perplexity and bits per "
+        "byte are those of its reasoning and content."
+    )
+
+
+def turn_parts_report(comparison: Comparison) -> Iterator[Block]:
+    """Gives a gate's measures on each part of the assistant's turns, if it read chats."""
+    if not comparison.turn_parts:
+        return
+    rows = [
+        [
+            _title(part.turn_part),
+            count(part.tokens),
+            number(part.ppl_ratio, 4),
+            small(part.kld),
+            percent(part.top1_agreement),
+        ]
+        for part in comparison.turn_parts
+    ]
+    yield table(["part of a turn", "tokens", "ppl ratio", "KLD", "top-1"], rows)
+    yield Remark("The gate judges all of these together.")
+
+
+def _title(turn_part: str) -> str:
+    return turn_part.replace("_", " ")
 
 
 def confidence_report(results: Sequence[Result]) -> Iterator[Block]:

@@ -106,6 +106,9 @@ def _scores(group: _Group) -> Iterator[Block]:
         for result in group.results
     ]
     yield table([group.first_header, "id", *_SCORES], rows, names=2)
+    of_chats = [result for result in group.results if result.emitted.emitted_tokens]
+    if of_chats:
+        yield from explanations.emitted_report(of_chats, group.first_header)
 
 
 def _score_cells(scored: Result | Domain) -> list[str]:
@@ -137,7 +140,7 @@ def _detail_row(result: Result) -> list[str]:
         number(result.bits_per_token, 4),
         number(result.bpc, 4),
         number(result.word_ppl, 2),
-        number(result.bits_per_token * math.log(2), 4),
+        number(result.bits_per_token and result.bits_per_token * math.log(2), 4),
         number(result.nll_se, 4),
         number(result.nll_se_iid, 4),
     ]
@@ -226,7 +229,9 @@ def _remarks(results: Sequence[Result]) -> Iterator[Block]:
 
 
 def _remarks_on(result: Result) -> Iterator[str]:
-    if result.nll_se is None:
+    if not result.tokens:
+        yield "These chats have no reasoning or content, and so no perplexity."
+    elif result.nll_se is None:
         yield "There is too little text for an interval."
     elif result.is_sample:
         yield "Intervals and SE are clustered by document, and include the error from sampling."

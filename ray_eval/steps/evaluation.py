@@ -168,6 +168,7 @@ class Evaluation:
             "model_source": str(self.checkpoint.weights),
             "tokenizer": str(self.checkpoint.tokenizer),
             "corpus_source": str(self.corpus.location),
+            "is_default_context": self.is_default_context,
         }
 
     def record(self) -> Row:

@@ -93,8 +93,6 @@ def _corpus_key(evaluation: Evaluation, tokenizer: Tokenizer) -> str:
     layout = [tokens.CACHE_VERSION, pieces.PIECE_BYTES, tokens.PART_CHARS]
     if evaluation.corpus.given.task:
         layout.append(tokenizing.CHOICE_OVERHEAD_CHARS)
-    if evaluation.corpus.given.messages_field:
-        layout.append(tokens.CHAT_VERSION)
     reading = asdict(evaluation.windowing.rule.reading)
     reader = tokenizer.fingerprint, _chat_template(evaluation, tokenizer), reading
     return digest([layout, evaluation.corpus.fingerprint, reader])

@@ -38,7 +38,7 @@ class KeptSums:
     store: Store
     path: StorePath
     columns: tuple[str, ...] | None
-    """None keeps them all, with each token's values."""
+    """Those to keep, where shards have them. None keeps all, with each token's values."""
 
     @classmethod
     def of(cls, store: Store, key: str, columns: tuple[str, ...] | None) -> Self:
@@ -56,7 +56,9 @@ class KeptSums:
         self.mark([name], user)
         held = []
         for number, shards in enumerate(groups):
-            rows = pa.concat_tables(one.select(self.columns or one.column_names) for one in shards)
+            names = shards[0].column_names
+            kept = [name for name in self.columns or names if name in names]
+            rows = pa.concat_tables(one.select(kept) for one in shards)
             self.store.write_parquet(self._file(name, f"{number:06}.parquet"), rows)
             sums = pl.DataFrame(rows.select(["tokens_hash", "document", "nll"]))
             held.append(sums.with_columns(file=pl.lit(number, pl.Int64)))

@@ -14,14 +14,16 @@ import pyarrow as pa
 from ray_eval.corpus.shards import Shard
 from ray_eval.engines.base import Ability
 from ray_eval.measures.base import Ask, Committed, Measure, Reduced
-from ray_eval.measures.sums import ScoredShard, Sums, frame_of, run_starts, tallies_of
+from ray_eval.measures.sums import ScoredShard, Sums, run_starts, tallies_of, text_frame_of
 from ray_eval.spec.job import Job, temperatures_of
 from ray_eval.stats.intervals import Estimate, Floats, clusters_of, exp, named, ratio_of_sums
 from ray_eval.store.records import Result
+from ray_eval.store.schemas import TABLES
 from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Store
 
 COSTLIEST = 50
+_TABLES = "temperatures", "costliest_tokens"
 _TOKENS_BEFORE = 24
 _OF_DOCUMENT = "document", "document_id", "domain"
 _QUANTILES = {"nll_median": 0.5, "nll_p90": 0.9, "nll_p99": 0.99, "nll_p999": 0.999}
@@ -82,11 +84,12 @@ def _temperatures_in(result: Result | None) -> list[float]:
 
 
 def _tallies(scored: ScoredShard) -> dict[str, Any]:
-    bins = np.log(np.maximum(scored.nll, _LEAST_LOSS)) * _BINS_PER_E
+    text = np.flatnonzero(scored.is_text)
+    bins = np.log(np.maximum(scored.nll[text], _LEAST_LOSS)) * _BINS_PER_E
     tokens = scored.tokens
     tops = scored.all("top")
     costliest = []
-    for at in np.argsort(-scored.nll, kind="stable")[:COSTLIEST]:
+    for at in text[np.argsort(-scored.nll[text], kind="stable")[:COSTLIEST]]:
         place = scored.places[at]
         row = int(tokens.document_at(place))
         start = tokens.document_starts[row]
@@ -117,7 +120,7 @@ class _Reduction:
     def add(self, shards: list[pa.Table]) -> None:
         tempered = [n for n in shards[0].column_names if n.startswith(("tempered_", "entropy_"))]
         wanted = ["document", "span", "tokens", "bytes", "nll", "hits", *tempered]
-        self._spans.append(frame_of(shards, wanted))
+        self._spans.append(text_frame_of(shards, wanted))
         for tallies in map(tallies_of, shards):
             self._bins.update(dict(tallies["fine_bins"]))
             both = self._costliest + tallies["costliest"]
@@ -126,6 +129,8 @@ class _Reduction:
     def finish(self, decode_next: DecodeNext) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """Returns its columns of `results`, and its tables."""
         spans = pl.concat(self._spans)
+        if spans.is_empty():  # Chats may be only tool calls.
+            return {}, {name: pl.DataFrame(schema=TABLES[name]) for name in _TABLES}
         starts = run_starts(spans, ["document", "span"])
         _, cluster = clusters_of(spans["document"].to_numpy()[starts])
 

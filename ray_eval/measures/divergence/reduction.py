@@ -1,14 +1,21 @@
-"""Adds a candidate's shards, which list each token's distance from the reference."""
+"""Adds a candidate's shards, which list each token's distance from the reference.
 
+Of chats, they hold all that the assistant emits. Only perplexity and bits per byte are the text's.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.measures.samples import Drawn
-from ray_eval.measures.sums import TOKEN_COLUMNS, run_starts
+from ray_eval.measures.sums import IS_TEXT, TOKEN_COLUMNS, is_of_chats, run_starts
 from ray_eval.stats.paired import by_domain, paired_measures
+from ray_eval.store.columns import Row
+from ray_eval.store.records import PairedTurnPart
 
 LISTED = ("kld", "reference_logprob", "reference_confidence", "top", "reference_top")
 CONFIDENT = 0.9
@@ -18,6 +25,10 @@ _QUANTILES = {"kld_median": 0.5, "kld_p99": 0.99, "kld_p999": 0.999, "kld_max": 
 _PLACE = ["document", "document_id", "domain", "span"]
 _COUNTS = ("tokens", "bytes", "flips", "confident", "confident_flips")
 _REALS = ("nll", "reference_nll", "kld", "dp_squared")
+_OF_TEXT = (
+    *("ppl", "reference_ppl", "bytes", "bpb", "reference_bpb"),
+    *("bpb_delta", "bpb_delta_low", "bpb_delta_high"),
+)
 
 
 class PairReduction:
@@ -25,32 +36,34 @@ class PairReduction:
 
     def __init__(self, drawn: Drawn | None) -> None:
         self._drawn = drawn
-        self._cells: list[pl.DataFrame] = []  # sums by span and range of contexts
+        self._cells: list[pl.DataFrame] = []  # sums by span, range of contexts and part of a turn
         self._klds: list[Any] = []
         self.worst = pl.DataFrame()
 
     def add(self, shards: list[pa.Table]) -> None:
         lists = [*TOKEN_COLUMNS, *LISTED]
         for shard in shards:
-            rows = pl.DataFrame(shard.select([*_PLACE, *lists])).explode(lists)
+            turn_part = ["turn_part"] if is_of_chats(shard) else []
+            rows = pl.DataFrame(shard.select([*_PLACE, *turn_part, *lists])).explode(lists)
             tokens = _measured(rows.rename(TOKEN_COLUMNS))
             self._klds.append(tokens["kld"].to_numpy().astype(np.float32))
             worst = pl.concat([self.worst, tokens], how="diagonal")
             self.worst = _worst(worst)
-            keys = ["document", "span", "context_bin"]
+            keys = ["document", "span", "context_bin", *turn_part]
             self._cells.append(_add_runs(tokens.sort(keys, maintain_order=True), keys))
 
     def spans(self) -> pl.DataFrame:
-        return _add_runs(self._weighted_cells(), ["document", "span"])
+        """Returns the sums that a verdict rests on."""
+        return _judged_spans(self._weighted_cells())
 
     def finish(self) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """Returns the measured columns of `comparisons`, and the other tables."""
         cells = self._weighted_cells()
-        spans = self.spans()
+        spans = _add_runs(cells, ["document", "span"])
         quantiles = np.quantile(np.concatenate(self._klds), list(_QUANTILES.values())).tolist()
         positions = [
             {"context_from": 1 << bin_, "context_to": 2 << bin_}
-            | paired_measures(_add_runs(cells.filter(context_bin=bin_), ["document", "span"]))
+            | _measures(cells.filter(context_bin=bin_))
             for bin_ in cells["context_bin"].unique().sort()
         ]
         each = pl.col("tokens")
@@ -60,9 +73,14 @@ class PairReduction:
             top1_agreement=1 - pl.col("flips") / each,
             rms_dp=(pl.col("dp_squared") / each).sqrt(),
         )
-        measured = paired_measures(spans) | dict(zip(_QUANTILES, quantiles, strict=True))
+        domains = by_domain(_judged_spans(cells))
+        measured = _measures(cells) | dict(zip(_QUANTILES, quantiles, strict=True))
+        if "turn_part" in cells:
+            own_cells = cells.partition_by("domain", as_dict=True)
+            domains = [row | _of_text(own_cells[row["domain"],]) for row in domains]
+            measured["turn_parts"] = [part.to_row() for part in _turn_parts(cells)]
         return measured | {"share_scored": self._drawn.sample.share if self._drawn else 1.0}, {
-            "comparison_domains": pl.DataFrame(by_domain(spans), infer_schema_length=None),
+            "comparison_domains": pl.DataFrame(domains, infer_schema_length=None),
             "comparison_positions": pl.DataFrame(positions, infer_schema_length=None),
             "comparison_documents": documents,
             "comparison_spans": spans.rename({"kld": "kld_sum"}),
@@ -74,6 +92,36 @@ class PairReduction:
             return cells.with_columns(weight=1.0)
         weights = self._drawn.weights().select("document", "weight")
         return cells.join(weights, "document", maintain_order="left")
+
+
+def _measures(cells: pl.DataFrame) -> Row:
+    measures = paired_measures(_judged_spans(cells))
+    return measures | _of_text(cells) if "turn_part" in cells else measures
+
+
+def _judged_spans(cells: pl.DataFrame) -> pl.DataFrame:
+    spans = _add_runs(cells, ["document", "span"])
+    if "turn_part" not in cells:
+        return spans
+    # Only a chat's text has bytes, and the tests of significance must weigh all of it.
+    return spans.with_columns(bytes="tokens", reference_bytes="tokens")
+
+
+def _of_text(cells: pl.DataFrame) -> Row:
+    text = cells.filter(IS_TEXT)
+    if text.is_empty():
+        return dict.fromkeys(_OF_TEXT) | {"bytes": 0}
+    measures = paired_measures(_add_runs(text, ["document", "span"]))
+    return {name: measures[name] for name in _OF_TEXT}
+
+
+def _turn_parts(cells: pl.DataFrame) -> Iterator[PairedTurnPart]:
+    for part in EMITTED_PARTS:
+        own = cells.filter(turn_part=part.value)
+        if len(own):
+            yield PairedTurnPart.from_row(
+                paired_measures(_judged_spans(own)) | {"turn_part": part.label}
+            )
 
 
 def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
@@ -102,5 +150,5 @@ def _worst(tokens: pl.DataFrame) -> pl.DataFrame:
 def _add_runs(rows: pl.DataFrame, keys: list[str]) -> pl.DataFrame:
     starts = run_starts(rows, keys)
     sums = {name: np.add.reduceat(rows[name].to_numpy(), starts) for name in _COUNTS + _REALS}
-    places = rows.select(*_PLACE, "context_bin", "^weight$")[starts]
+    places = rows.select(*_PLACE, "context_bin", "^(weight|turn_part)$")[starts]
     return places.with_columns(**sums, reference_bytes=sums["bytes"])

@@ -1,0 +1,40 @@
+"""The loss on all that a chat's assistant emits, beside the loss on its text."""
+
+import math
+
+import numpy as np
+import polars as pl
+
+from ray_eval.corpus.segments import EMITTED_PARTS
+from ray_eval.measures.sums import IS_TEXT
+from ray_eval.stats.intervals import cluster_sums, named, ratio_of_sums
+from ray_eval.store.columns import Row
+
+_GROUPS = {"emitted": pl.lit(True)} | {
+    part.label: pl.col("turn_part") == part.value for part in EMITTED_PARTS
+}
+SUMS = tuple(f"{group}_{name}" for group in _GROUPS for name in ("tokens", "nll"))
+
+
+def with_sums_by_part(rows: pl.DataFrame) -> pl.DataFrame:
+    """Gives rows of shards the columns `SUMS`, and leaves only the text in the usual sums."""
+    by_part = {
+        f"{group}_{name}": pl.col(name) * is_in_group
+        for group, is_in_group in _GROUPS.items()
+        for name in ("tokens", "nll")
+    }
+    of_text = pl.col("tokens", "nll", "nll_squared", "context_bins") * IS_TEXT
+    return rows.with_columns(of_text, **by_part).drop("turn_part")
+
+
+def emitted_measures(spans: pl.DataFrame) -> Row:
+    """Returns the columns of `Emitted`. A sample's spans have a `weight`."""
+    _, by = cluster_sums(spans)
+    row = named("emitted_loss", ratio_of_sums(by("emitted_nll"), by("emitted_tokens")).ends)
+    row["emitted_nll"] = math.fsum(spans["emitted_nll"])
+    for group in _GROUPS:
+        row[f"{group}_tokens"] = int(spans[f"{group}_tokens"].sum())
+    for part in EMITTED_PARTS:
+        tokens = np.sum(by(f"{part.label}_tokens"))
+        row[f"{part.label}_loss"] = np.sum(by(f"{part.label}_nll")) / tokens if tokens else None
+    return row
