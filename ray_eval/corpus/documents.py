@@ -71,7 +71,13 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     else:
         document = Document(record or "", file.document_id, _domain_name(file.domain))
 
-    texts = [*document.texts, *document.beside_texts, *document.options, document.id, document.domain]
+    texts = [
+        *document.texts,
+        *document.beside_texts,
+        *document.options,
+        document.id,
+        document.domain,
+    ]
     try:
         size = sum(len(text.encode()) for text in texts if text)
     except UnicodeEncodeError as error:

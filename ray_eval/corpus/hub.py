@@ -154,7 +154,8 @@ class _Repository:
 
 def _cached(key: object, fetch: Callable[[], str]) -> Any:
     # Offline, even `--rescore` has nothing but the cache to go by.
-    return json.loads(remembered("hub", key, fetch, always=huggingface_hub.is_offline_mode()))
+    is_offline = huggingface_hub.is_offline_mode()
+    return json.loads(remembered("hub", key, fetch, form=r"[\[{].*", always=is_offline))
 
 
 def _find_split(repository: _Repository, corpus: Corpus) -> tuple[str, Files]:

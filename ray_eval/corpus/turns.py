@@ -34,7 +34,7 @@ class _Conventions(NamedTuple):
     """What ends a turn that another follows."""
     last_ending: str
     trailer: str
-    """What follows the last turn's ending, such as a line end. The assistant has stopped by then."""
+    """What follows the last turn's ending, such as a line end, once the assistant has stopped."""
 
 
 class ChatCutter:

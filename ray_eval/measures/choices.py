@@ -88,7 +88,7 @@ class Choices(Measure):
         domains = [{"domain": domain} | _measures(rows) for (domain,), rows in by_domain]
         whole = _measures(weighted) | {"shots": self.shots}
         if shards.drawn:  # as the result has it, with the help of control variates
-            estimated, _ = shards.drawn.estimated({}, [])
+            estimated = shards.drawn.estimates()
             whole |= {f"answer_{n}": estimated[n] for n in ("bpb", "bpb_low", "bpb_high")}
         tables = {
             "tasks": [pl.DataFrame([whole])],

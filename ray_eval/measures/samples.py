@@ -68,6 +68,10 @@ class Drawn:
             result[f"macro_{name}"] = statistics.fmean(known) if is_whole else None
         return result | dict.fromkeys(["compressed_bytes", "description_bytes"]), domains
 
+    def estimates(self) -> Row:
+        """Returns the corpus's measures over all its scored tokens, unless it holds them all."""
+        return _estimates(self.documents, self.sample)
+
     def _by_domain(self) -> dict[str | None, "Drawn"]:
         return {
             self.documents["domain"][int(rows[0])]: Drawn(self.documents[rows], self.sample[rows])
@@ -79,9 +83,9 @@ class Drawn:
 def _measures(scored: Drawn, text: Drawn | None) -> Row:
     if scored.sample.is_drawn.all():
         return {}
-    row = _estimates(text.documents, text.sample) if text and text.sample.is_drawn.any() else {}
+    row = text.estimates() if text and text.sample.is_drawn.any() else {}
     if "text_tokens" in scored.documents:
-        of_all = _estimates(scored.documents, scored.sample)
+        of_all = scored.estimates()
         ends = [of_all[name] for name in ("ppl", "ppl_low", "ppl_high")]
         row |= named("emitted_loss", [end and math.log(end) for end in ends])
     return row | {"share_scored": scored.sample.share}

@@ -57,14 +57,24 @@ class Stored:
         # A gate samples all of a reference's candidates on a corpus, or none.
         unfinished = {pair.reference.id for pair in self.missing_pairs(wholes)}
         references = references_of(self._job, wholes)
-        answering = []
+        answering: list[Evaluation] = []
         for one, whole, reference in zip(asked, wholes, references, strict=True):
             if one.sampling and (self.is_missing(whole) or (reference or whole).id in unfinished):
                 sampling = in_gate(one.sampling, self._job.gate, reference)
-                answering.append(self._current(replace(whole, sampling=sampling)))
+                sample = self._current(replace(whole, sampling=sampling))
+                if reference:
+                    pair = Pair(answering[wholes.index(reference)], sample)
+                    if self._stopped_unguarded(pair):
+                        sample = self._current(sample.successor)
+                answering.append(sample)
             else:
                 answering.append(whole)
         return answering
+
+    def reopen(self, evaluation: Evaluation) -> None:
+        """Counts its stored result as one to be replaced, as a sample that must grow is."""
+        self._results[evaluation.id] = self._store.result(evaluation.id)
+        self._complete.discard(evaluation.id)
 
     def is_complete(self, evaluation: Evaluation) -> bool:
         return self.result(evaluation) is not None and evaluation.id in self._complete
@@ -131,6 +141,14 @@ class Stored:
         result = self.result(evaluation)
         is_succeeded = result.outdated if result else self.result(evaluation.successor)
         return self._current(evaluation.successor) if is_succeeded else evaluation
+
+    def _stopped_unguarded(self, pair: Pair) -> bool:
+        """Says whether its sample is from before format 3, whose passes could miss rare damage."""
+        result = self.result(pair.candidate)
+        if not result or not result.is_sample or (result.format or 0) >= 3:
+            return False
+        comparison = self.comparison(pair)
+        return comparison is None or comparison.verdict != "fail"
 
     def _has_everything(self, result: Result) -> bool:
         has_measures = all(measure.is_in(result, self._store) for measure in self._asked)

@@ -66,11 +66,19 @@ def check_results(out, results, expected, extent):
     assert set(results["corpus"]) == set(kinds.KINDS)
     for row in results.iter_rows(named=True):
         true = {name: one[: DOCUMENTS[extent]] for name, one in expected[row["corpus"]].items()}
-        losses = true[row["model"].partition("/")[0]]
+        name = row["model"].partition("/")[0]
+        losses = true[name]
         stored = ray_eval.open(out).documents.filter(evaluation_id=row["evaluation_id"]).collect()
         assert stored["tokens"].to_list() == true["tokens"][stored["document"]].tolist()
         assert stored["nll"].to_numpy() == pytest.approx(losses[stored["document"]], rel=1e-5)
         ppl = np.exp(losses.sum() / true["tokens"].sum())
+        if row["corpus"] == "chat":
+            emitted = true[f"scored {name}"]
+            assert stored["emitted_nll"].to_numpy() == pytest.approx(
+                emitted[stored["document"]], rel=1e-5
+            )
+            loss = emitted.sum() / true["scored"].sum()
+            assert row["emitted_loss_low"] < loss < row["emitted_loss_high"]
         if extent == "precision":
             assert row["share_scored"] < 1
             assert row["ppl_corpus_low"] < ppl < row["ppl_corpus_high"] < 1.1 * row["ppl"]
@@ -98,8 +106,9 @@ def check_job(job, results, expected, extent):
 
 def new_tokens(results, expected, extent):
     """Returns the tokens of these results that no earlier run had scored."""
-    known = sum(expected[kind]["tokens"][:BEFORE_GROWING].sum() for kind in results["corpus"])
-    return results["tokens"].sum() - (known if extent == "grown" else 0)
+    known = sum(expected[kind]["scored"][:BEFORE_GROWING].sum() for kind in results["corpus"])
+    scored = results["emitted_tokens"].fill_null(results["tokens"])
+    return scored.sum() - (known if extent == "grown" else 0)
 
 
 @pytest.mark.parametrize("extent", DOCUMENTS)
@@ -129,7 +138,7 @@ def test_a_job_that_is_interrupted_again_and_again(job, expected, extent, monkey
         assert planned(job) == (0, 0, 0)
     assert sum(shard.targets for shard in shards) == least == new_tokens(results, expected, extent)
     if extent == "precision":
-        assert most == sum(expected[kind]["tokens"].sum() for kind in results["corpus"])
+        assert most == sum(expected[kind]["scored"].sum() for kind in results["corpus"])
     else:
         assert (most, fed) == (least, sum(shard.fed for shard in shards))
     check_job(job, results, expected, extent)

@@ -61,7 +61,7 @@ def questions(count):
 
 
 def _documents(kind, count):
-    """Returns each document's context and the ids that are scored."""
+    """Returns each document's context and the ids of its text."""
     if kind == "task":
         endings = [(q["context"], q["choices"][q["answer"]]) for q in questions(count)]
         return [
@@ -73,11 +73,16 @@ def _documents(kind, count):
 
 @torch.no_grad()
 def expected(kind, count):
-    """Returns each document's tokens, each model's loss on it, and their summed divergence."""
+    """Returns each document's tokens, each model's loss on it, and their summed divergence.
+
+    The divergence, and all that is called `scored`, include a chat's end of turn.
+    """
     models, found = [model("base"), model("near")], []
-    for context, scored in _documents(kind, count):
+    for context, text in _documents(kind, count):
+        scored = [*text, ord("\n")] if kind == "chat" else text
         fed = torch.tensor([context + scored[:-1]])
         p, q = (one(fed).logits[0, -len(scored) :].double().log_softmax(-1) for one in models)
-        losses = [-one[range(len(scored)), scored].sum().item() for one in (p, q)]
-        found.append([len(scored), *losses, (p.exp() * (p - q)).sum().item()])
-    return dict(zip(("tokens", "base", "near", "kld"), np.transpose(found), strict=True))
+        losses = [-one[range(len(ids)), ids].sum().item() for ids in (text, scored) for one in (p, q)]
+        found.append([len(text), len(scored), *losses, (p.exp() * (p - q)).sum().item()])
+    names = "tokens", "scored", "base", "near", "scored base", "scored near", "kld"
+    return dict(zip(names, np.transpose(found), strict=True))
