@@ -82,7 +82,9 @@ def expected(kind, count):
         scored = [*text, ord("\n")] if kind == "chat" else text
         fed = torch.tensor([context + scored[:-1]])
         p, q = (one(fed).logits[0, -len(scored) :].double().log_softmax(-1) for one in models)
-        losses = [-one[range(len(ids)), ids].sum().item() for ids in (text, scored) for one in (p, q)]
+        losses = [
+            -one[range(len(ids)), ids].sum().item() for ids in (text, scored) for one in (p, q)
+        ]
         found.append([len(text), len(scored), *losses, (p.exp() * (p - q)).sum().item()])
     names = "tokens", "scored", "base", "near", "scored base", "scored near", "kld"
     return dict(zip(names, np.transpose(found), strict=True))
