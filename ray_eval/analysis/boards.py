@@ -1,12 +1,15 @@
 """Groups results into leaderboards, and says who stands against whom on each."""
 
 import functools
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from ray_eval.store import views
-from ray_eval.store.records import ViewedResult
+from ray_eval.store.identity import scorer_of
+from ray_eval.store.records import Result, ViewedResult, protocol_label
 
 RESULT_NAMES = ["evaluation_id", "model", "corpus"]
 
@@ -21,15 +24,35 @@ class RankedResult(ViewedResult):
 @dataclass(frozen=True)
 class Board:
     results: list[RankedResult]  # the best comes first
+    detail: str = ""
+    """What sets it apart from the boards on other text of the same name."""
 
     @property
     def best(self) -> RankedResult:
         return self.results[0]
 
     @property
+    def has_mixed_contexts(self) -> bool:
+        return len({result.context for result in self.results}) > 1
+
+    @property
+    def protocol_label(self) -> str:
+        best = self.best
+        if not self.has_mixed_contexts:
+            return best.protocol_label
+        is_one_stride = len({result.stride for result in self.results}) == 1
+        return protocol_label(
+            f"{best.protocol}, each model's own context",
+            stride=best.stride if is_one_stride else None,
+            max_documents=best.max_documents,
+        )
+
+    @property
     def title(self) -> str:
-        title = f"{self.best.corpus} · {self.best.protocol_label}"
-        return f"{title} · earlier text" if self.best.is_earlier_text else title
+        parts = [self.best.corpus, self.detail, self.protocol_label]
+        if self.best.is_earlier_text:
+            parts.append("earlier text")
+        return " · ".join(filter(None, parts))
 
     @functools.cached_property
     def series(self) -> list[list[RankedResult]]:
@@ -37,7 +60,7 @@ class Board:
         groups: dict[object, list[RankedResult]] = {}
         for number, result in enumerate(self.results):
             is_checkpoint = result.series and result.step is not None
-            key = (result.series, result.engine, result.dtype) if is_checkpoint else number
+            key = (result.series, *scorer_of(result)) if is_checkpoint else number
             groups.setdefault(key, []).append(result)
         return list(groups.values())
 
@@ -54,4 +77,27 @@ def boards_of(index: pl.DataFrame) -> list[Board]:
     ranks = views.leaderboard(index).select(*RESULT_NAMES, "board", "rank", "is_tied")
     ranked = ranks.join(index.drop("group_nll", "group_bytes"), RESULT_NAMES, maintain_order="left")
     boards = [Board(RankedResult.from_frame(rows)) for rows in ranked.partition_by("board")]
-    return sorted(boards, key=lambda board: (board.best.is_earlier_text, -len(board.results)))
+    boards.sort(key=lambda board: (board.best.is_earlier_text, -len(board.results)))
+    return _told_apart(boards)
+
+
+def _told_apart(boards: list[Board]) -> list[Board]:
+    """Gives boards that would have one title the settings in which their corpora differ."""
+    namesakes = defaultdict(list)
+    for board in boards:
+        namesakes[board.title].append(_corpus_settings(board.best))
+    told = []
+    for board in boards:
+        differences = [
+            f"{key} {value}"
+            for key, value in _corpus_settings(board.best).items()
+            if value and any(other.get(key) != value for other in namesakes[board.title])
+        ]
+        told.append(replace(board, detail=", ".join(differences)))
+    return told
+
+
+def _corpus_settings(result: Result) -> dict[str, object]:
+    fields = {name: getattr(result, name) for name in ("text_field", "id_field", "domain_field")}
+    options: dict[str, object] = json.loads(result.corpus_options or "{}")
+    return {"from": result.corpus_source} | fields | options

@@ -9,7 +9,7 @@ from ray_eval.core.errors import BrokenModel, InputError, summarize
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import Outlines, find_checkpoint
-from ray_eval.models.patterns import is_glob, members_of
+from ray_eval.models.patterns import in_named_series, is_glob, members_of
 from ray_eval.models.readiness import why_unfinished
 from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
 
@@ -67,6 +67,8 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
         found = list(pool.map(lambda pair: find(*pair), wanted))
     absent += [one for one in found if isinstance(one, Absent)]
     checkpoints = _newest_first([one for one in found if isinstance(one, Checkpoint)])
+    # Only now, so that checkpoints that are listed by name stay in the job's order.
+    checkpoints = [replace(one, given=in_named_series(one.given)) for one in checkpoints]
     if not job.gate:
         return Fleet(checkpoints, absent)
     if absent:

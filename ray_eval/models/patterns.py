@@ -16,7 +16,7 @@ from ray_eval.spec.job import Model, name_of
 _WILDCARD = re.compile(r"[*?\[]")
 
 _NUMBER = r"(20\d\d-\d\d-\d\d|\d{1,12}(?:\.\d+)?k(?![a-z])|\d{1,15})(?!\d)"
-_KEYWORD = "(?:step|iter(?:ation)?|checkpoint|ckpt|update)s?"
+_KEYWORD = "(?:step|(?<![a-z])iter(?:ation)?|checkpoint|ckpt|update)s?"  # but not "writer"
 _STEPS = (
     re.compile(rf"^checkpoint_\d+_{_NUMBER}\.pt$"),  # fairseq puts the epoch first
     re.compile(rf"{_KEYWORD}[-_=. ]?{_NUMBER}", re.I),
@@ -25,6 +25,9 @@ _STEPS = (
 )
 _UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)", re.I)
 _NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)
+_SIZE = re.compile(r"(?:\.\d+)?[bm](?![a-z])", re.I)  # after a number, as in 7b or 1.5B
+_STEP_FOLDER = re.compile(rf"(?:global[-_]?)?(?:{_KEYWORD}|epoch)[-_=.]?\d", re.I)
+_NUMBERED_MODELS = re.compile(r"(?:seed|trial|fold|rank|version)s?|runs|models|experiments|jobs")
 # What moves with the step. Any other number, such as a size or a seed, tells series apart.
 _MOVING = re.compile(
     r"((?:^checkpoint|epoch|step|loss|ppl|perplexity|bpb|acc|accuracy|score|token|sample)s?[-_=]?)"
@@ -56,6 +59,32 @@ def members_of(model: Model) -> list[Model]:
     if members and all(member.step is None for member in members):
         raise InputError(f"{members[0].name} has no step in its name. Remove 'every'.")
     return [member for member in members if (member.step or 0) % model.every == 0]
+
+
+def read_step(name: str) -> tuple[int, str] | tuple[None, None]:
+    """Returns the step and series of a model that is listed by name, as a glob would give them.
+
+    No wildcard shows where the step is, so the name itself must leave no doubt.
+    """
+    *folders, last = name.split("/")
+    found = _step_in(last, None)
+    if not found:
+        inner = [folder for folder in folders if _step_in(folder, None)][-1:]
+        is_step = any(map(_STEP_FOLDER.match, inner))  # as in iter_0001000/hf
+    elif found.start(1) == 0:  # a bare number
+        is_step = bool(folders) and not _NUMBERED_MODELS.fullmatch(folders[-1].lower())
+    else:
+        is_step = not _SIZE.match(last, found.end(1))
+    return _step_and_series(name) if is_step else (None, None)
+
+
+def in_named_series(model: Model) -> Model:
+    """Gives a model that is in no series the one that its name suggests, if any."""
+    step, series = read_step(name_of(model))
+    if model.series or not series:
+        return model
+    labels = {"series": series, "step": step if model.step is None else model.step}
+    return model.model_copy(update=labels)
 
 
 def _glob_matches(model: Model) -> list[Model]:

@@ -1,12 +1,17 @@
 """Lists finished evaluations in `results`, under the names that this job gives them."""
 
+from dataclasses import replace
+
 import polars as pl
 
+from ray_eval.models.patterns import read_step
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results, with_results
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
+
+_Listing = tuple[str, str, str]
 
 
 def publish(
@@ -17,31 +22,63 @@ def publish(
     The views take the last listing for the current one. So a name that has gone back to earlier
     weights, or to an earlier text, is listed again.
     """
-    results = store.each(lambda one: store.list_under(one.id, one.names()), finished)
+    results = store.each(lambda one: _list(one, store), finished)
     if known is not None:
         return results, with_results(known, results, store)
     index = indexed_results(store)
-    slots = _slots_of_other_results(results, index)
-    corpora = _corpora_with_other_text(results, index)
+    displaced = _displaced(results, index)
+    for number, (result, evaluation) in enumerate(zip(results, finished, strict=True)):
+        if _listing(result) in displaced:
+            source = evaluation.names()["corpus_source"]  # it may have been scored from a copy
+            results[number] = store.list_again(replace(result, corpus_source=source))
+    joining = _checkpoints_without_series(results, index)
+    store.each(store.relabel, joining)
+    return results, indexed_results(store) if displaced or joining else index
 
-    is_index_stale = False
-    for number, result in enumerate(results):
-        if result.slot in slots or result.corpus in corpora:
-            results[number] = store.list_again(result)
-            is_index_stale = True
-    return results, indexed_results(store) if is_index_stale else index
+
+def _list(evaluation: Evaluation, store: Store) -> Result:
+    """A series that is only read from a listed name gives way to one that another job gave."""
+    checkpoint = evaluation.checkpoint
+    given = checkpoint.given
+    names = evaluation.names()
+    if not checkpoint.is_match and (given.step, given.series) == read_step(checkpoint.name):
+        names |= {"series": None, "step": None}
+    listed = store.list_under(evaluation.id, names)
+    result = listed
+    if given.series and not result.series:
+        result = replace(result, series=given.series, step=given.step)
+    if evaluation.is_default_context:
+        result = replace(result, is_default_context=True)
+    return result if result == listed else store.relabel(result)
 
 
-def _slots_of_other_results(results: list[Result], index: pl.DataFrame) -> set[object]:
-    in_job = {(result.slot, result.whole_id) for result in results}
+def _displaced(results: list[Result], index: pl.DataFrame) -> set[_Listing]:
+    """Finds the job's results that the views take for replaced, or for being on earlier text."""
     named = index.filter(pl.col("model").is_in([result.model for result in results]))
-    latest = views.latest(named)
-    slots = latest.select(views.SLOT).rows()
-    ids = latest.select(views.WHOLE_ID).to_series()
-    return {slot for slot, key in zip(slots, ids, strict=True) if (slot, key) not in in_job}
+    in_job = set(map(_listing, results))
+    own = named.filter(pl.Series([one in in_job for one in _listings(named)], dtype=pl.Boolean))
+    current = views.latest(named).filter(~pl.col("is_earlier_text"))
+    return set(_listings(views.latest(own))) - set(_listings(current))
 
 
-def _corpora_with_other_text(results: list[Result], index: pl.DataFrame) -> set[str]:
-    in_job = {(result.corpus, result.text_fingerprint) for result in results}
-    current = index.filter(~pl.col("is_earlier_text")).select("corpus", "text_fingerprint").unique()
-    return {corpus for corpus, text in current.rows() if (corpus, text) not in in_job}
+def _checkpoints_without_series(results: list[Result], index: pl.DataFrame) -> list[Result]:
+    """Returns, with their labels, stored checkpoints of the job's series that were given none."""
+    series = {result.series for result in results} - {None}
+    if not series:
+        return []
+    unlabelled = index.filter(pl.col("series").is_null())
+    names = [name for name in set(unlabelled["model"]) if read_step(name)[1] in series]
+    labelled = []
+    for result in Result.from_frame(unlabelled.filter(pl.col("model").is_in(names))):
+        step, own_series = read_step(result.model)
+        step = step if result.step is None else result.step
+        labelled.append(replace(result, series=own_series, step=step))
+    return labelled
+
+
+def _listing(result: Result) -> _Listing:
+    return result.model, result.corpus, result.whole_id
+
+
+def _listings(rows: pl.DataFrame) -> list[_Listing]:
+    return rows.select("model", "corpus", views.WHOLE_ID).rows()

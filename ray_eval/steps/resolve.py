@@ -77,7 +77,15 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
             engine = asked_engine(checkpoint, job)
             dtype = checkpoint.given.dtype or job.dtype
             evaluations += [
-                Evaluation(checkpoint, corpus, windowing, engine, dtype, sampling=sampling)
+                Evaluation(
+                    checkpoint,
+                    corpus,
+                    windowing,
+                    engine,
+                    dtype,
+                    sampling=sampling,
+                    is_default_context=windowing in default_windowings(job, corpus, checkpoint),
+                )
                 for corpus, sampling in zip(corpora, samplings, strict=True)
                 for windowing in windowings_of(job, corpus, limiting)
             ]
@@ -146,6 +154,14 @@ def windowings_of(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list
     named = [setting.context for _, setting in asked if setting.context]
     context = max(named, default=min(usual, checkpoint.context_limit or usual))
     return [Windowing(TASK, context)] * len(windowings)
+
+
+def default_windowings(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list[Windowing]:
+    """Returns those in which the job leaves the model its own default context."""
+    protocols = tuple(protocol for protocol in job.protocols if not protocol.context)
+    if corpus.given.task and protocols != job.protocols:
+        return []
+    return windowings_of(job.model_copy(update={"protocols": protocols}), corpus, checkpoint)
 
 
 def _find_whole(corpus: Corpus, job: Job) -> CorpusFiles:

@@ -21,6 +21,14 @@ class Ledger:
     def add(self, key: str) -> None:
         self.store.write(layout.tracked(self.destination, key), b"")
 
+    def owner_of(self, curve: str) -> str | None:
+        """Returns the kind of result that has a curve's plain name, if that is recorded."""
+        owner = self.store.read(layout.tracked(self.destination, f"curve-{curve}"))
+        return owner.decode(errors="replace") if owner else None
+
+    def give(self, curve: str, owner: str) -> None:
+        self.store.write(layout.tracked(self.destination, f"curve-{curve}"), owner.encode())
+
     def store_key(self) -> str:
         """Tells this store's runs from those of another that has, or once had, the same path."""
         file = layout.tracked("key")

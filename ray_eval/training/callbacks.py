@@ -7,8 +7,9 @@ import polars as pl
 from torch import nn
 
 from ray_eval.core.errors import BadScores
-from ray_eval.report.trackers.points import values_of
+from ray_eval.report.trackers.points import curve_of, values_of
 from ray_eval.store.files import StoreError
+from ray_eval.store.identity import kind_of
 from ray_eval.store.records import Result
 
 
@@ -25,6 +26,7 @@ class Schedule:
         self._evaluator = evaluator
         self._every = every
         self._done: int | None = None
+        self._owners: dict[str, str] = {}  # by curve: the kind of result that has its plain name
 
     def begin(self, step: int) -> None:
         """A run that resumes has scored its step before."""
@@ -47,4 +49,8 @@ class Schedule:
         except BadScores as error:
             warnings.warn(f"Step {step} has no result: {error}", stacklevel=1)
             return {}
-        return {name: value for row in rows for name, value in values_of(row).items()}
+        values = {}
+        for row in rows:
+            owner = self._owners.setdefault(curve_of(row), kind_of(row))
+            values |= values_of(row, curve_of(row, owner))
+        return values

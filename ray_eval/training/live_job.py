@@ -30,7 +30,13 @@ from ray_eval.steps.in_memory import written_to
 from ray_eval.steps.loop import score_missing
 from ray_eval.steps.prepare import prepare
 from ray_eval.steps.reduce import reduce
-from ray_eval.steps.resolve import checked_corpora, sampling_of, whole_of, windowings_of
+from ray_eval.steps.resolve import (
+    checked_corpora,
+    default_windowings,
+    sampling_of,
+    whole_of,
+    windowings_of,
+)
 from ray_eval.steps.scorer import Scorer
 from ray_eval.steps.stored import Stored
 from ray_eval.steps.workloads import Workload
@@ -127,10 +133,20 @@ class LiveJob:
 
     def _evaluations(self, checkpoint: Checkpoint, dtype: str = "float32") -> list[Evaluation]:
         versions = catalog.installed()["torch"]
+        job = self._context.job
         return [
-            Evaluation(checkpoint, corpus, windowing, "torch", dtype, versions, sampling)
+            Evaluation(
+                checkpoint,
+                corpus,
+                windowing,
+                "torch",
+                dtype,
+                versions,
+                sampling,
+                is_default_context=windowing in default_windowings(job, corpus, checkpoint),
+            )
             for corpus, sampling in zip(self._corpora, self._samplings, strict=True)
-            for windowing in windowings_of(self._context.job, corpus, checkpoint)
+            for windowing in windowings_of(job, corpus, checkpoint)
         ]
 
 

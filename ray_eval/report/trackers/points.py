@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.store.columns import Interval
+from ray_eval.store.identity import kind_of
 from ray_eval.store.records import Domain, Result
 
 _LONGEST_NAME = 80
@@ -33,9 +34,19 @@ def run_of(result: Result) -> str:
     return result.series if result.series and result.step is not None else result.model
 
 
-def values_of(result: Result, domains: Sequence[Domain] = ()) -> dict[str, float]:
-    """Returns the values by name. Names include the protocol, so unlike results share no curve."""
+def curve_of(result: Result, owner: str | None = None) -> str:
+    """Returns the start of its curves' names. Any other kind than `owner` has its hash in it."""
     settings = [str(setting) for setting in result.windowing if setting]
+    if result.sample_of:
+        settings.append("sampled")
+    corpus = _safe_name(result.corpus)
+    if owner not in (None, kind_of(result)):
+        corpus += f"-{kind_of(result)}"
+    return f"{corpus}/{'-'.join(settings)}"
+
+
+def values_of(result: Result, curve: str, domains: Sequence[Domain] = ()) -> dict[str, float]:
+    """Returns the values by their names, which start with `curve`."""
     measures: dict[str, Interval | float | None] = {
         "ppl": result.ppl,
         "bpb": result.bpb,
@@ -46,14 +57,13 @@ def values_of(result: Result, domains: Sequence[Domain] = ()) -> dict[str, float
         "answer_share": result.answers.answer_share,
     }
     if result.sample_of:
-        settings.append("sampled")
         measures["share_scored"] = result.share_scored
     if len(domains) > 1:
         measures |= {"macro_ppl": result.macro_ppl, "macro_bpb": result.macro_bpb}
         for domain in domains:
             name = "no domain" if domain.domain is None else _safe_name(domain.domain)
             measures |= {f"{name}/ppl": domain.ppl, f"{name}/bpb": domain.bpb}
-    return _flatten(f"{_safe_name(result.corpus)}/{'-'.join(settings)}", measures)
+    return _flatten(curve, measures)
 
 
 def _flatten(prefix: str, measures: Mapping[str, Interval | float | None]) -> dict[str, float]:

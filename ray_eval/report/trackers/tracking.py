@@ -1,5 +1,6 @@
 """Logs each result once to each tracker. What fails is left for later, and costs no result."""
 
+import functools
 import importlib
 import os
 import re
@@ -10,7 +11,9 @@ from dataclasses import dataclass, field
 from ray_eval.core.errors import summarize
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.progress import Progress
-from ray_eval.report.trackers.points import Point, Tracker, run_of, values_of
+from ray_eval.report.trackers.points import Point, Tracker, curve_of, run_of, values_of
+from ray_eval.store.identity import kind_of
+from ray_eval.store.index import indexed_results
 from ray_eval.store.records import Domain, Result
 from ray_eval.store.store import Store
 from ray_eval.store.tracking import Ledger
@@ -18,6 +21,39 @@ from ray_eval.store.tracking import Ledger
 _CLASSES = {"tensorboard": "TensorBoard", "wandb": "Wandb", "mlflow": "Mlflow"}
 _BACKOFF = 20  # times as long as a failure took, so that a tracker that hangs takes 5% of the time
 _SECRET = re.compile("KEY|TOKEN|PASSWORD|SECRET")
+
+
+class _Curves:
+    """Names curves. In each run, the kind of result that was logged first keeps the plain name."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._owners: dict[str, str] = {}
+
+    def name(self, result: Result) -> str:
+        curve = digest([run_of(result), curve_of(result)])[:16]
+        if curve not in self._owners:
+            owner = self._ledger.owner_of(curve)
+            if owner is None:
+                owner = kind_of(self._first_logged(result))
+                self._ledger.give(curve, owner)
+            self._owners[curve] = owner
+        return curve_of(result, self._owners[curve])
+
+    def _first_logged(self, result: Result) -> Result:
+        """Looks for the start of a curve that was logged before owners were recorded."""
+        for other in self._earlier_formats.get((run_of(result), curve_of(result)), []):
+            if self._ledger.has(_key(other)):
+                return other
+        return result
+
+    @functools.cached_property
+    def _earlier_formats(self) -> dict[tuple[str, str], list[Result]]:
+        by_curve: dict[tuple[str, str], list[Result]] = {}
+        index = indexed_results(self._ledger.store)
+        for result in Result.from_frame(index.filter(index["format"] < 3)):
+            by_curve.setdefault((run_of(result), curve_of(result)), []).append(result)
+        return by_curve
 
 
 @dataclass
@@ -38,9 +74,11 @@ class _Queue:
         for result, is_logged in zip(self.waiting.values(), are_logged, strict=True):
             if not is_logged:
                 runs.setdefault(run_of(result), []).append(result)
+        curves = _Curves(ledger)
         for run, results in sorted(runs.items()):
             results.sort(key=lambda result: (result.step or 0, result.listed_at))
-            points = store.each(lambda result: _point(result, store), results)
+            named = [(result, curves.name(result)) for result in results]
+            points = store.each(lambda pair: _point(*pair, store), named)
             tracker.log(run, digest([ledger.store_key(), run])[:16], points)
             store.each(ledger.add, map(_key, results))
         self.waiting.clear()
@@ -88,9 +126,9 @@ def _open_tracker(name: str, store: Store) -> Tracker:
     return tracker
 
 
-def _point(result: Result, store: Store) -> Point:
+def _point(result: Result, curve: str, store: Store) -> Point:
     domains = [Domain.from_row(row) for row in store.rows("domains", result.evaluation_id)]
-    return Point(result.step or 0, result.created_at, values_of(result, domains))
+    return Point(result.step or 0, result.created_at, values_of(result, curve, domains))
 
 
 def _key(result: Result) -> str:
