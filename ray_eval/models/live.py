@@ -14,9 +14,10 @@ from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import find_tokenizer
 from ray_eval.models.sources import NoSource, Source
 from ray_eval.models.tokenizers import portable
-from ray_eval.spec.job import Model
+from ray_eval.spec.job import Model, name_of
 
-_WEIGHTS = NoSource("a live module")
+LIVE_MODULE = "a live module"
+_WEIGHTS = NoSource(LIVE_MODULE)
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,14 @@ class Series:
     tokenizer: Source | CharacterTable | HeldTokenizer
 
     def at(self, step: int | None, config: dict[str, Any], fingerprint: str = "") -> Checkpoint:
-        name = self.name if step is None else f"{self.name}/step-{step}"
-        given = Model(source=str(_WEIGHTS), name=name, series=self.name, step=step)
+        given = live_model(self.name, step)
+        name = name_of(given)
         return Checkpoint(name, given, fingerprint, _WEIGHTS, self.tokenizer, _WEIGHTS, config)
+
+
+def live_model(series: str, step: int | None) -> Model:
+    name = series if step is None else f"{series}/step-{step}"
+    return Model(source=LIVE_MODULE, name=name, series=series, step=step)
 
 
 def given_tokenizer(given: Any) -> Source | CharacterTable | HeldTokenizer:

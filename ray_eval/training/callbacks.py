@@ -16,6 +16,8 @@ from ray_eval.store.records import Result
 class Evaluate(Protocol):
     def __call__(self, model: nn.Module, step: int) -> pl.DataFrame: ...
 
+    def start_from(self, step: int) -> None: ...
+
     def flush(self) -> None: ...
 
 
@@ -30,6 +32,7 @@ class Schedule:
 
     def begin(self, step: int) -> None:
         """A run that resumes has scored its step before."""
+        self._evaluator.start_from(step)
         self._done = step or None
 
     def end(self) -> None:

@@ -24,6 +24,7 @@ from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
 from ray_eval.training.live_job import LiveJob, LiveResult
+from ray_eval.training.series import DEFAULT_SERIES
 from ray_eval.training.writing import Writer
 
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ class Evaluator:
 
     `corpora`, `protocols`, `out`, `track`, `watch`, `confidence` and `keep_tokens` are a job's
     keys, but without `out` nothing is stored. `tokenizer` is one of Transformers, the name or
-    folder of one, or a list of characters. Results are called `SERIES/step-N`. `batch_tokens`
-    bounds one forward pass.
+    folder of one, or a list of characters. Results are called `SERIES/step-N`. Under the default
+    `series`, runs that start over become `training-2` and so on. `batch_tokens` bounds one forward
+    pass.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Evaluator:
         protocols: Any = "sliding",
         *,
         out: str | os.PathLike[str] | None = None,
-        series: str = "training",
+        series: str = DEFAULT_SERIES,
         track: str | Sequence[str] = (),
         watch: Watch | Mapping[str, Any] | None = None,
         confidence: bool = False,
@@ -75,7 +77,7 @@ class Evaluator:
             job = job.model_copy(update={"out": Location.parse(job.out).url})
             if is_first_process():
                 open_store(job.out, writes=True)  # so that a bad path shows before training
-            self._writer = Writer(job, self._progress)
+            self._writer = Writer(job, series, self._progress)
             weakref.finalize(self, _flush_or_warn, self._writer, self._progress)
 
     def __call__(
@@ -96,13 +98,23 @@ class Evaluator:
         self._progress.restart()
         with borrowed(model) as module:
             ranks = Ranks(group)
-            call = self._job.score(module, _whole_number(step), ranks)
+            call = self._score(module, _whole_number(step), ranks)
             results, regressions = ranks.from_first(partial(self._finish, call, ranks.writes))
             if self._fails_on_regression and group not in (None, False):
-                regressions = Ranks().from_first(lambda: regressions)  # for the other groups
+                # For the other groups.
+                results, regressions = Ranks().from_first(lambda: (results, regressions))
         rows = Result.to_frame(results)
         self._fail_on(regressions, rows)
         return rows
+
+    def start_from(self, step: int) -> None:
+        """Says that training begins at step 0, or resumes from a later one. The callbacks call it.
+
+        Without it, the step of the first call decides.
+        """
+        start = _whole_number(step)
+        if self._writer and start is not None:
+            self._writer.start_from(start)
 
     def flush(self) -> None:
         """Stores any results that had to wait for the store, or raises `EvaluationError`."""
@@ -128,6 +140,14 @@ class Evaluator:
         """A trainer that spawns its ranks pickles its callbacks. Each rank then prepares anew."""
         return partial(Evaluator, **self._arguments), ()
 
+    def _score(self, module: nn.Module, step: int | None, ranks: Ranks) -> list[LiveResult]:
+        try:
+            return self._job.score(module, step, ranks)
+        except EvaluationError as error:
+            if self._writer and ranks.writes:
+                self._writer.write_failure(step, error)
+            raise
+
     def _finish(self, call: list[LiveResult], writes: bool) -> tuple[list[Result], list[str]]:
         """Returns the results, and a sentence for each regression."""
         results = [live.result() for live in call]
@@ -137,7 +157,7 @@ class Evaluator:
             self._progress.note(warning)
         if not self._writer:
             return results, []
-        return self._writer.write(call) or results, self._writer.take_regressions()
+        return self._writer.write(call), self._writer.take_regressions()
 
     def _fail_on(self, regressions: list[str], rows: pl.DataFrame) -> None:
         if regressions and self._fails_on_regression:

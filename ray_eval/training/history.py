@@ -17,6 +17,7 @@ from ray_eval.store.store import Store
 class History:
     index: pl.DataFrame
     """The rows of the store's index for the last step, the best ones and the baseline."""
+    series: str | None
     step: int
     settings: set[object]
     last_changes: dict[str, bytes | None]
@@ -42,7 +43,7 @@ class History:
         )
         series = {"", *(one.series or "" for one in references)}
         last_changes = {name: last_change(store, name) for name in series}
-        return cls(index, step, _settings(evaluations), last_changes)
+        return cls(index, evaluations[0].checkpoint.given.series, step, _settings(evaluations), last_changes)
 
     def serves(self, evaluations: list[Evaluation], store: Store) -> bool:
         """Says whether these are the next step's, and nobody else has changed what they need."""
@@ -50,6 +51,7 @@ class History:
         return (
             step is not None
             and step > self.step
+            and evaluations[0].checkpoint.given.series == self.series
             and _settings(evaluations) == self.settings
             and all(last_change(store, name) == mark for name, mark in self.last_changes.items())
         )

@@ -21,8 +21,8 @@ from ray_eval.engines.live.ranks import Ranks
 from ray_eval.executors.in_process import map_here
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
-from ray_eval.models.live import Series
-from ray_eval.spec.job import Job
+from ray_eval.models.live import Series, live_model
+from ray_eval.spec.job import Job, name_of
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation, distinct
@@ -57,6 +57,12 @@ class LiveResult:
     provisional_id: str
     revision: str
     """The same for all results of one call, so that they are known to be of one model."""
+
+    def in_series(self, series: str) -> "LiveResult":
+        checkpoint = self.evaluation.checkpoint
+        given = live_model(series, checkpoint.given.step)
+        named = replace(checkpoint, name=name_of(given), given=given)
+        return replace(self, evaluation=replace(self.evaluation, checkpoint=named))
 
     def result(self) -> Result:
         return replace(

@@ -1,16 +1,20 @@
 """Puts a live model's results in the store, and tells trackers. Training goes on if that fails."""
 
+import contextlib
 from collections import deque
 from dataclasses import replace
+from typing import NamedTuple
 
 import polars as pl
 
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
+from ray_eval.models.fleet import Absent
+from ray_eval.models.live import live_model
 from ray_eval.pipeline.conclusion import conclude
 from ray_eval.report.findings import regression_notes
 from ray_eval.report.trackers.tracking import Tracking
-from ray_eval.spec.job import Job
+from ray_eval.spec.job import Job, name_of
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.run_record import RunRecord
@@ -23,20 +27,33 @@ from ray_eval.store.replacing import copy_result
 from ray_eval.store.store import Store
 from ray_eval.training.history import History
 from ray_eval.training.live_job import LiveResult
+from ray_eval.training.series import TrainingRun
+
+
+class _Call(NamedTuple):
+    results: list[LiveResult]
+    start: int | None
+    """The step that training began from, if it has begun since the call before."""
 
 
 class Writer:
-    def __init__(self, job: Job, progress: Progress) -> None:
+    def __init__(self, job: Job, series: str, progress: Progress) -> None:
         self._job = job
         self._progress = progress
         self._tracking = Tracking(job.track, progress)
-        self._waiting: deque[list[LiveResult]] = deque()
+        self._run = TrainingRun(series, progress)
+        self._start: int | None = None
+        self._waiting: deque[_Call] = deque()
         self._regressions: list[str] = []
         self._history: History | None = None
 
-    def write(self, call: list[LiveResult]) -> list[Result] | None:
-        """Returns its results as the store has them, or None if they have to wait."""
-        self._waiting.append(call)
+    def start_from(self, step: int) -> None:
+        self._start = step
+
+    def write(self, call: list[LiveResult]) -> list[Result]:
+        """Returns its results as the store has them, or as they are if they have to wait."""
+        self._waiting.append(_Call(call, self._start))
+        self._start = None
         try:
             return self._write_waiting()
         except (InputError, EvaluationError, OSError) as error:
@@ -44,14 +61,23 @@ class Writer:
                 f"Warning: the results of {len(self._waiting)} call(s) are not stored yet. The "
                 f"next call tries again, and so does the end of training. {summarize(error)}"
             )
-            return None
+            return self._named(call)
+
+    def write_failure(self, step: int | None, error: EvaluationError) -> None:
+        """Records a call that gave no result, if the store can be reached."""
+        job = self._current_job()
+        absent = [Absent(name_of(live_model(self._run.series, step)), "failed", summarize(error))]
+        with contextlib.suppress(InputError, EvaluationError, OSError):
+            store = open_store(job.out, job.patience, writes=True)
+            with RunRecord(job, store, self._progress, absent) as record:
+                conclude(job, [], absent, Outcomes(), record, store, self._progress)
 
     def flush(self) -> None:
         """Stores the results that are waiting, or raises."""
         try:
             self._write_waiting()
         except (InputError, EvaluationError, OSError) as error:
-            unstored = [live.result() for call in self._waiting for live in call]
+            unstored = [result for call in self._waiting for result in self._named(call.results)]
             raise StoreError(
                 f"The results of {len(self._waiting)} call(s) are not stored. {summarize(error)}",
                 Result.to_frame(unstored),
@@ -66,13 +92,27 @@ class Writer:
     def _write_waiting(self) -> list[Result]:
         results: list[Result] = []
         while self._waiting:
-            results = self._write(self._waiting[0])
+            results = self._write(*self._waiting[0])
             self._waiting.popleft()
         return results
 
-    def _write(self, call: list[LiveResult]) -> list[Result]:
-        job = self._job
-        store = open_store(job.out, job.patience, writes=True)
+    def _named(self, call: list[LiveResult]) -> list[Result]:
+        return [live.in_series(self._run.series).result() for live in call]
+
+    def _current_job(self) -> Job:
+        """A baseline that is a step of the asked series is this run's step, whatever its name."""
+        watch = self._job.watch
+        series, _, step = (watch.baseline or "").rpartition("/")
+        if series == self._job.name:
+            watch = watch.model_copy(update={"baseline": f"{self._run.series}/{step}"})
+        return self._job.model_copy(update={"name": self._run.series, "watch": watch})
+
+    def _write(self, call: list[LiveResult], start: int | None) -> list[Result]:
+        store = open_store(self._job.out, self._job.patience, writes=True)
+        self._run.place([live.result() for live in call], start, store)
+        self._waiting[0] = _Call(call, None)  # a second try must not start the run again
+        call = [live.in_series(self._run.series) for live in call]
+        job = self._current_job()
         stored = Stored(job, store, rescore=False)
         evaluations = stored.answering([live.evaluation for live in call])
         known = self._known_for(evaluations, stored, store)
@@ -89,6 +129,7 @@ class Writer:
             for note in regression_notes(ended.regressions):
                 self._progress.note(note)
                 self._regressions.append(note)
+        self._run.stored(store)
         note_change(store, ended.results[0].series or "")
         self._history = History.after(evaluations, ended, job.watch.baseline, store)
         self._tracking.log(ended.results, store)
