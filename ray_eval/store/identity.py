@@ -53,7 +53,8 @@ def slot_of(result: Result) -> tuple[object, ...]:
 
 def kind_of(result: Result) -> str:
     """Returns a hash of its text and how that was scored. A curve holds only one kind."""
-    return digest([result.corpus_fingerprint, result.tokenizer_fingerprint, scorer_of(result)])[:8]
+    text = result.corpus_fingerprint, result.tokenizer_fingerprint, bool(result.outdated)
+    return digest([text, scorer_of(result)])[:8]
 
 
 def are_default_rivals(a: Result, b: Result) -> bool:

@@ -201,6 +201,8 @@ class _LiveExecutor:
 def _fingerprint(evaluation: Evaluation, store: Store) -> str:
     """Hashes what the module predicted. Its weights would miss its code, hooks and adapters."""
     predictions = [store.read_table("spans", evaluation.id, ["nll"])]
+    if evaluation.corpus.given.messages_field:
+        predictions.append(store.read_table("spans", evaluation.id, ["emitted_nll"]))
     if evaluation.is_task:
         predictions.append(store.read_table("choices", evaluation.id, ["log_prob"]))
     content = b"".join(column.to_numpy().tobytes() for column in predictions)

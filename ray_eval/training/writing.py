@@ -120,7 +120,7 @@ class Writer:
         with RunRecord(job, store, self._progress, []) as record:
             for live, evaluation in zip(call, evaluations, strict=True):
                 result = replace(live, evaluation=evaluation).result()
-                record.tokens_scored[evaluation.id] = result.tokens
+                record.tokens_scored[evaluation.id] = result.scored_tokens
                 if stored.is_missing(evaluation):
                     copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})

@@ -11,7 +11,7 @@ import torch
 from ray_eval import InputError, Job, Model
 from ray_eval.core import fingerprints
 from ray_eval.core.files import Location
-from ray_eval.models.patterns import members_of
+from ray_eval.models.patterns import in_named_series, members_of
 from ray_eval.models.readiness import why_unfinished
 from tests.support import tiny
 from tests.support.corpora import write_jsonl
@@ -55,6 +55,31 @@ def test_steps_and_series_come_from_names(tmp_path, pattern, path, step, series)
         step,
         series and f"m/{series}",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "series"),
+    [
+        ("run/checkpoint-1000", 1000, "run/checkpoint-*"),
+        ("/ckpt/iter_0001000/hf", 1000, "/ckpt/iter_*/hf"),
+        ("run/global_step_20/actor/huggingface", 20, "run/global_step_*/actor/huggingface"),
+        ("run/epoch=3-step=70.ckpt", 70, "run/epoch=*-step=*.ckpt"),
+        ("run3/500", 500, "run3/*"),
+        ("EleutherAI/pythia-70m@step1000", 1000, "EleutherAI/pythia-70m@step*"),
+        ("model-1", None, None),
+        ("meta/llama-3", None, None),
+        ("org/Writer-7", None, None),
+        ("org/base-checkpoint-1.5B", None, None),
+        ("seeds/2", None, None),
+        ("runs/7/best", None, None),
+        ("warmup_steps500/final", None, None),
+        ("run/checkpoint-final", None, None),
+        ("7", None, None),
+    ],
+)
+def test_a_listed_name_has_a_series_only_where_it_leaves_no_doubt(name, step, series):
+    model = in_named_series(Model(source=name))
+    assert (model.step, model.series) == (step, series)
 
 
 def test_every_nth_step_and_the_newest_of_each_series_first(tmp_path, llama):

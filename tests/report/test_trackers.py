@@ -5,10 +5,12 @@ import os
 import shutil
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 
 import ray_eval
+from ray_eval.store.opening import open_store
 from tests.support import tiny
 from tests.support.corpora import letters, write_jsonl
 from tests.support.training import CORPUS, CURVE, PROTOCOL, TEXTS, with_dropout
@@ -153,6 +155,47 @@ def test_a_tracker_that_fails_costs_no_result_and_gets_it_later(tmp_path, monkey
 
     ray_eval.run(job | {"track": "tensorboard"})
     assert len(in_tensorboard(tmp_path)["run"][f"{CURVE}/ppl"]) == 1
+
+
+def test_a_curve_never_mixes_two_texts_or_dtypes(tmp_path):
+    job = job_in(tmp_path, [1], track="tensorboard")
+    text = (tmp_path / "val.jsonl").read_text()
+    ray_eval.run(job)
+
+    def score(step, corpus=None, **keys):
+        shutil.copytree(tmp_path / "run/step-1", tmp_path / f"run/step-{step}")
+        model = {"source": tmp_path / f"run/step-{step}", "series": "run"}
+        ray_eval.run(job | {"models": model, "corpora": job["corpora"] | (corpus or {})} | keys)
+
+    score(2, {"sample": 2})
+    score(3, dtype="bfloat16")
+    (tmp_path / "val.jsonl").write_text(text + '{"text": "QZX", "kind": "prose"}\n')
+    score(4)
+    score(5)
+    (tmp_path / "val.jsonl").write_text(text)
+    score(6)
+    curves = in_tensorboard(tmp_path)["run"]
+    steps = {
+        name: [step for step, _ in points]
+        for name, points in curves.items()
+        if name.endswith("-8/bpb")
+    }
+    assert steps[f"{CURVE}/bpb"] == [1, 6]
+    assert sorted(steps.values()) == [[1, 6], [2], [3], [4, 5]]
+
+
+def test_a_curve_that_format_2_began_keeps_its_text(tmp_path):
+    job = job_in(tmp_path, [1], track="tensorboard")
+    ray_eval.run(job)
+    store = open_store(str(job["out"]), writes=True)
+    (key,) = store.finished()
+    store.relabel(replace(store.result(key), format=2))
+    for owner in job["out"].glob("tracked/*/curve-*"):
+        owner.unlink()
+    job = job_in(tmp_path, [2], track="tensorboard")
+    ray_eval.run(job | {"corpora": job["corpora"] | {"max_documents": 4}})
+    ray_eval.run(job)
+    assert [step for step, _ in in_tensorboard(tmp_path)["run"][f"{CURVE}/bpb"]] == [1, 2]
 
 
 def test_unlike_results_never_share_a_curve(tmp_path):

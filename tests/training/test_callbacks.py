@@ -77,6 +77,21 @@ def test_a_trainer_that_resumes_goes_on_with_the_series(tmp_path):
     )
 
 
+def test_a_trainer_says_whether_it_starts_over_or_resumes(tmp_path):
+    def train(every, checkpoint=None):
+        trainer_in(tmp_path, evaluator_in(tmp_path).for_transformers(every)).train(checkpoint)
+
+    train(every=3)
+    train(every=3)
+    train(every=4, checkpoint=str(tmp_path / "checkpoint-2"))
+    steps = stored_in(tmp_path).group_by("series").agg("step")
+    assert dict(steps.rows()) == {
+        "training": [0, 3, 5],
+        "training-2": [0, 4, 5],
+        "training-2 (abandoned from step 3)": [3],
+    }
+
+
 def test_a_model_that_has_diverged_does_not_stop_the_trainer(tmp_path):
     trainer = trainer_in(tmp_path, evaluator_in(tmp_path).for_transformers(every=5))
     trainer.model.lm_head.weight.data[0, 0] = torch.nan

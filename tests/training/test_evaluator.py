@@ -375,8 +375,11 @@ def test_a_call_reads_no_history_and_yet_finds_the_changes_of_one_that_does(tmp_
 
     records = [{"text": kind * n, "kind": kind} for kind in ("ab", "xy") for n in range(3, 12)]
     steps = [0, 1, 2, 3, 4, 5, 6, 8, 7, 9, 10, 11, 12, 13]
-    for step in steps:
-        make("afresh")(model_at(step), step=step)
+    with monkeypatch.context() as patch:
+        patch.setattr(writing.History, "serves", lambda *_: False)
+        evaluator = make("afresh")
+        for step in steps:
+            evaluator(model_at(step), step=step)
 
     reads, read = [], publish.indexed_results
     monkeypatch.setattr(publish, "indexed_results", lambda store: reads.append(step) or read(store))

@@ -55,6 +55,11 @@ def values_of(result: Result, curve: str, domains: Sequence[Domain] = ()) -> dic
         "acc": result.answers.acc,
         "acc_norm": result.answers.acc_norm,
         "answer_share": result.answers.answer_share,
+        "emitted_loss": result.emitted.emitted_loss,
+        "content_loss": result.emitted.content_loss,
+        "reasoning_loss": result.emitted.reasoning_loss,
+        "tool_call_loss": result.emitted.tool_call_loss,
+        "end_of_turn_loss": result.emitted.end_of_turn_loss,
     }
     if result.sample_of:
         measures["share_scored"] = result.share_scored

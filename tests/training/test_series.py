@@ -1,0 +1,145 @@
+"""Training runs that start over, resume and go back, on one store."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import ray_eval
+from ray_eval import EvaluationError, Evaluator
+from ray_eval.engines.live.ranks import Ranks
+from ray_eval.training import writing
+
+TEXTS = ["a" * length for length in range(5, 25)]
+
+
+def model_with(ppl):
+    """It gives `a` the probability 1/ppl everywhere."""
+    model = nn.Embedding(2, 2)
+    model.weight.data[:] = torch.tensor([0, math.log(ppl - 1)])
+    return model
+
+
+def evaluator_in(out, texts=TEXTS, name="val", **keys):
+    return Evaluator({"source": texts, "name": name}, ["a", "b"], {"context": 32}, out=out, **keys)
+
+
+def train(evaluator, ppl_by_step):
+    return [evaluator(model_with(ppl), step)["series"][0] for step, ppl in ppl_by_step.items()]
+
+
+def curves(out):
+    """Returns the perplexities in `latest`, by series and step."""
+    found = {}
+    for series, step, ppl in ray_eval.open(out).latest.collect()["series", "step", "ppl"].rows():
+        found.setdefault(series, {})[step] = round(ppl, 3)
+    return found
+
+
+def regressions(out):
+    changes = ray_eval.open(out).changes.filter("is_regression").collect()
+    return set(changes["model", "reference"].rows())
+
+
+@pytest.mark.parametrize("is_one_evaluator", [False, True])
+def test_a_run_that_starts_over_gets_a_name_of_its_own(tmp_path, is_one_evaluator):
+    runs = {
+        "training": {0: 9, 20: 4, 40: 2},
+        "training-2": {0: 9, 30: 8, 40: 7},
+        "training-3": {0: 20, 20: 15},
+    }
+    first = evaluator_in(tmp_path)
+    for series, steps in runs.items():
+        assert set(train(first if is_one_evaluator else evaluator_in(tmp_path), steps)) == {series}
+    assert curves(tmp_path) == runs
+    assert not regressions(tmp_path)
+
+
+def test_runs_that_start_at_the_same_moment_get_different_names(tmp_path, monkeypatch):
+    def copy_together(*arguments):
+        both_have_names.wait(20)
+        copy(*arguments)
+
+    both_have_names = threading.Barrier(2)
+    copy = writing.copy_result
+    monkeypatch.setattr(writing, "copy_result", copy_together)
+    runs = [evaluator_in(tmp_path), evaluator_in(tmp_path)]
+    calls = [one._job.score(model_with(9), 0, Ranks()) for one in runs]
+    with ThreadPoolExecutor(2) as pool:
+        written = pool.map(lambda one, call: one._writer.write(call), runs, calls)
+        assert len({results[0].series for results in written}) == 2
+    assert not list(tmp_path.glob("cache/series/*/*"))
+
+
+@pytest.mark.parametrize(
+    "resumed", [{40: 7, 60: 6, 80: 5}, {20: 8, 40: 7, 60: 6}, {30: 7.5, 50: 7, 70: 6}]
+)
+@pytest.mark.parametrize("texts", [TEXTS, [*TEXTS, "aaa"]], ids=["same", "edited"])
+def test_a_resumed_run_is_not_compared_with_the_steps_that_it_abandoned(tmp_path, resumed, texts):
+    train(evaluator_in(tmp_path), {0: 9, 20: 8, 40: 3, 60: 2})
+    assert set(train(evaluator_in(tmp_path, texts), resumed)) == {"training"}
+    assert curves(tmp_path)["training"] == {0: 9, 20: 8} | resumed
+    assert not regressions(tmp_path)
+
+
+def test_it_is_still_compared_with_the_steps_that_it_came_from(tmp_path):
+    train(evaluator_in(tmp_path), {0: 3, 20: 2})
+    train(evaluator_in(tmp_path), {0: 9, 20: 8, 40: 3})
+    train(evaluator_in(tmp_path), {40: 8.5})
+    assert regressions(tmp_path) == {("training-2/step-40", "training-2/step-20")}
+
+
+def test_a_resumed_run_is_known_by_a_step_that_it_repeats(tmp_path):
+    train(evaluator_in(tmp_path), {0: 9, 20: 8})
+    train(evaluator_in(tmp_path), {0: 3, 20: 2})
+    assert train(evaluator_in(tmp_path), {20: 8, 40: 7}) == ["training"] * 2
+
+
+def test_a_step_that_is_reproduced_returns_to_the_series(tmp_path):
+    steps = {0: 9, 20: 8, 40: 3, 60: 2}
+    train(evaluator_in(tmp_path), steps)
+    train(evaluator_in(tmp_path), {20: 8, 40: 3, 60: 2})
+    assert curves(tmp_path) == {"training": steps}
+
+
+def test_a_rollback_abandons_steps_and_a_late_or_repeated_one_does_not(tmp_path):
+    evaluator = evaluator_in(tmp_path)
+    train(evaluator, {0: 9, 20: 8, 60: 2, 40: 3})
+    train(evaluator, {20: 8})
+    assert curves(tmp_path) == {"training": {0: 9, 20: 8, 40: 3, 60: 2}}
+    train(evaluator, {40: 7, 60: 6})
+    assert curves(tmp_path) == {"training": {0: 9, 20: 8, 40: 7, 60: 6}}
+    assert not regressions(tmp_path)
+
+
+def test_a_named_series_keeps_its_name_when_it_starts_over(tmp_path):
+    train(evaluator_in(tmp_path, series="run"), {0: 3, 20: 2})
+    train(evaluator_in(tmp_path, series="run"), {0: 9, 10: 8})
+    assert curves(tmp_path) == {"run": {0: 9, 10: 8}, "run (abandoned from step 0)": {20: 2}}
+    assert not regressions(tmp_path)
+
+
+def test_two_evaluators_of_one_run_share_its_series(tmp_path):
+    for series in "training", "training-2":
+        pair = evaluator_in(tmp_path), evaluator_in(tmp_path, TEXTS[:5], "few")
+        for step, ppl in (0, 9), (20, 8):
+            assert [train(evaluator, {step: ppl}) for evaluator in pair] == [[series]] * 2
+
+
+def test_a_baseline_in_the_default_series_is_the_runs_own_step(tmp_path):
+    for steps in {0: 3, 20: 2}, {0: 9, 20: 8}:
+        train(evaluator_in(tmp_path, watch={"baseline": "training/step-0"}), steps)
+    changes = ray_eval.open(tmp_path).changes.filter(against="baseline").collect()
+    assert sorted(changes["reference"]) == ["training-2/step-0", "training/step-0"]
+
+
+def test_every_call_is_accounted_for(tmp_path):
+    evaluator = evaluator_in(tmp_path)
+    train(evaluator, {0: 9, 20: 8, 40: 12})
+    with pytest.raises(EvaluationError):
+        evaluator(model_with(math.nan), 60)
+    outcomes = ray_eval.open(tmp_path).outcomes.collect().sort("model")
+    assert outcomes["outcome"].to_list() == ["scored"] * 3 + ["failed"]
