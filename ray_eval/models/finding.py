@@ -1,8 +1,6 @@
 """Tells what kind of checkpoint a model is and describes it, without loading its weights."""
 
-import itertools
 import json
-import re
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, InputError
 from ray_eval.core.files import Location
-from ray_eval.core.fingerprints import checksums, digest
+from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import CharacterTable
 from ray_eval.models import factories, file_names
 from ray_eval.models.cache import CheckpointCache
@@ -38,7 +36,6 @@ from ray_eval.models.sources import (
 from ray_eval.spec.job import Model, name_of
 
 _NESTED_KEYS = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
-_SCRIPTS = (".py", ".sh", ".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
 Outlines = Callable[[str], Location]
@@ -214,27 +211,16 @@ def _converted(model: Model, cache: CheckpointCache, outlines: Outlines) -> _Par
     assert model.convert
     files = find_all_files(model.source)
     code = Path(model.code or ".").absolute()
-    scripts = checksums(_scripts_in(model.convert, code))
-    fingerprint = digest(["converted", files.fingerprint, model.convert, scripts])
-    weights = Converted(files, model.convert, str(code), fingerprint)
+    scripts = cache.scripts.of_command(model.convert, code)
+    contents = [checksum for _, checksum in scripts]
+    fingerprint = digest(["converted", files.fingerprint, model.convert, contents])
+    weights = Converted(files, model.convert, str(code), fingerprint, scripts)
 
     folder = outlines(fingerprint)
     if cache.occasion or (folder / "config.json").size() is None:
         _save_outline(weights, folder, cache)
     outline = find_files(folder.url, TOKENIZER)
     return _Parts(weights, outline, outline, read_json(outline, "config.json"))
-
-
-def _scripts_in(command: tuple[str, ...], folder: Path) -> list[Location]:
-    """Finds the files named as in `--config=cfg.yaml`, `sh -c 'python x.py'` or `-m tools.x`."""
-    names: list[str] = []
-    for word in command:
-        names.extend(dict.fromkeys([word, *re.split(r"[=,\s]", word)]))
-    for option, module in itertools.pairwise(command):
-        if option == "-m":
-            names.append(module.replace(".", "/") + ".py")
-    scripts = [Location(str(folder / name)) for name in names if name.endswith(_SCRIPTS)]
-    return [script for script in scripts if script.size()]
 
 
 def _save_outline(weights: Converted, folder: Location, cache: CheckpointCache) -> None:

@@ -83,6 +83,8 @@ class Converted:
     command: tuple[str, ...]
     run_in: str
     fingerprint: str
+    scripts: tuple[tuple[str, str], ...] = ()
+    """The path and the checksum of each file of code or settings that the command uses."""
 
     def __str__(self) -> str:
         return str(self.given)

@@ -43,7 +43,13 @@ class History:
         )
         series = {"", *(one.series or "" for one in references)}
         last_changes = {name: last_change(store, name) for name in series}
-        return cls(index, evaluations[0].checkpoint.given.series, step, _settings(evaluations), last_changes)
+        return cls(
+            index,
+            evaluations[0].checkpoint.given.series,
+            step,
+            _settings(evaluations),
+            last_changes,
+        )
 
     def serves(self, evaluations: list[Evaluation], store: Store) -> bool:
         """Says whether these are the next step's, and nobody else has changed what they need."""

@@ -21,6 +21,7 @@ from ray_eval.steps.run_record import RunRecord
 from ray_eval.steps.stored import Stored
 from ray_eval.store.files import StoreError
 from ray_eval.store.index import note_change
+from ray_eval.store.leases import using
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
 from ray_eval.store.replacing import copy_result
@@ -92,7 +93,9 @@ class Writer:
     def _write_waiting(self) -> list[Result]:
         results: list[Result] = []
         while self._waiting:
-            results = self._write(*self._waiting[0])
+            store = open_store(self._job.out, self._job.patience, writes=True)
+            with using(store):
+                results = self._write(*self._waiting[0], store)
             self._waiting.popleft()
         return results
 
@@ -107,8 +110,7 @@ class Writer:
             watch = watch.model_copy(update={"baseline": f"{self._run.series}/{step}"})
         return self._job.model_copy(update={"name": self._run.series, "watch": watch})
 
-    def _write(self, call: list[LiveResult], start: int | None) -> list[Result]:
-        store = open_store(self._job.out, self._job.patience, writes=True)
+    def _write(self, call: list[LiveResult], start: int | None, store: Store) -> list[Result]:
         self._run.place([live.result() for live in call], start, store)
         self._waiting[0] = _Call(call, None)  # a second try must not start the run again
         call = [live.in_series(self._run.series) for live in call]

@@ -37,7 +37,10 @@ def latest_after(out, older, newer):
         ({}, {"corpus_source": "/moved/c"}),
         ({}, {"engine_options": '{"max_num_batched_tokens": 64}'}),
         (selecting(seed=1), {}),
-        ({"corpus_source": "hf://datasets/a/c@01"}, EDITED | {"corpus_source": "hf://datasets/a/c@ef"}),
+        (
+            {"corpus_source": "hf://datasets/a/c@01"},
+            EDITED | {"corpus_source": "hf://datasets/a/c@ef"},
+        ),
         ({"corpus_source": UPLOAD.format("01")}, EDITED | {"corpus_source": UPLOAD.format("ef")}),
         ({"format": 1, "engine": "vllm"}, {}),
     ],

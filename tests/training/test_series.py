@@ -18,7 +18,7 @@ TEXTS = ["a" * length for length in range(5, 25)]
 
 def model_with(ppl):
     """It gives `a` the probability 1/ppl everywhere."""
-    model = nn.Embedding(2, 2)
+    model = nn.Embedding(2, 2).requires_grad_(False)
     model.weight.data[:] = torch.tensor([0, math.log(ppl - 1)])
     return model
 
