@@ -74,7 +74,7 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     if absent:
         model, _, reason = absent[0]
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
-    reference = find_checkpoint(job.gate.reference, cache, outlines)
+    reference = find_checkpoint(in_named_series(job.gate.reference), cache, outlines)
     return Fleet([reference, *checkpoints], [])
 
 

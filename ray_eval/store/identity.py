@@ -16,11 +16,17 @@ from ray_eval.engines import catalog
 from ray_eval.spec.engine_options import CATALOG
 from ray_eval.store.records import Result
 
-CUT = ("protocol", "context", "stride", "max_windows")
 SCORER = ("engine", "dtype", "options")
 SAME_TEXT = (("corpus", "source", "selection"), ("corpus", "corpus_fingerprint"))
 """Either makes two corpora one: a file stays itself when it is edited, and when it is moved."""
-STRIDE_COLUMNS = ("is_default_context", *CUT[1:], "tokens_left_out", "documents")
+STRIDE_COLUMNS = (
+    "is_default_context",
+    "context",
+    "stride",
+    "max_windows",
+    "tokens_left_out",
+    "documents",
+)
 """The arguments of `default_strides`."""
 
 _SELECTING = ("exclude_ids", "min_chars", "sample", "sample_per_domain", "seed", "domain_from")

@@ -8,7 +8,6 @@ import polars as pl
 
 from ray_eval.stats.ranking import ranks
 from ray_eval.store.identity import (
-    CUT,
     SAME_TEXT,
     SCORER,
     STRIDE_COLUMNS,
@@ -17,6 +16,7 @@ from ray_eval.store.identity import (
 )
 from ray_eval.store.schemas import LEADERBOARD, RESULTS_VIEW
 
+CUT = ("protocol", "context", "stride", "max_windows")
 WHOLE_ID = pl.coalesce("sample_of", "evaluation_id")
 
 

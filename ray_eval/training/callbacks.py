@@ -52,7 +52,7 @@ class Schedule:
         except BadScores as error:
             warnings.warn(f"Step {step} has no result: {error}", stacklevel=1)
             return {}
-        values = {}
+        values: dict[str, float] = {}
         for row in rows:
             owner = self._owners.setdefault(curve_of(row), kind_of(row))
             values |= values_of(row, curve_of(row, owner))

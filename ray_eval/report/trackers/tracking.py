@@ -78,7 +78,7 @@ class _Queue:
         for run, results in sorted(runs.items()):
             results.sort(key=lambda result: (result.step or 0, result.listed_at))
             named = [(result, curves.name(result)) for result in results]
-            points = store.each(lambda pair: _point(*pair, store), named)
+            points = store.each(lambda pair: _point(store, *pair), named)
             tracker.log(run, digest([ledger.store_key(), run])[:16], points)
             store.each(ledger.add, map(_key, results))
         self.waiting.clear()
@@ -126,7 +126,7 @@ def _open_tracker(name: str, store: Store) -> Tracker:
     return tracker
 
 
-def _point(result: Result, curve: str, store: Store) -> Point:
+def _point(store: Store, result: Result, curve: str) -> Point:
     domains = [Domain.from_row(row) for row in store.rows("domains", result.evaluation_id)]
     return Point(result.step or 0, result.created_at, values_of(result, curve, domains))
 
