@@ -6,7 +6,9 @@ import numpy as np
 import polars as pl
 
 from ray_eval.corpus.segments import EMITTED_PARTS
-from ray_eval.measures.sums import IS_TEXT
+from ray_eval.measures.base import Committed
+from ray_eval.measures.sums import IS_TEXT, frame_of
+from ray_eval.stats.estimation import Sample
 from ray_eval.stats.intervals import cluster_sums, named, ratio_of_sums
 from ray_eval.store.columns import Row
 
@@ -25,6 +27,19 @@ def with_sums_by_part(rows: pl.DataFrame) -> pl.DataFrame:
     }
     of_text = pl.col("tokens", "nll", "nll_squared", "context_bins") * IS_TEXT
     return rows.with_columns(of_text, **by_part).drop("turn_part")
+
+
+def text_sample(shards: Committed) -> Sample | None:
+    """Returns a sample of chats with the losses on their text alone, and None for any other."""
+    drawn = shards.drawn
+    if not drawn or "text_tokens" not in drawn.documents:
+        return None
+    columns = ["document", "nll", "turn_part"]
+    rows = pl.concat(frame_of(group, columns) for group in shards.read())
+    documents = rows.group_by("document", maintain_order=True).agg(
+        pl.col("nll").filter(IS_TEXT).sum()
+    )
+    return drawn.of_text(documents["nll"].to_numpy()).sample
 
 
 def emitted_measures(spans: pl.DataFrame) -> Row:
