@@ -20,6 +20,7 @@ from ray_eval.store.opening import open_store
 
 STEPS = [f"step-{step}" for step in SAVED]
 COVERAGE, TENTH, FALSE_PASSES, GROWN = 0.94, 0.1, 0.05, 0.06
+TO_PASS = 0.4  # of these 5,000 documents, since a pass must guard against rare damage
 
 
 def read(folder):
@@ -34,8 +35,7 @@ def read(folder):
         by_document = spans.group_by("document", maintain_order=True).agg(
             sums, kld=pl.sum("kld_sum")
         )
-        unused = {"confident": 0, "confident_flips": 0}
-        candidates[name] = by_document.with_columns(reference_bytes="bytes", **unused)
+        candidates[name] = by_document.with_columns(reference_bytes="bytes")
     domains = np.unique_inverse(rows["domain"].to_numpy())[1]
     documents = Documents(rows["tokens"].to_numpy(), rows["bytes"].to_numpy(), domains)
     return documents, losses, candidates
@@ -106,7 +106,9 @@ def gates(documents, candidates, orders):
         verdicts, shares, whole = zip(*found, strict=True)
         passes, fails = (verdicts.count(one) / len(verdicts) for one in ("pass", "fail"))
         if limits == "The defaults":
-            verdict = table.verdict("10% scored", np.mean(shares) <= TENTH and 1 in (passes, fails))
+            most = TO_PASS if passes else TENTH
+            is_met = np.mean(shares) <= most and 1 in (passes, fails)
+            verdict = table.verdict(f"{most:.0%} scored", is_met)
         else:
             verdict = table.verdict("5% pass", passes <= FALSE_PASSES)
         cells = (f"{one:.1%}" for one in (np.mean(whole), passes, fails, np.mean(shares)))
@@ -167,7 +169,7 @@ def real_jobs(folder, scratch):
     rows = ray_eval.gate(job_in(folder, *verdicts) | {"gate": gate, "out": scratch / "gate"})
     scored = share(scratch / "gate") / (len(verdicts) + 1)
     answers = (", ".join(some) for some in (rows["verdict"], map(verdicts.get, rows["candidate"])))
-    table.add("The gate", *answers, f"{scored:.1%}", table.verdict("10%", scored <= TENTH))
+    table.add("The gate", *answers, f"{scored:.1%}", table.verdict("40%", scored <= TO_PASS))
 
     # Every 21st document is new.
     growing = job_in(folder, STEPS[-1]) | {"out": scratch / "growing"}

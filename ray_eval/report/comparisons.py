@@ -253,7 +253,7 @@ def _gain(passage: Passage) -> list[str]:
 
 def _remarks(comparisons: Sequence[Comparison], has_domains: bool) -> Iterator[Remark]:
     paired = comparisons[0].paired
-    if paired.bpb_delta.low is None:
+    if paired.p_value is None and paired.ppl_ratio.low is None:
         yield Remark("There is too little text for an interval.")
     elif any(comparison.is_sample for comparison in comparisons):
         yield Remark(

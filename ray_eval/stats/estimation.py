@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ray_eval.spec.windows import Ints, Mask
-from ray_eval.stats.intervals import Floats
+from ray_eval.stats.intervals import Floats, freedom_of
 from ray_eval.stats.paired import beyond_noise
 
 TAIL = 0.0125
@@ -39,6 +39,21 @@ class Total(NamedTuple):
         # A variance that rests on a few odd documents has as few degrees of freedom.
         freedom = min(1 / np.square(self.variances / variance).sum(), self.freedom)
         return -float(stdtrit(freedom, tail)) * math.sqrt(variance)
+
+
+class Spread(NamedTuple):
+    variance: float
+    margin: float
+
+
+def source_spread(nll: Floats, shares: Floats, weights: Floats, total: float) -> Spread:
+    """Says how a corpus's total varies over its source, from each drawn document's share of it."""
+    from scipy.special import stdtrit
+
+    left_out = (nll - total * shares) / np.maximum(1 - shares, 1e-6)  # as the jackknife has it
+    variance = float(np.sum(weights * left_out**2))
+    freedom = max(freedom_of(weights * shares), 1)
+    return Spread(variance, float(stdtrit(freedom, 0.975)) * math.sqrt(variance))
 
 
 @dataclass(frozen=True)
@@ -118,11 +133,18 @@ class Sample:
 
     def source_variance(self, sizes: Ints) -> float:
         """Returns the total's variance over other corpora of this size from the same source."""
+        return self._source(sizes).variance
+
+    def source_margin(self, sizes: Ints) -> float:
+        """Returns how far the total could move on such corpora, with 95% confidence."""
+        return self._source(sizes).margin
+
+    def _source(self, sizes: Ints) -> Spread:
         drawn = self.is_drawn
-        whole = sizes.sum()
-        apart = self.nll[drawn] - self.total.value / whole * sizes[drawn]
-        left_out = apart / np.maximum(1 - sizes[drawn] / whole, 1e-6)  # as the jackknife has it
-        return float(np.sum(left_out**2 / self.probabilities[drawn]))
+        shares = sizes[drawn] / max(sizes.sum(), 1)
+        return source_spread(
+            self.nll[drawn], shares, 1 / self.probabilities[drawn], self.total.value
+        )
 
     def _odd_one(self, residuals: Floats, groups: Ints) -> tuple[int, float]:
         """Returns the oddest drawn document, and the variance that it would add at a usual length.

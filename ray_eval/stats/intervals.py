@@ -55,12 +55,12 @@ def freedom_of(sizes: Floats) -> float:
     move as one. This takes the middle.
     """
     variances = sizes**1.5
-    return float(min(variances.sum() ** 2 / max((variances**2).sum(), 1), len(sizes) - 1))
+    return float(min(variances.sum() ** 2 / ((variances**2).sum() or 1), len(sizes) - 1))
 
 
 def ratio_of_sums(numerators: Floats, denominators: Floats) -> Estimate:
     """Takes losses or counts, which cannot be negative, and so neither can the interval."""
-    found = jackknife(np.divide, numerators, denominators, freedom=len(numerators) - 1)
+    found = jackknife(np.divide, numerators, denominators, freedom=freedom_of(denominators))
     return found._replace(low=found.low and max(found.low, 0.0))
 
 

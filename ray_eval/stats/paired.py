@@ -16,11 +16,14 @@ from ray_eval.stats.intervals import (
     freedom_of,
     jackknife,
     named,
+    ratio_of_sums,
 )
 
 ALPHA = 0.05
 _ODD = 8  # times the median residual, which is over five standard deviations
 _NONE_SEEN = -math.log(0.025)  # the upper end of a Poisson count of 0
+
+Ends = Sequence[float | None]
 
 
 def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
@@ -36,6 +39,7 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
         *sums,
         freedom=freedom_of(sums[1]),
     )
+    bpb = with_rare_changes(bpb, rises_of(*sums) / math.log(2), sums[1])
     found = {
         "documents": spans["document"].n_unique(),
         "bytes": spans["bytes"].sum(),
@@ -51,30 +55,36 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
     tokens = by("tokens")
     nll = by("nll")
     reference_nll = by("reference_nll")
-    difference = jackknife(
-        lambda q, p, n: np.exp(q / n) - np.exp(p / n),
-        nll,
-        reference_nll,
-        tokens,
-        freedom=freedom_of(tokens),
-    )
+    rises = nll - reference_nll
+    rise = with_rare_changes(paired_mean(rises, tokens), rises, tokens)
+    level = ratio_of_sums(reference_nll, tokens)
     found |= {
         "tokens": spans["tokens"].sum(),
         "ppl": exp(paired_mean(nll, tokens).value),
-        "reference_ppl": exp(paired_mean(reference_nll, tokens).value),
-        **named("ppl_ratio", [exp(end) for end in paired_mean(nll - reference_nll, tokens).ends]),
-        **named("ppl_delta", difference.ends),
+        "reference_ppl": exp(level.value),
+        **named("ppl_ratio", [exp(end) for end in rise.ends]),
+        **named("ppl_delta", _change_in_perplexity(rise, level)),
     }
+    if bpb.error is None:  # turns that are only tool calls have tokens, and no bytes
+        found["p_value"] = p_value(rise)
     if "kld" not in spans:
         return found
 
-    flips, low, high = _rate(by("flips"), tokens)
-    return found | {
-        **named("kld", _positive(paired_mean(by("kld"), tokens))),
+    flips, low, high = _rate(_harm(by("flips"), tokens), tokens)
+    squares = _rate(_positive(paired_mean(by("dp_squared"), tokens)), tokens, 0)
+    found |= {
+        **named("kld", _harm(by("kld"), tokens)),
         **named("top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]),
-        **named("rms_dp", [e and math.sqrt(e) for e in _rate(by("dp_squared"), tokens, 0)]),
+        **named("rms_dp", [end and math.sqrt(end) for end in squares]),
+    }
+    if "confident" not in spans:
+        return found
+
+    confident = by("confident")
+    confident_flips = _positive(paired_mean(by("confident_flips"), confident))
+    return found | {
         "confident_tokens": spans["confident"].sum(),
-        **named("confident_flip_rate", _rate(by("confident_flips"), by("confident"))),
+        **named("confident_flip_rate", _rate(confident_flips, confident)),
     }
 
 
@@ -147,7 +157,29 @@ def holm(p_values: Sequence[float | None], alpha: float = ALPHA) -> list[bool]:
     return flags
 
 
-def _positive(mean: Estimate) -> Sequence[float | None]:
+def _change_in_perplexity(rise: Estimate, level: Estimate) -> Ends:
+    """Returns reference × (ratio − 1) at the ends of both, so it agrees with the ratio's."""
+
+    def change(log_ratio: float | None, *levels: float | None) -> Floats:
+        with np.errstate(all="ignore"):
+            changes: Floats = np.expm1(np.array(log_ratio, float)) * np.exp(np.array(levels, float))
+        return changes
+
+    value = change(rise.value, level.value).item()
+    low = change(rise.low, level.low, level.high).min()
+    high = change(rise.high, level.low, level.high).max()
+    return [float(end) if math.isfinite(end) else None for end in (value, low, high)]
+
+
+def _harm(sums: Floats, tokens: Floats) -> Ends:
+    """Estimates a positive mean that a gate limits, whose upper end must allow for rare damage."""
+    mean = paired_mean(sums, tokens)
+    value, low, high = _positive(mean)
+    rare = with_rare_changes(mean, sums, tokens).high
+    return value, low, high if high is None or rare is None else max(high, rare)
+
+
+def _positive(mean: Estimate) -> Ends:
     """The interval is taken on a log scale, since a mean of skewed values errs on the low side."""
     if not mean.value or mean.high is None:
         return mean.ends
@@ -155,9 +187,9 @@ def _positive(mean: Estimate) -> Sequence[float | None]:
     return mean.value, mean.value / factor, mean.value * factor
 
 
-def _rate(counts: Floats, totals: Floats, if_none: float = _NONE_SEEN) -> Sequence[float | None]:
-    """Estimates a mean of values from 0 to 1. What was never seen may yet happen, at either end."""
-    value, low, high = _positive(paired_mean(counts, totals))
+def _rate(mean: Ends, totals: Floats, if_none: float = _NONE_SEEN) -> Ends:
+    """Bounds a mean of values from 0 to 1. What was never seen may yet happen, at either end."""
+    value, low, high = mean
     if low is None or high is None:
         return value, None, None
     unseen = min(if_none / totals.sum(), 1)

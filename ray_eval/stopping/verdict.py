@@ -19,7 +19,10 @@ from ray_eval.store.records import Check
 
 EARLY_TAIL = 0.001
 """The chance of a wrong verdict that each early round may take. The last has 2.5%."""
-_UNSEEN_HARM = 10  # times the mean, in documents that a round may have missed
+RARE = 0.002
+"""A sample that passes must be large enough to meet damage in this share of the documents."""
+MISSED = 0.03
+"""The chance that it meets none of them all the same."""
 
 # Each measure as a sum that is worse when larger, and its limit as such a sum for one token.
 _HARMS: dict[str, tuple[pl.Expr, Callable[[float], float]]] = {
@@ -56,6 +59,26 @@ class SureVerdict(Rule):
         return None if is_sure else grown(evidence.rates, 2)
 
 
+@dataclass(frozen=True)
+class RareDamage(Rule):
+    """Keeps a gate that samples only to a precision from passing damage that it has not met."""
+
+    key = "precision"
+    needs_reference = True
+
+    @classmethod
+    def asked_for(cls, job: Job, corpus: Corpus) -> Self | None:
+        is_sampled = corpus.precision or corpus.precision_per_domain
+        return cls() if is_sampled and job.gate and not job.gate.early_stop else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"rare": RARE}
+
+    def next_rates(self, evidence: Evidence) -> Floats | None:
+        return None if _meets_rare_damage(evidence.losses) else grown(evidence.rates, 2)
+
+
 def sure_verdict(
     gate: Gate, spans: pl.DataFrame, sample: Sample, domains: Sequence[str | None]
 ) -> str | None:
@@ -90,6 +113,10 @@ def _is_sure(check: Check, harms: Sample) -> bool:
     needed = harms.total.margin(EARLY_TAIL) + 1.96 * math.sqrt(harms.source_variance(harms.tokens))
     if check.verdict == "fail":
         return bool(-room > needed)
-    # A round meets any 1% of the documents 99 times in 100, and no more often.
-    unseen = -math.log(0.01) / harms.is_drawn.sum() * (1 - harms.share)
-    return bool(room > needed + unseen * _UNSEEN_HARM * abs(harms.total.value))
+    return bool(room > needed) and _meets_rare_damage(harms)
+
+
+def _meets_rare_damage(sample: Sample) -> bool:
+    """The harm that was seen says nothing of how gross the unseen is, so only the odds can tell."""
+    damaged = RARE * len(sample.probabilities)
+    return bool((1 - sample.probabilities.min()) ** max(damaged, 1) <= MISSED)

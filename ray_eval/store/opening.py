@@ -8,6 +8,8 @@ from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.store import layout
 from ray_eval.store.cache import landmark
+from ray_eval.store.corrections import CORRECTIONS
+from ray_eval.store.earlier import EarlierStore
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file
 from ray_eval.store.layout import StorePath
@@ -15,23 +17,17 @@ from ray_eval.store.replacing import finish_replacing
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store, as_parquet
 
-_CHANGED_IN_FORMAT_2 = (
-    "domains",
-    "temperatures",
-    "comparison_documents",
-    "comparisons",
-    "changes",
-    "runs",
-)
-_CHANGED_IN_FORMAT_3 = ("documents", "spans", "domains", "comparisons", "changes", "outcomes")
-# Format 1 let intervals extend below a loss of 0.
-_FLOORS = {"ppl_low": 1.0, "entropy_ppl_low": 1.0, "bpb_low": 0.0}
+# The tables that each format changed.
+_CHANGED = {
+    2: ("comparison_documents", "runs"),
+    3: ("documents", "spans", "changes", "outcomes", *CORRECTIONS),
+}
 
 
 def open_store(
     out: str, patience: float = 0, *, writes: bool = False, migrates: bool = True
 ) -> Store:
-    """A reader takes an earlier format as it is. A writer makes the store, or migrates it."""
+    """A reader leaves an earlier format as it is. A writer makes the store, or migrates it."""
     store = Store(Location.parse(out), patience)
     version = _format_of(store, writes)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -41,8 +37,11 @@ def open_store(
     except StoreError:
         if writes:  # a reader may have no right to write
             raise
-    if writes and migrates and version < FORMAT_VERSION:
-        _migrate(store, version)
+    if version < FORMAT_VERSION:
+        earlier = EarlierStore(store.root, patience)
+        if not (writes and migrates):
+            return earlier
+        _migrate(earlier, version)
     return store
 
 
@@ -66,22 +65,21 @@ def _format_of(store: Store, writes: bool) -> object:
         raise InputError(f"{marker} is not ray-eval's. Give --out another folder.") from None
 
 
-def _migrate(store: Store, version: int) -> None:
+def _migrate(store: EarlierStore, version: int) -> None:
     """Rewrites the tables that changed. The marker comes last, so one that is cut off is redone."""
-    tables = {*_CHANGED_IN_FORMAT_3, *(_CHANGED_IN_FORMAT_2 if version < 2 else ())}
-    for table in *sorted(tables), "results":
+    changed = [table for since, tables in _CHANGED.items() if since > version for table in tables]
+    for table in dict.fromkeys(changed):
         store.each(lambda file: _migrate_file(store, file), store.files_of(table))
     store.write(layout.MARKER, _marker())
 
 
-def _migrate_file(store: Store, file: StorePath) -> None:
+def _migrate_file(store: EarlierStore, file: StorePath) -> None:
     stored = store.read_parquet(file)
     if stored is None:
         return
     table = layout.table_of(file)
     old = pl.DataFrame(stored)
-    floors = [pl.col(name).clip(least) for name, least in _FLOORS.items() if name in old]
-    new = upgraded_file(table, stored).with_columns(floors)
+    new = store.corrected(table, upgraded_file(table, stored))
     if not new.equals(old):
         store.write(file, as_parquet(new, SCHEMAS[table]))
 

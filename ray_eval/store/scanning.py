@@ -8,6 +8,8 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from ray_eval.store import checksums, layout
+from ray_eval.store.corrections import CORRECTIONS, may_be_corrected
+from ray_eval.store.earlier import EarlierStore
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import upgraded
 from ray_eval.store.layout import StorePath
@@ -39,6 +41,8 @@ def scan(store: Store, table: str, key: str = "") -> pl.LazyFrame:
             # A file of an earlier format lacks the later columns.
             frame = pl.scan_parquet(contents, schema=schema, missing_columns="insert")
             frame = upgraded(table, frame)
+            if isinstance(store, EarlierStore):
+                frame = _corrected(store, table, frame, columns, predicate)
             if rows is not None:
                 head = frame.head(rows).collect()
                 frame = head.lazy()
@@ -62,6 +66,23 @@ def naming_damage(store: Store) -> Iterator[None]:
                 if store.read_parquet(file) is None:
                     raise _damaged(store, table, file) from None
         raise
+
+
+def _corrected(
+    store: EarlierStore,
+    table: str,
+    rows: pl.LazyFrame,
+    columns: list[str] | None,
+    predicate: pl.Expr | None,
+) -> pl.LazyFrame:
+    """Corrects only what the query will see, since each correction reads a result's sums."""
+    filtered_by = [] if predicate is None else predicate.meta.root_names()
+    is_seen = columns is None or any(map(may_be_corrected, [*columns, *filtered_by]))
+    if table not in CORRECTIONS or not is_seen:
+        return rows
+    if predicate is not None and not any(map(may_be_corrected, filtered_by)):
+        rows = rows.filter(predicate.any().over(pl.first()))
+    return store.corrected(table, rows.collect()).lazy()
 
 
 def _checked(store: Store, table: str, file: StorePath) -> bytes:

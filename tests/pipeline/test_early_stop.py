@@ -8,6 +8,7 @@ import ray_eval
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
 from ray_eval.stats import sampling
+from ray_eval.stopping import verdict
 from ray_eval.store.schemas import COMPARISON_TABLES
 from tests.support import tiny, two_models
 from tests.support.corpora import write_jsonl
@@ -34,6 +35,7 @@ def models(tmp_path_factory):
 @pytest.fixture
 def job(tmp_path, models, monkeypatch):
     monkeypatch.setattr(sampling, "FIRST_ROUND", 80)
+    monkeypatch.setattr(verdict, "RARE", 0.05)  # which such a first round meets
 
     def make(*names, some=RECORDS, corpus=(), out="out", **gate):
         source = write_jsonl(tmp_path / "c.jsonl", some)
@@ -58,7 +60,7 @@ def gated(job, **how):
 def test_each_candidate_ends_by_itself_and_the_reference_with_the_last(job):
     texts, tokenizer = [record["text"] for record in RECORDS], tiny.byte_tokenizer("eos")
     true = two_models.token_rows(model("base"), model("middling"), texts, tokenizer)
-    limits = {"max_kld": true["kld"].mean() * 1.25, "max_ppl_ratio": None}
+    limits = {"max_kld": true["kld"].mean() * 1.1, "max_ppl_ratio": None}
     rows, scored = gated(made := job("near", "middling", "far", **limits))
     assert [rows[name]["verdict"] for name in rows] == ["pass", "pass", "fail"]
     near, middling, far = (row["tokens"] for row in rows.values())
@@ -111,6 +113,16 @@ def test_limits_on_domains_a_noise_floor_and_a_precision(job):
     rows, _ = gated(made := job("near", corpus={"precision": 0.05}, early_stop=False, out="other"))
     for row in ray_eval.open(made["out"]).results.collect().to_dicts():
         assert 1 < row["ppl_corpus_high"] / row["ppl"] <= 1.05
+
+
+@pytest.mark.parametrize("how", [{}, {"corpus": {"precision": 0.5}, "early_stop": False}])
+def test_a_sample_passes_only_once_it_would_meet_rare_damage_and_says_so(job, monkeypatch, how):
+    """Six of 600 documents are all missed 45% of the time at first, then 18%, then 1.6%."""
+    monkeypatch.setattr(verdict, "RARE", 0.01)
+    (row,) = gated(job("near", **how))[0].values()
+    assert row["verdict"] == "pass"
+    assert row["documents"] == pytest.approx(300, abs=40)
+    assert "guards against gross damage in 0.2% of the documents" in row["notes"][-1]
 
 
 def test_a_gate_on_a_grown_corpus_scores_the_new_documents_alone(job):

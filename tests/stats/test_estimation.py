@@ -1,5 +1,7 @@
 """The stopping rules on seeded corpora whose true values are known."""
 
+import math
+
 import numpy as np
 import polars as pl
 import pytest
@@ -7,6 +9,7 @@ from scipy import stats
 
 import ray_eval
 from benchmarks.replay import Documents, to_precision, to_verdict, whole_verdict
+from ray_eval.measures.divergence.verdicts import judge_spans
 from ray_eval.stats.estimation import Sample
 from ray_eval.stats.sampling import random_keys
 
@@ -62,22 +65,60 @@ def test_coverage(control, hard, precision, most, orders):
     assert share < most
 
 
-@pytest.mark.parametrize("corpora", [100, pytest.param(2000, marks=pytest.mark.long)])
+def harmed(seed, harm):
+    """The corpus with a candidate that has this harm per token, by each of a gate's measures."""
+    documents, earlier, *_ = corpus(seed)
+    counts = dict.fromkeys(["tokens", "bytes", "reference_bytes"], documents.tokens)
+    sums = harm * documents.tokens
+    losses = {"nll": earlier + sums, "reference_nll": earlier, "kld": sums, "flips": sums}
+    return documents, pl.DataFrame(counts | losses).with_columns(
+        document=np.arange(COUNT), dp_squared=0
+    )
+
+
+def skewed_harm(seed, rare_harm):
+    draw = np.random.default_rng([seed, 1])
+    return draw.gamma(4, 0.01 / 4, COUNT) * (1 + rare_harm * (draw.random(COUNT) < 0.01))
+
+
+def test_a_whole_gate_seldom_passes_at_a_limit_where_few_documents_carry_the_harm():
+    limits = {"max_kld": 0.013, "max_ppl_ratio": math.exp(0.013), "min_top1_agreement": 0.987}
+    gate = ray_eval.Gate(reference="r", **limits)
+    passes = []
+    for seed in range(400):
+        checks = judge_spans(gate, harmed(seed, skewed_harm(seed, 30))[1]).checks
+        passes.append([check.verdict == "pass" for check in checks])
+    assert np.mean(passes, 0).max() <= 0.05
+
+
+@pytest.mark.parametrize("corpora", [60, pytest.param(2000, marks=pytest.mark.long)])
 @pytest.mark.parametrize("rare_harm", [0, pytest.param(30, marks=pytest.mark.long)])
-def test_a_candidate_at_its_limit_seldom_passes(rare_harm, corpora):
-    """Where a few documents carry the harm, a whole gate passes more, and stopping adds little."""
+def test_a_candidate_at_its_limit_seldom_passes_early(rare_harm, corpora):
     gate = ray_eval.Gate(reference="r", max_ppl_ratio=None, max_kld=0.01 * (1 + rare_harm / 100))
     passes = added = 0
     for seed in range(corpora):
-        (documents, earlier, nll, _), draw = corpus(seed), np.random.default_rng([seed, 1])
-        harm = draw.gamma(4, 0.01 / 4, COUNT) * (1 + rare_harm * (draw.random(COUNT) < 0.01))
-        counts = dict.fromkeys(["tokens", "bytes", "reference_bytes"], documents.tokens)
-        spans = pl.DataFrame(counts | {"nll": nll, "reference_nll": earlier}).with_columns(
-            document=np.arange(COUNT),
-            kld=harm * documents.tokens,
-            **dict.fromkeys(["flips", "dp_squared", "confident", "confident_flips"], 0),
-        )
+        documents, spans = harmed(seed, skewed_harm(seed, rare_harm))
         if to_verdict(documents, spans, gate, seed)[0] == "pass":
             passes, added = passes + 1, added + (whole_verdict(spans, gate) != "pass")
     assert added <= 0.02 * corpora
-    assert rare_harm or passes <= 0.05 * corpora
+    assert passes <= 0.05 * corpora
+
+
+@pytest.mark.parametrize("orders", [60, pytest.param(2000, marks=pytest.mark.long)])
+def test_gross_damage_in_one_document_of_500_seldom_passes_early(orders):
+    gate = ray_eval.Gate(reference="r")
+    documents, spans = harmed(0, 50.0 * (np.arange(COUNT) % 500 == 0))
+    assert whole_verdict(spans, gate) != "pass"
+    verdicts = [to_verdict(documents, spans, gate, seed)[0] for seed in range(orders)]
+    assert verdicts.count("pass") <= 0.05 * orders
+
+
+def test_a_pass_takes_four_times_the_first_round_and_a_fail_only_that():
+    documents = Documents(*np.full((2, 50_000), 10), np.zeros(50_000, int))
+    counts = dict.fromkeys(["tokens", "bytes", "reference_bytes"], documents.tokens)
+    same = pl.DataFrame(counts).with_columns(
+        document=np.arange(50_000), nll=30.0, reference_nll=30.0, kld=0.0, flips=0, dp_squared=0
+    )
+    for spans, verdict, drawn in (same, "pass", 1840), (same.with_columns(kld=5.0), "fail", 460):
+        found = to_verdict(documents, spans, ray_eval.Gate(reference="r"), 0)
+        assert found == (verdict, pytest.approx(drawn / 50_000, rel=0.1))

@@ -5,6 +5,7 @@ import { atMostHeads, tCritical, tTails } from "distributions";
 export const ALPHA = 0.05;
 const MIN_DOCUMENTS = 8;
 const MAX_BLOCKS = 20;
+const ODD = 8;
 const Z = 1.959964;
 
 export const sum = (rows, of = (value) => value) => rows.reduce((all, row) => all + of(row), 0);
@@ -52,6 +53,40 @@ function freedomOf(sizes) {
   return Math.min(effective, sizes.length - 1);
 }
 
+function median(values) {
+  const sorted = Float64Array.from(values).sort();
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+}
+
+/** Each end allows for one more cluster like the oddest on its side, at a typical length. */
+function withRareChanges(mean, sums, sizes) {
+  if (mean.error === undefined) return mean;
+  const clusters = sizes
+    .map((size, n) => ({ size, residual: sums[n] - mean.value * size }))
+    .filter(({ size }) => size > 0);
+  const noise = ODD * median(clusters.map((c) => Math.abs(c.residual) / Math.sqrt(c.size)));
+  const typicalShare = sum(sizes, (size) => size ** 2) / sum(sizes) ** 2;
+  const t = tCritical(mean.freedom);
+  const [below, above] = [-1, 1].map((side) => {
+    const excess = (c) => (side * c.residual - noise * Math.sqrt(c.size)) / c.size;
+    const shift = typicalShare * clusters.reduce((most, c) => Math.max(most, excess(c)), 0);
+    return Math.hypot(mean.error, shift) + shift / t;
+  });
+  const error = mean.value > 0 ? below : above;
+  return { ...mean, error, low: mean.value - t * below, high: mean.value + t * above };
+}
+
+/** Returns reference × (ratio − 1), at the ends of both. */
+function changeInPerplexity(rise, level) {
+  const levels = [Math.max(level.low, 0), level.high].map(Math.exp);
+  const changes = (end) => levels.map((ppl) => Math.expm1(end) * ppl);
+  return {
+    value: Math.expm1(rise.value) * Math.exp(level.value),
+    low: Math.min(...changes(rise.low)),
+    high: Math.max(...changes(rise.high)),
+  };
+}
+
 function clustersOf(spans) {
   const documents = [...groupBy(spans, (span) => span.document).values()];
   if (documents.length >= MIN_DOCUMENTS || spans.some((span) => span.weight > 1)) {
@@ -69,7 +104,12 @@ export function pairedMeasures(spans, hasSameTokens) {
   const by = (name) => clusters.map((own) => sum(own, (span) => span[name] * span.weight * scale));
   const sums = ["nll", "bytes", "reference_nll", "reference_bytes"].map(by);
   const [nll, bytes, referenceNll, referenceBytes] = sums;
-  const bpb = jackknife((q, qn, p, pn) => (q / qn - p / pn) / Math.LN2, sums, freedomOf(bytes));
+  const scales = bytes.map((size, n) => (referenceBytes[n] ? size / referenceBytes[n] : 1));
+  const bpb = withRareChanges(
+    jackknife((q, qn, p, pn) => (q / qn - p / pn) / Math.LN2, sums, freedomOf(bytes)),
+    nll.map((q, n) => (q - referenceNll[n] * scales[n]) / Math.LN2),
+    bytes,
+  );
   const found = {
     bytes: sum(spans, (span) => span.bytes),
     cluster_unit: unit,
@@ -83,12 +123,14 @@ export function pairedMeasures(spans, hasSameTokens) {
 
   const tokens = by("tokens");
   const freedom = freedomOf(tokens);
-  const ratio = jackknife(divide, [nll.map((q, n) => q - referenceNll[n]), tokens], freedom);
-  const change = (q, p, n) => Math.exp(q / n) - Math.exp(p / n);
+  const rises = nll.map((q, n) => q - referenceNll[n]);
+  const rise = withRareChanges(jackknife(divide, [rises, tokens], freedom), rises, tokens);
+  const level = jackknife(divide, [referenceNll, tokens], freedom);
   return {
     ...found,
-    ...named("ppl_ratio", ratio, Math.exp),
-    ...named("ppl_delta", jackknife(change, [nll, referenceNll, tokens], freedom)),
+    p_value: found.p_value ?? pValue(rise),
+    ...named("ppl_ratio", rise, Math.exp),
+    ...named("ppl_delta", changeInPerplexity(rise, level)),
   };
 }
 
