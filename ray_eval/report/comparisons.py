@@ -11,6 +11,7 @@ from ray_eval.analysis.passages import Passage, gains
 from ray_eval.core.errors import visible
 from ray_eval.report import cells
 from ray_eval.report.blocks import Block, Cell, Heading, Remark, Table, quote, shortened, table
+from ray_eval.report.explanations import turn_parts_report
 from ray_eval.report.findings import candidate_cell, comparison_finding, gate_finding
 from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, size, small
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of
@@ -154,6 +155,7 @@ def _candidate(
 ) -> Iterator[Block]:
     yield gate_finding(comparison, {})
     yield measures_table(comparison)
+    yield from turn_parts_report(comparison)
     if comparison.is_task:
         yield from _flips(comparison, flipped_questions(questions_in(comparison, store)))
     tail = comparison.kld_median, comparison.kld_p99, comparison.kld_p999, comparison.kld_max
