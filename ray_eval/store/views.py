@@ -50,8 +50,9 @@ def latest(results: pl.DataFrame) -> pl.DataFrame:
 
 def history(results: pl.DataFrame) -> pl.DataFrame:
     """A model in no series is a series of its own, of the weights that its name has stood for."""
-    rows = results.with_columns(series=pl.coalesce("series", "model")).select(*RESULTS_VIEW)
-    return rows.sort("series", "corpus", *CUT, "step", "listed_at")
+    rows = with_identity(results).with_columns(series=pl.coalesce("series", "model"))
+    rows = rows.sort("series", "corpus", "source", "selection", *CUT, "step", "listed_at")
+    return rows.select(*RESULTS_VIEW)
 
 
 def leaderboard(results: pl.DataFrame) -> pl.DataFrame:
