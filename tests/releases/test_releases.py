@@ -32,6 +32,11 @@ def folder(release, tmp_path):
     return tmp_path
 
 
+def without_bounds(rows):
+    """Intervals are corrected as they are read, which tests/store/test_corrections.py checks."""
+    return rows.drop("^.*(ppl|bpb|delta)_(low|high)$")
+
+
 def test_every_flag_key_name_and_column_is_still_there(release, folder):
     promised = json.loads((release / "interface.json").read_bytes())
     offered = record.interface(folder / "out")
@@ -45,7 +50,7 @@ def test_every_flag_key_name_and_column_is_still_there(release, folder):
 def test_its_store_opens_whole(folder):
     tables = record.tables_of(folder / "out")
     for file in (folder / "read").iterdir():
-        then = pl.read_parquet(file)
+        then = without_bounds(pl.read_parquet(file))
         assert len(then)
         assert_frame_equal(tables[file.stem].select(then.columns), then)
     for command in "show", "report":
@@ -60,7 +65,10 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
         ray_eval.run(job)
     tables = record.tables_of(folder / "out")
     for name in "results", "comparisons", "documents":
-        then = pl.read_parquet(folder / "read" / f"{name}.parquet")
+        then = without_bounds(pl.read_parquet(folder / "read" / f"{name}.parquet"))
+        if name == "results":  # checkpoints that a job lists by name now get their labels
+            steps = pl.col("model").str.strip_prefix("run/step-").cast(int)
+            then = then.with_columns(series=pl.lit("run/step-*"), step=steps)
         assert_frame_equal(tables[name].select(then.columns), then)
     assert set(tables["results"].select("format", "outdated").rows()) == {(2, None)}
     assert tables["runs"].sort("started_at")["scored"].tail(len(jobs)).to_list() == [0] * len(jobs)
