@@ -8,6 +8,14 @@ from typing import TypeVar
 
 import polars as pl
 
+from ray_eval.analysis.pairable import (
+    READING,
+    WINDOWS,
+    are_of_one_corpus,
+    are_selected_alike,
+    differences,
+    unlike_settings,
+)
 from ray_eval.analysis.pairing import (
     FlippedQuestion,
     flipped_questions,
@@ -36,9 +44,6 @@ from ray_eval.store.scanning import naming_damage
 from ray_eval.store.store import Store
 from ray_eval.store.views import fullest, with_earlier_text
 
-_SELECTION = ("text_field", "id_field", "domain_field", "max_documents", "corpus_options")
-_TEXT = ("corpus_fingerprint", "join", "max_windows")
-_WINDOWS = ("protocol", "context", "stride")
 _MOVED_MOST = 10
 _GGUF = (
     "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
@@ -98,7 +103,7 @@ def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
     if not has_same_tokens:
         spans = spans.drop("tokens")
     paired = Paired.from_row(paired_measures(spans))
-    if share < 1:
+    if share < 1 and a.text_fingerprint == b.text_fingerprint:
         paired = with_own_levels(paired, a, b)
     domains = tuple(PairedDomain.from_row(row) for row in by_domain(spans))
     moved_most = _moved_most(documents)
@@ -140,7 +145,7 @@ def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
         paired=paired,
         answers=answers,
         share_scored=share,
-        notes=_notes(a, b, has_same_tokens),
+        notes=_notes(a, b, has_same_tokens, len(documents)),
         domains=domains,
         moved_most=moved_most,
         flipped=flipped,
@@ -170,9 +175,14 @@ def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
 def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> list[_Pair]:
     """Pairs the results that can be compared. Raises if none can, or if one has two partners."""
     every = [(a, b) for a in references for b in candidates]
-    pairs = [(a, b) for a, b in every if not _differences(a, b, _TEXT + _WINDOWS)]
-    if not pairs:
-        pairs = [(a, b) for a, b in every if not _obstacles(a, b)]
+    if len(every) > 1:  # two results may share documents whatever their corpora are called
+        every = [(a, b) for a, b in every if are_of_one_corpus(a, b)]
+    if not every:
+        raise InputError(
+            f"{references[0].model} and {candidates[0].model} have no corpus in common. Score both "
+            "in one job."
+        )
+    pairs = _likest([(a, b) for a, b in every if not _obstacles(a, b)])
     if not pairs:
         a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
         cure = "Score both in one job"
@@ -188,6 +198,36 @@ def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> li
         if len(results) > 1:
             raise _ambiguous(results)
     return pairs
+
+
+def _likest(pairs: list[_Pair]) -> list[_Pair]:
+    """Keeps, for each corpus, the pairs with equal text and equal windows, where it has any.
+
+    Failing equal text, each side has the text that it was last scored on.
+    """
+
+    def likeness(pair: _Pair) -> tuple[bool, bool, bool]:
+        a, b = pair
+        has_same_text = a.corpus_fingerprint == b.corpus_fingerprint
+        return has_same_text, are_selected_alike(a, b), not differences(a, b, WINDOWS)
+
+    # A corpus may go by another name on each side, so a pair must be the likest under both.
+    best: dict[tuple[int, str], tuple[bool, bool, bool]] = {}
+    last: dict[tuple[int, str], str] = {}
+    for pair in pairs:
+        for side, result in enumerate(pair):
+            key = side, result.corpus
+            if key not in best or likeness(pair) >= best[key]:
+                best[key] = likeness(pair)
+                last[key] = result.corpus_fingerprint
+
+    def is_kept(pair: _Pair) -> bool:
+        sides = [((side, result.corpus), result) for side, result in enumerate(pair)]
+        is_last = all(last[key] == result.corpus_fingerprint for key, result in sides)
+        is_likest = all(best[key] == likeness(pair) for key, _ in sides)
+        return is_likest and (likeness(pair)[0] or is_last)
+
+    return list(filter(is_kept, pairs))
 
 
 def _prefer_current(pairs: list[_Pair]) -> list[_Pair]:
@@ -209,23 +249,8 @@ def _prefer_current(pairs: list[_Pair]) -> list[_Pair]:
 def _obstacles(a: Result, b: Result) -> list[str]:
     """Describes the differences that forbid a comparison."""
     if (a.revision, a.quantization) == (b.revision, b.quantization):
-        return _differences(a, b, _TEXT)  # one model may be compared under two protocols
-    if a.full_context_share == b.full_context_share == 0:
-        return _differences(a, b, (*_TEXT, "protocol"))  # each document was one window for both
-    return _differences(a, b, _TEXT + _WINDOWS)
-
-
-def _differences(a: Result, b: Result, settings: tuple[str, ...]) -> list[str]:
-    differences = []
-    for name in settings:
-        if getattr(a, name) == getattr(b, name):
-            continue
-        if name == "corpus_fingerprint":
-            contents = f"the corpus's contents ({a.corpus} and {b.corpus})"
-            differences += _differences(a, b, _SELECTION) or [contents]
-        else:
-            differences.append(f"{name} {getattr(a, name)} and {getattr(b, name)}")
-    return differences
+        return differences(a, b, READING)  # one model may be compared under two protocols
+    return unlike_settings(a, b)
 
 
 def _ambiguous(results: list[ViewedResult]) -> InputError:
@@ -257,8 +282,18 @@ def _without_byte_measures(record: _R) -> _R:
     return type(record).from_row(withheld(record.to_row()))
 
 
-def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool) -> tuple[str, ...]:
+def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool, shared: int) -> tuple[str, ...]:
     notes = []
+    if a.corpus_fingerprint != b.corpus_fingerprint and shared < max(a.documents, b.documents):
+        notes.append(
+            f"They are compared on the {shared:,} documents that they share. {a.model} scored "
+            f"{a.documents:,}, and {b.model} {b.documents:,}."
+        )
+    if a.context != b.context and a.model != b.model:
+        notes.append(
+            f"{a.model} had a context of {a.context:,} tokens, and {b.model} of {b.context:,}. "
+            f"To give both the same, score them with --context {min(a.context, b.context)}."
+        )
     if not has_same_tokens:
         notes += [_DIFFERENT_TOKENS, *_disagreement(a, b)]
     if b.is_earlier_text:

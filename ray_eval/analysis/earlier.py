@@ -1,15 +1,20 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import polars as pl
 
+from ray_eval.analysis.pairable import (
+    are_of_one_corpus,
+    are_selected_alike,
+    differences,
+    unlike_settings,
+)
 from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
 
-_Key = tuple[object, ...]
+_ByModel = dict[str, list[Result]]
 
 
 class EarlierResults:
@@ -21,22 +26,26 @@ class EarlierResults:
         self._order_in_job = {result.model: number for number, result in enumerate(results)}
         self._in_job = {(result.model, result.whole_id) for result in results}
         names = list(set(baselines))
-        series = list({result.series or result.model for result in results})
-        usable = _across_idle_seeds(index, results).filter(pl.col("withdrawn").is_null())
+        series = list({_series_of(result) for result in results})
+        usable = index.filter(pl.col("withdrawn").is_null())
 
-        self._by_name: dict[_Key, list[Result]] = defaultdict(list)
-        self._by_series: dict[_Key, dict[str, list[Result]]] = defaultdict(dict)
+        self._by_name: _ByModel = defaultdict(list)
+        self._by_series: dict[str, list[Result]] = defaultdict(list)
+        self._by_weights: dict[str, list[Result]] = defaultdict(list)
+        self._pairable: dict[object, _ByModel] = {}
         # An id may name even a sample that a fuller result stands in for.
         for stored in Result.from_frame(usable.filter(pl.col("evaluation_id").is_in(names))):
-            self._by_name[stored.evaluation_id, _text_key(stored)] = [stored]
+            self._by_name[stored.evaluation_id] = [stored]
         is_related = pl.coalesce("series", "model").is_in(series) | pl.col("model").is_in(names)
         for stored in Result.from_frame(fullest(usable).filter(is_related)):
-            self._by_series[_series_key(stored)].setdefault(stored.model, []).append(stored)
-            self._by_name[stored.model, _text_key(stored)].append(stored)
+            self._by_series[_series_of(stored)].append(stored)
+            self._by_name[stored.model].append(stored)
+            if stored.revision:
+                self._by_weights[stored.revision].append(stored)
 
     def baseline(self, name: str, result: Result) -> Result | None:
         """Of the weights that now have this name, returns the one scored most like `result`."""
-        named = self._by_name[name, _text_key(result)]
+        named = _likest([one for one in self._by_name[name] if _may_pair(one, result)], result)
         current = [other for other in reversed(named) if other.revision == named[-1].revision]
 
         def likeness(other: Result) -> tuple[bool, ...]:
@@ -48,10 +57,11 @@ class EarlierResults:
         """Returns the results of the weights that had its name before."""
         return [
             other
-            for other in self._by_series[_series_key(result)].get(result.model, [])
+            for other in self._series(result).get(result.model, [])
             if other.listed_at < result.listed_at
             and (other.model, other.whole_id) not in self._in_job
             and not is_predecessor(other, result)
+            and (other.revision != result.revision or _are_cut_alike(other, result))
         ]
 
     def before(self, result: Result) -> list[Result]:
@@ -60,13 +70,54 @@ class EarlierResults:
         earlier = [other for other in self._others(result) if self._position(other) < position]
         return sorted(earlier, key=self._position) + self.replaced_by(result)
 
+    def why_none_before(self, result: Result) -> str | None:
+        """Says what keeps it from the earlier results of its series, unless there are none."""
+        position = self._position(result)
+        for other in reversed(self._by_series[_series_of(result)]):
+            if other.model == result.model:
+                is_earlier = other.revision != result.revision
+                is_earlier &= (other.model, other.whole_id) not in self._in_job
+            elif result.step is None and other.step is not None:
+                return f"It has no step in the series {result.series}. Give it a 'step'."
+            else:
+                is_earlier = _have_like_steps(other, result) and self._position(other) < position
+            obstacles = _obstacles_in_series(other, result)
+            if is_earlier and obstacles and are_of_one_corpus(other, result):
+                return f"{other.model} and {result.model} differ in {'; '.join(obstacles)}."
+        return None
+
+    def on_other_text(self, result: Result) -> list[Result]:
+        """Returns its own weights' results on other versions of its corpus, scored alike."""
+        return [
+            other
+            for other in self._by_weights[result.revision]
+            if other.corpus_fingerprint != result.corpus_fingerprint
+            and are_of_one_corpus(other, result)
+            and (other.windowing, other.dtype) == (result.windowing, result.dtype)
+            and (other.engine, other.quantization) == (result.engine, result.quantization)
+        ]
+
     def is_newest(self, result: Result) -> bool:
         position = self._position(result)
         return all(self._position(other) <= position for other in self._others(result))
 
+    def _series(self, result: Result) -> _ByModel:
+        """Returns the results of its series that it may be paired with, in their order."""
+        text = result.corpus, result.corpus_source, result.corpus_fingerprint
+        windows = result.windowing, result.is_default_context, result.full_context_share == 0
+        key = _series_of(result), result.step is None, result.dtype, text, windows
+        if key not in self._pairable:
+            by_model = defaultdict(list)
+            for other in self._by_series[_series_of(result)]:
+                is_related = _have_like_steps(other, result) and are_of_one_corpus(other, result)
+                if is_related and not _obstacles_in_series(other, result):
+                    by_model[other.model].append(other)
+            self._pairable[key] = {name: _likest(own, result) for name, own in by_model.items()}
+        return self._pairable[key]
+
     def _others(self, result: Result) -> list[Result]:
         """Returns the latest result of every other name in its series."""
-        by_model = self._by_series[_series_key(result)]
+        by_model = self._series(result)
         return [listed[-1] for model, listed in by_model.items() if model != result.model]
 
     def _position(self, result: Result) -> tuple[int, float]:
@@ -83,32 +134,41 @@ def is_predecessor(other: Result, result: Result) -> bool:
     return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
 
 
-def _across_idle_seeds(index: pl.DataFrame, results: Sequence[Result]) -> pl.DataFrame:
-    """Gives the job's fingerprint to a corpus that format 2 hashed with an idle seed."""
-    of_job = {_without_idle_seed(result): result for result in results}
-    is_alike = pl.col("text_fingerprint").is_in([result.text_fingerprint for result in results])
-    renamed = {}
-    for stored in Result.from_frame(index.filter(is_alike).unique("corpus_fingerprint")):
-        result = of_job.get(_without_idle_seed(stored))
-        if result and result.corpus_options != stored.corpus_options:
-            renamed[stored.corpus_fingerprint] = result.corpus_fingerprint
-    for result in results:
-        renamed.pop(result.corpus_fingerprint, None)
-    return index.with_columns(pl.col("corpus_fingerprint").replace(renamed))
+def _series_of(result: Result) -> str:
+    return result.series or result.model
 
 
-def _without_idle_seed(result: Result) -> _Key:
-    options = json.loads(result.corpus_options or "{}")
-    if not (result.shots or options.keys() & {"sample", "sample_per_domain"}):
-        options.pop("seed", None)
-    fields = result.text_field, result.id_field, result.domain_field, result.max_documents
-    return result.text_fingerprint, fields, json.dumps(options)
+def _have_like_steps(other: Result, result: Result) -> bool:
+    """One without a step, such as checkpoint-final, has no place among those that have one."""
+    return (other.step is None) == (result.step is None)
 
 
-def _text_key(result: Result) -> _Key:
-    return result.corpus_fingerprint, result.windowing
+def _are_cut_alike(other: Result, result: Result) -> bool:
+    has_same_text = other.corpus_fingerprint == result.corpus_fingerprint
+    return has_same_text and other.windowing == result.windowing
 
 
-def _series_key(result: Result) -> _Key:
-    # One without a step, such as checkpoint-final, has no place among those that have one.
-    return result.series or result.model, result.step is None, result.dtype, _text_key(result)
+def _may_pair(other: Result, result: Result) -> bool:
+    return are_of_one_corpus(other, result) and not unlike_settings(other, result)
+
+
+def _obstacles_in_series(other: Result, result: Result) -> list[str]:
+    return unlike_settings(other, result) + differences(other, result, ("dtype",))
+
+
+def _likest(listed: list[Result], result: Result) -> list[Result]:
+    """Keeps, of each set of weights, the results that were scored most like `result`."""
+    best: dict[str, tuple[bool, ...]] = {}
+    for other in listed:
+        best[other.revision] = max(best.get(other.revision, ()), _likeness(other, result))
+    return [other for other in listed if _likeness(other, result) == best[other.revision]]
+
+
+def _likeness(other: Result, result: Result) -> tuple[bool, ...]:
+    return (
+        other.windowing == result.windowing,
+        other.corpus_fingerprint == result.corpus_fingerprint,
+        are_selected_alike(other, result),
+        other.corpus_source == result.corpus_source,
+        other.corpus == result.corpus,
+    )

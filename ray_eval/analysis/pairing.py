@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.analysis.pairable import shared_documents
 from ray_eval.core.errors import InputError
 from ray_eval.stats.answers import questions_of, side_by_side
 from ray_eval.store.columns import Record
@@ -12,11 +13,13 @@ from ray_eval.store.records import Paired, Result
 from ray_eval.store.store import Store
 
 _MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
-_FEWEST_SHARED = 30
 
 
 class PairedSums(NamedTuple):
-    """Holds two results' sums side by side. The reference's columns begin with `reference_`."""
+    """Holds two results' sums side by side. The reference's columns begin with `reference_`.
+
+    Documents have the candidate's numbers, ids and domains.
+    """
 
     spans: pl.DataFrame
     documents: pl.DataFrame
@@ -35,14 +38,12 @@ class FlippedQuestion(Record):
 
 
 def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:
-    """Puts their sums side by side. Raises `InputError` unless the two scored the same text."""
-    spans = _side_by_side("spans", a, b, store)
-    documents = _side_by_side("documents", a, b, store)
+    """Puts their sums side by side. Raises `InputError` unless they scored some text alike."""
+    shared = shared_documents(a, b, store)
+    spans = side_by_side_in("spans", a, b, shared, store)
+    documents = side_by_side_in("documents", a, b, shared, store)
     share = 1.0
     if a.is_sample or b.is_sample:
-        weights = _shared_weights(a, b, store)
-        spans = spans.join(weights, "document", maintain_order="left")
-        documents = documents.join(weights, "document", maintain_order="left")
         share = b.share_scored * int(spans["tokens"].sum()) / b.tokens
     has_same_tokens = _check_same_text(a, b, spans, documents)
     for result in a, b:
@@ -64,6 +65,8 @@ def paired_questions(
 ) -> pl.DataFrame:
     """Returns both sides' answers to the questions that `documents` lists."""
     reference = questions_of(store.read_table("choices", reference_id))
+    if "reference_document" in documents:  # a gate's sides have one corpus, and so one numbering
+        reference = _renumbered(reference, documents)
     candidate = questions_of(store.read_table("choices", candidate_id))
     return side_by_side(reference, candidate, documents)
 
@@ -84,38 +87,23 @@ def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Pai
     return replace(paired, reference_ppl=reference.ppl.value, ppl=candidate.ppl.value)
 
 
-def _shared_weights(a: Result, b: Result, store: Store) -> pl.DataFrame:
-    """Returns the documents that both scored, each with 1 over the probability of that."""
-    samples = [
-        store.read_table("samples", result.evaluation_id, ["document", "weight"])
-        for result in (a, b)
-        if result.is_sample
-    ]
-    shared = samples[0]
-    if len(samples) == 2:
-        if a.seed == b.seed:  # a document that the smaller rate draws is drawn by the larger too
-            weight = pl.max_horizontal("weight", "weight_right")
-        else:
-            weight = pl.col("weight") * pl.col("weight_right")
-        shared = shared.join(samples[1], "document").select("document", weight=weight)
-    if len(shared) < _FEWEST_SHARED:
-        raise InputError(
-            f"The samples of {a.model} and {b.model} share only {len(shared)} documents. "
-            "Score both with one seed."
-        )
-    return shared
-
-
-def _side_by_side(table: str, a: Result, b: Result, store: Store) -> pl.DataFrame:
-    """Joins their rows. A's columns begin with `reference_`, and a missing sum is 0."""
+def side_by_side_in(
+    table: str, a: Result, b: Result, shared: pl.DataFrame, store: Store
+) -> pl.DataFrame:
+    """Joins their rows of the shared documents, in `spans` or `documents`. A missing sum is 0."""
     keys = ["document", "span"] if table == "spans" else ["document"]
-    reference = store.read_table(table, a.evaluation_id)
+    reference = _renumbered(store.read_table(table, a.evaluation_id), shared)
     reference = reference.rename(lambda name: name if name in keys else f"reference_{name}")
     candidate = store.read_table(table, b.evaluation_id)
-    both = candidate.join(reference, keys, how="full", coalesce=True).sort(keys)
-    both = both.with_columns(pl.col("^(reference_)?(tokens|bytes|nll)$").fill_null(0))
-    names = {"document_id", "domain"} & set(candidate.columns)
-    return both.with_columns(pl.coalesce(name, f"reference_{name}") for name in names)
+    both = candidate.join(reference, keys, how="full", coalesce=True).join(shared, "document")
+    return both.sort(keys).with_columns(pl.col("^(reference_)?(tokens|bytes|nll)$").fill_null(0))
+
+
+def _renumbered(reference: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:
+    """Gives the reference's rows of the shared documents the candidate's numbers."""
+    numbers = shared.select("document", "reference_document")
+    rows = reference.rename({"document": "reference_document"}).join(numbers, "reference_document")
+    return rows.drop("reference_document")
 
 
 def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.DataFrame) -> bool:
@@ -127,7 +115,7 @@ def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.Da
     # Equal counts do not show that the same tokens were left out, unless hardly any were.
     left_out = documents.select(pl.max_horizontal(pl.col("^.*tokens_left_out$")).max()).item()
     unshared = (documents["bytes"] - documents["reference_bytes"]).abs().sum()
-    if left_out > 1 or unshared > _MOST_UNSHARED * a.bytes:
+    if left_out > 1 or unshared > _MOST_UNSHARED * int(documents["reference_bytes"].sum()):
         if a.outdated != b.outdated:
             raise InputError(
                 f"{a.model} and {b.model} did not score the same text, and the result of "

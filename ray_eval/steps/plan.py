@@ -111,7 +111,6 @@ def tasks_of(passes: Sequence[Pass], context: Context) -> dict[Pass, Task]:
         if left or not assignment.is_finished():
             listed_at = pass_.target.listed_at if pass_.target else None
             tasks[pass_] = Task(evaluation, assignment, cut, left, listed_at)
-            _warn_of_unlike_contexts(tasks[pass_], context)
     return tasks
 
 
@@ -178,21 +177,3 @@ def _union(several: Iterable[Documents]) -> Documents:
 
 def _is_any(documents: Documents) -> bool:
     return documents is None or not documents.is_empty()
-
-
-def _warn_of_unlike_contexts(task: Task, context: Context) -> None:
-    """A protocol's default context is capped at each model's own limit, except in a gate."""
-    windowing = task.evaluation.windowing
-    job = context.job
-    is_default = any(one.name == windowing.protocol and not one.context for one in job.protocols)
-    if job.gate or not is_default or not task.plan.full_sequences:
-        return
-    usual = windowing.rule.default_context
-    contexts = sorted({min(usual, limit or usual) for limit in context.limits.values()})
-    if len(contexts) > 1:
-        context.progress.note(
-            f"Warning: the models get contexts of {' and '.join(map(str, contexts))}, and "
-            f"{task.evaluation.corpus.name} has longer documents, so they cannot be compared. To "
-            f"compare them, give --context {min(contexts)}.",
-            once=True,
-        )
