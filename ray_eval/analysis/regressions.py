@@ -2,31 +2,46 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import NamedTuple
 
 import polars as pl
 
 from ray_eval.analysis.earlier import EarlierResults, is_predecessor
 from ray_eval.analysis.pairing import paired_questions, paired_spans
+from ray_eval.analysis.references import MOST, OVERALL, References, Scope, by_scope
+from ray_eval.analysis.verdicts import (
+    FIRST,
+    NO_WORSE,
+    NOT_COMPARED,
+    REGRESSED,
+    UNDECIDED,
+    Verdict,
+    verdict_on,
+    worst,
+)
 from ray_eval.core.errors import InputError
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
+from ray_eval.stats.paired import ALPHA
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Result
 from ray_eval.store.store import Store
 
 
-class _Scope(NamedTuple):
-    """Names all the text, or one domain. The documents without a domain have the domain None."""
+@dataclass
+class Review:
+    """Holds what a run finds out about one result."""
 
-    is_overall: bool
-    domain: str | None = None
-
-
-_OVERALL = _Scope(is_overall=True)
+    result: Result
+    min_change: float
+    changes: list[Change] = field(default_factory=list)
+    """Those that no earlier run has stored."""
+    remarks: list[Verdict] = field(default_factory=list)
+    """What its changes do not show, such as a reference that could not be paired."""
 
 
 class ChangeFinder:
@@ -37,34 +52,65 @@ class ChangeFinder:
         self.warnings: list[str] = []
         self._store = store
         self._index = index
-        self._losses = functools.cache(self._read_losses)
-        self._accuracies = functools.cache(self._read_accuracies)
+        self._references = References(store)
         # By the ids of a result and its reference: when the result that was compared was listed.
         self._compared: dict[str, dict[str, datetime]] = {}
-        run_ids = store.keys("changes") if run_ids is None else run_ids
-        for pairs in store.each(self._read_pairs, sorted(run_ids)):
+        self._runs_of: dict[str, set[str]] = defaultdict(set)
+        self._changes_in = functools.lru_cache(8)(functools.partial(store.read_table, "changes"))
+        run_ids = sorted(store.keys("changes") if run_ids is None else run_ids)
+        for run_id, pairs in zip(run_ids, store.each(self._read_pairs, run_ids), strict=True):
             for result_id, reference_id, listed_at in pairs:
                 self._compared.setdefault(result_id, {})[reference_id] = listed_at
+                self._runs_of[result_id].add(run_id)
         self._reference_ids = {key for references in self._compared.values() for key in references}
+
+    def review(
+        self,
+        results: Sequence[Result],
+        baselines: Sequence[str | None],
+        min_change: float,
+        alpha: float = ALPHA,
+    ) -> list[Review]:
+        """Checks each result, which may have a baseline. `alpha` is the chance of a false alarm."""
+        earlier = EarlierResults(self._index, results, filter(None, baselines))
+        reviews = [Review(result, min_change) for result in results]
+        for review, baseline in zip(reviews, baselines, strict=True):
+            try:
+                self._check(review, baseline, earlier, alpha)
+                self._drop_repeats(review, earlier)
+            except StoreError as error:
+                self._give_up(review, f"{review.result.model} was not compared: {error}")
+        # The step before is often the best so far too, and that is one statistical test.
+        tests = {_test_key(one): one.to_row() for review in reviews for one in review.changes}
+        are_regressions = stats.regressions(list(tests.values()), min_change, alpha)
+        flags = dict(zip(tests, are_regressions, strict=True))
+        for review in reviews:
+            review.changes = [
+                replace(change, is_regression=flags[_test_key(change)], min_change=min_change)
+                for change in review.changes
+            ]
+        return reviews
 
     def find(
         self, results: Sequence[Result], baselines: Sequence[str | None], min_change: float
     ) -> list[Change]:
-        """Returns the changes that no earlier run has stored. Each result may have a baseline."""
-        earlier = EarlierResults(self._index, results, filter(None, baselines))
-        changes: list[Change] = []
-        for result, baseline in zip(results, baselines, strict=True):
-            try:
-                changes += self._changes_of(result, baseline, earlier)
-            except StoreError as error:
-                self.warnings.append(f"{result.model} was not compared: {error}")
-        # The step before is often the best so far too, and that is one statistical test.
-        tests = {_test_key(change): change.to_row() for change in changes}
-        flags = dict(zip(tests, stats.regressions(list(tests.values()), min_change), strict=True))
-        return [
-            replace(change, is_regression=flags[_test_key(change)], min_change=min_change)
-            for change in changes
-        ]
+        """Returns the changes that no earlier run has stored."""
+        return changes_in(self.review(results, baselines, min_change))
+
+    def verdict(self, review: Review, was_scored: bool) -> Verdict | None:
+        """Returns None for a reused result of which there is nothing new to say."""
+        result = review.result
+        changes = review.changes
+        if not (was_scored or changes):
+            # The run that scored it may have died before it could say so.
+            is_unpaired = any(remark.name == NOT_COMPARED for remark in review.remarks)
+            if not (is_unpaired and self._is_new(result)):
+                return None
+        verdicts = [verdict_on(change, review.min_change) for change in changes]
+        if not changes:  # it was scored again
+            stored = self._stored_changes(result)
+            verdicts = [verdict_on(change, review.min_change) for change in stored]
+        return worst([*review.remarks, *verdicts, Verdict(FIRST)])
 
     def save(self, changes: Sequence[Change], run_id: str) -> None:
         if changes:
@@ -82,58 +128,92 @@ class ChangeFinder:
                 return None
             series = [*earlier.before(result), result]
             try:
-                domains = {domain for one in series for domain in self._losses(one.evaluation_id)}
-                for scope in _OVERALL, *(_Scope(False, domain) for domain in domains):
-                    references += self._best(series, scope)
+                for scope in self._references.scopes(result):
+                    references += self._references.best_of_each_text(series, scope)
             except StoreError:
                 return None
             references += [result, pinned] if pinned else [result]
         return references
 
-    def _changes_of(
-        self, result: Result, baseline: str | None, earlier: EarlierResults
-    ) -> list[Change]:
+    def _check(
+        self, review: Review, baseline: str | None, earlier: EarlierResults, alpha: float
+    ) -> None:
+        result = review.result
         compared = self._compared.get(result.evaluation_id, {})
         if earlier.replaced_by(result):  # a name that goes back to earlier weights is news again
             compared = {key: time for key, time in compared.items() if time >= result.listed_at}
-        done = {result.evaluation_id, *compared}
+
+        def is_done(other: Result) -> bool:
+            versions = [other, *earlier.on_other_text(other)] if compared else []
+            is_itself = other.evaluation_id == result.evaluation_id
+            return is_itself or any(one.evaluation_id in compared for one in versions)
 
         before = [other for other in earlier.before(result) if not self._came_after(other, result)]
-        if compared and before and before[-1].evaluation_id in done:
+        if not before:
+            self._explain_none_before(review, earlier)
+        elif before[-1].evaluation_id == result.evaluation_id:
+            review.remarks.append(Verdict(NO_WORSE, f"It is the same as {before[-1].model}."))
+        if compared and before and is_done(before[-1]):
             before = []  # only a step that arrives late is compared with an old result
 
         # A new baseline would otherwise raise an alarm for each step of the past.
         is_new = not compared and result.evaluation_id not in self._reference_ids
+        is_new = is_new and all(map(self._is_new, earlier.on_other_text(result)))
         baselines = []
         if baseline and (is_new or earlier.is_newest(result)):
-            baselines = self._baseline(baseline, result, earlier)
-        if all(other.evaluation_id in done for other in [*before, *baselines]):
-            return []
+            baselines = self._baseline(baseline, review, earlier)
+        if all(map(is_done, [*before, *baselines])):
+            return
 
-        changes = []
-        measured: dict[str, dict[_Scope, Change]] = {}
-        for scope in self._scopes(result):
+        before = self._references.sharing_most(before, result)
+        measured: dict[str, dict[Scope, Change]] = {}
+        for scope in self._references.scopes(result):
             references = [
                 *(("previous", other) for other in before[-1:]),
-                *(("best", other) for other in self._best(before, scope)),
+                *(("best", other) for other in self._references.best(before, scope, result)),
                 *(("baseline", other) for other in baselines),
             ]
             for against, reference in references:
                 key = reference.evaluation_id
-                if key in done:
+                if is_done(reference):
                     continue
                 if key not in measured:
-                    measured[key] = self._measure(reference, result)
+                    measured[key] = self._measure(reference, review, alpha)
                 if scope in measured[key]:
-                    change = measured[key][scope]
-                    changes.append(replace(change, against=against, reference=reference.model))
-        return changes
+                    change = replace(measured[key][scope], against=against)
+                    review.changes.append(replace(change, reference=reference.model))
+                elif measured[key] and against == "previous":
+                    domain = scope.domain or NO_DOMAIN
+                    reason = f"It shares no document in {domain} with {reference.model}."
+                    review.remarks.append(Verdict(UNDECIDED, reason))
 
-    def _scopes(self, result: Result) -> list[_Scope]:
-        domains = self._losses(result.evaluation_id)
-        if len(domains) < 2:
-            return [_OVERALL]
-        return [_OVERALL, *(_Scope(False, domain) for domain in domains)]
+    def _drop_repeats(self, review: Review, earlier: EarlierResults) -> None:
+        """Drops the rises that were reported when its weights were scored on much the same text."""
+        result = review.result
+        renewed_at = [other.listed_at for other in earlier.replaced_by(result)]
+        reported = set()
+        for other in earlier.on_other_text(result) if review.changes else ():
+            stored = self._stored_changes(other)
+            is_reported = any(change.is_regression for change in stored)
+            if (
+                is_reported
+                and all(time < other.listed_at for time in renewed_at)
+                and self._references.share(other, result) >= MOST
+            ):
+                reported |= {_scope(one) for one in stored if _is_large(one, review.min_change)}
+        kept = [
+            change
+            for change in review.changes
+            if not (_scope(change) in reported and _is_large(change, review.min_change))
+        ]
+        if len(kept) < len(review.changes):
+            reason = "That was reported before the corpus changed."
+            review.remarks.append(Verdict(REGRESSED, reason))
+            review.changes = kept
+
+    def _is_new(self, result: Result) -> bool:
+        key = result.evaluation_id
+        return key not in self._compared and key not in self._reference_ids
 
     def _came_after(self, other: Result, result: Result) -> bool:
         """Keeps the order that models without steps once had, when the later one is absent."""
@@ -141,65 +221,62 @@ class ChangeFinder:
             return False
         return result.evaluation_id in self._compared.get(other.evaluation_id, {})
 
-    def _baseline(self, name: str, result: Result, earlier: EarlierResults) -> list[Result]:
+    def _explain_none_before(self, review: Review, earlier: EarlierResults) -> None:
+        reason = earlier.why_none_before(review.result)
+        if reason:
+            review.remarks.append(Verdict(NOT_COMPARED, reason))
+
+    def _baseline(self, name: str, review: Review, earlier: EarlierResults) -> list[Result]:
+        result = review.result
         baseline = earlier.baseline(name, result)
         if baseline is None:
-            self.warnings.append(
+            self._give_up(
+                review,
                 f"The baseline {name} has no result on {result.corpus} under "
                 f"{result.protocol_label}, so nothing was compared with it there. Score it with "
-                "these settings."
+                "these settings.",
             )
             return []
         return [] if is_predecessor(baseline, result) else [baseline]
 
-    def _best(self, results: list[Result], scope: _Scope) -> list[Result]:
-        """Finds the best in each domain, or decay in one would hide behind progress in others."""
+    def _give_up(self, review: Review, reason: str) -> None:
+        self.warnings.append(reason)
+        review.remarks.append(Verdict(NOT_COMPARED, reason))
 
-        def loss(result: Result) -> float:
-            if scope.is_overall:
-                return _bits_per_byte(result.bpb.value, result.nll, result.bytes)
-            return self._losses(result.evaluation_id).get(scope.domain, math.inf)
-
-        def accuracy(result: Result) -> float:
-            if scope.is_overall:
-                return result.answers.acc.value or 0
-            return self._accuracies(result.evaluation_id).get(scope.domain, 0)
-
-        if not results:
-            return []
-        best = [min(results, key=loss)]
-        if best[0].is_task:  # its accuracy may decay while its loss improves
-            best.append(max(reversed(results), key=accuracy))
-        return list({result.evaluation_id: result for result in best}.values())
-
-    def _measure(self, reference: Result, result: Result) -> dict[_Scope, Change]:
+    def _measure(self, reference: Result, review: Review, alpha: float) -> dict[Scope, Change]:
+        result = review.result
         try:
             spans, documents, _, share = paired_spans(reference, result, self._store)
         except InputError as error:
-            self.warnings.append(str(error))
+            self._give_up(review, str(error))
             return {}
-        figures = {scope: stats.change(rows) for scope, rows in _by_scope(spans).items()}
+        overlap = self._references.share(reference, result)
+        if overlap < MOST:
+            reason = f"{reference.model} was scored on only {overlap:.0%} of this text."
+            review.remarks.append(Verdict(UNDECIDED, reason))
+
+        figures = {
+            scope: stats.change(rows, review.min_change, alpha)
+            | {"share_scored": share if scope == OVERALL else _share_sampled(rows)}
+            for scope, rows in by_scope(spans).items()
+        }
         if result.is_task:
             ids = reference.evaluation_id, result.evaluation_id
-            for scope, rows in _by_scope(paired_questions(*ids, documents, self._store)).items():
+            for scope, rows in by_scope(paired_questions(*ids, documents, self._store)).items():
                 figures[scope] |= paired_answers(rows)
         shared = result.to_row() | {
             "against": "previous",
             "reference": reference.model,
             "reference_id": reference.evaluation_id,
-            "share_scored": share,
         }
         return {
             scope: Change.from_row(shared | scope._asdict() | own) for scope, own in figures.items()
         }
 
-    def _read_accuracies(self, evaluation_id: str) -> dict[str | None, float]:
-        return dict(self._store.read_table("task_domains", evaluation_id, ["domain", "acc"]).rows())
-
-    def _read_losses(self, evaluation_id: str) -> dict[str | None, float]:
-        table = self._store.read_table("domains", evaluation_id, ["domain", "bpb", "nll", "bytes"])
-        rows = table.select("domain", "bpb", "nll", "bytes").rows()
-        return {domain: _bits_per_byte(bpb, nll, size) for domain, bpb, nll, size in rows}
+    def _stored_changes(self, result: Result) -> list[Change]:
+        key = result.evaluation_id
+        tables = map(self._changes_in, sorted(self._runs_of.get(key, ())))
+        return [one for rows in tables for one in Change.from_frame(rows.filter(evaluation_id=key))]
 
     def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
         columns = ["evaluation_id", "reference_id", "listed_at"]
@@ -210,6 +287,10 @@ class ChangeFinder:
                 f"changes/{run_id} is damaged, so regressions may recur. Delete it."
             )
             return []
+
+
+def changes_in(reviews: Iterable[Review]) -> list[Change]:
+    return [change for review in reviews for change in review.changes]
 
 
 def worst_regressions(changes: Iterable[Change]) -> list[Change]:
@@ -231,14 +312,17 @@ def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
     return [sorted(group, key=lambda change: not change.is_overall) for group in groups.values()]
 
 
-def _by_scope(rows: pl.DataFrame) -> dict[_Scope, pl.DataFrame]:
-    domains = {_Scope(False, domain): own for (domain,), own in rows.group_by("domain")}
-    return {_OVERALL: rows} | domains
+def _share_sampled(spans: pl.DataFrame) -> float:
+    return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
 
 
-def _bits_per_byte(estimate: float | None, nll: float, size: int) -> float:
-    """Prefers the estimate, since a sample's own sums favour whichever drew easier documents."""
-    return estimate or nll / math.log(2) / (size or 1)
+def _scope(change: Change) -> Scope:
+    return Scope(change.is_overall, change.domain)
+
+
+def _is_large(change: Change, min_change: float) -> bool:
+    has_risen = (change.ppl_ratio.value or math.inf) > 1 + min_change
+    return has_risen or (change.acc_delta.value or 0) < -min_change
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from ray_eval.analysis.gate import judge_pairs
-from ray_eval.analysis.regressions import ChangeFinder, by_result, worst_regressions
+from ray_eval.analysis.regressions import ChangeFinder, by_result, changes_in, worst_regressions
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.blocks import as_markdown, as_text
@@ -18,7 +18,7 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.publish import publish
 from ray_eval.steps.run_record import RunRecord
-from ray_eval.store.records import Change, Comparison, Result
+from ray_eval.store.records import Change, Comparison, Outcome, Result
 from ray_eval.store.store import Store
 
 
@@ -31,6 +31,7 @@ class Conclusion:
     summary: str = ""  # as Markdown
     findings: Findings = field(default_factory=Findings)
     index: pl.DataFrame = field(default_factory=pl.DataFrame)  # what its results were compared with
+    outcomes: list[Outcome] = field(default_factory=list)
 
 
 def conclude(
@@ -60,8 +61,13 @@ def conclude(
 
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
-    baselines = [one.checkpoint.given.baseline or job.watch.baseline for one in finished]
-    changes = finder.find(results, baselines, job.watch.min_change)
+    reviews = finder.review(results, baselines_of(finished, job), job.watch.min_change)
+    new = outcomes.scored | {change.evaluation_id for change in carried}
+    for review in reviews:
+        verdict = finder.verdict(review, review.result.evaluation_id in new)
+        if verdict:
+            record.judge(review.result, verdict.name, verdict.reason)
+    changes = changes_in(reviews)
     regressions = worst_regressions([*changes, *carried])
     warnings = list(dict.fromkeys([*warnings_about_names(results), *finder.warnings]))
     for warning in warnings:
@@ -84,7 +90,13 @@ def conclude(
         _post(job.watch.webhook_env, as_text(blocks), record, progress)
     # This comes last, so that a run that dies before it has reported a regression finds it again.
     finder.save(changes, record.id)
-    return Conclusion(results, comparisons, failures, regressions, summary, findings, index)
+    return Conclusion(
+        results, comparisons, failures, regressions, summary, findings, index, record.outcomes
+    )
+
+
+def baselines_of(evaluations: list[Evaluation], job: Job) -> list[str | None]:
+    return [one.checkpoint.given.baseline or job.watch.baseline for one in evaluations]
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

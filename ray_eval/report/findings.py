@@ -10,6 +10,7 @@ import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES, Board, RankedResult, boards_of
 from ray_eval.analysis.compare import compare_results
+from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
 from ray_eval.core.errors import InputError
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
@@ -19,7 +20,7 @@ from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Change, Check, Comparison, Result
+from ray_eval.store.records import Change, Check, Comparison, Outcome, Result
 from ray_eval.store.store import Store
 
 MOST_LEADERBOARDS = 12
@@ -196,6 +197,15 @@ def regression_notes(regressions: Sequence[Change]) -> list[str]:
             f"{change.reference} ({AGAINST[change.against]})."
         )
     return notes
+
+
+def verdict_notes(outcomes: Sequence[Outcome]) -> list[str]:
+    """Returns a line for each result that may be worse unseen, for the log of a training loop."""
+    return [
+        f"{one.model} on {one.corpus} is {one.verdict}. {one.reason}"
+        for one in outcomes
+        if one.verdict in (NOT_COMPARED, UNDECIDED)
+    ]
 
 
 def _where(change: Change) -> str:

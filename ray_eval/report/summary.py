@@ -7,9 +7,11 @@ import os
 import time
 import urllib.error
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ray_eval.analysis.verdicts import FAILED, FIRST, NO_WORSE, WORST_FIRST
 from ray_eval.report.blocks import Block, Finding, Heading, Remark, Table, shortened, table
 from ray_eval.report.formats import interval, percent, plural
 from ray_eval.report.labels import marked
@@ -37,6 +39,7 @@ def summary_report(
     """Says what regressed, what failed, what waits and what is new."""
     yield Heading(f"{run.job or 'ray-eval'}, {run.started_at:%Y-%m-%d %H:%M} UTC")
     yield Remark(f"{_headline(run, findings)} {counts(run)}")
+    yield from verdicts_report(outcomes)
     yield from first_findings(findings.regressions, "regression")
     yield from first_findings(findings.gates, "verdict")
     if warnings:
@@ -53,7 +56,26 @@ def summary_report(
     new = [result for result in results if (result.evaluation_id, result.model) in scored]
     if new:
         yield Heading("New results")
-        yield shortened(_scores(new))
+        yield shortened(_scores(new, outcomes))
+
+
+def verdicts_report(outcomes: Sequence[Outcome]) -> Iterator[Block]:
+    """Counts the new results by verdict, and gives the reason for each that is not fine."""
+    tally = Counter(one.verdict for one in outcomes if one.verdict)
+    if not tally:
+        return
+    parts = [f"{tally[verdict]:,} {verdict}" for verdict in WORST_FIRST if tally[verdict]]
+    yield Remark(f"Against earlier results: {', '.join(parts)}.")
+    rows = [
+        (one.model, one.corpus or "", verdict, one.reason or "")
+        for verdict in WORST_FIRST
+        if verdict not in (FAILED, NO_WORSE, FIRST)  # failures have a table of their own
+        for one in outcomes
+        if one.verdict == verdict
+    ]
+    if rows:
+        headers = "model", "corpus", "verdict", "why"
+        yield shortened(table(headers, dict.fromkeys(rows), names=4, folding=(0, 1, 3)))
 
 
 def first_findings(findings: Sequence[Finding], noun: str) -> Iterator[Block]:
@@ -119,15 +141,18 @@ def _headline(run: Run, findings: Findings) -> str:
     return headline
 
 
-def _scores(results: Sequence[Result]) -> Table:
-    headers = ["model", "corpus", "protocol", "bits/byte", "95% interval"]
+def _scores(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Table:
+    verdicts = {(one.evaluation_id, one.model, one.corpus): one.verdict for one in outcomes}
+    headers = ["model", "corpus", "protocol", "verdict", "bits/byte", "95% interval"]
     has_tasks = any(result.is_task for result in results)
     if has_tasks:
         headers.append("accuracy")
     rows = []
     for result in results:
-        row = [marked(result), result.corpus, result.protocol_label, *interval(result.bpb, 4)]
+        verdict = verdicts.get((result.evaluation_id, result.model, result.corpus)) or "–"
+        row = [marked(result), result.corpus, result.protocol_label, verdict]
+        row += interval(result.bpb, 4)
         if has_tasks:
             row.append(percent(result.answers.acc.value))
         rows.append(row)
-    return table(headers, rows, names=3)
+    return table(headers, rows, names=4)

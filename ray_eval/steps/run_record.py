@@ -35,8 +35,10 @@ class RunRecord:
             started_at=progress.started_at,
         )
         self.outcomes = [
-            Outcome(model=one.model, outcome=one.outcome, reason=one.reason) for one in absent
+            Outcome(model=model, outcome=state, reason=reason, verdict=_if_failed(state))
+            for model, state, reason in absent
         ]
+        self._rows: dict[tuple[str, str, str], int] = {}  # by the id and names of a result
         self.tokens_scored = Counter[str]()  # by evaluation id
 
     def __enter__(self) -> Self:
@@ -74,8 +76,15 @@ class RunRecord:
                 stride=evaluation.windowing.stride,
                 outcome=state,
                 reason=outcomes.failures.get(evaluation.id),
+                verdict=_if_failed(state),
             )
+            self._rows[evaluation.id, outcome.model, evaluation.corpus.name] = len(self.outcomes)
             self.outcomes.append(outcome)
+
+    def judge(self, result: Result, verdict: str, reason: str | None) -> None:
+        """Notes what the result's regression checks came to."""
+        row = self._rows[result.evaluation_id, result.model, result.corpus]
+        self.outcomes[row] = replace(self.outcomes[row], verdict=verdict, reason=reason)
 
     def count_reused(self, results: Iterable[Result]) -> None:
         tokens = Counter({result.evaluation_id: result.tokens for result in results})
@@ -101,3 +110,8 @@ class RunRecord:
         if self.outcomes:
             store.write_table("outcomes", self.id, [Outcome.to_frame(self.outcomes)])
         store.write_table("runs", self.id, [Run.to_frame([self.run])])
+
+
+def _if_failed(state: str) -> str | None:
+    """Returns the one verdict that needs no comparison."""
+    return state if state == "failed" else None

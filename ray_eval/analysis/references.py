@@ -1,0 +1,135 @@
+"""Picks the previous and the best among a result's earlier ones, whose text may differ."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import polars as pl
+
+from ray_eval.analysis.pairable import shared_documents
+from ray_eval.analysis.pairing import side_by_side_in
+from ray_eval.core.errors import InputError
+from ray_eval.store.records import Result
+from ray_eval.store.store import Store
+
+MOST = 0.5
+"""A result that has less of a new one's text, such as a trial, stands in for no other."""
+_PAIRS_KEPT = 4096
+
+
+class Scope(NamedTuple):
+    """Names all the text, or one domain. The documents without a domain have the domain None."""
+
+    is_overall: bool
+    domain: str | None = None
+
+
+OVERALL = Scope(is_overall=True)
+
+
+class _Overlap(NamedTuple):
+    share: float
+    """How much of the result's text the reference's corpus has too."""
+    loss_ratios: dict[Scope, float]
+    """The reference's loss over the result's, on that text."""
+
+
+class References:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._losses = functools.cache(self._read_losses)
+        self._accuracies = functools.cache(self._read_accuracies)
+        self._overlap = functools.lru_cache(_PAIRS_KEPT)(self._read_overlap)
+
+    def scopes(self, result: Result) -> list[Scope]:
+        domains = self._losses(result.evaluation_id)
+        if len(domains) < 2:
+            return [OVERALL]
+        return [OVERALL, *(Scope(False, domain) for domain in domains)]
+
+    def share(self, reference: Result, result: Result) -> float:
+        """Returns how much of the result's text the reference's corpus has too."""
+        if reference.corpus_fingerprint == result.corpus_fingerprint:
+            return 1
+        return self._overlap(reference, result).share
+
+    def sharing_most(self, before: Sequence[Result], result: Result) -> list[Result]:
+        """Keeps those that have most of its text, or else any of it, or else the nearest."""
+        last_by_text = {other.corpus_fingerprint: other for other in before}
+        shares = {text: self.share(other, result) for text, other in last_by_text.items()}
+        return (
+            [other for other in before if shares[other.corpus_fingerprint] >= MOST]
+            or [other for other in before if shares[other.corpus_fingerprint]]
+            or list(before[-1:])
+        )
+
+    def best(self, before: Sequence[Result], scope: Scope, result: Result) -> list[Result]:
+        """Finds the best in each domain, or decay in one would hide behind progress in others."""
+        finalists = self.best_of_each_text(before, scope)
+        if len({other.corpus_fingerprint for other in finalists}) < 2:
+            return finalists
+        # Losses on different text say nothing of each other, so each is held against the result.
+        best = min(
+            finalists, key=lambda one: self._overlap(one, result).loss_ratios.get(scope, math.inf)
+        )
+        if not result.is_task:
+            return [best]
+        return _distinct([best, max(finalists, key=lambda one: self._accuracy(one, scope))])
+
+    def best_of_each_text(self, results: Sequence[Result], scope: Scope) -> list[Result]:
+        by_text: dict[str, list[Result]] = {}
+        for result in results:
+            by_text.setdefault(result.corpus_fingerprint, []).append(result)
+        best = []
+        for own in by_text.values():
+            best.append(min(own, key=lambda one: self._loss(one, scope)))
+            if own[0].is_task:  # its accuracy may decay while its loss improves
+                best.append(max(reversed(own), key=lambda one: self._accuracy(one, scope)))
+        return _distinct(best)
+
+    def _loss(self, result: Result, scope: Scope) -> float:
+        if scope.is_overall:
+            return _bits_per_byte(result.bpb.value, result.nll, result.bytes)
+        return self._losses(result.evaluation_id).get(scope.domain, math.inf)
+
+    def _accuracy(self, result: Result, scope: Scope) -> float:
+        if scope.is_overall:
+            return result.answers.acc.value or 0
+        return self._accuracies(result.evaluation_id).get(scope.domain, 0)
+
+    def _read_overlap(self, reference: Result, result: Result) -> _Overlap:
+        try:
+            shared = shared_documents(reference, result, self._store)
+        except InputError:
+            return _Overlap(0, {})
+        documents = side_by_side_in("documents", reference, result, shared, self._store)
+        weighted = pl.col("tokens", "nll", "reference_nll") * pl.col("weight")
+        domains = documents.group_by("domain").agg(weighted.sum())
+        ratios = {
+            scope: float(rows["reference_nll"].sum()) / (float(rows["nll"].sum()) or 1)
+            for scope, rows in by_scope(domains).items()
+        }
+        return _Overlap(float(domains["tokens"].sum()) * result.share_scored / result.tokens, ratios)
+
+    def _read_accuracies(self, evaluation_id: str) -> dict[str | None, float]:
+        return dict(self._store.read_table("task_domains", evaluation_id, ["domain", "acc"]).rows())
+
+    def _read_losses(self, evaluation_id: str) -> dict[str | None, float]:
+        table = self._store.read_table("domains", evaluation_id, ["domain", "bpb", "nll", "bytes"])
+        rows = table.select("domain", "bpb", "nll", "bytes").rows()
+        return {domain: _bits_per_byte(bpb, nll, size) for domain, bpb, nll, size in rows}
+
+
+def by_scope(rows: pl.DataFrame) -> dict[Scope, pl.DataFrame]:
+    domains = {Scope(False, domain): own for (domain,), own in rows.group_by("domain")}
+    return {OVERALL: rows} | domains
+
+
+def _bits_per_byte(estimate: float | None, nll: float, size: int) -> float:
+    """Prefers the estimate, since a sample's own sums favour whichever drew easier documents."""
+    return estimate or nll / math.log(2) / (size or 1)
+
+
+def _distinct(results: list[Result]) -> list[Result]:
+    return list({result.evaluation_id: result for result in results}.values())
