@@ -44,7 +44,8 @@ def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:
     documents = side_by_side_in("documents", a, b, shared, store)
     share = 1.0
     if a.is_sample or b.is_sample:
-        share = b.share_scored * int(spans["tokens"].sum()) / b.tokens
+        tokens = spans.select(pl.coalesce("emitted_tokens", "tokens").sum()).item()
+        share = b.share_scored * tokens / b.scored_tokens
     has_same_tokens = _check_same_text(a, b, spans, documents)
     for result in a, b:
         if result.withdrawn:
@@ -58,6 +59,21 @@ def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:
             )
     spans = spans.join(documents.select("document", "domain"), "document", maintain_order="left")
     return PairedSums(spans, documents, has_same_tokens, share)
+
+
+def as_judged(sums: pl.DataFrame, a: Result, b: Result) -> pl.DataFrame:
+    """Returns the sums that a regression check judges: in chats, all that the assistant emits."""
+    if a.emitted.emitted_tokens is None or b.emitted.emitted_tokens is None:
+        return sums
+    # Templates spell their markers differently, so both sides get the candidate's size.
+    size = pl.col("emitted_tokens").fill_null(0)
+    return sums.with_columns(
+        nll=pl.col("emitted_nll").fill_null(0),
+        reference_nll=pl.col("reference_emitted_nll").fill_null(0),
+        tokens=size,
+        bytes=size,
+        reference_bytes=size,
+    )
 
 
 def paired_questions(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from ray_eval.analysis.pairable import shared_documents
-from ray_eval.analysis.pairing import side_by_side_in
+from ray_eval.analysis.pairing import as_judged, side_by_side_in
 from ray_eval.core.errors import InputError
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
@@ -67,7 +67,7 @@ class References:
     def best(self, before: Sequence[Result], scope: Scope, result: Result) -> list[Result]:
         """Finds the best in each domain, or decay in one would hide behind progress in others."""
         finalists = self.best_of_each_text(before, scope)
-        if len({other.corpus_fingerprint for other in finalists}) < 2:
+        if len(set(map(_text_of, finalists))) < 2:
             return finalists
         # Losses on different text say nothing of each other, so each is held against the result.
         best = min(
@@ -78,9 +78,9 @@ class References:
         return _distinct([best, max(finalists, key=lambda one: self._accuracy(one, scope))])
 
     def best_of_each_text(self, results: Sequence[Result], scope: Scope) -> list[Result]:
-        by_text: dict[str, list[Result]] = {}
+        by_text: dict[object, list[Result]] = {}
         for result in results:
-            by_text.setdefault(result.corpus_fingerprint, []).append(result)
+            by_text.setdefault(_text_of(result), []).append(result)
         best = []
         for own in by_text.values():
             best.append(min(own, key=lambda one: self._loss(one, scope)))
@@ -90,7 +90,8 @@ class References:
 
     def _loss(self, result: Result, scope: Scope) -> float:
         if scope.is_overall:
-            return _bits_per_byte(result.bpb.value, result.nll, result.bytes)
+            emitted = result.emitted.emitted_loss.value
+            return emitted or _bits_per_byte(result.bpb.value, result.nll, result.bytes)
         return self._losses(result.evaluation_id).get(scope.domain, math.inf)
 
     def _accuracy(self, result: Result, scope: Scope) -> float:
@@ -104,26 +105,33 @@ class References:
         except InputError:
             return _Overlap(0, {})
         documents = side_by_side_in("documents", reference, result, shared, self._store)
+        documents = as_judged(documents, reference, result)
         weighted = pl.col("tokens", "nll", "reference_nll") * pl.col("weight")
         domains = documents.group_by("domain").agg(weighted.sum())
         ratios = {
             scope: float(rows["reference_nll"].sum()) / (float(rows["nll"].sum()) or 1)
             for scope, rows in by_scope(domains).items()
         }
-        return _Overlap(float(domains["tokens"].sum()) * result.share_scored / result.tokens, ratios)
+        tokens = documents.select(pl.coalesce("emitted_tokens", "tokens").dot("weight")).item()
+        return _Overlap(tokens * result.share_scored / result.scored_tokens, ratios)
 
     def _read_accuracies(self, evaluation_id: str) -> dict[str | None, float]:
         return dict(self._store.read_table("task_domains", evaluation_id, ["domain", "acc"]).rows())
 
     def _read_losses(self, evaluation_id: str) -> dict[str | None, float]:
-        table = self._store.read_table("domains", evaluation_id, ["domain", "bpb", "nll", "bytes"])
-        rows = table.select("domain", "bpb", "nll", "bytes").rows()
-        return {domain: _bits_per_byte(bpb, nll, size) for domain, bpb, nll, size in rows}
+        table = self._store.read_table("domains", evaluation_id)
+        rows = table.select("domain", "emitted_loss", "bpb", "nll", "bytes").rows()
+        return {domain: emitted or _bits_per_byte(*text) for domain, emitted, *text in rows}
 
 
 def by_scope(rows: pl.DataFrame) -> dict[Scope, pl.DataFrame]:
     domains = {Scope(False, domain): own for (domain,), own in rows.group_by("domain")}
     return {OVERALL: rows} | domains
+
+
+def _text_of(result: Result) -> tuple[str, bool]:
+    """Earlier releases scored less of a chat, so their losses are not on the same text either."""
+    return result.corpus_fingerprint, result.emitted.emitted_tokens is None
 
 
 def _bits_per_byte(estimate: float | None, nll: float, size: int) -> float:

@@ -10,7 +10,7 @@ from datetime import datetime
 import polars as pl
 
 from ray_eval.analysis.earlier import EarlierResults, is_predecessor
-from ray_eval.analysis.pairing import paired_questions, paired_spans
+from ray_eval.analysis.pairing import as_judged, paired_questions, paired_spans
 from ray_eval.analysis.references import MOST, OVERALL, References, Scope, by_scope
 from ray_eval.analysis.verdicts import (
     FIRST,
@@ -110,7 +110,7 @@ class ChangeFinder:
         if not changes:  # it was scored again
             stored = self._stored_changes(result)
             verdicts = [verdict_on(change, review.min_change) for change in stored]
-        return worst([*review.remarks, *verdicts, Verdict(FIRST)])
+        return worst([*verdicts, *review.remarks, Verdict(FIRST)])
 
     def save(self, changes: Sequence[Change], run_id: str) -> None:
         if changes:
@@ -258,7 +258,7 @@ class ChangeFinder:
         figures = {
             scope: stats.change(rows, review.min_change, alpha)
             | {"share_scored": share if scope == OVERALL else _share_sampled(rows)}
-            for scope, rows in by_scope(spans).items()
+            for scope, rows in by_scope(as_judged(spans, reference, result)).items()
         }
         if result.is_task:
             ids = reference.evaluation_id, result.evaluation_id

@@ -35,7 +35,8 @@ def doubts_about(result: Result) -> Iterator[str]:
             f"its tokenizer's normalizer changes {result.bytes_changed:,} bytes before the model "
             "sees them."
         )
-    if result.vocabulary and result.nll / result.tokens > math.log(FAR_WORSE * result.vocabulary):
+    loss = (result.emitted.emitted_nll or result.nll) / result.scored_tokens
+    if result.vocabulary and loss > math.log(FAR_WORSE * result.vocabulary):
         cause = "another model's tokenizer among its files, damaged weights, or too narrow a dtype"
         if result.tokenizer != result.model_source:
             cause = f"that {result.tokenizer} is not its tokenizer"

@@ -1,6 +1,7 @@
 """The one loop that scores: plain jobs, reuse, samples, gates, `--follow` and the Evaluator."""
 
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ray_eval.core.errors import EvaluationError
@@ -9,22 +10,28 @@ from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
-from ray_eval.steps.rounds import next_round
-from ray_eval.steps.targets import end_rescoring, targets_of
+from ray_eval.steps.rounds import Rates, next_round
+from ray_eval.steps.targets import end_rescoring, enlargements, targets_of
 from ray_eval.store.files import StoreError
 
+Checks = Callable[[list[Evaluation], int], dict[Evaluation, Rates]]
+"""Checks the finished evaluations for the nth time, and returns the samples that must grow."""
 
-def score_missing(evaluations: list[Evaluation], context: Context) -> Outcomes:
+
+def score_missing(
+    evaluations: list[Evaluation], context: Context, checks: Checks | None = None
+) -> Outcomes:
     """Gives the store every result and comparison of these that it is missing."""
     targets, failures = targets_of(evaluations, context)
-    wanted = {target: target.first_round(context) for target in targets}
+    undecided = _undecided(evaluations, checks, failures, context)
+    wanted = {target: target.first_round(context) for target in targets} or next(undecided, {})
     numbers = itertools.count(1)
     while wanted:
         stages = plan(wanted, context)
         failures |= _score(stages, wanted, next(numbers), context)
         completed = {one.target for stage in stages for one in stage.passes if one.writes_result}
         wanted = {target: wanted[target] for target in wanted if target not in completed}
-        wanted = _advance(wanted, failures, context)
+        wanted = _advance(wanted, failures, context) or next(undecided, {})
     if context.stored.rescore:
         end_rescoring(targets)
     if not context.keeps_workers:
@@ -83,6 +90,21 @@ def _advance(wanted: Wanted, failures: Failures, context: Context) -> Wanted:
         if target.pair and target.pair.reference.id in failures:
             failures[target.id] = REFERENCE_FAILED
     return {target: following[target] for target in following if target.id not in failures}
+
+
+def _undecided(
+    evaluations: list[Evaluation], checks: Checks | None, failures: Failures, context: Context
+) -> Iterator[Wanted]:
+    """Yields, whenever all results are written, the samples to go on with. Adds to the failures."""
+    if checks is None:
+        return
+    for number in itertools.count(1):
+        asked = checks([one for one in evaluations if one.id not in failures], number)
+        if not asked:
+            return
+        wanted, failed = enlargements(asked, context)
+        failures |= failed
+        yield wanted
 
 
 def _run(tasks: list[Task], title: str, more_follow: bool, context: Context) -> None:

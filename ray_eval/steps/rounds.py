@@ -33,6 +33,9 @@ from ray_eval.store.sums import LostSums
 Documents = pl.DataFrame | None
 """Rows of a corpus's inventory. None stands for all of them, and needs no inventory."""
 
+Rates = dict[str | None, float]
+"""Sampling rates, by domain."""
+
 DOCUMENT_COLUMNS = ("document", "part", "tokens", "document_tokens", "tokens_fed")
 
 _NAMES = ("document", "document_id", "domain", "document_words", "document_tokens", "text_hash")
@@ -53,6 +56,8 @@ class Round:
     """Whether only what was scored for this very result counts."""
     rates: Floats | None = None
     """Each domain's sampling rate, or None for those of a first round."""
+    least_rates: Rates | None = None
+    """What regression checks ask of its first round, if it has any to serve."""
     is_needed_further: bool = False
     """Whether a candidate goes on, so that this reference must too."""
     retries: int = 0
@@ -133,9 +138,8 @@ class _DrawnDocuments:
             return None
         if self._round.is_needed_further:
             return grown(self._rates, 2)
-        domains = self.corpus["domain"].unique().sort().to_list()
         is_task = self._assignment.windowing.protocol == TASK
-        evidence = Evidence(self._rates, self._losses, self._shards, domains, is_task)
+        evidence = Evidence(self._rates, self._losses, self._shards, self._domain_names, is_task)
         for rule in sampling.rules:
             rates = rule.next_rates(evidence)
             if rates is not None:
@@ -172,9 +176,22 @@ class _DrawnDocuments:
             is_by_domain=sampling.is_by_domain,
             is_new=np.isnan(self._control_columns().sum(1)),
         )
-        self._rates = design.first_rates() if self._round.rates is None else self._round.rates
+        self._rates = self._first_rates(design) if self._round.rates is None else self._round.rates
         self._probabilities = design.probabilities(self._rates)
         self._is_drawn = design.drawn(self._rates)
+
+    def _first_rates(self, design: Design) -> Floats:
+        least = self._round.least_rates
+        if least is None:
+            return design.first_rates()
+        # Each domain is checked, and harm to a few of its documents must not go unseen.
+        by_domain = replace(design, is_by_domain=True).first_rates()
+        asked = [least.get(domain, 0) for domain in self._domain_names]
+        return grown(np.max([design.first_rates(), by_domain, asked], 0), 1)
+
+    @cached_property
+    def _domain_names(self) -> list[str | None]:
+        return self.corpus["domain"].unique().sort().to_list()
 
     @cached_property
     def _losses(self) -> Sample:

@@ -87,7 +87,7 @@ class RunRecord:
         self.outcomes[row] = replace(self.outcomes[row], verdict=verdict, reason=reason)
 
     def count_reused(self, results: Iterable[Result]) -> None:
-        tokens = Counter({result.evaluation_id: result.tokens for result in results})
+        tokens = Counter({result.evaluation_id: result.scored_tokens for result in results})
         self.run = replace(self.run, tokens_reused=(tokens - self.tokens_scored).total())
 
     def close(self, status: str) -> None:

@@ -27,7 +27,7 @@ from ray_eval.steps.pairs import (
     references_among,
 )
 from ray_eval.steps.prepare import Prepared, prepare
-from ray_eval.steps.rounds import Round
+from ray_eval.steps.rounds import Rates, Round
 from ray_eval.store.corpora import domains_in
 from ray_eval.store.index import indexed_results
 from ray_eval.store.references import StoredHead, StoredStates
@@ -116,12 +116,15 @@ class Target:
         if sampling and not self.is_candidate:
             rules = tuple(rule for rule in sampling.rules if not rule.needs_reference)
             sampling = replace(sampling, rules=rules)
+        given = self.evaluation.checkpoint.given
+        is_checked = given.series or given.baseline or context.job.watch.baseline
         return Round(
             assignment=self.assign(self.corpus, context),
             record=self.evaluation.record() | {"listed_at": self.listed_at},
             sampling=sampling,
             controls=self.controls,
             is_afresh=context.stored.rescore,
+            least_rates={} if is_checked and not context.job.gate else None,
         )
 
 
@@ -155,6 +158,23 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
         reference = references[pair.reference.id]
         targets.append(Target(pair.candidate, corpus, next(times), pair, reference))
     return _with_controls(targets, context), failures
+
+
+def enlargements(
+    asked: dict[Evaluation, Rates], context: Context
+) -> tuple[dict[Target, Round], Failures]:
+    """Returns the rounds that replace stored samples with larger ones, and what has failed."""
+    prepared = prepare(list(asked), context)
+    targets = []
+    for evaluation in asked:
+        context.stored.reopen(evaluation)
+        if evaluation.id not in prepared.failures:
+            targets.append(Target(evaluation, prepared.corpora[evaluation.id], datetime.now(UTC)))
+    rounds = {
+        target: replace(target.first_round(context), least_rates=asked[target.evaluation])
+        for target in _with_controls(targets, context)
+    }
+    return rounds, prepared.failures
 
 
 def _comparable_pairs(

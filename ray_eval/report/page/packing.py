@@ -135,7 +135,7 @@ def _describe(result: Result) -> Row:
         "cut": result.protocol_label,
         "marks": listed(marks_of(result), "" if isinstance(result, RankedResult) else "replaced"),
         "doubts": doubts,
-        "bytes_per_token": result.bytes / result.tokens,
+        "bytes_per_token": result.bytes / (result.tokens or 1),
         "is_withheld": result.is_withheld,
     }
 
