@@ -11,6 +11,7 @@ from ray_eval.analysis.pairable import (
     differences,
     unlike_settings,
 )
+from ray_eval.store.identity import STRIDE_COLUMNS, default_strides
 from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
 
@@ -25,6 +26,7 @@ class EarlierResults:
     ) -> None:
         self._order_in_job = {result.model: number for number, result in enumerate(results)}
         self._in_job = {(result.model, result.whole_id) for result in results}
+        self._corpora = {result.corpus for result in results}
         names = list(set(baselines))
         series = list({_series_of(result) for result in results})
         usable = index.filter(pl.col("withdrawn").is_null())
@@ -70,6 +72,20 @@ class EarlierResults:
         earlier = [other for other in self._others(result) if self._position(other) < position]
         return sorted(earlier, key=self._position) + self.replaced_by(result)
 
+    def before_on_other_corpora(self, result: Result) -> list[Result]:
+        """As `before`, on corpora that the job lacks. One may be its own, renamed and edited."""
+        position = self._position(result)
+        earlier = [
+            other
+            for other in self._by_series[_series_of(result)]
+            if other.corpus not in self._corpora
+            and other.revision != result.revision
+            and _have_like_steps(other, result)
+            and (other.model == result.model or self._position(other) < position)
+            and not _obstacles_in_series(other, result)
+        ]
+        return sorted(earlier, key=self._position)
+
     def why_none_before(self, result: Result) -> str | None:
         """Says what keeps it from the earlier results of its series, unless there are none."""
         position = self._position(result)
@@ -87,12 +103,12 @@ class EarlierResults:
         return None
 
     def on_other_text(self, result: Result) -> list[Result]:
-        """Returns its own weights' results on other versions of its corpus, scored alike."""
+        """Returns its weights' results, scored alike, on what may be versions of its corpus."""
         return [
             other
             for other in self._by_weights[result.revision]
             if other.corpus_fingerprint != result.corpus_fingerprint
-            and are_of_one_corpus(other, result)
+            and (other.corpus == result.corpus or other.corpus not in self._corpora)
             and (other.windowing, other.dtype) == (result.windowing, result.dtype)
             and (other.engine, other.quantization) == (result.engine, result.quantization)
         ]
@@ -104,7 +120,8 @@ class EarlierResults:
     def _series(self, result: Result) -> _ByModel:
         """Returns the results of its series that it may be paired with, in their order."""
         text = result.corpus, result.corpus_source, result.corpus_fingerprint
-        windows = result.windowing, result.is_default_context, result.full_context_share == 0
+        strides = default_strides(*(getattr(result, name) for name in STRIDE_COLUMNS))
+        windows = result.windowing, frozenset(strides), result.full_context_share == 0
         key = _series_of(result), result.step is None, result.dtype, text, windows
         if key not in self._pairable:
             by_model = defaultdict(list)

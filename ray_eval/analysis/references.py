@@ -56,13 +56,13 @@ class References:
 
     def sharing_most(self, before: Sequence[Result], result: Result) -> list[Result]:
         """Keeps those that have most of its text, or else any of it, or else the nearest."""
-        last_by_text = {other.corpus_fingerprint: other for other in before}
-        shares = {text: self.share(other, result) for text, other in last_by_text.items()}
-        return (
-            [other for other in before if shares[other.corpus_fingerprint] >= MOST]
-            or [other for other in before if shares[other.corpus_fingerprint]]
-            or list(before[-1:])
-        )
+        shares = self._shares(before, result)
+        most = [other for other in before if shares[other.corpus_fingerprint] >= MOST]
+        return most or self.sharing_any(before, result) or list(before[-1:])
+
+    def sharing_any(self, before: Sequence[Result], result: Result) -> list[Result]:
+        shares = self._shares(before, result)
+        return [other for other in before if shares[other.corpus_fingerprint]]
 
     def best(self, before: Sequence[Result], scope: Scope, result: Result) -> list[Result]:
         """Finds the best in each domain, or decay in one would hide behind progress in others."""
@@ -87,6 +87,10 @@ class References:
             if own[0].is_task:  # its accuracy may decay while its loss improves
                 best.append(max(reversed(own), key=lambda one: self._accuracy(one, scope)))
         return _distinct(best)
+
+    def _shares(self, before: Sequence[Result], result: Result) -> dict[str, float]:
+        last_by_text = {other.corpus_fingerprint: other for other in before}
+        return {text: self.share(other, result) for text, other in last_by_text.items()}
 
     def _loss(self, result: Result, scope: Scope) -> float:
         if scope.is_overall:

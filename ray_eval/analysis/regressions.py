@@ -149,6 +149,8 @@ class ChangeFinder:
             return is_itself or any(one.evaluation_id in compared for one in versions)
 
         before = [other for other in earlier.before(result) if not self._came_after(other, result)]
+        if not (before or compared):
+            before = self._references.sharing_any(earlier.before_on_other_corpora(result), result)
         if not before:
             self._explain_none_before(review, earlier)
         elif before[-1].evaluation_id == result.evaluation_id:
@@ -158,9 +160,8 @@ class ChangeFinder:
 
         # A new baseline would otherwise raise an alarm for each step of the past.
         is_new = not compared and result.evaluation_id not in self._reference_ids
-        is_new = is_new and all(map(self._is_new, earlier.on_other_text(result)))
         baselines = []
-        if baseline and (is_new or earlier.is_newest(result)):
+        if baseline and (earlier.is_newest(result) or (is_new and not self._is_known(result, earlier))):
             baselines = self._baseline(baseline, review, earlier)
         if all(map(is_done, [*before, *baselines])):
             return
@@ -210,6 +211,13 @@ class ChangeFinder:
             reason = "That was reported before the corpus changed."
             review.remarks.append(Verdict(REGRESSED, reason))
             review.changes = kept
+
+    def _is_known(self, result: Result, earlier: EarlierResults) -> bool:
+        """Says whether its weights have been compared on much the same text."""
+        return any(
+            not self._is_new(other) and self._references.share(other, result) >= MOST
+            for other in earlier.on_other_text(result)
+        )
 
     def _is_new(self, result: Result) -> bool:
         key = result.evaluation_id

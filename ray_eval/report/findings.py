@@ -45,8 +45,8 @@ def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> 
     """Says which model is best, by how much, and whether that is beyond chance."""
     best = board.best
     opening = f"On {quote(best.corpus)}"
-    if len({other.best.protocol_label for other in boards if other.best.corpus == best.corpus}) > 1:
-        opening += f" ({best.protocol_label})"
+    if len({other.protocol_label for other in boards if other.best.corpus == best.corpus}) > 1:
+        opening += f" ({board.protocol_label})"
     ranked = [result for result in board.contenders if result.rank]
     if not ranked:
         return Finding([f"{opening}, no model has a score that can be ranked."])
@@ -62,9 +62,14 @@ def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> 
 
     standing = "is best" if _is_significant(comparison) and second.rank != 1 else "ranks first"
     lead = _lead(comparison, second, board)
-    return Finding(
-        [f"{opening} {standing}, with {_score(best)}: {lead}.", _chance(comparison, second, board)]
-    )
+    sentences = [f"{opening} {standing}, with {_score(best)}: {lead}."]
+    sentences.append(_chance(comparison, second, board))
+    if best.context != second.context:
+        sentences.append(
+            f"Each had its own context: {best.context:,} tokens for {quote(best.model)}, and "
+            f"{second.context:,} for {quote(second.model)}."
+        )
+    return Finding(sentences)
 
 
 def _score(result: Result) -> str:

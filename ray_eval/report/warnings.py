@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from ray_eval.store.identity import slot_of
 from ray_eval.store.records import Result
 
 FEW_DOCUMENTS = 0.25
@@ -54,7 +55,7 @@ def outdated_notes(results: Iterable[Result]) -> list[str]:
 
 def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
     """Warns of names, series and steps that make a job compare too much or too little."""
-    for (model, corpus, *_), count in Counter(result.slot for result in results).items():
+    for (model, corpus, *_), count in Counter(map(slot_of, results)).items():
         if count > 1:
             yield (
                 f"{count} results of the job are called {model} on {corpus}, and leaderboards "

@@ -77,9 +77,8 @@ def test_across_tokenizers_only_bits_per_byte_are_compared(score, compare):
         ({"context": 8}, "context 16 and 8; stride 8 and 4"),
         ({"protocol": "chunked"}, "protocol sliding and chunked"),
         ({"protocol": "packed"}, "join none and eos"),
-        ({"max_documents": 9}, "max_documents None and 9"),
         ({"max_windows": 9}, "max_windows None and 9"),
-        ({"records": [r | {"text": r["text"] + "\r"} for r in RECORDS]}, "the corpus's contents"),
+        ({"records": [r | {"text": r["text"] + "\r"} for r in RECORDS]}, "share no document"),
     ],
 )
 def test_two_models_that_were_scored_unlike_are_refused(score, compare, other, named):
@@ -87,6 +86,34 @@ def test_two_models_that_were_scored_unlike_are_refused(score, compare, other, n
     score("b", uniform(), **other)
     with pytest.raises(ray_eval.InputError, match=named):
         compare("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("other", "shared"),
+    [
+        ({"max_documents": 9}, range(9)),
+        ({"records": [{"text": "new", "kind": "late"}, *RECORDS[:2:-1]]}, range(3, 20)),
+        ({"records": RECORDS + RECORDS[:1]}, range(20)),
+    ],
+)
+def test_results_are_paired_on_the_documents_that_they_share(score, compare, other, shared):
+    score("a", Formula(lambda ids: ids[1:] / 10))
+    score("b", Formula(lambda ids: ids[1:] / 10 + change(ids[1:])), **other)
+    row = compare("a", "b")
+    changes = change(np.array([ord(TEXTS[number][0]) for number in shared]))
+    assert row["ppl_ratio"] == pytest.approx(math.exp(changes.mean()))
+    assert row["p_value"] == pytest.approx(stats.ttest_1samp(changes, 0).pvalue)
+    assert f"on the {len(shared)} documents that they share" in row["notes"][0]
+
+
+def test_of_several_texts_the_one_that_both_scored_or_else_the_last_is_taken(score, compare):
+    score("a", uniform(), records=RECORDS[:12])
+    last = score("a", uniform(), records=RECORDS[:15])
+    score("a", uniform(), max_documents=3)
+    score("b", uniform())
+    assert compare("a", "b")["reference_id"] == last
+    same = score("a", uniform())
+    assert compare("a", "b")["reference_id"] == same
 
 
 def test_one_model_under_two_contexts(score, compare):
@@ -120,8 +147,7 @@ def test_a_name_that_has_meant_two_models_or_none_is_refused(score, compare):
         compare("a", "c")
 
 
-@pytest.mark.parametrize("length", [14, 15])
-def test_models_of_unlike_limits_compare_unless_a_document_fills_one(tmp_path, capsys, length):
+def test_models_of_unlike_limits_are_compared_unless_contexts_were_asked_for(tmp_path, capsys):
     models = [
         {
             "name": name,
@@ -131,14 +157,16 @@ def test_models_of_unlike_limits_compare_unless_a_document_fills_one(tmp_path, c
         }
         for name, limit in (("a", 16), ("b", 32))
     ]
-    job = runs.job_in(tmp_path, ["x" * length, "yy"], context=None) | {"models": models}
-    with runs.using(uniform()):
+    job = runs.job_in(tmp_path, ["x" * 100, "y" * 100], context=None) | {"models": models}
+    with runs.using(Formula(lambda ids: np.full(len(ids) - 1, 32 / len(ids)))):
         ray_eval.run(job)
-    told = capsys.readouterr().err
-    if length == 14:
-        assert ray_eval.compare("a", "b", job["out"])["ppl_ratio"].to_list() == [1]
-        assert "--context" not in told
-    else:
-        assert told.index("give --context 16") < told.index("tokens to score")
-        with pytest.raises(ray_eval.InputError, match="in one job, with --context 16"):
-            ray_eval.compare("a", "b", job["out"])
+    assert "cannot be compared" not in capsys.readouterr().err
+    (row,) = ray_eval.compare("a", "b", job["out"]).to_dicts()
+    assert row["ppl_ratio"] == pytest.approx(1 / math.e)
+    assert row["notes"][0].startswith("a had a context of 16 tokens, and b of 32.")
+    assert "32 tokens for b, and 16 for a" in (job["out"] / "summary.md").read_text()
+
+    with runs.using(uniform()):
+        asked = ray_eval.run(job | {"models": models[1], "protocols": {"context": 24}})
+    with pytest.raises(ray_eval.InputError, match="in one job, with --context 16"):
+        ray_eval.compare("a", asked["evaluation_id"][0], job["out"])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ray_eval
+from ray_eval.core.fingerprints import digest
 from ray_eval.report.page import packing
 from tests.conftest import REPOSITORY
 from tests.support import pages, sampled, tasks
@@ -24,6 +25,12 @@ def models(tmp_path_factory):
     """In the first of three domains, `near` is surely worse than `base`."""
     out = tmp_path_factory.mktemp("models")
     harm = np.where(np.arange(60) < 20, 0.03, 0) + DRAW.normal(0, 0.03, 60)
+    texts = np.arange(60) + int(digest("f")[:8], 16)
+    grown = [*(BASE + harm)[:4:-1], 9, 9]
+
+    def default(revision):
+        return {"is_default_context": True, "revision": revision}
+
     rows = [
         add_result(out, "base", BASE, 3),
         add_result(out, "near", BASE + harm, 3),
@@ -31,6 +38,9 @@ def models(tmp_path_factory):
         add_result(out, "short-tokens", BASE + 0.2 + harm, 3, tokens=200),
         add_result(out, "lossy", BASE + harm, 3, bytes_lost=5, bpb=None),
         add_result(out, "longer", BASE, 3, context=16, revision="other"),
+        add_result(out, "grown", grown, 3, texts=[*texts[:4:-1], 1, 2], corpus_fingerprint="g"),
+        add_result(out, "own-16", BASE + harm, 3, context=16, stride=8, **default("1")),
+        add_result(out, "own-8", BASE, 3, **default("2")),
         add_result(out, "withdrawn", BASE + 1, 3, withdrawn="it is wrong"),
         *(add_result(out, f"one-{n}", [n], corpus="one", corpus_fingerprint="1") for n in (2, 3)),
     ]
@@ -46,6 +56,20 @@ def test_two_models_on_the_same_tokens(page, models, pair):
     out, rows = models
     # The twins' difference is what is left when all but its last digits cancel.
     check_comparison(page, out, *map(rows.get, pair.split()), rel=1e-5 if "twin" in pair else 1e-8)
+
+
+@pytest.mark.parametrize(
+    ("pair", "told"),
+    [
+        ("base grown", "on the 55 documents that they share. base scored 60, and grown 57."),
+        ("own-8 own-16", "own-8 had a context of 8 tokens, and own-16 of 16."),
+    ],
+)
+def test_another_text_or_default_context_is_paired_and_told(page, models, pair, told):
+    out, rows = models
+    row = check_comparison(page, out, *map(rows.get, pair.split()))
+    assert told in row["notes"][0]
+    assert told in page.text(".warning")
 
 
 def test_across_tokenizers_a_lower_perplexity_that_misleads_is_warned_of(page, models):
@@ -68,7 +92,7 @@ def test_across_tokenizers_a_lower_perplexity_that_misleads_is_warned_of(page, m
         ("base longer", "context 8 and 16"),
         ("base withdrawn", "is withdrawn: it is wrong"),
         ("lossy short-tokens", "tokenizer of lossy loses text"),
-        ("base one-2", "the corpus's contents"),
+        ("base one-2", "share no document"),
     ],
 )
 def test_what_compare_refuses_the_page_refuses(page, models, pair, reason):

@@ -7,7 +7,7 @@ from ray_eval.analysis.boards import Board, RankedResult
 from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
 from ray_eval.report.blocks import Cell, Table
-from ray_eval.report.cells import figure, link, link_to_pair, measured, model, with_interval
+from ray_eval.report.cells import counted, figure, link, link_to_pair, measured, model, with_interval
 from ray_eval.report.findings import leaderboard_finding
 from ray_eval.report.formats import listed, noted, number, percent, plural, short
 from ray_eval.report.labels import marks_of
@@ -50,6 +50,8 @@ def _table(board: Board, store: Store) -> Table:
         "rank": [_rank(result) for result in shown],
         "model": [model(result, _labels(result, board)) for result in shown],
     }
+    if board.has_mixed_contexts:
+        columns["context"] = [counted(result.context) for result in shown]
     columns |= _task_scores(shown) if board.best.is_task else _text_scores(shown)
     if len(shown) > 1:
         columns |= _differences(shown, store)
@@ -96,7 +98,7 @@ def _text_scores(results: Sequence[Result]) -> _Columns:
         "perplexity": [figure(result.ppl.value, 2) for result in results],
     }
     if _has_several_tokenizers(results):
-        columns["bytes/token"] = [figure(result.bytes / result.tokens, 2) for result in results]
+        columns["bytes/token"] = [figure(result.bytes / (result.tokens or 1), 2) for result in results]
     return columns
 
 

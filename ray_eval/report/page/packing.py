@@ -15,6 +15,7 @@ import polars as pl
 from pydantic_core import to_json
 
 from ray_eval.analysis.boards import RankedResult
+from ray_eval.analysis.pairable import reading_of
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
@@ -23,12 +24,14 @@ from ray_eval.report.warnings import doubts_about
 from ray_eval.stats.answers import questions_of
 from ray_eval.store.columns import Row, intervals
 from ray_eval.store.files import StoreError
+from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, scorer_of
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
 ROOM = 14_500_000  # for the whole page, in bytes
 _SHARE_FOR_TABLES = 0.4
 _BATCH = 32
+_FIRST_WITH_HASHES = 3  # of the store's formats
 _LONGEST_ANSWER = 120
 
 # The settings that a result's own view lists.
@@ -58,7 +61,7 @@ def packed(selection: Selection, first: Iterable[str], room: int) -> Parts:
     # Single precision is exact to 7 digits of each span's loss, and takes half the room.
     spans = sum(result.documents + result.bytes // 4096 for result in results)
     floats = np.dtype("<f8" if 20 * spans < room else "<f4")
-    losses = _Losses(store, floats)
+    losses = _Losses(store, floats, _pairing_columns(results))
     parts |= _fill(results, losses.parts_of, room, store)
     index["results"]["outline"] = [
         losses.outline_of[key] if f"losses/{key}" in parts else None
@@ -73,6 +76,14 @@ def _by_importance(selection: Selection, first: Iterable[str]) -> list[Result]:
     newest = selection.newest["evaluation_id"].reverse().to_list()
     ids = [*first, *interleaved([*leaders, newest]), *reversed(selection.by_id)]
     return [selection.by_id[key] for key in dict.fromkeys(ids) if key in selection.by_id]
+
+
+def _pairing_columns(results: list[Result]) -> list[str]:
+    """Returns the columns by which a document is found in another text, if there is one."""
+    if len({result.corpus_fingerprint for result in results}) < 2:
+        return []
+    has_unhashed = any((result.format or 0) < _FIRST_WITH_HASHES for result in results)
+    return ["text_hash", "chars", "words"] if has_unhashed else ["text_hash"]
 
 
 def _fill(
@@ -102,10 +113,9 @@ def _fill(
 
 def _index(selection: Selection) -> dict[str, Any]:
     """Lists the ranked results in their order, and then those that newer ones have replaced."""
-    results: dict[str, Result] = {
-        _key(result): result for board in selection.every_board for result in board.results
-    }
-    for result in reversed(selection.results):
+    ranked = [result for board in selection.every_board for result in board.results]
+    results: dict[str, Result] = {}
+    for result in *ranked, *reversed(selection.results):
         results.setdefault(_key(result), result)
     regressed = set(selection.changes.filter("is_regression")["evaluation_id", "model"].rows())
     rows = [
@@ -133,6 +143,9 @@ def _describe(result: Result) -> Row:
     return {name: columns.get(name) for name in (*_RECORD, *_SCORES, *_OTHERS)} | {
         "key": _key(result),
         "cut": result.protocol_label,
+        "default_strides": list(default_strides(*(columns[name] for name in STRIDE_COLUMNS))),
+        "options": scorer_of(result)[-1],
+        "reading": reading_of(result),
         "marks": listed(marks_of(result), "" if isinstance(result, RankedResult) else "replaced"),
         "doubts": doubts,
         "bytes_per_token": result.bytes / (result.tokens or 1),
@@ -159,8 +172,9 @@ def _tables(result: Result, store: Store) -> Parts:
 class _Losses:
     """Packs each result's losses. Results that cut one text alike share all else, its outline."""
 
-    def __init__(self, store: Store, floats: np.dtype[Any]) -> None:
+    def __init__(self, store: Store, floats: np.dtype[Any], pairing_columns: list[str]) -> None:
         self._store = store
+        self._pairing_columns = pairing_columns
         self._floats = floats
         self._outlines: dict[str, str] = {}
         self.outline_of: dict[str, str] = {}
@@ -178,7 +192,7 @@ class _Losses:
             numbers += [questions[name] for name in _ANSWERS]
 
         weights = key if result.is_sample else None  # a sample shares its weights with no other
-        shared = repr((result.corpus_fingerprint, result.tokens_left_out, weights))
+        shared = repr((result.corpus_fingerprint, result.tokens_left_out, result.format, weights))
         name = hashlib.sha256(shared.encode() + spans.to_numpy().tobytes()).hexdigest()[:12]
         if name not in self._outlines:
             documents = self._documents(result, questions)
@@ -191,7 +205,9 @@ class _Losses:
     def _documents(self, result: Result, questions: pl.DataFrame | None) -> pl.DataFrame:
         key = result.evaluation_id
         columns = ["document", "document_id", "domain", "tokens_left_out"]
-        documents = self._store.read_table("documents", key, columns)
+        documents = self._store.read_table("documents", key).select(columns + self._pairing_columns)
+        if self._pairing_columns:  # a script's numbers hold fewer than 64 bits
+            documents = documents.cast({"text_hash": pl.String})
         if result.is_sample:
             weights = self._store.read_table("samples", key, ["document", "weight"])
             documents = documents.join(weights, "document", "left", maintain_order="left")

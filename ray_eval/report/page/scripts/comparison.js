@@ -61,7 +61,16 @@ function warningsOn(a, b, found) {
   const hasSameTokens = found?.hasSameTokens ?? a.tokenizer_fingerprint === b.tokenizer_fingerprint;
   const [ofA, ofB] = [a, b].map((result) => JSON.parse(result.versions) ?? {});
   const unlike = Object.keys(ofA).filter((name) => ofB[name] && ofB[name] !== ofA[name]);
+  const shared = found?.documents.length ?? Infinity;
   return [
+    a.corpus_fingerprint !== b.corpus_fingerprint &&
+      shared < Math.max(a.documents, b.documents) &&
+      `They are compared on the ${count(shared)} documents that they share. ${a.model} scored ` +
+        `${count(a.documents)}, and ${b.model} ${count(b.documents)}.`,
+    a.context !== b.context &&
+      a.model !== b.model &&
+      `${a.model} had a context of ${count(a.context)} tokens, and ${b.model} of ` +
+        `${count(b.context)}.`,
     !hasSameTokens && "They scored different tokens, so their perplexities are in different units.",
     !hasSameTokens &&
       areKnown &&
@@ -233,19 +242,15 @@ export async function comparisonView() {
   const made = section(
     "comparison",
     "Compare",
-    "Any two results on one text, paired document by document.",
+    "Any two results on one corpus, paired on the documents that they share.",
   );
-  const byText = groupBy(results, (one) => one.corpus_fingerprint);
+  const byText = groupBy(results, (one) => one.corpus);
   const [askedA, askedB] = ["a", "b"].map((side) => recall(side) && resultOf(recall(side)));
   if (askedA === undefined || askedB === undefined) {
     return [section("comparison", "Not in this report", "The link names a result that it lacks.")];
   }
 
-  const nameOf = ([first]) => first.corpus + (first.is_earlier_text ? " (earlier text)" : "");
-  const texts = [...byText].map(([text, own]) => [
-    text,
-    `${nameOf(own)} · ${count(own.length)} results`,
-  ]);
+  const texts = [...byText].map(([name, own]) => [name, `${name} · ${count(own.length)} results`]);
   const text = chooser("Corpus", "text", [], () => offer());
   const [sideA, sideB] = [
     ["A, the reference", "a"],
@@ -279,7 +284,7 @@ export async function comparisonView() {
   const onclick = () => offer(resultOf(sideB.chosen()), resultOf(sideA.chosen()));
   const swap = h("button", { class: "button", onclick }, "Swap");
   made.querySelector(".parts").before(h("div", { class: "fields" }, text, sideA, sideB, swap));
-  text.offer(texts, (askedA ?? askedB)?.corpus_fingerprint);
+  text.offer(texts, (askedA ?? askedB)?.corpus);
   await offer(askedA, askedB);
   return [made];
 }

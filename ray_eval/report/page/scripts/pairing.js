@@ -1,13 +1,14 @@
-// Repeats analysis/compare.py in the browser. The tests compare the two.
+// Repeats analysis/pairable.py, pairing.py and compare.py in the browser. The tests compare the two.
 
 import { byDomain, groupBy, pairedAnswers, pairedMeasures, sum } from "statistics";
 import { isTask, lossesOf } from "store";
 
-const TEXT = ["corpus_fingerprint", "join", "max_windows"];
+const READING = ["join", "max_windows"];
 const CUT = ["protocol", "context", "stride"];
 const SUMS = ["tokens", "bytes", "nll", "acc", "acc_norm", "answer_share"];
 const MOST_UNSHARED = 1e-3;
-const FEWEST_SHARED = 30;
+const FEWEST_SAMPLED = 30;
+const LEAST_AGREEING = 0.9;
 
 /** Says why two results cannot be compared. */
 export class Refusal extends Error {}
@@ -18,9 +19,10 @@ const isSample = (result) => result.share_scored < 1;
 function checkAlike(a, b) {
   const isOneModel = !differences(a, b, ["revision", "quantization"]).length;
   const isUnreached = a.full_context_share === 0 && b.full_context_share === 0;
-  const cut = isOneModel ? [] : isUnreached ? CUT.slice(0, 1) : CUT;
-  const unlike = differences(a, b, [...TEXT, ...cut]).map((name) =>
-    name === TEXT[0] ? "the corpus's contents differ" : `${name} ${a[name]} and ${b[name]}`,
+  const areDefault = a.default_strides.some((stride) => b.default_strides.includes(stride));
+  const cut = isOneModel ? [] : isUnreached || areDefault ? CUT.slice(0, 1) : CUT;
+  const unlike = differences(a, b, [...READING, ...cut]).map(
+    (name) => `${name} ${a[name]} and ${b[name]}`,
   );
   if (unlike.length) throw new Refusal(`They differ in settings: ${unlike.join("; ")}.`);
   for (const { model, withdrawn } of [a, b]) {
@@ -45,17 +47,63 @@ function sideBySide(reference, candidate) {
   return both.sort((p, q) => p.document - q.document || p.span - q.span);
 }
 
-/** Returns the documents that both scored, each with 1 over the probability of that. */
-function shared(a, b, documents) {
-  const both = documents.filter((one) => one.sides.every(Boolean));
-  if (both.length < FEWEST_SHARED) {
-    throw new Refusal(`Their samples share only ${both.length} documents. Use one seed for both.`);
+/** Returns a function whose value is equal for the rows of one document. */
+function documentKey(a, b, reference, candidate) {
+  if (a.corpus_fingerprint === b.corpus_fingerprint) return (one) => one.document;
+  if ([reference, candidate].every(([first]) => first.text_hash)) {
+    return (one) => `${one.text_hash} ${b.max_windows ? one.tokens_left_out : ""}`;
   }
-  for (const one of both) {
+  const bySize = (one) => JSON.stringify([one.document_id, one.bytes, one.chars, one.words]);
+  const ids = new Set(reference.map((one) => one.document_id));
+  const sizes = new Set(reference.map(bySize));
+  const named = candidate.filter((one) => ids.has(one.document_id));
+  const agreeing = named.filter((one) => sizes.has(bySize(one)));
+  if (a.reading !== b.reading || agreeing.length < LEAST_AGREEING * named.length) {
+    throw new Refusal(
+      "They read different text, and an earlier release did not record enough to find the " +
+        "documents that they share.",
+    );
+  }
+  return bySize;
+}
+
+/** Returns B's number of each document that both scored, by A's. */
+function sharedNumbers(a, b, reference, candidate) {
+  const keyOf = documentKey(a, b, reference, candidate);
+  const copies = groupBy(reference.toReversed(), keyOf);
+  const numbers = new Map();
+  for (const one of candidate) {
+    const partner = copies.get(keyOf(one))?.pop();
+    if (partner) numbers.set(partner.document, one.document);
+  }
+  if (!numbers.size) throw new Refusal("They share no document.");
+  const order = [...numbers.keys()];
+  if (b.join !== "none" && order.some((number, n) => number < order[n - 1])) {
+    throw new Refusal(`Their documents are in different orders, and ${b.protocol} joins them.`);
+  }
+  if ((isSample(a) || isSample(b)) && numbers.size < FEWEST_SAMPLED) {
+    throw new Refusal(`Their samples share only ${numbers.size} documents. Use one seed for both.`);
+  }
+  return numbers;
+}
+
+/** Returns the shared documents and their spans, weighted by 1 over the probability of that. */
+function shared(a, b, reference, candidate) {
+  const numbers = sharedNumbers(a, b, reference.documents, candidate.documents);
+  const kept = new Set(numbers.values());
+  const [documents, spans] = ["documents", "spans"].map((table) =>
+    sideBySide(
+      reference[table]
+        .filter((row) => numbers.has(row.document))
+        .map((row) => ({ ...row, document: numbers.get(row.document) })),
+      candidate[table].filter((row) => kept.has(row.document)),
+    ),
+  );
+  for (const one of documents) {
     const [p, q] = one.sides.map((side) => side.weight ?? 1);
     one.weight = a.seed === b.seed ? Math.max(p, q) : p * q;
   }
-  return both;
+  return { documents, spans };
 }
 
 /** Returns whether they also cut it into the same tokens. */
@@ -66,7 +114,7 @@ function checkSameText(a, b, spans, documents) {
   if (isSame && !differences(a, b, CUT).length) return true;
   const leavesOut = documents.some((one) => one.sides.some((side) => side?.tokens_left_out > 1));
   const unshared = sum(documents, (one) => Math.abs(one.bytes - one.reference_bytes));
-  if (leavesOut || unshared > MOST_UNSHARED * a.bytes) {
+  if (leavesOut || unshared > MOST_UNSHARED * sum(documents, (one) => one.reference_bytes)) {
     throw new Refusal("They did not score the same text, since the protocol left tokens out.");
   }
   return isSame;
@@ -78,12 +126,8 @@ export async function compare(a, b) {
   const [reference, candidate] = await Promise.all([a, b].map(lossesOf));
   if (!reference || !candidate) return null;
 
-  const every = sideBySide(reference.documents, candidate.documents);
-  const documents = isSample(a) || isSample(b) ? shared(a, b, every) : every;
+  const { documents, spans } = shared(a, b, reference, candidate);
   const byNumber = groupBy(documents, (one) => one.document);
-  const spans = sideBySide(reference.spans, candidate.spans).filter((span) =>
-    byNumber.has(span.document),
-  );
   for (const span of spans) {
     const [{ domain, weight }] = byNumber.get(span.document);
     Object.assign(span, { domain, weight });

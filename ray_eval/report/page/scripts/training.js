@@ -15,7 +15,8 @@ const isStep = (result) => result.board && result.series && result.step !== null
 
 /** A line joins only results that were scored alike. Those with a regression come first. */
 function curvesOf(steps) {
-  const alike = (one) => [one.series, one.dtype, one.engine, one.tokenizer_fingerprint].join("\n");
+  const settings = ["series", "cut", "dtype", "engine", "options", "tokenizer_fingerprint"];
+  const alike = (one) => settings.map((name) => one[name]).join("\n");
   const curves = [...groupBy(steps, alike).values()].filter((curve) => curve.length > 1);
   const hasRegressed = (curve) => curve.some((one) => one.has_regressed);
   curves.sort((a, b) => hasRegressed(b) - hasRegressed(a));

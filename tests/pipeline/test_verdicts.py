@@ -1,0 +1,257 @@
+"""What regression checks come to when a corpus changes, a checkpoint goes, or a job samples."""
+
+import math
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+import ray_eval
+from ray_eval.steps import workloads
+from ray_eval.store.opening import open_store
+from tests.support import runs, tiny
+from tests.support.corpora import write_jsonl
+from tests.support.engines import Formula
+
+
+def prose(count, seed=0, kind="prose"):
+    letters = np.random.default_rng(seed).integers(97, 123, (count, 8), np.uint8)
+    return [{"text": bytes(row).decode(), "kind": kind} for row in letters]
+
+
+class Nights:
+    """Runs jobs on one series. A step's loss is a base, its `rise`, and `on_digits` for a digit."""
+
+    def __init__(self, folder, patch):
+        self.folder = folder
+        self.out = folder / "out"
+        self.steps = {}
+        patch.setattr(workloads, "load_engine", self._engine)
+
+    def save(self, step, rise=0.0, on_digits=0.0):
+        path = self.folder / f"step-{step}"
+        runs.without_weights(path, tiny.byte_tokenizer("eos"), step=step, rise=rise)
+        self.steps[step] = rise, on_digits
+
+    def delete(self, step):
+        shutil.rmtree(self.folder / f"step-{step}")
+        del self.steps[step]
+
+    def run(self, records, file="c.jsonl", job=(), **corpus):
+        """Returns each step's verdict."""
+        source = write_jsonl(self.folder / file, records) if records else self.folder / file
+        models = [
+            {"source": self.folder / f"step-{n}", "name": f"s{n}", "series": "s", "step": n}
+            for n in self.steps
+        ]
+        keys = {
+            "models": models,
+            "corpora": {"source": source, "domain_field": "kind", **corpus},
+            "protocols": {"context": 16},
+            **{"engine": "torch", "device": "cpu", "executor": "local", "threads": 1},
+            "out": self.out,
+        }
+        self.results = ray_eval.run(keys | dict(job))
+        tables = ray_eval.open(self.out)
+        self.last = tables.runs.sort("started_at").collect().row(-1, named=True)
+        self.changes = tables.changes.filter(run_id=self.last["run_id"]).collect()
+        outcomes = tables.outcomes.filter(run_id=self.last["run_id"]).collect()
+        self.reasons = dict(outcomes["model", "reason"].rows())
+        self.summary = (self.out / "summary.md").read_text()
+        return dict(outcomes["model", "verdict"].rows())
+
+    def _engine(self, spec):
+        rise, on_digits = self.steps[int(spec.model.rpartition("-")[2])]
+        engine = Formula(lambda ids: ids[1:] % 7 / 9 + 1 + rise + on_digits * (ids[1:] < 58))
+        engine.can_swap = False
+        return engine
+
+
+@pytest.fixture
+def nights(tmp_path, monkeypatch):
+    return Nights(tmp_path, monkeypatch)
+
+
+PROSE = prose(40)
+FIRST = "first of its series"
+
+
+@pytest.mark.parametrize("change", ["added", "reordered", "crlf", "renamed", "format 2"])
+def test_a_deleted_checkpoint_is_still_compared_after_the_corpus_changes(nights, change):
+    nights.save(1)
+    assert nights.run(PROSE) == {"s1": FIRST}
+    nights.delete(1)
+    nights.save(2, 0.1)
+    records, file = [*PROSE, *prose(1, 1)], "c.jsonl"
+    if change == "reordered":
+        records = records[::-1]
+    elif change == "renamed":
+        file = "d.jsonl"
+    elif change == "crlf":
+        records = None
+        path = nights.folder / file
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    elif change == "format 2":
+        drop_hashes(nights)
+    assert nights.run(records, file) == {"s2": "regressed"}
+    assert nights.changes["ppl_ratio"].to_list() == pytest.approx([math.exp(0.1)] * 2)
+    assert set(nights.changes["clusters"]) == {40}
+
+
+def drop_hashes(nights):
+    store = open_store(str(nights.out))
+    key = nights.results["evaluation_id"][0]
+    documents = store.read_table("documents", key).with_columns(text_hash=None)
+    store.write_table("documents", key, [documents])
+
+
+def test_without_hashes_documents_that_moved_are_not_paired(nights):
+    records = [{"text": "ab" * n, "kind": "k"} for n in range(1, 30)]
+    nights.save(1)
+    nights.run(records)
+    drop_hashes(nights)
+    nights.delete(1)
+    nights.save(2)
+    assert nights.run(records[1:]) == {"s2": "not compared"}
+    assert "an earlier release did not record enough" in nights.reasons["s2"]
+
+
+@pytest.mark.parametrize("keeps_first", [True, False])
+def test_a_change_to_the_corpus_raises_no_regression_again(nights, keeps_first):
+    nights.save(1)
+    nights.run(PROSE)
+    nights.save(2, 0.1)
+    assert nights.run(PROSE) == {"s1": None, "s2": "regressed"}
+    if not keeps_first:
+        nights.delete(1)
+    for added in 1, 2:
+        assert nights.run(PROSE + prose(added, 1))["s2"] == "regressed"
+        assert (nights.last["status"], nights.last["regressions"]) == ("ok", 0)
+        assert "reported before" in nights.reasons["s2"]
+    assert nights.run(PROSE + prose(2, 1))["s2"] is None
+
+
+def test_harm_that_only_new_documents_show_is_raised(nights):
+    nights.save(1)
+    nights.save(2, on_digits=1)
+    assert nights.run(PROSE) == {"s1": FIRST, "s2": "no worse"}
+    digits = [{"text": str(n) * 4, "kind": "digits"} for n in range(10, 25)]
+    assert nights.run(PROSE + digits)["s2"] == "regressed"
+    assert nights.last["status"] == "regressed"
+
+
+def test_the_best_is_chosen_on_shared_text_and_a_trial_hides_no_step(nights):
+    easy = [{"text": "b" * n, "kind": "prose"} for n in range(2, 12)]  # the letter of least loss
+    nights.save(1)
+    nights.run(PROSE)
+    for step, records, corpus in (2, PROSE + easy, {}), (3, PROSE, {"max_documents": 5}):
+        nights.delete(step - 1)
+        nights.save(step, 0.008 if step == 2 else 0.004)
+        assert nights.run(records, **corpus) == {f"s{step}": "no worse"}
+    nights.delete(3)
+    nights.save(4, 0.016)
+    assert nights.run(PROSE + prose(1, 1)) == {"s4": "regressed"}
+    rows = nights.changes["against", "reference", "is_regression"].rows()
+    assert rows == [("previous", "s2", False), ("best", "s1", True)]
+
+
+def test_every_new_result_is_accounted_for(nights):
+    records = [*PROSE, {"text": "12345678", "kind": "prose"}]
+    for step, rise, on_digits in (1, 0, 0), (2, -0.1, 0), (3, -0.1, 1), (4, 0.1, 0):
+        nights.save(step, rise, on_digits)
+    expected = {"s1": FIRST, "s2": "no worse", "s3": "undecided", "s4": "regressed"}
+    assert nights.run(records) == expected
+    assert "1 regressed, 1 undecided, 1 no worse, 1 first of its series" in nights.summary
+    assert nights.reasons["s3"].startswith("Perplexity may have risen by")
+    assert set(nights.run(records).values()) == {None}
+
+    nights.steps.clear()
+    for step, keys, reason in [
+        (5, {"job": {"protocols": {"context": 4}}}, "differ in context 16 and 4"),
+        (6, {"job": {"dtype": "bfloat16"}}, "dtype float32 and bfloat16"),
+        (7, {"records": prose(40, 1)}, "share no document"),
+    ]:
+        nights.save(step)
+        assert nights.run(**{"records": records} | keys) == {f"s{step}": "not compared"}
+        assert reason in nights.reasons[f"s{step}"]
+        assert reason in nights.summary
+        nights.delete(step)
+    nights.save(8, -1)
+    assert nights.run(PROSE[:5] + prose(40, 2)) == {"s8": "undecided"}
+    assert "on only 11% of this text" in nights.reasons["s8"]
+
+
+def test_a_model_that_fails_has_that_verdict(nights):
+    nights.save(1, math.nan)
+    with pytest.raises(ray_eval.EvaluationError):
+        nights.run(PROSE)
+    assert ray_eval.open(nights.out).outcomes.collect()["verdict"].to_list() == ["failed"]
+
+
+def with_code(count, harmed):
+    """Digits are in every `harmed`th document of a small domain."""
+    code = prose(count, 1, "code")
+    for number in range(0, count, harmed):
+        code[number]["text"] = f"{number:08}"
+    return prose(6000) + code
+
+
+@pytest.mark.parametrize("first", ["full", "a sample, deleted", "in the job"])
+def test_a_sample_finds_harm_to_a_tenth_of_a_small_domain(nights, first):
+    records = with_code(120, 10)
+    nights.save(1)
+    if first != "in the job":
+        nights.run(records, **({} if first == "full" else {"precision": 0.05}))
+        nights.delete(1)
+    nights.save(2, on_digits=2)
+    assert nights.run(records, precision=0.05)["s2"] == "regressed"
+    (change,) = nights.changes.filter(domain="code", against="previous").to_dicts()
+    assert (change["is_regression"], change["share_scored"]) == (True, 1)
+    assert change["ppl_ratio"] == pytest.approx(math.exp(0.2))
+    assert nights.results["share_scored"].max() < 0.5
+
+
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_an_earlier_sample_grows_with_the_new_one_if_it_can(nights, is_deleted):
+    records = [one | {"kind": "code"} for one in with_code(120, 1)]
+    nights.save(1)
+    nights.run(records, precision=0.05)
+    first_share = nights.results["share_scored"][0]
+    if is_deleted:
+        nights.delete(1)
+    nights.save(2, on_digits=0.4)  # on 2% of the text, so perplexity rises by 0.8%
+    verdict = nights.run(records, precision=0.05)["s2"]
+    shares = nights.results["share_scored"].to_list()
+    if is_deleted:
+        assert (verdict, shares) == ("undecided", [first_share])
+    else:
+        assert verdict == "no worse"
+        assert shares[0] == shares[1] > 2 * first_share
+        assert len(ray_eval.open(nights.out).results.collect()) == 2
+    assert set(nights.run(records, precision=0.05).values()) == {None}
+    assert nights.last["tokens"] == 0
+
+
+def test_a_clear_change_needs_only_the_first_round(nights):
+    for step, rise in (1, 0), (2, -0.1), (3, 0.1):
+        nights.save(step, rise)
+    verdicts = nights.run(prose(6000), precision=0.05)
+    assert verdicts == {"s1": FIRST, "s2": "no worse", "s3": "regressed"}
+    assert nights.results["share_scored"].max() < 0.1
+
+
+def test_a_thin_sample_of_an_earlier_release_is_not_taken_for_no_worse(nights, monkeypatch):
+    from ray_eval.steps.targets import Target
+
+    records = with_code(120, 120)
+    nights.save(1)
+    with monkeypatch.context() as patch:
+        first_round = Target.first_round
+        patch.setattr(Target, "first_round", lambda *a: replace(first_round(*a), least_rates=None))
+        nights.run(records, precision=0.05)
+    nights.delete(1)
+    nights.save(2, on_digits=20)
+    assert nights.run(records, precision=0.05) == {"s2": "undecided"}
+    assert nights.changes.filter(pl.col("domain") == "code")["clusters"].max() < 30
