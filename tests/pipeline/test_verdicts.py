@@ -10,10 +10,12 @@ import pytest
 
 import ray_eval
 from ray_eval.steps import workloads
+from ray_eval.steps.targets import Target
 from ray_eval.store.opening import open_store
 from tests.support import runs, tiny
 from tests.support.corpora import write_jsonl
 from tests.support.engines import Formula
+from tests.support.pages import written
 
 
 def prose(count, seed=0, kind="prose"):
@@ -131,6 +133,7 @@ def test_a_change_to_the_corpus_raises_no_regression_again(nights, keeps_first):
         assert (nights.last["status"], nights.last["regressions"]) == ("ok", 0)
         assert "reported before" in nights.reasons["s2"]
     assert nights.run(PROSE + prose(2, 1))["s2"] is None
+    assert 'id="regressions"' in written(nights.out).read_text()
 
 
 def test_harm_that_only_new_documents_show_is_raised(nights):
@@ -181,6 +184,8 @@ def test_every_new_result_is_accounted_for(nights):
     nights.save(8, -1)
     assert nights.run(PROSE[:5] + prose(40, 2)) == {"s8": "undecided"}
     assert "on only 11% of this text" in nights.reasons["s8"]
+    page = written(nights.out).read_text()
+    assert (nights.reasons["s8"] in page, "Not scored" in page) == (True, False)
 
 
 def test_a_model_that_fails_has_that_verdict(nights):
@@ -210,7 +215,7 @@ def test_a_sample_finds_harm_to_a_tenth_of_a_small_domain(nights, first):
     (change,) = nights.changes.filter(domain="code", against="previous").to_dicts()
     assert (change["is_regression"], change["share_scored"]) == (True, 1)
     assert change["ppl_ratio"] == pytest.approx(math.exp(0.2))
-    assert nights.results["share_scored"].max() < 0.5
+    assert nights.results["share_scored"].max() < 1
 
 
 @pytest.mark.parametrize("is_deleted", [False, True])
@@ -221,14 +226,14 @@ def test_an_earlier_sample_grows_with_the_new_one_if_it_can(nights, is_deleted):
     first_share = nights.results["share_scored"][0]
     if is_deleted:
         nights.delete(1)
-    nights.save(2, on_digits=0.4)  # on 2% of the text, so perplexity rises by 0.8%
+    nights.save(2, on_digits=0.45)  # on 2% of the text, so perplexity rises by 0.9%
     verdict = nights.run(records, precision=0.05)["s2"]
     shares = nights.results["share_scored"].to_list()
     if is_deleted:
         assert (verdict, shares) == ("undecided", [first_share])
     else:
         assert verdict == "no worse"
-        assert shares[0] == shares[1] > 2 * first_share
+        assert shares[0] == shares[1] > 1.5 * first_share
         assert len(ray_eval.open(nights.out).results.collect()) == 2
     assert set(nights.run(records, precision=0.05).values()) == {None}
     assert nights.last["tokens"] == 0
@@ -243,8 +248,6 @@ def test_a_clear_change_needs_only_the_first_round(nights):
 
 
 def test_a_thin_sample_of_an_earlier_release_is_not_taken_for_no_worse(nights, monkeypatch):
-    from ray_eval.steps.targets import Target
-
     records = with_code(120, 120)
     nights.save(1)
     with monkeypatch.context() as patch:

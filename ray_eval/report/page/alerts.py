@@ -11,6 +11,7 @@ from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.gate import questions_in
 from ray_eval.analysis.pairing import flipped_questions, paired_questions, paired_spans
 from ray_eval.analysis.regressions import by_result, worst_regressions
+from ray_eval.analysis.verdicts import NOT_COMPARED, REGRESSED, UNDECIDED
 from ray_eval.core.errors import InputError
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, measured, name
@@ -62,8 +63,38 @@ def standing_regressions(selection: Selection) -> list[list[Change]]:
     last_listing = pl.col("listed_at").max().over("evaluation_id", "model")
     current = changes.filter(pl.col("listed_at") == last_listing)
     of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
-    flagged = pl.concat([of_last_runs, of_newest]).filter("is_regression")
+    of_earlier_text = current.join(_reported_before(selection), RESULT_NAMES, "semi")
+    flagged = pl.concat([of_last_runs, of_newest, of_earlier_text]).filter("is_regression")
     return by_result(worst_regressions(Change.from_frame(flagged)))
+
+
+def _reported_before(selection: Selection) -> pl.DataFrame:
+    """Returns the results that hold a last step's regression, since the corpus changed after it."""
+    regressed = selection.tables.outcomes.filter(verdict=REGRESSED).collect()
+    flagged = selection.changes.filter("is_regression")
+    newest = selection.newest.join(regressed, RESULT_NAMES, "semi")
+    without_rows = newest.join(flagged, RESULT_NAMES, "anti")
+    return selection.index.join(without_rows, ["model", "corpus", "revision"], "semi")
+
+
+def undecided_section(selection: Selection) -> Section:
+    """Lists the last steps whose checks did not show that they are no worse."""
+    judged = selection.tables.outcomes.drop_nulls("verdict").sort("run_id").collect()
+    last = judged.unique(RESULT_NAMES, keep="last", maintain_order=True)
+    newest = last.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left").reverse()
+    open_ = Outcome.from_frame(newest.filter(pl.col("verdict").is_in([NOT_COMPARED, UNDECIDED])))
+    rows = [
+        [
+            name(one.model, one.corpus or ""),
+            name(one.verdict or "", style="tight"),
+            Cell(one_line(one.reason or ""), is_name=True, style="prose"),
+        ]
+        for one in open_[:MOST_ROWS]
+    ]
+    note = f"And {len(open_) - MOST_ROWS:,} more." if len(open_) > MOST_ROWS else ""
+    parts = [table(["model", "verdict", "why"], rows, names=3, note=note)] if rows else []
+    lead = "These raised no regression, and yet may be worse than an earlier result."
+    return Section("undecided", "Not decided", lead, parts)
 
 
 def regressions_section(regressions: list[list[Change]], selection: Selection) -> Section:
@@ -217,8 +248,8 @@ def unscored_in(runs: Sequence[Run], selection: Selection) -> list[Unscored]:
     for run in runs:
         for row in selection.rows("outcomes", run.run_id):
             outcome = Outcome.from_row(row)
-            if outcome.reason:
-                unscored.append(Unscored(outcome.model, outcome.outcome, outcome.reason))
+            if outcome.outcome in ("failed", "waiting"):
+                unscored.append(Unscored(outcome.model, outcome.outcome, outcome.reason or ""))
     return sorted(dict.fromkeys(unscored), key=lambda one: one.state == "waiting")
 
 

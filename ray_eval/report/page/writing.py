@@ -35,6 +35,7 @@ def page_of(store: Store) -> str:
         alerts.regressions_section(regressions, selection),
         alerts.gates_section(verdicts, selection),
         alerts.failures_section(unscored),
+        alerts.undecided_section(selection),
         leaderboards,
     ]
     detail_sections = [
