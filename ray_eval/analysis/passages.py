@@ -38,7 +38,7 @@ class Passage(NamedTuple):
 
 def costliest(result: Result, documents: Sequence[int], width: int, store: Store) -> list[Passage]:
     """Returns, of each document, the stretch of about `width` bytes that costs the most bits."""
-    return _passages([result], documents, width, store)
+    return _passages([result], [documents], width, store)
 
 
 def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Passage]:
@@ -46,23 +46,27 @@ def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Pa
     if not (a.has_tokens and b.has_tokens):
         return []
     documents = paired_spans(a, b, store).documents
-    moved = documents.select("document", change=pl.col("nll") - pl.col("reference_nll"))
+    moved = documents.with_columns(change=pl.col("nll") - pl.col("reference_nll"))
     size = pl.col("change").abs()
     gained = moved.filter(pl.col("change") < 0).top_k(count, by=size)
     lost = moved.filter(pl.col("change") > 0).top_k(count, by=size)
     chosen = pl.concat([gained, lost]).sort(size, descending=True)
-    return _passages([a, b], chosen["document"].to_list(), width, store)
+    numbers = [chosen[name].to_list() for name in ("reference_document", "document")]
+    return _passages([a, b], numbers, width, store)
 
 
 def _passages(
-    results: list[Result], documents: Sequence[int], width: int, store: Store
+    results: list[Result], documents: Sequence[Sequence[int]], width: int, store: Store
 ) -> list[Passage]:
+    """`documents` has their numbers in each result's corpus."""
     tokenizers = [store.tokenizer(result.tokenizer_fingerprint) for result in results]
-    is_wanted = pl.col("document").is_in(documents)
-    kept = [scan(store, "tokens", one.evaluation_id).filter(is_wanted).collect() for one in results]
+    kept = [
+        scan(store, "tokens", result.evaluation_id).filter(pl.col("document").is_in(own)).collect()
+        for result, own in zip(results, documents, strict=True)
+    ]
     passages = []
-    for document in documents:
-        sides = [tokens.filter(document=document) for tokens in kept]
+    for numbers in zip(*documents, strict=True):
+        sides = [tokens.filter(document=own) for tokens, own in zip(kept, numbers, strict=True)]
         if all(len(tokens) for tokens in sides):
             passages.append(_passage(sides, tokenizers, width))
     return passages

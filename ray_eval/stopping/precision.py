@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from ray_eval.measures.choices import rightly_answered
+from ray_eval.measures.emitted import text_sample
 from ray_eval.spec.job import Corpus, Job
 from ray_eval.stats.estimation import TAIL, Sample
 from ray_eval.stats.intervals import Floats
@@ -44,18 +45,23 @@ class Precision(Rule):
 
     def next_rates(self, evidence: Evidence) -> Floats | None:
         if not evidence.is_task:
-            return self.rates_for_loss(evidence.rates, evidence.losses)
+            return self.rates_for_loss(evidence.rates, evidence.losses, text_sample(evidence.shards))
         wrong = np.zeros(len(evidence.losses.nll))
         wrong[evidence.losses.is_drawn] = 1 - rightly_answered(evidence.shards)
         return self.rates_for_accuracy(evidence.rates, replace(evidence.losses, nll=wrong))
 
-    def rates_for_loss(self, rates: Floats, sample: Sample) -> Floats | None:
+    def rates_for_loss(
+        self, rates: Floats, sample: Sample, text: Sample | None = None
+    ) -> Floats | None:
+        """Of chats, both the loss on all that is emitted and that on the `text` must be precise."""
         growth = np.ones(len(rates))
-        if self.precision:
-            growth *= _growth(sample, self.precision)
-        if self.precision_per_domain:
-            own = [_growth(sample[rows], self.precision_per_domain) for rows in sample.by_domain()]
-            growth = np.maximum(growth, own)
+        for one in filter(None, [sample, text]):
+            if self.precision:
+                growth = np.maximum(growth, _growth(one, self.precision))
+            if self.precision_per_domain:
+                for domain, rows in enumerate(one.by_domain()):  # the text may lack some
+                    own = _growth(one[rows], self.precision_per_domain)
+                    growth[domain] = max(growth[domain], own)
         return None if (growth == 1).all() else grown(rates, growth)
 
     def rates_for_accuracy(self, rates: Floats, mistakes: Sample) -> Floats | None:

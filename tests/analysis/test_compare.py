@@ -7,6 +7,7 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import ray_eval
+from ray_eval.analysis.passages import gains
 from ray_eval.cli.main import app
 from ray_eval.store.opening import open_store
 from tests.support import runs, tiny
@@ -96,7 +97,7 @@ def test_two_models_that_were_scored_unlike_are_refused(score, compare, other, n
         ({"records": RECORDS + RECORDS[:1]}, range(20)),
     ],
 )
-def test_results_are_paired_on_the_documents_that_they_share(score, compare, other, shared):
+def test_results_are_paired_on_the_documents_that_they_share(score, compare, tmp_path, other, shared):
     score("a", Formula(lambda ids: ids[1:] / 10))
     score("b", Formula(lambda ids: ids[1:] / 10 + change(ids[1:])), **other)
     row = compare("a", "b")
@@ -104,6 +105,12 @@ def test_results_are_paired_on_the_documents_that_they_share(score, compare, oth
     assert row["ppl_ratio"] == pytest.approx(math.exp(changes.mean()))
     assert row["p_value"] == pytest.approx(stats.ttest_1samp(changes, 0).pvalue)
     assert f"on the {len(shared)} documents that they share" in row["notes"][0]
+
+    store = open_store(str(tmp_path / "out"))
+    a, b = (store.result(row[name]) for name in ("reference_id", "evaluation_id"))
+    for passage in gains(a, b, 1, 1000, store) or pytest.fail("no passage"):
+        letter = np.array([ord(passage.pieces[0].text)])
+        assert np.diff(passage.bits) == pytest.approx(50 * change(letter) / math.log(2))
 
 
 def test_of_several_texts_the_one_that_both_scored_or_else_the_last_is_taken(score, compare):

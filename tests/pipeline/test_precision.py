@@ -94,7 +94,8 @@ def test_a_relative_saves_tokens_and_a_stranger_costs_no_truth(bench):
     bench.run("later stranger", 4, engine=Formula(scrambled_loss))
     helped = bench.run("s-2", 1.051, model={"series": "s", "step": 2}, precision=0.01)
     assert helped["control_ids"] == [earlier["evaluation_id"]]
-    assert helped["share_scored"] < 0.2 < 0.4 < alone["share_scored"]
+    # In a series, each of the two domains has a first round of its own.
+    assert helped["share_scored"] < 0.3 < 0.4 < alone["share_scored"]
     check_bounds(helped, true_ppl(RECORDS, 1.051), 0.002)
     assert helped["ppl_low"] < earlier["ppl_low"] * helped["ppl"] / earlier["ppl"] * 1.002
 

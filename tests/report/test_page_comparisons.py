@@ -146,11 +146,11 @@ def test_tasks_are_ranked_by_accuracy_and_compared_by_their_answers(page, tmp_pa
             step,
             engine=Answering(lambda ids, step=step: scrambled_loss(ids + step)),
             model={"series": "s", "step": step},
-            **({"precision": 0.1} if step == 3 else {}),
+            **({"precision": 0.1} if step == 1 else {}),
         )
         for step in (1, 2, 3)
     ]
-    assert rows[2]["share_scored"] < 1
+    assert rows[0]["share_scored"] < 1
     file = written(bench.out)
     for a, b in itertools.pairwise(rows):
         assert check_comparison(page, bench.out, a, b)["flipped"]
