@@ -161,7 +161,9 @@ class ChangeFinder:
         # A new baseline would otherwise raise an alarm for each step of the past.
         is_new = not compared and result.evaluation_id not in self._reference_ids
         baselines = []
-        if baseline and (earlier.is_newest(result) or (is_new and not self._is_known(result, earlier))):
+        if baseline and (
+            earlier.is_newest(result) or (is_new and not self._is_known(result, earlier))
+        ):
             baselines = self._baseline(baseline, review, earlier)
         if all(map(is_done, [*before, *baselines])):
             return

@@ -186,7 +186,7 @@ class _DrawnDocuments:
             return design.first_rates()
         # Each domain is checked, and harm to a few of its documents must not go unseen.
         by_domain = replace(design, is_by_domain=True).first_rates()
-        asked = [least.get(domain, 0) for domain in self._domain_names]
+        asked = np.array([least.get(domain, 0) for domain in self._domain_names])
         return grown(np.max([design.first_rates(), by_domain, asked], 0), 1)
 
     @cached_property

@@ -45,7 +45,9 @@ class Precision(Rule):
 
     def next_rates(self, evidence: Evidence) -> Floats | None:
         if not evidence.is_task:
-            return self.rates_for_loss(evidence.rates, evidence.losses, text_sample(evidence.shards))
+            return self.rates_for_loss(
+                evidence.rates, evidence.losses, text_sample(evidence.shards)
+            )
         wrong = np.zeros(len(evidence.losses.nll))
         wrong[evidence.losses.is_drawn] = 1 - rightly_answered(evidence.shards)
         return self.rates_for_accuracy(evidence.rates, replace(evidence.losses, nll=wrong))

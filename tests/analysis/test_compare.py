@@ -10,7 +10,7 @@ import ray_eval
 from ray_eval.analysis.passages import gains
 from ray_eval.cli.main import app
 from ray_eval.store.opening import open_store
-from tests.support import runs, tiny
+from tests.support import pages, runs, tiny
 from tests.support.engines import Formula, uniform
 
 # Of one length, so that the paired interval is the textbook's.
@@ -97,7 +97,9 @@ def test_two_models_that_were_scored_unlike_are_refused(score, compare, other, n
         ({"records": RECORDS + RECORDS[:1]}, range(20)),
     ],
 )
-def test_results_are_paired_on_the_documents_that_they_share(score, compare, tmp_path, other, shared):
+def test_results_are_paired_on_the_documents_that_they_share(
+    score, compare, tmp_path, other, shared
+):
     score("a", Formula(lambda ids: ids[1:] / 10))
     score("b", Formula(lambda ids: ids[1:] / 10 + change(ids[1:])), **other)
     row = compare("a", "b")
@@ -171,7 +173,7 @@ def test_models_of_unlike_limits_are_compared_unless_contexts_were_asked_for(tmp
     (row,) = ray_eval.compare("a", "b", job["out"]).to_dicts()
     assert row["ppl_ratio"] == pytest.approx(1 / math.e)
     assert row["notes"][0].startswith("a had a context of 16 tokens, and b of 32.")
-    assert "32 tokens for b, and 16 for a" in (job["out"] / "summary.md").read_text()
+    assert "32 tokens for b, and 16 for a" in pages.said(job["out"], "show")
 
     with runs.using(uniform()):
         asked = ray_eval.run(job | {"models": models[1], "protocols": {"context": 24}})

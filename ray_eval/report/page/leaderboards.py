@@ -7,7 +7,15 @@ from ray_eval.analysis.boards import Board, RankedResult
 from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
 from ray_eval.report.blocks import Cell, Table
-from ray_eval.report.cells import counted, figure, link, link_to_pair, measured, model, with_interval
+from ray_eval.report.cells import (
+    counted,
+    figure,
+    link,
+    link_to_pair,
+    measured,
+    model,
+    with_interval,
+)
 from ray_eval.report.findings import leaderboard_finding
 from ray_eval.report.formats import listed, noted, number, percent, plural, short
 from ray_eval.report.labels import marks_of
@@ -98,7 +106,9 @@ def _text_scores(results: Sequence[Result]) -> _Columns:
         "perplexity": [figure(result.ppl.value, 2) for result in results],
     }
     if _has_several_tokenizers(results):
-        columns["bytes/token"] = [figure(result.bytes / (result.tokens or 1), 2) for result in results]
+        columns["bytes/token"] = [
+            figure(result.bytes / (result.tokens or 1), 2) for result in results
+        ]
     return columns
 
 
