@@ -11,6 +11,7 @@ from typing import IO
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
+from ray_eval.models.scripts import changed_code
 from ray_eval.models.sources import Converted, Made, Merged
 
 Held = tuple[str, str | None]
@@ -70,6 +71,12 @@ def _convert(source: Converted, checkpoint: str, target: Path) -> None:
             )
     if not (target / "config.json").exists():
         raise EvaluationError("its convert command left no config.json in {target}.")
+    changed = changed_code(source.scripts)
+    if changed:
+        raise EvaluationError(
+            f"{changed} is not as it was on the driver when the job began. Give every node the "
+            "same code, and run the job again."
+        )
 
 
 def _last_line(log: IO[bytes]) -> str:

@@ -25,7 +25,8 @@ IMPORTING = threading.Lock()
 
 _CODE = (".py", ".sh")
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
-_SCRIPTS = _CODE + _SETTINGS
+_DATA = (*_SETTINGS, ".txt", ".csv", ".tsv", ".npy", ".model", ".tiktoken", ".jinja")
+_SCRIPTS = _CODE + _DATA
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _COMPUTED_IMPORT = re.compile(rb"import_module|__import__|spec_from_file_location|runpy")
 
@@ -117,16 +118,17 @@ class _Search:
     def add(self, files: Iterable[Path]) -> None:
         new = {file.resolve() for file in files if _is_file(file)} - self._files
         self._files |= new
-        self._unread += [file for file in new if file.suffix not in _SETTINGS]
+        self._unread += [file for file in new if file.suffix not in _DATA]
 
     def add_scripts(self, files: Iterable[Path]) -> None:
         """A script that is run, and not imported, finds modules beside itself."""
         scripts = [file for file in files if _is_file(file)]
         self.add(scripts)
-        self._roots.update(one.resolve().parent for one in scripts if one.suffix not in _SETTINGS)
+        self._roots.update(one.resolve().parent for one in scripts if one.suffix not in _DATA)
 
     def add_command(self, text: str, beside: Path) -> None:
-        words = re.findall(r"[^\s=,:;&|()'\"]+", text)
+        without_outputs = re.sub(r"(>+|\btee( -a)?)\s*\S+", "", text)
+        words = re.findall(r"[^\s=,:;&|()<'\"]+", without_outputs)
         for word in words:
             self._add_named(word, beside)
         for folders in re.findall(r"PYTHONPATH=(\S+)", text):
@@ -140,7 +142,8 @@ class _Search:
             nodes = list(ast.walk(ast.parse(source)))
         except (SyntaxError, ValueError):  # running it will tell
             return
-        texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+        outputs = {part for node in nodes for part in _output_of(node)}
+        texts = _texts(node for node in nodes if node not in outputs)
         for node in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._add_import(node, file)
@@ -181,6 +184,22 @@ class _Search:
         if name.endswith(_SCRIPTS):
             last = name.rpartition("/")[2]
             self.add_scripts([self._folder / name, beside / name.lstrip("/"), beside / last])
+
+
+def _texts(nodes: Iterable[ast.AST]) -> set[str]:
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return {value for value in constants if isinstance(value, str)}
+
+
+def _output_of(node: ast.AST) -> Iterable[ast.AST]:
+    """Returns the nodes that name a file which it writes, and which would be new in every run."""
+    if isinstance(node, ast.Attribute) and node.attr in ("write_text", "write_bytes"):
+        return ast.walk(node)
+    if not isinstance(node, ast.Call):
+        return ()
+    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+    has_mode = any(re.fullmatch("[wax][bt]?", text) for text in _texts(arguments))
+    return ast.walk(node) if has_mode and ast.unparse(node.func).endswith("open") else ()
 
 
 def _files_of(module: str, root: Path) -> Iterator[Path]:

@@ -17,6 +17,7 @@ SHARDS = StorePath("shards")
 RESULTS_INDEX = StorePath("index/results.parquet")
 TENSORBOARD = StorePath("tensorboard")
 FILES_INDEX = StorePath("index/files.json")
+_OUTLINE_VERSION = 2  # Raise it when an outline gets other files. The first had fewer templates.
 
 
 def inside(folder: StorePath, name: str) -> StorePath:
@@ -83,7 +84,7 @@ def tracked(*names: str) -> StorePath:
 
 def outline(fingerprint: str) -> StorePath:
     """Returns the folder for the config and tokenizer of a converted checkpoint."""
-    return StorePath(f"outlines/{fingerprint}")
+    return StorePath(f"outlines/{_OUTLINE_VERSION}/{fingerprint}")
 
 
 def sums(key: str = "", *, by_token: bool) -> StorePath:
