@@ -20,7 +20,7 @@ from ray_eval.report.formats import one_line
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
 from ray_eval.report.results import brief_report, results_report
-from ray_eval.report.summary import first_findings
+from ray_eval.report.summary import first_findings, verdicts_report
 from ray_eval.store import views
 from ray_eval.store.columns import Record, Row
 from ray_eval.store.index import indexed_results
@@ -58,6 +58,7 @@ def print_run(ended: Conclusion, out: str) -> None:
             *brief_report(shown),
             *held_out_report(without_overlaps(Store(Location.parse(out)), shown)),
             Remark(f"{more}."),
+            *verdicts_report(ended.outcomes),
             *first_findings(ended.findings.regressions, "regression"),
         ]
     )

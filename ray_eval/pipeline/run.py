@@ -12,6 +12,7 @@ import polars as pl
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.conclusion import Conclusion, conclude
+from ray_eval.pipeline.deciding import samples_to_enlarge
 from ray_eval.pipeline.starting import explain_no_reuse, look_ahead, resolving, started
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
@@ -72,7 +73,8 @@ def run_once(
                 look_ahead(evaluations, context)
                 explain_no_reuse(evaluations, context)
                 context.stored.discard_leftovers()
-                outcomes = score_missing(evaluations, context)
+                checks = partial(samples_to_enlarge, job, store)
+                outcomes = score_missing(evaluations, context, checks)
                 measure_text(outcomes.finished(evaluations), context)
             record.tokens_scored = context.tokens_scored
             evaluations = distinct(evaluations)
