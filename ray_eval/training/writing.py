@@ -12,7 +12,7 @@ from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.models.live import live_model
 from ray_eval.pipeline.conclusion import conclude
-from ray_eval.report.findings import regression_notes
+from ray_eval.report.findings import regression_notes, verdict_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job, name_of
 from ray_eval.steps.evaluation import Evaluation
@@ -131,6 +131,8 @@ class Writer:
             for note in regression_notes(ended.regressions):
                 self._progress.note(note)
                 self._regressions.append(note)
+            for note in verdict_notes(ended.outcomes):
+                self._progress.note(note)
         self._run.stored(store)
         note_change(store, ended.results[0].series or "")
         self._history = History.after(evaluations, ended, job.watch.baseline, store)

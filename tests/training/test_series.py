@@ -136,10 +136,19 @@ def test_a_baseline_in_the_default_series_is_the_runs_own_step(tmp_path):
     assert sorted(changes["reference"]) == ["training-2/step-0", "training/step-0"]
 
 
-def test_every_call_is_accounted_for(tmp_path):
-    evaluator = evaluator_in(tmp_path)
-    train(evaluator, {0: 9, 20: 8, 40: 12})
+def test_every_call_is_accounted_for(tmp_path, capsys):
+    many = TEXTS * 30
+    train(evaluator_in(tmp_path, many), {0: 9, 20: 8})
+    train(evaluator_in(tmp_path, [*many, "ab"]), {40: 12})
+    evaluator = evaluator_in(tmp_path, ["b" * length for length in range(5, 9)])
+    train(evaluator, {60: 8})
     with pytest.raises(EvaluationError):
-        evaluator(model_with(math.nan), 60)
-    outcomes = ray_eval.open(tmp_path).outcomes.collect().sort("model")
-    assert outcomes["outcome"].to_list() == ["scored"] * 3 + ["failed"]
+        evaluator(model_with(math.nan), 80)
+    assert ray_eval.open(tmp_path).outcomes.collect().sort("model")["model", "verdict"].rows() == [
+        ("training/step-0", "first of its series"),
+        ("training/step-20", "no worse"),
+        ("training/step-40", "regressed"),
+        ("training/step-60", "not compared"),
+        ("training/step-80", "failed"),
+    ]
+    assert "training/step-60 on val is not compared" in capsys.readouterr().err
