@@ -4,17 +4,20 @@ import itertools
 import uuid
 from collections import defaultdict
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import polars as pl
 
-from ray_eval.core.files import InMemory
+from ray_eval.analysis.pairable import unlike_settings
 from ray_eval.core.progress import Progress
 from ray_eval.models.live import LIVE_MODULE
 from ray_eval.store.claims import claim_series, release_series
+from ray_eval.store.files import StoreError
 from ray_eval.store.identity import selection_of, source_of
 from ray_eval.store.index import indexed_results, note_change
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
+from ray_eval.training.live_job import LiveResult
 
 DEFAULT_SERIES = "training"
 
@@ -29,18 +32,19 @@ class TrainingRun:
         self._revisions: dict[int, str] = {}  # by step
         self._previous: int | None = None
         self._claim: str | None = None
+        self._made_at = datetime.now(UTC)
 
-    def place(self, results: list[Result], start: int | None, store: Store) -> None:
+    def place(self, call: list[LiveResult], start: int | None, store: Store) -> None:
         """Settles `series` for a call's results, before they are stored.
 
         `start` is the step that training began from, if the caller has said so since its last call.
         """
-        step = results[0].step
+        step = call[0].evaluation.checkpoint.given.step
         if step is None:
             return
-        if start is not None or self._goes_back(step, results[0].revision):
-            self._begin(results, step, start, store)
-        self._revisions[step] = results[0].revision
+        if start is not None or self._goes_back(step, call[0].revision):
+            self._begin(call, step, start, store)
+        self._revisions[step] = call[0].revision
         self._previous = step
 
     def stored(self, store: Store) -> None:
@@ -57,7 +61,8 @@ class TrainingRun:
             return False
         return step == 0 or revision != self._revisions[step]
 
-    def _begin(self, results: list[Result], step: int, start: int | None, store: Store) -> None:
+    def _begin(self, call: list[LiveResult], step: int, start: int | None, store: Store) -> None:
+        results = [live.result() for live in call]
         runs = self._stored_runs(store)
         if self._is_default:
             continued = [name for name, own in runs.items() if _continues(own, results, start)]
@@ -75,7 +80,13 @@ class TrainingRun:
         first_new = step
         if start is not None:
             first_new = min(start + 1, step) if start else 0
-        self._set_aside(runs.get(self.series, []), results, first_new, store)
+        repeated = {(result.evaluation_id, step) for result in results}
+        later = [
+            one
+            for one in runs.get(self.series, [])
+            if (one.step or 0) >= first_new and (one.evaluation_id, one.step) not in repeated
+        ]
+        self._set_aside(self._on_its_text(later, call, store), store)
         kept = {known: self._revisions[known] for known in self._revisions if known < first_new}
         self._revisions = kept
 
@@ -105,18 +116,28 @@ class TrainingRun:
         self._claim = claim
         return name
 
-    def _set_aside(
-        self, earlier: list[Result], results: list[Result], first_new: int, store: Store
-    ) -> None:
-        """Moves the steps from `first_new` on to a series of their own, where none is compared."""
-        repeated = {(result.evaluation_id, result.step) for result in results}
-        abandoned = [
-            one
-            for one in earlier
-            if (one.step or 0) >= first_new
-            and (one.evaluation_id, one.step) not in repeated
-            and any(_is_same_check(one, result) for result in results)
-        ]
+    def _on_its_text(
+        self, stored: list[Result], call: list[LiveResult], store: Store
+    ) -> list[Result]:
+        """Keeps those that its steps could be compared with, but none of a fellow evaluator's."""
+        results = [live.result() for live in call]
+        hashes = {one for live in call for one in _text_hashes(live.store, live.provisional_id)}
+
+        def is_on_its_text(one: Result) -> bool:
+            if any(_is_same_check(one, result) for result in results):
+                return True
+            alike = [result for result in results if not unlike_settings(one, result)]
+            if not alike or one.listed_at > self._made_at:
+                return False
+            own = _text_hashes(store, one.evaluation_id)
+            if None in own:
+                return any(one.corpus == result.corpus for result in alike)
+            return not own.isdisjoint(hashes)
+
+        return list(itertools.compress(stored, store.each(is_on_its_text, stored)))
+
+    def _set_aside(self, abandoned: list[Result], store: Store) -> None:
+        """Moves results to a series of their own, where no later step is compared with them."""
         if not abandoned:
             return
         first = min(one.step or 0 for one in abandoned)
@@ -141,12 +162,18 @@ def _continues(earlier: list[Result], results: list[Result], start: int | None) 
 
 
 def _is_same_check(a: Result, b: Result) -> bool:
-    """Says whether both can be one evaluator's, even if the corpus was edited between them."""
+    """Says whether both can be one evaluator's, even if the file was edited between them."""
     if (a.corpus, a.windowing, selection_of(a)) != (b.corpus, b.windowing, selection_of(b)):
         return False
-    are_from_python = all(one.corpus_source.startswith(InMemory.url) for one in (a, b))
-    is_same_text = a.corpus_fingerprint == b.corpus_fingerprint
-    return is_same_text or are_from_python or source_of(a) == source_of(b)
+    return a.corpus_fingerprint == b.corpus_fingerprint or source_of(a) == source_of(b)
+
+
+def _text_hashes(store: Store, evaluation_id: str) -> set[int | None]:
+    """Returns only None for a result that is damaged, or of a format that kept no hashes."""
+    try:
+        return set(store.read_table("documents", evaluation_id)["text_hash"])
+    except StoreError:
+        return {None}
 
 
 def _stored_series(store: Store) -> set[str]:

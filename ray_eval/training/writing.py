@@ -111,7 +111,7 @@ class Writer:
         return self._job.model_copy(update={"name": self._run.series, "watch": watch})
 
     def _write(self, call: list[LiveResult], start: int | None, store: Store) -> list[Result]:
-        self._run.place([live.result() for live in call], start, store)
+        self._run.place(call, start, store)
         self._waiting[0] = _Call(call, None)  # a second try must not start the run again
         call = [live.in_series(self._run.series) for live in call]
         job = self._current_job()

@@ -75,12 +75,18 @@ def test_runs_that_start_at_the_same_moment_get_different_names(tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    "resumed", [{40: 7, 60: 6, 80: 5}, {20: 8, 40: 7, 60: 6}, {30: 7.5, 50: 7, 70: 6}]
+    ("resumed", "corpus"),
+    [
+        ({40: 7, 60: 6, 80: 5}, {}),
+        ({20: 8, 40: 7, 60: 6}, {}),
+        ({30: 7.5, 50: 7}, {}),
+        ({30: 7.5, 50: 7}, {"texts": [*TEXTS, "aaa"]}),
+        ({40: 7, 50: 6}, {"texts": [*TEXTS, "aaa"], "name": "renamed"}),
+    ],
 )
-@pytest.mark.parametrize("texts", [TEXTS, [*TEXTS, "aaa"]], ids=["same", "edited"])
-def test_a_resumed_run_is_not_compared_with_the_steps_that_it_abandoned(tmp_path, resumed, texts):
+def test_a_resumed_run_is_not_compared_with_the_steps_that_it_abandoned(tmp_path, resumed, corpus):
     train(evaluator_in(tmp_path), {0: 9, 20: 8, 40: 3, 60: 2})
-    assert set(train(evaluator_in(tmp_path, texts), resumed)) == {"training"}
+    assert set(train(evaluator_in(tmp_path, **corpus), resumed)) == {"training"}
     assert curves(tmp_path)["training"] == {0: 9, 20: 8} | resumed
     assert not regressions(tmp_path)
 
@@ -127,6 +133,12 @@ def test_two_evaluators_of_one_run_share_its_series(tmp_path):
         pair = evaluator_in(tmp_path), evaluator_in(tmp_path, TEXTS[:5], "few")
         for step, ppl in (0, 9), (20, 8):
             assert [train(evaluator, {step: ppl}) for evaluator in pair] == [[series]] * 2
+
+
+def test_steps_that_are_scored_on_a_new_corpus_abandon_nothing(tmp_path):
+    train(evaluator_in(tmp_path), {0: 9, 20: 8})
+    train(evaluator_in(tmp_path, ["ab" * 9, "ba" * 7], "new"), {10: 8.5})
+    assert set(curves(tmp_path)) == {"training"}
 
 
 def test_a_baseline_in_the_default_series_is_the_runs_own_step(tmp_path):
