@@ -12,7 +12,7 @@ from ray_eval.stats.paired import ALPHA, holm, p_value, rises_of, with_rare_chan
 _SUMS = ("nll", "bytes", "reference_nll", "reference_bytes")
 
 
-def change(spans: Spans, min_change: float = 0, alpha: float = ALPHA) -> dict[str, Any]:
+def change(spans: Spans, min_change: float, alpha: float = ALPHA) -> dict[str, Any]:
     """Returns the perplexity ratio, with the one-sided p-value of a rise.
 
     The reference's loss is taken per byte and put into these tokens, so tokenizers may differ.

@@ -31,7 +31,7 @@ def simulated_nights(nights, seed):
             spans = {"document": numbers, "tokens": tokens, "nll": (losses + differences) * tokens}
             spans |= {"reference_nll": losses * tokens, "bytes": tokens, "reference_bytes": tokens}
             changes += [
-                change({name: sums[part] for name, sums in spans.items()}) for part in parts
+                change({name: sums[part] for name, sums in spans.items()}, 0) for part in parts
             ]
         # As many tests as three references make.
         flags = regressions(changes * 3, SIZE)[: len(changes)]

@@ -34,6 +34,7 @@ def models(tmp_path_factory):
     rows = [
         add_result(out, "base", BASE, 3),
         add_result(out, "near", BASE + harm, 3),
+        add_result(out, "outlier", BASE + harm + (np.arange(60) == 7), 3),
         add_result(out, "twin", BASE + DRAW.normal(0, 1e-7, 60), 3),
         add_result(out, "short-tokens", BASE + 0.2 + harm, 3, tokens=200),
         add_result(out, "lossy", BASE + harm, 3, bytes_lost=5, bpb=None),
@@ -70,6 +71,12 @@ def test_another_text_or_default_context_is_paired_and_told(page, models, pair, 
     row = check_comparison(page, out, *map(rows.get, pair.split()))
     assert told in row["notes"][0]
     assert told in page.text(".warning")
+
+
+@pytest.mark.parametrize("pair", ["base outlier", "outlier base"])
+def test_an_outlier_widens_either_end(page, models, pair):
+    out, rows = models
+    check_comparison(page, out, *map(rows.get, pair.split()), rel=1e-8)
 
 
 def test_across_tokenizers_a_lower_perplexity_that_misleads_is_warned_of(page, models):
