@@ -151,9 +151,8 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     made = {}
     for name in "stops", "rambles":
-        model = tiny.model(
-            "llama", num_hidden_layers=1, vocab_size=len(TOKENIZER), tie_word_embeddings=False
-        )
+        sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 64}
+        model = tiny.model("llama", num_hidden_layers=1, tie_word_embeddings=False, **sizes)
         if name == "rambles":
             model.lm_head.weight.data[IM_END] *= -5
         model.save_pretrained(folder / name)
@@ -185,7 +184,7 @@ def plain_loop(models, records):
 
 def test_a_gate_judges_all_that_is_emitted_against_a_plain_loop(tmp_path, models):
     records = [chat(assistant(letters(8, n).replace(" ", "a"))) for n in range(8)] + [calling(0)]
-    job = runs.job_in(tmp_path, records, context=64) | {"confidence": True}
+    job = runs.job_in(tmp_path, records, context=64)
     row = runs.compared(job, *(folder for _, folder in models.values()))["row"]
 
     true = plain_loop(models, records)
@@ -203,11 +202,10 @@ def test_a_gate_judges_all_that_is_emitted_against_a_plain_loop(tmp_path, models
     ends = true.filter(token=IM_END)
     assert parts["end_of_turn"]["ppl_ratio"] == pytest.approx(ends.select(ratio).item(), rel=1e-4)
 
-    store = ray_eval.open(job["out"])
-    result = store.results.filter(evaluation_id=row["evaluation_id"]).collect().row(0, named=True)
+    (result,) = ray_eval.run(job | {"models": models["rambles"][1], "confidence": True}).to_dicts()
     assert result["emitted_loss"] == pytest.approx(true["nll"].mean(), rel=1e-5)
     assert (row["ppl"], row["bpb"]) == pytest.approx((result["ppl"], result["bpb"]))
-    untempered = store.temperatures.filter(evaluation_id=row["evaluation_id"], temperature=1)
+    untempered = ray_eval.open(job["out"]).temperatures.filter(temperature=1)
     assert untempered.collect()["ppl"].item() == pytest.approx(result["ppl"])
 
 
