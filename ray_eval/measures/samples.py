@@ -92,8 +92,6 @@ def _measures(scored: Drawn, text: Drawn | None) -> Row:
 
 
 def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
-    from scipy.special import stdtrit
-
     if sample.is_drawn.all():
         return {}
     total = sample.total
@@ -111,11 +109,8 @@ def _estimates(documents: pl.DataFrame, sample: Sample) -> Row:
 
     # The corpus is itself a draw from its source, and the two errors add.
     source_variance = sample.source_variance(documents["tokens"].to_numpy())
-    t = float(stdtrit(max(drawn - 1, 1), 0.975))
-    by_token = math.hypot(margin, t * math.sqrt(source_variance))
-    by_byte = math.hypot(
-        margin, t * math.sqrt(sample.source_variance(documents["bytes"].to_numpy()))
-    )
+    by_token = math.hypot(margin, sample.source_margin(documents["tokens"].to_numpy()))
+    by_byte = math.hypot(margin, sample.source_margin(documents["bytes"].to_numpy()))
     is_bounded = math.isfinite(margin)
     return {
         **named("ppl", [exp(end) for end in ends(by_token, tokens)]),

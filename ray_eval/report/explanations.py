@@ -86,7 +86,10 @@ def turn_parts_report(comparison: Comparison) -> Iterator[Block]:
         for part in comparison.turn_parts
     ]
     yield table(["part of a turn", "tokens", "ppl ratio", "KLD", "top-1"], rows)
-    yield Remark("The gate judges all of these together.")
+    yield Remark(
+        "The gate's measures are over all of these parts. Only the models' own perplexities and "
+        "bits per byte are those of the reasoning and content."
+    )
 
 
 def _title(turn_part: str) -> str:

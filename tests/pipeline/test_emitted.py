@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
+from ray_eval.store import store
 from tests.support import chat_templates, runs, tiny
 from tests.support.chat_templates import CHATML, GEMMA, LLAMA_3, MISTRAL, QWEN_3, assistant, user
 from tests.support.corpora import letters, write_jsonl
@@ -100,9 +101,9 @@ def test_a_step_that_cannot_end_its_turn_is_a_regression(tmp_path, has_text):
     for step, end_of_turn in (1, 3.0), (2, 30.0):
         with runs.using(by_token(end_of_turn)):
             (result,) = ray_eval.run(job_for(tmp_path, records, step)).to_dicts()
-    store = ray_eval.open(tmp_path / "out")
-    assert store.results.collect()["ppl"].n_unique() == 1
-    (change,) = store.changes.filter(against="previous").collect().to_dicts()
+    tables = ray_eval.open(tmp_path / "out")
+    assert tables.results.collect()["ppl"].n_unique() == 1
+    (change,) = tables.changes.filter(against="previous").collect().to_dicts()
     assert change["is_regression"]
     assert change["ppl_ratio"] == pytest.approx(math.exp(27 * 20 / result["emitted_tokens"]))
 
@@ -137,11 +138,11 @@ def test_a_sample_estimates_the_text_and_all_that_is_emitted_to_its_precision(tm
     emitted_loss = (text_nll + 1500 * (15 + 14 + 2 * CALL)) / (1500 * (11 + 7 + CALL))
     assert result["emitted_loss_low"] < emitted_loss < result["emitted_loss_high"]
     assert result["end_of_turn_loss"] == pytest.approx(3)
-    store = ray_eval.open(job["out"])
-    calls = store.domains.filter(domain="tool").collect().row(0, named=True)
+    tables = ray_eval.open(job["out"])
+    calls = tables.domains.filter(domain="tool").collect().row(0, named=True)
     assert (calls["ppl"], calls["tool_call_loss"]) == (None, pytest.approx(2 - 1 / CALL))
     assert calls["share_scored"] < 1
-    groups = store.sample_groups.collect()
+    groups = tables.sample_groups.collect()
     assert groups["nll"].sum() / 6000 == pytest.approx(math.log(result["ppl"]))
 
 
@@ -209,6 +210,23 @@ def test_a_gate_judges_all_that_is_emitted_against_a_plain_loop(tmp_path, models
     assert untempered.collect()["ppl"].item() == pytest.approx(result["ppl"])
 
 
+def test_format_2s_gates_on_chats_are_made_again_and_those_on_text_are_not(tmp_path, models):
+    corpora = [
+        [chat(assistant("a"))],
+        [{"prompt": [user("q")], "completion": [assistant("b")]}],
+        ["c"],
+    ]
+    stops, rambles = (folder for _, folder in models.values())
+    job = runs.job_in(tmp_path, []) | {"gate": {"reference": stops}, "models": rambles}
+    job["corpora"] = [write_jsonl(tmp_path / f"{n}.jsonl", one) for n, one in enumerate(corpora)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(store, "FORMAT_VERSION", 2)
+        before = ray_eval.gate(job)
+    after = ray_eval.gate(job)
+    for key in "comparison_id", "reference_id", "evaluation_id":
+        assert (before[key] == after[key]).to_list() == [False, False, True]
+
+
 def test_every_command_takes_chats_that_are_only_tool_calls(tmp_path, models):
     def printed(*words, status=0):
         done = CliRunner().invoke(app, [*words, "--out", "out"], catch_exceptions=False)
@@ -227,5 +245,5 @@ def test_every_command_takes_chats_that_are_only_tool_calls(tmp_path, models):
         first, second = ray_eval.open("out").results.collect()["evaluation_id"]
         assert "no perplexity" in printed("show", first)
         printed("compare", first, second)
-        printed("leaderboard")
+        printed("query", "SELECT * FROM leaderboard")
         printed("report")
