@@ -77,8 +77,14 @@ def boards_of(index: pl.DataFrame) -> list[Board]:
     ranks = views.leaderboard(index).select(*RESULT_NAMES, "board", "rank", "is_tied")
     ranked = ranks.join(index.drop("group_nll", "group_bytes"), RESULT_NAMES, maintain_order="left")
     boards = [Board(RankedResult.from_frame(rows)) for rows in ranked.partition_by("board")]
-    boards.sort(key=lambda board: (board.best.is_earlier_text, -len(board.results)))
-    return _told_apart(boards)
+    return _told_apart(sorted(boards, key=_importance))
+
+
+def _importance(board: Board) -> tuple[bool, int, bool]:
+    best = board.best
+    options = json.loads(best.corpus_options or "{}")
+    is_trial = best.max_documents or options.keys() & {"sample", "sample_per_domain"}
+    return best.is_earlier_text, -len(board.results), bool(is_trial)
 
 
 def _told_apart(boards: list[Board]) -> list[Board]:

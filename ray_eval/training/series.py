@@ -63,15 +63,16 @@ class TrainingRun:
 
     def _begin(self, call: list[LiveResult], step: int, start: int | None, store: Store) -> None:
         results = [live.result() for live in call]
+        repeated = {(result.evaluation_id, step) for result in results}
         runs = self._stored_runs(store)
         if self._is_default:
             continued = [name for name, own in runs.items() if _continues(own, results, start)]
-            ids = {result.evaluation_id for result in results}
 
             def likelihood(name: str) -> tuple[object, ...]:
-                has_these_weights = any(one.evaluation_id in ids and step for one in runs[name])
+                own = runs[name]
+                has_these_weights = any((one.evaluation_id, one.step) in repeated for one in own)
                 is_own = name == self.series and self._previous is not None
-                return is_own, has_these_weights, runs[name][-1].listed_at
+                return is_own, has_these_weights, own[-1].listed_at
 
             self.series = max(continued, key=likelihood) if continued else self._new_name(store)
             if self.series != DEFAULT_SERIES:
@@ -80,7 +81,6 @@ class TrainingRun:
         first_new = step
         if start is not None:
             first_new = min(start + 1, step) if start else 0
-        repeated = {(result.evaluation_id, step) for result in results}
         later = [
             one
             for one in runs.get(self.series, [])

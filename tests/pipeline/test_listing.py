@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 import ray_eval
+from ray_eval.analysis.boards import boards_of
+from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from tests.support import tiny
 from tests.support.corpora import letters, write_jsonl
@@ -24,6 +26,8 @@ def test_neither_a_trial_nor_a_namesake_takes_a_results_place(job, tmp_path):
     expected = sorted((key, False) for key in ids)
     for name in "latest", "leaderboard":
         assert sorted(view(job, name, "evaluation_id", "is_earlier_text")) == expected
+    *_, last = boards_of(indexed_results(open_store(str(job["out"]))))
+    assert last.best.max_documents == 2
 
 
 def test_a_copy_keeps_its_result_when_the_original_is_edited(job, tmp_path):

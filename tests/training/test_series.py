@@ -100,7 +100,7 @@ def test_it_is_still_compared_with_the_steps_that_it_came_from(tmp_path):
 
 def test_a_resumed_run_is_known_by_a_step_that_it_repeats(tmp_path):
     train(evaluator_in(tmp_path), {0: 9, 20: 8})
-    train(evaluator_in(tmp_path), {0: 3, 20: 2})
+    train(evaluator_in(tmp_path), {0: 8, 20: 2})
     assert train(evaluator_in(tmp_path), {20: 8, 40: 7}) == ["training"] * 2
 
 
