@@ -109,6 +109,20 @@ def drop_hashes(nights):
     store.write_table("documents", key, [documents])
 
 
+def test_a_result_whose_corpus_was_hashed_with_an_idle_seed_meets_a_sample(nights):
+    records = prose(2000)
+    nights.save(1)
+    nights.run(records)
+    drop_hashes(nights)
+    as_format_2 = {"corpus_fingerprint": "seeded", "corpus_options": '{"seed": 1}', "format": 2}
+    open_store(str(nights.out)).write_result(nights.results.row(0, named=True) | as_format_2)
+    nights.delete(1)
+    nights.save(2, 0.1)
+    assert nights.run(records, precision=0.05, seed=1) == {"s2": "regressed"}
+    (row,) = ray_eval.compare("s1", "s2", nights.out).to_dicts()
+    assert (row["ppl_ratio"], row["share_scored"] < 1) == (pytest.approx(math.exp(0.1)), True)
+
+
 def test_without_hashes_documents_that_moved_are_not_paired(nights):
     records = [{"text": "ab" * n, "kind": "k"} for n in range(1, 30)]
     nights.save(1)
@@ -229,11 +243,12 @@ def test_an_earlier_sample_grows_with_the_new_one_if_it_can(nights, is_deleted):
     nights.save(2, on_digits=0.45)  # on 2% of the text, so perplexity rises by 0.9%
     verdict = nights.run(records, precision=0.05)["s2"]
     shares = nights.results["share_scored"].to_list()
+    assert verdict == "undecided"
     if is_deleted:
-        assert (verdict, shares) == ("undecided", [first_share])
+        assert shares == [first_share]
     else:
-        assert verdict == "no worse"
-        assert shares[0] == shares[1] > 1.5 * first_share
+        assert shares == [1, 1]
+        assert nights.changes["ppl_ratio"][0] == pytest.approx(math.exp(0.45 * 120 / 6120))
         assert len(ray_eval.open(nights.out).results.collect()) == 2
     assert set(nights.run(records, precision=0.05).values()) == {None}
     assert nights.last["tokens"] == 0
