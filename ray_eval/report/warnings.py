@@ -107,5 +107,5 @@ def _warnings(result: Result) -> Iterator[str]:
         yield "none of the ids to leave out is in it. Check them against the id field."
     for doubt in doubts_about(result):
         yield f"{result.model}: {doubt}"
-    if result.nll_se is None:
+    if result.nll_se is None and result.emitted.emitted_loss.low is None:
         yield "there is too little text for an interval."

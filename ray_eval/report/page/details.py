@@ -132,7 +132,7 @@ def _charts_of_leaders(
     charts: list[Chart] = []
     stored = set(selection.store.keys(source))
     for board in selection.boards:
-        if board.best.is_task:
+        if board.best.is_task or not board.best.tokens:  # Chats may be only tool calls.
             continue
         with_table = [result for result in board.contenders if result.evaluation_id in stored]
         groups = grouped(with_table, lambda result: result.tokenizer_fingerprint)
