@@ -1,4 +1,4 @@
-"""What the assistant emits, under each family's template. The expected parts are written by hand."""
+"""What the assistant emits, under each family's template, against parts written by hand."""
 
 import pytest
 
