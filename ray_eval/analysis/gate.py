@@ -17,17 +17,13 @@ from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.pairs import Pair, check_domains
-from ray_eval.stopping.verdict import MISSED, RARE
+from ray_eval.stopping.verdict import guard_note
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain
 from ray_eval.store.store import Store
 
 _VERSIONS = (
     "These were scored with different library versions. Use --rescore to compare them fairly."
-)
-_GUARDED = (
-    f"This pass guards against gross damage in {RARE:.1%} of the documents: the sample meets any "
-    f"such group at least {1 - MISSED:.0%} of the time. It may miss rarer damage."
 )
 
 
@@ -106,7 +102,7 @@ def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> 
     verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta)
     comparison = replace(comparison, **verdict._asdict())
     if comparison.is_sample and comparison.verdict == "pass":
-        comparison = replace(comparison, notes=(*comparison.notes, _GUARDED))
+        comparison = replace(comparison, notes=(*comparison.notes, guard_note()))
     return comparison
 
 

@@ -130,10 +130,14 @@ def _ranking(group: list[Comparison]) -> Iterator[Block]:
     text = f"{count(largest.paired.tokens)} tokens"
     if largest.is_sample:
         text = f"a sample of {text}"
-    yield Remark(
-        f"The reference has a perplexity of {number(largest.paired.reference_ppl, 3)} on {text}, "
-        f"and takes {size(largest.reference_size)}."
-    )
+    takes = f"takes {size(largest.reference_size)}"
+    if largest.turn_parts:
+        yield Remark(
+            f"The comparison is on {text} that the assistant emits. The reference {takes}."
+        )
+    else:
+        ppl = number(largest.paired.reference_ppl, 3)
+        yield Remark(f"The reference has a perplexity of {ppl} on {text}, and {takes}.")
     if any(comparison.tied_with for comparison in group):
         yield Remark("A rank after = is one whose KLD is not significantly different.")
 

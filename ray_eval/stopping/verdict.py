@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -63,20 +63,30 @@ class SureVerdict(Rule):
 class RareDamage(Rule):
     """Keeps a gate that samples only to a precision from passing damage that it has not met."""
 
+    rare: float
+
     key = "precision"
     needs_reference = True
 
     @classmethod
     def asked_for(cls, job: Job, corpus: Corpus) -> Self | None:
         is_sampled = corpus.precision or corpus.precision_per_domain
-        return cls() if is_sampled and job.gate and not job.gate.early_stop else None
+        return cls(RARE) if is_sampled and job.gate and not job.gate.early_stop else None
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"rare": RARE}
+        return asdict(self)
 
     def next_rates(self, evidence: Evidence) -> Floats | None:
-        return None if _meets_rare_damage(evidence.losses) else grown(evidence.rates, 2)
+        return None if _meets_damage(evidence.losses, self.rare) else grown(evidence.rates, 2)
+
+
+def guard_note() -> str:
+    """Tells users what a sample's pass rules out."""
+    return (
+        f"This pass guards against gross damage in {RARE:.1%} of the documents: the sample meets "
+        f"any such group at least {1 - MISSED:.0%} of the time. It may miss rarer damage."
+    )
 
 
 def sure_verdict(
@@ -113,10 +123,10 @@ def _is_sure(check: Check, harms: Sample) -> bool:
     needed = harms.total.margin(EARLY_TAIL) + 1.96 * math.sqrt(harms.source_variance(harms.tokens))
     if check.verdict == "fail":
         return bool(-room > needed)
-    return bool(room > needed) and _meets_rare_damage(harms)
+    return bool(room > needed) and _meets_damage(harms, RARE)
 
 
-def _meets_rare_damage(sample: Sample) -> bool:
+def _meets_damage(sample: Sample, share: float) -> bool:
     """The harm that was seen says nothing of how gross the unseen is, so only the odds can tell."""
-    damaged = RARE * len(sample.probabilities)
+    damaged = share * len(sample.probabilities)
     return bool((1 - sample.probabilities.min()) ** max(damaged, 1) <= MISSED)

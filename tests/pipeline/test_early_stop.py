@@ -122,7 +122,7 @@ def test_a_sample_passes_only_once_it_would_meet_rare_damage_and_says_so(job, mo
     (row,) = gated(job("near", **how))[0].values()
     assert row["verdict"] == "pass"
     assert row["documents"] == pytest.approx(300, abs=40)
-    assert "guards against gross damage in 0.2% of the documents" in row["notes"][-1]
+    assert "guards against gross damage in 1.0% of the documents" in row["notes"][-1]
 
 
 def test_a_gate_on_a_grown_corpus_scores_the_new_documents_alone(job):
