@@ -196,11 +196,6 @@ class Result(Record, Scored):
         return self.protocol, self.context, self.stride, self.max_windows
 
     @property
-    def slot(self) -> tuple[object, ...]:
-        """Returns the values of `views.SLOT`. A newer result with the same ones replaces it."""
-        return self.model, self.corpus, *self.windowing, self.engine, self.dtype
-
-    @property
     def protocol_label(self) -> str:
         return protocol_label(
             self.protocol,

@@ -17,6 +17,7 @@ import ray_eval
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.scorer import Scorer
+from ray_eval.stopping import verdict
 from tests.support import kinds, processes, runs
 
 # A first round draws about 460 documents, so only a larger corpus gives a sample.
@@ -34,6 +35,12 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected():
     return {kind: kinds.expected(kind, max(DOCUMENTS.values())) for kind in kinds.KINDS}
+
+
+@pytest.fixture(autouse=True)
+def one_round(monkeypatch):
+    """A gate's first round meets damage in 1% of the documents, and so is its last."""
+    monkeypatch.setattr(verdict, "RARE", 0.01)
 
 
 def corpora(folder, extent):
