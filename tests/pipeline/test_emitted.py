@@ -246,3 +246,4 @@ def test_every_command_takes_chats_that_are_only_tool_calls(tmp_path, models):
         assert "no perplexity" in printed("show", first)
         printed("compare", first, second)
         printed("query", "SELECT * FROM leaderboard")
+        printed("report")
