@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 
 import polars as pl
 
@@ -31,6 +32,7 @@ class EarlierResults:
         series = list({_series_of(result) for result in results})
         usable = index.filter(pl.col("withdrawn").is_null())
 
+        self._stepped = index.drop_nulls(["series", "step"])["series"].unique().sort().to_list()
         self._by_name: _ByModel = defaultdict(list)
         self._by_series: dict[str, list[Result]] = defaultdict(list)
         self._by_weights: dict[str, list[Result]] = defaultdict(list)
@@ -88,13 +90,14 @@ class EarlierResults:
 
     def why_none_before(self, result: Result) -> str | None:
         """Says what keeps it from the earlier results of its series, unless there are none."""
+        for series in self._stepped if result.step is None else ():
+            if series == result.series or fnmatchcase(result.model, series):  # as checkpoint-final
+                return f"It has no step in the series {series}. Give it that 'series' and a 'step'."
         position = self._position(result)
         for other in reversed(self._by_series[_series_of(result)]):
             if other.model == result.model:
                 is_earlier = other.revision != result.revision
                 is_earlier &= (other.model, other.whole_id) not in self._in_job
-            elif result.step is None and other.step is not None:
-                return f"It has no step in the series {result.series}. Give it a 'step'."
             else:
                 is_earlier = _have_like_steps(other, result) and self._position(other) < position
             obstacles = _obstacles_in_series(other, result)

@@ -59,9 +59,8 @@ def shared_documents(a: Result, b: Result, store: Store) -> pl.DataFrame:
     reference = _documents(a, store)
     candidate = _documents(b, store)
     key = _key(a, b, reference, candidate)
-    copy = pl.int_range(pl.len()).over(key)  # copies of one text are paired in their order
-    shared = candidate.with_columns(copy=copy).join(
-        reference.with_columns(copy=copy), [*key, "copy"], nulls_equal=True, coalesce=False
+    shared = _with_copy(candidate, key).join(
+        _with_copy(reference, key), [*key, "copy"], nulls_equal=True, coalesce=False
     )
     shared = shared.sort("document")
     if shared.is_empty():
@@ -118,6 +117,13 @@ def _key(a: Result, b: Result, reference: pl.DataFrame, candidate: pl.DataFrame)
             "find the documents that they share. Score both on one corpus."
         )
     return _SIZES
+
+
+def _with_copy(documents: pl.DataFrame, key: list[str]) -> pl.DataFrame:
+    """Numbers the copies of each document, so that they are paired in their order."""
+    has_copies = documents.n_unique(key) < len(documents)  # numbering a million takes seconds
+    copy = pl.int_range(pl.len()).over(key) if has_copies else pl.lit(0, pl.Int64)
+    return documents.select(*dict.fromkeys(["document", "weight", *key]), copy=copy)
 
 
 def _both(a: Result, b: Result) -> str:

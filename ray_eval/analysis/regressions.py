@@ -91,12 +91,6 @@ class ChangeFinder:
             ]
         return reviews
 
-    def find(
-        self, results: Sequence[Result], baselines: Sequence[str | None], min_change: float
-    ) -> list[Change]:
-        """Returns the changes that no earlier run has stored."""
-        return changes_in(self.review(results, baselines, min_change))
-
     def verdict(self, review: Review, was_scored: bool) -> Verdict | None:
         """Returns None for a reused result of which there is nothing new to say."""
         result = review.result

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.regressions import ChangeFinder, changes_in
 from ray_eval.core.files import Location
 from ray_eval.report.warnings import warnings_about_names
 from ray_eval.stats.changes import change, regressions
@@ -49,7 +49,8 @@ def test_false_alarms_are_rare_and_a_rise_in_one_domain_is_found(nights):
 def changes_of(out, *results, baseline=None, warnings=0):
     store = Store(Location.parse(str(out)))
     finder = ChangeFinder(store, indexed_results(store))
-    changes = finder.find(list(map(Result.from_row, results)), [baseline] * len(results), SIZE)
+    reviews = finder.review(list(map(Result.from_row, results)), [baseline] * len(results), SIZE)
+    changes = changes_in(reviews)
     finder.save(changes, f"run-{len(store.keys('changes'))}")
     assert len(set(finder.warnings)) == warnings
     return [change.to_row() for change in changes]
@@ -146,6 +147,16 @@ def test_models_without_steps_follow_the_order_of_the_job(tmp_path):
     pairs = {(row["model"], row["reference"], row["is_regression"]) for row in rows}
     assert pairs == {("b", "retired", False), ("a", "b", True)}
     assert changes_of(tmp_path, old) == []  # on a night when the later one is absent
+
+
+def test_a_final_checkpoint_without_a_step_is_not_taken_for_a_first(tmp_path):
+    at_level(tmp_path, "run/step-1", 2, series="run/step-*", step=1)
+    results = [Result.from_row(at_level(tmp_path, name, 3)) for name in ("run/step-final", "other")]
+    store = open_store(str(tmp_path))
+    finder = ChangeFinder(store, indexed_results(store))
+    final, other = (finder.verdict(one, True) for one in finder.review(results, [None] * 2, SIZE))
+    assert (final.name, other.name) == ("not compared", "first of its series")
+    assert "no step in the series run/step-*" in final.reason
 
 
 def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):

@@ -41,7 +41,7 @@ class Nights:
         shutil.rmtree(self.folder / f"step-{step}")
         del self.steps[step]
 
-    def run(self, records, file="c.jsonl", job=(), **corpus):
+    def run(self, records, file="c.jsonl", job=(), rescore=False, **corpus):
         """Returns each step's verdict."""
         source = write_jsonl(self.folder / file, records) if records else self.folder / file
         models = [
@@ -55,7 +55,7 @@ class Nights:
             **{"engine": "torch", "device": "cpu", "executor": "local", "threads": 1},
             "out": self.out,
         }
-        self.results = ray_eval.run(keys | dict(job))
+        self.results = ray_eval.run(keys | dict(job), rescore=rescore)
         tables = ray_eval.open(self.out)
         self.last = tables.runs.sort("started_at").collect().row(-1, named=True)
         self.changes = tables.changes.filter(run_id=self.last["run_id"]).collect()
@@ -252,6 +252,20 @@ def test_an_earlier_sample_grows_with_the_new_one_if_it_can(nights, is_deleted):
         assert len(ray_eval.open(nights.out).results.collect()) == 2
     assert set(nights.run(records, precision=0.05).values()) == {None}
     assert nights.last["tokens"] == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("rescore", [False, True])
+def test_samples_that_grow_equal_the_full_results(nights, rescore):
+    records = [one | {"kind": "code"} for one in with_code(120, 1)]
+    nights.save(1)
+    nights.save(2, on_digits=0.5)
+    nights.run(records, precision=0.05, rescore=rescore)
+    first, second = nights.results.sort("step")["ppl"]
+    assert nights.results["share_scored"].to_list() == [1, 1]
+    ids = np.frombuffer("".join(one["text"] for one in records).encode(), np.uint8)
+    assert first == pytest.approx(math.exp((ids % 7 / 9 + 1).mean()))
+    assert second / first == pytest.approx(math.exp(0.5 * 120 / 6120))
 
 
 def test_a_clear_change_needs_only_the_first_round(nights):

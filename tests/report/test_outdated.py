@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ray_eval
-from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.regressions import ChangeFinder, changes_in
 from ray_eval.report.blocks import as_markdown
 from ray_eval.report.findings import regression_finding
 from ray_eval.store.index import indexed_results
@@ -23,7 +23,9 @@ def add(out, model, level, **columns):
 
 def changes_of(out, result, baseline=None):
     store = open_store(str(out))
-    return ChangeFinder(store, indexed_results(store)).find([result], [baseline], 0.01)
+    return changes_in(
+        ChangeFinder(store, indexed_results(store)).review([result], [baseline], 0.01)
+    )
 
 
 @pytest.fixture

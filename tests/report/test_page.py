@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.regressions import ChangeFinder, changes_in
 from ray_eval.cli.main import app
 from ray_eval.measures.divergence.verdicts import judge
 from ray_eval.report.page.writing import page_of
@@ -27,7 +27,8 @@ PLOT = "#training .u-over"
 
 def night(store, rows, job="nightly", run="1"):
     finder = ChangeFinder(store, indexed_results(store))
-    finder.save(finder.find(list(map(Result.from_row, rows)), [None] * len(rows), 0.01), run)
+    reviews = finder.review(list(map(Result.from_row, rows)), [None] * len(rows), 0.01)
+    finder.save(changes_in(reviews), run)
     record = {"job": job, "status": "ok", "started_at": rows[0]["listed_at"]}
     store.write_table("runs", run, [pl.DataFrame([record], SCHEMAS["runs"])])
 

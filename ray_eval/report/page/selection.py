@@ -44,7 +44,7 @@ class Selection:
         boards = []
         seen: set[tuple[str, str]] = set()
         for board in self.every_board:
-            names = {(result.model, result.corpus) for result in board.results}
+            names = {(result.model, result.corpus_fingerprint) for result in board.results}
             if len(board.results) > 1 or not names <= seen:
                 seen |= names
                 boards.append(board)
