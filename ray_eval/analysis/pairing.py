@@ -137,6 +137,11 @@ def _check_same_text(a: Result, b: Result, spans: pl.DataFrame, documents: pl.Da
                 f"{a.model} and {b.model} did not score the same text, and the result of "
                 f"{(a if a.outdated else b).model} is outdated. Run its job again."
             )
+        if a.emitted.emitted_tokens and not left_out:
+            raise InputError(
+                f"{a.model} and {b.model} did not score the same text: their chat templates keep "
+                "different parts of the turns, such as earlier reasoning. Give both one template."
+            )
         raise InputError(
             f"{a.model} and {b.model} did not score the same text: one left out "
             f"{a.tokens_left_out:,} tokens, and the other {b.tokens_left_out:,}. Score both "
