@@ -12,7 +12,6 @@ from ray_eval.analysis.pairable import (
     READING,
     WINDOWS,
     are_of_one_corpus,
-    are_selected_alike,
     differences,
     unlike_settings,
 )
@@ -31,6 +30,7 @@ from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import withheld
 from ray_eval.store.columns import Record
+from ray_eval.store.identity import selection_of
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import (
     Comparison,
@@ -182,7 +182,7 @@ def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> li
             f"{references[0].model} and {candidates[0].model} have no corpus in common. Score both "
             "in one job."
         )
-    pairs = _likest([(a, b) for a, b in every if not _obstacles(a, b)])
+    pairs = _most_alike([(a, b) for a, b in every if not _obstacles(a, b)])
     if not pairs:
         a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
         cure = "Score both in one job"
@@ -200,7 +200,7 @@ def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> li
     return pairs
 
 
-def _likest(pairs: list[_Pair]) -> list[_Pair]:
+def _most_alike(pairs: list[_Pair]) -> list[_Pair]:
     """Keeps, for each corpus, the pairs with equal text and equal windows, where it has any.
 
     Failing equal text, each side has the text that it was last scored on.
@@ -209,9 +209,9 @@ def _likest(pairs: list[_Pair]) -> list[_Pair]:
     def likeness(pair: _Pair) -> tuple[bool, bool, bool]:
         a, b = pair
         has_same_text = a.corpus_fingerprint == b.corpus_fingerprint
-        return has_same_text, are_selected_alike(a, b), not differences(a, b, WINDOWS)
+        return has_same_text, selection_of(a) == selection_of(b), not differences(a, b, WINDOWS)
 
-    # A corpus may go by another name on each side, so a pair must be the likest under both.
+    # A corpus may go by another name on each side, so a pair must be the best under both.
     best: dict[tuple[int, str], tuple[bool, bool, bool]] = {}
     last: dict[tuple[int, str], str] = {}
     for pair in pairs:
@@ -224,8 +224,8 @@ def _likest(pairs: list[_Pair]) -> list[_Pair]:
     def is_kept(pair: _Pair) -> bool:
         sides = [((side, result.corpus), result) for side, result in enumerate(pair)]
         is_last = all(last[key] == result.corpus_fingerprint for key, result in sides)
-        is_likest = all(best[key] == likeness(pair) for key, _ in sides)
-        return is_likest and (likeness(pair)[0] or is_last)
+        is_best = all(best[key] == likeness(pair) for key, _ in sides)
+        return is_best and (likeness(pair)[0] or is_last)
 
     return list(filter(is_kept, pairs))
 

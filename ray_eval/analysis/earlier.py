@@ -1,22 +1,22 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 
 import polars as pl
 
 from ray_eval.analysis.pairable import (
     are_of_one_corpus,
-    are_selected_alike,
     differences,
     unlike_settings,
 )
-from ray_eval.store.identity import STRIDE_COLUMNS, default_strides
+from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, scorer_of, selection_of
 from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
 
 _ByModel = dict[str, list[Result]]
+_LONG_NUMBER = re.compile(r"\d{3,}(?![a-z\d])|\d+k(?![a-z])", re.I)  # but no size, as in 125m
 
 
 class EarlierResults:
@@ -37,6 +37,9 @@ class EarlierResults:
         self._by_series: dict[str, list[Result]] = defaultdict(list)
         self._by_weights: dict[str, list[Result]] = defaultdict(list)
         self._pairable: dict[object, _ByModel] = {}
+        self._numbered: dict[str, list[str]] = defaultdict(list)  # names, without their numbers
+        for name in set(usable.filter(pl.col("series").is_null())["model"]):
+            self._numbered[_LONG_NUMBER.sub("*", name)].append(name)
         # An id may name even a sample that a fuller result stands in for.
         for stored in Result.from_frame(usable.filter(pl.col("evaluation_id").is_in(names))):
             self._by_name[stored.evaluation_id] = [stored]
@@ -49,7 +52,7 @@ class EarlierResults:
 
     def baseline(self, name: str, result: Result) -> Result | None:
         """Of the weights that now have this name, returns the one scored most like `result`."""
-        named = _likest([one for one in self._by_name[name] if _may_pair(one, result)], result)
+        named = _most_alike([one for one in self._by_name[name] if _may_pair(one, result)], result)
         current = [other for other in reversed(named) if other.revision == named[-1].revision]
 
         def likeness(other: Result) -> tuple[bool, ...]:
@@ -94,16 +97,31 @@ class EarlierResults:
             if series == result.series or fnmatchcase(result.model, series):  # as checkpoint-final
                 return f"It has no step in the series {series}. Give it that 'series' and a 'step'."
         position = self._position(result)
-        for other in reversed(self._by_series[_series_of(result)]):
+        earlier = []
+        for other in self._by_series[_series_of(result)]:
             if other.model == result.model:
                 is_earlier = other.revision != result.revision
                 is_earlier &= (other.model, other.whole_id) not in self._in_job
+                is_earlier &= other.listed_at < result.listed_at
             else:
                 is_earlier = _have_like_steps(other, result) and self._position(other) < position
-            obstacles = _obstacles_in_series(other, result)
-            if is_earlier and obstacles and are_of_one_corpus(other, result):
-                return f"{other.model} and {result.model} differ in {'; '.join(obstacles)}."
-        return None
+            if is_earlier:
+                earlier.append(other)
+        if not earlier:
+            return None if result.series else self._why_in_no_series(result.model)
+        other = max(reversed(earlier), key=lambda one: are_of_one_corpus(one, result))
+        obstacles = _obstacles_in_series(other, result)
+        if obstacles and are_of_one_corpus(other, result):
+            return f"{other.model} and {result.model} differ in {'; '.join(obstacles)}."
+        return f"{other.model} was not scored on this text with these settings."
+
+    def _why_in_no_series(self, name: str) -> str | None:
+        """Names such as gpt-1000 and gpt-2000 may be steps, and may as well be sizes or dates."""
+        alike = self._numbered[_LONG_NUMBER.sub("*", name)]
+        first = min(alike, key=lambda one: (len(one), one), default=name)
+        if first == name:
+            return None
+        return f"It is in no series. If it is a later checkpoint of {first}, give both as a glob."
 
     def on_other_text(self, result: Result) -> list[Result]:
         """Returns its weights' results, scored alike, on what may be versions of its corpus."""
@@ -112,8 +130,7 @@ class EarlierResults:
             for other in self._by_weights[result.revision]
             if other.corpus_fingerprint != result.corpus_fingerprint
             and (other.corpus == result.corpus or other.corpus not in self._corpora)
-            and (other.windowing, other.dtype) == (result.windowing, result.dtype)
-            and (other.engine, other.quantization) == (result.engine, result.quantization)
+            and (other.windowing, scorer_of(other)) == (result.windowing, scorer_of(result))
         ]
 
     def is_newest(self, result: Result) -> bool:
@@ -132,7 +149,7 @@ class EarlierResults:
                 is_related = _have_like_steps(other, result) and are_of_one_corpus(other, result)
                 if is_related and not _obstacles_in_series(other, result):
                     by_model[other.model].append(other)
-            self._pairable[key] = {name: _likest(own, result) for name, own in by_model.items()}
+            self._pairable[key] = {name: _most_alike(own, result) for name, own in by_model.items()}
         return self._pairable[key]
 
     def _others(self, result: Result) -> list[Result]:
@@ -176,7 +193,7 @@ def _obstacles_in_series(other: Result, result: Result) -> list[str]:
     return unlike_settings(other, result) + differences(other, result, ("dtype",))
 
 
-def _likest(listed: list[Result], result: Result) -> list[Result]:
+def _most_alike(listed: list[Result], result: Result) -> list[Result]:
     """Keeps, of each set of weights, the results that were scored most like `result`."""
     best: dict[str, tuple[bool, ...]] = {}
     for other in listed:
@@ -188,7 +205,7 @@ def _likeness(other: Result, result: Result) -> tuple[bool, ...]:
     return (
         other.windowing == result.windowing,
         other.corpus_fingerprint == result.corpus_fingerprint,
-        are_selected_alike(other, result),
+        selection_of(other) == selection_of(result),
         other.corpus_source == result.corpus_source,
         other.corpus == result.corpus,
     )

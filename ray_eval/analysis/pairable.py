@@ -4,21 +4,16 @@ They can if their settings score a document alike, and they share some documents
 need not be equal. scripts/pairing.js repeats this in the browser.
 """
 
-import json
-
 import polars as pl
 
 from ray_eval.core.errors import InputError
-from ray_eval.store.identity import are_default_rivals
+from ray_eval.store.identity import are_at_default_contexts, reading_of
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
 READING = ("join", "max_windows")
 WINDOWS = ("protocol", "context", "stride")
 
-# Corpus options that choose or label documents, and leave each one's text as it is.
-_SELECTING = {"exclude_ids", "min_chars", "sample", "sample_per_domain", "skip_broken"}
-_SELECTING |= {"domain_from", "precision", "precision_per_domain", "revision"}
 _SIZES = ["document_id", "bytes", "chars", "words"]
 _LEAST_AGREEING = 0.9
 _FEWEST_SAMPLED = 30
@@ -27,7 +22,7 @@ _FEWEST_SAMPLED = 30
 def unlike_settings(a: Result, b: Result) -> list[str]:
     """Describes the settings that keep two models from scoring a document alike."""
     are_unreached = a.full_context_share == b.full_context_share == 0  # one window a document
-    if are_unreached or are_default_rivals(a, b):
+    if are_unreached or are_at_default_contexts(a, b):
         return differences(a, b, (*READING, "protocol"))
     return differences(a, b, READING + WINDOWS)
 
@@ -44,10 +39,6 @@ def are_of_one_corpus(a: Result, b: Result) -> bool:
         or a.corpus_fingerprint == b.corpus_fingerprint
         or (a.corpus_source is not None and a.corpus_source == b.corpus_source)
     )
-
-
-def are_selected_alike(a: Result, b: Result) -> bool:
-    return (a.max_documents, a.corpus_options) == (b.max_documents, b.corpus_options)
 
 
 def shared_documents(a: Result, b: Result, store: Store) -> pl.DataFrame:
@@ -81,14 +72,6 @@ def shared_documents(a: Result, b: Result, store: Store) -> pl.DataFrame:
     else:
         weight = pl.col("weight") * pl.col("weight_right")
     return shared.select("document", reference_document="document_right", weight=weight)
-
-
-def reading_of(result: Result) -> str:
-    """Returns the settings that turn a record into a document."""
-    options = json.loads(result.corpus_options or "{}")
-    ignored = _SELECTING if result.shots else _SELECTING | {"seed"}
-    kept = {name: value for name, value in options.items() if name not in ignored}
-    return json.dumps([result.text_field, kept])
 
 
 def _documents(result: Result, store: Store) -> pl.DataFrame:

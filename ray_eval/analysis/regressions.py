@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -153,16 +153,26 @@ class ChangeFinder:
             before = []  # only a step that arrives late is compared with an old result
 
         # A new baseline would otherwise raise an alarm for each step of the past.
-        is_new = not compared and result.evaluation_id not in self._reference_ids
+        is_unseen = not compared and result.evaluation_id not in self._reference_ids
         baselines = []
         if baseline and (
-            earlier.is_newest(result) or (is_new and not self._is_known(result, earlier))
+            earlier.is_newest(result) or (is_unseen and not self._is_known(result, earlier))
         ):
             baselines = self._baseline(baseline, review, earlier)
-        if all(map(is_done, [*before, *baselines])):
-            return
+        if not all(map(is_done, [*before, *baselines])):
+            before = self._references.sharing_most(before, result)
+            self._add_changes(review, before, baselines, is_done, alpha)
 
-        before = self._references.sharing_most(before, result)
+    def _add_changes(
+        self,
+        review: Review,
+        before: list[Result],
+        baselines: list[Result],
+        is_done: Callable[[Result], bool],
+        alpha: float,
+    ) -> None:
+        """Measures it against the previous, the best and the baseline, overall and by domain."""
+        result = review.result
         measured: dict[str, dict[Scope, Change]] = {}
         for scope in self._references.scopes(result):
             references = [
@@ -188,20 +198,19 @@ class ChangeFinder:
         """Drops the rises that were reported when its weights were scored on much the same text."""
         result = review.result
         renewed_at = [other.listed_at for other in earlier.replaced_by(result)]
-        reported = set()
+        reported: list[Change] = []
         for other in earlier.on_other_text(result) if review.changes else ():
-            stored = self._stored_changes(other)
-            is_reported = any(change.is_regression for change in stored)
+            regressions = [one for one in self._stored_changes(other) if one.is_regression]
             if (
-                is_reported
+                regressions
                 and all(time < other.listed_at for time in renewed_at)
                 and self._references.share(other, result) >= MOST
             ):
-                reported |= {_scope(one) for one in stored if _is_large(one, review.min_change)}
+                reported += regressions
         kept = [
             change
             for change in review.changes
-            if not (_scope(change) in reported and _is_large(change, review.min_change))
+            if not any(_repeats(change, old, review.min_change) for old in reported)
         ]
         if len(kept) < len(review.changes):
             reason = "That was reported before the corpus changed."
@@ -320,13 +329,15 @@ def _share_sampled(spans: pl.DataFrame) -> float:
     return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
 
 
-def _scope(change: Change) -> Scope:
-    return Scope(change.is_overall, change.domain)
-
-
-def _is_large(change: Change, min_change: float) -> bool:
-    has_risen = (change.ppl_ratio.value or math.inf) > 1 + min_change
-    return has_risen or (change.acc_delta.value or 0) < -min_change
+def _repeats(new: Change, old: Change, min_change: float) -> bool:
+    """Says whether `new` shows the harm that `old` reported, and none that is clearly greater."""
+    if (new.is_overall, new.domain) != (old.is_overall, old.domain):
+        return False
+    rise = (new.ppl_ratio.value or math.inf) - 1
+    drop = -(new.acc_delta.value or 0)
+    further_rise = (new.ppl_ratio.low or 0) / (old.ppl_ratio.high or math.inf) - 1
+    further_drop = (old.acc_delta.low or 0) - (new.acc_delta.high or 0)
+    return max(rise, drop) > min_change >= max(further_rise, further_drop)
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

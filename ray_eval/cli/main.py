@@ -86,6 +86,10 @@ def run(
     """Score models on corpora. Running it again resumes, and scores nothing twice."""
     from ray_eval.cli import printing
 
+    if launch_id == "LAUNCH":  # all launches would be one, and fail on its first regression
+        raise InputError(
+            "The launch id is still LAUNCH. Replace it whenever you apply the manifest."
+        )
     if markdown:  # this finds a bad path early, and leaves no earlier night there
         printing.write_file(markdown, "The run ended without a summary. See its log.\n")
 

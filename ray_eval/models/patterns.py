@@ -22,6 +22,7 @@ _STEPS = (
     re.compile(rf"{_KEYWORD}[-_=. ]?{_NUMBER}", re.I),
     re.compile(rf"epoch[-_=]?{_NUMBER}", re.I),
     re.compile(rf"^{_NUMBER}(?:$|\.[a-z])", re.I),
+    re.compile(r"^(?:model|snapshot|weights)[-_](\d{3,15})(?:$|\.[a-z])", re.I),
 )
 _UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)", re.I)
 _NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)

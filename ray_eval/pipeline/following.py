@@ -14,7 +14,7 @@ from ray_eval.models.fleet import NothingMatches
 from ray_eval.models.watching import Watcher
 from ray_eval.pipeline.conclusion import Conclusion
 from ray_eval.pipeline.run import run_once
-from ray_eval.pipeline.starting import limits_of, started
+from ray_eval.pipeline.starting import count_models, started
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job
 from ray_eval.steps.context import Context
@@ -79,7 +79,7 @@ class _KeptExecutor:
             yield replace(
                 self._context,
                 stored=Stored(job, resolved.store, False),
-                limits=limits_of(resolved.evaluations),
+                model_count=count_models(resolved.evaluations),
                 # `clean` may have run since, so it looks again for what is in the store.
                 corpora={},
                 tokens_scored=Counter(),

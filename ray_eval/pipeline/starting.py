@@ -63,12 +63,12 @@ def started(
         work = work._replace(to_score=())
     with start_executor(job, store, cache, progress, work, verbose) as executor:
         executor.check_files(evaluations)
-        limits = limits_of(evaluations)
-        yield Context(job, store, cache, stored, executor, progress, limits, keeps_workers=goes_on)
+        models = count_models(evaluations)
+        yield Context(job, store, cache, stored, executor, progress, models, keeps_workers=goes_on)
 
 
-def limits_of(evaluations: list[Evaluation]) -> dict[str, int | None]:
-    return {one.checkpoint.name: one.checkpoint.context_limit for one in evaluations}
+def count_models(evaluations: list[Evaluation]) -> int:
+    return len({evaluation.checkpoint.name for evaluation in evaluations})
 
 
 def look_ahead(evaluations: list[Evaluation], context: Context) -> None:

@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ray_eval.analysis.verdicts import FAILED, FIRST, NO_WORSE, WORST_FIRST
@@ -39,6 +40,9 @@ def summary_report(
     """Says what regressed, what failed, what waits and what is new."""
     yield Heading(f"{run.job or 'ray-eval'}, {run.started_at:%Y-%m-%d %H:%M} UTC")
     yield Remark(f"{_headline(run, findings)} {counts(run)}")
+    # Beside a gate's verdicts, "first of its series" would be taken for one of them.
+    if findings.gates:
+        outcomes = [replace(one, verdict=None) if one.verdict == FIRST else one for one in outcomes]
     yield from verdicts_report(outcomes)
     yield from first_findings(findings.regressions, "regression")
     yield from first_findings(findings.gates, "verdict")
@@ -130,20 +134,22 @@ def post(variable: str, text: str) -> str | None:
 
 
 def _headline(run: Run, findings: Findings) -> str:
-    headline = "Nothing to compare."
+    headline = "" if findings.gates else "Nothing to compare."
     regressions = plural(len(findings.regressions), "regression")
     if findings.regressions and not run.compared:
         headline = f"{regressions} from an earlier attempt."
     elif run.compared:
         headline = f"{regressions} in {plural(run.compared, 'comparison')}."
-    if run.status == "gated":
+    if findings.gates and run.status in ("gated", "failed"):
         headline += " A candidate did not pass its gate."
-    return headline
+    elif findings.gates:
+        headline += " Every candidate passed its gate."
+    return headline.strip()
 
 
 def _scores(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Table:
     verdicts = {(one.evaluation_id, one.model, one.corpus): one.verdict for one in outcomes}
-    headers = ["model", "corpus", "protocol", "verdict", "bits/byte", "95% interval"]
+    headers = ["model", "corpus", "protocol", "against earlier", "bits/byte", "95% interval"]
     has_tasks = any(result.is_task for result in results)
     if has_tasks:
         headers.append("accuracy")

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from ray_eval.analysis.pairable import unlike_settings
 from ray_eval.store.identity import slot_of
 from ray_eval.store.records import Result
 
@@ -36,8 +37,7 @@ def doubts_about(result: Result) -> Iterator[str]:
             f"its tokenizer's normalizer changes {result.bytes_changed:,} bytes before the model "
             "sees them."
         )
-    loss = (result.emitted.emitted_nll or result.nll) / result.scored_tokens
-    if result.vocabulary and loss > math.log(FAR_WORSE * result.vocabulary):
+    if result.vocabulary and result.mean_loss > math.log(FAR_WORSE * result.vocabulary):
         cause = "another model's tokenizer among its files, damaged weights, or too narrow a dtype"
         if result.tokenizer != result.model_source:
             cause = f"that {result.tokenizer} is not its tokenizer"
@@ -54,13 +54,24 @@ def outdated_notes(results: Iterable[Result]) -> list[str]:
 
 
 def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
-    """Warns of names, series and steps that make a job compare too much or too little."""
+    """Warns of names, contexts, series and steps that make a job compare too much or too little."""
     for (model, corpus, *_), count in Counter(map(slot_of, results)).items():
         if count > 1:
             yield (
                 f"{count} results of the job are called {model} on {corpus}, and leaderboards "
                 "show only one. Give each model and corpus a 'name' of its own."
             )
+
+    first_by_text: dict[object, Result] = {}
+    for result in results:
+        if result.is_default_context:
+            first = first_by_text.setdefault((result.corpus_fingerprint, result.protocol), result)
+            if first.context != result.context and unlike_settings(first, result):
+                yield (
+                    f"Under {result.protocol}, contexts of {first.context} and {result.context} "
+                    f"score different parts of {result.corpus}, so their models are not compared. "
+                    f"Give --context {min(first.context, result.context)}."
+                )
 
     models_at: dict[str, dict[int, set[str]]] = defaultdict(dict)  # by series and step
     for result in results:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ray_eval.stats.intervals import Floats, Spans, cluster_sums, exp, freedom_of, jackknife, named
-from ray_eval.stats.paired import ALPHA, holm, p_value, rises_of, with_rare_changes
+from ray_eval.stats.paired import ALPHA, holm, p_value, paired_mean, rises_of, with_rare_changes
 
 _SUMS = ("nll", "bytes", "reference_nll", "reference_bytes")
 
@@ -56,9 +56,14 @@ def _p_of_signs(rises: Floats, tokens: Floats, min_change: float) -> float:
     """Tests whether most clusters rose by more than `min_change`, whatever their lengths."""
     from scipy.special import bdtr
 
-    clusters = np.count_nonzero(tokens)
-    worse = np.count_nonzero((rises > math.log1p(min_change) * tokens) & (tokens > 0))
-    return float(bdtr(clusters - worse, clusters, 0.5))
+    excess = rises[tokens > 0] / tokens[tokens > 0] - math.log1p(min_change)
+    worse = np.count_nonzero(excess > 0)
+    p = float(bdtr(len(excess) - worse, len(excess), 0.5))
+    if worse < len(excess):
+        return p
+    # Signs can say no more than "all", which for eight is too little among many comparisons.
+    unweighted = p_value(paired_mean(excess, np.ones(len(excess))))
+    return p if unweighted is None else min(p, unweighted / 2)
 
 
 def _p_of_a_drop(change: Mapping[str, Any]) -> float | None:

@@ -22,8 +22,7 @@ class Context:
     stored: Stored
     executor: Executor
     progress: Progress
-    limits: dict[str, int | None]
-    """The context limit of each of the job's models, by name."""
+    model_count: int = 1
     keeps_workers: bool = False
     """Whether another run follows on the same executor."""
     shard_tokens: int | None = None

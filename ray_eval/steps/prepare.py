@@ -68,7 +68,7 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
         fault = _vocabulary_fault(evaluation, corpus)
         if fault is None:
             corpora[evaluation.id] = corpus
-        elif len(context.limits) == 1 or context.job.gate:
+        elif context.model_count == 1 or context.job.gate:
             raise BrokenModel(fault)
         else:
             failures[evaluation.id] = fault

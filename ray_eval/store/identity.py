@@ -30,6 +30,8 @@ STRIDE_COLUMNS = (
 """The arguments of `default_strides`."""
 
 _SELECTING = ("exclude_ids", "min_chars", "sample", "sample_per_domain", "seed", "domain_from")
+_NEUTRAL = ("skip_broken", "revision", "precision", "precision_per_domain")
+"""With other values of these, a corpus is still a version of the same one."""
 _DRAWING = ("sample", "sample_per_domain", "shots")
 _HUB_COMMIT = re.compile(r"^(hf://[^@]*)@\w+")
 _RAY_UPLOAD = re.compile(r"^.*/_ray_pkg_\w+/(?:source-\d+/)?")  # a new folder for each submission
@@ -38,6 +40,11 @@ _RAY_UPLOAD = re.compile(r"^.*/_ray_pkg_\w+/(?:source-\d+/)?")  # a new folder f
 def source_of(result: Result) -> str:
     """Returns where its text comes from, and how that is read. An edit leaves this as it was."""
     return _source(result.corpus_source, result.text_field, result.corpus_options)
+
+
+def reading_of(result: Result) -> str:
+    """Returns the keys that turn a record into a document, as JSON."""
+    return _reading(result.text_field, result.corpus_options)
 
 
 def selection_of(result: Result) -> str:
@@ -63,7 +70,7 @@ def kind_of(result: Result) -> str:
     return digest([text, scorer_of(result)])[:8]
 
 
-def are_default_rivals(a: Result, b: Result) -> bool:
+def are_at_default_contexts(a: Result, b: Result) -> bool:
     """Says whether two are compared whatever their contexts, because nobody asked for one."""
     a_strides, b_strides = (
         default_strides(*(getattr(one, name) for name in STRIDE_COLUMNS)) for one in (a, b)
@@ -100,9 +107,15 @@ def with_identity(results: pl.DataFrame) -> pl.DataFrame:
 
 def _source(location: str | None, text_field: str | None, corpus_options: str | None) -> str:
     place = _RAY_UPLOAD.sub("", _HUB_COMMIT.sub(r"\1", location or ""))
+    return place + _reading(text_field, corpus_options)
+
+
+def _reading(text_field: str | None, corpus_options: str | None) -> str:
     options = json.loads(corpus_options or "{}")
-    reading = {key: value for key, value in options.items() if key not in _SELECTING}
-    return json.dumps([place, text_field, reading], sort_keys=True)
+    reading = {key: options[key] for key in options.keys() - {*_SELECTING, *_NEUTRAL}}
+    if options.get("shots"):
+        reading["seed"] = options.get("seed")  # it draws the examples in each prompt
+    return json.dumps([text_field, reading], sort_keys=True)
 
 
 def _selection(

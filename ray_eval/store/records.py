@@ -186,6 +186,11 @@ class Result(Record, Scored):
         return self.emitted.emitted_tokens or self.tokens
 
     @property
+    def mean_loss(self) -> float:
+        """Returns the nats for each of `scored_tokens`."""
+        return (self.emitted.emitted_nll or self.nll) / self.scored_tokens
+
+    @property
     def whole_id(self) -> str:
         """Returns the id of the result that scores every document."""
         return self.sample_of or self.evaluation_id

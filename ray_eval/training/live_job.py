@@ -90,7 +90,6 @@ class LiveJob:
             stored=Stored(job, store, rescore=False),
             executor=_LiveExecutor(),
             progress=progress,
-            limits={series.name: None},
             shard_tokens=shards.MAX_SHARD_TOKENS,  # the ranks wait for each other after each shard
         )
         self._samplings = [sampling_of(corpus, job) for corpus in job.corpora]

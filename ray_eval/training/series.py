@@ -1,6 +1,7 @@
 """Finds the series that a training run belongs to, and sets aside the steps that it abandons."""
 
 import itertools
+import math
 import uuid
 from collections import defaultdict
 from dataclasses import replace
@@ -66,15 +67,10 @@ class TrainingRun:
         repeated = {(result.evaluation_id, step) for result in results}
         runs = self._stored_runs(store)
         if self._is_default:
-            continued = [name for name, own in runs.items() if _continues(own, results, start)]
-
-            def likelihood(name: str) -> tuple[object, ...]:
-                own = runs[name]
-                has_these_weights = any((one.evaluation_id, one.step) in repeated for one in own)
-                is_own = name == self.series and self._previous is not None
-                return is_own, has_these_weights, own[-1].listed_at
-
-            self.series = max(continued, key=likelihood) if continued else self._new_name(store)
+            continued = {name: own for name, own in runs.items() if _continues(own, results, start)}
+            is_going_on = self._previous is not None and self.series in continued
+            if not is_going_on:
+                self.series = _resumed_series(continued, results) or self._new_name(store)
             if self.series != DEFAULT_SERIES:
                 self._progress.note(f"This run's results are in the series {self.series}.")
 
@@ -159,6 +155,32 @@ def _continues(earlier: list[Result], results: list[Result], start: int | None) 
     # A run may have several evaluators, each with its own corpora.
     is_repeat = any(_is_same_check(one, result) for one in earlier for result in results)
     return max(steps) <= step and not is_repeat
+
+
+def _resumed_series(runs: dict[str, list[Result]], results: list[Result]) -> str | None:
+    """Returns the run that these results go on from, unless that is in doubt.
+
+    A wrong guess would raise false alarms, and set another run's steps aside.
+    """
+    result = results[0]
+    step = result.step or 0
+    newest_first = sorted(runs, key=lambda name: runs[name][-1].listed_at, reverse=True)
+    repeated = {(one.evaluation_id, step) for one in results}
+    for name in newest_first:
+        if any((one.evaluation_id, one.step) in repeated for one in runs[name]):
+            return name
+
+    def distance(name: str) -> float:
+        before = [
+            one for one in runs[name] if (one.step or 0) < step and _is_same_check(one, result)
+        ]
+        last = max(before, key=lambda one: one.step or 0, default=None)
+        return abs(last.mean_loss - result.mean_loss) if last else math.inf
+
+    # The run that was written last is the likeliest, if no other's loss is nearer.
+    if runs and min(newest_first, key=distance) == newest_first[0]:
+        return newest_first[0]
+    return None
 
 
 def _is_same_check(a: Result, b: Result) -> bool:

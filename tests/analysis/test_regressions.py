@@ -159,6 +159,31 @@ def test_a_final_checkpoint_without_a_step_is_not_taken_for_a_first(tmp_path):
     assert "no step in the series run/step-*" in final.reason
 
 
+def test_names_that_may_be_steps_are_not_taken_for_firsts(tmp_path):
+    names = "gpt-900", "gpt-1000", "opt-125m", "opt-350m"
+    results = [Result.from_row(at_level(tmp_path, name, 3)) for name in names]
+    store = open_store(str(tmp_path))
+    finder = ChangeFinder(store, indexed_results(store))
+    verdicts = [finder.verdict(one, True) for one in finder.review(results, [None] * 4, SIZE)]
+    assert [one.name == "not compared" for one in verdicts] == [False, True, False, False]
+    assert "gpt-900" in verdicts[1].reason
+
+
+def test_eight_uneven_documents_that_all_got_worse_are_found_among_many_comparisons():
+    tokens = np.array([20_000, *[100] * 7])
+    sizes = {"document": np.arange(8), "tokens": tokens, "bytes": tokens, "reference_bytes": tokens}
+    draw = np.random.default_rng(0)
+
+    def night(rise):
+        rises = [draw.normal(0, 0.1, 8) for _ in range(50)]
+        rises[0] += rise * np.array([1, *[0.6] * 7])
+        spans = [sizes | {"reference_nll": 3 * tokens, "nll": (3 + one) * tokens} for one in rises]
+        return regressions([change(one, SIZE) for one in spans], SIZE)
+
+    assert all(night(1.5)[0] for _ in range(10))
+    assert np.mean([any(night(0)) for _ in range(100)]) <= 0.05
+
+
 def test_no_alarm_repeats_for_new_names_or_a_second_scoring(tmp_path):
     step(tmp_path, 1, 2)
     step(tmp_path, 2, 2.5)

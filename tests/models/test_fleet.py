@@ -66,6 +66,8 @@ def test_steps_and_series_come_from_names(tmp_path, pattern, path, step, series)
         ("run/epoch=3-step=70.ckpt", 70, "run/epoch=*-step=*.ckpt"),
         ("run3/500", 500, "run3/*"),
         ("EleutherAI/pythia-70m@step1000", 1000, "EleutherAI/pythia-70m@step*"),
+        ("run/model_001000.pt", 1000, "run/model_*.pt"),
+        ("snapshot-500", 500, "snapshot-*"),
         ("model-1", None, None),
         ("meta/llama-3", None, None),
         ("org/Writer-7", None, None),

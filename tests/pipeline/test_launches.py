@@ -40,6 +40,11 @@ def attempt(bench, launch_id, step=2, scale=2):
         return CliRunner().invoke(app, words)
 
 
+def test_a_manifest_whose_launch_id_was_not_replaced_is_refused(bench):
+    ended = attempt(bench, "LAUNCH")
+    assert (ended.exit_code, "Replace it" in ended.output) == (2, True)
+
+
 def test_every_retry_fails_on_a_regression_and_the_next_launch_does_not(bench):
     for _ in range(3):
         ended = attempt(bench, "monday")

@@ -159,6 +159,42 @@ def test_harm_that_only_new_documents_show_is_raised(nights):
     assert nights.last["status"] == "regressed"
 
 
+def test_a_reported_rise_hides_no_greater_one_and_none_that_was_undecided(nights):
+    def digits(first, count, kind):
+        return [{"text": f"{n:08}", "kind": kind} for n in range(first, first + count)]
+
+    nights.save(1)
+    nights.save(2, 0.02, on_digits=2)
+    nights.run(PROSE)
+    nights.run(PROSE + digits(0, 30, "prose"))
+    assert nights.last["status"] == "regressed"
+    assert nights.changes["ppl_ratio"][0] == pytest.approx(math.exp(0.02 + 2 * 30 / 70))
+
+    nights.out = nights.folder / "another"
+    nights.save(2, on_digits=1)
+    records = prose(400) + digits(0, 15, "code") + prose(9, 3, "rare") + digits(20, 1, "rare")
+    for more, domains in ([], {None, "code"}), (digits(100, 40, "rare"), {None, "rare"}):
+        nights.run(records + more, "d.jsonl")
+        assert set(nights.changes.filter("is_regression")["domain"]) == domains
+
+
+def test_a_step_whose_series_was_on_other_text_is_not_taken_for_its_first(nights):
+    nights.save(1)
+    nights.run(PROSE, "val-v1.jsonl")
+    nights.delete(1)
+    nights.save(2, 1.0)
+    assert nights.run(prose(40, 5), "val-v2.jsonl") == {"s2": "not compared"}
+    assert nights.reasons["s2"].startswith("s1 was not scored on this text")
+
+
+def test_a_trial_replaces_nothing_and_skip_broken_makes_no_other_corpus(nights):
+    nights.save(1)
+    nights.run(PROSE)
+    nights.run(PROSE + prose(1, 1), skip_broken=True)
+    nights.run(PROSE + prose(1, 1), max_documents=5)
+    assert ray_eval.open(nights.out).latest.collect()["documents"].to_list() == [41, 5]
+
+
 def test_the_best_is_chosen_on_shared_text_and_a_trial_hides_no_step(nights):
     easy = [{"text": "b" * n, "kind": "prose"} for n in range(2, 12)]  # the letter of least loss
     nights.save(1)

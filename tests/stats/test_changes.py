@@ -16,10 +16,14 @@ def spans_of(rises, tokens):
 
 
 def test_eight_documents_that_all_got_worse_are_a_regression_however_long_one_is():
-    found = change(spans_of(np.array([1.5, *np.linspace(0.3, 0.9, 7)]), ONE_LONG), 0.01)
+    rises = np.array([1.5, *np.linspace(0.3, 0.9, 7)])
+    found = change(spans_of(rises, ONE_LONG), 0.01)
     assert found["ppl_ratio_low"] < 1
-    assert found["p_value"] == pytest.approx(2 / 2**8)
+    assert found["p_value"] == pytest.approx(stats.ttest_1samp(rises, math.log(1.01)).pvalue)
     assert regressions([found], 0.01) == [True]
+
+    by_signs = change(spans_of(np.array([1.5, *[0.02] * 7]), ONE_LONG), 0.01)
+    assert by_signs["p_value"] == pytest.approx(2 / 2**8)
 
 
 def test_rises_under_min_change_do_not_vouch_for_one_long_document():

@@ -104,6 +104,17 @@ def test_a_resumed_run_is_known_by_a_step_that_it_repeats(tmp_path):
     assert train(evaluator_in(tmp_path), {20: 8, 40: 7}) == ["training"] * 2
 
 
+def test_a_run_that_could_be_one_of_two_takes_neither_ones_series(tmp_path):
+    runs = {"training": {0: 9, 20: 8, 40: 7}, "training-2": {0: 5, 20: 4, 40: 3, 60: 2.5, 80: 2}}
+    for steps in runs.values():
+        train(evaluator_in(tmp_path), steps)
+    resumed = evaluator_in(tmp_path)
+    resumed.start_from(40)
+    train(resumed, {60: 6})
+    assert curves(tmp_path) == runs | {"training-3": {60: 6}}
+    assert not regressions(tmp_path)
+
+
 def test_a_step_that_is_reproduced_returns_to_the_series(tmp_path):
     steps = {0: 9, 20: 8, 40: 3, 60: 2}
     train(evaluator_in(tmp_path), steps)

@@ -15,7 +15,6 @@ import polars as pl
 from pydantic_core import to_json
 
 from ray_eval.analysis.boards import RankedResult
-from ray_eval.analysis.pairable import reading_of
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
@@ -24,7 +23,7 @@ from ray_eval.report.warnings import doubts_about
 from ray_eval.stats.answers import questions_of
 from ray_eval.store.columns import Row, intervals
 from ray_eval.store.files import StoreError
-from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, scorer_of
+from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, reading_of, scorer_of
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
