@@ -1,5 +1,6 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +13,14 @@ from ray_eval.analysis.pairable import (
     differences,
     unlike_settings,
 )
-from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, scorer_of, selection_of
+from ray_eval.models.live import LIVE_MODULE
+from ray_eval.store.identity import (
+    STRIDE_COLUMNS,
+    default_strides,
+    scorer_of,
+    selection_of,
+    slot_of,
+)
 from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
 
@@ -50,6 +58,11 @@ class EarlierResults:
             self._by_name[stored.model].append(stored)
             if stored.revision:
                 self._by_weights[stored.revision].append(stored)
+        self._samples: dict[str, list[Result]] = defaultdict(list)  # by the full result's id
+        for stored in Result.from_frame(usable.filter(is_related).drop_nulls("sample_of")):
+            self._samples[stored.whole_id].append(stored)
+        for name, listed in self._by_series.items():
+            self._by_series[name] = _without_abandoned(listed, set(self._order_in_job))
 
     def baseline(self, name: str, result: Result) -> Result | None:
         """Of the weights that now have this name, returns the one scored most like `result`."""
@@ -72,48 +85,58 @@ class EarlierResults:
             and (other.revision != result.revision or _are_cut_alike(other, result))
         ]
 
-    def before(self, result: Result) -> list[Result]:
-        """Returns the results that come before it in its series, with the nearest last."""
+    def before(self, result: Result, more: Sequence[Result] = ()) -> list[Result]:
+        """Returns those that come before it in its series, and `more`, with the nearest last."""
         position = self._position(result)
         earlier = [other for other in self._others(result) if self._position(other) < position]
-        return sorted(earlier, key=self._position) + self.replaced_by(result)
+        return sorted([*earlier, *more], key=self._position) + self.replaced_by(result)
 
-    def before_on_other_corpora(self, result: Result) -> list[Result]:
-        """As `before`, on corpora that the job lacks. One may be its own, renamed and edited."""
-        position = self._position(result)
-        earlier = [
+    def after(self, result: Result) -> Result | None:
+        """Returns the next step's result, if that step is not in the job."""
+        if result.step is None:
+            return None
+        later = [other for other in self._others(result) if (other.step or 0) > result.step]
+        following = min(later, key=self._position, default=None)
+        return None if following and following.model in self._order_in_job else following
+
+    def only_on_other_corpora(self, result: Result) -> list[Result]:
+        """Returns earlier steps that lack its corpus. They may have it under another name."""
+        known = {other.model for other in self.before(result)}
+        return [
             other
-            for other in self._by_series[_series_of(result)]
-            if other.corpus not in self._corpora
+            for other in self._all_before(result)
+            if other.model not in known
+            and other.corpus not in self._corpora
             and other.revision != result.revision
-            and _have_like_steps(other, result)
-            and (other.model == result.model or self._position(other) < position)
             and not _obstacles_in_series(other, result)
         ]
-        return sorted(earlier, key=self._position)
+
+    def why_passed_over(self, previous: Result, result: Result) -> str | None:
+        """Says why a step between the two, on its corpus, cannot be compared with it."""
+        own = self._by_weights[result.revision]
+        paired = self._series(result)
+        for other in reversed(self._all_before(result)):
+            if (
+                self._position(other) > self._position(previous)
+                and other.model not in paired
+                and are_of_one_corpus(other, result)
+                # Where it has that step's settings too, the comparison is made under those.
+                and all(_obstacles_in_series(other, one) for one in [result, *own])
+            ):
+                return _how_they_differ(other, result)
+        return None
 
     def why_none_before(self, result: Result) -> str | None:
         """Says what keeps it from the earlier results of its series, unless there are none."""
         for series in self._stepped if result.step is None else ():
             if series == result.series or fnmatchcase(result.model, series):  # as checkpoint-final
                 return f"It has no step in the series {series}. Give it that 'series' and a 'step'."
-        position = self._position(result)
-        earlier = []
-        for other in self._by_series[_series_of(result)]:
-            if other.model == result.model:
-                is_earlier = other.revision != result.revision
-                is_earlier &= (other.model, other.whole_id) not in self._in_job
-                is_earlier &= other.listed_at < result.listed_at
-            else:
-                is_earlier = _have_like_steps(other, result) and self._position(other) < position
-            if is_earlier:
-                earlier.append(other)
+        earlier = self._all_before(result)
         if not earlier:
             return None if result.series else self._why_in_no_series(result.model)
         other = max(reversed(earlier), key=lambda one: are_of_one_corpus(one, result))
-        obstacles = _obstacles_in_series(other, result)
-        if obstacles and are_of_one_corpus(other, result):
-            return f"{other.model} and {result.model} differ in {'; '.join(obstacles)}."
+        if _obstacles_in_series(other, result) and are_of_one_corpus(other, result):
+            return _how_they_differ(other, result)
         return f"{other.model} was not scored on this text with these settings."
 
     def _why_in_no_series(self, name: str) -> str | None:
@@ -134,9 +157,27 @@ class EarlierResults:
             and (other.windowing, scorer_of(other)) == (result.windowing, scorer_of(result))
         ]
 
+    def samples_of(self, result: Result) -> list[Result]:
+        """Returns the other results that scored a sample of its text."""
+        samples = self._samples[result.whole_id]
+        return [other for other in samples if other.evaluation_id != result.evaluation_id]
+
     def is_newest(self, result: Result) -> bool:
         position = self._position(result)
         return all(self._position(other) <= position for other in self._others(result))
+
+    def _all_before(self, result: Result) -> list[Result]:
+        """Returns the earlier results of its series, whatever their text and settings."""
+        position = self._position(result)
+
+        def is_earlier(other: Result) -> bool:
+            if other.model != result.model:
+                return _have_like_steps(other, result) and self._position(other) < position
+            is_current = (other.model, other.whole_id) in self._in_job
+            is_older = other.revision != result.revision and other.listed_at < result.listed_at
+            return is_older and not is_current
+
+        return sorted(filter(is_earlier, self._by_series[_series_of(result)]), key=self._position)
 
     def _series(self, result: Result) -> _ByModel:
         """Returns the results of its series that it may be paired with, in their order."""
@@ -170,6 +211,34 @@ class EarlierResults:
 def is_predecessor(other: Result, result: Result) -> bool:
     """Says whether `other` is the same model's outdated result. Only a fix sets the two apart."""
     return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
+
+
+def _without_abandoned(series: list[Result], in_job: set[str]) -> list[Result]:
+    """Leaves out the steps that a run abandoned when it went back, and overwrote a checkpoint.
+
+    A later step that the job still lists stays, since only the one may have been saved again.
+    """
+    abandoned: set[int] = set()
+    last: dict[object, Result] = {}
+    for new in series:
+        if new.step is None or new.model_source == LIVE_MODULE:  # an evaluator sets its own aside
+            continue
+        old = last.get(slot_of(new), new)
+        last[slot_of(new)] = new
+        is_same_text = old.corpus_fingerprint == new.corpus_fingerprint
+        if old.revision == new.revision or (is_same_text and math.isclose(old.nll, new.nll)):
+            continue
+        stale = [one for one in series if one.listed_at < new.listed_at]
+        gone = [one for one in stale if (one.step or 0) > new.step and one.model not in in_job]
+        if gone:
+            overwritten = [one for one in stale if one.revision == old.revision]
+            abandoned |= set(map(id, [*gone, *overwritten]))
+    return [one for one in series if id(one) not in abandoned]
+
+
+def _how_they_differ(other: Result, result: Result) -> str:
+    obstacles = "; ".join(_obstacles_in_series(other, result))
+    return f"{other.model} and {result.model} differ in {obstacles}."
 
 
 def _series_of(result: Result) -> str:

@@ -10,6 +10,7 @@ import polars as pl
 from ray_eval.analysis.pairable import shared_documents
 from ray_eval.analysis.pairing import as_judged, side_by_side_in
 from ray_eval.core.errors import InputError
+from ray_eval.store.identity import selection_of
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -55,10 +56,17 @@ class References:
         return self._overlap(reference, result).share
 
     def sharing_most(self, before: Sequence[Result], result: Result) -> list[Result]:
-        """Keeps those that have most of its text, or else any of it, or else the nearest."""
+        """Keeps those that have most of its text, or else any of it.
+
+        The nearest stays whatever it has, unless it is a trial on another selection.
+        """
         shares = self._shares(before, result)
         most = [other for other in before if shares[other.corpus_fingerprint] >= MOST]
-        return most or self.sharing_any(before, result) or list(before[-1:])
+        kept = most or self.sharing_any(before, result)
+        alike = [other for other in before if selection_of(other) == selection_of(result)]
+        nearest = alike[-1:] if kept else before[-1:]
+        ids = {other.evaluation_id for other in (*kept, *nearest)}
+        return [other for other in before if other.evaluation_id in ids]
 
     def sharing_any(self, before: Sequence[Result], result: Result) -> list[Result]:
         shares = self._shares(before, result)

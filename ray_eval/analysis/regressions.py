@@ -1,6 +1,7 @@
 """Compares each new result with those before it. See docs/fleets.md."""
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -28,6 +29,7 @@ from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.files import StoreError
+from ray_eval.store.identity import source_of
 from ray_eval.store.records import Change, Result
 from ray_eval.store.store import Store
 
@@ -38,6 +40,8 @@ class Review:
 
     result: Result
     min_change: float
+    is_in_job: bool = True
+    """Is false for the stored step after one that the job has scored late."""
     changes: list[Change] = field(default_factory=list)
     """Those that no earlier run has stored."""
     remarks: list[Verdict] = field(default_factory=list)
@@ -74,7 +78,10 @@ class ChangeFinder:
         """Checks each result, which may have a baseline. `alpha` is the chance of a false alarm."""
         earlier = EarlierResults(self._index, results, filter(None, baselines))
         reviews = [Review(result, min_change) for result in results]
-        for review, baseline in zip(reviews, baselines, strict=True):
+        late = filter(self._is_new, results)
+        following = dict.fromkeys(filter(None, map(earlier.after, late)))
+        reviews += [Review(result, min_change, is_in_job=False) for result in following]
+        for review, baseline in itertools.zip_longest(reviews, baselines):
             try:
                 self._check(review, baseline, earlier, alpha)
                 self._drop_repeats(review, earlier)
@@ -95,6 +102,8 @@ class ChangeFinder:
         """Returns None for a reused result of which there is nothing new to say."""
         result = review.result
         changes = review.changes
+        if not review.is_in_job:
+            return None
         if not (was_scored or changes):
             # The run that scored it may have died before it could say so.
             is_unpaired = any(remark.name == NOT_COMPARED for remark in review.remarks)
@@ -142,12 +151,12 @@ class ChangeFinder:
             is_itself = other.evaluation_id == result.evaluation_id
             return is_itself or any(one.evaluation_id in compared for one in versions)
 
-        before = [other for other in earlier.before(result) if not self._came_after(other, result)]
-        if not (before or compared):
-            before = self._references.sharing_any(earlier.before_on_other_corpora(result), result)
-        if not before:
-            self._explain_none_before(review, earlier)
-        elif before[-1].evaluation_id == result.evaluation_id:
+        before = self._before(result, earlier)
+        if not (compared and before and is_done(before[-1])):  # this reads tables, so only if due
+            elsewhere = self._references.sharing_any(earlier.only_on_other_corpora(result), result)
+            before = self._before(result, earlier, elsewhere)
+            self._explain_gap(review, before, earlier)
+        if before and before[-1].evaluation_id == result.evaluation_id:
             review.remarks.append(Verdict(NO_WORSE, f"It is the same as {before[-1].model}."))
         if compared and before and is_done(before[-1]):
             before = []  # only a step that arrives late is compared with an old result
@@ -199,12 +208,16 @@ class ChangeFinder:
         result = review.result
         renewed_at = [other.listed_at for other in earlier.replaced_by(result)]
         reported: list[Change] = []
-        for other in earlier.on_other_text(result) if review.changes else ():
+        versions = [*earlier.on_other_text(result), *earlier.samples_of(result)]
+        for other in versions if review.changes else ():
             regressions = [one for one in self._stored_changes(other) if one.is_regression]
             if (
                 regressions
                 and all(time < other.listed_at for time in renewed_at)
-                and self._references.share(other, result) >= MOST
+                and (
+                    source_of(other) == source_of(result)
+                    or self._references.share(other, result) >= MOST
+                )
             ):
                 reported += regressions
         kept = [
@@ -213,7 +226,7 @@ class ChangeFinder:
             if not any(_repeats(change, old, review.min_change) for old in reported)
         ]
         if len(kept) < len(review.changes):
-            reason = "That was reported before the corpus changed."
+            reason = "That was reported before, on another version or sample of the corpus."
             review.remarks.append(Verdict(REGRESSED, reason))
             review.changes = kept
 
@@ -228,14 +241,23 @@ class ChangeFinder:
         key = result.evaluation_id
         return key not in self._compared and key not in self._reference_ids
 
+    def _before(
+        self, result: Result, earlier: EarlierResults, more: Sequence[Result] = ()
+    ) -> list[Result]:
+        return [one for one in earlier.before(result, more) if not self._came_after(one, result)]
+
     def _came_after(self, other: Result, result: Result) -> bool:
         """Keeps the order that models without steps once had, when the later one is absent."""
         if result.step is not None or other.model == result.model:
             return False
         return result.evaluation_id in self._compared.get(other.evaluation_id, {})
 
-    def _explain_none_before(self, review: Review, earlier: EarlierResults) -> None:
-        reason = earlier.why_none_before(review.result)
+    def _explain_gap(self, review: Review, before: list[Result], earlier: EarlierResults) -> None:
+        """Says why the step just before it is not among `before`, if it is not."""
+        if before:
+            reason = earlier.why_passed_over(before[-1], review.result)
+        else:
+            reason = earlier.why_none_before(review.result)
         if reason:
             review.remarks.append(Verdict(NOT_COMPARED, reason))
 
@@ -332,6 +354,8 @@ def _share_sampled(spans: pl.DataFrame) -> float:
 def _repeats(new: Change, old: Change, min_change: float) -> bool:
     """Says whether `new` shows the harm that `old` reported, and none that is clearly greater."""
     if (new.is_overall, new.domain) != (old.is_overall, old.domain):
+        return False
+    if new.against == "baseline" and new.reference != old.reference:
         return False
     rise = (new.ppl_ratio.value or math.inf) - 1
     drop = -(new.acc_delta.value or 0)

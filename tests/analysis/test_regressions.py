@@ -81,7 +81,7 @@ def test_slow_decay_in_one_domain_shows_against_its_best_and_against_a_baseline(
     add_result(tmp_path, "s5", base - 1, domains=2, series="s", step=5)
 
     rows = changes_of(tmp_path, last, baseline="other tokenizer")
-    assert len(rows) == 9
+    assert [row["model"] for row in rows] == ["s4"] * 9 + ["s5"] * 6  # s4 came late
     flagged = {
         (r["against"], r["reference"], r["domain"]): r["ppl_ratio"]
         for r in rows

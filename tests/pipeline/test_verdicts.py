@@ -102,6 +102,55 @@ def test_a_deleted_checkpoint_is_still_compared_after_the_corpus_changes(nights,
     assert set(nights.changes["clusters"]) == {40}
 
 
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"records": [*PROSE, *prose(1, 1)], "file": "d.jsonl"}, "regressed"),
+        ({"records": PROSE + prose(50, 1, "more")}, "regressed"),
+        ({"records": prose(40, 1)}, "not compared"),
+        ({"job": {"protocols": {"context": 4}}}, "not compared"),
+    ],
+)
+def test_an_older_checkpoint_that_was_kept_does_not_hide_the_deleted_one(nights, change, verdict):
+    nights.save(1, 0.5)
+    nights.save(2)
+    nights.run(PROSE)
+    nights.delete(2)
+    nights.save(3, 0.2)
+    assert nights.run(**{"records": PROSE} | change)["s3"] == verdict
+    nights.run(**{"records": PROSE} | change)
+    assert nights.changes.is_empty()
+
+
+def test_a_late_step_is_compared_with_the_next_one_that_the_job_does_not_list(nights):
+    nights.save(2, 0.1)
+    nights.run(PROSE)
+    nights.delete(2)
+    nights.save(1)
+    assert nights.run(PROSE) == {"s1": FIRST}
+    assert set(nights.changes["model", "reference", "is_regression"].rows()) == {("s2", "s1", True)}
+    assert nights.last["status"] == "regressed"
+
+
+def test_a_run_that_resumes_on_disk_is_not_compared_with_the_steps_that_it_abandoned(nights):
+    for step, rise in (1, 0.8), (2, 0.6), (3, 0.3), (4, 0.1):
+        nights.save(step, rise)
+    nights.run(PROSE)
+    nights.delete(3)
+    nights.delete(4)
+    for step, rise, verdict in (3, 0.5, "no worse"), (5, 0.4, "no worse"), (6, 0.45, "regressed"):
+        nights.save(step, rise)
+        assert nights.run(PROSE)[f"s{step}"] == verdict
+
+
+def test_a_regression_on_a_sample_is_not_raised_again_on_all_the_text(nights):
+    nights.save(1)
+    nights.save(2, 0.1)
+    nights.run(prose(1500), precision=0.05)
+    assert (nights.last["status"], nights.results["share_scored"].max() < 1) == ("regressed", True)
+    assert (nights.run(prose(1500))["s2"], nights.last["status"]) == ("regressed", "ok")
+
+
 def drop_hashes(nights):
     store = open_store(str(nights.out))
     key = nights.results["evaluation_id"][0]
@@ -224,18 +273,19 @@ def test_every_new_result_is_accounted_for(nights):
     for step, keys, reason in [
         (5, {"job": {"protocols": {"context": 4}}}, "differ in context 16 and 4"),
         (6, {"job": {"dtype": "bfloat16"}}, "dtype float32 and bfloat16"),
-        (7, {"records": prose(40, 1)}, "share no document"),
+        (7, {"records": prose(40, 1)}, "dtype bfloat16 and float32"),
+        (8, {"records": prose(40, 3)}, "share no document"),
     ]:
         nights.save(step)
         assert nights.run(**{"records": records} | keys) == {f"s{step}": "not compared"}
         assert reason in nights.reasons[f"s{step}"]
         assert reason in nights.summary
         nights.delete(step)
-    nights.save(8, -1)
-    assert nights.run(PROSE[:5] + prose(40, 2)) == {"s8": "undecided"}
-    assert "on only 11% of this text" in nights.reasons["s8"]
+    nights.save(9, -1)
+    assert nights.run(prose(40, 3)[:5] + prose(40, 2)) == {"s9": "undecided"}
+    assert "on only 11% of this text" in nights.reasons["s9"]
     page = written(nights.out).read_text()
-    assert (nights.reasons["s8"] in page, "Not scored" in page) == (True, False)
+    assert (nights.reasons["s9"] in page, "Not scored" in page) == (True, False)
 
 
 def test_a_model_that_fails_has_that_verdict(nights):
