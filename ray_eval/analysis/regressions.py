@@ -29,7 +29,7 @@ from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.files import StoreError
-from ray_eval.store.identity import source_of
+from ray_eval.store.identity import selection_of, source_of
 from ray_eval.store.records import Change, Result
 from ray_eval.store.store import Store
 
@@ -207,18 +207,15 @@ class ChangeFinder:
         """Drops the rises that were reported when its weights were scored on much the same text."""
         result = review.result
         renewed_at = [other.listed_at for other in earlier.replaced_by(result)]
+        text = source_of(result), selection_of(result)
         reported: list[Change] = []
         versions = [*earlier.on_other_text(result), *earlier.samples_of(result)]
         for other in versions if review.changes else ():
             regressions = [one for one in self._stored_changes(other) if one.is_regression]
-            if (
-                regressions
-                and all(time < other.listed_at for time in renewed_at)
-                and (
-                    source_of(other) == source_of(result)
-                    or self._references.share(other, result) >= MOST
-                )
-            ):
+            if not regressions or any(time >= other.listed_at for time in renewed_at):
+                continue
+            is_version = (source_of(other), selection_of(other)) == text
+            if is_version or self._references.share(other, result) >= MOST:  # a trial is neither
                 reported += regressions
         kept = [
             change

@@ -151,6 +151,14 @@ def test_a_regression_on_a_sample_is_not_raised_again_on_all_the_text(nights):
     assert (nights.run(prose(1500))["s2"], nights.last["status"]) == ("regressed", "ok")
 
 
+def test_a_trial_does_not_use_up_the_nights_alarm(nights):
+    nights.save(1)
+    nights.save(2, 0.1)
+    for keys in {"max_documents": 10}, {}:
+        nights.run(PROSE, **keys)
+        assert nights.last["status"] == "regressed"
+
+
 def drop_hashes(nights):
     store = open_store(str(nights.out))
     key = nights.results["evaluation_id"][0]
