@@ -4,12 +4,13 @@ import ast
 import hashlib
 import importlib
 import importlib.util
+import os
 import pickle
 import sys
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -21,6 +22,8 @@ class Factory:
     """Is `module:function`, unless the function is pickled."""
     import_path: tuple[str, ...]
     pickled: bytes | None = None
+    hashed: tuple[tuple[str, str], ...] = ()
+    """Has the real path and the SHA-256 of each module that a result's id covers."""
 
     def code(self) -> str:
         """Hashes its module and the neighbouring modules that it imports. Nothing is run."""
@@ -44,15 +47,17 @@ class Factory:
     def importable(self) -> Iterator[None]:
         """Imports its modules afresh inside the block, and then restores the process's own."""
         local = {} if self.pickled else self._local_modules()
+        checksums = dict(self.hashed)
 
         def set_aside() -> dict[str, Any]:
-            names = [name for name in sys.modules if name.partition(".")[0] in local]
+            packages = local.keys() | _packages_imported_from(checksums)
+            names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
             return {name: sys.modules.pop(name) for name in names}
 
         modules = set_aside()
         path = sys.path.copy()
         sys.path[:] = [*path, *self.import_path] if self.pickled else [*self.import_path, *path]
-        finder = _SourceFinder(local)
+        finder = _SourceFinder(local, checksums)
         sys.meta_path.insert(sys.meta_path.index(PathFinder), finder)
         importlib.invalidate_caches()
         try:
@@ -85,19 +90,45 @@ class _SourceFinder:
     """Ignores cached bytecode, which outlives an edit that keeps a file's size and second."""
 
     packages: Container[str]
+    checksums: dict[str, str]
 
     def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self.packages:
-            return None
         spec = PathFinder.find_spec(name, path)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _SourceLoader(name, spec.loader.path)
+            checksum = self.checksums.get(os.path.realpath(spec.loader.path))
+            if checksum or name.partition(".")[0] in self.packages:
+                spec.loader = _SourceLoader(name, spec.loader.path, checksum)
         return spec
 
 
 class _SourceLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, checksum: str | None) -> None:
+        super().__init__(name, path)
+        self._checksum = checksum
+
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        source = self.get_data(self.path)
+        if self._checksum not in (None, hashlib.sha256(source).hexdigest()):
+            raise ValueError(
+                f"{self.path} is not as it was on the driver when the job began. Give every node "
+                "the same code, and run the job again."
+            )
+        return self.source_to_code(source, self.path)
+
+
+def _packages_imported_from(files: Container[str]) -> set[str]:
+    """Leaves out a package with compiled parts, which a process cannot import twice."""
+    packages = set()
+    fixed = {"__main__", "__mp_main__", "ray_eval"}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")  # a lazy module must stay unread
+        if not isinstance(file, str):
+            continue
+        if file.endswith(tuple(EXTENSION_SUFFIXES)):
+            fixed.add(name.partition(".")[0])
+        elif os.path.realpath(file) in files:
+            packages.add(name.partition(".")[0])
+    return packages - fixed
 
 
 def _files(module: Path) -> list[Path]:

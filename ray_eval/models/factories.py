@@ -10,7 +10,7 @@ from ray_eval.core.errors import BrokenModel, InputError, summarize
 from ray_eval.core.fingerprints import digest, remembered
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.models.scripts import IMPORTING
+from ray_eval.models.scripts import IMPORTING, hashed
 from ray_eval.models.sources import FolderSource, NoSource
 from ray_eval.spec.job import Model, factory_name
 
@@ -25,7 +25,12 @@ def describe(model: Model, files: FolderSource | NoSource, cache: CheckpointCach
             "file, or name its folder with the model's 'code' key."
         ) from None
 
-    used = _checksums_of_scripts(factory, cache)
+    # Its code may lead beyond its own modules, as to a file of settings.
+    scripts = () if factory.pickled else cache.scripts.of_factory(factory)
+    used = tuple(checksum for _, checksum in scripts)
+    if not factory.pickled:
+        own_modules = hashed(file.resolve() for file in factory.files() if file.is_file())
+        factory = replace(factory, hashed=(*own_modules, *scripts))
 
     def call_factory() -> str:
         from ray_eval.engines.torch import module
@@ -51,13 +56,6 @@ def fingerprint_of(own: OwnModel, files: FolderSource | NoSource) -> str:
     # A checkpoint may hold settings beside its weights.
     checkpoint = files.fingerprint if isinstance(files, FolderSource) else None
     return digest([own.weights, own.code, checkpoint, *own.scripts])
-
-
-def _checksums_of_scripts(factory: Factory, cache: CheckpointCache) -> tuple[str, ...]:
-    """Covers what its code leads to beyond its own modules, such as a file of settings."""
-    if factory.pickled:
-        return ()
-    return tuple(checksum for _, checksum in cache.scripts.of_factory(factory))
 
 
 def _factory(model: Model) -> Factory:

@@ -212,6 +212,7 @@ def _converted(model: Model, cache: CheckpointCache, outlines: Outlines) -> _Par
     files = find_all_files(model.source)
     code = Path(model.code or ".").absolute()
     scripts = cache.scripts.of_command(model.convert, code)
+    scripts += cache.scripts.inputs_of(model.convert, code, Path(model.source))
     contents = [checksum for _, checksum in scripts]
     fingerprint = digest(["converted", files.fingerprint, model.convert, contents])
     weights = Converted(files, model.convert, str(code), fingerprint, scripts)

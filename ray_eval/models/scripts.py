@@ -16,6 +16,7 @@ from pathlib import Path
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums
 from ray_eval.engines.factories import Factory
+from ray_eval.models.file_names import TENSOR_ENDINGS
 
 Scripts = tuple[tuple[str, str], ...]
 """The path and the checksum of each file."""
@@ -41,8 +42,20 @@ class ScriptFinder:
         """Returns those that the command names, in its order, and then all that they lead to."""
         with IMPORTING:
             if (command, folder) not in self._found:
-                self._found[command, folder] = _hashed(_files_of_command(command, folder))
+                self._found[command, folder] = hashed(_files_of_command(command, folder))
         return self._found[command, folder]
+
+    def inputs_of(self, command: tuple[str, ...], folder: Path, checkpoint: Path) -> Scripts:
+        """Returns the weights that the command names, and the files in the folders that it names.
+
+        A folder that holds the checkpoint or the job is left out, since it changes all the time.
+        """
+        around = {*checkpoint.resolve().parents, *folder.resolve().parents, folder.resolve()}
+        named = [folder / name for name in _names_in(command[1:]) if name]
+        places = tuple(one for one in filter(os.path.exists, named) if one.resolve() not in around)
+        if places not in self._found:
+            self._found[places] = hashed(file for place in places for file in _inputs_at(place))
+        return self._found[places]
 
     def of_factory(self, factory: Factory) -> Scripts:
         """Leaves out its own modules, which `Factory.code` hashes."""
@@ -50,17 +63,17 @@ class ScriptFinder:
             if factory not in self._found:
                 search = _Search(Path(factory.import_path[0]))
                 search.add_module(factory.name.partition(":")[0])
-                self._found[factory] = _hashed(search.found(but=factory.files()))
+                self._found[factory] = hashed(search.found(but=factory.files()))
         return self._found[factory]
 
 
 def changed_code(scripts: Scripts) -> str | None:
     """Returns a file that is no longer as it was. A node may keep its code at other paths."""
     code = {path: old for path, old in scripts if path.endswith(_CODE) and _is_file(Path(path))}
-    return next((path for path, new in _hashed(map(Path, code)) if new != code[path]), None)
+    return next((path for path, new in hashed(map(Path, code)) if new != code[path]), None)
 
 
-def _hashed(files: Iterable[Path]) -> Scripts:
+def hashed(files: Iterable[Path]) -> Scripts:
     paths = [str(file) for file in files]
     return tuple(zip(paths, checksums(map(Location, paths)), strict=True))
 
@@ -79,13 +92,25 @@ def _files_of_command(command: tuple[str, ...], folder: Path) -> list[Path]:
 
 def _named_in(command: tuple[str, ...], folder: Path) -> list[Path]:
     """Finds the files named as in `--config=cfg.yaml`, `sh -c 'python x.py'` or `-m tools.x`."""
-    names: list[str] = []
-    for word in command:
-        names.extend(dict.fromkeys([word, *re.split(r"[=,\s]", word)]))
+    names = _names_in(command)
     for option, module in itertools.pairwise(command):
         if option == "-m":
             names.append(module.replace(".", "/") + ".py")
     return [folder / name for name in names if name.endswith(_SCRIPTS) and _is_file(folder / name)]
+
+
+def _names_in(words: Iterable[str]) -> list[str]:
+    return [name for word in words for name in dict.fromkeys([word, *re.split(r"[=,\s]", word)])]
+
+
+def _inputs_at(place: Path) -> list[Path]:
+    """A model's folder may hold its code too."""
+    if not place.is_dir():
+        return [place] if place.name.endswith(TENSOR_ENDINGS) and _is_file(place) else []
+    endings = (*_DATA, *TENSOR_ENDINGS, *(_CODE if _is_file(place / "config.json") else ()))
+    return sorted(
+        file for file in place.glob("*") if file.name.endswith(endings) and _is_file(file)
+    )
 
 
 class _Search:

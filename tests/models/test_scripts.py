@@ -1,6 +1,8 @@
 """A model is known by all the code that makes it, and one without files is never reused."""
 
+import importlib
 import math
+import shutil
 import sys
 
 import pytest
@@ -95,6 +97,59 @@ def test_a_factory_is_known_by_the_settings_that_it_reads(tmp_path):
         write(tmp_path, {"model.yaml": settings})
         fingerprints.append(find_checkpoint(model).fingerprint)
     assert fingerprints[0] == fingerprints[2] != fingerprints[1]
+
+
+def test_a_converter_is_known_by_a_folder_that_it_names_but_not_by_the_runs(tmp_path):
+    texts = [letters(20)]
+    script = "import shutil, sys\nshutil.copytree(sys.argv[1], sys.argv[2], dirs_exist_ok=True)"
+    write(tmp_path, {"x.py": script, "run/step-1/raw": "1"})
+    command = f"{sys.executable} x.py base {{target}} {{source}} --all=run --root ."
+    model = {"source": tmp_path / "run/step-1", "convert": command, "code": tmp_path}
+    job = runs.job_in(tmp_path, texts, context=32) | {"models": model}
+    for seed in 1, 2:
+        shutil.rmtree(tmp_path / "base", ignore_errors=True)
+        base = tiny.save(tmp_path / "base", "llama", seed=seed)
+        rows = ray_eval.run(job)
+        assert rows["nll"][0] == pytest.approx(sum(reference.evaluate(base, "sliding", texts, 32)))
+    write(tmp_path, {"run/step-2.pt": "1", "notes.txt": "1"})
+    assert ray_eval.run(job)["evaluation_id"][0] == rows["evaluation_id"][0]
+
+
+_ODDS_FACTORY = """
+import torch
+from odds_of import a
+
+class Model(torch.nn.Module):
+    def forward(self, ids):
+        return torch.tensor([a.ODDS, 1.0]).log().expand(*ids.shape, 2)
+
+def make():
+    return Model(), "ab"
+"""
+
+
+@pytest.mark.parametrize("folder", ["job", "src", "job/added"])
+def test_an_edit_to_a_module_that_this_process_has_imported_is_run(tmp_path, monkeypatch, folder):
+    """The factory is beside the job or on Python's path, or adds the module's folder itself."""
+    is_added = folder == "job/added"
+    start = f"import sys\nsys.path.insert(0, '{tmp_path}/job/added')" if is_added else ""
+    module = f"{folder if is_added else 'src'}/odds_of/a.py"
+    factory = f"{'job' if is_added else folder}/odds_factory.py"
+    write(tmp_path, {factory: start + _ODDS_FACTORY, module: "ODDS = 1"})
+    model = {"factory": "odds_factory:make", "code": tmp_path / "job"}
+    job = {"models": model, "corpora": [["a" * 11]], "out": tmp_path / "out", **LOCAL}
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path / "job")
+        imported = importlib.import_module("odds_factory")
+    try:
+        for odds in 3, 9:
+            write(tmp_path, {module: f"ODDS = {odds}"})
+            assert ray_eval.run(job)["ppl"][0] == pytest.approx(1 + 1 / odds)
+        assert sys.modules["odds_of.a"] is imported.a
+    finally:
+        for name in "odds_factory", "odds_of", "odds_of.a":
+            sys.modules.pop(name, None)
 
 
 class SureUntil(torch.nn.Module):

@@ -32,17 +32,22 @@ class ModuleEngine:
     can_swap = True
 
     def __init__(self, spec: EngineSpec) -> None:
-        assert spec.own
-        with ExitStack() as imports:
-            imports.enter_context(spec.own.factory.importable())
-            self.swap(spec)
-            self._imports = imports.pop_all()  # it stays open, since a forward pass may import
+        self._imports = ExitStack()
+        self.swap(spec)
 
     def close(self) -> None:
         self._imports.close()
         del self._module
 
     def swap(self, spec: EngineSpec) -> None:
+        assert spec.own
+        self._imports.close()  # the code may have been edited since the last checkpoint
+        with ExitStack() as imports:
+            imports.enter_context(spec.own.factory.importable())
+            self._load(spec)
+            self._imports = imports.pop_all()  # it stays open, since a forward pass may import
+
+    def _load(self, spec: EngineSpec) -> None:
         assert spec.own
         cpu.set_up(spec.threads)
         module, characters = _make(spec.own.factory, spec.model)
