@@ -15,7 +15,7 @@ from ray_eval.models.live import LIVE_MODULE
 from ray_eval.store.claims import claim_series, release_series
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import selection_of, source_of
-from ray_eval.store.index import indexed_results, note_change
+from ray_eval.store.index import indexed_results, last_change, note_change
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 from ray_eval.training.live_job import LiveResult
@@ -24,7 +24,7 @@ DEFAULT_SERIES = "training"
 
 
 class TrainingRun:
-    """Follows one evaluator's steps. It reads the store only where the run starts or goes back."""
+    """Follows one evaluator's steps. It reads the index only where a run starts or goes back."""
 
     def __init__(self, series: str, progress: Progress) -> None:
         self.series = series
@@ -32,6 +32,9 @@ class TrainingRun:
         self._progress = progress
         self._revisions: dict[int, str] = {}  # by step
         self._previous: int | None = None
+        self._restored: int | None = None  # an earlier step that the last call showed unchanged
+        self._own: set[tuple[str, int]] = set()  # the id and step of each result that led here
+        self._last_abandoning: bytes | None = None
         self._claim: str | None = None
         self._made_at = datetime.now(UTC)
 
@@ -43,13 +46,21 @@ class TrainingRun:
         step = call[0].evaluation.checkpoint.given.step
         if step is None:
             return
-        if start is not None or self._goes_back(step, call[0].revision):
+        self._take_back(store)
+        revision = call[0].revision
+        is_unchanged = revision == self._revisions.get(step)
+        newest = max(self._revisions, default=step)
+        if start is None and self._restored and self._restored < step <= newest:
+            start = None if is_unchanged else self._restored
+        if start is not None or self._goes_back(step, revision):
             self._begin(call, step, start, store)
-        self._revisions[step] = call[0].revision
+        self._revisions[step] = revision
         self._previous = step
+        self._restored = step if is_unchanged else None
 
-    def stored(self, store: Store) -> None:
+    def stored(self, results: list[Result], store: Store) -> None:
         """Gives up its claim to a new series, whose results now show that the name is taken."""
+        self._own |= {(one.evaluation_id, one.step) for one in results if one.step is not None}
         if self._claim:
             release_series(store, self.series, self._claim)
             self._claim = None
@@ -58,9 +69,21 @@ class TrainingRun:
         """A step that merely comes late, or is shown again as it was, abandons nothing."""
         if self._previous is None:
             return True
-        if step == self._previous or step not in self._revisions:
+        if step not in self._revisions:
             return False
-        return step == 0 or revision != self._revisions[step]
+        return revision != self._revisions[step] or (step == 0 and self._previous > 0)
+
+    def _take_back(self, store: Store) -> None:
+        """Undoes what another evaluator set aside, which took this run for one that had ended."""
+        mark = last_change(store, _abandoned(self.series))
+        if self._own and mark != self._last_abandoning:
+            is_aside = pl.col("series").str.starts_with(_abandoned(self.series))
+            aside = Result.from_frame(indexed_results(store).filter(is_aside))
+            own = [one for one in aside if (one.evaluation_id, one.step) in self._own]
+            if own:
+                store.each(store.relabel, [replace(one, series=self.series) for one in own])
+                note_change(store, self.series)
+        self._last_abandoning = mark
 
     def _begin(self, call: list[LiveResult], step: int, start: int | None, store: Store) -> None:
         results = [live.result() for live in call]
@@ -85,6 +108,11 @@ class TrainingRun:
         self._set_aside(self._on_its_text(later, call, store), store)
         kept = {known: self._revisions[known] for known in self._revisions if known < first_new}
         self._revisions = kept
+        self._own = {
+            (one.evaluation_id, one.step or 0)
+            for one in runs.get(self.series, [])
+            if (one.step or 0) < first_new and any(_is_same_check(one, new) for new in results)
+        }
 
     def _stored_runs(self, store: Store) -> dict[str, list[Result]]:
         """Returns the live results of each series that it may belong to, oldest first."""
@@ -137,13 +165,19 @@ class TrainingRun:
         if not abandoned:
             return
         first = min(one.step or 0 for one in abandoned)
-        aside = f"{self.series} (abandoned from step {first})"
+        aside = f"{_abandoned(self.series)} {first})"
         store.each(store.relabel, [replace(one, series=aside) for one in abandoned])
         note_change(store, self.series)
+        note_change(store, _abandoned(self.series))
         self._progress.note(
             f"The run goes back to step {first} of {self.series}. The earlier results from there "
             f"on are now in the series '{aside}'."
         )
+
+
+def _abandoned(series: str) -> str:
+    """Returns how the names of the series with its abandoned steps begin."""
+    return f"{series} (abandoned from step"
 
 
 def _continues(earlier: list[Result], results: list[Result], start: int | None) -> bool:

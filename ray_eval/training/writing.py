@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.analysis.verdicts import REGRESSED
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.models.live import live_model
-from ray_eval.pipeline.conclusion import conclude
+from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.report.findings import regression_notes, verdict_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job, name_of
@@ -35,6 +36,8 @@ class _Call(NamedTuple):
     results: list[LiveResult]
     start: int | None
     """The step that training began from, if it has begun since the call before."""
+    is_reported: bool = False
+    """Whether an earlier try has passed on its regressions."""
 
 
 class Writer:
@@ -95,7 +98,7 @@ class Writer:
         while self._waiting:
             store = open_store(self._job.out, self._job.patience, writes=True)
             with using(store):
-                results = self._write(*self._waiting[0], store)
+                results = self._write(self._waiting[0], store)
             self._waiting.popleft()
         return results
 
@@ -110,10 +113,10 @@ class Writer:
             watch = watch.model_copy(update={"baseline": f"{self._run.series}/{step}"})
         return self._job.model_copy(update={"name": self._run.series, "watch": watch})
 
-    def _write(self, call: list[LiveResult], start: int | None, store: Store) -> list[Result]:
-        self._run.place(call, start, store)
-        self._waiting[0] = _Call(call, None)  # a second try must not start the run again
-        call = [live.in_series(self._run.series) for live in call]
+    def _write(self, waiting: _Call, store: Store) -> list[Result]:
+        self._run.place(waiting.results, waiting.start, store)
+        self._waiting[0] = waiting._replace(start=None)  # a second try must not start the run again
+        call = [live.in_series(self._run.series) for live in waiting.results]
         job = self._current_job()
         stored = Stored(job, store, rescore=False)
         evaluations = stored.answering([live.evaluation for live in call])
@@ -127,13 +130,14 @@ class Writer:
                     copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
             ended = conclude(job, evaluations, [], outcomes, record, store, self._progress, known)
-            # At once, since its changes are stored now, and a second try would find none.
-            for note in regression_notes(ended.regressions):
+            # At once, since the store may yet fail, and training must not go on until it is back.
+            for note in () if waiting.is_reported else _regressions_in(ended):
                 self._progress.note(note)
                 self._regressions.append(note)
+            self._waiting[0] = _Call(waiting.results, None, is_reported=True)
             for note in verdict_notes(ended.outcomes):
                 self._progress.note(note)
-        self._run.stored(store)
+        self._run.stored(ended.results, store)
         note_change(store, ended.results[0].series or "")
         self._history = History.after(evaluations, ended, job.watch.baseline, store)
         self._tracking.log(ended.results, store)
@@ -145,3 +149,13 @@ class Writer:
         are_new = not any(map(stored.result, evaluations))
         history = self._history
         return history.index if history and are_new and history.serves(evaluations, store) else None
+
+
+def _regressions_in(ended: Conclusion) -> list[str]:
+    """Includes those that were reported before, or a restart would train on through them."""
+    new = {change.evaluation_id for change in ended.regressions}
+    return regression_notes(ended.regressions) + [
+        f"Regression: {one.model} on {one.corpus} has regressed. {one.reason}"
+        for one in ended.outcomes
+        if one.verdict == REGRESSED and one.evaluation_id not in new
+    ]

@@ -132,6 +132,35 @@ def test_a_rollback_abandons_steps_and_a_late_or_repeated_one_does_not(tmp_path)
     assert not regressions(tmp_path)
 
 
+@pytest.mark.parametrize("redone", [{60: 7, 80: 6}, {20: 8, 30: 7, 50: 6}])
+def test_a_rollback_may_redo_the_last_step_or_go_on_at_new_ones(tmp_path, redone):
+    evaluator = evaluator_in(tmp_path)
+    train(evaluator, {0: 9, 20: 8, 60: 2})
+    train(evaluator, redone)
+    assert curves(tmp_path)["training"] == {0: 9, 20: 8} | redone
+    assert not regressions(tmp_path)
+
+
+def test_a_run_that_is_alive_takes_back_the_steps_after_one_that_another_filled_in(tmp_path):
+    train(evaluator_in(tmp_path, series="a"), {10: 9, 30: 2})
+    alive = evaluator_in(tmp_path, series="a")
+    train(alive, {40: 1.9})
+    train(evaluator_in(tmp_path, series="a"), {20: 8})
+    train(alive, {50: 4})
+    assert curves(tmp_path) == {"a": {10: 9, 20: 8, 30: 2, 40: 1.9, 50: 4}}
+    assert regressions(tmp_path) == {("a/step-50", "a/step-40")}
+
+
+@pytest.mark.parametrize("start", [0, 20])
+def test_a_restart_that_reaches_the_same_regression_raises_again(tmp_path, start):
+    for first in 0, start:
+        evaluator = evaluator_in(tmp_path, watch={"fail_on_regression": True})
+        evaluator.start_from(first)
+        train(evaluator, {} if first else {0: 9, 20: 3})
+        with pytest.raises(EvaluationError, match=r"step-40 on val .* against training.*/step-20"):
+            train(evaluator, {40: 8})
+
+
 def test_a_named_series_keeps_its_name_when_it_starts_over(tmp_path):
     train(evaluator_in(tmp_path, series="run"), {0: 3, 20: 2})
     train(evaluator_in(tmp_path, series="run"), {0: 9, 10: 8})
