@@ -17,19 +17,25 @@ from ray_eval.analysis.pairable import (
 )
 from ray_eval.analysis.pairing import (
     FlippedQuestion,
+    are_chats,
+    as_judged,
     flipped_questions,
+    of_part,
     paired_questions,
     paired_spans,
+    why_partly_compared,
     with_own_levels,
 )
 from ray_eval.analysis.tables import Tables
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
+from ray_eval.corpus.segments import EMITTED_PARTS
+from ray_eval.measures.turn_parts import OF_TEXT
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import withheld
-from ray_eval.store.columns import Record
+from ray_eval.store.columns import Record, Row
 from ray_eval.store.identity import selection_of
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import (
@@ -37,6 +43,7 @@ from ray_eval.store.records import (
     Paired,
     PairedAnswers,
     PairedDomain,
+    PairedTurnPart,
     Result,
     ViewedResult,
 )
@@ -98,14 +105,27 @@ def compare_names(a: str, b: str, store: Store) -> list[Compared]:
     return [compare_results(*pair, store) for pair in _match(references, candidates)]
 
 
-def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
+def compare_results(
+    a: ViewedResult, b: ViewedResult, store: Store, *, is_text_only: bool = False
+) -> Compared:
+    """Of chats, it compares all that the assistant emits, unless `is_text_only`."""
     spans, documents, has_same_tokens, share = paired_spans(a, b, store)
     if not has_same_tokens:
         spans = spans.drop("tokens")
-    paired = Paired.from_row(paired_measures(spans))
+    overall = paired_measures(spans)
+    by_name = {row["domain"]: row for row in by_domain(spans)}
+    turn_parts = None
+    if are_chats(a, b) and has_same_tokens and not is_text_only:
+        judged = as_judged(spans, a, b)
+        overall = _with_text(paired_measures(judged), overall)
+        by_name = {
+            row["domain"]: _with_text(row, by_name[row["domain"]]) for row in by_domain(judged)
+        }
+        turn_parts = _turn_parts(spans)
+    paired = Paired.from_row(overall)
     if share < 1 and a.text_fingerprint == b.text_fingerprint:
         paired = with_own_levels(paired, a, b)
-    domains = tuple(PairedDomain.from_row(row) for row in by_domain(spans))
+    domains = tuple(map(PairedDomain.from_row, by_name.values()))
     moved_most = _moved_most(documents)
     if a.is_withheld or b.is_withheld:
         paired = _without_byte_measures(paired)
@@ -119,6 +139,8 @@ def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
         answers = PairedAnswers.from_row(paired_answers(questions))
         flipped = flipped_questions(questions)
 
+    notes = _notes(a, b, has_same_tokens, len(documents))
+    left_out = why_partly_compared(spans, a, b) if has_same_tokens else None
     return Compared(
         comparison_id=digest(["compare", a.evaluation_id, b.evaluation_id])[:16],
         corpus=b.corpus,
@@ -145,7 +167,8 @@ def compare_results(a: ViewedResult, b: ViewedResult, store: Store) -> Compared:
         paired=paired,
         answers=answers,
         share_scored=share,
-        notes=_notes(a, b, has_same_tokens, len(documents)),
+        notes=(*notes, left_out) if left_out else notes,
+        turn_parts=turn_parts,
         domains=domains,
         moved_most=moved_most,
         flipped=flipped,
@@ -265,6 +288,19 @@ def _ambiguous(results: list[ViewedResult]) -> InputError:
     return InputError("\n".join(lines))
 
 
+def _with_text(measures: Row, of_text: Row) -> Row:
+    return measures | {name: of_text[name] for name in OF_TEXT}
+
+
+def _turn_parts(spans: pl.DataFrame) -> tuple[PairedTurnPart, ...]:
+    parts = {part.label: of_part(spans, part) for part in EMITTED_PARTS}
+    return tuple(
+        PairedTurnPart.from_row(paired_measures(own) | {"turn_part": label})
+        for label, own in parts.items()
+        if len(own)
+    )
+
+
 def _moved_most(documents: pl.DataFrame) -> tuple[MovedDocument, ...]:
     """Returns the documents that add or save the most bits."""
     bits = pl.col("nll") / math.log(2)
@@ -296,6 +332,8 @@ def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool, shared: int)
         )
     if not has_same_tokens:
         notes += [_DIFFERENT_TOKENS, *_disagreement(a, b)]
+        if are_chats(a, b):
+            notes.append("That leaves out their tool calls and ends of turn, which have no bytes.")
     if b.is_earlier_text:
         notes.append("This is the corpus's earlier text.")
     for result in a, b:

@@ -99,7 +99,8 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
 
 
 def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> Comparison:
-    verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta)
+    turn_parts = comparison.turn_parts or ()
+    verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta, turn_parts)
     comparison = replace(comparison, **verdict._asdict())
     if comparison.is_sample and comparison.verdict == "pass":
         comparison = replace(comparison, notes=(*comparison.notes, guard_note()))

@@ -1,5 +1,6 @@
 """Puts two stored results side by side, on the documents that both scored."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -7,8 +8,11 @@ import polars as pl
 
 from ray_eval.analysis.pairable import shared_documents
 from ray_eval.core.errors import InputError
+from ray_eval.corpus.segments import EMITTED_PARTS, TurnPart
+from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
 from ray_eval.stats.answers import questions_of, side_by_side
-from ray_eval.store.columns import Record
+from ray_eval.stats.changes import change
+from ray_eval.store.columns import Record, Row, intervals
 from ray_eval.store.records import Paired, Result
 from ray_eval.store.store import Store
 
@@ -61,18 +65,80 @@ def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:
     return PairedSums(spans, documents, has_same_tokens, share)
 
 
+def are_chats(a: Result, b: Result) -> bool:
+    """Says whether both scored the other parts of a chat's turns beside its text."""
+    return a.emitted.emitted_tokens is not None and b.emitted.emitted_tokens is not None
+
+
 def as_judged(sums: pl.DataFrame, a: Result, b: Result) -> pl.DataFrame:
-    """Returns the sums that a regression check judges: in chats, all that the assistant emits."""
-    if a.emitted.emitted_tokens is None or b.emitted.emitted_tokens is None:
+    """Returns the sums that are compared: in chats, the text and each part that both have alike."""
+    if not are_chats(a, b):
         return sums
-    # Templates spell their markers differently, so both sides get the candidate's size.
-    size = pl.col("emitted_tokens").fill_null(0)
+
+    def total(name: str, side: str = "") -> pl.Expr:
+        parts = [part for part in EMITTED_PARTS if not part.is_text]
+        shared = [pl.when(_is_alike(part)).then(f"{side}{part.label}_{name}") for part in parts]
+        return pl.sum_horizontal(f"{side}{name}", *shared)
+
+    # Only the text has bytes, so both sides get the candidate's tokens as their size.
+    size = total("tokens")
     return sums.with_columns(
-        nll=pl.col("emitted_nll").fill_null(0),
-        reference_nll=pl.col("reference_emitted_nll").fill_null(0),
+        nll=total("nll"),
+        reference_nll=total("nll", "reference_"),
         tokens=size,
         bytes=size,
         reference_bytes=size,
+    )
+
+
+def of_part(sums: pl.DataFrame, part: TurnPart) -> pl.DataFrame:
+    """Returns the sums of one part of a chat's turns, where both have it alike."""
+    size = pl.col(f"{part.label}_tokens")
+    return sums.filter(_is_alike(part), size > 0).with_columns(
+        nll=f"{part.label}_nll",
+        reference_nll=f"reference_{part.label}_nll",
+        tokens=size,
+        bytes=size,
+        reference_bytes=size,
+    )
+
+
+def broken_parts(spans: pl.DataFrame, a: Result, b: Result, alpha: float) -> dict[str, Row]:
+    """Returns the change in each part of a chat's turns that looks broken, by its `domain`.
+
+    Its p-value is that of a rise beyond the gross ratio.
+    """
+    if not are_chats(a, b):
+        return {}
+    changes = {}
+    for part, gross in GROSS_RATIOS.items():
+        allowed = pl.col("reference_nll") + math.log(gross) * pl.col("tokens")
+        own = of_part(spans, part).with_columns(reference_nll=allowed)
+        if (own["weight"].dot(own["nll"] - own["reference_nll"]) or 0) > 0:
+            excess = change(own, 0, alpha)
+            ratio = {end: excess[end] and excess[end] * gross for end in intervals("ppl_ratio")}
+            changes[PART_DOMAINS[part]] = excess | ratio
+    return changes
+
+
+def why_partly_compared(spans: pl.DataFrame, a: Result, b: Result) -> str | None:
+    """Names what one of them scored of a chat, and `as_judged` leaves out."""
+    if (a.emitted.emitted_tokens is None) != (b.emitted.emitted_tokens is None):
+        earlier = b if a.emitted.emitted_tokens else a
+        return (
+            f"Only the text is compared, since the result of {earlier.model} has no tool calls or "
+            "ends of turn. Run its job again."
+        )
+    # Markup is the template's own, so no harm to it is missed where the other has none.
+    parts = {TurnPart.TOOL_CALL: "tool calls", TurnPart.END_OF_TURN: "ends of turn"}
+    unlike = [
+        name for part, name in parts.items() if not spans.select(_is_alike(part).all()).item()
+    ]
+    if not unlike:
+        return None
+    return (
+        f"The {' and '.join(unlike)} that {a.model} and {b.model} write differently are not "
+        "compared. Give both one chat template and tokenizer."
     )
 
 
@@ -98,7 +164,7 @@ def flipped_questions(questions: pl.DataFrame) -> tuple[FlippedQuestion, ...]:
 def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Paired:
     """Takes each side's level from its result. Samples share too few documents to tell it well."""
     paired = replace(paired, reference_bpb=reference.bpb.value, bpb=candidate.bpb.value)
-    if paired.tokens is None:
+    if paired.tokens is None or are_chats(reference, candidate):  # whose own is the text's alone
         return paired
     return replace(paired, reference_ppl=reference.ppl.value, ppl=candidate.ppl.value)
 
@@ -113,6 +179,12 @@ def side_by_side_in(
     candidate = store.read_table(table, b.evaluation_id)
     both = candidate.join(reference, keys, how="full", coalesce=True).join(shared, "document")
     return both.sort(keys).with_columns(pl.col("^(reference_)?(tokens|bytes|nll)$").fill_null(0))
+
+
+def _is_alike(part: TurnPart) -> pl.Expr:
+    """Templates may drop a part or spell it differently, and its losses then say nothing."""
+    name = f"{part.label}_tokens"
+    return pl.col(name).fill_null(0) == pl.col(f"reference_{name}").fill_null(0)
 
 
 def _renumbered(reference: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:

@@ -39,6 +39,7 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         yield comparison_finding(comparison, comparison.reference, label)
         yield _levels(comparison)
         yield measures_table(comparison)
+        yield from turn_parts_report(comparison)
         if comparison.flipped is not None:
             yield from _flips(comparison, comparison.flipped)
         has_domains = len(comparison.domains) > 1

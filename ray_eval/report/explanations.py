@@ -72,23 +72,26 @@ def emitted_report(results: Sequence[Result], first_header: str) -> Iterator[Blo
 
 
 def turn_parts_report(comparison: Comparison) -> Iterator[Block]:
-    """Gives a gate's measures on each part of the assistant's turns, if it read chats."""
+    """Gives the paired measures of each part of the assistant's turns, if it is on chats."""
     if not comparison.turn_parts:
         return
     rows = [
         [
             _title(part.turn_part),
             count(part.tokens),
-            number(part.ppl_ratio, 4),
+            number(part.ppl_ratio.value, 4),
             small(part.kld),
             percent(part.top1_agreement),
         ]
         for part in comparison.turn_parts
     ]
-    yield table(["part of a turn", "tokens", "ppl ratio", "KLD", "top-1"], rows)
+    headers = ["part of a turn", "tokens", "ppl ratio"]
+    if comparison.paired.kld.value is not None:
+        headers += ["KLD", "top-1"]
+    yield table(headers, [row[: len(headers)] for row in rows])
     yield Remark(
-        "The gate's measures are over all of these parts. Only the models' own perplexities and "
-        "bits per byte are those of the reasoning and content."
+        "The comparison is over all of these parts. Only bits per byte are those of the reasoning "
+        "and content."
     )
 
 

@@ -12,6 +12,7 @@ from ray_eval.analysis.boards import RESULT_NAMES, Board, RankedResult, boards_o
 from ray_eval.analysis.compare import compare_results
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
 from ray_eval.core.errors import InputError
+from ray_eval.measures.turn_parts import is_part
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
 from ray_eval.report.formats import MEASURES, listed, noted, number, percent, plural, rise, short
@@ -56,7 +57,7 @@ def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> 
         return Finding([f"{opening} has {_score(best)}{_own_interval(best)}."])
     second = ranked[1]
     try:
-        comparison = compare_results(second, best, store)
+        comparison = compare_results(second, best, store, is_text_only=True)
     except (InputError, StoreError) as error:
         return Finding([f"{opening} ranks first, with {_score(best)}.", quote(str(error))])
 
@@ -129,6 +130,8 @@ def comparison_finding(comparison: Comparison, reference: str, candidate: str) -
     """Says whether the candidate is better. scripts/comparison.js says the same in the page."""
     # Each measure has the value that means no change, and says whether more is better.
     measures = [("acc_delta", 0, True), ("bpb_delta", 0, False), ("ppl_ratio", 1, False)]
+    if comparison.turn_parts:  # bits per byte leave out all but the text
+        measures = measures[-1:]
     for measure, no_change, is_more_better in measures:
         value, low, high = comparison.estimates[measure]
         if value is not None:
@@ -162,9 +165,12 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
     places = []
     if first.is_overall:
         places.append("overall")
-    domains = sum(not change.is_overall for change in changes)
+    parts = sum(is_part(change.domain) for change in changes)
+    domains = sum(not change.is_overall for change in changes) - parts
     if domains:
         places.append(f"in {plural(domains, 'domain')}")
+    if parts:
+        places.append(f"in {plural(parts, 'part')} of the assistant's turns")
 
     limit = "the job's min_change" if first.min_change is None else f"{100 * first.min_change:g}%"
     moved = f"Perplexity rose by more than {limit}"

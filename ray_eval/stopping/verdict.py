@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from ray_eval.measures.divergence.reduction import PairReduction
-from ray_eval.measures.divergence.verdicts import judge_spans
-from ray_eval.spec.job import NO_DOMAIN, Corpus, Gate, Job
+from ray_eval.measures.divergence.verdicts import judge_spans, limits_on, part_checks
+from ray_eval.spec.job import NO_DOMAIN, Corpus, Gate, Job, Limits
 from ray_eval.stats.estimation import Sample
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.sampling import grown
@@ -55,7 +55,10 @@ class SureVerdict(Rule):
         reduction = PairReduction(evidence.shards.drawn)
         for group in evidence.shards.read():
             reduction.add(group)
-        is_sure = sure_verdict(self.gate, reduction.spans(), evidence.losses, evidence.domains)
+        verdict = sure_verdict(self.gate, reduction.spans(), evidence.losses, evidence.domains)
+        broken = part_checks(self.gate, reduction.turn_parts())
+        is_sure = verdict == "fail" or any(map(_is_surely_broken, broken))
+        is_sure |= verdict == "pass" and not broken
         return None if is_sure else grown(evidence.rates, 2)
 
 
@@ -63,7 +66,7 @@ class SureVerdict(Rule):
 class RareDamage(Rule):
     """Keeps a gate that samples only to a precision from passing damage that it has not met."""
 
-    rare: float
+    gate: Gate
 
     key = "precision"
     needs_reference = True
@@ -71,14 +74,24 @@ class RareDamage(Rule):
     @classmethod
     def asked_for(cls, job: Job, corpus: Corpus) -> Self | None:
         is_sampled = corpus.precision or corpus.precision_per_domain
-        return cls(RARE) if is_sampled and job.gate and not job.gate.early_stop else None
+        return cls(job.gate) if is_sampled and job.gate and not job.gate.early_stop else None
 
     @property
     def settings(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"rare": RARE}
+
+    @property
+    def is_by_domain(self) -> bool:
+        return bool(self.gate.domains)
 
     def next_rates(self, evidence: Evidence) -> Floats | None:
-        return None if _meets_damage(evidence.losses, self.rare) else grown(evidence.rates, 2)
+        losses = evidence.losses
+        guarded = [losses]
+        for domain, rows in zip(evidence.domains, losses.by_domain(), strict=True):
+            if limits_on(domain or NO_DOMAIN, self.gate) not in (None, Limits()):
+                guarded.append(losses[rows])
+        is_met = all(_meets_damage(sample, RARE) for sample in guarded)
+        return None if is_met else grown(evidence.rates, 2)
 
 
 def guard_note() -> str:
@@ -124,6 +137,13 @@ def _is_sure(check: Check, harms: Sample) -> bool:
     if check.verdict == "fail":
         return bool(-room > needed)
     return bool(room > needed) and _meets_damage(harms, RARE)
+
+
+def _is_surely_broken(check: Check) -> bool:
+    """Asks for three times the 95% margin, for the early rounds and the whole corpus's interval."""
+    if check.verdict != "fail" or not check.low:
+        return False
+    return math.log(check.value / check.limit) > 3 * math.log(check.value / check.low)
 
 
 def _meets_damage(sample: Sample, share: float) -> bool:

@@ -74,7 +74,9 @@ def _comparisons(store: Store, key: str, rows: list[Row]) -> list[Row]:
     measured: dict[str | None, Row] = {None: overall}
     if any(check["domain"] for row in rows for check in row["checks"] or ()):
         measured |= {domain["domain"] or NO_DOMAIN: domain for domain in by_domain(spans)}
-    return [_paired(row, overall) | _verdict(row, measured) for row in rows]
+    candidate = store.result(rows[0]["evaluation_id"])
+    is_outdated = bool(candidate and candidate.outdated)
+    return [_paired(row, overall) | _verdict(row, measured, is_outdated) for row in rows]
 
 
 def _comparison_domains(store: Store, key: str, rows: list[Row]) -> list[Row]:
@@ -203,7 +205,7 @@ def _paired(row: Row, measured: Row) -> Row:
     return {name: measured[name] for name in [*ends, "p_value"]}
 
 
-def _verdict(row: Row, measured: dict[str | None, Row]) -> Row:
+def _verdict(row: Row, measured: dict[str | None, Row], is_outdated: bool) -> Row:
     """Withdraws a verdict that may no longer hold. The gate gives a new one when it runs again."""
     checks = []
     for check in row["checks"] or ():
@@ -216,7 +218,8 @@ def _verdict(row: Row, measured: dict[str | None, Row]) -> Row:
         else:
             checks.append(check)
     verdicts = {check["verdict"] for check in checks}
-    is_sure_pass = verdicts == {"pass"} and row["share_scored"] == 1  # a sample had no guard
+    # A sample had no guard against rare damage, and a gate on chats saw only their text.
+    is_sure_pass = verdicts == {"pass"} and row["share_scored"] == 1 and not is_outdated
     if {"pass": is_sure_pass, "fail": "fail" in verdicts}.get(row["verdict"], True):
         return {"checks": checks} if checks else {}
     return dict.fromkeys(["verdict", "checks"])

@@ -273,13 +273,13 @@ class PairedDomain(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class PairedTurnPart(Record):
-    """Holds a gate's measures on one part of the assistant's turns."""
+    """Holds the paired measures of one part of the assistant's turns. Only a gate has them all."""
 
     turn_part: str
     tokens: int
-    ppl_ratio: float | None
-    kld: float
-    top1_agreement: float
+    ppl_ratio: Interval
+    kld: float | None = None
+    top1_agreement: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

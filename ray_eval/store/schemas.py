@@ -29,7 +29,10 @@ _DOMAIN_MEASURES = _of_results(
     "tokens_needed_iid share_scored ppl_corpus_low ppl_corpus_high"
 )
 _DOCUMENT = text("evaluation_id") | counts("document") | text("document_id")
-_EMITTED = counts("emitted_tokens") | reals("emitted_nll")
+_EMITTED = counts(
+    "emitted_tokens content_tokens reasoning_tokens tool_call_tokens end_of_turn_tokens "
+    "markup_tokens"
+) | reals("emitted_nll content_nll reasoning_nll tool_call_nll end_of_turn_nll markup_nll")
 
 TABLES: dict[str, Columns] = {
     "results": Result.columns(),
@@ -73,7 +76,7 @@ TABLES: dict[str, Columns] = {
 }
 
 # Only chats have these columns. They are written as null for any other text.
-OF_CHATS = Emitted.columns()
+OF_CHATS = Emitted.columns() | _EMITTED
 
 OF_EVERY_RESULT = ("domains", "documents", "spans", "positions", "histogram")
 OF_EVERY_TASK = ("tasks", "task_domains", "choices")

@@ -103,7 +103,7 @@ def test_a_step_that_cannot_end_its_turn_is_a_regression(tmp_path, has_text):
             (result,) = ray_eval.run(job_for(tmp_path, records, step)).to_dicts()
     tables = ray_eval.open(tmp_path / "out")
     assert tables.results.collect()["ppl"].n_unique() == 1
-    (change,) = tables.changes.filter(against="previous").collect().to_dicts()
+    (change,) = tables.changes.filter("is_overall", against="previous").collect().to_dicts()
     assert change["is_regression"]
     assert change["ppl_ratio"] == pytest.approx(math.exp(27 * 20 / result["emitted_tokens"]))
 
@@ -205,7 +205,10 @@ def test_a_gate_judges_all_that_is_emitted_against_a_plain_loop(tmp_path, models
 
     (result,) = ray_eval.run(job | {"models": models["rambles"][1], "confidence": True}).to_dicts()
     assert result["emitted_loss"] == pytest.approx(true["nll"].mean(), rel=1e-5)
-    assert (row["ppl"], row["bpb"]) == pytest.approx((result["ppl"], result["bpb"]))
+    assert row["bpb"] == pytest.approx(result["bpb"])
+    levels = math.exp(true["nll"].mean()), math.exp(true["reference_nll"].mean())
+    assert (row["ppl"], row["reference_ppl"]) == pytest.approx(levels, rel=1e-4)
+    assert row["ppl_delta"] == pytest.approx(row["ppl"] - row["reference_ppl"])
     untempered = ray_eval.open(job["out"]).temperatures.filter(temperature=1)
     assert untempered.collect()["ppl"].item() == pytest.approx(result["ppl"])
 

@@ -1,6 +1,6 @@
 """Adds a candidate's shards, which list each token's distance from the reference.
 
-Of chats, they hold all that the assistant emits. Only perplexity and bits per byte are the text's.
+Of chats, they hold all that the assistant emits. Only the measures per byte are the text's.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import pyarrow as pa
 from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.measures.samples import Drawn
 from ray_eval.measures.sums import IS_TEXT, TOKEN_COLUMNS, is_of_chats, run_starts
+from ray_eval.measures.turn_parts import OF_TEXT
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Row
 from ray_eval.store.records import PairedTurnPart
@@ -25,10 +26,6 @@ _QUANTILES = {"kld_median": 0.5, "kld_p99": 0.99, "kld_p999": 0.999, "kld_max": 
 _PLACE = ["document", "document_id", "domain", "span"]
 _COUNTS = ("tokens", "bytes", "flips", "confident", "confident_flips")
 _REALS = ("nll", "reference_nll", "kld", "dp_squared")
-_OF_TEXT = (
-    *("ppl", "reference_ppl", "bytes", "bpb", "reference_bpb"),
-    *("bpb_delta", "bpb_delta_low", "bpb_delta_high"),
-)
 
 
 class PairReduction:
@@ -55,6 +52,11 @@ class PairReduction:
     def spans(self) -> pl.DataFrame:
         """Returns the sums that a verdict rests on."""
         return _judged_spans(self._weighted_cells())
+
+    def turn_parts(self) -> list[PairedTurnPart]:
+        """Returns the measures of each part of a chat's turns, and none for other text."""
+        cells = self._weighted_cells()
+        return list(_turn_parts(cells)) if "turn_part" in cells else []
 
     def finish(self) -> tuple[dict[str, Any], dict[str, pl.DataFrame]]:
         """Returns the measured columns of `comparisons`, and the other tables."""
@@ -110,9 +112,9 @@ def _judged_spans(cells: pl.DataFrame) -> pl.DataFrame:
 def _of_text(cells: pl.DataFrame) -> Row:
     text = cells.filter(IS_TEXT)
     if text.is_empty():
-        return dict.fromkeys(_OF_TEXT) | {"bytes": 0}
+        return dict.fromkeys(OF_TEXT) | {"bytes": 0}
     measures = paired_measures(_add_runs(text, ["document", "span"]))
-    return {name: measures[name] for name in _OF_TEXT}
+    return {name: measures[name] for name in OF_TEXT}
 
 
 def _turn_parts(cells: pl.DataFrame) -> Iterator[PairedTurnPart]:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.corpus.segments import TurnPart
+from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
 from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Limits
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Interval
-from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain
+from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain, PairedTurnPart
 
 _BETTER_WHEN_LARGER = ("top1_agreement", "acc_delta")
 _MOST_GROWTH = 1e6
@@ -33,16 +35,21 @@ class _Harm(NamedTuple):
 
 
 def judge(
-    gate: Gate, paired: Paired, domains: Sequence[PairedDomain], acc_delta: Interval = UNKNOWN
+    gate: Gate,
+    paired: Paired,
+    domains: Sequence[PairedDomain],
+    acc_delta: Interval = UNKNOWN,
+    turn_parts: Sequence[PairedTurnPart] = (),
 ) -> Verdict:
     checks = _checks(gate, paired, None)
     if gate.max_acc_drop and acc_delta.value is not None:
         checks.append(_check(None, "acc_delta", acc_delta, -gate.max_acc_drop))
     for domain in domains:
         name = domain.domain or NO_DOMAIN
-        limits = gate.domains.get(name) or gate.domains.get(EACH_DOMAIN)
+        limits = limits_on(name, gate)
         if limits:
             checks += _checks(limits, domain.paired, name)
+    checks += part_checks(gate, turn_parts)
 
     verdict = worst([check.verdict for check in checks])
     tokens_needed = None
@@ -56,6 +63,20 @@ def judge(
 def judge_spans(gate: Gate, spans: pl.DataFrame) -> Verdict:
     domains = [PairedDomain.from_row(row) for row in by_domain(spans)] if gate.domains else []
     return judge(gate, Paired.from_row(paired_measures(spans)), domains)
+
+
+def limits_on(domain: str, gate: Gate) -> Limits | None:
+    return gate.domains.get(domain) or gate.domains.get(EACH_DOMAIN)
+
+
+def part_checks(gate: Gate, turn_parts: Sequence[PairedTurnPart]) -> list[Check]:
+    """Checks only the parts that look broken, since a few tokens seldom show that one is not."""
+    checks = []
+    for measured in turn_parts:
+        part = TurnPart[measured.turn_part.upper()]
+        limit = GROSS_RATIOS[part] * (gate.max_ppl_ratio or 1)
+        checks.append(_check(PART_DOMAINS[part], "ppl_ratio", measured.ppl_ratio, limit))
+    return [check for check in checks if check.value > check.limit]
 
 
 def worst(verdicts: Sequence[str | None]) -> str:

@@ -9,10 +9,11 @@ import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.gate import questions_in
-from ray_eval.analysis.pairing import flipped_questions, paired_questions, paired_spans
+from ray_eval.analysis.pairing import as_judged, flipped_questions, paired_questions, paired_spans
 from ray_eval.analysis.regressions import by_result, worst_regressions
 from ray_eval.analysis.verdicts import NOT_COMPARED, REGRESSED, UNDECIDED
 from ray_eval.core.errors import InputError
+from ray_eval.measures.turn_parts import is_part
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, measured, name
 from ray_eval.report.comparisons import measures_table, worst_tokens_table
@@ -118,7 +119,8 @@ def _regression_evidence(changes: list[Change], selection: Selection) -> list[Ta
         documents = paired_spans(reference, result, selection.store).documents
     except (KeyError, InputError, StoreError):  # one has since been forgotten or damaged
         return []
-    if not first.is_overall:
+    documents = as_judged(documents, reference, result).with_columns(documents["bytes"])
+    if not (first.is_overall or is_part(first.domain)):
         domains = [one.domain for one in changes if one.reference_id == first.reference_id]
         documents = documents.filter(pl.col("domain").is_in(domains, nulls_equal=True))
 
@@ -200,7 +202,7 @@ def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
     measure = "kld"
     if comparison.verdict != "pass" and comparison.deciding_checks:
         check = comparison.deciding_checks[0]
-        domain = check.domain
+        domain = None if is_part(check.domain) else check.domain
         measure = check.measure if check.measure in _HARM else "ppl_ratio"
     documents = store.read_table("comparison_documents", comparison.comparison_id)
     tokens = store.read_table("worst_tokens", comparison.comparison_id)

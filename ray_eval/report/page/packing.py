@@ -15,6 +15,7 @@ import polars as pl
 from pydantic_core import to_json
 
 from ray_eval.analysis.boards import RankedResult
+from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
@@ -42,8 +43,9 @@ precision_per_domain seed ppl_corpus_low ppl_corpus_high created_at""".split()  
 _SCORES = ["documents", "tokens", "questions", "chance"]
 _SCORES += intervals("bpb ppl acc acc_norm answer_share answer_bpb")
 _OTHERS = """model corpus series step tags word_ppl tokenizer_fingerprint full_context_share
-withdrawn has_tokens is_earlier_text board rank is_tied""".split()  # noqa: SIM905
+withdrawn has_tokens is_earlier_text board rank is_tied emitted_tokens""".split()  # noqa: SIM905
 _ANSWERS = "acc", "acc_norm", "answer_share"
+_OTHER_PARTS = [part.label for part in EMITTED_PARTS if not part.is_text]
 
 Parts = dict[str, str]
 
@@ -131,6 +133,7 @@ def _index(selection: Selection) -> dict[str, Any]:
         "boards": boards,
         "record": _RECORD,
         "answers": _ANSWERS,
+        "other_parts": _OTHER_PARTS,
     }
 
 
@@ -180,9 +183,12 @@ class _Losses:
 
     def parts_of(self, result: Result) -> Parts:
         key = result.evaluation_id
-        spans = self._store.read_table("spans", key, ["document", "span", "tokens", "bytes", "nll"])
-        numbers = [spans["nll"]]
-        spans = spans.drop("nll")
+        parts = _OTHER_PARTS if result.emitted.emitted_tokens else []
+        sizes = ["document", "span", "tokens", "bytes", *(f"{part}_tokens" for part in parts)]
+        nlls = ["nll", *(f"{part}_nll" for part in parts)]
+        spans = self._store.read_table("spans", key, sizes + nlls)
+        numbers = [spans[name] for name in nlls]
+        spans = spans.select(sizes)
         questions = None
         if result.is_task:
             questions = questions_of(self._store.read_table("choices", key))

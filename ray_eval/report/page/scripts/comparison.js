@@ -31,7 +31,8 @@ const OVERALL = [
 ];
 
 function finding(a, b, found) {
-  const measure = ["acc_delta", "bpb_delta", "ppl_ratio"].find((name) => found[name] != null);
+  const measures = found.isOnAllParts ? ["ppl_ratio"] : ["acc_delta", "bpb_delta", "ppl_ratio"];
+  const measure = measures.find((name) => found[name] != null);
   if (!measure) return "The difference is too large to give as a number.";
   const p = isTask(b) ? found.acc_p_value : found.p_value;
   const gain = {
@@ -77,6 +78,7 @@ function warningsOn(a, b, found) {
       byPpl !== byBpb &&
       `Perplexity and bits per byte disagree: ${byPpl.model} has the lower perplexity only because ` +
         `its tokens are shorter. Go by bits per byte, where ${byBpb.model} is lower.`,
+    found?.lacksParts && "Tool calls and ends of turn are compared only where both scored them alike.",
     [a, b].some((one) => one.share_scored < 1) &&
       "A sample's differences are estimated from the documents that both models scored.",
     unlike.length > 0 && `They were scored with different versions of ${unlike.join(", ")}.`,
@@ -116,19 +118,20 @@ function overall(found) {
   const note = [
     `Paired over ${count(found.clusters)} ${unit}.`,
     p === null ? "" : `For ${tested}, ${pValue(p)}.`,
+    found.isOnAllParts ? "Perplexity is over all that the assistant emits." : "",
     `Lower is better for perplexity and bits per byte${isOfTask ? " of the right answers" : ""}.`,
   ].join(" ");
   return table("overall", "B against A", columns, rows, { note, isHalf: true });
 }
 
-function domains({ domains: rows, hasSameTokens }, title) {
+function domains({ domains: rows, hasSameTokens, isOnAllParts }, title) {
   const ends = (row) =>
     ["_low", "", "_high"].map((end) => row[`bpb_delta${end}`] ?? row.bpb_delta ?? 0);
   const all = rows.flatMap(ends);
   const [least, most] = [Math.min, Math.max].map((pick) => all.reduce((p, q) => pick(p, q), 0));
   const share = (value) => (value - least) / (most - least || 1);
-  const verdict = (row) =>
-    !row.is_flagged ? "" : (row.bpb_delta ?? row.ppl_ratio - 1) < 0 ? "better" : "worse";
+  const rise = (row) => (isOnAllParts ? null : row.bpb_delta) ?? row.ppl_ratio - 1;
+  const verdict = (row) => (!row.is_flagged ? "" : rise(row) < 0 ? "better" : "worse");
   const bar = (row) => {
     const [low, at, high] = ends(row).map(share);
     return {

@@ -1,11 +1,12 @@
 // Repeats analysis/pairable.py, pairing.py and compare.py in the browser. The tests compare the two.
 
 import { byDomain, groupBy, pairedAnswers, pairedMeasures, sum } from "statistics";
-import { isTask, lossesOf } from "store";
+import { OTHER_PARTS, isTask, lossesOf } from "store";
 
 const READING = ["join", "max_windows"];
 const CUT = ["protocol", "context", "stride"];
 const SUMS = ["tokens", "bytes", "nll", "acc", "acc_norm", "answer_share"];
+const OF_TEXT = ["bytes", "bpb", "reference_bpb", "bpb_delta", "bpb_delta_low", "bpb_delta_high"];
 const MOST_UNSHARED = 1e-3;
 const FEWEST_SAMPLED = 30;
 const LEAST_AGREEING = 0.9;
@@ -120,6 +121,37 @@ function checkSameText(a, b, spans, documents) {
   return isSame;
 }
 
+function isAlike({ sides }, part) {
+  const [p, q] = sides.map((side) => side?.[`${part}_tokens`] ?? 0);
+  return p === q;
+}
+
+/** Adds to a chat's text each other part that both have alike. */
+function asJudged(span) {
+  const parts = OTHER_PARTS.filter((part) => isAlike(span, part));
+  const added = (side, name) => sum(parts, (part) => span.sides[side]?.[`${part}_${name}`] ?? 0);
+  const size = span.tokens + added(1, "tokens");
+  return {
+    ...span,
+    nll: span.nll + added(1, "nll"),
+    reference_nll: span.reference_nll + added(0, "nll"),
+    tokens: size,
+    bytes: size,
+    reference_bytes: size,
+  };
+}
+
+/** Measures the spans overall and by domain. Of chats, only bits per byte are the text's alone. */
+function measuresOf(spans, hasSameTokens, isOnAllParts) {
+  const measure = (rows) => [pairedMeasures(rows, hasSameTokens), ...byDomain(rows, hasSameTokens)];
+  const ofText = measure(spans);
+  if (!isOnAllParts) return ofText;
+  return measure(spans.map(asJudged)).map((row, n) => ({
+    ...row,
+    ...Object.fromEntries(OF_TEXT.map((name) => [name, ofText[n][name]])),
+  }));
+}
+
 /** Returns the columns of `ray-eval compare`, or null if the page does not have their losses. */
 export async function compare(a, b) {
   checkAlike(a, b);
@@ -148,11 +180,16 @@ export async function compare(a, b) {
     bpb: one.bytes ? one.nll / Math.LN2 / one.bytes : null,
     reference_bpb: one.reference_bytes ? one.reference_nll / Math.LN2 / one.reference_bytes : null,
   });
+  const isOnAllParts = Boolean(hasSameTokens && a.emitted_tokens && b.emitted_tokens);
+  const [overall, ...domains] = measuresOf(spans, hasSameTokens, isOnAllParts).map(kept);
+  const isWhole = (span) => isAlike(span, "tool_call") && isAlike(span, "end_of_turn");
   return {
-    ...kept(pairedMeasures(spans, hasSameTokens)),
+    ...overall,
     ...(isTask(b) && pairedAnswers(documents)),
     hasSameTokens,
-    domains: byDomain(spans, hasSameTokens).map(kept),
+    isOnAllParts,
+    lacksParts: isOnAllParts ? !spans.every(isWhole) : Boolean(a.emitted_tokens || b.emitted_tokens),
+    domains,
     documents: documents.map(measured).map(kept),
   };
 }

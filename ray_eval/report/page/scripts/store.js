@@ -19,7 +19,7 @@ function rowsOf(columns) {
 
 const index = await unpacked("index").json();
 export const results = rowsOf(index.results);
-export const { boards, record: RECORD } = index;
+export const { boards, record: RECORD, other_parts: OTHER_PARTS } = index;
 export const isTask = (result) => result.protocol === "task";
 
 /** Finds a result by its key, or by its id alone if it has since got another name. */
@@ -42,7 +42,10 @@ export async function lossesOf(result) {
   const buffer = await unpacked(`losses/${result.evaluation_id}`).arrayBuffer();
   const numbers = new (index.float_bytes === 8 ? Float64Array : Float32Array)(buffer).values();
   const [spans, documents] = [outline.spans, outline.documents].map(rowsOf);
-  for (const span of spans) span.nll = numbers.next().value;
+  const parts = result.emitted_tokens ? OTHER_PARTS : [];
+  for (const name of ["nll", ...parts.map((part) => `${part}_nll`)]) {
+    for (const span of spans) span[name] = numbers.next().value;
+  }
   for (const name of isTask(result) ? index.answers : []) {
     for (const question of documents) question[name] = numbers.next().value;
   }
