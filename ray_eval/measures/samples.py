@@ -55,8 +55,8 @@ class Drawn:
 
     def estimated(self, text: "Drawn", result: Row, domains: list[Row]) -> tuple[Row, list[Row]]:
         """Their sums stay those of what was scored, and their measures become the corpus's."""
-        own = self._by_domain()
-        own_text = text._by_domain()
+        own = self.by_domain()
+        own_text = text.by_domain()
         domains = [
             domain | _measures(own[domain["domain"]], own_text.get(domain["domain"]))
             for domain in domains
@@ -72,7 +72,7 @@ class Drawn:
         """Returns the corpus's measures over all its scored tokens, unless it holds them all."""
         return _estimates(self.documents, self.sample)
 
-    def _by_domain(self) -> dict[str | None, "Drawn"]:
+    def by_domain(self) -> dict[str | None, "Drawn"]:
         return {
             self.documents["domain"][int(rows[0])]: Drawn(self.documents[rows], self.sample[rows])
             for rows in self.sample.by_domain()

@@ -125,6 +125,17 @@ def test_a_sample_passes_only_once_it_would_meet_rare_damage_and_says_so(job, mo
     assert "guards against gross damage in 1.0% of the documents" in row["notes"][-1]
 
 
+def test_a_precision_alone_guards_each_limited_domain(job):
+    """5% of the small domain is one document, which a pass must be all but sure to meet."""
+    some = [record | {"kind": "web" if n >= 20 else "code"} for n, record in enumerate(RECORDS)]
+    how = {"corpus": {"precision": 0.5}, "early_stop": False, "domains": {"*": {"max_kld": 0.05}}}
+    made = job("near", some=some, **how)
+    (row,) = gated(made)[0].values()
+    assert (row["verdict"], row["share_scored"] < 0.5) == ("pass", True)
+    code = ray_eval.open(made["out"]).comparison_domains.filter(domain="code").collect()
+    assert code["documents"].item() == 20
+
+
 def test_a_gate_on_a_grown_corpus_scores_the_new_documents_alone(job):
     gated(job("middling", some=RECORDS[:50], early_stop=False))
     made = job("middling", some=RECORDS[:60][::-1], early_stop=False)

@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import ray_eval
 from ray_eval.cli.main import app
+from ray_eval.stats import sampling
+from ray_eval.stopping import verdict
 from ray_eval.store import store
 from tests.support import chat_templates, runs, tiny
 from tests.support.chat_templates import CHATML, GEMMA, LLAMA_3, MISTRAL, QWEN_3, assistant, user
@@ -211,6 +213,30 @@ def test_a_gate_judges_all_that_is_emitted_against_a_plain_loop(tmp_path, models
     assert row["ppl_delta"] == pytest.approx(row["ppl"] - row["reference_ppl"])
     untempered = ray_eval.open(job["out"]).temperatures.filter(temperature=1)
     assert untempered.collect()["ppl"].item() == pytest.approx(result["ppl"])
+
+
+@pytest.mark.parametrize("early_stop", [False, True])
+def test_a_gate_fails_a_broken_end_of_turn_that_the_mean_hides(tmp_path, monkeypatch, early_stop):
+    monkeypatch.setattr(sampling, "FIRST_ROUND", 16)
+    monkeypatch.setattr(verdict, "RARE", 0.2)
+    sizes = {"vocab_size": len(TOKENIZER), "max_position_embeddings": 64}
+    model = tiny.model("phi", num_hidden_layers=1, tie_word_embeddings=False, **sizes)
+    for name, bias in ("stops", 0), ("wavers", -0.9), ("rambles", -10):
+        model.lm_head.bias.data[IM_END] = bias
+        model.save_pretrained(tmp_path / name)
+        TOKENIZER.save_pretrained(tmp_path / name)
+    records = [chat(assistant(letters(30, number))) for number in range(100)]
+    limits = {"max_ppl_ratio": 2, "max_kld": 1, "early_stop": early_stop}
+    job = runs.job_in(tmp_path, records, context=64)
+    job["models"] = [tmp_path / "wavers", tmp_path / "rambles"]
+    wavers, rambles = ray_eval.gate(
+        job | {"gate": {"reference": tmp_path / "stops"} | limits}
+    ).rows(named=True)
+    assert (wavers["verdict"], len(wavers["checks"])) == ("pass", 2)
+    assert (rambles["verdict"], rambles["share_scored"] < 0.5) == ("fail", early_stop)
+    (failed,) = (check for check in rambles["checks"] if check["verdict"] != "pass")
+    assert (failed["domain"], failed["limit"]) == ("(end of turn)", 6)
+    assert math.log(failed["value"]) == pytest.approx(10, abs=0.05)
 
 
 def test_format_2s_gates_on_chats_are_made_again_and_those_on_text_are_not(tmp_path, models):

@@ -132,6 +132,15 @@ def test_a_pass_stays_only_if_it_is_whole_and_still_within_its_limits(out):
     assert verdicts() == [None, None]
 
 
+def test_a_pass_on_chats_is_withdrawn_since_it_saw_only_their_text(out):
+    rewrite(out / "comparisons", lambda rows: passing(rows, 1e9))
+    options = pl.lit('{"messages_field": "messages"}')
+    rewrite(out / "results", lambda rows: rows.with_columns(corpus_options=options))
+    for writes in False, True:
+        open_store(str(out), writes=writes)
+        assert ray_eval.open(out).comparisons.collect()["verdict"].unique().to_list() == [None]
+
+
 @pytest.mark.parametrize("has_passed", [False, True])
 def test_an_early_pass_does_not_stand_in_and_an_early_fail_does(out, monkeypatch, has_passed):
     (old,) = stored(out, "comparisons").filter(pl.col("share_scored") < 1)["comparison_id"]
