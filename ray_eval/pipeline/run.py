@@ -10,12 +10,14 @@ from typing import Any
 import polars as pl
 
 from ray_eval.core.errors import EvaluationError, InputError
+from ray_eval.core.fingerprints import digest
 from ray_eval.core.progress import Progress
+from ray_eval.models.patterns import read_step
 from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.pipeline.deciding import samples_to_enlarge
 from ray_eval.pipeline.starting import explain_no_reuse, look_ahead, resolving, started
 from ray_eval.report.trackers.tracking import Tracking
-from ray_eval.spec.job import Job
+from ray_eval.spec.job import Job, name_of
 from ray_eval.spec.job_file import make_job, read_job
 from ray_eval.steps.context import Context
 from ray_eval.steps.engine_choice import choose_engines
@@ -67,7 +69,7 @@ def run_once(
         with RunRecord(job, store, progress, resolved.absent) as record:
             carried = []
             if launch_id and job.watch.fail_on_regression:
-                carried = join_launch(store, launch_id, record.id)
+                carried = join_launch(store, digest([launch_id, _job_key(job)]), record.id)
             with start(resolved) as context:
                 evaluations = choose_engines(resolved.evaluations, context)
                 look_ahead(evaluations, context)
@@ -97,6 +99,13 @@ def with_gate(job: Job) -> Job:
     if not job.gate:
         raise InputError("A gate needs a reference. Give --reference, or the job's key 'gate'.")
     return job
+
+
+def _job_key(job: Job) -> object:
+    """Tells jobs apart that share a launch id. A retry may have a newer checkpoint or folder."""
+    series = {one.series or read_step(name_of(one))[1] or name_of(one) for one in job.models}
+    corpora = [str(corpus.source).removeprefix(f"{Path.cwd()}/") for corpus in job.corpora]
+    return job.name, sorted(series), corpora, job.model_dump(mode="json", include={"protocols"})
 
 
 def _as_job(job: GivenJob) -> Job:

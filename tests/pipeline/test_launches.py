@@ -25,9 +25,9 @@ def bench(tmp_path):
     return bench
 
 
-def attempt(bench, launch_id, step=2, scale=2):
+def attempt(bench, launch_id, step=2, scale=2, series="s"):
     """Its job has only the newest checkpoint, as when a trainer deletes the others."""
-    job = bench.job(f"step-{step}", scale, model={"series": "s", "step": step})
+    job = bench.job(f"step-{step}", scale, model={"series": series, "step": step})
     (bench.folder / "job.yaml").write_text(json.dumps(job, default=str))
     words = [
         "run",
@@ -75,3 +75,9 @@ def test_a_retry_fails_though_a_better_checkpoint_has_taken_the_bad_ones_place(b
     shutil.rmtree(bench.folder / "step-2")
     assert attempt(bench, "monday", step=3, scale=0.9).exit_code == 3
     assert "step-2" in (bench.out / "summary.md").read_text()
+
+
+def test_another_job_with_the_same_id_does_not_fail_with_it(bench):
+    assert attempt(bench, "monday").exit_code == 3
+    assert attempt(bench, "monday", step=7, scale=1.1, series="other").exit_code == 0
+    assert attempt(bench, "monday").exit_code == 3
