@@ -1,5 +1,6 @@
 """Expands a job's entry into its models, and reads each one's step and series from its name."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -86,6 +87,16 @@ def in_named_series(model: Model) -> Model:
         return model
     labels = {"series": series, "step": step if model.step is None else model.step}
     return model.model_copy(update=labels)
+
+
+def place_of_series(series: str, source: str) -> str | None:
+    """Returns the whole path, with * for the step, of a series that is named after its path."""
+    parts = [part for part in series.split("/") if part not in ("", ".", "..", "~")]
+    folders = posixpath.normpath(source).split("/")
+    pattern = re.escape("/".join(parts)).replace(r"\*", ".*")
+    if "*" not in series or not re.fullmatch(pattern, "/".join(folders[-len(parts) :])):
+        return None
+    return "/".join([*folders[: -len(parts)], *parts])
 
 
 def _glob_matches(model: Model) -> list[Model]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from ray_eval.models.patterns import read_step
+from ray_eval.models.patterns import place_of_series, read_step
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results, with_results
@@ -33,7 +33,10 @@ def publish(
             results[number] = store.list_again(replace(result, corpus_source=source))
     joining = _checkpoints_without_series(results, index)
     store.each(store.relabel, joining)
-    return results, indexed_results(store) if displaced or joining else index
+    respelled = _in_first_spelling(results, index)
+    store.each(store.relabel, respelled.values())
+    results = [respelled.get(number, result) for number, result in enumerate(results)]
+    return results, indexed_results(store) if displaced or joining or respelled else index
 
 
 def _list(evaluation: Evaluation, store: Store) -> Result:
@@ -74,6 +77,22 @@ def _checkpoints_without_series(results: list[Result], index: pl.DataFrame) -> l
         step = step if result.step is None else result.step
         labelled.append(replace(result, series=own_series, step=step))
     return labelled
+
+
+def _in_first_spelling(results: list[Result], index: pl.DataFrame) -> dict[int, Result]:
+    """Returns, by their number, those whose series the store knows by another form of its path."""
+    first: dict[str | None, str] = {}
+    stored = index.filter(pl.col("series").str.contains("*", literal=True))
+    for series, source in (
+        stored.select("series", "model_source").unique(maintain_order=True).rows()
+    ):
+        first.setdefault(place_of_series(series, source), series)
+    respelled = {}
+    for number, result in enumerate(results):
+        place = place_of_series(result.series or "", result.model_source)
+        if place and first.get(place, result.series) != result.series:
+            respelled[number] = replace(result, series=first[place])
+    return respelled
 
 
 def _listing(result: Result) -> _Listing:
