@@ -21,6 +21,14 @@ class Ledger:
     def add(self, key: str) -> None:
         self.store.write(layout.tracked(self.destination, key), b"")
 
+    def last_at(self, point: str) -> str | None:
+        """Returns the key of the result that was logged last at a curve's step."""
+        key = self.store.read(layout.tracked(self.destination, f"point-{point}"))
+        return key.decode(errors="replace") if key else None
+
+    def put_at(self, point: str, key: str) -> None:
+        self.store.write(layout.tracked(self.destination, f"point-{point}"), key.encode())
+
     def owner_of(self, curve: str) -> str | None:
         """Returns the kind of result that has a curve's plain name, if that is recorded."""
         owner = self.store.read(layout.tracked(self.destination, f"curve-{curve}"))

@@ -119,6 +119,16 @@ def test_each_result_is_logged_once_at_its_step_in_one_run(tmp_path):
                 assert values == pytest.approx(rows[measure].to_list())
 
 
+def test_a_curve_ends_at_the_weights_that_a_name_has_gone_back_to(tmp_path):
+    job = job_in(tmp_path, [], track="tensorboard", models={"source": "prod", "name": "prod"})
+    ppl = []
+    for seed in 1, 2, 1, 1:
+        tiny.save(tmp_path / "prod", "llama", seed=seed)
+        ppl.append(ray_eval.run(job)["ppl"][0])
+    _, values = zip(*in_tensorboard(tmp_path)["prod"][f"{CURVE}/ppl"], strict=True)
+    assert values == pytest.approx(ppl[:3])
+
+
 def test_an_evaluator_leaves_the_callers_own_runs_alone(tmp_path, monkeypatch):
     import mlflow
     import wandb

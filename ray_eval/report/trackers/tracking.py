@@ -70,9 +70,9 @@ class _Queue:
         self.tracker = tracker
         ledger = Ledger(store, f"{self.name}-{digest(tracker.destination)[:16]}")
         runs: dict[str, list[Result]] = {}
-        are_logged = store.each(ledger.has, self.waiting)
-        for result, is_logged in zip(self.waiting.values(), are_logged, strict=True):
-            if not is_logged:
+        are_shown = store.each(functools.partial(self._is_shown, ledger), self.waiting.values())
+        for result, is_shown in zip(self.waiting.values(), are_shown, strict=True):
+            if not is_shown:
                 runs.setdefault(run_of(result), []).append(result)
         curves = _Curves(ledger)
         for run, results in sorted(runs.items()):
@@ -81,7 +81,16 @@ class _Queue:
             points = store.each(lambda pair: _point(store, *pair), named)
             tracker.log(run, digest([ledger.store_key(), run])[:16], points)
             store.each(ledger.add, map(_key, results))
+            last = {_point_key(result): _key(result) for result in results}
+            store.each(lambda pair: ledger.put_at(*pair), last.items())
         self.waiting.clear()
+
+    def _is_shown(self, ledger: Ledger, result: Result) -> bool:
+        """A name that goes back to earlier weights is logged again, so that its curve ends there."""
+        if not ledger.has(_key(result)):
+            return False
+        last = ledger.last_at(_point_key(result))
+        return last is None or last in self.waiting
 
 
 class Tracking:
@@ -128,11 +137,15 @@ def _open_tracker(name: str, store: Store) -> Tracker:
 
 def _point(store: Store, result: Result, curve: str) -> Point:
     domains = [Domain.from_row(row) for row in store.rows("domains", result.evaluation_id)]
-    return Point(result.step or 0, result.created_at, values_of(result, curve, domains))
+    return Point(result.step or 0, result.listed_at, values_of(result, curve, domains))
 
 
 def _key(result: Result) -> str:
     return digest([result.evaluation_id, result.corpus, run_of(result), result.step])[:16]
+
+
+def _point_key(result: Result) -> str:
+    return digest([run_of(result), curve_of(result), kind_of(result), result.step])[:16]
 
 
 def _without_secrets(error: Exception) -> str:
