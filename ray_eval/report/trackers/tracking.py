@@ -86,7 +86,7 @@ class _Queue:
         self.waiting.clear()
 
     def _is_shown(self, ledger: Ledger, result: Result) -> bool:
-        """A name that goes back to earlier weights is logged again, so that its curve ends there."""
+        """A name that goes back to earlier weights is logged again, for its curve to end there."""
         if not ledger.has(_key(result)):
             return False
         last = ledger.last_at(_point_key(result))
