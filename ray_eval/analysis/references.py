@@ -11,6 +11,7 @@ from ray_eval.analysis.pairable import shared_documents
 from ray_eval.analysis.pairing import as_judged, side_by_side_in
 from ray_eval.core.errors import InputError
 from ray_eval.store.identity import selection_of
+from ray_eval.measures.turn_parts import is_part, part_losses
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -45,9 +46,8 @@ class References:
 
     def scopes(self, result: Result) -> list[Scope]:
         domains = self._losses(result.evaluation_id)
-        if len(domains) < 2:
-            return [OVERALL]
-        return [OVERALL, *(Scope(False, domain) for domain in domains)]
+        names = [*(domains if len(domains) > 1 else ()), *part_losses(result)]
+        return [OVERALL, *(Scope(False, name) for name in names)]
 
     def share(self, reference: Result, result: Result) -> float:
         """Returns how much of the result's text the reference's corpus has too."""
@@ -74,6 +74,9 @@ class References:
 
     def best(self, before: Sequence[Result], scope: Scope, result: Result) -> list[Result]:
         """Finds the best in each domain, or decay in one would hide behind progress in others."""
+        if is_part(scope.domain):  # only a gross rise counts, so a change of text matters little
+            having = [one for one in before if scope.domain in part_losses(one)]
+            return sorted(having, key=lambda one: self._loss(one, scope))[:1]
         finalists = self.best_of_each_text(before, scope)
         if len(set(map(_text_of, finalists))) < 2:
             return finalists
@@ -104,7 +107,8 @@ class References:
         if scope.is_overall:
             emitted = result.emitted.emitted_loss.value
             return emitted or _bits_per_byte(result.bpb.value, result.nll, result.bytes)
-        return self._losses(result.evaluation_id).get(scope.domain, math.inf)
+        losses = self._losses(result.evaluation_id) | part_losses(result)
+        return losses.get(scope.domain, math.inf)
 
     def _accuracy(self, result: Result, scope: Scope) -> float:
         if scope.is_overall:

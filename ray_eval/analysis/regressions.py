@@ -11,7 +11,13 @@ from datetime import datetime
 import polars as pl
 
 from ray_eval.analysis.earlier import EarlierResults, is_predecessor
-from ray_eval.analysis.pairing import as_judged, paired_questions, paired_spans
+from ray_eval.analysis.pairing import (
+    as_judged,
+    broken_parts,
+    paired_questions,
+    paired_spans,
+    why_partly_compared,
+)
 from ray_eval.analysis.references import MOST, OVERALL, References, Scope, by_scope
 from ray_eval.analysis.verdicts import (
     FIRST,
@@ -24,6 +30,7 @@ from ray_eval.analysis.verdicts import (
     worst,
 )
 from ray_eval.core.errors import InputError
+from ray_eval.measures.turn_parts import is_part
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats import changes as stats
 from ray_eval.stats.answers import paired_answers
@@ -198,7 +205,7 @@ class ChangeFinder:
                 if scope in measured[key]:
                     change = replace(measured[key][scope], against=against)
                     review.changes.append(replace(change, reference=reference.model))
-                elif measured[key] and against == "previous":
+                elif measured[key] and against == "previous" and not is_part(scope.domain):
                     domain = scope.domain or NO_DOMAIN
                     reason = f"It shares no document in {domain} with {reference.model}."
                     review.remarks.append(Verdict(UNDECIDED, reason))
@@ -282,6 +289,9 @@ class ChangeFinder:
         except InputError as error:
             self._give_up(review, str(error))
             return {}
+        left_out = why_partly_compared(spans, reference, result)
+        if left_out:
+            review.remarks.append(Verdict(NOT_COMPARED, left_out))
         overlap = self._references.share(reference, result)
         if overlap < MOST:
             reason = f"{reference.model} was scored on only {overlap:.0%} of this text."
@@ -292,6 +302,8 @@ class ChangeFinder:
             | {"share_scored": share if scope == OVERALL else _share_sampled(rows)}
             for scope, rows in by_scope(as_judged(spans, reference, result)).items()
         }
+        for part, own in broken_parts(spans, reference, result, alpha).items():
+            figures[Scope(False, part)] = own | {"share_scored": share}
         if result.is_task:
             ids = reference.evaluation_id, result.evaluation_id
             for scope, rows in by_scope(paired_questions(*ids, documents, self._store)).items():

@@ -10,6 +10,7 @@ import polars as pl
 
 from ray_eval.analysis.regressions import ChangeFinder, changes_in
 from ray_eval.analysis.verdicts import is_decided, is_thin
+from ray_eval.measures.turn_parts import is_part
 from ray_eval.pipeline.conclusion import baselines_of
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
@@ -56,7 +57,8 @@ def samples_to_enlarge(
         if change.share_scored == 1 or is_decided(_widened(change, alpha), min_change):
             continue
         sides = {key: drawn(key) for key in (change.evaluation_id, change.reference_id)}
-        domains = set().union(*sides.values()) if change.is_overall else {change.domain}
+        is_everywhere = change.is_overall or is_part(change.domain)
+        domains = set().union(*sides.values()) if is_everywhere else {change.domain}
         for domain in domains:
             in_domain = {key: own.get(domain, _WHOLE) for key, own in sides.items()}
             for key, rate in _higher_rates(in_domain, samples):

@@ -10,7 +10,10 @@ import ray_eval
 from ray_eval.core.fingerprints import digest
 from ray_eval.report.page import packing
 from tests.conftest import REPOSITORY
-from tests.support import pages, sampled, tasks
+from tests.pipeline.test_emitted import chat
+from tests.pipeline.test_turn_parts import costing, step
+from tests.support import chat_templates, pages, sampled, tasks
+from tests.support.chat_templates import assistant
 from tests.support.corpora import letters
 from tests.support.engines import Formula, scrambled_loss
 from tests.support.pages import check_comparison, written
@@ -122,6 +125,19 @@ def test_samples_are_paired_by_their_weights(page, tmp_path):
     page.open(bench.out / "report.html", view="models")
     marked = [f"{row['model']}\n{row['share_scored']:.1%} sample" for row in rows]
     assert [cells[1] for cells in page.rows("#results")] == ["whole", *marked]
+
+
+def test_chats_are_compared_on_the_parts_that_both_have(page, tmp_path):
+    records = [chat(assistant("a" * n, *["f"] * (n % 2))) for n in range(5, 15)]
+    step(tmp_path, records, 1, costing())
+    step(tmp_path, records, 2, costing(end=17.1, call=3))
+    step(tmp_path, records, 3, costing(end=9), chat_templates.tokenizer(chat_templates.CHATML))
+    out = tmp_path / "out"
+    written(out)
+    first, *others = ray_eval.open(out).results.sort("step").collect().to_dicts()
+    for other in others:
+        assert check_comparison(page, out, first, other)["ppl_ratio"] > 1.2
+        assert "is worse than" in page.text(".finding")
 
 
 @pytest.mark.long
