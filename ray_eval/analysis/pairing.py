@@ -130,15 +130,11 @@ def why_partly_compared(spans: pl.DataFrame, a: Result, b: Result) -> str | None
             "ends of turn. Run its job again."
         )
     # Markup is the template's own, so no harm to it is missed where the other has none.
-    parts = {TurnPart.TOOL_CALL: "tool calls", TurnPart.END_OF_TURN: "ends of turn"}
-    unlike = [
-        name for part, name in parts.items() if not spans.select(_is_alike(part).all()).item()
-    ]
-    if not unlike:
+    if spans.select(_is_alike(TurnPart.END_OF_TURN).all()).item():
         return None
     return (
-        f"The {' and '.join(unlike)} that {a.model} and {b.model} write differently are not "
-        "compared. Give both one chat template and tokenizer."
+        f"{a.model} and {b.model} write some tool calls or ends of turn differently, so those are "
+        "left out. Give both one chat template and tokenizer."
     )
 
 
@@ -184,7 +180,10 @@ def side_by_side_in(
 def _is_alike(part: TurnPart) -> pl.Expr:
     """Templates may drop a part or spell it differently, and its losses then say nothing."""
     name = f"{part.label}_tokens"
-    return pl.col(name).fill_null(0) == pl.col(f"reference_{name}").fill_null(0)
+    is_alike = pl.col(name).fill_null(0) == pl.col(f"reference_{name}").fill_null(0)
+    if part is TurnPart.END_OF_TURN:  # without its call, a turn ends at another place
+        return is_alike & _is_alike(TurnPart.TOOL_CALL)
+    return is_alike
 
 
 def _renumbered(reference: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:

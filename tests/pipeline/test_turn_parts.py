@@ -86,7 +86,7 @@ def test_templates_are_compared_on_the_parts_that_both_have(tmp_path, templates,
     step(tmp_path, records, 1, costing(), first)
     outcome, changes = step(tmp_path, records, 2, costing(text), second)
     assert outcome["verdict"] == verdict
-    ratio = math.exp((text - 2) * 95 / (95 + 20))  # over the letters and the ends of turn
+    ratio = math.exp(text - 2)  # over the letters alone
     assert changes["ppl_ratio"].to_list() == pytest.approx([ratio, ratio])
 
 

@@ -78,7 +78,8 @@ function warningsOn(a, b, found) {
       byPpl !== byBpb &&
       `Perplexity and bits per byte disagree: ${byPpl.model} has the lower perplexity only because ` +
         `its tokens are shorter. Go by bits per byte, where ${byBpb.model} is lower.`,
-    found?.lacksParts && "Tool calls and ends of turn are compared only where both scored them alike.",
+    found?.lacksParts &&
+      "Tool calls and ends of turn are compared only where both scored them alike.",
     [a, b].some((one) => one.share_scored < 1) &&
       "A sample's differences are estimated from the documents that both models scored.",
     unlike.length > 0 && `They were scored with different versions of ${unlike.join(", ")}.`,

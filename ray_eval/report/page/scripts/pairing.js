@@ -121,9 +121,9 @@ function checkSameText(a, b, spans, documents) {
   return isSame;
 }
 
-function isAlike({ sides }, part) {
-  const [p, q] = sides.map((side) => side?.[`${part}_tokens`] ?? 0);
-  return p === q;
+function isAlike(span, part) {
+  const [p, q] = span.sides.map((side) => side?.[`${part}_tokens`] ?? 0);
+  return p === q && (part !== "end_of_turn" || isAlike(span, "tool_call"));
 }
 
 /** Adds to a chat's text each other part that both have alike. */
@@ -182,13 +182,13 @@ export async function compare(a, b) {
   });
   const isOnAllParts = Boolean(hasSameTokens && a.emitted_tokens && b.emitted_tokens);
   const [overall, ...domains] = measuresOf(spans, hasSameTokens, isOnAllParts).map(kept);
-  const isWhole = (span) => isAlike(span, "tool_call") && isAlike(span, "end_of_turn");
+  const isWhole = (span) => isAlike(span, "end_of_turn");
   return {
     ...overall,
     ...(isTask(b) && pairedAnswers(documents)),
     hasSameTokens,
     isOnAllParts,
-    lacksParts: isOnAllParts ? !spans.every(isWhole) : Boolean(a.emitted_tokens || b.emitted_tokens),
+    lacksParts: isOnAllParts ? !spans.every(isWhole) : a.emitted_tokens || b.emitted_tokens,
     domains,
     documents: documents.map(measured).map(kept),
   };
