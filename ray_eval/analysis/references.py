@@ -10,8 +10,8 @@ import polars as pl
 from ray_eval.analysis.pairable import shared_documents
 from ray_eval.analysis.pairing import as_judged, side_by_side_in
 from ray_eval.core.errors import InputError
-from ray_eval.store.identity import selection_of
 from ray_eval.measures.turn_parts import is_part, part_losses
+from ray_eval.store.identity import selection_of
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 

@@ -7,8 +7,8 @@ are noisy, so only a gross rise counts.
 from ray_eval.corpus.segments import EMITTED_PARTS, TurnPart
 from ray_eval.store.records import Result
 
-# One wrong token spoils a tool call of dozens.
-GROSS_RATIOS = dict.fromkeys(EMITTED_PARTS, 3.0) | {TurnPart.TOOL_CALL: 1.2}
+# Rounding a small model to 4 bits moved its ends of turn by 3 times, and its tool calls by 1.4.
+GROSS_RATIOS = dict.fromkeys(EMITTED_PARTS, 5.0) | {TurnPart.TOOL_CALL: 1.5}
 """A part is broken if its perplexity is surely more than so many times what it was."""
 
 PART_DOMAINS = {part: f"({part.label.replace('_', ' ')})" for part in EMITTED_PARTS}

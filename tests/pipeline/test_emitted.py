@@ -235,7 +235,7 @@ def test_a_gate_fails_a_broken_end_of_turn_that_the_mean_hides(tmp_path, monkeyp
     assert (wavers["verdict"], len(wavers["checks"])) == ("pass", 2)
     assert (rambles["verdict"], rambles["share_scored"] < 0.5) == ("fail", early_stop)
     (failed,) = (check for check in rambles["checks"] if check["verdict"] != "pass")
-    assert (failed["domain"], failed["limit"]) == ("(end of turn)", 6)
+    assert (failed["domain"], failed["limit"]) == ("(end of turn)", 10)
     assert math.log(failed["value"]) == pytest.approx(10, abs=0.05)
 
 

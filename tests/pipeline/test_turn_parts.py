@@ -50,20 +50,20 @@ def step(folder, records, number, engine, tokenizer=TOKENIZER):
     ("broken", "part", "tokens"), [("end", "(end of turn)", 1), ("call", "(tool call)", CALL + 1)]
 )
 def test_a_broken_part_regresses_though_long_answers_hide_it(tmp_path, broken, part, tokens):
-    records = chats(600)
+    records = chats(750)
     step(tmp_path, records, 1, costing())
-    outcome, changes = step(tmp_path, records, 2, costing(**{broken: 5.1}))
+    outcome, changes = step(tmp_path, records, 2, costing(**{broken: 7.1}))
     assert outcome["verdict"] == "regressed"
     previous = changes.filter(against="previous")
     assert previous.select("domain", "is_regression").rows() == [(None, False), (part, True)]
-    assert previous["ppl_ratio"][1] == pytest.approx(math.exp(5 / tokens))
+    assert previous["ppl_ratio"][1] == pytest.approx(math.exp(7 / tokens))
 
 
 def test_a_part_may_waver_but_not_decay_behind_the_texts_progress(tmp_path):
     records = chats(50)
     found = [
         step(tmp_path, records, number, costing(2 - number / 10, end))
-        for number, end in enumerate([0.1, 0.9, 1.7])
+        for number, end in enumerate([0.1, 1.1, 2.1])
     ]
     assert [outcome["verdict"] for outcome, _ in found[1:]] == ["no worse", "regressed"]
     flagged = found[2][1].filter("is_regression").select("against", "reference", "domain")
@@ -73,7 +73,7 @@ def test_a_part_may_waver_but_not_decay_behind_the_texts_progress(tmp_path):
 def test_a_single_broken_call_is_undecided(tmp_path):
     records = [*chats(50, 1), *(chat(assistant(letters(100, n))) for n in range(12))]
     step(tmp_path, records, 1, costing())
-    outcome, changes = step(tmp_path, records, 2, costing(1.9, call=5.1))
+    outcome, changes = step(tmp_path, records, 2, costing(1.9, call=7.1))
     assert changes.filter("is_overall")["ppl_ratio_high"].max() < 1
     assert outcome["verdict"] == "undecided"
 
