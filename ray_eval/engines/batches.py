@@ -40,10 +40,19 @@ class Batcher:
 
         batches = list(self.batches([len(window.ids) for window in windows]))
         rows: dict[int, Tensor] = {}
-        for batch, computed in zip(batches, self.map_batches(run, batches), strict=True):
+        for batch, computed in zip(batches, self.run_all(run, batches), strict=True):
             counts = [np.count_nonzero(windows[index].targets) for index in batch]
             rows.update(zip(batch, computed.split(counts), strict=True))
         return torch.cat([rows[index] for index in range(len(windows))])
+
+    def run_all(self, run: Callable[[Batch], Tensor], batches: list[Batch]) -> list[Tensor]:
+        """Avoids cuDNN's attention, which plans anew for each shape. Most batches have their own."""
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            return list(self.map_batches(run, batches))
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
     def batches(self, lengths: list[int]) -> Iterator[Batch]:
         shortest_share = 0.8 if self.pads else 1

@@ -48,6 +48,17 @@ def test_the_head_accumulates_in_float32_and_never_makes_the_host_wait(dtype):
     assert divergence.max() < 1e-6
 
 
+def test_cudnns_attention_is_not_used_and_stays_on_for_the_caller(tmp_path):
+    tiny.model("llama", head_dim=64).save_pretrained(tmp_path)
+    engine = load_engine(EngineSpec("torch", str(tmp_path), "bfloat16", "gpu", tiny.LIMIT + 1))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        losses_of(engine, random_windows())
+    attention = [event.key for event in profile.key_averages() if "attention" in event.key]
+    assert attention
+    assert not [name for name in attention if "cudnn" in name]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_full_gpu_is_known_as_out_of_memory():
     with pytest.raises(RuntimeError) as failure:
         torch.empty(2**44, device="cuda")

@@ -86,7 +86,7 @@ class TreeScorer:
         def run(batch: Batch) -> Tensor:
             return self._score_rows([rows[index] for index in batch])
 
-        logprobs = torch.cat(list(self.batcher.map_batches(run, batches)))
+        logprobs = torch.cat(self.batcher.run_all(run, batches))
         branches = []
         for batch in batches:
             for index in batch:
