@@ -46,7 +46,7 @@ class Batcher:
         return torch.cat([rows[index] for index in range(len(windows))])
 
     def run_all(self, run: Callable[[Batch], Tensor], batches: list[Batch]) -> list[Tensor]:
-        """Avoids cuDNN's attention, which plans anew for each shape. Most batches have their own."""
+        """Avoids cuDNN's attention, which plans anew for each shape, and so for most batches."""
         was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
         try:
