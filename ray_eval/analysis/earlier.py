@@ -1,6 +1,5 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,13 +12,11 @@ from ray_eval.analysis.pairable import (
     differences,
     unlike_settings,
 )
-from ray_eval.models.live import LIVE_MODULE
 from ray_eval.store.identity import (
     STRIDE_COLUMNS,
     default_strides,
     scorer_of,
     selection_of,
-    slot_of,
 )
 from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
@@ -61,8 +58,6 @@ class EarlierResults:
         self._samples: dict[str, list[Result]] = defaultdict(list)  # by the full result's id
         for stored in Result.from_frame(usable.filter(is_related).drop_nulls("sample_of")):
             self._samples[stored.whole_id].append(stored)
-        for name, listed in self._by_series.items():
-            self._by_series[name] = _without_abandoned(listed, set(self._order_in_job))
 
     def baseline(self, name: str, result: Result) -> Result | None:
         """Of the weights that now have this name, returns the one scored most like `result`."""
@@ -211,29 +206,6 @@ class EarlierResults:
 def is_predecessor(other: Result, result: Result) -> bool:
     """Says whether `other` is the same model's outdated result. Only a fix sets the two apart."""
     return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
-
-
-def _without_abandoned(series: list[Result], in_job: set[str]) -> list[Result]:
-    """Leaves out the steps that a run abandoned when it went back, and overwrote a checkpoint.
-
-    A later step that the job still lists stays, since only the one may have been saved again.
-    """
-    abandoned: set[int] = set()
-    last: dict[object, Result] = {}
-    for new in series:
-        if new.step is None or new.model_source == LIVE_MODULE:  # an evaluator sets its own aside
-            continue
-        old = last.get(slot_of(new), new)
-        last[slot_of(new)] = new
-        is_same_text = old.corpus_fingerprint == new.corpus_fingerprint
-        if old.revision == new.revision or (is_same_text and math.isclose(old.nll, new.nll)):
-            continue
-        stale = [one for one in series if one.listed_at < new.listed_at]
-        gone = [one for one in stale if (one.step or 0) > new.step and one.model not in in_job]
-        if gone:
-            overwritten = [one for one in stale if one.revision == old.revision]
-            abandoned |= set(map(id, [*gone, *overwritten]))
-    return [one for one in series if id(one) not in abandoned]
 
 
 def _how_they_differ(other: Result, result: Result) -> str:

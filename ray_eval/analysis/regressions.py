@@ -217,6 +217,8 @@ class ChangeFinder:
         text = source_of(result), selection_of(result)
         reported: list[Change] = []
         versions = [*earlier.on_other_text(result), *earlier.samples_of(result)]
+        if not review.is_in_job:  # the late step may be another version of one that it has met
+            versions.append(result)
         for other in versions if review.changes else ():
             regressions = [one for one in self._stored_changes(other) if one.is_regression]
             if not regressions or any(time >= other.listed_at for time in renewed_at):

@@ -16,7 +16,7 @@ from pathlib import Path
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums
 from ray_eval.engines.factories import Factory
-from ray_eval.models.file_names import TENSOR_ENDINGS
+from ray_eval.models.file_names import TENSOR_ENDINGS, VOCABULARY, matches
 
 Scripts = tuple[tuple[str, str], ...]
 """The path and the checksum of each file."""
@@ -28,6 +28,13 @@ _CODE = (".py", ".sh")
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
 _DATA = (*_SETTINGS, ".txt", ".csv", ".tsv", ".npy", ".model", ".tiktoken", ".jinja")
 _SCRIPTS = _CODE + _DATA
+_OF_INPUTS = (
+    "config.json",
+    "*.y*ml",
+    "*.toml",
+    *VOCABULARY,
+    *(f"*{end}" for end in TENSOR_ENDINGS),
+)
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _COMPUTED_IMPORT = re.compile(rb"import_module|__import__|spec_from_file_location|runpy")
 
@@ -107,6 +114,8 @@ def _inputs_at(place: Path) -> list[Path]:
     """A model's folder may hold its code too."""
     if not place.is_dir():
         return [place] if place.name.endswith(TENSOR_ENDINGS) and _is_file(place) else []
+    if not any(matches(file.name, _OF_INPUTS) for file in place.glob("*")):
+        return []  # such as a folder of logs, which the command may write to
     endings = (*_DATA, *TENSOR_ENDINGS, *(_CODE if _is_file(place / "config.json") else ()))
     return sorted(
         file for file in place.glob("*") if file.name.endswith(endings) and _is_file(file)

@@ -69,9 +69,10 @@ class TrainingRun:
         """A step that merely comes late, or is shown again as it was, abandons nothing."""
         if self._previous is None:
             return True
-        if step not in self._revisions:
+        # Other weights at the last step may be damage, so they are compared with the old ones.
+        if step == self._previous or step not in self._revisions:
             return False
-        return revision != self._revisions[step] or (step == 0 and self._previous > 0)
+        return step == 0 or revision != self._revisions[step]
 
     def _take_back(self, store: Store) -> None:
         """Undoes what another evaluator set aside, which took this run for one that had ended."""
@@ -204,15 +205,17 @@ def _resumed_series(runs: dict[str, list[Result]], results: list[Result]) -> str
         if any((one.evaluation_id, one.step) in repeated for one in runs[name]):
             return name
 
-    def distance(name: str) -> float:
+    def rise_over(name: str) -> float:
         before = [
             one for one in runs[name] if (one.step or 0) < step and _is_same_check(one, result)
         ]
         last = max(before, key=lambda one: one.step or 0, default=None)
-        return abs(last.mean_loss - result.mean_loss) if last else math.inf
+        return result.mean_loss - last.mean_loss if last else math.inf
 
-    # The run that was written last is the likeliest, if no other's loss is nearer.
-    if runs and min(newest_first, key=distance) == newest_first[0]:
+    # The run that was written last is the likeliest, if no other's loss is nearer. A loss above all
+    # of theirs is a rise whichever run it is, and a new name would hide that.
+    rises = list(map(rise_over, newest_first))
+    if rises and (abs(rises[0]) == min(map(abs, rises)) or min(rises) > 0):
         return newest_first[0]
     return None
 

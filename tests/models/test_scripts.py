@@ -103,7 +103,7 @@ def test_a_converter_is_known_by_a_folder_that_it_names_but_not_by_the_runs(tmp_
     texts = [letters(20)]
     script = "import shutil, sys\nshutil.copytree(sys.argv[1], sys.argv[2], dirs_exist_ok=True)"
     write(tmp_path, {"x.py": script, "run/step-1/raw": "1"})
-    command = f"{sys.executable} x.py base {{target}} {{source}} --all=run --root ."
+    command = f"{sys.executable} x.py base {{target}} {{source}} --all=run --root . --log-dir logs"
     model = {"source": tmp_path / "run/step-1", "convert": command, "code": tmp_path}
     job = runs.job_in(tmp_path, texts, context=32) | {"models": model}
     for seed in 1, 2:
@@ -111,7 +111,7 @@ def test_a_converter_is_known_by_a_folder_that_it_names_but_not_by_the_runs(tmp_
         base = tiny.save(tmp_path / "base", "llama", seed=seed)
         rows = ray_eval.run(job)
         assert rows["nll"][0] == pytest.approx(sum(reference.evaluate(base, "sliding", texts, 32)))
-    write(tmp_path, {"run/step-2.pt": "1", "notes.txt": "1"})
+    write(tmp_path, {"run/step-2.pt": "1", "notes.txt": "1", "logs/convert.txt": "1"})
     assert ray_eval.run(job)["evaluation_id"][0] == rows["evaluation_id"][0]
 
 

@@ -132,15 +132,23 @@ def test_a_late_step_is_compared_with_the_next_one_that_the_job_does_not_list(ni
     assert nights.last["status"] == "regressed"
 
 
-def test_a_run_that_resumes_on_disk_is_not_compared_with_the_steps_that_it_abandoned(nights):
-    for step, rise in (1, 0.8), (2, 0.6), (3, 0.3), (4, 0.1):
+def test_an_old_checkpoint_that_is_saved_again_hides_no_later_one(nights):
+    for step, rise in (1, 0.8), (2, 0.5), (3, 0.1), (1, 0.79):
         nights.save(step, rise)
-    nights.run(PROSE)
+        nights.run(PROSE)
+    nights.delete(2)
     nights.delete(3)
-    nights.delete(4)
-    for step, rise, verdict in (3, 0.5, "no worse"), (5, 0.4, "no worse"), (6, 0.45, "regressed"):
-        nights.save(step, rise)
-        assert nights.run(PROSE)[f"s{step}"] == verdict
+    nights.save(4, 0.6)
+    assert nights.run(PROSE)["s4"] == "regressed"
+
+
+def test_a_deleted_steps_regression_is_not_raised_again_by_a_fuller_step_before_it(nights):
+    nights.save(1)
+    nights.save(2, 0.1)
+    nights.run(prose(1500), precision=0.05)
+    nights.delete(2)
+    nights.save(3, -0.1)
+    assert (nights.run(prose(1500))["s3"], nights.last["status"]) == ("no worse", "ok")
 
 
 def test_a_regression_on_a_sample_is_not_raised_again_on_all_the_text(nights):

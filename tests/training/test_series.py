@@ -132,8 +132,22 @@ def test_a_rollback_abandons_steps_and_a_late_or_repeated_one_does_not(tmp_path)
     assert not regressions(tmp_path)
 
 
-@pytest.mark.parametrize("redone", [{60: 7, 80: 6}, {20: 8, 30: 7, 50: 6}])
-def test_a_rollback_may_redo_the_last_step_or_go_on_at_new_ones(tmp_path, redone):
+def test_other_weights_at_the_last_step_are_compared_with_the_old_ones(tmp_path):
+    evaluator = evaluator_in(tmp_path)
+    for steps in {0: 9, 100: 3}, {100: 8}:
+        train(evaluator, steps)
+    assert regressions(tmp_path) == {("training/step-100", "training/step-100")}
+
+
+def test_a_resumed_run_that_is_worse_than_every_stored_one_regresses(tmp_path):
+    for steps in {0: 9, 40: 7}, {0: 5, 40: 3}:
+        train(evaluator_in(tmp_path), steps)
+    train(evaluator_in(tmp_path), {60: 8})
+    assert regressions(tmp_path) == {("training-2/step-60", "training-2/step-40")}
+
+
+def test_a_rollback_may_go_on_at_new_steps(tmp_path):
+    redone = {20: 8, 30: 7, 50: 6}
     evaluator = evaluator_in(tmp_path)
     train(evaluator, {0: 9, 20: 8, 60: 2})
     train(evaluator, redone)
