@@ -1,8 +1,10 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 
 import polars as pl
@@ -22,6 +24,7 @@ from ray_eval.store.records import Result
 from ray_eval.store.views import fullest
 
 _ByModel = dict[str, list[Result]]
+_NEVER = datetime.min.replace(tzinfo=UTC)
 _LONG_NUMBER = re.compile(r"\d{3,}(?![a-z\d])|\d+k(?![a-z])", re.I)  # but no size, as in 125m
 
 
@@ -79,6 +82,28 @@ class EarlierResults:
             and not is_predecessor(other, result)
             and (other.revision != result.revision or _are_cut_alike(other, result))
         ]
+
+    def twins_of(self, result: Result) -> list[Result]:
+        """Returns those that it replaced with the same numbers, as after an edit to a comment."""
+        return [
+            other
+            for other in self.replaced_by(result)
+            if _are_cut_alike(other, result) and math.isclose(other.nll, result.nll, rel_tol=1e-6)
+        ]
+
+    def renewed_at(self, result: Result) -> datetime:
+        """Returns when another model last had its name. Earlier findings are news again."""
+        twins = self.twins_of(result)
+        own = {one.revision for one in [result, *twins]}
+        others = [other for other in self.replaced_by(result) if other not in twins]
+        others += [
+            other
+            for other in self._all_before(result)
+            if other.model == result.model
+            and other.revision not in own
+            and are_of_one_corpus(other, result)
+        ]
+        return max((other.listed_at for other in others), default=_NEVER)
 
     def before(self, result: Result, more: Sequence[Result] = ()) -> list[Result]:
         """Returns those that come before it in its series, and `more`, with the nearest last."""

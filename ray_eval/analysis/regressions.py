@@ -151,7 +151,8 @@ class ChangeFinder:
         result = review.result
         compared = self._compared.get(result.evaluation_id, {})
         if earlier.replaced_by(result):  # a name that goes back to earlier weights is news again
-            compared = {key: time for key, time in compared.items() if time >= result.listed_at}
+            renewed_at = earlier.renewed_at(result)
+            compared = {key: time for key, time in compared.items() if time > renewed_at}
 
         def is_done(other: Result) -> bool:
             versions = [other, *earlier.on_other_text(other)] if compared else []
@@ -211,30 +212,30 @@ class ChangeFinder:
                     review.remarks.append(Verdict(UNDECIDED, reason))
 
     def _drop_repeats(self, review: Review, earlier: EarlierResults) -> None:
-        """Drops the rises that were reported when its weights were scored on much the same text."""
-        result = review.result
-        renewed_at = [other.listed_at for other in earlier.replaced_by(result)]
-        text = source_of(result), selection_of(result)
-        reported: list[Change] = []
-        versions = [*earlier.on_other_text(result), *earlier.samples_of(result)]
-        if not review.is_in_job:  # the late step may be another version of one that it has met
-            versions.append(result)
-        for other in versions if review.changes else ():
-            regressions = [one for one in self._stored_changes(other) if one.is_regression]
-            if not regressions or any(time >= other.listed_at for time in renewed_at):
-                continue
-            is_version = (source_of(other), selection_of(other)) == text
-            if is_version or self._references.share(other, result) >= MOST:  # a trial is neither
-                reported += regressions
+        """Drops the rises that have been reported already."""
+        reported = self._reported(review.result, earlier) if review.changes else []
         kept = [
             change
             for change in review.changes
             if not any(_repeats(change, old, review.min_change) for old in reported)
         ]
         if len(kept) < len(review.changes):
-            reason = "That was reported before, on another version or sample of the corpus."
-            review.remarks.append(Verdict(REGRESSED, reason))
+            review.remarks.append(Verdict(REGRESSED, "That was reported before."))
             review.changes = kept
+
+    def _reported(self, result: Result, earlier: EarlierResults) -> list[Change]:
+        """Returns the regressions of its weights on much the same text."""
+        # Under another name, the same weights are a new step.
+        found = [one for one in self._stored_changes(result) if one.model == result.model]
+        text = source_of(result), selection_of(result)
+        versions = earlier.on_other_text(result) + earlier.samples_of(result)
+        for other in versions + earlier.twins_of(result):
+            regressions = [one for one in self._stored_changes(other) if one.is_regression]
+            is_version = (source_of(other), selection_of(other)) == text  # a trial is not one
+            if regressions and (is_version or self._references.share(other, result) >= MOST):
+                found += regressions
+        renewed_at = earlier.renewed_at(result)
+        return [one for one in found if one.is_regression and one.listed_at > renewed_at]
 
     def _is_known(self, result: Result, earlier: EarlierResults) -> bool:
         """Says whether its weights have been compared on much the same text."""
@@ -366,13 +367,20 @@ def _repeats(new: Change, old: Change, min_change: float) -> bool:
     """Says whether `new` shows the harm that `old` reported, and none that is clearly greater."""
     if (new.is_overall, new.domain) != (old.is_overall, old.domain):
         return False
-    if new.against == "baseline" and new.reference != old.reference:
+    if new.against == "baseline" and not _have_one_baseline(new, old):
         return False
     rise = (new.ppl_ratio.value or math.inf) - 1
     drop = -(new.acc_delta.value or 0)
     further_rise = (new.ppl_ratio.low or 0) / (old.ppl_ratio.high or math.inf) - 1
     further_drop = (old.acc_delta.low or 0) - (new.acc_delta.high or 0)
     return max(rise, drop) > min_change >= max(further_rise, further_drop)
+
+
+def _have_one_baseline(new: Change, old: Change) -> bool:
+    """If one result has two ratios against a name, that name has passed to other weights."""
+    ratios = (one.ppl_ratio.value or math.inf for one in (new, old))
+    is_renewed = new.evaluation_id == old.evaluation_id and not math.isclose(*ratios, rel_tol=1e-6)
+    return new.reference == old.reference and not is_renewed
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

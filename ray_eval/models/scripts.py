@@ -16,7 +16,7 @@ from pathlib import Path
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums
 from ray_eval.engines.factories import Factory
-from ray_eval.models.file_names import TENSOR_ENDINGS, VOCABULARY, matches
+from ray_eval.models.file_names import TENSOR_ENDINGS, TOKENIZER, VOCABULARY, matches
 
 Scripts = tuple[tuple[str, str], ...]
 """The path and the checksum of each file."""
@@ -28,13 +28,12 @@ _CODE = (".py", ".sh")
 _SETTINGS = (".yaml", ".yml", ".toml", ".json", ".cfg", ".conf", ".ini", ".gin")
 _DATA = (*_SETTINGS, ".txt", ".csv", ".tsv", ".npy", ".model", ".tiktoken", ".jinja")
 _SCRIPTS = _CODE + _DATA
-_OF_INPUTS = (
-    "config.json",
-    "*.y*ml",
-    "*.toml",
-    *VOCABULARY,
-    *(f"*{end}" for end in TENSOR_ENDINGS),
-)
+_LOGS = (".txt", ".csv", ".tsv")  # or tables, so they count only where something else says so
+_INPUTS = (*VOCABULARY, *(f"*{end}" for end in (*_DATA, *TENSOR_ENDINGS) if end not in _LOGS))
+# A run's folder may have a config too, beside checkpoints and metrics that keep changing.
+_BASE_MODEL = ("config.json", *TOKENIZER, "model.safetensors", "pytorch_model.bin", "*-of-0*")
+_LOG_OPTION = re.compile(r"--(\w+[-_])?logs?([-_]?(file|dir|path))?")
+_MOST_FOLDERS = 3  # in a path that is written in parts
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _COMPUTED_IMPORT = re.compile(rb"import_module|__import__|spec_from_file_location|runpy")
 
@@ -49,7 +48,9 @@ class ScriptFinder:
         """Returns those that the command names, in its order, and then all that they lead to."""
         with IMPORTING:
             if (command, folder) not in self._found:
-                self._found[command, folder] = hashed(_files_of_command(command, folder))
+                self._found[command, folder] = hashed(
+                    _files_of_command(_without_logs(command), folder)
+                )
         return self._found[command, folder]
 
     def inputs_of(self, command: tuple[str, ...], folder: Path, checkpoint: Path) -> Scripts:
@@ -58,7 +59,7 @@ class ScriptFinder:
         A folder that holds the checkpoint or the job is left out, since it changes all the time.
         """
         around = {*checkpoint.resolve().parents, *folder.resolve().parents, folder.resolve()}
-        named = [folder / name for name in _names_in(command[1:]) if name]
+        named = [folder / name for name in _names_in(_without_logs(command)[1:]) if name]
         places = tuple(one for one in filter(os.path.exists, named) if one.resolve() not in around)
         if places not in self._found:
             self._found[places] = hashed(file for place in places for file in _inputs_at(place))
@@ -83,6 +84,16 @@ def changed_code(scripts: Scripts) -> str | None:
 def hashed(files: Iterable[Path]) -> Scripts:
     paths = [str(file) for file in files]
     return tuple(zip(paths, checksums(map(Location, paths)), strict=True))
+
+
+def _without_logs(command: tuple[str, ...]) -> tuple[str, ...]:
+    """Drops the value in `--log x.txt` or `--log-dir=x`, which would be new in every run."""
+    return tuple(
+        word
+        for before, word in itertools.pairwise(("", *command))
+        if not _LOG_OPTION.fullmatch(word.partition("=")[0])
+        and not (_LOG_OPTION.fullmatch(before) and not word.startswith("-"))
+    )
 
 
 def _files_of_command(command: tuple[str, ...], folder: Path) -> list[Path]:
@@ -114,7 +125,7 @@ def _inputs_at(place: Path) -> list[Path]:
     """A model's folder may hold its code too."""
     if not place.is_dir():
         return [place] if place.name.endswith(TENSOR_ENDINGS) and _is_file(place) else []
-    if not any(matches(file.name, _OF_INPUTS) for file in place.glob("*")):
+    if not any(matches(file.name, _INPUTS) for file in place.glob("*")):
         return []  # such as a folder of logs, which the command may write to
     endings = (*_DATA, *TENSOR_ENDINGS, *(_CODE if _is_file(place / "config.json") else ()))
     return sorted(
@@ -183,8 +194,9 @@ class _Search:
                 self._add_import(node, file)
         for text in texts:
             self._add_named(text, file.parent)
+        bases = {self._folder, file.parent, file.parent.parent}
+        self._add_joined(texts, bases)
         if b"sys.path" in source:
-            bases = self._folder, file.parent, file.parent.parent
             folders = (base / text for base in bases for text in ("", *texts))
             self._roots.update(filter(os.path.isdir, folders))
         if _COMPUTED_IMPORT.search(source):
@@ -218,6 +230,24 @@ class _Search:
         if name.endswith(_SCRIPTS):
             last = name.rpartition("/")[2]
             self.add_scripts([self._folder / name, beside / name.lstrip("/"), beside / last])
+        elif _is_name(name):
+            for place in {self._folder / name, beside / name}:
+                if _is_file(place / "config.json"):
+                    files = (one for one in place.glob("*") if matches(one.name, _BASE_MODEL))
+                    self._files.update(file.resolve() for file in files if _is_file(file))
+
+    def _add_joined(self, texts: set[str], folders: set[Path]) -> None:
+        """A path may be written in parts, as in `here / "conf" / "model.json"`."""
+        names = [text for text in texts if text.endswith(_CODE) or matches(text, _INPUTS)]
+        names = [name for name in names if name.endswith(_SCRIPTS)]
+        for _ in range(_MOST_FOLDERS if names else 0):
+            inside = (folder / text for folder in folders for text in filter(_is_name, texts))
+            folders = set(filter(os.path.isdir, inside))
+            self.add_scripts(folder / name for folder in folders for name in names)
+
+
+def _is_name(text: str) -> bool:
+    return bool(text.strip("./"))
 
 
 def _texts(nodes: Iterable[ast.AST]) -> set[str]:

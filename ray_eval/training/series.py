@@ -1,7 +1,6 @@
 """Finds the series that a training run belongs to, and sets aside the steps that it abandons."""
 
 import itertools
-import math
 import uuid
 from collections import defaultdict
 from dataclasses import replace
@@ -69,10 +68,13 @@ class TrainingRun:
         """A step that merely comes late, or is shown again as it was, abandons nothing."""
         if self._previous is None:
             return True
-        # Other weights at the last step may be damage, so they are compared with the old ones.
-        if step == self._previous or step not in self._revisions:
+        if step not in self._revisions:
             return False
-        return step == 0 or revision != self._revisions[step]
+        is_changed = revision != self._revisions[step]
+        if step == 0:
+            return is_changed or self._previous > 0
+        # Other weights at the last step may be damage, so they are compared with the old ones.
+        return is_changed and step != self._previous
 
     def _take_back(self, store: Store) -> None:
         """Undoes what another evaluator set aside, which took this run for one that had ended."""
@@ -98,21 +100,25 @@ class TrainingRun:
             if self.series != DEFAULT_SERIES:
                 self._progress.note(f"This run's results are in the series {self.series}.")
 
-        first_new = step
-        if start is not None:
-            first_new = min(start + 1, step) if start else 0
+        # The step that it resumes from stays, so that weights which load wrongly are a regression.
+        first_new = 0 if start == 0 else step
+        if start and start <= step:
+            first_new = start + 1
+        stored = runs.get(self.series, [])
         later = [
             one
-            for one in runs.get(self.series, [])
+            for one in stored
             if (one.step or 0) >= first_new and (one.evaluation_id, one.step) not in repeated
         ]
         self._set_aside(self._on_its_text(later, call, store), store)
-        kept = {known: self._revisions[known] for known in self._revisions if known < first_new}
-        self._revisions = kept
+        kept = [one for one in stored if (one.step or 0) < first_new]
+        self._revisions = {
+            one.step or 0: one.revision for one in kept if _is_same_check(one, results[0])
+        }
         self._own = {
             (one.evaluation_id, one.step or 0)
-            for one in runs.get(self.series, [])
-            if (one.step or 0) < first_new and any(_is_same_check(one, new) for new in results)
+            for one in kept
+            if any(_is_same_check(one, new) for new in results)
         }
 
     def _stored_runs(self, store: Store) -> dict[str, list[Result]]:
@@ -205,19 +211,21 @@ def _resumed_series(runs: dict[str, list[Result]], results: list[Result]) -> str
         if any((one.evaluation_id, one.step) in repeated for one in runs[name]):
             return name
 
-    def rise_over(name: str) -> float:
-        before = [
-            one for one in runs[name] if (one.step or 0) < step and _is_same_check(one, result)
-        ]
-        last = max(before, key=lambda one: one.step or 0, default=None)
-        return result.mean_loss - last.mean_loss if last else math.inf
+    last: dict[str, Result] = {}  # of each run: the step that it would go on from
+    for name in newest_first:
+        own = (one for one in runs[name] if (one.step or 0) < step and _is_same_check(one, result))
+        if found := max(own, key=lambda one: one.step or 0, default=None):
+            last[name] = found
+    if not last:
+        return next(iter(newest_first), None)
 
-    # The run that was written last is the likeliest, if no other's loss is nearer. A loss above all
-    # of theirs is a rise whichever run it is, and a new name would hide that.
-    rises = list(map(rise_over, newest_first))
-    if rises and (abs(rises[0]) == min(map(abs, rises)) or min(rises) > 0):
-        return newest_first[0]
-    return None
+    # The run that was written last is the likeliest, unless one that got as far has a nearer loss.
+    # A loss above all of theirs is a rise whichever run it is, and a new name would hide that.
+    newest = next(iter(last))
+    reached = last[newest].step or 0
+    rivals = [name for name in last if any((one.step or 0) >= reached for one in runs[name])]
+    rises = [result.mean_loss - last[name].mean_loss for name in rivals]
+    return newest if abs(rises[0]) == min(map(abs, rises)) or min(rises) > 0 else None
 
 
 def _is_same_check(a: Result, b: Result) -> bool:

@@ -45,14 +45,28 @@ def write(folder, files):
         ("python x.py --words=words.txt", {"x.py": "1", "words.txt": "a"}),
         ("python x.py", {"x.py": "open('log.txt', 'a'), Path('log.txt').write_text('')"}),
         ("sh x.sh", {"x.sh": "python x.py >> log.txt", "x.py": "1"}),
+        ("python x.py --log log.txt --catalog a.txt", {"x.py": "1", "a.txt": "1"}),
+        ("python x.py --log_file=log.txt", {"x.py": "1"}),
+        ("python t/x.py", {"t/x.py": "here / 'conf' / 'a.json'", "t/conf/a.json": "{}"}),
+        ("python t/x.py", {"t/x.py": "join(here, '..', 'c', 'd', 'a.gin')", "c/d/a.gin": "1"}),
+        ("python x.py", {"x.py": "B = 'p'", "p/config.json": "{}", "p/model.safetensors": "1"}),
+        ("sh x.sh", {"x.sh": "BASE=p", "p/config.json": "{}", "p/m-00001-of-00002.bin": "1"}),
     ],
 )
 def test_a_command_leads_to_all_that_it_uses_and_to_nothing_else(tmp_path, command, files):
-    write(tmp_path, dict.fromkeys(["unrelated.py", "p/unrelated.py", "job.yaml", "log.txt"], "1"))
+    unrelated = "unrelated.py", "p/unrelated.py", "p/step-9.pt", "job.yaml", "log.txt"
+    write(tmp_path, dict.fromkeys(unrelated, "1"))
     write(tmp_path, files)
     words, *last = command.split("|")
     found = ScriptFinder().of_command((*words.split(), *last), tmp_path)
     assert {path for path, _ in found} == {str(tmp_path / name) for name in files}
+
+
+@pytest.mark.parametrize("name", ["params.json", "model.gin", "scales.npy", "vocab.txt"])
+def test_a_folder_that_the_command_names_counts_with_any_kind_of_settings(tmp_path, name):
+    write(tmp_path, {f"conf/{name}": "1", "notes/today.txt": "1"})
+    found = ScriptFinder().inputs_of(("x", "conf", "notes"), tmp_path, tmp_path / "run/step-1")
+    assert [path for path, _ in found] == [str(tmp_path / "conf" / name)]
 
 
 def test_an_editable_package_counts_and_a_library_does_not(tmp_path, monkeypatch):

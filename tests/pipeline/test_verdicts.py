@@ -32,9 +32,9 @@ class Nights:
         self.steps = {}
         patch.setattr(workloads, "load_engine", self._engine)
 
-    def save(self, step, rise=0.0, on_digits=0.0):
+    def save(self, step, rise=0.0, on_digits=0.0, **config):
         path = self.folder / f"step-{step}"
-        runs.without_weights(path, tiny.byte_tokenizer("eos"), step=step, rise=rise)
+        runs.without_weights(path, tiny.byte_tokenizer("eos"), step=step, rise=rise, **config)
         self.steps[step] = rise, on_digits
 
     def delete(self, step):
@@ -149,6 +149,52 @@ def test_a_deleted_steps_regression_is_not_raised_again_by_a_fuller_step_before_
     nights.delete(2)
     nights.save(3, -0.1)
     assert (nights.run(prose(1500))["s3"], nights.last["status"]) == ("no worse", "ok")
+
+
+@pytest.mark.parametrize("job", [{}, {"watch": {"baseline": "s1"}}])
+@pytest.mark.parametrize("saved_again", [[1], [2], [1, 2]])
+def test_the_same_numbers_under_a_new_id_raise_no_regression_again(nights, saved_again, job):
+    nights.save(1)
+    nights.save(2, 0.1)
+    nights.run(PROSE, job=job)
+    for step in saved_again:
+        nights.save(step, *nights.steps[step], use_cache=False)
+    nights.run(PROSE, job=job)
+    assert (nights.last["scored"], nights.last["status"]) == (len(saved_again), "ok")
+
+
+@pytest.mark.parametrize(("rise", "status"), [(0, "ok"), (-0.1, "regressed")])
+def test_a_late_step_raises_the_next_ones_regression_only_if_it_is_greater(nights, rise, status):
+    nights.save(1)
+    nights.save(3, 0.1)
+    nights.run(PROSE)
+    nights.save(2, rise)
+    nights.run(PROSE)
+    assert nights.last["status"] == status
+
+
+def test_a_baseline_with_new_weights_is_a_new_reason_for_alarm(nights):
+    nights.save(2, 0.1)
+    for rise in 0, 0.05:
+        nights.save(1, rise)
+        nights.run(PROSE, job={"watch": {"baseline": "s1"}})
+        rows = nights.changes.filter("is_regression", model="s2", against="baseline")
+        assert rows["ppl_ratio"].to_list() == pytest.approx([math.exp(0.1 - rise)])
+
+
+def test_an_overwritten_checkpoint_alarms_each_time_it_goes_bad_whatever_the_corpus_does(nights):
+    edited = PROSE + prose(1, 1)
+    for rise, records, status in [
+        (0, PROSE, "ok"),
+        (0.1, PROSE, "regressed"),
+        (0.1, edited, "ok"),
+        (0.1, PROSE, "ok"),
+        (0, edited, "ok"),
+        (0.1, PROSE, "regressed"),
+    ]:
+        nights.save(1, rise)
+        nights.run(records)
+        assert nights.last["status"] == status
 
 
 def test_a_regression_on_a_sample_is_not_raised_again_on_all_the_text(nights):

@@ -146,6 +146,47 @@ def test_a_resumed_run_that_is_worse_than_every_stored_one_regresses(tmp_path):
     assert regressions(tmp_path) == {("training-2/step-60", "training-2/step-40")}
 
 
+def test_a_resumed_run_that_loads_damaged_weights_regresses_at_once(tmp_path):
+    train(evaluator_in(tmp_path), {0: 50, 500: 3, 1000: 2})
+    resumed = evaluator_in(tmp_path)
+    resumed.start_from(500)
+    train(resumed, {500: 20, 1000: 10})
+    assert regressions(tmp_path) == {("training/step-500", "training/step-500")}
+
+
+def test_a_try_that_died_early_is_not_taken_for_the_run_that_resumes(tmp_path):
+    for steps in {0: 50}, {0: 50, 500: 4, 1000: 3}, {1500: 20}:
+        train(evaluator_in(tmp_path), steps)
+    assert regressions(tmp_path) == {("training-2/step-1500", "training-2/step-1000")}
+
+
+@pytest.mark.parametrize("ppl", [2.9, 8])
+def test_a_run_on_other_text_is_not_taken_for_the_run_that_resumes(tmp_path, ppl):
+    train(evaluator_in(tmp_path), {0: 9, 500: 3})
+    train(evaluator_in(tmp_path, ["ab" * 9, "ba" * 7], "code"), {0: 9, 500: 4})
+    assert train(evaluator_in(tmp_path), {1000: ppl}) == ["training"]
+    assert len(regressions(tmp_path)) == (ppl > 3)
+
+
+def test_a_restarted_run_may_roll_back_to_a_step_from_before_the_restart(tmp_path):
+    train(evaluator_in(tmp_path), {0: 9, 20: 8, 40: 5, 60: 4})
+    redone = {20: 8, 40: 5.5, 60: 4.5}
+    evaluator = evaluator_in(tmp_path)
+    for steps in {80: 4}, redone:
+        train(evaluator, steps)
+    assert curves(tmp_path)["training"] == {0: 9} | redone
+    assert not regressions(tmp_path)
+
+
+def test_other_weights_at_step_0_start_another_run_and_the_same_ones_do_not(tmp_path):
+    evaluator = evaluator_in(tmp_path)
+    assert [train(evaluator, {0: ppl})[0] for ppl in (9, 9, 10)] == [
+        *["training"] * 2,
+        "training-2",
+    ]
+    assert not regressions(tmp_path)
+
+
 def test_a_rollback_may_go_on_at_new_steps(tmp_path):
     redone = {20: 8, 30: 7, 50: 6}
     evaluator = evaluator_in(tmp_path)
