@@ -8,8 +8,8 @@ import sys
 
 PARTS = (
     "ray_eval check",
-    "pytest -q -rs tests/engines/test_on_gpu.py tests/engines/test_head.py",
-    "pytest -q -rs tests/training/test_on_gpu.py",
+    "pytest -q -rs tests/engines/test_on_gpu.py tests/engines/test_head.py"
+    " tests/training/test_on_gpu.py",
     "benchmarks.large_models",
 )
 

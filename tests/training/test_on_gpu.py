@@ -6,6 +6,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+# A machine that is only being checked may lack what a job needs.
+pytest.importorskip("polars")
+pytest.importorskip("pydantic")
+
 import ray_eval
 from tests.support import tiny
 from tests.support.training import (

@@ -95,18 +95,23 @@ def test_a_bucket_that_goes_away_for_a_while_loses_nothing(job, script, bucket, 
 def test_the_next_checkpoint_is_downloaded_ahead_of_its_turn(
     job, script, bucket, cluster, tmp_path
 ):
-    job["models"] = [bucket.upload(model, f"ahead/{model.name}") for model in fleet(tmp_path, 2)]
+    models = fleet(tmp_path, 2)
+    job["models"] = [bucket.upload(model, f"ahead/{model.name}") for model in models]
     script.cues = {0: "hold"}
     running = start(job | {"workers": 1})
-    node = script.wait_for_hold()["node"]
-    second = find_checkpoint(ray_eval.Model(source=job["models"][1])).weights
-    copy = cluster.folder / node / "ray-eval" / "checkpoints" / second.fingerprint
-    wait_until(copy.exists)
-    downloaded = (copy / "model.safetensors").stat().st_mtime_ns
+    cache = cluster.folder / script.wait_for_hold()["node"] / "ray-eval" / "checkpoints"
+    second = (models[1] / "model.safetensors").read_bytes()
+
+    def copies():
+        whole = (copy / "model.safetensors" for copy in cache.iterdir() if not copy.suffix)
+        return [file for file in whole if file.exists() and file.read_bytes() == second]
+
+    (weights,) = wait_until(copies)
+    downloaded = weights.stat().st_mtime_ns
     script.release()
     check_sums(job["out"], running.result(300), TEXTS)
-    assert script.events("load")[1]["model"] == str(copy)
-    assert (copy / "model.safetensors").stat().st_mtime_ns == downloaded
+    assert script.events("load")[1]["model"] == str(weights.parent)
+    assert weights.stat().st_mtime_ns == downloaded
 
 
 def test_mistrals_own_config_comes_along_with_its_weights(bucket, tmp_path):
