@@ -6,12 +6,8 @@ It needs no network, no Ray and no vLLM. Each part runs even if the one before i
 import subprocess
 import sys
 
-PARTS = (
-    "ray_eval check",
-    "pytest -q -rs tests/engines/test_on_gpu.py tests/engines/test_head.py"
-    " tests/training/test_on_gpu.py",
-    "benchmarks.large_models",
-)
+TESTS = "tests/engines/test_on_gpu.py tests/engines/test_head.py tests/training/test_on_gpu.py"
+PARTS = ("ray_eval check", f"pytest -q -rs {TESTS}", "benchmarks.large_models")
 
 if __name__ == "__main__":
     failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", *part.split()])]

@@ -226,16 +226,18 @@ class ChangeFinder:
     def _reported(self, result: Result, earlier: EarlierResults) -> list[Change]:
         """Returns the regressions of its weights on much the same text."""
         # Under another name, the same weights are a new step.
-        found = [one for one in self._stored_changes(result) if one.model == result.model]
+        found = [one for one in self._stored_regressions(result) if one.model == result.model]
         text = source_of(result), selection_of(result)
         versions = earlier.on_other_text(result) + earlier.samples_of(result)
         for other in versions + earlier.twins_of(result):
-            regressions = [one for one in self._stored_changes(other) if one.is_regression]
+            regressions = self._stored_regressions(other)
             is_version = (source_of(other), selection_of(other)) == text  # a trial is not one
             if regressions and (is_version or self._references.share(other, result) >= MOST):
                 found += regressions
+        if not found:
+            return []
         renewed_at = earlier.renewed_at(result)
-        return [one for one in found if one.is_regression and one.listed_at > renewed_at]
+        return [one for one in found if one.listed_at > renewed_at]
 
     def _is_known(self, result: Result, earlier: EarlierResults) -> bool:
         """Says whether its weights have been compared on much the same text."""
@@ -324,6 +326,9 @@ class ChangeFinder:
         key = result.evaluation_id
         tables = map(self._changes_in, sorted(self._runs_of.get(key, ())))
         return [one for rows in tables for one in Change.from_frame(rows.filter(evaluation_id=key))]
+
+    def _stored_regressions(self, result: Result) -> list[Change]:
+        return [one for one in self._stored_changes(result) if one.is_regression]
 
     def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
         columns = ["evaluation_id", "reference_id", "listed_at"]

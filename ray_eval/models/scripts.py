@@ -32,7 +32,7 @@ _LOGS = (".txt", ".csv", ".tsv")  # or tables, so they count only where somethin
 _INPUTS = (*VOCABULARY, *(f"*{end}" for end in (*_DATA, *TENSOR_ENDINGS) if end not in _LOGS))
 # A run's folder may have a config too, beside checkpoints and metrics that keep changing.
 _BASE_MODEL = ("config.json", *TOKENIZER, "model.safetensors", "pytorch_model.bin", "*-of-0*")
-_LOG_OPTION = re.compile(r"--(\w+[-_])?logs?([-_]?(file|dir|path))?")
+_LOG_OPTION = re.compile(r"--(?!no[-_])(\w+[-_])?logs?([-_]?(file|dir|path))?")
 _MOST_FOLDERS = 3  # in a path that is written in parts
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _COMPUTED_IMPORT = re.compile(rb"import_module|__import__|spec_from_file_location|runpy")
@@ -88,12 +88,16 @@ def hashed(files: Iterable[Path]) -> Scripts:
 
 def _without_logs(command: tuple[str, ...]) -> tuple[str, ...]:
     """Drops the value in `--log x.txt` or `--log-dir=x`, which would be new in every run."""
-    return tuple(
-        word
-        for before, word in itertools.pairwise(("", *command))
-        if not _LOG_OPTION.fullmatch(word.partition("=")[0])
-        and not (_LOG_OPTION.fullmatch(before) and not word.startswith("-"))
-    )
+    pairs = itertools.pairwise(("", *command))
+    return tuple(word for before, word in pairs if not _is_log(word, before))
+
+
+def _is_log(word: str, before: str) -> bool:
+    """The option may be a switch, so what follows it must look like a log too."""
+    option, value = before, word
+    if word.startswith("-"):
+        option, _, value = word.partition("=")
+    return bool(_LOG_OPTION.fullmatch(option)) and Path(value).suffix in ("", ".json", *_LOGS)
 
 
 def _files_of_command(command: tuple[str, ...], folder: Path) -> list[Path]:

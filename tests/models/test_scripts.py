@@ -192,3 +192,15 @@ def test_modules_in_memory_that_differ_only_on_long_text_get_their_own_numbers(t
 
     assert nll(150, 300) == expected(150, 300)
     assert nll(400) == expected(400)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--log a.yaml", "--verbose-log a.py", "--log a.pt", "--no-log a.json", "--no-log conf"],
+)
+def test_an_input_after_a_switch_for_logging_counts(tmp_path, words):
+    write(tmp_path, dict.fromkeys(["a.yaml", "a.py", "a.pt", "a.json", "conf/b.json"], "1"))
+    command, finder = ("x", *words.split()), ScriptFinder()
+    inputs = finder.inputs_of(command, tmp_path, tmp_path / "run/step-1")
+    ((path, _),) = finder.of_command(command, tmp_path) + inputs
+    assert path.startswith(str(tmp_path / command[-1]))
