@@ -50,10 +50,15 @@ def usual_defaults() -> Iterator[None]:
 def exact_products() -> Iterator[None]:
     """Keeps products of float32 matrices from being rounded to TF32 or bfloat16."""
     backends: Any = torch.backends
+    products = backends.cuda.matmul, backends.mkldnn.matmul
     with ExitStack() as undo:
-        for products in backends.cuda.matmul, backends.mkldnn.matmul:
-            if products.fp32_precision in ("tf32", "bf16"):
-                undo.enter_context(replaced(products, "fp32_precision", "ieee"))
+        if any(one.fp32_precision in ("tf32", "bf16") for one in products):
+            for one in products:
+                undo.enter_context(replaced(one, "fp32_precision", "ieee"))
+            # torch keeps an older flag too, and raises in code that reads it while they disagree.
+            # Only now can it be read, however the caller has mixed the two.
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
 
 

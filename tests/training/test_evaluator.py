@@ -229,6 +229,41 @@ def test_all_is_left_as_it_was(evaluator, fails):
         assert state() == before
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.cuda.matmul.allow_tf32 = True",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'tf32'",
+        "torch.set_float32_matmul_precision('medium'); products[0].allow_tf32 = True",
+    ],
+)
+def test_all_of_torchs_flags_say_that_tf32_is_off_until_the_call_ends(evaluator, setting):
+    products = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+
+    def flags():
+        found = [one.fp32_precision for one in products]
+        for read in torch.get_float32_matmul_precision, lambda: products[0].allow_tf32:
+            with contextlib.suppress(RuntimeError):  # the older and the newer flags disagree
+                found.append(read())
+        return tuple(found)
+
+    seen = set()
+    model = with_dropout()
+    model.register_forward_pre_hook(lambda *_: seen.add(flags()))
+    try:
+        exec(setting)
+        before = flags()
+        evaluator(model)
+        assert flags() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for one in torch.backends, *products:
+            one.fp32_precision = "none"
+    assert seen == {("ieee", "ieee", "highest", False)}
+
+
 def test_without_out_it_writes_no_file_and_imports_neither_ray_nor_transformers(tmp_path):
     script = (
         "import sys, torch, ray_eval\n"
