@@ -1,47 +1,59 @@
-"""Reads a chat from a record, and renders it with a model's template."""
+"""Reads a chat from a record, in the layouts of TRL, LLaMA-Factory and OpenAI."""
 
-import contextlib
+import difflib
 import itertools
 import json
-import re
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields, limits
 from ray_eval.corpus.fields import Record
-from ray_eval.corpus.segments import TurnPart
+from ray_eval.corpus.messages import (
+    CALLS_AS_TEXT,
+    REASONING_FIELDS,
+    ROLES,
+    Message,
+    as_function,
+    is_message,
+    is_scored,
+    parsed,
+    plain_content,
+    read_message,
+    read_records,
+    texts_of_turn,
+)
+from ray_eval.spec.job import Corpus
 
-Message = dict[str, Any]
-
-_ROLES = ("assistant", "developer", "function", "ipython", "system", "tool", "user")
-_SHARE_GPT_SPEAKERS: dict[str, Message] = {
-    "human": {"role": "user"},
-    "gpt": {"role": "assistant"},
-    "observation": {"role": "tool"},
-    "function_call": {"role": "assistant", "is_tool_call": True},
+# Transformers takes these for its own arguments, and does not pass them on as they are.
+_NOT_VARIABLES = {
+    *("chat_template", "add_generation_prompt", "continue_final_message"),
+    *("messages", "conversations", "tokenize", "truncation", "max_length", "padding"),
+    "return_assistant_tokens_mask",
 }
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_THINK_OPEN = re.compile(r"\s*<think>")
-_THINK_CLOSE = "</think>"
-# Some templates state today's date, which would change the text every night.
-_TODAY = datetime(2025, 1, 1)
 
 
 class Chat(NamedTuple):
     messages: list[Message]
-    """Each has a `role`, and its `content` as one text."""
-    tools: list[Any] | None
+    variables: dict[str, Any]
+    """What else its template is given: the tools, and the record's `chat_template_kwargs`."""
     place: object
     scored: list[bool]
     """Whether each message is scored."""
 
     @property
+    def tools(self) -> list[dict[str, Any]]:
+        return list(self.variables.get("tools", ()))
+
+    @property
+    def contents(self) -> list[str]:
+        return [plain_content(message) for message in self.messages]
+
+    @property
     def scored_text(self) -> str:
         """Returns the reasoning and the content of the scored turns."""
         return "".join(
-            message[text.field][text.start : text.end]
+            text.text
             for message in itertools.compress(self.messages, self.scored)
             for text in texts_of_turn(message)
             if text.part.is_text
@@ -54,164 +66,176 @@ class Chat(NamedTuple):
 
     @property
     def beside_content(self) -> list[str]:
-        """Returns the reasoning fields and the tool calls of all its messages."""
+        """Returns its reasoning fields, its tool calls and its variables."""
         texts = []
         for message in self.messages:
-            texts += [str(message.get(field, "")) for field in _REASONING_FIELDS]
+            texts += [str(message.get(field, "")) for field in REASONING_FIELDS]
             texts.append(_calls_in(message))
+        if self.variables:
+            texts.append(json.dumps(self.variables, default=str))
         return [text for text in texts if text]
 
 
-@dataclass(frozen=True)
-class ChatTemplate:
-    source: str
-    special_tokens: tuple[tuple[str, str], ...]
-    tool_source: str | None = None
-    """The model's `tool_use` template, for chats that have tools."""
+def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
+    """Returns the chat in the order of its fields: system, history, prompt and messages."""
+    field = corpus.messages_field or ""
+    own = _read_messages(record, field, "assistant" if corpus.prompt_field else None)
+    prompt = _read_prompt(record, corpus, own)
+    turns = [(message, False) for message in prompt] + [(one, is_scored(one)) for one in own]
+    start = int(_opens_with_system(prompt + own))
+    turns[start:start] = [(one, is_scored(one)) for one in _read_history(record, prompt + own)]
+    system = fields.get(record, "system", None)
+    if system and turns and not _opens_with_system([turns[0][0]]):
+        turns.insert(0, (read_message({"role": "system", "content": system}), False))
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[Any] | None = None,
-        *,
-        add_generation_prompt: bool = False,
-    ) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    messages = [message for message, _ in turns]
+    scored = [is_target for _, is_target in turns]
+    if isinstance(fields.get(record, "kto_tag", None), bool):  # It judges the last turn alone.
+        scored[:-1] = [False] * len(scored[:-1])
+    if len(messages) > limits.MESSAGES:
+        raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
+    _check_roles(messages)
+    _check_has_answer(record, messages, field)
+    return Chat(messages, _read_variables(record), place, scored)
 
-        (text,), _ = render_jinja_template(
-            [messages],
-            tools,
-            chat_template=self.tool_source if tools and self.tool_source else self.source,
-            add_generation_prompt=add_generation_prompt,
-            strftime_now=_TODAY.strftime,
-            **dict(self.special_tokens),
+
+def check_not_chat(record: Record, corpus: Corpus) -> None:
+    """Refuses a prompt and completion with a field that only a chat's template can place."""
+    # TRL leaves `tools` beside the prompts that it has rendered, but Alpaca's are never rendered.
+    names = ["system", "history", *(["tools"] if corpus.input_field else [])]
+    name = _first_given(record, names, corpus)
+    if name:
+        second = f" --input-field {corpus.input_field}" if corpus.input_field else ""
+        raise InputError(
+            f"the field {name!r} has no place in a plain prompt. To score the record as a chat, "
+            f"as LLaMA-Factory does, give --prompt-field {corpus.prompt_field}{second} "
+            f"--messages-field {corpus.completion_field}. Or remove that field."
         )
-        return str(text)
 
 
-class TurnText(NamedTuple):
-    """The characters `[start, end)` of one of a message's fields."""
-
-    field: str
-    start: int
-    end: int
-    part: TurnPart
-
-    def replaced_in(self, message: Message, text: str) -> Message:
-        given = message[self.field]
-        return message | {self.field: given[: self.start] + text + given[self.end :]}
+def check_no_media(record: Record, corpus: Corpus) -> None:
+    name = _first_given(record, fields.MEDIA_FIELDS, corpus)
+    if name:
+        raise InputError(
+            f"the field {name!r} is part of the prompt, and only text can be scored. Remove such "
+            "records, or that field to score their text alone."
+        )
 
 
-def texts_of_turn(message: Message) -> list[TurnText]:
-    """Returns a turn's reasoning and content, which are the same whichever way they were given."""
-    content = message["content"]
-    texts = [
-        _trimmed(message, field, 0, len(message[field]))
-        for field in _REASONING_FIELDS
-        if isinstance(message.get(field), str)
-    ]
-    start = 0
-    closing = content.find(_THINK_CLOSE)
-    if closing >= 0:
-        opening = _THINK_OPEN.match(content)  # Some models have it in their prompt instead.
-        texts.append(_trimmed(message, "content", opening.end() if opening else 0, closing))
-        start = len(content) - len(content[closing + len(_THINK_CLOSE) :].lstrip())
-    part = TurnPart.TOOL_CALL if message.get("is_tool_call") else TurnPart.CONTENT
-    texts.append(TurnText("content", start, len(content), part))
-    return [text for text in texts if text.start < text.end]
+def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | None:
+    """Returns the first of these fields that is not empty, and that the job has no use for."""
+    used = {corpus.prompt_field, corpus.input_field, corpus.completion_field, corpus.id_field}
+    used |= {corpus.domain_field}
+    given = (name for name in names if name not in used and parsed(fields.get(record, name, None)))
+    return next(given, None)
 
 
-def _trimmed(message: Message, field: str, start: int, end: int) -> TurnText:
-    """Returns reasoning without the spaces round it, which belong to its markup."""
-    text = message[field][start:end]
-    first = end - len(text.lstrip())
-    return TurnText(field, first, first + len(text.strip()), TurnPart.REASONING)
-
-
-def read_chat(record: Record, field: str, prompt_field: str | None, place: object) -> Chat:
-    """Returns the chat in a field, after the unscored messages of the prompt field."""
-    prompt = _read_messages(record, prompt_field) if prompt_field else []
-    messages = _read_messages(record, field)
-    scored = [False] * len(prompt) + [_is_scored(message) for message in messages]
-    return Chat(prompt + messages, _read_tools(record), place, scored)
-
-
-def _read_messages(record: Record, field: str) -> list[Message]:
+def _read_messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
     given = fields.get(record, field)
     if given is None:
         return []
-    if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
-        raise _not_messages(field)
-    if len(given) > limits.MESSAGES:
-        raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
-    messages = [_read_message(message, field) for message in given]
-
-    is_share_gpt = bool(given) and given[0].get("role") is None
-    if is_share_gpt and messages[0]["role"] != "system":
-        system = fields.get(record, "system", None)
-        if system and isinstance(system, str):
-            messages.insert(0, {"role": "system", "content": system})
-    return messages
-
-
-def _read_message(given: Message, field: str) -> Message:
-    # Parquet gives each message the keys of all, and templates ask which keys there are.
-    message = {key: value for key, value in given.items() if value is not None}
-    if "role" not in message and isinstance(message.get("from"), str):
-        speaker = message.pop("from")
-        message |= _SHARE_GPT_SPEAKERS.get(speaker, {"role": speaker})
-        message["content"] = message.pop("value", None)
-    if "role" not in message:
-        raise _not_messages(field)
-    role = message["role"]
-    if role not in _ROLES:
-        raise InputError(f"{role!r} is not a role. {suggest(str(role), _ROLES)}")
-
-    content = message.pop("content", None)
-    if isinstance(content, list):
-        content = "".join(map(_text_of_part, content))
-    if not isinstance(content, str | None):
-        raise _not_messages(field)
-    return {"content": content or ""} | message
-
-
-def _text_of_part(part: Any) -> str:
-    text = part
-    if isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text"):
-        text = part.get("text") or part.get("value") or ""
-    if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, dict) else fields.describe_type(part)
-        raise InputError(f"a message has a part that is not text ({kind}). Remove that part.")
-    return text
-
-
-def _is_scored(message: Message) -> bool:
-    # Trainers mark a turn that is only context with a weight of 0, or with `train: false`.
-    marks = (message.get(key) for key in ("weight", "train", "training"))
-    return message["role"] == "assistant" and not any(mark in (0, "0") for mark in marks)
-
-
-def _calls_in(message: Message) -> str:
-    if message.get("is_tool_call"):
-        return str(message["content"])
-    calls = message.get("tool_calls")
-    return json.dumps(calls, default=str) if calls else ""
-
-
-def _read_tools(record: Record) -> list[Any] | None:
-    tools = fields.get(record, "tools", None)
-    if isinstance(tools, str):  # Parquet files often hold them as JSON.
-        with contextlib.suppress(ValueError, RecursionError):
-            tools = json.loads(tools)
-    if tools and not isinstance(tools, list):
-        raise InputError(
-            f"the field 'tools' holds {fields.describe_type(tools)}. Give a list of tools."
-        )
-    return tools or None
-
-
-def _not_messages(field: str) -> InputError:
-    return InputError(
+    found = parsed(given)
+    listed = found if isinstance(found, list) else [found]
+    is_text = isinstance(given, str) and role_of_text
+    if all(map(is_message, listed)) and (listed or not is_text):
+        return [read_message(message) for message in listed]
+    if is_text:
+        return [{"role": role_of_text, "content": given}]
+    raise InputError(
         f"the field {field!r} is not a list of messages. Write each as "
         '{"role": "user", "content": "..."}.'
     )
+
+
+def _read_prompt(record: Record, corpus: Corpus, following: list[Message]) -> list[Message]:
+    if not corpus.prompt_field:
+        return []
+    prompt = _read_messages(record, corpus.prompt_field, "user")
+    if prompt and following and plain_content(prompt[0]) in _questions(following[:2]):
+        raise InputError(
+            f"the field {corpus.messages_field!r} repeats {corpus.prompt_field!r}. Remove "
+            "--prompt-field."
+        )
+    second = fields.get(record, corpus.input_field, None) if corpus.input_field else None
+    if not second:
+        return prompt
+    parts = [*map(plain_content, prompt[-1:]), str(second)]
+    return [*prompt[:-1], {"role": "user", "content": "\n".join(filter(None, parts))}]
+
+
+def _opens_with_system(messages: list[Message]) -> bool:
+    return bool(messages) and messages[0]["role"] in ("system", "developer")
+
+
+def _questions(messages: list[Message]) -> list[str]:
+    asking = itertools.takewhile(lambda message: message["role"] != "assistant", messages)
+    return [plain_content(message) for message in asking]
+
+
+def _read_history(record: Record, following: list[Message]) -> list[Message]:
+    """Reads earlier turns, unless the chat that was made of them has them already."""
+    entries = parsed(fields.get(record, "history", None)) or []
+    history = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        if is_message(entry):
+            history.append(read_message(entry))
+        elif isinstance(entry, list) and [type(text) for text in entry] == [str, str]:
+            history.append({"role": "user", "content": entry[0]})
+            history.append({"role": "assistant", "content": entry[1]})
+        else:
+            raise InputError(
+                "the field 'history' is not a list of earlier turns. Write each as "
+                "[question, answer], or rename the field."
+            )
+    said = [plain_content(message) for message in following[: len(history) + 1]]
+    is_repeated = all(plain_content(message) in said for message in history)
+    return [] if is_repeated and len(following) > len(history) else history
+
+
+def _check_roles(messages: list[Message]) -> None:
+    """A template may have roles of its own, but the assistant under another name goes unscored."""
+    roles = [message["role"] for message in messages]
+    for before, role, after in zip([None, *roles], roles, [*roles[1:], "user"], strict=False):
+        if role in ROLES:
+            continue
+        is_misspelt = difflib.get_close_matches(role.casefold(), ROLES, cutoff=0.8)
+        is_answer = after == "user" and before not in (None, "system", "developer", "assistant")
+        if is_misspelt or is_answer:
+            raise InputError(f"{role!r} is not a role. {suggest(role, ROLES)}")
+
+
+def _check_has_answer(record: Record, messages: list[Message], field: str) -> None:
+    """In a preference pair the chat is the prompt, and its earlier turns are not the answer."""
+    is_open = bool(messages) and messages[-1]["role"] != "assistant"
+    if is_open and field != "chosen" and fields.get(record, "chosen", None):
+        raise InputError(
+            "its answer is in the field 'chosen'. To score that, give "
+            f"--prompt-field {field} --messages-field chosen."
+        )
+
+
+def _read_variables(record: Record) -> dict[str, Any]:
+    variables = parsed(fields.get(record, "chat_template_kwargs", None)) or {}
+    if not isinstance(variables, dict):
+        raise InputError(
+            "the field 'chat_template_kwargs' is not a record. Write it as "
+            '{"enable_thinking": false}.'
+        )
+    refused = sorted(variables.keys() & _NOT_VARIABLES)
+    if refused:
+        raise InputError(
+            f"'chat_template_kwargs' has {refused[0]!r}, which is not a variable of a template. "
+            "Remove it."
+        )
+    tools = read_records(variables.get("tools") or fields.get(record, "tools", None), "tools")
+    functions = read_records(fields.get(record, "functions", None), "functions")
+    tools = tools or [as_function(function) for function in functions]
+    others = {name: value for name, value in variables.items() if name != "tools"}
+    return others | {"tools": tools} if tools else others  # Llama's would announce an empty list.
+
+
+def _calls_in(message: Message) -> str:
+    if CALLS_AS_TEXT in message:
+        return str(message[CALLS_AS_TEXT])
+    calls = message.get("tool_calls")
+    return json.dumps(calls, default=str) if calls else ""

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits
-from ray_eval.corpus.chats import Chat, read_chat
+from ray_eval.corpus.chats import Chat, check_no_media, check_not_chat, read_chat
 from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.pieces import CorpusFile
@@ -35,7 +35,7 @@ class Document(NamedTuple):
         """Returns all of its texts, scored or not."""
         if isinstance(self.context, str):
             return [self.context, self.text]
-        return [message["content"] for message in self.context.messages]
+        return self.context.contents
 
     @property
     def scored(self) -> list[bool]:
@@ -105,7 +105,8 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
         context = ""
         text = ""  # The ids are decoded once the tokenizer is known.
     elif corpus.messages_field:
-        context = read_chat(record, corpus.messages_field, corpus.prompt_field, place)
+        check_no_media(record, corpus)
+        context = read_chat(record, corpus, place)
         text = context.scored_text
     else:
         context = _read_prompt(record, corpus)
@@ -116,7 +117,11 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
 
 
 def _read_prompt(record: Record, corpus: Corpus) -> str:
-    prompt = _read_text(record, corpus.prompt_field) if corpus.prompt_field else ""
+    if not corpus.prompt_field:
+        return ""
+    check_no_media(record, corpus)
+    check_not_chat(record, corpus)
+    prompt = _read_text(record, corpus.prompt_field)
     if not corpus.input_field:
         return prompt
     parts = [prompt]

@@ -9,12 +9,19 @@ from ray_eval.spec.job import Corpus, Template, scores_in_part
 Record = dict[str, Any]
 
 QUESTION_FIELDS = {
-    "context": ("context", "contexts"),
+    "context": ("context", "contexts", "query", "context_options"),
     "choices": ("choices",),
     "ending": ("ending", "continuation"),
     "answer": ("answer", "gold", "label"),
 }
 """The usual names for each part of a question."""
+
+MEDIA_FIELDS = ("images", "image", "videos", "audios")
+_BESIDE_A_CHAT = (
+    *("system", "history", "tools", "functions", "chat_template_kwargs", "kto_tag", "chosen"),
+    *MEDIA_FIELDS,
+)
+"""The fields of TRL, LLaMA-Factory and OpenAI that change a prompt, or which turns are scored."""
 
 _REQUIRED: Any = object()
 
@@ -90,17 +97,22 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     if corpus.task:
         needed += columns
     if scores_in_part(corpus):
-        needed.append("tools")
+        needed += _BESIDE_A_CHAT
     if corpus.tokens_field:
         needed += ["labels", "attention_mask"]
-    if corpus.messages_field == "conversations":
-        needed.append("system")
 
     chosen = [name for name in columns if any(_lies_in(field, name) for field in needed if field)]
     for name in chosen:
         if chosen.count(name) > 1:
             raise InputError(f"{chosen.count(name)} columns are named {name!r}. Rename one.")
     return chosen
+
+
+def is_of_chat(column: str, corpus: Corpus) -> bool:
+    """Says whether a column is part of a prompt or a chat, and so is read whole."""
+    own = (corpus.messages_field, corpus.prompt_field)
+    names = [_fold(name) for name in (*own, *_BESIDE_A_CHAT) if name]
+    return scores_in_part(corpus) and _fold(column) in names
 
 
 def missing_message(field: str, present: list[str]) -> str:

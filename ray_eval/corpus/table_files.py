@@ -1,7 +1,7 @@
 """Reads records from Parquet and Arrow files."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from ray_eval.corpus import fields, limits, streams
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.corpus.streams import Records, Unreadable
+from ray_eval.corpus.table_values import values_of
 from ray_eval.spec.job import Corpus
 
 Batches = Iterator[pa.RecordBatch]
@@ -79,12 +80,19 @@ def _records(
         for _ in _within_size_limit(read_batches(), file_size):
             pass
     # The columns that are not read come as nulls, so that a message can list them.
-    nulls = dict.fromkeys(_flatten(schema.empty_table()).column_names)
-    columns = fields.wanted(list(nulls), corpus)
+    decided = fields.decide(corpus, schema.names)
+    empty = [pa.nulls(0, field.type) for field in schema]
+    nulls = dict.fromkeys(name for name, _ in _flatten(schema, empty, decided))
+    wanted = fields.wanted(list(nulls), corpus)
     for batch in _within_size_limit(read_batches(), file_size):
-        for rows in _flatten(pa.table(batch)).select(columns).to_batches(_BATCH_ROWS):
-            for record in rows.to_pylist():
-                yield nulls | record
+        for start in range(0, batch.num_rows, _BATCH_ROWS):
+            rows = batch.slice(start, _BATCH_ROWS)
+            records = [nulls.copy() for _ in range(rows.num_rows)]
+            for name, column in _flatten(rows.schema, rows.columns, decided):
+                if name in wanted:
+                    for record, value in zip(records, values_of(column, name), strict=True):
+                        record[name] = value
+            yield from records
 
 
 def _within_size_limit(batches: Batches, file_size: int) -> Batches:
@@ -96,10 +104,14 @@ def _within_size_limit(batches: Batches, file_size: int) -> Batches:
         yield batch
 
 
-def _flatten(table: pa.Table) -> pa.Table:
-    while any(map(pa.types.is_struct, table.schema.types)):
-        table = table.flatten()
-    return table
+def _flatten(
+    schema: Iterable[pa.Field], columns: list[pa.Array], corpus: Corpus
+) -> Iterator[tuple[str, pa.Array]]:
+    for field, column in zip(schema, columns, strict=True):
+        if pa.types.is_struct(field.type) and not fields.is_of_chat(field.name, corpus):
+            yield from _flatten(field.flatten(), column.flatten(), corpus)
+        else:
+            yield field.name, column
 
 
 def _batch_rows(group: pq.RowGroupMetaData, columns: list[str]) -> int:

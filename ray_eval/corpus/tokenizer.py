@@ -14,7 +14,7 @@ import tokenizers
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import long_texts
-from ray_eval.corpus.chats import ChatTemplate
+from ray_eval.corpus.chat_templates import ChatTemplate
 from ray_eval.corpus.encoded import Encoded, Narrow, bounds_of, bytes_and_chars, narrowed
 from ray_eval.corpus.fidelity import Auditor
 from ray_eval.corpus.long_texts import Pass

@@ -8,11 +8,13 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError, summarize
-from ray_eval.corpus.chats import Chat, ChatTemplate, Message, TurnText, texts_of_turn
+from ray_eval.corpus.chat_templates import ChatTemplate, with_functions
+from ray_eval.corpus.chats import Chat
+from ray_eval.corpus.messages import Message, TurnText, plain_content, texts_of_turn
 from ray_eval.corpus.segments import Segment, TurnPart
 
 _PLACEHOLDER = "\ue000turn\ue001"
@@ -43,11 +45,11 @@ class ChatCutter:
     def __init__(self, template: ChatTemplate, added_tokens: Iterable[str]) -> None:
         self._template = template
         self._added_tokens = added_tokens
-        self._conventions: dict[bool, _Conventions] = {}
+        self._conventions: dict[str, _Conventions] = {}
 
     def segments(self, chat: Chat) -> list[Segment]:
         try:
-            return _RenderedChat(chat, self._template, self).segments()
+            return _RenderedChat(self._template.fitted(chat), self._template, self).segments()
         except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(
                 f"{chat.place}: the model's chat template cannot render this ({summarize(error)}). "
@@ -60,28 +62,29 @@ class ChatCutter:
         markers = sorted(filter(str.strip, self._added_tokens), key=len, reverse=True)
         return re.compile("|".join(map(re.escape, markers)) or "(?!)")
 
-    def conventions(self, tools: list[Any] | None) -> _Conventions:
-        has_tools = bool(tools)  # With tools, the model may have another template.
-        if has_tools not in self._conventions:
-            self._conventions[has_tools] = self._find_conventions(tools)
-        return self._conventions[has_tools]
+    def conventions(self, chat: Chat) -> _Conventions:
+        # With tools the model may have another template, but which tools does not matter.
+        key = repr(chat.variables | {"tools": bool(chat.tools)})
+        if key not in self._conventions:
+            self._conventions[key] = self._find_conventions(chat.variables)
+        return self._conventions[key]
 
-    def _find_conventions(self, tools: list[Any] | None) -> _Conventions:
-        render = self._template.render
-        prompt = render([_QUESTION], tools, add_generation_prompt=True)
-        after_last = render([_QUESTION, _ANSWER], tools).rpartition(_PLACEHOLDER)[2]
+    def _find_conventions(self, variables: dict[str, Any]) -> _Conventions:
+        render = partial(self._template.render, variables=variables)
+        prompt = render([_QUESTION], add_generation_prompt=True)
+        after_last = render([_QUESTION, _ANSWER]).rpartition(_PLACEHOLDER)[2]
         last_ending = self._through_marker(after_last) or after_last
 
         # Some templates end a turn only once another follows, or with that one's opening marker.
         between = ""
         with contextlib.suppress(Exception):  # Others allow no second question.
-            after = render([_QUESTION, _ANSWER, _QUESTION], tools).rpartition(_PLACEHOLDER)[2]
+            after = render([_QUESTION, _ANSWER, _QUESTION]).rpartition(_PLACEHOLDER)[2]
             between = after.partition(_QUESTION["content"])[0]
         ending = self._through_marker(between) or last_ending
         if last_ending.startswith(ending):  # An EOS may follow, to end the whole document.
             last_ending = ending
         return _Conventions(
-            has_generation_prompt=prompt != render([_QUESTION], tools),
+            has_generation_prompt=prompt != render([_QUESTION]),
             ending=ending,
             last_ending=last_ending,
             trailer=after_last.removeprefix(last_ending),
@@ -105,7 +108,7 @@ class _RenderedChat:
         self._text = self._render(chat.messages)
         self._text.encode()  # This refuses half a character in any of the chat's fields.
         self._marker = cutter.marker
-        self._conventions = cutter.conventions(chat.tools)
+        self._conventions = cutter.conventions(chat)
 
     def segments(self) -> list[Segment]:
         segments = []
@@ -176,7 +179,7 @@ class _RenderedChat:
 
     def _prompt(self, messages: list[Message]) -> str:
         if messages and self._conventions.has_generation_prompt:
-            return self._template.render(messages, self._chat.tools, add_generation_prompt=True)
+            return self._template.render(messages, self._chat.variables, add_generation_prompt=True)
         return self._render([*messages, _ANSWER]).partition(_PLACEHOLDER)[0]
 
     def _find_calls(self, number: int, start: int, texts: list[_Span]) -> list[_Span]:
@@ -197,7 +200,7 @@ class _RenderedChat:
         end = max([end, *(text.end for text in texts)])
 
         without = {key: value for key, value in message.items() if key != "tool_calls"}
-        without["content"] += _PLACEHOLDER  # Some templates refuse an empty turn.
+        without["content"] = plain_content(message) + _PLACEHOLDER  # Some refuse an empty turn.
         plain = self._render([*self._messages[:number], without])
         added = alone[_common_prefix_length(plain, alone) :]
         earliest = max([start, *(text.end for text in texts if text.end <= name)])
@@ -238,18 +241,12 @@ class _RenderedChat:
         return len(self._text) - _common_suffix_length(suffix, self._text[earliest:])
 
     def _render(self, messages: list[Message]) -> str:
-        return self._template.render(messages, self._chat.tools)
+        return self._template.render(messages, self._chat.variables)
 
 
-def _renamed(calls: Any) -> Any:
+def _renamed(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Returns tool calls with a placeholder for the last one's name."""
-    if isinstance(calls, list):
-        return [*calls[:-1], _renamed(calls[-1])]
-    if not isinstance(calls, dict):
-        return _PLACEHOLDER
-    if calls.get("function"):
-        return calls | {"function": _renamed(calls["function"])}
-    return calls | {"name": _PLACEHOLDER}
+    return calls[:-1] + with_functions(calls[-1:], lambda call: call | {"name": _PLACEHOLDER})
 
 
 def _common_suffix_length(part: str, text: str) -> int:

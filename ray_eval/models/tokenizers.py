@@ -8,7 +8,7 @@ import tokenizers
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.fingerprints import digest
-from ray_eval.corpus.chats import ChatTemplate
+from ray_eval.corpus.chat_templates import ChatTemplate
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.engines.torch.gguf_files import GgufModel
 from ray_eval.spec.engine_options import is_gguf

@@ -334,7 +334,7 @@ class Corpus(_Strict):
         is_chat = self.prompt_field and self.messages_field
         if bool(self.prompt_field) != bool(self.completion_field) and not is_chat:
             raise ValueError("prompt_field and completion_field go together. Give both.")
-        if self.input_field and not self.completion_field:
+        if self.input_field and not self.prompt_field:
             raise ValueError("input_field goes with prompt_field and completion_field. Give those.")
         _check_rivals(self, _CORPUS_RIVALS)
         for key in "sample_per_domain", "precision_per_domain":

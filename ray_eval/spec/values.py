@@ -4,6 +4,7 @@ Polars is imported only where a value is checked, since `--help` needs just the 
 """
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -95,11 +96,33 @@ def _source(given: Any) -> str | DataFrame:
         return pl.DataFrame(given.to_polars())
     with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
         if is_in_memory(given):
-            return pl.DataFrame([_record(_plain(row)) for row in given], infer_schema_length=None)
+            return _frame_of([_record(_plain(row)) for row in given])
     raise ValueError(
         "expected a path or a name, or in Python a DataFrame, or a list of strings, of records or "
         "of rows of ids."
     )
+
+
+def _frame_of(records: list[dict[str, Any]]) -> DataFrame:
+    """A chat's nested fields become JSON, since polars would give all the same keys and types."""
+    import polars as pl
+
+    values = [(name, value) for record in records for name, value in record.items()]
+    nested = set()
+    if any(_is_chat(value) for _, value in values):
+        nested = {name for name, value in values if isinstance(value, dict | list)}
+    rows = [
+        {name: json.dumps(value) if name in nested else value for name, value in record.items()}
+        for record in records
+    ]
+    as_json = pl.Extension("arrow.json", pl.String, "")
+    frame = pl.DataFrame(rows, infer_schema_length=None)
+    return frame.with_columns(frame[name].ext.to(as_json) for name in nested)
+
+
+def _is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
 def is_in_memory(given: Any) -> bool:

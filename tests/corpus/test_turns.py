@@ -2,7 +2,9 @@
 
 import pytest
 
-from ray_eval.corpus.chats import ChatTemplate, read_chat
+from ray_eval import Corpus
+from ray_eval.corpus.chat_templates import ChatTemplate
+from ray_eval.corpus.chats import read_chat
 from ray_eval.corpus.turns import ChatCutter
 from tests.support.chat_templates import (
     CHATML,
@@ -27,9 +29,11 @@ IM_END = "end_of_turn:<|im_end|>"
 def emitted(source, messages, tools=None, added=""):
     """Also checks that the segments make up the chat as it is rendered, and what is `added`."""
     template = ChatTemplate(source, (("bos_token", "<s>"), ("eos_token", "</s>")))
-    chat = read_chat({"messages": messages, "tools": tools}, "messages", None, "line 1")
+    corpus = Corpus(source="chats", messages_field="messages")
+    chat = read_chat({"messages": messages, "tools": tools}, corpus, "line 1")
     segments = ChatCutter(template, [*MARKERS, "<s>", "</s>", "\n"]).segments(chat)
-    assert "".join(text for text, _ in segments) == template.render(chat.messages, tools) + added
+    rendered = template.render(template.fitted(chat).messages, chat.variables)
+    assert "".join(text for text, _ in segments) == rendered + added
     return [f"{part.label}:{text}" for text, part in segments if part.label != "prompt"]
 
 
