@@ -1,10 +1,12 @@
 """Changes to the whole process that last for the length of a block."""
 
 import os
+import pkgutil
 import signal
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 
 @contextmanager
@@ -20,6 +22,22 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def find(name: str) -> Any:
+    """Returns what `package.module:attribute` names, or None if the installed version lacks it."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return None
+
+
+def replaced_if_found(name: str, value: object) -> AbstractContextManager[None]:
+    if find(name) is None:
+        return nullcontext()
+    module, _, path = name.partition(":")
+    owner, _, attribute = path.rpartition(".")
+    return replaced(find(f"{module}:{owner}"), attribute, value)
 
 
 @contextmanager

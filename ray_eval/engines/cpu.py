@@ -29,11 +29,8 @@ def set_up(threads: int) -> None:
 
 
 def can_pack(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
-        return False
-    if weight.dtype == torch.bfloat16:
-        return torch_private.onednn_has_bfloat16()
-    return weight.dtype == torch.float32
+    is_packable = weight.is_cpu and weight.dtype in (torch.float32, torch.bfloat16)
+    return is_packable and torch_private.has_onednn_linear(weight.dtype)
 
 
 def packed(weight: Tensor) -> Product:
@@ -60,15 +57,14 @@ class _PackedLinear(nn.Module):
 
 def pack_layers(model: Any) -> None:
     """Replaces all layers but the head with faster ones. The caller checks the result."""
-    from transformers.pytorch_utils import Conv1D
-
+    linear_layers = nn.Linear, torch_private.transposed_linear()
     head = model.get_output_embeddings()
     # Only names are held, so that each old layer is freed as it is replaced.
     names = [name for name, layer in model.named_modules() if layer is not head]
     for name in names:
         layer = model.get_submodule(name)
         faster = fused(layer)
-        if type(layer) in (nn.Linear, Conv1D) and can_pack(layer.weight):
+        if type(layer) in linear_layers and can_pack(layer.weight):
             weight = layer.weight if type(layer) is nn.Linear else layer.weight.T
             faster = _PackedLinear(weight, layer.bias)
         if faster:
@@ -77,6 +73,4 @@ def pack_layers(model: Any) -> None:
 
 def fused(layer: nn.Module) -> nn.Module | None:
     """Returns one kernel for an activation that Transformers computes in several steps."""
-    from transformers.activations import FastGELUActivation, NewGELUActivation
-
-    return nn.GELU("tanh") if type(layer) in (NewGELUActivation, FastGELUActivation) else None
+    return nn.GELU("tanh") if type(layer) in torch_private.gelus_in_steps() else None

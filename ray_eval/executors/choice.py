@@ -47,6 +47,13 @@ def start_executor(
     verbose: bool = False,
 ) -> AbstractContextManager[Executor]:
     reason = reason_for_ray(job, work)
+    if reason and not joins_cluster(job):
+        from ray_eval.executors.ray.private import obstacle_to_starting
+
+        obstacle = obstacle_to_starting()
+        if obstacle:
+            progress.note(f"Warning: the job has only one worker, since {obstacle}.", once=True)
+            reason = None
     if not reason:
         if work.to_score:
             progress.note("Executor: local, in this process.")

@@ -3,6 +3,7 @@
 import functools
 import re
 import struct
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING = 8
 _ARRAY = 9
 _LONGEST_STRING = 2**26
+_OF_THE_FILE = ("GGUF.", "split.", "general.architecture", "general.alignment")
 
 _ROPE_FACTORS = "rope_freqs.weight"
 _LONG_ROPE_FACTORS = {"rope_factors_long.weight", "rope_factors_short.weight"}
@@ -80,22 +82,44 @@ class GgufModel:
     def __init__(self, path: str) -> None:
         self._path = Path(path)
         self._parts = [self._path.with_name(name) for name in parts_of(self._path.name)]
+        self._has_lent_reader = False
 
     @contextmanager
     def arguments(self) -> Iterator[dict[str, Any]]:
-        """Yields those of `from_pretrained`, which inside the block sees a split model whole."""
+        """Yields those of `from_pretrained`. Inside the block, `gguf` reads all parts as one."""
         import gguf
-        from transformers import modeling_gguf_pytorch_utils as converter
+
+        from ray_eval.engines import torch_private
 
         reader = self._reader
+
+        def lend_reader(_: str) -> Any:
+            self._has_lent_reader = True
+            return reader
+
         with (
-            replaced(gguf, "GGUFReader", lambda _: reader),
-            replaced(converter, "tqdm", lambda tensors, **_: tensors),
+            replaced(gguf, "GGUFReader", lend_reader),
+            torch_private.without_gguf_progress_bar(),
         ):
             yield {
                 "pretrained_model_name_or_path": str(self._path.parent),
                 "gguf_file": str(self._path),
             }
+
+    @contextmanager
+    def arguments_for_weights(self) -> Iterator[dict[str, Any]]:
+        """Like `arguments`, but joins the parts on disk if Transformers would read only one.
+
+        It has a reader of its own for some architectures, such as Qwen3.5.
+        """
+        from transformers import AutoConfig
+
+        with self.arguments() as source, tempfile.TemporaryDirectory() as folder:
+            if len(self._parts) > 1:
+                AutoConfig.from_pretrained(**source)
+                if not self._has_lent_reader:
+                    source["gguf_file"] = str(_write(self._reader, Path(folder, "joined.gguf")))
+            yield source
 
     @property
     def adds_bos(self) -> bool:
@@ -147,3 +171,20 @@ class GgufModel:
         for other in others:
             first.tensors += other.tensors
         return first
+
+
+def _write(reader: Any, path: Path) -> Path:
+    """Writes all that a reader holds into one file."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(_OF_THE_FILE):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

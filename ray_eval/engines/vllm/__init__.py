@@ -99,6 +99,8 @@ class Vllm(Declaration):
             unknown = sorted(spec.options.keys() - known)
             if not unknown:
                 settings.check_servable(spec)
+                from ray_eval.engines.vllm import private  # noqa: F401 (a name may be gone)
+
                 return ""
         except Exception as error:  # vLLM refuses a model with errors of many types
             return f"vLLM cannot serve it here ({_cause(error)})"

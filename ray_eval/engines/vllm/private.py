@@ -1,30 +1,36 @@
-"""Holds every use of vLLM beyond its documented interface."""
+"""Holds every use of vLLM beyond its documented interface.
+
+The names that are imported first guard the numbers. Without one, the probe fails and `auto` takes
+another engine. Without any other, vLLM is only slower.
+"""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.transformers_utils.config import checkpoint_has_lm_head
 
 from ray_eval.core.patching import replaced
 from ray_eval.engines.head import Gather, one_rank
 
 PLAIN_LAYERS = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
+_GET_LOGITS = LogitsProcessor._get_logits
+_LOAD_MODEL = BaseModelLoader.load_model
 
 
 def set_prefill_chunk(llm: Any, tokens: int) -> None:
-    llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = tokens
+    with suppress(AttributeError):  # it keeps the size that it started with
+        llm.llm_engine.engine_core.engine_core.scheduler.max_num_scheduled_tokens = tokens
 
 
 def shut_down(llm: Any) -> None:
-    llm.llm_engine.engine_core.shutdown()
+    with suppress(AttributeError):  # it ends when it is collected
+        llm.llm_engine.engine_core.shutdown()
 
 
 def logits_processors(model: Any) -> list[Any]:
@@ -33,12 +39,11 @@ def logits_processors(model: Any) -> list[Any]:
 
 def head_of(model: Any, hidden: torch.Tensor) -> tuple[Any, Any, Any]:
     """Returns the processor, the layer and the bias with which the model makes logits."""
-    get_logits = LogitsProcessor._get_logits
     calls = []
 
     def noted(processor: Any, *arguments: Any, **more: Any) -> Any:
         calls.append((processor, *arguments))
-        return get_logits(processor, *arguments, **more)
+        return _GET_LOGITS(processor, *arguments, **more)
 
     with replaced(LogitsProcessor, "_get_logits", noted):
         model.compute_logits(hidden)
@@ -59,25 +64,32 @@ def _from_all_ranks(tensor: torch.Tensor) -> Any:
 
 
 def uses_v2_runner(config: Any) -> bool:
-    return bool(config.use_v2_model_runner)
+    """In doubt it says no, which leaves more room for logits."""
+    return bool(getattr(config, "use_v2_model_runner", False))
 
 
 def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> None:
     """Makes every later model load inside the context that `guard` returns for its config."""
-    load = BaseModelLoader.load_model
 
     def guarded(loader: Any, vllm_config: Any, model_config: Any, **more: Any) -> Any:
         with guard(model_config):
-            return load(loader, vllm_config, model_config, **more)
+            return _LOAD_MODEL(loader, vllm_config, model_config, **more)
 
     BaseModelLoader.load_model = guarded
 
 
+# Only a swap calls these two, and after one that fails, the model is loaded afresh.
+
+
 def has_own_head(model: str, revision: str | None) -> bool:
+    from vllm.transformers_utils.config import checkpoint_has_lm_head
+
     return bool(checkpoint_has_lm_head(model, revision=revision))
 
 
 def repack_embeddings(model: Any, vllm_config: Any) -> None:
+    from vllm.config import set_current_vllm_config
+
     with set_current_vllm_config(vllm_config):
         for layer in model.modules():
             if isinstance(layer, VocabParallelEmbedding):

@@ -85,6 +85,9 @@ def quiet_settings() -> Iterator[dict[str, str]]:
 
     Yields more variables, to be set only while its head starts.
     """
+    obstacle = private.obstacle_to_starting()
+    if obstacle:
+        raise InputError(f"{obstacle}.")
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
