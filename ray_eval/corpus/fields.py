@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ray_eval.core.errors import InputError, suggest
+from ray_eval.corpus import token_fields
 from ray_eval.spec.job import Corpus, Template, scores_in_part
 
 Record = dict[str, Any]
@@ -99,7 +100,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     if scores_in_part(corpus):
         needed += _BESIDE_A_CHAT
     if corpus.tokens_field:
-        needed += ["labels", "attention_mask"]
+        needed += token_fields.beside_ids(columns)
 
     chosen = [name for name in columns if any(_lies_in(field, name) for field in needed if field)]
     for name in chosen:
@@ -133,6 +134,8 @@ def _default_fields(names: Collection[str]) -> dict[str, Any]:
     def has(name: str) -> bool:
         return _matching_key(name, names) is not None
 
+    if token_fields.mark_ids(names):
+        return {"tokens_field": "input_ids"}
     if has("text"):
         return {"text_field": "text"}
     if has("prompt") and has("completion"):

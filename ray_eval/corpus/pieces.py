@@ -34,7 +34,7 @@ _RECORD_FORMATS: dict[str, Format] = {
     ".csv": "csv",
     ".tsv": "tsv",
 }
-_TOKEN_EXTENSIONS = {".bin", ".npy"}
+_TOKEN_EXTENSIONS = {".bin", ".npy", ".ds", ".mds"}
 _UNSUPPORTED = {".7z", ".docx", ".lz4", ".pdf", ".tar", ".tgz", ".xls", ".xlsx", ".zip"}
 
 

@@ -12,23 +12,29 @@ import numpy as np
 import tokenizers
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus import fields
+from ray_eval.corpus import fields, token_fields
 from ray_eval.corpus.documents import Document, make_document
 from ray_eval.corpus.encoded import Encoded, narrowed
 from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.streams import Place
+from ray_eval.corpus.token_rows import DocumentIds, read_row
 from ray_eval.corpus.tokenizer import Tokenizer, raw_bytes
 from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Ints, Mask, Reading
 
-IGNORED_LABEL = -100
 MAX_FOREIGN_SHARE = 0.03  # Another real tokenizer gives 0.08 or more, and the right one 0.
 
 _SAMPLE_IDS = 2000
 _FEWEST_SAMPLE_IDS = 200
 _IDS_AT_ONCE = 2**20
 _PROBE_TEXT = "a cat sat"
+_WORD = re.compile(r"[^\W\d]{4,}")
+_FEWEST_WORDS = 8
+_DELIMITER = re.compile(
+    r"(begin|start|end)of(text|sentence|sequence|doc|document)|(bos|eos|eod|pad)(token)?|s|padding"
+    r"|finetunerightpad(id)?"
+)
 
 
 class TokenCorpus(Corpus):
@@ -43,9 +49,14 @@ class TokenCorpus(Corpus):
         return cls.model_construct(**dict(corpus), tokenizer=tokenizer, reading=reading)
 
     @property
-    def separators(self) -> list[int]:
+    def bos_and_eos(self) -> list[int]:
         specials = self.tokenizer.specials
         return [token for token in (specials.bos, specials.eos) if token is not None]
+
+    @property
+    def separators(self) -> list[int]:
+        """Returns the ids that are known to stand between documents."""
+        return self.bos_and_eos + token_bytes(self.tokenizer).delimiters
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +71,14 @@ class TokenBytes:
     """Whether the text that gave the token cannot be recovered from it."""
     adds_space: bool
     """Whether the tokenizer puts a space before a text."""
+    specials: list[int]
+    delimiters: list[int]
+    """The special tokens whose names say that they begin, end or pad a text."""
 
     def decode(self, ids: Ints, scored: Mask | None) -> tuple[str, Encoded]:
         """Returns the text of one document's scored ids, and each id's share of it."""
         sizes = self.sizes[ids]
-        raw = self._join(ids if scored is None else ids[scored])
+        raw = self.join(ids if scored is None else ids[scored])
         if self.adds_space and raw:
             first = (sizes > 0).argmax()
             if self.by_id[ids[first]].startswith(b" "):
@@ -88,7 +102,7 @@ class TokenBytes:
         )
         return raw.decode(errors="replace"), encoded
 
-    def _join(self, ids: Ints) -> bytes:
+    def join(self, ids: Ints) -> bytes:
         blocks = []
         for start in range(0, len(ids), _IDS_AT_ONCE):  # One list of all ids may take gigabytes.
             block = ids[start : start + _IDS_AT_ONCE].tolist()
@@ -125,31 +139,31 @@ def token_bytes(tokenizer: Tokenizer) -> TokenBytes:
     if not tokenizer.alphabet and probe.removeprefix(b" ") != _PROBE_TEXT.encode():
         is_lossy[:] = True  # WordPiece's ids, for one, do not say where the text had spaces.
     sizes = np.array([len(raw) for raw in by_id])
-    return TokenBytes(by_id, sizes, is_known, is_lossy, adds_space=probe.startswith(b" a"))
+    names = {token_id: token for token, token_id in vocabulary.items() if token_id in specials}
+    delimiters = [token_id for token_id, name in names.items() if _is_delimiter(name)]
+    adds_space = probe.startswith(b" a")
+    return TokenBytes(by_id, sizes, is_known, is_lossy, adds_space, list(names), delimiters)
 
 
-def make_token_document(record: Any, place: Place, corpus: Corpus) -> Document:
-    """Makes a document of a row, or of a file's bare ids. Without a tokenizer, it only checks."""
+def make_token_documents(record: Any, place: Place, corpus: Corpus) -> list[Document]:
+    """Makes the documents of a row, or of a file's bare ids. With no tokenizer, it only checks."""
     is_bare = isinstance(record, np.ndarray)
     document = make_document("" if is_bare else record, place, corpus)
-    ids, scored = (record, None) if is_bare else _read_row(record, corpus)
+    parts = [DocumentIds(record, None)] if is_bare else read_row(record, corpus.tokens_field or "")
     if not isinstance(corpus, TokenCorpus):
-        return document
-    fault = None if is_bare else unknown_id_message(ids, corpus)  # A file's reader has checked.
-    if fault:
-        raise InputError(fault)
+        return [document]
+    if not is_bare:  # A file's reader checks its own ids.
+        ids = np.concatenate([part.ids for part in parts])
+        _check_against_tokenizer(ids, record, corpus)
 
-    if scored is not None and corpus.reading.join != "none":
-        if not scored[1:].all():  # A trainer never scores the first label.
-            raise InputError(
-                "its labels leave out some ids, and this protocol would concatenate the rows. Use "
-                "one that keeps documents apart, such as sliding."
-            )
-        scored = None
-    if not corpus.reading.is_one_document:
-        ids, scored = _strip_specials(ids, scored, corpus)
-    text, tokens = token_bytes(corpus.tokenizer).decode(ids, scored)
-    return document._replace(text=text, tokens=tokens)
+    documents = []
+    for number, part in enumerate(parts):
+        text, tokens = token_bytes(corpus.tokenizer).decode(*_for_protocol(part, corpus))
+        name = document.id
+        if name is not None and len(parts) > 1:
+            name += f"/{number}"
+        documents.append(document._replace(text=text, tokens=tokens, id=name))
+    return documents
 
 
 def unknown_id_message(ids: Ints, corpus: TokenCorpus, start: int = 0) -> str | None:
@@ -186,35 +200,50 @@ def foreign_share(documents: Iterable[Document], tokenizer: Tokenizer) -> float:
     return (given - remade).total() / given.total()
 
 
-def _read_row(record: Record, corpus: Corpus) -> tuple[Ints, Mask | None]:
-    """Returns a row's ids without their padding, and which of them its labels score."""
-    ids = _read_integers(record, corpus.tokens_field or "")
-    labels = _read_one_per_id(record, "labels", ids)
-    mask = _read_one_per_id(record, "attention_mask", ids)
-    scored = None
-    if labels is not None:
-        scored = labels != IGNORED_LABEL
-        if (labels != ids)[scored].any():
-            raise InputError(
-                f"its labels are neither its ids nor {IGNORED_LABEL}. Give labels that are not "
-                "shifted."
-            )
-    if mask is None:
-        return ids, scored
-    kept = np.flatnonzero(mask)
-    if mask.max(initial=0) > 1 or (np.diff(kept) > 1).any():
+def _check_against_tokenizer(ids: Ints, record: Record, corpus: TokenCorpus) -> None:
+    """Refuses ids that the tokenizer lacks, or reads as nothing like the text beside them."""
+    fault = unknown_id_message(ids, corpus)
+    if fault:
+        raise InputError(fault)
+    texts = {name: fields.get(record, name, None) for name in token_fields.TEXTS}
+    texts = {name: text for name, text in texts.items() if text}
+    if not texts or not token_fields.mark_ids(record):
+        return
+    # The ids may be cut short, or have a template round the text, so one word in common will do.
+    decoded = token_bytes(corpus.tokenizer).join(ids).decode(errors="replace")
+    words = _WORD.findall(decoded.casefold())
+    beside = str(list(texts.values())).casefold()
+    given = set(_WORD.findall(beside))
+    if min(len(words), len(given)) >= _FEWEST_WORDS and given.isdisjoint(words):
+        name = next(iter(texts))
         raise InputError(
-            "its attention_mask is more than padding at the ends. Give one document in each row."
+            f"its ids decode to {decoded[:40]!r}, which is nothing like its {name}. Name the "
+            "tokenizer that wrote them with --tokenizer, or score the text with flags such as "
+            "--text-field."
         )
-    return ids[kept], None if scored is None else scored[kept]
+
+
+def _for_protocol(document: DocumentIds, corpus: TokenCorpus) -> tuple[Ints, Mask | None]:
+    ids, scored = document
+    if scored is not None and corpus.reading.join != "none":
+        if not scored[1:].all():  # A trainer never scores the first label.
+            raise InputError(
+                "its labels leave out some ids, or a mask does, and this protocol would "
+                "concatenate the rows. Use one that keeps documents apart, such as sliding."
+            )
+        scored = None
+    if corpus.reading.is_one_document:
+        return ids, scored
+    return _strip_specials(ids, scored, corpus)
 
 
 def _strip_specials(
     ids: Ints, scored: Mask | None, corpus: TokenCorpus
 ) -> tuple[Ints, Mask | None]:
     """Removes the special tokens round a document, since the protocol adds its own."""
+    leading = corpus.separators if scored is None else corpus.bos_and_eos
     start = 0
-    while start < len(ids) and ids[start] in corpus.separators:
+    while start < len(ids) and ids[start] in leading:
         start += 1
     if scored is not None:  # The labels decide whether a final EOS is scored.
         return ids[start:], scored[start:]
@@ -225,28 +254,8 @@ def _strip_specials(
     return ids[start:end], None
 
 
-def _read_integers(record: Record, name: str) -> Ints:
-    value = fields.get(record, name)
-    if value is None:
-        value = []
-    if isinstance(value, list) and set(map(type, value)) <= {int}:
-        try:
-            return np.array(value, np.int64)
-        except OverflowError:
-            pass
-    raise InputError(
-        f"the field {name!r} is not a list of whole numbers. Fix the record, or name another "
-        "field with --tokens-field."
-    )
-
-
-def _read_one_per_id(record: Record, name: str, ids: Ints) -> Ints | None:
-    if fields.get(record, name, None) is None:
-        return None
-    values = _read_integers(record, name)
-    if len(values) != len(ids):
-        raise InputError(f"it has {len(ids):,} ids, and {name} has {len(values):,}. Fix it.")
-    return values
+def _is_delimiter(name: str) -> bool:
+    return bool(_DELIMITER.fullmatch(re.sub("[^a-z0-9]", "", name.lower())))
 
 
 def _space_mark(definition: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from ray_eval.core.errors import InputError
 from ray_eval.corpus import table_files, text_files, token_files
 from ray_eval.corpus.documents import Document, make_document
 from ray_eval.corpus.pieces import Piece
-from ray_eval.corpus.pretokenized import make_token_document
+from ray_eval.corpus.pretokenized import make_token_documents
 from ray_eval.corpus.streams import Place, Records, Unreadable
 from ray_eval.spec.job import Corpus, Format
 
@@ -23,20 +23,22 @@ _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
 
 
 def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
-    """Yields a document for every record of the piece. A null text comes as an empty one."""
+    """Yields a document for each record, or several for a packed row. A null text is empty."""
     holds_ids = corpus.tokens_field or piece.file.format == "tokens"
-    make = make_token_document if holds_ids else make_document
     for number, record in read_records(piece, corpus):
         place = Place(piece, number)
         try:
             if isinstance(record, InputError):
                 raise record
-            document = make(record, place, corpus)
+            if holds_ids:
+                documents = make_token_documents(record, place, corpus)
+            else:
+                documents = [make_document(record, place, corpus)]
         except InputError as error:
             if not corpus.skip_broken:
                 raise InputError(f"{place}: {error}") from None
-            document = Document("", skip="broken")
-        yield document
+            documents = [Document("", skip="broken")]
+        yield from documents
 
 
 def read_records(piece: Piece, corpus: Corpus) -> Records:

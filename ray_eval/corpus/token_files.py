@@ -1,4 +1,4 @@
-"""Reads files of token ids in blocks: Megatron's, llm.c's, numpy's, and those without a header."""
+"""Reads files of token ids in blocks: Megatron's, llm.c's, LitGPT's, numpy's, and bare ones."""
 
 import io
 import itertools
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ray_eval.corpus import limits, streams
+from ray_eval.corpus import limits, streams, token_headers
 from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.corpus.pretokenized import TokenCorpus, token_bytes, unknown_id_message
+from ray_eval.corpus.separators import find_separators
 from ray_eval.corpus.streams import Records, Unreadable
 from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Ints
@@ -22,9 +23,11 @@ _BLOCK = 2**20  # numbers
 _HEAD_BYTES = 2**16
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLM_C_HEADER_BYTES = 1024
+_LITGPT_HEADER = struct.Struct("<7sQBQ")
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SAMPLE_IDS = 4096
+_SEPARATOR_SAMPLE_IDS = 2**18
 _FEWEST_SAMPLE_PAIRS = 32
 _COPY_AGAIN = "Copy or write it again."
 
@@ -71,7 +74,9 @@ class _Layout(NamedTuple):
     ids: _Array
     row_length: int | None = None
     megatron: _MegatronIndex | None = None
-    has_header: bool = True
+    item_offsets: _Array | None = None
+    """Where each document starts in the file, and where the last one ends."""
+    says_width: bool = True
 
 
 def read_tokens(piece: Piece, corpus: Corpus) -> Records:
@@ -82,7 +87,7 @@ def read_tokens(piece: Piece, corpus: Corpus) -> Records:
         layout = _read_layout(piece.file, stored, index, corpus)
         if not isinstance(corpus, TokenCorpus):
             return
-        if not layout.has_header:
+        if not layout.says_width:
             _check_wide_enough(layout.ids, corpus)
         for start, end in _document_spans(layout, piece, corpus):
             _check_length(start, end)
@@ -109,8 +114,12 @@ def _read_layout(
         layout = _Layout(_Array(stored, _LLM_C_TYPES[magic, version], _LLM_C_HEADER_BYTES, count))
     elif any(magic == known for known, _ in _LLM_C_TYPES):
         raise Unreadable(f"it has llm.c's header, of the unknown version {version}.")
+    elif head.startswith(b"LITPKDS"):
+        layout = _litgpt_layout(stored, head)
+    elif token_headers.is_litdata(head, size):
+        return _litdata_layout(stored, int.from_bytes(head[:4], "little"), corpus)
     else:
-        return _headerless_layout(stored, corpus)
+        return _headerless_layout(file, stored, corpus)
 
     ids = layout.ids
     source = "index" if index else "header"
@@ -126,22 +135,43 @@ def _read_layout(
     return layout
 
 
-def _headerless_layout(stored: pa.NativeFile, corpus: Corpus) -> _Layout:
+def _headerless_layout(file: CorpusFile, stored: pa.NativeFile, corpus: Corpus) -> _Layout:
+    fault = token_headers.foreign_format(stored, corpus.token_dtype)
+    if fault:
+        raise Unreadable(fault)
+    if _has_beside(file, ".loss"):
+        raise Unreadable(
+            f"datatrove's {file.location.name}.loss says which of its ids are scored, and is not "
+            "read. Save rows with labels, or move that file away to score all ids."
+        )
+    hint = (
+        "uint16 for nanoGPT's files, and uint16 or uint32 for OLMo's and datatrove's. Megatron's "
+        "need their .idx beside them."
+    )
+    return _Layout(_ids_from(0, stored, corpus, hint), says_width=False)
+
+
+def _has_beside(file: CorpusFile, suffix: str) -> bool:
+    """Says whether a file of datatrove's has a companion."""
+    location = file.location
+    return location.name.endswith(".ds") and (location.parent / (location.name + suffix)).exists()
+
+
+def _ids_from(offset: int, stored: pa.NativeFile, corpus: Corpus, hint: str) -> _Array:
+    """Returns the rest of a file as ids of the job's `token_dtype`."""
     if not corpus.token_dtype:
         raise Unreadable(
-            "it does not say how wide its ids are. Give token_dtype (--token-dtype): uint16 for "
-            "nanoGPT's files, and uint16 or uint32 for OLMo's. Megatron's need their .idx beside "
-            "them."
+            f"it does not say how wide its ids are. Give token_dtype (--token-dtype): {hint}"
         )
     dtype = np.dtype(corpus.token_dtype).newbyteorder("<")
-    count, odd_bytes = divmod(stored.size(), dtype.itemsize)
+    count, odd_bytes = divmod(stored.size() - offset, dtype.itemsize)
     if odd_bytes:
         raise Unreadable(
             f"its {stored.size():,} bytes are not a multiple of {dtype.name}. It is truncated, or "
             "--token-dtype is wrong."
         )
     # Read at half their width, ids alternate with their upper halves, which are nearly zero.
-    sample = _Array(stored, dtype, 0, min(count, _SAMPLE_IDS)).read(0, _SAMPLE_IDS)
+    sample = _Array(stored, dtype, offset, min(count, _SAMPLE_IDS)).read(0, _SAMPLE_IDS)
     lower = sample[::2]
     upper = sample[1::2]
     highest_upper_half = 4 if dtype.itemsize == 2 else 0
@@ -150,7 +180,7 @@ def _headerless_layout(stored: pa.NativeFile, corpus: Corpus) -> _Layout:
             f"read as {dtype.name}, every second id is {upper.max()} at most, so they are wider "
             "than that. Fix --token-dtype."
         )
-    return _Layout(_Array(stored, dtype, 0, count), has_header=False)
+    return _Array(stored, dtype, offset, count)
 
 
 def _check_wide_enough(ids: _Array, corpus: TokenCorpus) -> None:
@@ -179,6 +209,30 @@ def _numpy_layout(stored: pa.NativeFile, head: io.BytesIO) -> _Layout:
         )
     ids = _Array(stored, dtype, head.tell(), math.prod(shape))
     return _Layout(ids, row_length=shape[1] if len(shape) == 2 else None)
+
+
+def _litgpt_layout(stored: pa.NativeFile, head: bytes) -> _Layout:
+    """Reads the header of a packed file, which has Megatron's codes for types."""
+    size = _LITGPT_HEADER.size
+    _, version, code, count = _LITGPT_HEADER.unpack(head[:size].ljust(size))
+    if version != 1 or code not in _MEGATRON_TYPES:
+        raise Unreadable(f"it has LitGPT's header, of an unknown version or type. {_COPY_AGAIN}")
+    return _Layout(_Array(stored, _MEGATRON_TYPES[code], size, count))
+
+
+def _litdata_layout(stored: pa.NativeFile, items: int, corpus: Corpus) -> _Layout:
+    offsets = _Array(stored, "<u4", 4, items + 1)
+    if stored.size() < offsets.end or stored.size() < offsets.at(items):
+        raise Unreadable(f"it is a truncated chunk of litdata. {_COPY_AGAIN}")
+    first_item = token_headers.read_from(stored, offsets.end)
+    fault = token_headers.foreign_item(first_item, offsets.at(1) - offsets.end)
+    if fault:
+        raise Unreadable(fault)
+    if stored.size() > offsets.at(items):
+        raise Unreadable(f"it is longer than litdata's header says. {_COPY_AGAIN}")
+    hint = "litdata's chunks have the type of the arrays that they were given. LitGPT's are int32."
+    ids = _ids_from(offsets.end, stored, corpus, hint)
+    return _Layout(ids, item_offsets=offsets, says_width=False)
 
 
 def _megatron_layout(stored: pa.NativeFile, index: pa.NativeFile) -> _Layout:
@@ -215,9 +269,27 @@ def _document_spans(
     elif layout.row_length:
         for row in _share_of(piece, ids.count // layout.row_length):
             yield row * layout.row_length, (row + 1) * layout.row_length
-    else:
-        bounds = _document_bounds(ids, _share_of(piece, ids.count), corpus.separators)
-        yield from itertools.pairwise(bounds)
+    elif layout.item_offsets:
+        for item in _share_of(piece, layout.item_offsets.count - 1):
+            yield _item_span(layout.item_offsets, item, ids)
+    elif ids.count:
+        separators = _separators_of(ids, piece.file, corpus)
+        share = _share_of(piece, ids.count)
+        keeps_opening = corpus.reading.is_one_document
+        yield from itertools.pairwise(_document_bounds(ids, share, separators, keeps_opening))
+
+
+def _separators_of(ids: _Array, file: CorpusFile, corpus: TokenCorpus) -> list[int]:
+    """Returns a stream's separators. Every piece looks at the same ids, and so finds the same."""
+    last = ids.at(ids.count - 1)
+    separators = find_separators(ids.read(0, _SEPARATOR_SAMPLE_IDS), last, corpus)
+    needs_index = last not in separators and not corpus.reading.is_one_document
+    if needs_index and _has_beside(file, ".index"):
+        raise Unreadable(
+            f"only datatrove's {file.location.name}.index says where its documents end, and that "
+            "is not read. Write it with a special token as eos_token."
+        )
+    return separators
 
 
 def _share_of(piece: Piece, count: int) -> range:
@@ -248,16 +320,30 @@ def _indexed_span(index: _MegatronIndex, document: int, ids: _Array) -> tuple[in
     raise Unreadable(f"its .idx is damaged at document {document:,}. {_COPY_AGAIN}")
 
 
-def _document_bounds(ids: _Array, share: range, separators: list[int]) -> Iterator[int]:
+def _item_span(offsets: _Array, item: int, ids: _Array) -> tuple[int, int]:
+    bounds, odd_bytes = np.divmod(offsets.read(item, item + 2) - offsets.end, ids.dtype.itemsize)
+    start, end = bounds.tolist()
+    if odd_bytes.any() or not 0 <= start <= end <= ids.count:
+        raise Unreadable(
+            f"its item {item:,} is no array of {ids.dtype.name}. It is damaged, or --token-dtype "
+            "is wrong."
+        )
+    return start, end
+
+
+def _document_bounds(
+    ids: _Array, share: range, separators: list[int], keeps_opening: bool
+) -> Iterator[int]:
     """Yields the starts of the documents that begin in a range, and then the end of the last.
 
-    A document begins after a run of separators, unless that run opens the file.
+    A document begins after a run of separators. `keeps_opening` gives the first document the run
+    that opens the file.
     """
+    first_text = next((n for n in range(ids.count) if ids.at(n) not in separators), ids.count)
     last_start = None
     if 0 in share:
-        last_start = 0
-        yield 0
-    first_text = next((n for n in range(ids.count) if ids.at(n) not in separators), ids.count)
+        last_start = 0 if keeps_opening else first_text
+        yield last_start
     for position in range(max(share.start, first_text + 1), ids.count, _BLOCK):
         if last_start is not None:
             _check_length(last_start, position)

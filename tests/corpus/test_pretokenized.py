@@ -1,12 +1,15 @@
 """Corpora of token ids give what their text gives."""
 
+import gzip
 import itertools
 import json
+import pickle
 import tracemalloc
 
 import numpy as np
 import polars as pl
 import pytest
+import safetensors.numpy
 import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
@@ -62,6 +65,9 @@ def every_layout(folder):
         write.megatron(folder / "by-prefix.bin", IDS, "<i8").with_suffix(""),
         write.numpy(folder / "stream.npy", AFTER, ">i4"),
         write.numpy(folder / "rows.npy", padded),
+        write.litgpt(folder / "litgpt.bin", BEFORE, filler=EOS),
+        {"source": write.litdata(folder / "chunk-0-0.bin", IDS), "token_dtype": "int32"},
+        {"source": write.bare(folder / "datatrove.ds", AFTER), "token_dtype": "uint16"},
         parquet(folder / "masked.parquet", input_ids=on_the_left, attention_mask=masks),
         write_jsonl(folder / "rows.jsonl", [{"input_ids": ids} for ids in IDS]),
         {
@@ -197,7 +203,7 @@ def test_pieces_and_blocks_do_not_change_the_documents(tmp_path, monkeypatch, pi
     monkeypatch.setattr(pieces, "PIECE_BYTES", piece)
     monkeypatch.setattr(token_files, "_BLOCK", block)
     runs = write.numpy(tmp_path / "runs.npy", [EOS] * 9 + [t for i in IDS for t in (*i, EOS, EOS)])
-    for given in [runs, *every_layout(tmp_path)[:9]]:
+    for given in [runs, *every_layout(tmp_path)[:12]]:
         keys = given if isinstance(given, dict) else {"source": given}
         assert [one.text for one in read(**keys)] == TEXTS
 
@@ -228,6 +234,23 @@ def changed(path, at, content):
     return path
 
 
+def saved(path, content):
+    path.write_bytes(content)
+    return path
+
+
+def beside(path, suffix):
+    path.with_name(path.name + suffix).write_bytes(bytes(8))
+    return path
+
+
+def by_torch(path):
+    torch.save(torch.tensor(AFTER), path)
+    return path
+
+
+ARRAY = np.array(AFTER, "<u2")
+RAW = ARRAY.tobytes()
 U16, U32 = {"token_dtype": "uint16"}, {"token_dtype": "uint32"}
 FAULTS = {
     "does not say how wide.*token_dtype": lambda p: (write.bare(p, AFTER), {}),
@@ -261,6 +284,26 @@ FAULTS = {
     "Unpack it": lambda p: (write.bare(p.with_suffix(".bin.gz"), AFTER), U16),
     "not named as a file of token ids": lambda p: (write.bare(p.with_suffix(".dat"), AFTER), U16),
     "have no fields": lambda p: (write.llm_c(p, AFTER), {"domain_field": "source"}),
+    "LitGPT's header": lambda p: (changed(write.litgpt(p, AFTER, EOS), 7, b"\2"), U16),
+    "truncated: it has 34 bytes": lambda p: (cut_short(write.litgpt(p, [1], EOS)), U16),
+    "LitGPT's are int32": lambda p: (write.litdata(p, IDS), {}),
+    "read as uint16, every second": lambda p: (write.litdata(p, IDS), U16),
+    "truncated chunk of litdata": lambda p: (cut_short(write.litdata(p, IDS), 4), U32),
+    "litdata that holds records": lambda p: (write.items(p, [b"\2\0\0\0a\0"]), U16),
+    "compressed chunk of litdata": lambda p: (write.items(p, [b"\x28\xb5\x2f\xfd"]), U16),
+    "MDS": lambda p: (write.items(p, [RAW], config=b'{"column_encodings": []}'), U16),
+    "like llm.c's, of the unknown kind 20240522": lambda p: (
+        changed(write.llm_c(p, AFTER), 0, (20240522).to_bytes(4, "little")),
+        U16,
+    ),
+    "its own length": lambda p: (saved(p, len(AFTER).to_bytes(8, "little") + RAW), U16),
+    "torch.save": lambda p: (by_torch(p), U16),
+    "pickle": lambda p: (saved(p, pickle.dumps(AFTER)), U16),
+    "safetensors": lambda p: (saved(p, safetensors.numpy.save({"ids": ARRAY})), U16),
+    "Parquet": lambda p: (parquet(p, input_ids=IDS), U16),
+    "it is compressed": lambda p: (saved(p, gzip.compress(RAW)), U16),
+    "val.ds.loss says": lambda p: (beside(write.bare(p.with_suffix(".ds"), AFTER), ".loss"), U16),
+    "val.ds.index says": lambda p: (beside(write.bare(p.with_suffix(".ds"), [97]), ".index"), U16),
     "from token 0 on has over 200 ids": lambda p: (write.llm_c(p, [1] * 201), {}),
 }
 
@@ -271,6 +314,12 @@ def test_a_wrong_file_is_named_with_its_fault(tmp_path, monkeypatch, message):
     source, keys = FAULTS[message](tmp_path / "val.bin")
     with pytest.raises(InputError, match=rf"val\..*{message}"):
         read(source, **keys)
+
+
+@pytest.mark.parametrize("ids", [[1, 12, 97, 98], [40, *[97] * 40]])
+def test_ids_that_happen_to_look_like_a_header_are_read(tmp_path, ids):
+    (document,) = read(write.bare(tmp_path / "val.bin", ids, "<u4"), **U32)
+    assert document.tokens.ids.tolist() == ids
 
 
 def test_a_width_that_cannot_hold_the_vocabulary_is_refused(tmp_path):
@@ -284,7 +333,7 @@ def test_a_width_that_cannot_hold_the_vocabulary_is_refused(tmp_path):
     [
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "not shifted"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 ids, and labels has 1"),
-        ({"input_ids": [1, 2, 3], "attention_mask": [1, 2, 2]}, "more than padding"),
+        ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "padding between"),
         ({"input_ids": [1, 2.5]}, "not a list of whole numbers"),
         ({"input_ids": [1, 2**70]}, "not a list of whole numbers"),
         ({"input_ids": [1, 999]}, "token 1 has the id 999"),

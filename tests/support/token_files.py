@@ -30,6 +30,25 @@ def megatron(path, documents, dtype="<u2", sentence=5, has_modes=False):
     return bare(path, [token for ids in documents for token in ids], dtype)
 
 
+def litgpt(path, ids, filler):
+    """A packed file is filled up to its chunk's size."""
+    ids = np.array([*ids, *[filler] * 5], "<u2")
+    path.write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(ids)) + ids.tobytes())
+    return path
+
+
+def items(path, contents, config=b""):
+    """A chunk of litdata or, with its `config`, a shard of MDS."""
+    offsets = np.cumsum([4 * (len(contents) + 2) + len(config), *map(len, contents)])
+    table = np.array([len(contents), *offsets], "<u4")
+    path.write_bytes(table.tobytes() + config + b"".join(contents))
+    return path
+
+
+def litdata(path, documents):
+    return items(path, [np.array(ids, "<i4").tobytes() for ids in documents])
+
+
 def numpy(path, ids, dtype="<u2"):
     np.save(path, np.array(ids, dtype))
     return path

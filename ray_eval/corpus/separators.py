@@ -1,0 +1,61 @@
+"""Finds the ids that separate the documents of a stream, which need not be the tokenizer's EOS."""
+
+import numpy as np
+
+from ray_eval.corpus.pretokenized import TokenCorpus, token_bytes
+from ray_eval.corpus.streams import Unreadable
+from ray_eval.spec.windows import Ints
+
+# Of a chat's ends of turn, all but the last are followed by another turn.
+_SHARE_BEFORE_TURNS = 1 / 3
+_CURE = "Save a row for each document, or score the stream as it is with --protocol gptq."
+
+
+def find_separators(head: Ints, last: int, corpus: TokenCorpus) -> list[int]:
+    """Returns a stream's separators, given its first ids and its last one."""
+    vocabulary = token_bytes(corpus.tokenizer)
+    found = set(np.intersect1d(np.append(head, last), vocabulary.specials).tolist())
+    delimiters = set(vocabulary.delimiters)
+    known = set(corpus.separators)
+    eos = corpus.tokenizer.specials.eos
+
+    # A chat model's BOS and EOS may mark turns. They separate documents only where seen to.
+    if eos is not None and eos not in delimiters and _holds_chats(head, eos, corpus):
+        if found & delimiters:
+            return sorted(delimiters)
+        fault = f"it holds chats whose turns end with {_name(eos, corpus)}, and nothing ends a chat"
+    elif np.isin(head[1:], list(known)).any():
+        return sorted(delimiters | (known & found))
+    else:
+        # Writers put their separator before each document, or after each.
+        others = found - known
+        if others <= {int(head[0])} or others == {last}:
+            return sorted(known | others)
+        fault = f"it has {_name(min(others), corpus)}, which may or may not separate its documents"
+
+    if corpus.reading.is_one_document:
+        return sorted(known)
+    raise Unreadable(f"{fault}. {_CURE}")
+
+
+def _holds_chats(ids: Ints, eos: int, corpus: TokenCorpus) -> bool:
+    """Says whether EOS is often followed by a turn: maybe a line end, a marker, and some text."""
+    vocabulary = token_bytes(corpus.tokenizer)
+    specials = set(vocabulary.specials)
+    markers = specials - {eos, *vocabulary.delimiters}
+    spaces = {token for token, raw in enumerate(vocabulary.by_id) if raw.isspace()}
+    ends = np.flatnonzero(ids == eos)
+    turns = 0
+    for end in ends.tolist():
+        after = ids[end + 1 : end + 4].tolist()
+        if after and after[0] in spaces:
+            after = after[1:]
+        elif after[:1] == [corpus.tokenizer.specials.bos]:
+            continue  # That is how a text is wrapped, too.
+        if len(after) > 1 and after[0] in markers and after[1] not in specials:
+            turns += 1
+    return turns > len(ends) * _SHARE_BEFORE_TURNS
+
+
+def _name(token: int, corpus: TokenCorpus) -> str:
+    return f"{corpus.tokenizer.decode([token])!r} (id {token})"
