@@ -11,6 +11,7 @@ from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus import fields, folders, hub, limits
+from ray_eval.corpus.known_tasks import subject_in_name
 from ray_eval.corpus.pieces import CorpusFile, FileName, Piece
 from ray_eval.corpus.pretokenized import TokenCorpus
 from ray_eval.corpus.readers import read_documents, read_records
@@ -146,9 +147,10 @@ def refusing_unreadable() -> Iterator[None]:
 
 
 def _list_files(corpus: Corpus) -> Files:
-    if is_on_hub(corpus):
-        return _list_on_hub(spelled_out(corpus)).files
-    return _list_in_storage(corpus).files
+    listing = _list_on_hub(spelled_out(corpus)) if is_on_hub(corpus) else _list_in_storage(corpus)
+    _check_formats(listing.location, listing.files, corpus)
+    _check_no_copies(listing.files)
+    return listing.files
 
 
 def _list_on_hub(corpus: Corpus) -> _Listing:
@@ -343,7 +345,9 @@ def _fingerprint(corpus: Corpus, files: Files, sums: list[str]) -> str:
         (file.format, file.document_id, file.domain, checksum)
         for file, checksum in zip(files, sums, strict=True)
     ]
-    return digest([contents, corpus.model_dump(exclude_defaults=True, exclude=_LOCATION_KEYS)])
+    subjects = filter(None, (subject_in_name(file, corpus) for file in files))
+    keys = corpus.model_dump(exclude_defaults=True, exclude=_LOCATION_KEYS)
+    return digest([contents, keys, *subjects])
 
 
 def _text_fingerprint(corpus: Corpus, files: Files, sums: list[str]) -> str:

@@ -1,24 +1,26 @@
-"""Reads a question from a record, and works out which of its choices the answer names."""
+"""Reads a question from a record, by a template or from the usual fields."""
 
-import contextlib
-import json
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
+from ray_eval.corpus.cells import unpacked
 from ray_eval.corpus.fields import Record
-from ray_eval.spec.job import Answers, Template
+from ray_eval.corpus.templates import as_text, evaluate, fill, is_null, is_vacant
+from ray_eval.spec.job import Template
 
-_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
-_ANSWER_FORMATS: dict[Answers, str] = {
-    "from-0": "numbers from 0",
-    "from-1": "numbers from 1",
-    "letters": "letters",
-    "text": "the choices' text",
+# What published tasks call the texts that a model must read, or choose from.
+_PROMPT_FIELDS = {
+    *itertools.chain(*(fields.QUESTION_FIELDS[part] for part in ("context", "choices", "ending"))),
+    *("question", "question_stem", "stem", "goal", "prompt", "instruction", "input", "options"),
+    *("passage", "paragraph", "article", "story", "support", "background", "hint"),
+    *("premise", "hypothesis", "sentence", "situation", "scenario", "dialogue", "system"),
 }
+_SPACES = " \t\N{NO-BREAK SPACE}"
 
 
 class Question(NamedTuple):
@@ -44,129 +46,133 @@ class Question(NamedTuple):
 
 def read_question(record: Record, template: Template) -> Question:
     """Fills in a template. A part that it leaves out comes from the usual field for that part."""
+    template = _without_vacant_options(template, record)
     intro = fill(template.intro, record)
     context = _read_part(record, template, "context")
-    if template.choices or (not template.ending and _usual_field(record, "choices") is not None):
-        contexts = [_as_text(context)]
-        choices = _as_choices(_read_part(record, template, "choices"))
-        return Question(contexts, choices, _read_part(record, template, "answer"), intro)
-
-    endings = [_as_text(_read_part(record, template, "ending"))]
-    if isinstance(context, list) or (not template.context and fields.get(record, "contexts", None)):
-        contexts = _as_choices(context)
-        return Question(contexts, endings, _read_part(record, template, "answer"), intro)
-    return Question([_as_text(context)], endings, None, intro)
-
-
-def fill(template: str, record: Record) -> str:
-    """Replaces each {field}. What a field holds is never read as a template."""
-
-    def replacement(match: re.Match[str]) -> str:
-        if match[1] is None:
-            return match[0][0]  # A doubled brace stands for one.
-        return _as_text(fields.get(record, match[1]))
-
-    return _PLACEHOLDER.sub(replacement, template)
-
-
-def right_choice(question: Question, answer_format: Answers | None) -> int:
-    """Returns the choice that the answer names.
-
-    A letter or a text that can mean only one choice is accepted under any format.
-    """
-    count = len(question.options)
-    if count == 1:
-        return 0
-    answer = question.answer
-    meanings = _meanings(question)
-    if answer_format in meanings:
-        return meanings[answer_format]
-    if _is_number(answer) and answer_format:
-        raise InputError(
-            f"the answer {answer!r} is out of range: there are {count} choices, and answers are "
-            f"read as {_ANSWER_FORMATS[answer_format]}. Fix the record, or set --answers."
-        )
-    choices = set(meanings.values())
-    if len(choices) == 1:
-        return choices.pop()
-    if choices:
-        raise InputError(f"the answer {answer!r} is a letter and another choice. Set --answers.")
-    raise InputError(
-        f"the answer {answer!r} is none of the {count} choices. Give a choice's number, its "
-        "letter or its text."
+    has_ending = template.ending or (
+        _usual_field(record, "choices") is None and _usual_field(record, "ending") is not None
     )
+    if template.choices or not has_ending:
+        choices = _without_padding(as_choices(_read_part(record, template, "choices")))
+        answer = _read_part(record, template, "answer")
+        return Question([as_text(context, "context")], choices, answer, intro)
+
+    endings = [as_text(_read_part(record, template, "ending"), "ending")]
+    if _is_several(context, record, template):
+        contexts = _without_padding(as_choices(context, "contexts"))
+        return Question(contexts, endings, _read_part(record, template, "answer"), intro)
+    return Question([as_text(context, "context")], endings, None, intro)
 
 
-def infer_answer_format(questions: Iterable[Question], source: object) -> Answers | None:
-    """Returns the format that fits the most answers. Refuses if two fit all, and disagree."""
-    # Only the distinct meanings are counted, so memory does not grow with the questions.
-    of_numbers: Counter[tuple[tuple[Answers, int], ...]] = Counter()
-    of_others: Counter[tuple[tuple[Answers, int], ...]] = Counter()
-    for question in questions:
-        meanings = _meanings(question) if len(question.options) > 1 else {}
-        counter = of_numbers if _is_number(question.answer) else of_others
-        counter[tuple(meanings.items())] += 1
-    evidence = of_numbers or of_others
-    if not evidence:
-        return None
-    del evidence[()]  # An answer that no format fits is refused later, and says nothing here.
+def with_one_space(question: Question) -> Question:
+    """Removes the spaces after its contexts and round its endings. One is put between them."""
+    contexts = []
+    for context in question.contexts:
+        kept = context.rstrip(_SPACES)
+        if kept.endswith("\n"):  # What begins a line is indentation, whichever side it is on.
+            contexts.append(context.removesuffix(" "))
+        else:
+            contexts.append(kept)
+    is_indented = all(context.endswith("\n") for context in question.contexts)
+    endings = [
+        ending.removeprefix(" ").rstrip(_SPACES) if is_indented else ending.strip(_SPACES)
+        for ending in question.endings
+    ]
+    return question._replace(contexts=contexts, endings=endings)
 
-    fits: Counter[Answers] = Counter()
-    for pairs, count in evidence.items():
-        for answer_format, _ in pairs:
-            fits[answer_format] += count
-    fitting_all = [name for name in _ANSWER_FORMATS if fits[name] == evidence.total()]
-    for pairs in evidence:
-        choices = {choice for name, choice in pairs if name in fitting_all}
-        if len(choices) > 1:
-            formats = " or ".join(_ANSWER_FORMATS[name] for name in fitting_all)
-            flags = " or ".join(f"--answers {name}" for name in fitting_all)
+
+def check_all_is_shown(record: Record, question: Question, read: Collection[str] = ()) -> None:
+    """Refuses a field that belongs in the prompt and is not in it. `read` are known to be used."""
+    texts = [question.intro, *question.contexts, *question.endings]
+    shown = " ".join(" ".join(texts).split())
+    for name, value in record.items():
+        folded = name.partition(".")[0].strip().casefold()
+        if folded not in _PROMPT_FIELDS or folded in read or value in texts:
+            continue
+        if not all(" ".join(text.split()) in shown for text in _texts_in(unpacked(value))):
             raise InputError(
-                f"{source}: its answers could be {formats}. Say which with {flags}, or the "
-                "corpus's key 'answers'."
+                f"the model would not see its field {name!r}. Word the prompt in the corpus's "
+                "'task', as in "
+                r"""{context: "{passage}\nQuestion: {question}\nAnswer:"}. """
+                "That also leaves out any field that it does not name."
             )
-    return max(_ANSWER_FORMATS, key=lambda name: fits[name])
 
 
-def _meanings(question: Question) -> dict[Answers, int]:
-    """Returns the choice that the answer names, under each format that fits it."""
-    answer = str(question.answer).strip()
-    options = [option.strip() for option in question.options]
-    meanings: dict[Answers, int] = {}
-    letter = re.fullmatch(r"\(?([A-Za-z])[).]?", answer)
-    if letter:
-        meanings["letters"] = ord(letter[1].upper()) - ord("A")
-    elif _is_number(answer):
-        meanings["from-0"] = int(float(answer))
-        meanings["from-1"] = int(float(answer)) - 1
-    if answer not in options:  # A spreadsheet may have written "true" as TRUE.
-        answer = answer.casefold()
-        options = [option.casefold() for option in options]
-    if answer in options:
-        meanings["text"] = options.index(answer)
-    return {name: choice for name, choice in meanings.items() if 0 <= choice < len(options)}
+def as_choices(value: object, name: str = "choices") -> list[str]:
+    choices = unpacked(value)
+    if not isinstance(choices, list):
+        raise InputError(
+            f'its {name} are {fields.describe_type(choices)}. Give a list, as ["yes", "no"].'
+        )
+    if len(choices) < 2:
+        raise InputError(
+            f"it has {len(choices)} choice(s). Give two or more, or in their place an 'ending' "
+            "that the model must write."
+        )
+    return ["" if is_null(choice) else as_text(choice, "choice") for choice in choices]
 
 
-def _is_number(answer: object) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]{1,9}(\.0)?", str(answer).strip()))
+def usual_choices(record: Record) -> Any:
+    """Returns the field `choices`, or else the columns A, B, C and so on."""
+    choices = _usual_field(record, "choices")
+    if choices is not None:
+        return choices
+    names = {name.strip().upper() for name in record}
+    letters = itertools.takewhile(names.__contains__, ascii_uppercase)
+    columns = [fields.get(record, letter) for letter in letters]
+    if not columns:
+        raise _missing("choices")
+    return _without_padding(as_choices(columns))
+
+
+def usual_answer(record: Record) -> Any:
+    return _read_part(record, Template(), "answer")
+
+
+def _without_vacant_options(template: Template, record: Record) -> Template:
+    """Drops the last options that are empty: a line such as "D. {fourth}", and the choice D."""
+    context = template.context
+    if not (isinstance(context, str) and isinstance(template.choices, tuple)):
+        return template
+    choices = template.choices
+    while len(choices) > 2:
+        line = re.search(rf"\n[ (]*{re.escape(choices[-1].strip(' ().'))}[.):].*", context)
+        if not (line and is_vacant(line[0], record)):
+            break
+        context = context.replace(line[0], "", 1)
+        choices = choices[:-1]
+    return template.model_copy(update={"context": context, "choices": choices})
+
+
+def _without_padding(options: list[str]) -> list[str]:
+    """Drops the empty cells after the last option of a question that has fewer than others."""
+    count = len(options)
+    while count > 2 and not options[count - 1].strip():
+        count -= 1
+    return options[:count]
+
+
+def _is_several(context: object, record: Record, template: Template) -> bool:
+    names = ("contexts", "context_options") if template.context is None else ()
+    if isinstance(context, list) or any(fields.get(record, name, None) for name in names):
+        return True
+    listed = unpacked(context)  # as a CSV file holds them
+    if not isinstance(listed, list):
+        return bool(template.answer) and str(context).startswith("[")  # a broken list
+    are_texts = len(listed) > 1 and all(isinstance(item, str | None) for item in listed)
+    return are_texts or bool(template.answer)
 
 
 def _read_part(record: Record, template: Template, part: str) -> Any:
     pattern = getattr(template, part)
-    if pattern is None:
-        value = _usual_field(record, part)
-        if value is None:
-            name = "choices" if part == "ending" else part
-            raise InputError(
-                f"it has no {name!r}. Fix the record, or say where that is in the corpus's 'task'."
-            )
-        return value
-    if not isinstance(pattern, str):
-        return [fill(item, record) for item in pattern]
-    lone_field = _PLACEHOLDER.fullmatch(pattern)
-    if lone_field and lone_field[1]:
-        return fields.get(record, lone_field[1])  # This may be a list or a number.
-    return fill(pattern, record)
+    if isinstance(pattern, str):
+        return evaluate(pattern, record)
+    if pattern is not None:
+        return ["" if is_vacant(item, record) else fill(item, record) for item in pattern]
+    value = usual_choices(record) if part == "choices" else _usual_field(record, part)
+    if value is None:
+        raise _missing(part)
+    return value
 
 
 def _usual_field(record: Record, part: str) -> Any:
@@ -177,25 +183,15 @@ def _usual_field(record: Record, part: str) -> Any:
     return None
 
 
-def _as_choices(value: object) -> list[str]:
-    if isinstance(value, str):  # A CSV file holds a list as JSON.
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list):
-        raise InputError(
-            f'its choices are {fields.describe_type(value)}. Give a list, as ["yes", "no"].'
-        )
-    if len(value) < 2:
-        raise InputError(
-            f"it has {len(value)} choice(s). Give two or more, or in their place an 'ending' that "
-            "the model must write."
-        )
-    return ["" if choice is None else _as_text(choice) for choice in value]
+def _missing(part: str) -> InputError:
+    return InputError(
+        f"it has no {part!r}. Fix the record, or say where that is in the corpus's 'task'."
+    )
 
 
-def _as_text(value: object) -> str:
-    if value is None or isinstance(value, dict | list):
-        raise InputError(
-            f"its question has {fields.describe_type(value)} where text belongs. Fix it."
-        )
-    return str(value)
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,18 +63,29 @@ def encode_questions(
 
     entries = []
     right_choices = []
+    sizes = _by_text(encoded.bytes, encoded)
+    chars = _by_text(encoded.chars, encoded)
     facts = ChoiceFacts(highest_id=0, checksum=0, longest_choice=0, longest_choice_at="")
-    for question in questions:
-        choices = []
-        for pair in question.pairs:
-            prompt, ending = _cut(*pair)
-            choices.append(_choice(ids_of[prompt], ids_of[prompt + ending], tokenizer, question))
+    for number, question in enumerate(questions):
+        pairs = [_cut(*pair) for pair in question.pairs]
+        prompts = [ids_of[prompt] for prompt, _ in pairs]
+        endings = [ids_of[prompt + ending][len(ids_of[prompt]) :] for prompt, ending in pairs]
+        if not all(map(len, endings)):  # One token covers the prompt's end and a whole choice.
+            apart = tokenizer.encode([ending for _, ending in pairs], parse_special_tokens=True)
+            endings = _by_text(apart.ids, apart)
+            sizes[number] = _by_text(apart.bytes, apart)[question.answer]
+            chars[number] = _by_text(apart.chars, apart)[question.answer]
+        choices = [
+            _choice(prompt, ending, tokenizer, question)
+            for prompt, ending in zip(prompts, endings, strict=True)
+        ]
         entries.append(_column_entry(question, choices))
         right_choices.append(choices[question.answer])
         facts = _with_choices(facts, choices, question.place)
 
-    endings = [ending for _, ending in right_pairs]
-    right_answers = _scoring_endings(right_choices, endings, encoded)
+    right_endings = [ending for _, ending in right_pairs]
+    right_answers = _scoring_endings(right_choices, right_endings, sizes, chars)
+    right_answers = replace(right_answers, fidelity=encoded.fidelity)
     return EncodedQuestions(right_answers, pa.array(entries, _QUESTION), facts)
 
 
@@ -122,11 +134,10 @@ def _texts_in(questions: Sequence[RenderedQuestion]) -> set[str]:
 
 
 def _choice(
-    prompt: Narrow, whole: Narrow, tokenizer: Tokenizer, question: RenderedQuestion
+    prompt: Narrow, ending: Narrow, tokenizer: Tokenizer, question: RenderedQuestion
 ) -> Choice:
-    """Makes a choice of the ids of its prompt alone, and those of its prompt and ending."""
+    """Joins the ids of a prompt and its ending, after the tokens that open a text."""
     specials = tokenizer.specials
-    ending = whole[len(prompt) :]
     opening: list[int | None] = list(tokenizer.adds_before)
     if specials.adds_bos and specials.bos not in prompt[:1].tolist():
         opening.insert(0, specials.bos)
@@ -163,17 +174,15 @@ def _with_choices(facts: ChoiceFacts, choices: list[Choice], place: object) -> C
     return ChoiceFacts(highest_id, checksum, longest, longest_at)
 
 
-def _scoring_endings(choices: list[Choice], endings: list[str], encoded: Encoded) -> Encoded:
+def _scoring_endings(
+    choices: list[Choice], endings: list[str], all_sizes: list[Narrow], all_chars: list[Narrow]
+) -> Encoded:
     """Returns the choices' tokens, of which the endings' are scored and own all that is counted."""
     sizes = []
     chars = []
     scored = []
     for choice, ending, text_sizes, text_chars in zip(
-        choices,
-        endings,
-        _by_text(encoded.bytes, encoded),
-        _by_text(encoded.chars, encoded),
-        strict=True,
+        choices, endings, all_sizes, all_chars, strict=True
     ):
         sizes.append(_shares_of_ending(choice, text_sizes, len(ending.encode())))
         chars.append(_shares_of_ending(choice, text_chars, len(ending)))
@@ -184,7 +193,6 @@ def _scoring_endings(choices: list[Choice], endings: list[str], encoded: Encoded
         bytes=narrowed(_concatenate(sizes)),
         chars=narrowed(_concatenate(chars)),
         scored=_concatenate(scored).astype(bool),
-        fidelity=encoded.fidelity,
     )
 
 

@@ -236,6 +236,17 @@ class Template(_Strict):
     intro: str = ""
     """What goes before the examples and the question."""
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_text(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [cls._as_text(item) for item in given]
+        if isinstance(given, bool | dict):
+            raise ValueError(
+                "YAML does not take yes, no, true, false or {field} for text. Put it in quotes."
+            )
+        return str(given) if isinstance(given, int) else given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         _check_rivals(self, (("choices", "ending"),))

@@ -1,6 +1,7 @@
 import csv
 import json
 
+import numpy as np
 import polars as pl
 import pytest
 from typer.testing import CliRunner
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 import ray_eval
 from ray_eval import Corpus, InputError
 from ray_eval.cli.main import app
+from ray_eval.corpus.cells import unpacked
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.corpus.tokenizing import write_parts
 from ray_eval.executors.ray.submission import _pack
@@ -98,6 +100,196 @@ def test_parquet_and_a_spreadsheets_csv_give_the_same_questions(rendered, tmp_pa
         csv.writer(file).writerows([["Context", "Choices", "Answer"], *rows])
     for name in "t.parquet", "t.csv":
         assert [d.question[:3] for d in read(tmp_path / name)] == [q[:3] for q in rendered(records)]
+
+
+def sheet(path, rows, **keys):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, **keys).writerows(rows)
+    return path
+
+
+def questions_in(source, **keys):
+    return [(one.question.pairs, one.question.answer) for one in read(source, **keys)]
+
+
+AWKWARD = ["it's", 'say "nan"\n', "a, b' 'c", "array([1], dtype=x) \\", "long " * 20]
+
+
+@pytest.mark.parametrize(
+    "items", [AWKWARD, [1, -2, 30], [1.0, 2.5], [True, False], ["a", None]], ids=str
+)
+def test_a_list_in_a_cell_as_json_python_and_numpy_write_it(items):
+    array = np.array(items)
+    for cell in json.dumps(items), str(items), str(tuple(items)), str(array):
+        assert unpacked(cell) == items
+    assert unpacked(str([np.str_("a"), np.int64(1)])) == ["a", 1]
+    assert unpacked(str({"text": array})) == {"text": items}
+
+
+@pytest.mark.parametrize(
+    "cell", ["[a, b]", "['a', 'b'", "(1)", "[print(1)]", "['a' ... 'b']", "[" * 9999, "{[]: 1}"]
+)
+def test_a_cell_that_is_no_list_stays_text(cell):
+    assert unpacked(cell) == cell
+
+
+@pytest.mark.parametrize("write", [json.dumps, str, lambda items: str(np.array(items))])
+def test_choices_and_contexts_in_a_csv_file(tmp_path, write):
+    file = sheet(tmp_path / "t.csv", [["both", "one", "key"], [write(["Ann", "Bo"]), "won", "B"]])
+    task = {"context": "{one}", "choices": "{both}", "answer": "{key}"}
+    assert questions_in(file, task=task) == [([("won", "Ann"), ("won", "Bo")], 1)]
+    task = {"context": "{both}", "ending": "{one}", "answer": "{key}"}
+    assert questions_in(file, task=task) == [([("Ann", "won"), ("Bo", "won")], 1)]
+    sheet(file, [["both", "one", "key"], ["[Ann, Bo]", "won", "B"]])
+    with pytest.raises(InputError, match="line 2: its contexts are a string"):
+        read(file, task=task)
+
+
+def test_a_sheet_whose_questions_have_different_numbers_of_options(tmp_path):
+    rows = [["q", "A", "B", "C", "answer"], ["1?", "x", "y", "z", "C"], ["2?", "x", "y", "", "B"]]
+    file = sheet(tmp_path / "t.csv", rows)
+    expected = [([("1?", end) for end in "xyz"], 2), ([("2?", end) for end in "xy"], 1)]
+    for choices in {"choices": ["{A}", "{B}", "{C}"]}, {}:
+        assert questions_in(file, task={"context": "{q}"} | choices) == expected
+    lettered = {"context": "{q}\nA. {A}\nB. {B}\nC. {C}\nAnswer:", "choices": list("ABC")}
+    pairs = [("2?\nA. x\nB. y\nAnswer:", letter) for letter in "AB"]
+    assert questions_in(file, task=lettered)[1] == (pairs, 1)
+
+    with pytest.raises(InputError, match="line 2: there is no field 'third'"):
+        read(file, task={"context": "{q}", "choices": ["{A}", "{B}", "{third}"]})
+    sheet(file, [*rows, ["3?", "x", "", "z", "A"]])
+    with pytest.raises(InputError, match="line 4: its choice 2 of 3 is empty"):
+        read(file, task={"context": "{q}"})
+
+
+@pytest.mark.parametrize("answers", [[True, False], ["TRUE", "false"]])
+@pytest.mark.parametrize(
+    ("choices", "expected"),
+    [(["no", "yes"], [1, 0]), (["Yes.", "No."], [0, 1]), (["True", "False", "Neither"], [0, 1])],
+)
+def test_true_and_false_name_the_choice_that_says_so(rendered, answers, choices, expected):
+    assert [one.answer for one in rendered([asked(0, a, choices) for a in answers])] == expected
+
+
+def test_true_and_false_are_numbers_only_when_asked(rendered):
+    records = [asked(0, answer, ["nein", "ja"]) for answer in (True, False)]
+    with pytest.raises(InputError, match="choice for false first, and give --answers from-0"):
+        rendered(records)
+    assert [one.answer for one in rendered(records, answers="from-0")] == [1, 0]
+
+
+def test_a_template_takes_an_index_into_a_list(rendered):
+    record = {"turns": ["a", "b"], "options": [{"text": "x"}, {"text": "y"}], "right": [1]}
+    task = {"context": "{turns[0]} {turns.1} {turns[-1]}", "answer": "{right[0]}"}
+    for choices in (
+        "{options.text}",
+        ["{options[0].text}", "{options[1].text}", "{options[2].text}"],
+    ):
+        (one,) = rendered([record], task=task | {"choices": choices}, answers="from-0")
+        assert (one.pairs, one.answer) == ([("a b b", "x"), ("a b b", "y")], 1)
+    with pytest.raises(InputError, match=r"its field 'turns\[2\]' is empty"):
+        rendered([record], task={"context": "Q: {turns[2]}", "ending": "x"})
+
+
+@pytest.mark.parametrize(
+    ("context", "ending", "read_as"),
+    [
+        ("to ", "be", "to be"),
+        ("to", " be", "to be"),
+        ("to \t\xa0", "  be ", "to be"),
+        ("if x:\n    ", "pass", "if x:\n    pass"),
+        ("if x:\n", "    pass", "if x:\n    pass"),
+        ("saw the", "\n\nend", "saw the \n\nend"),
+    ],
+)
+def test_one_space_joins_a_context_and_its_ending(rendered, context, ending, read_as):
+    records = [{"context": start + context, "ending": ending} for start in "12"]
+    first, _ = rendered(records, shots=1)
+    assert " ".join(first.pairs[0]) == f"2{read_as}\n\n1{read_as}"
+
+
+@pytest.mark.parametrize(
+    ("task", "told"),
+    [
+        ({"context": "Q: {{q}}"}, r"To show the field 'q', write \{q\}"),
+        ({"context": "{key}: {{ Q.strip() }}"}, "To show the field 'Q'"),
+        ({"context": "{q}", "choices": ["{{choices[0]}}", "b"]}, "To show the field 'choices'"),
+        ({"context": "q"}, r"the plain word 'q'\. To show that field, write \{q\}"),
+        ({"context": "Q: $q", "choices": ["a", "b"]}, "every question would be the same"),
+    ],
+)
+def test_a_template_in_another_notation_is_refused(rendered, task, told):
+    record = {"q": "Why?", "choices": ["a", "b"], "key": "A", "answer": "A"}
+    with pytest.raises(InputError, match=told):
+        rendered([record], task=task)
+    (one,) = rendered([record], task={"context": '{{"q": 1}} {{x}} {{{q}}}'})
+    assert one.pairs[0][0] == '{"q": 1} {x} {Why?}'
+
+
+@pytest.mark.parametrize("name", ["question", "Passage", "article", "support", "query", "ending"])
+def test_a_field_of_the_prompt_is_shown_or_refused_by_name(rendered, name):
+    record = asked(0, "A") | {name: "Who  rowed?", "category": "boats"}
+    for keys in {}, {"task": "piqa"}, {"task": {"answer": "{answer}"}}:
+        with pytest.raises(InputError, match=f"line 2: the model would not see its field '{name}'"):
+            rendered([asked(0, "A"), record], **keys)
+    (worded,) = rendered([record], task={"context": f"{{context}} {{{name}}}"})
+    assert worded.pairs[0] == ("Q0: Who  rowed?", "red")
+    (within,) = rendered([record | {"context": "Q: Who rowed?"}])
+    assert within.pairs[0] == ("Q: Who rowed?", "red")
+
+
+def test_a_known_task_refuses_a_passage_that_it_would_not_show(rendered):
+    record = {"question": "Who?", "passage": "Bo rowed.", "subject": "x", "choices": COLOURS}
+    with pytest.raises(InputError, match="would not see its field 'passage'"):
+        rendered([record | {"answer": 0}], task="mmlu")
+
+
+def test_llm_foundrys_layouts(rendered):
+    (choice,) = rendered([{"query": "Q: ", "choices": ["a", " b"], "gold": 0}])
+    assert choice.pairs == [("Q:", "a"), ("Q:", "b")]
+    (schema,) = rendered([{"context_options": ["Ann", "Bo"], "continuation": " won", "gold": 0}])
+    assert schema.pairs == [("Ann", "won"), ("Bo", "won")]
+
+
+@pytest.mark.parametrize("labels", ["ABC", "123"])
+def test_arc_as_its_authors_publish_it_and_as_datasets_saves_it(tmp_path, labels):
+    stem = "What is carbon (C)?"
+    choices = [{"text": text, "label": label} for text, label in zip(COLOURS, labels, strict=True)]
+    record = {"question": {"stem": stem, "choices": choices}, "answerKey": labels[1]}
+    inline = stem + "".join(f" ({one['label']}) {one['text']}" for one in choices)
+    pl.DataFrame([record]).write_parquet(tmp_path / "t.parquet")
+    saved = str({"text": np.array(COLOURS, object), "label": np.array(list(labels), object)})
+    for file in (
+        write_jsonl(tmp_path / "t.jsonl", [record]),
+        tmp_path / "t.parquet",
+        sheet(tmp_path / "a.csv", [["AnswerKey", "question"], [labels[1], inline]]),
+        sheet(tmp_path / "b.csv", [["question", "choices", "answerKey"], [stem, saved, labels[1]]]),
+    ):
+        pairs = [(f"Question: {stem}\nAnswer:", colour) for colour in COLOURS]
+        assert questions_in(file, task="arc-easy") == [(pairs, 1)]
+
+
+@pytest.mark.parametrize("delimiter", ",;")
+def test_mmlu_as_its_authors_publish_it(tmp_path, delimiter):
+    row = ["Up?", "a; b; c", "d; e; f", "g; h; i", "None", "D"]
+    test = sheet(tmp_path / "tree_lore_test.csv", [row], delimiter=delimiter)
+    dev = sheet(tmp_path / "tree_lore_dev.csv", [["Two\nlines?", *"wxyz", "B"]])
+    prompt = (
+        "The following are multiple choice questions (with answers) about tree lore.\n\n"
+        "Two\nlines?\nA. w\nB. x\nC. y\nD. z\nAnswer: B\n\n"
+        "Up?\nA. a; b; c\nB. d; e; f\nC. g; h; i\nD. None\nAnswer:"
+    )
+    headed = [["Question", *"ABCD", "Answer", "Subject"], [*row, "tree_lore"]]
+    for file in test, sheet(tmp_path / "all.csv", headed):
+        (one,) = read(file, task="mmlu", shots=1, shots_from=dev)
+        assert one.question.pairs == [(prompt, letter) for letter in "ABCD"]
+        assert (one.question.answer, one.domain) == (3, "tree_lore")
+
+    before = find_corpus(Corpus(source=test, task="mmlu")).fingerprint
+    renamed = test.rename(tmp_path / "law_test.csv")
+    assert find_corpus(Corpus(source=renamed, task="mmlu")).fingerprint != before
+    with pytest.raises(InputError, match=r"it needs a header.*SUBJECT_test\.csv"):
+        read(renamed.rename(tmp_path / "test.csv"), task="mmlu")
 
 
 def test_records_with_a_text_stay_text(rendered):
@@ -238,9 +430,56 @@ def test_mmlu_takes_the_first_examples_of_the_same_subject(rendered, tmp_path):
     assert [shot[:2] for shot in shots_of(one)[1:]] == ["b0", "b1"]
 
 
+def test_mmlus_examples_stay_where_they_repeat_each_other_or_the_question(rendered, tmp_path):
+    def record(text):
+        return {"question": text, "subject": "a", "choices": ["x", "y"], "answer": 0}
+
+    file = write_jsonl(tmp_path / "dev.jsonl", map(record, "PQP"))
+    for one in rendered(map(record, "TP"), task="mmlu", shots=3, shots_from=file):
+        assert [shot[0] for shot in shots_of(one)[1:]] == list("PQP")
+    with pytest.raises(InputError, match="there are 1 examples for it beside itself"):
+        read(file, task="mmlu", shots=2, shots_from=file)
+
+
+@pytest.mark.parametrize("keys", [{}, {"answers": "from-0"}])
+@pytest.mark.parametrize("answers", [[1, 2, 3], ["A", "B", "C"], [0, 1, 2]])
+def test_examples_have_their_own_answer_format(rendered, tmp_path, answers, keys):
+    file = write_jsonl(tmp_path / "dev.jsonl", map(asked, range(3), answers))
+    (one,) = rendered([asked(9, 0)], shots=3, shots_from=file, **keys)
+    assert shots_of(one) == ["Q0: red", "Q1: green", "Q2: blue"]
+
+
+def test_examples_have_their_own_layout_and_encoding(tmp_path):
+    file = tmp_path / "t.csv"
+    file.write_text("sentence,option1,option2,answer\n_ won.,Zoë,Bo,1\n", encoding="cp1252")
+    record = {"contexts": ["Léa", "Bo"], "ending": "lost.", "answer": 0}
+    dev = write_jsonl(tmp_path / "dev.jsonl", [record])
+    (one,) = read(file, task="winogrande", encoding="cp1252", shots=1, shots_from=dev)
+    assert one.context == "Léa lost.\n\nZoë"
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        ("", " is empty"),
+        (json.dumps(asked(1, 1)), ": its answers could be"),
+        (json.dumps(asked(1, 0) | {"question": "Who?"}), ", line 1: the model would not see"),
+        (json.dumps(asked("\ud83d", 0)), ", line 1: it holds half of a character"),
+    ],
+)
+def test_a_fault_in_the_examples_names_their_file(rendered, tmp_path, text, told):
+    (file := tmp_path / "dev.jsonl").write_text(text)
+    with pytest.raises(InputError, match=f"dev.jsonl{told}"):
+        rendered([asked(0, "A")], shots=1, shots_from=file)
+
+
 @pytest.mark.parametrize(
     ("task", "told"),
-    [("helaswag", "Did you mean 'hellaswag'"), ({"choises": "{a}"}, "Did you mean 'choices'")],
+    [
+        ("helaswag", "Did you mean 'hellaswag'"),
+        ({"choises": "{a}"}, "Did you mean 'choices'"),
+        ({"choices": [False, True]}, "Put it in quotes"),
+    ],
 )
 def test_a_mistyped_task_is_refused(task, told):
     with pytest.raises(InputError, match=told):

@@ -114,6 +114,19 @@ def test_several_contexts_and_an_ending_that_must_be_written(job, tmp_path):
     assert choices_of(job, of_several)["log_prob"].to_list() == pytest.approx(pairs, abs=1e-3)
 
 
+def test_a_token_that_spans_the_join_has_its_question_tokenized_apart(job, tmp_path):
+    tokenizer = tiny.byte_tokenizer("eos")
+    tokenizer.add_tokens([": C"])
+    model = tiny.model("llama", max_position_embeddings=LIMIT, vocab_size=260)
+    record = {"context": "Reply:", "choices": ["A", "C"], "answer": "C"}
+    job["corpora"] = write_jsonl(tmp_path / "t.jsonl", [record])
+    (row,) = ray_eval.run(job | {"models": saved(tmp_path / "m", model, tokenizer)}).to_dicts()
+    plain = tiny.byte_tokenizer("eos")
+    (sums,) = tasks.log_probs(model, plain, [record], LIMIT)
+    assert choices_of(job, row)["log_prob"].to_list() == pytest.approx(sums, abs=1e-4)
+    assert row["answer_bpb"] == pytest.approx(-sums[1] / math.log(2) / len(" C"), rel=1e-4)
+
+
 def test_text_and_tasks_share_a_job_and_a_load_and_the_text_keeps_its_bits(
     job, tmp_path, monkeypatch
 ):
