@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ray_eval.core.errors import BadScores
 from ray_eval.corpus.shards import Shard
-from ray_eval.corpus.task_tokens import choices_of
+from ray_eval.corpus.task_tokens import Choice, choices_of
 from ray_eval.engines.base import Ability, Engine, Scores, Window, by_window, score_sharing
 from ray_eval.measures.base import Ask, Committed, Measure, Reduced
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of
@@ -54,7 +54,7 @@ class Choices(Measure):
         rows = tokens.document_at(read.cut.first_target)
         questions = tokens.questions.take(rows).to_pylist()
         windows = [
-            [self._window(*choice) for choice in choices_of(one, tokens.ids[start:])]
+            [window_of(choice, self.context) for choice in choices_of(one, tokens.ids[start:])]
             for one, start in zip(questions, tokens.document_starts[rows], strict=True)
         ]
 
@@ -97,10 +97,6 @@ class Choices(Measure):
         }
         return Reduced(whole, tables)
 
-    def _window(self, ids: Any, targets: int) -> Window:
-        kept = ids[-self.context - 1 :]
-        return Window(kept, np.arange(len(kept)) >= len(kept) - targets)
-
     def _judged(self, question: dict[str, Any], scores: list[Scores]) -> Scores:
         """Returns the right answer's scores, with an entry under `choices` for each choice."""
         choices = question["choices"]
@@ -125,6 +121,12 @@ class Choices(Measure):
             for number, choice in enumerate(choices)
         ]
         return {"logprob": scores[answer]["logprob"], "choices": np.array(entries)}
+
+
+def window_of(choice: Choice, context: int) -> Window:
+    """Returns its last tokens, which are all that the model gets."""
+    kept = choice.ids[-context - 1 :]
+    return Window(kept, np.arange(len(kept)) >= len(kept) - choice.targets)
 
 
 def rightly_answered(shards: Committed) -> pl.Series:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
 from ray_eval.pipeline.costs import Costs
+from ray_eval.pipeline.previews import previews
 from ray_eval.pipeline.starting import explain_no_reuse, resolving, started
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
@@ -44,11 +45,13 @@ def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
         work = _work({target: target.first_round(context) for target in targets}, context)
         sizes = _sizes(targets, context)
         costs = Costs(context)
+        shown = previews(evaluations, context)
         rows = []
         for evaluation in distinct(evaluations):
             # Under a second name it is not scored again.
             row = _row(evaluation, work.pop(evaluation.id, Counter()), sizes, context)
-            rows.append(row | costs.of(evaluation, row["tokens_fed"]))
+            row |= costs.of(evaluation, row["tokens_fed"])
+            rows.append(row | {"preview": shown.get(evaluation.id)})
         return rows
 
 

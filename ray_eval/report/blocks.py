@@ -37,6 +37,7 @@ class Cell:
     note: str = ""
     ends: tuple[str, str] | None = None  # of the interval of its value
     is_name: bool = False  # whether it may hold a user's text
+    highlight: str = ""  # a pattern of what a terminal colours
     # Only the page uses the rest.
     style: str = ""  # classes of the style sheet
     value: float | None = None  # what it is sorted by, if not its text
@@ -185,8 +186,15 @@ def _rich_table(source: Table) -> rich.table.Table:
             overflow="fold",
         )
     for row in source.rows:
-        drawn.add_row(*(rich.text.Text(one_line(str(cell))) for cell in row))
+        drawn.add_row(*map(_rich_text, row))
     return drawn
+
+
+def _rich_text(cell: Cell) -> rich.text.Text:
+    text = rich.text.Text(one_line(str(cell)))
+    if cell.highlight:
+        text.highlight_regex(cell.highlight, "bold green")
+    return text
 
 
 def _markdown_table(source: Table) -> str:

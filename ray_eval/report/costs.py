@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from ray_eval.report.blocks import Block, Heading, Remark, table
 from ray_eval.report.formats import count, short_id, size
+from ray_eval.report.previews import previews_report
 from ray_eval.store.columns import Row
 from ray_eval.store.records import protocol_label
 
@@ -24,6 +25,7 @@ def plan_report(plan: Sequence[Row]) -> Iterator[Block]:
         costs = [_costs(row) for row in rows if row["tokens_fed"]]
         if costs:
             yield table(["model", "tokens fed", "arithmetic", "memory", "worker hours"], costs)
+        yield from previews_report(rows)
 
     most = sum(row["tokens_to_score"] for row in plan)
     least = sum(row["tokens_at_least"] for row in plan)

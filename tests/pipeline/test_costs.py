@@ -45,3 +45,50 @@ def test_the_time_comes_from_this_hardware_alone(tmp_path, llama):
     assert "by what the store has seen" in told
     for other in {"threads": 2}, {"dtype": "bfloat16"}:
         assert planned(**other)[0]["worker_hours"] is None
+
+
+def previewed(tmp_path, records, tokenizer, **keys):
+    job = runs.job_in(tmp_path, records, **keys)
+    job["models"] = runs.without_weights(tmp_path / "model", tokenizer)
+    with runs.using(uniform()):
+        rows = dry_run(make_job(job))
+    return job, as_text(plan_report(rows)).replace("• ", "")
+
+
+def test_a_question_is_shown_with_each_choice_also_once_it_is_stored(tmp_path):
+    question = {
+        "id": "q7",
+        "context": "A  b \n\x1b[1m⟦\tC: ",
+        "choices": ["x y", "z"],
+        "answer": "B",
+    }
+    job, told = previewed(tmp_path, [question], tiny.byte_tokenizer("eos"), context=64)
+    shown = "A␣␣b␣↵\n<U+001B>[1m<U+27E6><U+0009>C:⟦␣z⟧\n1 · …⟦␣x y⟧\n2, right · …⟦␣z⟧\n"
+    assert "Question q7 as" in told
+    assert shown in told
+    with runs.using(uniform()):
+        ray_eval.run(job)
+        assert shown in as_text(plan_report(dry_run(make_job(job)))).replace("• ", "")
+
+
+def test_a_question_is_shown_as_it_is_cut(tmp_path):
+    question = {"contexts": ["So then Ann", "So then Bob"], "ending": "won", "answer": 0}
+    _, told = previewed(tmp_path, [question], tiny.byte_tokenizer("eos"), context=9)
+    assert "cut to the context" in told
+    assert "\nen Ann⟦␣won⟧\n1, right · …Ann⟦␣won⟧\n2 · …Bob⟦␣won⟧\n" in told
+
+
+def test_a_chat_is_shown_in_its_template(tmp_path):
+    tokenizer = tiny.byte_tokenizer("eos")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "né \nb"}]
+    _, told = previewed(tmp_path, [{"messages": turns}], tokenizer, context=64)
+    eos = tokenizer.eos_token
+    assert f"user:↵\nHi{eos}assistant:↵\n⟦né␣↵⟧\n⟦b{eos}⟧\n" in told
+
+
+def test_plain_text_is_not_shown(tmp_path):
+    assert "⟦" not in previewed(tmp_path, TEXTS, tiny.byte_tokenizer("eos"))[1]
