@@ -1,4 +1,4 @@
-"""Tasks against lm-evaluation-harness: `agreement`, `published` and `speed`.
+"""Tasks against lm-evaluation-harness: `prompts`, `agreement`, `published` and `speed`.
 
 Both tools get the same files, in the layouts of the hub's data sets, and word them for themselves.
 """
@@ -125,6 +125,60 @@ def agreement(data, folder):
     return table
 
 
+def prompts(data, folder):
+    """Compares the text of every five-shot prompt of MMLU, in which each subject is a task."""
+    os.environ.update(OFFLINE)
+    from lm_eval.tasks import TaskManager
+
+    from ray_eval import Corpus
+    from ray_eval.corpus.listing import find_corpus
+    from ray_eval.corpus.pieces import Piece
+    from ray_eval.corpus.readers import read_documents
+
+    files = {"test": data / "tasks" / FILES["mmlu"][0], "dev": data / "tasks/mmlu_dev.jsonl"}
+    splits = {split: pl.read_ndjson(file) for split, file in files.items()}
+    subjects = splits["test"]["subject"].unique(maintain_order=True).to_list()
+    own_tasks = Path(find_spec("lm_eval").origin).parent / "tasks/mmlu/default"
+    for name in *splits, "mmlu":
+        (folder / name).mkdir()
+    for subject in subjects:
+        parts = {split: str(folder / f"{subject}-{split}.jsonl") for split in splits}
+        for split, rows in splits.items():
+            own = rows.filter(subject=subject)
+            own.write_ndjson(parts[split])
+            options = [pl.col("choices").list.get(n).alias(str(n)) for n in range(4)]
+            letter = pl.col("answer").replace_strict(dict(enumerate("ABCD")))
+            original = folder / split / f"{subject}_{split}.csv"
+            own.select("question", *options, letter).write_csv(original, include_header=False)
+        config = {
+            "include": str(own_tasks / f"mmlu_{subject}.yaml"),
+            **{"task": subject, "tag": [], "dataset_path": "json", "dataset_name": None},
+            "dataset_kwargs": {"data_files": parts, "cache_dir": str(folder / "cache")},
+            "num_fewshot": 5,
+        }
+        (folder / "mmlu" / f"{subject}.yaml").write_text(json.dumps(config))
+
+    manager = TaskManager(include_path=str(folder / "mmlu"), include_defaults=False)
+    expected = []
+    for task in manager.load(subjects)["tasks"].values():
+        task.build_all_requests()
+        expected += [(*one.args, one.idx == one.doc["answer"]) for one in task.instances]
+
+    table = Table("MMLU, five shots", "subjects", "choices", "prompts and answers")
+    layouts = {"the hub's": files.values(), "the original": (folder / "test", folder / "dev")}
+    for layout, (test, dev) in layouts.items():
+        corpus = find_corpus(Corpus(source=test, task="mmlu", shots=5, shots_from=dev))
+        found = [
+            (prompt, f" {ending}", number == document.question.answer)
+            for file in corpus.files
+            for document in read_documents(Piece.whole(file), corpus.given)
+            for number, (prompt, ending) in enumerate(document.question.pairs)
+        ]
+        verdict = table.verdict("equal", sorted(found) == sorted(expected))
+        table.add(f"{layout} files", str(len(subjects)), str(len(found)), verdict)
+    return table
+
+
 def published(data, folder):
     table = Table("model", "task", "measure", "published", "measured")
     for model, task, expected in PUBLISHED:
@@ -170,7 +224,7 @@ def speed(data, folder, rounds=1, sizes=((0, 800, 2), (5, 150, 3))):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (agreement, published, speed)}
+    parts = {part.__name__: part for part in (prompts, agreement, published, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
