@@ -44,7 +44,7 @@ lint: .venv-test/installed
 
 validate: .venv-bench/installed $(LLAMA_CPP)
 	.venv-bench/bin/python -m benchmarks.validate "$(DATA)" $(LLAMA_CPP) $(ARGS)
-	.venv-bench/bin/python -m benchmarks.tasks "$(DATA)" agreement $(if $(ARGS),,published)
+	.venv-bench/bin/python -m benchmarks.tasks "$(DATA)" prompts agreement $(if $(ARGS),,published)
 
 bench: .venv-bench/installed $(LLAMA_CPP)
 	.venv-bench/bin/python -m benchmarks.speed "$(DATA)" $(LLAMA_CPP) $(ARGS)
