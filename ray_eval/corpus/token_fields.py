@@ -48,6 +48,8 @@ def mark_ids(names: Collection[str]) -> bool:
         return True
     record = {folded(name): value for name, value in names.items()}
     ids = record["input_ids"]
+    if isinstance(ids, str):  # A CSV file's lists are not read, but nor are they passed over.
+        return any(str(record.get(name)).startswith("[") for name in _MARKS)
     if not isinstance(ids, list):
         return False
     for name, value in record.items():

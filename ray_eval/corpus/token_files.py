@@ -16,7 +16,7 @@ from ray_eval.corpus.pieces import CorpusFile, Piece
 from ray_eval.corpus.pretokenized import TokenCorpus, token_bytes, unknown_id_message
 from ray_eval.corpus.separators import find_separators
 from ray_eval.corpus.streams import Records, Unreadable
-from ray_eval.spec.job import Corpus
+from ray_eval.spec.job import HUB_SCHEME, Corpus
 from ray_eval.spec.windows import Ints
 
 _BLOCK = 2**20  # numbers
@@ -152,9 +152,11 @@ def _headerless_layout(file: CorpusFile, stored: pa.NativeFile, corpus: Corpus) 
 
 
 def _has_beside(file: CorpusFile, suffix: str) -> bool:
-    """Says whether a file of datatrove's has a companion."""
+    """Says whether a file of datatrove's has a companion, on a disk or in a bucket."""
     location = file.location
-    return location.name.endswith(".ds") and (location.parent / (location.name + suffix)).exists()
+    if not location.name.endswith(".ds") or location.url.startswith(HUB_SCHEME):
+        return False
+    return (location.parent / (location.name + suffix)).exists()
 
 
 def _ids_from(offset: int, stored: pa.NativeFile, corpus: Corpus, hint: str) -> _Array:

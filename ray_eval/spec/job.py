@@ -302,7 +302,7 @@ class Corpus(_Strict):
     messages_field: Text | None = None
     """The field of a chat, of which the assistant's turns are scored."""
     tokens_field: Text | None = None
-    """The field of token ids. The default is `input_ids`, where the records have no text."""
+    """The field of token ids. The default is `input_ids`, if it has masks or no text is there."""
     id_field: Text | None = None
     """The field that names a document. The default is `id` where there is one."""
     domain_field: Text | None = None

@@ -133,6 +133,15 @@ def test_a_field_that_cannot_be_followed_is_named(tmp_path, fields, message):
             read(source)
 
 
+def test_a_mask_in_a_csv_file_is_not_passed_over(tmp_path):
+    source = tmp_path / "rows.csv"
+    source.write_text("text,input_ids,completion_mask\nab,[97 98],[0 1]\n")
+    with pytest.raises(InputError, match="'input_ids' is not a list"):
+        read(source)
+    source.write_text("text,input_ids\nab,[97 98]\n")
+    assert [one.text for one in read(source)] == ["ab"]
+
+
 def test_another_tokenizers_ids_do_not_replace_the_text_beside_them(tmp_path):
     text = "Eight boats left their quay before dawn, while seven others stayed."
     for shift in 0, 1:
