@@ -29,6 +29,7 @@ from ray_eval.corpus.messages import (
 _TODAY = datetime(2025, 1, 1)
 # Python's repr escapes these characters, so a list that is printed whole shows no mark.
 _MARK = re.compile("\ue000\\d+\ue001")
+_GARBLED = re.compile(f'None|"text": ?"{_MARK.pattern}')
 
 Rewrite = Callable[[Chat], Chat]
 
@@ -66,18 +67,20 @@ class ChatTemplate:
                 for count in range(len(rewrites) + 1)
                 for some in itertools.combinations(rewrites, count)
             ]
-            best = max(choices, key=lambda some: self._fit(_rewritten(marked, some)))
+            fits = {some: self._fit(_rewritten(marked, some)) for some in choices}
+            # If the template refuses every form, the last leaves only the real reason.
+            best = max(fits, key=fits.__getitem__) if any(fits.values()) else choices[-1]
             chat = _rewritten(chat, best)
         self._check_own_roles(chat)
         return chat
 
-    def _fit(self, marked: Chat) -> tuple[int, int]:
-        """Returns how many texts it shows, and then how few nulls it prints."""
+    def _fit(self, marked: Chat) -> tuple[int, ...]:
+        """Returns how many texts it shows, and then how few nulls and lists of parts it prints."""
         try:
             text = self.render(marked.messages, marked.variables)
         except Exception:  # A template is a program, and can fail in any way.
-            return -1, 0
-        return len(set(_MARK.findall(text))), -text.count("None")
+            return ()
+        return len(set(_MARK.findall(text))), -len(_GARBLED.findall(text))
 
     def _check_own_roles(self, chat: Chat) -> None:
         roles = {message["role"] for message in chat.messages} - {*ROLES}
@@ -150,9 +153,14 @@ def _usual_role(message: Message) -> Message:
     return message | {"role": usual.get(message["role"], message["role"])}
 
 
-def _arguments_as_records(message: Message) -> Message:
+def _other_arguments(message: Message) -> Message:
+    """OpenAI gives a call's arguments as a string of JSON, and Transformers as a record."""
+
     def change(call: dict[str, Any]) -> dict[str, Any]:
-        return call | {"arguments": parsed(call["arguments"])} if "arguments" in call else call
+        given = call.get("arguments")
+        if isinstance(given, dict):
+            return call | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
+        return call | {"arguments": parsed(given)} if given else call
 
     if not message.get("tool_calls"):
         return message
@@ -180,7 +188,7 @@ _REWRITES = [
     _for_each(_parts_as_text),
     _for_each(_data_as_text),
     _for_each(_usual_role),
-    _for_each(_arguments_as_records),
+    _for_each(_other_arguments),
     _for_each(_calls_as_text),
     _tools_as_functions,
 ]
@@ -198,9 +206,12 @@ def _marked(chat: Chat) -> Chat:
 
     def marked_function(function: dict[str, Any]) -> dict[str, Any]:
         function = function | {"name": next(marks)}
-        if isinstance(function.get("arguments"), str):
-            function["arguments"] = json.dumps({"name": next(marks)}, ensure_ascii=False)
-        return function
+        given = function.get("arguments")
+        if not isinstance(parsed(given), dict):
+            return function
+        arguments = {name: next(marks) for name in parsed(given)}
+        as_text = json.dumps(arguments, ensure_ascii=False)
+        return function | {"arguments": as_text if isinstance(given, str) else arguments}
 
     def marked_message(message: Message) -> Message:
         for path, text in list(content_texts(message)):

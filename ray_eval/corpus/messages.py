@@ -30,6 +30,10 @@ _SPEAKERS = {
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
+_REFUSED = {
+    "audio": "Remove that message.",
+    **dict.fromkeys(["train_detail", "training_detail"], "Give whole turns a weight of 0 or 1."),
+}
 _THINK_OPEN = re.compile(r"\s*<think>")
 _THINK_CLOSE = "</think>"
 
@@ -65,8 +69,9 @@ def read_message(given: Message) -> Message:
     for key in "value", "refusal":
         if message.get("content") is None and key in message:
             message["content"] = message.pop(key)
-    if "audio" in message:
-        raise InputError("a message has 'audio', which cannot be scored. Remove that message.")
+    for key, cure in _REFUSED.items():
+        if key in message:
+            raise InputError(f"a message has {key!r}, which cannot be honoured. {cure}")
     if "content" in message:
         message["content"] = _read_content(message["content"], message["role"])
 

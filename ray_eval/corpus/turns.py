@@ -11,12 +11,15 @@ from collections.abc import Iterable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.corpus.chat_templates import ChatTemplate, with_functions
 from ray_eval.corpus.chats import Chat
 from ray_eval.corpus.messages import Message, TurnText, plain_content, texts_of_turn
 from ray_eval.corpus.segments import Segment, TurnPart
 
+_LONGEST_MARKER = 100
 _PLACEHOLDER = "\ue000turn\ue001"
 _QUESTION = {"role": "user", "content": "\ue000question\ue001"}
 _ANSWER = {"role": "assistant", "content": _PLACEHOLDER}
@@ -138,14 +141,39 @@ class _RenderedChat:
         spans = sorted(filter(None, (self._find_text(number, text) for text in texts)))
         if spans and spans[0].start < earliest:
             raise InputError(f"it does not hold message {number + 1} once")
-        start = max(self._find_start(number), earliest)
+        try:
+            start = max(self._outside_marker(self._find_start(number)), earliest)
+        except TemplateError:  # Some refuse a prompt that has no question yet.
+            if not spans:
+                raise
+            start = spans[0].start
         if spans:
             start = min(start, spans[0].start)
 
-        calls = self._find_calls(number, start, spans)
-        if calls:
-            return start, sorted([*spans, *calls])
-        return start, [*spans, self._find_ending(spans[-1] if spans else None, start)]
+        reply = self._find_reply(number) if spans else len(self._text)
+        early = [span for span in spans if span.start < reply]
+        late = spans[len(early) :]  # Gemma 4 has a turn's text after its tools' replies.
+        calls = self._find_calls(number, start, early, has_late_text=bool(late))
+        if not calls:
+            return start, [*spans, self._find_ending(number, spans[-1] if spans else None, start)]
+        found = sorted([*early, *calls])
+        if late:
+            replies = _Span(found[-1].end, late[0].start, TurnPart.PROMPT)
+            found += [replies, *late, self._find_ending(number, late[-1], start)]
+        return start, found
+
+    def _find_reply(self, number: int) -> int:
+        """Returns where the reply to a turn's calls is, or else the end of the text."""
+        messages = list(self._messages)
+        if not messages[number].get("tool_calls") or number + 1 == len(messages):
+            return len(self._text)
+        messages[number + 1] = messages[number + 1] | {"content": _PLACEHOLDER}
+        return _common_prefix_length(self._render(messages), self._text)
+
+    def _outside_marker(self, place: int) -> int:
+        """Two markers may begin alike, so a place where texts part may be inside one."""
+        nearby = self._marker.finditer(self._text, max(place - _LONGEST_MARKER, 0))
+        return next((min(found.start(), place) for found in nearby if found.end() > place), place)
 
     def _find_text(self, number: int, text: TurnText) -> _Span | None:
         """Returns the span that changes with one of a turn's texts, unless that is dropped."""
@@ -182,26 +210,33 @@ class _RenderedChat:
             return self._template.render(messages, self._chat.variables, add_generation_prompt=True)
         return self._render([*messages, _ANSWER]).partition(_PLACEHOLDER)[0]
 
-    def _find_calls(self, number: int, start: int, texts: list[_Span]) -> list[_Span]:
+    def _find_calls(
+        self, number: int, start: int, texts: list[_Span], has_late_text: bool
+    ) -> list[_Span]:
         """Returns a turn's tool calls and the ending after them, if the template renders any."""
         message = self._messages[number]
-        if not message.get("tool_calls"):
+        before, after = self._messages[:number], self._messages[number + 1 :]
+        for call in reversed(
+            range(len(message.get("tool_calls", ())))
+        ):  # Some show only the first.
+            renamed = _renamed(message, call)
+            name = _common_prefix_length(self._render([*before, renamed, *after]), self._text)
+            if name < len(self._text):
+                break
+        else:
             return []
-        renamed = list(self._messages)
-        renamed[number] = message | {"tool_calls": _renamed(message["tool_calls"])}
-        name = _common_prefix_length(self._render(renamed), self._text)
-        if name == len(self._text):
-            return []
+        if has_late_text:
+            message, renamed = message | {"content": ""}, renamed | {"content": ""}
 
         # A chat that stops at this turn shows how far the turn goes on after the last call's name.
-        alone, ending = self._up_to_ending(self._messages[: number + 1])
-        after_name = alone[_common_prefix_length(self._render(renamed[: number + 1]), alone) :]
+        alone, ending = self._up_to_ending([*before, message])
+        after_name = alone[_common_prefix_length(self._render([*before, renamed]), alone) :]
         end = name + _common_prefix_length(after_name, self._text[name:])
         end = max([end, *(text.end for text in texts)])
 
         without = {key: value for key, value in message.items() if key != "tool_calls"}
         without["content"] = plain_content(message) + _PLACEHOLDER  # Some refuse an empty turn.
-        plain = self._render([*self._messages[:number], without])
+        plain = self._render([*before, without])
         added = alone[_common_prefix_length(plain, alone) :]
         earliest = max([start, *(text.end for text in texts if text.end <= name)])
         first = end - _common_suffix_length(added, self._text[earliest:end])
@@ -220,7 +255,7 @@ class _RenderedChat:
             ending = markers[-1] if markers and text.endswith(markers[-1]) else ""
         return text.removesuffix(ending), ending
 
-    def _find_ending(self, last: _Span | None, turn_start: int) -> _Span:
+    def _find_ending(self, number: int, last: _Span | None, turn_start: int) -> _Span:
         """Returns the ending of a turn without tool calls. It may reach beyond the text."""
         usual = self._conventions.ending
         endings = [usual, self._conventions.last_ending]
@@ -230,7 +265,12 @@ class _RenderedChat:
             start = min((place for place in found if place >= 0), default=start)
         if usual.startswith(self._text[start:]):
             return _Span(start, start + len(usual), TurnPart.END_OF_TURN)
-        return self._ending_at(start, endings)
+        ending = self._ending_at(start, endings)
+        if ending.start < ending.end:
+            return ending
+        # The template writes more of the turn, such as a field that only it knows.
+        end = _common_prefix_length(self._render(self._messages[: number + 1]), self._text)
+        return self._ending_at(max(self._text.find(usual, start, end + len(usual)), start), endings)
 
     def _ending_at(self, start: int, endings: list[str]) -> _Span:
         sizes = [len(ending) for ending in endings if self._text.startswith(ending, start)]
@@ -244,9 +284,11 @@ class _RenderedChat:
         return self._template.render(messages, self._chat.variables)
 
 
-def _renamed(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns tool calls with a placeholder for the last one's name."""
-    return calls[:-1] + with_functions(calls[-1:], lambda call: call | {"name": _PLACEHOLDER})
+def _renamed(message: Message, number: int) -> Message:
+    """Returns a message with a placeholder for the name of one of its calls."""
+    calls = list(message["tool_calls"])
+    (calls[number],) = with_functions([calls[number]], lambda call: call | {"name": _PLACEHOLDER})
+    return message | {"tool_calls": calls}
 
 
 def _common_suffix_length(part: str, text: str) -> int:

@@ -138,3 +138,39 @@ def test_what_follows_the_last_turns_ending_is_not_emitted():
     messages = [user("q"), assistant(None, "f")]
     found = emitted(QWEN_3 + "{{ eos_token if not add_generation_prompt }}", messages)
     assert found == [NO_THOUGHT, f"tool_call:<tool_call>{F}</tool_call>", IM_END]
+
+
+def test_a_tools_reply_is_not_emitted_when_the_turns_text_follows_it():
+    source = (
+        "{% for m in messages if m.role != 'tool' %}<|{{ m.role }}|>"
+        "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}"
+        "{% if m.tool_calls %}<|tool|>{% for r in messages if r.role == 'tool' %}{{ r.content }}"
+        "{% endfor %}{% endif %}{{ m.content }}{{ eos_token if m.content }}{% endfor %}"
+    )
+    assert emitted(source, [user("q"), assistant("a", "f"), tool("1")]) == [
+        *("tool_call:f()", "end_of_turn:<|tool|>", "content:a", "end_of_turn:</s>")
+    ]
+
+
+def test_a_template_that_shows_only_the_first_call():
+    source = LLAMA_3.replace("call in m.tool_calls", "call in m.tool_calls[:1]")
+    found = emitted(source, [user("q"), assistant(None, "f", "g"), tool("1")])
+    assert found == [f"tool_call:{F}", "end_of_turn:<|eom_id|>"]
+
+
+def test_a_generation_prompt_that_begins_like_the_ending():
+    source = CHATML.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
+    found = emitted(source, [user("q"), assistant(None, "f"), tool("1"), assistant("a")])
+    assert found == [IM_END, "content:a", IM_END]
+
+
+def test_a_greeting_before_the_first_question():
+    check = "{{ raise_exception('no question') if 'user' not in messages | map(attribute='role') }}"
+    messages = [{"role": "system", "content": "s"}, assistant("a"), user("q"), assistant("b")]
+    assert emitted(check + CHATML, messages) == ["content:a", IM_END, "content:b", IM_END]
+
+
+def test_a_field_that_only_the_template_knows_is_emitted():
+    source = CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.actions }}")
+    found = emitted(source, [user("q"), assistant("a", actions="go"), user("r")])
+    assert found == ["content:a", "markup:go", IM_END]
