@@ -92,6 +92,8 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     needed: list[str | None] = []
     if is_undecided(corpus):
         needed += ["text", "prompt", "completion", "messages"]
+        if token_fields.may_mark_ids(columns):  # The first record's values will tell.
+            needed += ["input_ids", *token_fields.beside_ids(columns)]
     corpus = decide(corpus, columns)
     needed += [content_field(corpus), corpus.prompt_field, corpus.input_field]
     needed += [corpus.id_field or "id", corpus.domain_field]
@@ -134,7 +136,7 @@ def _default_fields(names: Collection[str]) -> dict[str, Any]:
     def has(name: str) -> bool:
         return _matching_key(name, names) is not None
 
-    if token_fields.mark_ids(names):
+    if isinstance(names, dict) and token_fields.marks_ids(names):
         return {"tokens_field": "input_ids"}
     if has("text"):
         return {"text_field": "text"}

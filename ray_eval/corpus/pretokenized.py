@@ -207,7 +207,7 @@ def _check_against_tokenizer(ids: Ints, record: Record, corpus: TokenCorpus) -> 
         raise InputError(fault)
     texts = {name: fields.get(record, name, None) for name in token_fields.TEXTS}
     texts = {name: text for name, text in texts.items() if text}
-    if not texts or not token_fields.mark_ids(record):
+    if not texts or not token_fields.marks_ids(record):
         return
     # The ids may be cut short, or have a template round the text, so one word in common will do.
     decoded = token_bytes(corpus.tokenizer).join(ids).decode(errors="replace")

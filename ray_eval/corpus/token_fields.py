@@ -37,29 +37,25 @@ def beside_ids(columns: Collection[str]) -> list[str]:
     return [*_MARKS, "attention_mask", *TEXTS, *OTHER_INPUTS, *unknown]
 
 
-def mark_ids(names: Collection[str]) -> bool:
-    """Says whether a record marks which of its ids are scored, or where its documents end.
+def may_mark_ids(columns: Collection[str]) -> bool:
+    return "input_ids" in map(folded, columns) and any(map(_is_mark, columns))
 
-    Its text cannot tell that. Given a record's names alone, this says whether it might.
-    """
-    if "input_ids" not in map(folded, names):
-        return False
-    if not isinstance(names, Mapping):
-        return True
-    record = {folded(name): value for name, value in names.items()}
-    ids = record["input_ids"]
+
+def marks_ids(record: Mapping[str, object]) -> bool:
+    """Says whether a record marks its scored ids or its documents' ends, as its text cannot."""
+    values = {folded(name): value for name, value in record.items()}
+    ids = values.get("input_ids")
+    marks = {name: value for name, value in values.items() if _is_mark(name)}
     if isinstance(ids, str):  # A CSV file's lists are not read, but nor are they passed over.
-        return any(str(record.get(name)).startswith("[") for name in _MARKS)
+        return any(str(value).startswith("[") for value in marks.values())
     if not isinstance(ids, list):
         return False
-    for name, value in record.items():
-        is_list = isinstance(value, list)
-        if name == "labels":  # A classifier's labels have that name too.
-            is_mark = is_list and len(value) == len(ids)
-        elif name == "attention_mask":
-            is_mark = is_list and 2 in value
-        else:
-            is_mark = is_list and (name in _MARKS or is_unknown_mark(name))
-        if is_mark:
-            return True
-    return False
+    # A classifier's labels have that name too.
+    return any(
+        isinstance(value, list) and (name != "labels" or len(value) == len(ids))
+        for name, value in marks.items()
+    )
+
+
+def _is_mark(name: str) -> bool:
+    return folded(name) in _MARKS or is_unknown_mark(name)

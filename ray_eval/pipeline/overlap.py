@@ -94,7 +94,8 @@ def _find_corpora(job: Job) -> tuple[CorpusFiles, list[CorpusFiles]]:
     for files in test, *training:
         if files.holds_ids:
             raise InputError(
-                f"{files.location} holds token ids. Give the text that they came from."
+                f"{files.location} holds token ids. Give the text that they came from, or name its "
+                "field if the records have it."
             )
     _check_apart(test, training)
     return test, training

@@ -82,6 +82,7 @@ def in_every_format(folder, name, records):
 
 def test_every_layout_gives_the_loss_that_transformers_gives(llama, tmp_path):
     corpora = flat(in_every_format(tmp_path, *layout) for layout in LAYOUTS.items())
+    corpora.append({"source": LAYOUTS["assistant"], "name": "in memory"})
     results = scored(tmp_path, llama, corpora)
     model = AutoModelForCausalLM.from_pretrained(llama)
     nll = sum(
@@ -121,7 +122,7 @@ def test_text_is_scored_if_nothing_marks_the_ids(tmp_path, fields):
         ({"shift_labels": [2, 3, -100]}, "it has shift_labels"),
         ({"seq_lengths": [1, 1]}, "seq_lengths does not add up to its 3 ids"),
         ({"position_ids": [0, 1, 7]}, "position_ids jump"),
-        ({"attention_mask": [1, 2, 1]}, "attention_mask does not number"),
+        ({"labels": [1, 2, 3], "attention_mask": [1, 2, 1]}, "attention_mask does not number"),
         ({"labels": [1, 2, 3], "attention_mask": [1, 0, 1]}, "padding between its ids"),
         ({"labels": [1, 2, 3], "images": ["cat.png"]}, "it has images"),
     ],
@@ -131,6 +132,13 @@ def test_a_field_that_cannot_be_followed_is_named(tmp_path, fields, message):
     for source in in_every_format(tmp_path, "rows", [record]):
         with pytest.raises(InputError, match=message):
             read(source)
+
+
+def test_a_prompt_in_memory_keeps_its_parts_beside_ids_that_are_not_scored(llama, tmp_path):
+    record = {"instruction": "a", "input": "b", "output": "c"}
+    sources = [record], [record | {"input_ids": [1, 2], "labels": 0}]
+    results = scored(tmp_path, llama, [{"source": source} for source in sources])
+    assert results["nll"][0] == results["nll"][1]
 
 
 def test_a_mask_in_a_csv_file_is_not_passed_over(tmp_path):
