@@ -1,8 +1,10 @@
-"""Recomputes the intervals of formats 1 and 2, which were too narrow, from the stored sums.
+"""Corrects the rows of earlier formats: their intervals, and verdicts that may no longer hold.
 
+The intervals of formats 1 and 2 were too narrow, and are computed again from the stored sums.
 Correcting a row twice changes nothing, so a migration that was cut off can be redone.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 
@@ -20,20 +22,37 @@ from ray_eval.store.store import Store
 _BITS = math.log(2)
 _PAIRED = ("ppl_ratio", "ppl_delta", "bpb_delta", "kld", "top1_agreement")
 _JUDGED = ("p_value", "is_flagged", "verdict", "checks")
+_NO_VERDICT = dict.fromkeys(["verdict", "checks"])
+
+Correction = Callable[[Store, str, list[Row]], list[Row]]
+"""Takes an id and its rows, and returns the columns to change in each."""
 
 
 def may_be_corrected(column: str) -> bool:
     return column.endswith(("_low", "_high")) or column in _JUDGED
 
 
-def corrected(store: Store, table: str, rows: list[Row]) -> list[Row]:
+def corrections_of(table: str, version: int) -> list[Correction]:
+    """Returns what a table of a store in this earlier format needs."""
+    intervals = [INTERVALS[table]] if version < 3 and table in INTERVALS else []
+    return [*intervals, _outdated_passes] if table == "comparisons" else intervals
+
+
+def corrected(store: Store, corrections: list[Correction], rows: list[Row]) -> list[Row]:
     """Takes all of one id's rows, or any of them in a table that has a file for each."""
     key = rows[0].get("comparison_id") or rows[0]["evaluation_id"]
-    try:
-        changes = CORRECTIONS[table](store, key, rows)
-    except StoreError:  # without its sums, it is scored again when a job asks for it
-        return rows
-    return [row | change for row, change in zip(rows, changes, strict=True)]
+    for correction in corrections:
+        # Without its sums, it is scored again when a job asks for it.
+        with contextlib.suppress(StoreError):
+            changes = correction(store, key, rows)
+            rows = [row | change for row, change in zip(rows, changes, strict=True)]
+    return rows
+
+
+def _outdated_passes(store: Store, key: str, rows: list[Row]) -> list[Row]:
+    sides = (store.result(rows[0][side]) for side in ("reference_id", "evaluation_id"))
+    is_outdated = any(side and side.outdated for side in sides)
+    return [_NO_VERDICT if is_outdated and row["verdict"] == "pass" else {} for row in rows]
 
 
 def _results(store: Store, key: str, rows: list[Row]) -> list[Row]:
@@ -74,9 +93,7 @@ def _comparisons(store: Store, key: str, rows: list[Row]) -> list[Row]:
     measured: dict[str | None, Row] = {None: overall}
     if any(check["domain"] for row in rows for check in row["checks"] or ()):
         measured |= {domain["domain"] or NO_DOMAIN: domain for domain in by_domain(spans)}
-    candidate = store.result(rows[0]["evaluation_id"])
-    is_outdated = bool(candidate and candidate.outdated)
-    return [_paired(row, overall) | _verdict(row, measured, is_outdated) for row in rows]
+    return [_paired(row, overall) | _verdict(row, measured) for row in rows]
 
 
 def _comparison_domains(store: Store, key: str, rows: list[Row]) -> list[Row]:
@@ -97,7 +114,7 @@ def _comparison_positions(store: Store, key: str, rows: list[Row]) -> list[Row]:
     return [{} if agrees(row) else _ends("ppl_delta", (None, None, None)) for row in rows]
 
 
-CORRECTIONS: dict[str, Callable[[Store, str, list[Row]], list[Row]]] = {
+INTERVALS: dict[str, Correction] = {
     "results": _results,
     "domains": _domains,
     "tasks": _tasks,
@@ -205,7 +222,7 @@ def _paired(row: Row, measured: Row) -> Row:
     return {name: measured[name] for name in [*ends, "p_value"]}
 
 
-def _verdict(row: Row, measured: dict[str | None, Row], is_outdated: bool) -> Row:
+def _verdict(row: Row, measured: dict[str | None, Row]) -> Row:
     """Withdraws a verdict that may no longer hold. The gate gives a new one when it runs again."""
     checks = []
     for check in row["checks"] or ():
@@ -218,11 +235,10 @@ def _verdict(row: Row, measured: dict[str | None, Row], is_outdated: bool) -> Ro
         else:
             checks.append(check)
     verdicts = {check["verdict"] for check in checks}
-    # A sample had no guard against rare damage, and a gate on chats saw only their text.
-    is_sure_pass = verdicts == {"pass"} and row["share_scored"] == 1 and not is_outdated
+    is_sure_pass = verdicts == {"pass"} and row["share_scored"] == 1  # A sample missed rare damage.
     if {"pass": is_sure_pass, "fail": "fail" in verdicts}.get(row["verdict"], True):
         return {"checks": checks} if checks else {}
-    return dict.fromkeys(["verdict", "checks"])
+    return _NO_VERDICT
 
 
 def _ends(name: str, estimate: Sequence[float | None]) -> Row:

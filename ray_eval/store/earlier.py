@@ -1,22 +1,29 @@
 """A store of an earlier format that no job has migrated yet, perhaps because it is read-only."""
 
 import json
+from dataclasses import dataclass
 
 import polars as pl
 
 from ray_eval.store import layout
 from ray_eval.store.columns import Row
-from ray_eval.store.corrections import CORRECTIONS, corrected, may_be_corrected
+from ray_eval.store.corrections import corrected, corrections_of, may_be_corrected
 from ray_eval.store.formats import FORMAT_VERSION
 from ray_eval.store.layout import StorePath
 from ray_eval.store.store import Store
 
 
+@dataclass(frozen=True, kw_only=True)
 class EarlierStore(Store):
-    """Corrects the intervals of each row that is read, and leaves the files as they are."""
+    """Corrects each row that is read, and leaves the files as they are."""
+
+    version: int
+
+    def corrects(self, table: str) -> bool:
+        return bool(corrections_of(table, self.version))
 
     def read_table(self, name: str, key: str, columns: list[str] | None = None) -> pl.DataFrame:
-        if name not in CORRECTIONS or (columns and not any(map(may_be_corrected, columns))):
+        if not self.corrects(name) or (columns and not any(map(may_be_corrected, columns))):
             return super().read_table(name, key, columns)
         rows = self.corrected(name, super().read_table(name, key))
         return rows.select(columns) if columns else rows
@@ -25,14 +32,15 @@ class EarlierStore(Store):
         row = super().row_at(file)
         if row is None or self._is_migrated():
             return row
-        return corrected(self, layout.table_of(file), [row])[0]
+        return corrected(self, corrections_of(layout.table_of(file), self.version), [row])[0]
 
     def corrected(self, table: str, rows: pl.DataFrame) -> pl.DataFrame:
         """Takes all the rows of any number of ids."""
-        if table not in CORRECTIONS or rows.is_empty() or self._is_migrated():
+        if not self.corrects(table) or rows.is_empty() or self._is_migrated():
             return rows
         by_id = rows.with_row_index("place").partition_by(rows.columns[0])
-        groups = self.each(lambda own: corrected(self, table, own.to_dicts()), by_id)
+        corrections = corrections_of(table, self.version)
+        groups = self.each(lambda own: corrected(self, corrections, own.to_dicts()), by_id)
         found = sorted((row for group in groups for row in group), key=lambda row: row["place"])
         return rows.with_columns(
             pl.Series(name, [row[name] for row in found], rows.schema[name])

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ray_eval.store.columns import Row
 from ray_eval.store.schemas import SCHEMAS
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Fix(NamedTuple):
@@ -24,12 +24,29 @@ class Fix(NamedTuple):
     """Which rows of `results` it concerns. It should spare all that it surely does not."""
 
 
+def _has_option(name: str) -> pl.Expr:
+    return pl.col("corpus_options").str.contains(f'"{name}":', literal=True)
+
+
 FIXES = [
     Fix(2, "format 1 misread some tokenizers, models and corpora", pl.lit(True)),
     Fix(
         3,
         "chats were scored without their tool calls and ends of turn",
-        pl.col("corpus_options").str.contains('"messages_field"', literal=True),
+        _has_option("messages_field"),
+    ),
+    Fix(
+        4,
+        "some fields of chats and prompts did not reach the model",
+        _has_option("messages_field") | _has_option("completion_field"),
+    ),
+    Fix(
+        4,
+        "masks, separators and headers of token ids were not followed",
+        _has_option("tokens_field")
+        | _has_option("token_dtype")
+        | pl.col("corpus_options").str.contains('"format": "tokens"', literal=True)
+        | pl.col("corpus_source").str.contains(r"\.(bin|npy)(\.\w+)?$"),
     ),
 ]
 

@@ -8,7 +8,7 @@ from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.store import layout
 from ray_eval.store.cache import landmark
-from ray_eval.store.corrections import CORRECTIONS
+from ray_eval.store.corrections import INTERVALS
 from ray_eval.store.earlier import EarlierStore
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import FORMAT_VERSION, upgraded_file
@@ -20,7 +20,8 @@ from ray_eval.store.store import Store, as_parquet
 # The tables that each format changed.
 _CHANGED = {
     2: ("comparison_documents", "runs"),
-    3: ("documents", "spans", "changes", "outcomes", *CORRECTIONS),
+    3: ("documents", "spans", "changes", "outcomes", *INTERVALS),
+    4: ("results", "comparisons"),
 }
 
 
@@ -38,10 +39,10 @@ def open_store(
         if writes:  # a reader may have no right to write
             raise
     if version < FORMAT_VERSION:
-        earlier = EarlierStore(store.root, patience)
+        earlier = EarlierStore(store.root, patience, version=version)
         if not (writes and migrates):
             return earlier
-        _migrate(earlier, version)
+        _migrate(earlier)
     return store
 
 
@@ -65,9 +66,10 @@ def _format_of(store: Store, writes: bool) -> object:
         raise InputError(f"{marker} is not ray-eval's. Give --out another folder.") from None
 
 
-def _migrate(store: EarlierStore, version: int) -> None:
+def _migrate(store: EarlierStore) -> None:
     """Rewrites the tables that changed. The marker comes last, so one that is cut off is redone."""
-    changed = [table for since, tables in _CHANGED.items() if since > version for table in tables]
+    later = (tables for since, tables in _CHANGED.items() if since > store.version)
+    changed = [table for tables in later for table in tables]
     for table in dict.fromkeys(changed):
         store.each(lambda file: _migrate_file(store, file), store.files_of(table))
     store.write(layout.MARKER, _marker())

@@ -8,7 +8,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from ray_eval.store import checksums, layout
-from ray_eval.store.corrections import CORRECTIONS, may_be_corrected
+from ray_eval.store.corrections import may_be_corrected
 from ray_eval.store.earlier import EarlierStore
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import upgraded
@@ -78,7 +78,7 @@ def _corrected(
     """Corrects only what the query will see, since each correction reads a result's sums."""
     filtered_by = [] if predicate is None else predicate.meta.root_names()
     is_seen = columns is None or any(map(may_be_corrected, [*columns, *filtered_by]))
-    if table not in CORRECTIONS or not is_seen:
+    if not store.corrects(table) or not is_seen:
         return rows
     if predicate is not None and not any(map(may_be_corrected, filtered_by)):
         rows = rows.filter(predicate.any().over(pl.first()))
