@@ -9,7 +9,7 @@ from ray_eval.engines.factories import OwnModel
 from ray_eval.models.sources import FolderSource, Source
 from ray_eval.spec.job import Model
 
-_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
+INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
 LIMIT = "max_position_embeddings"
 _LIMIT_KEYS = (
     LIMIT,
@@ -53,7 +53,7 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         """This hash is equal for checkpoints that differ only in their weights."""
-        return digest({k: v for k, v in self.config.items() if k not in _INCIDENTAL_KEYS})
+        return digest({k: v for k, v in self.config.items() if k not in INCIDENTAL_KEYS})
 
     @property
     def context_limit(self) -> int | None:

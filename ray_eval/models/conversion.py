@@ -11,6 +11,7 @@ from typing import IO
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
+from ray_eval.models.file_names import without_optimizers
 from ray_eval.models.scripts import changed_code
 from ray_eval.models.sources import Converted, Made, Merged
 
@@ -38,16 +39,18 @@ def make(source: Made, inputs: list[Held], target: Path) -> None:
         unused_weights=source.unused_weights,
     )
     if isinstance(source, Merged):
-        from ray_eval.engines.torch.conversion import save_merged
+        from ray_eval.engines.torch.merging import save_merged
 
-        save_merged(replace(spec, dtype=source.dtype), given, given_revision, target)
+        spec = replace(spec, dtype=source.dtype, vocabulary=source.resized_to)
+        save_merged(spec, given, given_revision, target)
     else:
         from ray_eval.engines.torch.conversion import save_restored
 
         if source.given.file:
             files = [Path(given)]
         else:
-            files = [Path(given, name) for name, _ in source.given.sizes]
+            names = without_optimizers([name for name, _ in source.given.sizes])
+            files = [Path(given, name) for name in names]
         spec = replace(spec, options={"hf_overrides": json.loads(source.overrides)})
         save_restored(spec, files, source.key, target)
 

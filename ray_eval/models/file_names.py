@@ -6,9 +6,12 @@ from fnmatch import fnmatchcase
 from ray_eval.spec.job import Model
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 CHAT_TEMPLATES = "additional_chat_templates"
 METADATA = ".metadata"
 """The file that torch writes last into a distributed checkpoint."""
+WHOLE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+"""Transformers saves a model under one of these names, beside its config."""
 TENSOR_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 # These patterns decide what a folder's fingerprint covers, so changing one changes results' ids.
@@ -26,6 +29,15 @@ WEIGHTS = (
 VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 TOKENIZER = (*VOCABULARY, "tokenizer*", "merges.txt", "*_tokens*.json", "chat_template*")
 TRAINER_STATE = ("optimizer*", "scheduler*", "scaler*", "rng_state*", "training_args*")
+# The state of DeepSpeed, verl, OLMo, nanochat, Megatron, torchtune and FSDP's ranks.
+OPTIMIZER_STATE = (
+    "optim[._-]*",
+    "*_optim_states.pt",
+    "rank*optim*",
+    "distrib_optim.pt",
+    "extra_state_*",
+    "recipe_state.pt",
+)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -36,20 +48,31 @@ def is_state_dict(name: str) -> bool:
     return name.endswith(TENSOR_ENDINGS) and not matches(name, (*TRAINER_STATE, "adapter_*"))
 
 
+def without_optimizers(names: list[str]) -> list[str]:
+    """Leaves out the files of optimizer state, unless the weights can only be in those."""
+    return [name for name in names if not matches(name, OPTIMIZER_STATE)] or names
+
+
 def state_files(model: Model, names: Collection[str]) -> list[str]:
     """Picks the files of a state dict or distributed checkpoint from those of a folder.
 
     An adapter has none, and neither has a model in Transformers' format.
     """
     state_dicts = [name for name in names if is_state_dict(name)]
+    weights = without_optimizers(state_dicts)
+    # The loader passes over a lone one, which stored results have in their fingerprints.
+    if len(state_dicts) > len(weights) + 1:
+        state_dicts = weights
     shards = [name for name in names if name.endswith(".distcp")]
     is_adapter = any(name.startswith("adapter_") for name in names)
-    if is_adapter or (state_dicts and not model.base):
+    has_weights = not all(matches(name, OPTIMIZER_STATE) for name in state_dicts)
+    if is_adapter or (has_weights and not model.base):
         return []
     if shards:
         return [*shards, METADATA] if METADATA in names else shards
-    safetensors = [name for name in state_dicts if name.endswith(".safetensors")]
-    return safetensors or state_dicts
+    if any(name.endswith(".safetensors") for name in weights):
+        return [name for name in state_dicts if name.endswith(".safetensors")]
+    return state_dicts
 
 
 def lacks_metadata(names: list[str]) -> bool:

@@ -11,8 +11,9 @@ from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import CharacterTable
 from ray_eval.models import factories, file_names
+from ray_eval.models.adapters import Adapter, read_shapes
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.models.checkpoint import LIMIT, Checkpoint
+from ray_eval.models.checkpoint import INCIDENTAL_KEYS, LIMIT, Checkpoint
 from ray_eval.models.file_names import ADAPTER_CONFIG, METADATA, TOKENIZER, WEIGHTS
 from ray_eval.models.locating import (
     download,
@@ -36,6 +37,7 @@ from ray_eval.models.sources import (
 from ray_eval.spec.job import Model, name_of
 
 _NESTED_KEYS = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
+_UNUSED_IN_RESTORING = (*INCIDENTAL_KEYS, "architectures", "dtype", "torch_dtype")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
 Outlines = Callable[[str], Location]
@@ -110,15 +112,17 @@ def _overridden_config(model: Model, parts: _Parts) -> dict[str, Any]:
     return config | text_config
 
 
-def _parts_on_base(weights: Merged | Restored, beside_weights: Files | None, name: str) -> _Parts:
-    """The config is the base's, and so is the tokenizer unless one lies beside the weights."""
-    config = read_config(weights.base)
+def _tokenizer_on_base(beside_weights: Files | None, base: Files) -> Files:
+    if beside_weights and has_vocabulary(beside_weights):
+        return beside_weights
+    return without_weights(base)
+
+
+def _config_of_base(base: Files, name: str) -> dict[str, Any]:
+    config = read_config(base)
     if config.get("quantization_config"):
         raise BrokenModel(f"{name}: its base is quantized. Name another with 'base'.")
-    outline = without_weights(weights.base)
-    if beside_weights and has_vocabulary(beside_weights):
-        return _Parts(weights, outline, beside_weights, config)
-    return _Parts(weights, outline, outline, config)
+    return config
 
 
 # Transformers' format or GGUF, or a LoRA adapter on such a model.
@@ -131,8 +135,34 @@ def _model_or_adapter(model: Model) -> _Parts:
     if not adapter:
         return _Parts(files, outline, outline, read_config(files))
     base = _base_of_adapter(model, adapter)
-    merged = Merged(files, base, model.trust_remote_code, model.unused_weights)
-    return _parts_on_base(merged, outline, model.source)
+    config = _config_of_base(base, model.source)
+    merged = _merged(model, files, Adapter(adapter, read_shapes(files)), base, config)
+    if merged.resized_to:
+        _text_part(config)["vocab_size"] = merged.resized_to
+    return _Parts(merged, without_weights(base), _tokenizer_on_base(outline, base), config)
+
+
+def _merged(
+    model: Model, files: Files, adapter: Adapter, base: Files, config: dict[str, Any]
+) -> Merged:
+    text = _text_part(config)
+    of_base = text.get("vocab_size") or 0
+    vocabulary = adapter.vocabulary(of_base)
+    # A config leaves this out where it is the architecture's default.
+    may_be_tied = any(part.get("tie_word_embeddings", True) for part in (config, text))
+    return Merged(
+        given=files,
+        base=base,
+        trust_remote_code=model.trust_remote_code,
+        unused_weights=model.unused_weights,
+        resized_to=vocabulary if vocabulary != of_base else None,
+        depends_on_tying=may_be_tied and adapter.depends_on_tying(vocabulary),
+    )
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config
 
 
 def _is_adapter(files: Files) -> bool:
@@ -181,15 +211,43 @@ def _state_dict(model: Model) -> _Parts | None:
             f"{place} holds weights without their architecture. Name a model that has the same "
             "config with --base, or the model's 'base' key."
         )
+    base = find_files(model.base or model.source, patterns=())
+    own = _own_config(files)
+    config = own or _config_of_base(base, str(place))
+    # Its own config counts. Where the base's says the same, the base also gives the model's code.
+    is_as_base = not own or _essentials(own) == _essentials(read_config(base))
     restored = Restored(
         given=files,
-        base=find_files(model.base or model.source, patterns=()),
+        base=base if is_as_base else find_files(files.folder.url, patterns=()),
         key=model.state_key,
         overrides=json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True),
         trust_remote_code=model.trust_remote_code,
         unused_weights=model.unused_weights,
     )
-    return _parts_on_base(restored, None if files.file else without_weights(files), str(place))
+    tokenizer = _tokenizer_on_base(None if files.file else without_weights(files), base)
+    return _Parts(restored, without_weights(restored.base), tokenizer, config)
+
+
+def _own_config(files: FolderSource) -> dict[str, Any] | None:
+    """Returns the config that Transformers saved with these weights, if there is one."""
+    is_beside_others = files.file and files.file not in file_names.WHOLE_WEIGHTS
+    if is_beside_others or not (files.folder / "config.json").size():
+        return None
+    config = read_config(find_files(files.folder.url, patterns=()))
+    if config.get("quantization_config"):
+        raise BrokenModel(
+            f"{files} is quantized, so it cannot be put into a base. Give its folder without "
+            "'base', and name a tokenizer with the model's 'tokenizer' key if it has none."
+        )
+    return config if "model_type" in config else None  # or it holds a trainer's settings
+
+
+def _essentials(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essentials(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _UNUSED_IN_RESTORING
+    }
 
 
 def _find_state_files(model: Model, place: Location) -> FolderSource | None:

@@ -60,6 +60,12 @@ def read_config(files: Files) -> dict[str, Any]:
     return read_json(files, "config.json")
 
 
+def find_file(files: Files, name: str) -> Location | None:
+    if isinstance(files, HubSource):
+        return download(files, name)
+    return files.folder / name if name in dict(files.sizes) else None
+
+
 def read_json(files: Files, name: str) -> dict[str, Any]:
     try:
         file = files.folder / name if isinstance(files, FolderSource) else download(files, name)
@@ -127,6 +133,11 @@ def _read_gguf_config(files: FolderSource, name: str) -> dict[str, Any]:
     parts = header.metadata.get("split.count") or 1
     if parts != len(files.sizes):
         raise BrokenModel(f"{files} is one of {parts} parts. Keep the names that they came with.")
+    if header.metadata.get("general.architecture") == "gemma4":
+        raise BrokenModel(
+            f"{files} is a Gemma 4, which Transformers misreads from GGUF: it leaves out the soft "
+            "cap, the kinds of layers and their scales. Give the model in Transformers' format."
+        )
     return {
         "model_type": header.metadata.get("general.architecture"),
         "max_position_embeddings": header.of_model("context_length"),

@@ -98,12 +98,16 @@ class Merged:
     base: Files
     trust_remote_code: bool
     unused_weights: tuple[str, ...]
+    resized_to: int | None
+    """The number of embeddings that it was trained with, unless that is the base's."""
+    depends_on_tying: bool
     dtype: str = "auto"
     """The evaluation's dtype, since a narrower one would round the adapter away."""
 
     @property
     def fingerprint(self) -> str:
-        return digest(["merged", self.given.fingerprint, self.base.fingerprint, self.dtype])
+        kind = "merged while tied" if self.depends_on_tying else "merged"
+        return digest([kind, self.given.fingerprint, self.base.fingerprint, self.dtype])
 
     def __str__(self) -> str:
         return str(self.given)
@@ -115,7 +119,7 @@ class Restored:
 
     given: FolderSource
     base: Files
-    """Its config and code, without its weights."""
+    """The config and code of the architecture, which may be in the checkpoint's own folder."""
     key: str | None
     overrides: str
     """The job's changes to the config, as JSON."""

@@ -14,7 +14,11 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import ray_eval
 from ray_eval import EvaluationError, InputError
+from ray_eval.core.files import Location
+from ray_eval.core.fingerprints import digest
+from ray_eval.models.sources import FolderSource
 from tests.support import tiny
+from tests.support.finding import find_checkpoint
 from tests.support.training import CORPUS, PROTOCOL, expected_nll
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -121,6 +125,60 @@ def test_overrides_shape_the_base_and_a_key_chooses_among_models(tmp_path):
             tmp_path, given | {"state_key": key, "engine_options": {"hf_overrides": settings}}
         )
         assert rows["nll"][0] == pytest.approx(expected_nll(model, TOKENIZER), rel=1e-6)
+
+
+def has_former_fingerprint(folder, names, base):
+    """Results are stored under a hash of these files and of the base's config."""
+    given = FolderSource.of(Location.parse(str(folder)), dict.fromkeys(names, 0))
+    config = FolderSource.of(Location.parse(str(base)), {"config.json": 0})
+    former = digest(["restored", given.fingerprint, config.fingerprint, None, "{}"])
+    return find_checkpoint(ray_eval.Model(source=folder, base=str(base))).fingerprint == former
+
+
+def test_a_checkpoints_own_config_counts_and_its_base_gives_the_tokenizer(tmp_path):
+    base, rope = base_in(tmp_path), {"rope_type": "default", "rope_theta": 100.0}
+    models = {
+        "changed": tiny.model("llama", 1, rope_parameters=rope, num_hidden_layers=1),
+        "same": tiny.model("llama", 2, use_cache=False),
+        "settings": tiny.model("llama", 3),
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    (tmp_path / "settings/config.json").write_text('{"learning_rate": 0.1}')
+    models["changed/model.safetensors"] = models["changed"]
+    results = run(tmp_path, [{"source": tmp_path / n, "base": base, "name": n} for n in models])
+    expected = {name: expected_nll(model, TOKENIZER) for name, model in models.items()}
+    assert dict(results["model", "nll"].rows()) == pytest.approx(expected, rel=1e-6)
+    for name, is_kept in ("changed", False), ("same", True), ("settings", True):
+        assert has_former_fingerprint(tmp_path / name, ["model.safetensors"], base) == is_kept
+
+
+def test_an_optimizers_files_are_not_weights(tmp_path):
+    model, base = tiny.model("llama", seed=1), base_in(tmp_path)
+    weights = model.state_dict()
+    adam = {"state": {0: {"exp_avg": torch.ones(3)}}, "param_groups": []}
+    zero = {"optimizer_state_dict": {"single_partition_of_fp32_groups": torch.ones(3)}}
+    folders = {
+        "deepspeed": {"mp_rank_00_model_states.pt": {"module": weights}}
+        | {f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt": zero for rank in (0, 1)},
+        "verl": {
+            "model_world_size_1_rank_0.pt": weights,
+            "optim_world_size_1_rank_0.pt": adam,
+            "extra_state_world_size_1_rank_0.pt": {"rng": {"cpu": torch.get_rng_state()}},
+        },
+        "lone": {"model.pt": {"model": weights}, "optim.pt": adam},
+        "any name": {"optimized.pt": weights, "adam-0.pt": adam, "adam-1.pt": adam},
+    }
+    for name, files in folders.items():
+        (tmp_path / name).mkdir()
+        for file, content in files.items():
+            torch.save(content, tmp_path / name / file)
+    results = run(tmp_path, [{"source": tmp_path / name, "base": base} for name in folders])
+    expected = [expected_nll(model, TOKENIZER)] * len(folders)
+    assert results["nll"].to_list() == pytest.approx(expected, rel=1e-6)
+    # It was scored correctly before. The ranks' shares are large, and are not even hashed.
+    assert has_former_fingerprint(tmp_path / "lone", folders["lone"], base)
+    assert has_former_fingerprint(tmp_path / "deepspeed", ["mp_rank_00_model_states.pt"], base)
 
 
 def without_a_weight(path):

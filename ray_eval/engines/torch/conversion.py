@@ -1,4 +1,4 @@
-"""Saves a LoRA adapter or a trainer's state as a Transformers model, which any engine can load."""
+"""Saves a trainer's state as a Transformers model, which any engine can load."""
 
 import re
 import warnings
@@ -16,16 +16,13 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from ray_eval.engines.base import EngineSpec
-from ray_eval.engines.head import agree
 from ray_eval.engines.torch.loading import (
     check_loaded,
     class_for,
     config_with,
-    load_model,
     source_of,
     without_progress_bars,
 )
-from ray_eval.engines.torch.model import logits
 from ray_eval.engines.torch.unpickling import Unpickler, load_saved
 
 # What compiling, DDP, FSDP and activation checkpointing put into a name, at any depth.
@@ -33,39 +30,6 @@ _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_\w+_module|module)\.")
 _TRAINER_STATE = re.compile(
     r"optim|(lr_|grad_)?(scheduler|scaler)|train|data|rng|\w*(step|epoch|loss)", re.I
 )
-
-
-@torch.no_grad()
-@without_progress_bars()
-def save_merged(base: EngineSpec, adapter: str, revision: str | None, target: Path) -> None:
-    """Adds a LoRA adapter into its base's weights."""
-    from peft import PeftConfig, PeftModel
-
-    model = load_model(base)
-    _untie(model)
-    adapted = PeftModel(model, PeftConfig.from_pretrained(adapter, revision=revision))
-    report = adapted.load_adapter(adapter, "default", torch_device="cpu", revision=revision)
-    # PEFT only warns of these, and would leave the base as it is.
-    unfit = [*report.unexpected_keys, *report.missing_keys]
-    if unfit:
-        raise ValueError(f"{len(unfit)} of the adapter's weights do not fit, such as {unfit[0]}.")
-
-    vocabulary = model.config.get_text_config().vocab_size
-    sample = torch.randint(vocabulary, (1, 8), generator=torch.Generator().manual_seed(0))
-    expected = logits(adapted.eval(), sample).float()
-    merged = adapted.merge_and_unload()
-    if not agree(logits(merged, sample).float(), expected, merged.dtype):
-        raise ValueError("merging changes what this adapter predicts. Give a plain LoRA adapter.")
-    merged.save_pretrained(target)
-
-
-def _untie(model: Any) -> None:
-    """Gives the head a weight of its own, so that an adapter on it spares the embeddings."""
-    head = model.get_output_embeddings()
-    if head.weight is model.get_input_embeddings().weight:
-        head.weight = torch.nn.Parameter(head.weight.clone())
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config().tie_word_embeddings = False
 
 
 @torch.no_grad()
@@ -154,7 +118,8 @@ class _SavedFiles:
             repeated = tensors.keys() & self.tensors.keys()
             if repeated:
                 raise ValueError(
-                    f"{file.name} and another file both hold {min(repeated)}. Name one file."
+                    f"{file.name} and another file both hold {min(repeated)}. Name one file, or "
+                    "if each has a rank's share, join them with the model's 'convert' key."
                 )
             self.tensors |= tensors
 
@@ -165,7 +130,10 @@ class _SavedFiles:
 def _flattened(content: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     if not isinstance(content, Mapping):
         return
+    is_optimizer = "param_groups" in content  # as every optimizer of torch saves itself
     for key, value in content.items():
+        if is_optimizer and key == "state":
+            continue
         if isinstance(value, Tensor):
             yield f"{prefix}{key}", value
         else:
