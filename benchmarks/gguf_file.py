@@ -24,7 +24,7 @@ def write_gguf(name, path, matrices=gguf.GGMLQuantizationType.F32, more=(), **sp
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
     writer = gguf.GGUFWriter(path, "llama", **splitting)
     _describe_model(writer, model.config)
-    _describe_tokenizer(writer, AutoTokenizer.from_pretrained(name))
+    describe_tokenizer(writer, AutoTokenizer.from_pretrained(name))
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, model.config.num_hidden_layers)
     # llama.cpp rotates neighbouring rows of a head; Transformers pairs row i with row i + half.
     pairs = torch.arange(model.config.head_dim).view(2, -1).T.flatten()
@@ -58,7 +58,7 @@ def _describe_model(writer, config):
     _add(writer, facts)
 
 
-def _describe_tokenizer(writer, tokenizer):
+def describe_tokenizer(writer, tokenizer):
     ids, added = range(len(tokenizer)), tokenizer.added_tokens_decoder
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     facts = {

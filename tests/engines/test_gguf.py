@@ -9,8 +9,9 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import load_engine
 from ray_eval.models.sources import size_on_disk
 from ray_eval.models.tokenizers import load_tokenizer
-from tests.support import reference, tiny
+from tests.support import qwen_gguf, reference, tiny
 from tests.support.architectures import losses_of, random_windows
+from tests.support.corpora import letters, write_jsonl
 from tests.support.finding import find_checkpoint
 
 Q4_0 = gguf.GGMLQuantizationType.Q4_0
@@ -39,6 +40,27 @@ def test_a_split_quantized_file_scores_as_its_rounded_weights(parts):
     assert size_on_disk(checkpoint.weights) == sum(part.stat().st_size for part in parts)
     expected = reference.losses(model, random_windows())
     assert losses(checkpoint.weights) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_split_qwen3_5_scores_as_the_model_that_it_was_made_from(tmp_path):
+    model, texts = qwen_gguf.model(), [letters(50)]
+    tokenizer = tiny.byte_tokenizer("adds-bos", merges=[("a", "b")])
+    qwen_gguf.write(model, tokenizer, tmp_path / "m.gguf", split_max_tensors=10)
+    parts = sorted(tmp_path.glob("m-*.gguf"))
+    assert len(parts) == 3
+    job = {"models": parts[1], "corpora": write_jsonl(tmp_path / "texts.jsonl", texts)}
+    results = ray_eval.run(job | {"out": tmp_path / "out", "executor": "local"})
+    expected = reference.losses(model, reference.windows("sliding", texts, tokenizer, tiny.LIMIT))
+    assert results["nll"][0] == pytest.approx(sum(expected), rel=1e-5)
+
+
+def test_gemma_4_is_refused_before_any_work(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma4")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    with pytest.raises(ray_eval.InputError, match=r"m\.gguf is a Gemma 4.*Transformers' format"):
+        find_checkpoint(ray_eval.Model(source=tmp_path / "m.gguf"))
 
 
 def test_it_brings_its_own_tokenizer(tmp_path):

@@ -42,7 +42,7 @@ def load_model(spec: EngineSpec) -> Any:
         return _load(spec, source_of(spec), overrides)
     file = GgufModel(spec.model)
     overrides = file.settings(overrides)
-    with file.arguments() as source:
+    with file.arguments_for_weights() as source:
         model = _load(spec, source, overrides, quantization_config=GgufConfig(dequantize=True))
     file.complete(model, overrides)
     return model
