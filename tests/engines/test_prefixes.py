@@ -10,6 +10,7 @@ import torch
 
 from ray_eval.engines.base import EngineSpec, Window, score_sharing
 from ray_eval.engines.catalog import load_engine
+from ray_eval.engines.torch import trees
 from tests.conftest import needs_vllm
 from tests.support import reference, tiny
 from tests.support.architectures import ARCHITECTURES
@@ -34,6 +35,7 @@ def shared(spec, windows):
     gc.collect()
     engine, fed = load_engine(replace(spec, shares_prefixes=True)), []
     given = [Window(np.array(ids), np.arange(len(ids)) >= len(ids) - n) for ids, n in windows]
+    score_sharing(engine, given)  # the first call also tries rows of this length
     embed = torch.nn.functional.embedding
 
     def counted(ids, weight, *more):
@@ -71,6 +73,39 @@ def test_in_16_bits_a_convolution_across_choices_is_not_taken_for_rounding(
     tiny.model(architecture, **shape, **kinds).save_pretrained(tmp_path)
     spec = EngineSpec("torch", str(tmp_path), "bfloat16", "cpu", LIMIT, shares_prefixes=True)
     assert ("shared prefixes" in load_engine(spec).fast_paths) == shares
+
+
+# Each is right in short rows. It goes by the place in the row, or attends to nothing far away.
+LLAMA_4 = {"no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "num_local_experts": 2}
+PAST_THE_SAMPLE = {
+    "llama4_text": LLAMA_4 | {"floor_scale": 140},
+    "mistral": {"sliding_window": 100},
+}
+
+
+@pytest.mark.parametrize("architecture", PAST_THE_SAMPLE)
+def test_what_shows_only_in_long_rows_is_found_without_the_config(
+    tmp_path, monkeypatch, architecture
+):
+    monkeypatch.setattr(trees, "_LOCAL_ATTENTION", ())
+    model = tiny.model(architecture, max_position_embeddings=LIMIT, **PAST_THE_SAMPLE[architecture])
+    model.save_pretrained(tmp_path)
+    spec = EngineSpec("torch", str(tmp_path), "float32", "cpu", LIMIT)
+    for windows, may_share in (questions(0)[:4], True), (questions(100), False):
+        losses, _, fed = shared(spec, windows)
+        assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
+        assert (fed < 1) == may_share
+
+
+@pytest.mark.parametrize(("floor_scale", "may_share"), [(140, False), (8192, True)])
+def test_in_16_bits_a_slight_scaling_by_place_is_not_taken_for_rounding(
+    tmp_path, floor_scale, may_share
+):
+    settings = LLAMA_4 | {"floor_scale": floor_scale, "attn_scale": 0.02}
+    tiny.model("llama4_text", max_position_embeddings=LIMIT, **settings).save_pretrained(tmp_path)
+    spec = EngineSpec("torch", str(tmp_path), "bfloat16", "cpu", LIMIT)
+    _, _, fed = shared(spec, questions(20))
+    assert (fed < 1) == may_share
 
 
 def test_on_torch_a_window_past_a_sliding_one_goes_alone(tmp_path):
