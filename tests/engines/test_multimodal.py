@@ -1,11 +1,14 @@
 """Language models that come wrapped with a vision tower."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from ray_eval.engines.base import Window
+from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
 from tests.support import multimodal, reference, tiny, two_models
@@ -52,3 +55,26 @@ def test_linear_attention_on_vllm_is_as_close_as_transformers_in_bfloat16(apart,
     p, q = model_of(tmp_path / "p", "torch"), model_of(tmp_path / "q", dtype="bfloat16")
     (row,) = apart(gate_rows, tmp_path, TEXTS, p, [q])
     assert row["kld"] == pytest.approx(expected["kld"].mean(), rel=0.02)
+
+
+def from_states(spec, windows):
+    """Each target's loss from the hidden states, as a gate gets them."""
+    gc.collect()
+    given = [Window(np.array(ids), np.arange(len(ids)) >= len(ids) - n) for ids, n in windows]
+    (logits,) = load_engine(spec).with_states(given, lambda head, states: head.logits(states))
+    targets = np.concatenate([window.ids[window.targets] for window in given])
+    return -logits.cpu().log_softmax(1)[range(len(targets)), targets].numpy()
+
+
+def test_a_hybrid_model_gives_its_states_with_a_task_in_the_job(apart, tmp_path):
+    """With a cache of prefixes, vLLM would cut these windows at a block's end."""
+    model, windows = multimodal.model("qwen3_5"), random_windows([700, 650])
+    model.config.text_config.max_position_embeddings = 1024
+    model.save_pretrained(tmp_path)
+    spec = spec_of(tmp_path, 1024, max_num_batched_tokens=2048)
+    losses = apart(from_states, replace(spec, dtype="bfloat16", shares_prefixes=True), windows)
+    exact, rounded = (
+        np.array(reference.losses(model.to(dtype), windows))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert abs(losses - exact).mean() < 1.5 * abs(rounded - exact).mean()

@@ -206,7 +206,7 @@ def _start(spec: EngineSpec) -> Any:
     """Starts vLLM. If a rank fails, the error names the cause that the rank wrote to a file."""
     with tempfile.NamedTemporaryFile("r") as file, environment({settings.RANK_ERRORS: file.name}):
         try:
-            return LLM(**settings.with_memory_share(spec))
+            return LLM(**settings.with_memory_share(settings.for_model(spec)))
         except Exception as error:
             cause = file.readline().strip()
             if cause:

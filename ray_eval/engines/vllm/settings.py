@@ -64,6 +64,17 @@ def memory_share(spec: EngineSpec, card_bytes: int, uses_v2: bool) -> float:
     return share - _SHARE_PER_HALVING * spec.halvings
 
 
+def for_model(spec: EngineSpec) -> EngineSpec:
+    """Gives up shared prefixes for a hybrid model, whose layers keep a recurrent state.
+
+    To cache that state, vLLM ends a prompt's step at its last block boundary. The prompts of a
+    batch are then fed in pieces between each other, and the tap cannot find their rows.
+    """
+    if spec.shares_prefixes and _engine_args(spec).create_model_config().is_hybrid:
+        return dataclasses.replace(spec, shares_prefixes=False)
+    return spec
+
+
 def with_memory_share(spec: EngineSpec) -> dict[str, Any]:
     """Returns the arguments, sized for this GPU and for the runner that vLLM picks."""
     if spec.device == "cpu" or "gpu_memory_utilization" in spec.options:
