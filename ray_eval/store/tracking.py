@@ -21,6 +21,9 @@ class Ledger:
     def add(self, key: str) -> None:
         self.store.write(layout.tracked(self.destination, key), b"")
 
+    def remove(self, key: str) -> None:
+        self.store.delete(layout.tracked(self.destination, key))
+
     def last_at(self, point: str) -> str | None:
         """Returns the key of the result that was logged last at a curve's step."""
         key = self.store.read(layout.tracked(self.destination, f"point-{point}"))

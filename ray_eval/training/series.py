@@ -11,6 +11,7 @@ import polars as pl
 from ray_eval.analysis.pairable import unlike_settings
 from ray_eval.core.progress import Progress
 from ray_eval.models.live import LIVE_MODULE
+from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.store.claims import claim_series, release_series
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import selection_of, source_of
@@ -25,8 +26,9 @@ DEFAULT_SERIES = "training"
 class TrainingRun:
     """Follows one evaluator's steps. It reads the index only where a run starts or goes back."""
 
-    def __init__(self, series: str, progress: Progress) -> None:
+    def __init__(self, series: str, progress: Progress, tracking: Tracking) -> None:
         self.series = series
+        self._tracking = tracking
         self._is_default = series == DEFAULT_SERIES
         self._progress = progress
         self._revisions: dict[int, str] = {}  # by step
@@ -84,8 +86,9 @@ class TrainingRun:
             aside = Result.from_frame(indexed_results(store).filter(is_aside))
             own = [one for one in aside if (one.evaluation_id, one.step) in self._own]
             if own:
-                store.each(store.relabel, [replace(one, series=self.series) for one in own])
+                back = store.each(store.relabel, [replace(one, series=self.series) for one in own])
                 note_change(store, self.series)
+                self._tracking.log(back, store)
         self._last_abandoning = mark
 
     def _begin(self, call: list[LiveResult], step: int, start: int | None, store: Store) -> None:
@@ -176,6 +179,7 @@ class TrainingRun:
         store.each(store.relabel, [replace(one, series=aside) for one in abandoned])
         note_change(store, self.series)
         note_change(store, _abandoned(self.series))
+        self._tracking.withdraw(abandoned)
         self._progress.note(
             f"The run goes back to step {first} of {self.series}. The earlier results from there "
             f"on are now in the series '{aside}'."

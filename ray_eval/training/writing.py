@@ -45,7 +45,7 @@ class Writer:
         self._job = job
         self._progress = progress
         self._tracking = Tracking(job.track, progress)
-        self._run = TrainingRun(series, progress)
+        self._run = TrainingRun(series, progress, self._tracking)
         self._start: int | None = None
         self._waiting: deque[_Call] = deque()
         self._regressions: list[str] = []

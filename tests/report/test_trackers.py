@@ -62,13 +62,17 @@ def in_mlflow(folder):
     }
 
 
-def in_wandb(folder):
+def wandb_runs(folder):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    runs, ids = defaultdict(lambda: defaultdict(list)), {}
     for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime):
         records = list(map(Record.FromString, leveldb_records(file.read_bytes())))
-        run = next(record.run for record in records if record.HasField("run"))
+        yield next(record.run for record in records if record.HasField("run")), records
+
+
+def in_wandb(folder):
+    runs, ids = defaultdict(lambda: defaultdict(list)), {}
+    for run, records in wandb_runs(folder):
         assert ids.setdefault(run.display_name, run.run_id) == run.run_id
         for record in (record for record in records if record.HasField("history")):
             row = {i.key or i.nested_key[0]: json.loads(i.value_json) for i in record.history.item}
@@ -121,12 +125,50 @@ def test_each_result_is_logged_once_at_its_step_in_one_run(tmp_path):
 
 def test_a_curve_ends_at_the_weights_that_a_name_has_gone_back_to(tmp_path):
     job = job_in(tmp_path, [], track="tensorboard", models={"source": "prod", "name": "prod"})
-    ppl = []
     for seed in 1, 2, 1, 1:
         tiny.save(tmp_path / "prod", "llama", seed=seed)
-        ppl.append(ray_eval.run(job)["ppl"][0])
-    _, values = zip(*in_tensorboard(tmp_path)["prod"][f"{CURVE}/ppl"], strict=True)
-    assert values == pytest.approx(ppl[:3])
+        ppl = ray_eval.run(job)["ppl"][0]
+        assert in_tensorboard(tmp_path)["prod"][f"{CURVE}/ppl"] == [(0, pytest.approx(ppl))]
+
+
+def test_tensorboard_shows_a_runs_series_after_it_resumes_or_takes_its_steps_back(tmp_path):
+    def evaluator():
+        keys = {"out": tmp_path / "out", "series": "run", "track": "tensorboard"}
+        return ray_eval.Evaluator(CORPUS, tiny.byte_tokenizer("eos"), PROTOCOL, **keys)
+
+    def score(evaluator, steps, seed):
+        for step in steps:
+            evaluator(with_dropout(seed + step), step)
+        stored = ray_eval.open(tmp_path / "out").results.filter(series="run").sort("step").collect()
+        expected = [(step, pytest.approx(ppl)) for step, ppl in stored.select("step", "ppl").rows()]
+        assert in_tensorboard(tmp_path)["run"][f"{CURVE}/ppl"] == expected
+        return stored["step"].to_list()
+
+    score(evaluator(), [0, 2, 4, 6], seed=0)
+    resumed = evaluator()
+    resumed.start_from(2)
+    assert score(resumed, [2, 5, 7], seed=0) == [0, 2, 5, 7]
+    assert score(evaluator(), [3], seed=10) == [0, 2, 3]
+    assert score(resumed, [8], seed=0) == [0, 2, 3, 5, 7, 8]
+    assert len(list(tmp_path.rglob("events.*"))) == 1
+
+
+@pytest.mark.parametrize("context", [{"WANDB_SWEEP_ID": "sweep"}, {"WANDB_LAUNCH": "true"}])
+def test_in_a_sweep_the_curves_get_a_run_that_is_no_trial(tmp_path, monkeypatch, context):
+    import wandb
+
+    for name, value in (context | {"WANDB_RUN_ID": "trial"}).items():
+        monkeypatch.setenv(name, value)
+    keys = {"out": tmp_path / "out", "track": "wandb"}
+    evaluator = ray_eval.Evaluator(CORPUS, tiny.byte_tokenizer("eos"), PROTOCOL, **keys)
+    evaluator(with_dropout(), 0)  # before the trial's own run, as a callback may be
+    with wandb.init(name="own", settings={"console": "off"}) as own:
+        evaluator(with_dropout(1), 1)
+        assert (own.id, own.step) == ("trial", 0)
+    wandb.teardown()
+    assert [step for step, _ in in_wandb(tmp_path)["training"][f"{CURVE}/bpb"]] == [0, 1]
+    sweeps = {run.display_name: run.sweep_id for run, _ in wandb_runs(tmp_path)}
+    assert sweeps == {"training": "", "own": context.get("WANDB_SWEEP_ID", "")}
 
 
 def test_an_evaluator_leaves_the_callers_own_runs_alone(tmp_path, monkeypatch):

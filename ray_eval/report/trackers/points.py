@@ -25,6 +25,10 @@ class Tracker(Protocol):
     def log(self, run: str, key: str, points: Sequence[Point]) -> None:
         """Logs into the run with that key, and creates it under that name if there is none."""
 
+    def withdraw(self, run: str, key: str, points: Sequence[Point]) -> bool:
+        """Takes points off their curves, and returns whether it could."""
+        return False
+
     def close(self) -> None:
         """Waits until all is sent."""
 

@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import operator
 import os
 import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 from ray_eval.core.errors import summarize
 from ray_eval.core.fingerprints import digest
@@ -30,7 +32,12 @@ class _Curves:
         self._ledger = ledger
         self._owners: dict[str, str] = {}
 
-    def name(self, result: Result) -> str:
+    def points(self, results: Sequence[Result]) -> list[Point]:
+        store = self._ledger.store
+        named = [(result, self._name(result)) for result in results]
+        return store.each(lambda pair: _point(store, *pair), named)
+
+    def _name(self, result: Result) -> str:
         curve = digest([run_of(result), curve_of(result)])[:16]
         if curve not in self._owners:
             owner = self._ledger.owner_of(curve)
@@ -58,28 +65,30 @@ class _Curves:
 
 @dataclass
 class _Queue:
-    """Holds one tracker, and the results that it has yet to be given."""
+    """Holds one tracker, and the results that it has yet to be given or to take back."""
 
     name: str
     tracker: Tracker | None = None
     waiting: dict[str, Result] = field(default_factory=dict)
+    abandoned: dict[str, Result] = field(default_factory=dict)
     retry_at: float = 0
 
     def flush(self, store: Store) -> None:
         tracker = self.tracker or _open_tracker(self.name, store)
         self.tracker = tracker
         ledger = Ledger(store, f"{self.name}-{digest(tracker.destination)[:16]}")
-        runs: dict[str, list[Result]] = {}
-        are_shown = store.each(functools.partial(self._is_shown, ledger), self.waiting.values())
-        for result, is_shown in zip(self.waiting.values(), are_shown, strict=True):
-            if not is_shown:
-                runs.setdefault(run_of(result), []).append(result)
         curves = _Curves(ledger)
-        for run, results in sorted(runs.items()):
-            results.sort(key=lambda result: (result.step or 0, result.listed_at))
-            named = [(result, curves.name(result)) for result in results]
-            points = store.each(lambda pair: _point(store, *pair), named)
-            tracker.log(run, digest([ledger.store_key(), run])[:16], points)
+
+        logged = compress(self.abandoned.values(), store.each(ledger.has, self.abandoned))
+        for run, results in _by_run(logged):
+            if tracker.withdraw(run, _run_key(ledger, run), curves.points(results)):
+                store.each(ledger.remove, map(_key, results))
+        self.abandoned.clear()
+
+        are_shown = store.each(functools.partial(self._is_shown, ledger), self.waiting.values())
+        new = compress(self.waiting.values(), map(operator.not_, are_shown))
+        for run, results in _by_run(new):
+            tracker.log(run, _run_key(ledger, run), curves.points(results))
             store.each(ledger.add, map(_key, results))
             last = {_point_key(result): _key(result) for result in results}
             store.each(lambda pair: ledger.put_at(*pair), last.items())
@@ -97,6 +106,13 @@ class Tracking:
     def __init__(self, names: Iterable[str], progress: Progress) -> None:
         self._queues = [_Queue(name) for name in dict.fromkeys(names)]
         self._progress = progress
+
+    def withdraw(self, results: Sequence[Result]) -> None:
+        """Takes them off their curves when the next results are logged, where a tracker can."""
+        for queue in self._queues:
+            for result in results:
+                queue.waiting.pop(_key(result), None)
+                queue.abandoned[_key(result)] = result
 
     def log(self, results: Sequence[Result], store: Store) -> None:
         for queue in self._queues:
@@ -133,6 +149,17 @@ def _open_tracker(name: str, store: Store) -> Tracker:
     module = importlib.import_module(f"{__package__}.{name}")
     tracker: Tracker = getattr(module, _CLASSES[name])(store)
     return tracker
+
+
+def _by_run(results: Iterable[Result]) -> list[tuple[str, list[Result]]]:
+    runs: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: (result.step or 0, result.listed_at)):
+        runs.setdefault(run_of(result), []).append(result)
+    return sorted(runs.items())
+
+
+def _run_key(ledger: Ledger, run: str) -> str:
+    return digest([ledger.store_key(), run])[:16]
 
 
 def _point(store: Store, result: Result, curve: str) -> Point:

@@ -7,12 +7,15 @@ from typing import Any
 
 import wandb
 
+from ray_eval.core.patching import replaced
 from ray_eval.report.trackers.points import Point, Tracker
 from ray_eval.store.store import Store
 
 # Its own step may only rise, and checkpoints come in any order.
 _STEP = "global_step"
 _SECONDS = 30
+# These describe the caller's run. In a sweep or a launch, `init` would even ignore the id we give.
+_NOT_OURS = {"sweep_id": None, "launch": False, "fork_from": None, "resume_from": None}
 # A process can open a run only once, so all its trackers share the open ones.
 _runs: dict[tuple[object, str], Any] = {}
 
@@ -45,10 +48,16 @@ class Wandb(Tracker):
     def _open(self, run: str, key: str) -> Any:
         waits = {"init_timeout": _SECONDS, "login_timeout": _SECONDS}
         settings = wandb.Settings(console="off", silent=True, x_disable_stats=True, **waits)
+        settings.sagemaker_disable = True  # which would replace the id too
         where: Any = {"project": self._project, "entity": self._entity, "id": key, "name": run}
-        opened = wandb.init(
-            **where, job_type="eval", resume="allow", reinit="create_new", settings=settings
-        )
+        with contextlib.ExitStack() as undo:
+            for name, value in _NOT_OURS.items():
+                undo.enter_context(replaced(wandb.setup().settings, name, value))
+            opened = wandb.init(
+                **where, job_type="eval", resume="allow", reinit="create_new", settings=settings
+            )
+        # Otherwise the caller's next `init` would return this run, and its metrics would land here.
+        wandb.setup().remove_active_run(opened)
         if opened.disabled:
             raise RuntimeError("it is disabled, or nobody is logged in")
         opened.define_metric(_STEP, hidden=True)
