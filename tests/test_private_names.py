@@ -54,6 +54,7 @@ OF_LAYERS = [
     "transformers.pytorch_utils:Conv1D",
 ]
 OF_COMPILE = "torch._dynamo:OptimizedModule"
+OF_FSDP = "torch.distributed.fsdp._runtime_utils:_reshard"
 OF_GGUF = "transformers.modeling_gguf_pytorch_utils:tqdm"
 OF_PICKLES = list(torch_private._CALLED_BY_PICKLES)
 OF_VLLM = [
@@ -76,7 +77,8 @@ TOKENIZER = tiny.byte_tokenizer("eos")
 
 
 @pytest.mark.parametrize(
-    "name", [*FOR_A_QUIET_RAY, *FOR_A_QUICK_RAY, *OF_LAYERS, *OF_PICKLES, OF_COMPILE, OF_GGUF]
+    "name",
+    [*FOR_A_QUIET_RAY, *FOR_A_QUICK_RAY, *OF_LAYERS, *OF_PICKLES, OF_COMPILE, OF_FSDP, OF_GGUF],
 )
 def test_it_is_there(name):
     assert find(name) is not None, f"{name} {CURE}."

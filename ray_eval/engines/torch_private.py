@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -40,6 +40,15 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     """Returns what `torch.compile` wrapped, unless FSDP has been put on the wrapper."""
     is_wrapper = type(module) is find("torch._dynamo:OptimizedModule")
     return next(module.children()) if is_wrapper else None
+
+
+def reshard(wrapper: Any) -> None:
+    """Frees the weights that a `FullyShardedDataParallel` has kept gathered, as a backward does."""
+    free = find("torch.distributed.fsdp._runtime_utils:_reshard")
+    with suppress(AttributeError):  # it has no weights of its own, or has not run yet
+        handle = wrapper._handle
+        if free and handle.uses_sharded_strategy and not handle.needs_unshard():
+            free(wrapper, handle, True)
 
 
 def attention_implementation(config: Any) -> str:

@@ -42,9 +42,12 @@ class Schedule:
         except StoreError as error:
             warnings.warn(str(error), stacklevel=1)
 
+    def is_due(self, step: int, is_last: bool = False) -> bool:
+        return step != self._done and (is_last or step % self._every == 0)
+
     def values(self, model: nn.Module, step: int, is_last: bool = False) -> dict[str, float]:
         """Returns none unless it is due. A diverged model is the trainer's to deal with."""
-        if step == self._done or (step % self._every and not is_last):
+        if not self.is_due(step, is_last):
             return {}
         self._done = step
         try:

@@ -5,9 +5,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ray_eval.core.errors import InputError
+from ray_eval.core.errors import BrokenModel, InputError
+from ray_eval.engines.live.wrappers import callable_part
 from ray_eval.training.callbacks import Evaluate, Schedule
 
 # It goes by two names, whose classes do not mix.
@@ -35,24 +36,43 @@ class EvaluatorCallback(Callback):  # type: ignore[misc]
 
     def _evaluate(self, trainer: Any, module: Any, is_last: bool = False) -> None:
         step = trainer.global_step
-        with trainer.precision_plugin.forward_context():
-            values = self._schedule.values(self._model(trainer, module), step, is_last)
+        if not self._schedule.is_due(step, is_last):
+            return
+        model = self._model(trainer, module)
+        try:
+            with trainer.precision_plugin.forward_context():
+                values = self._schedule.values(model, step, is_last)
+        except BrokenModel as error:
+            if model is not trainer.model:
+                raise
+            raise BrokenModel(f"{error} {_cure(module)}") from error
         trainer.callback_metrics.update({name: torch.tensor(v) for name, v in values.items()})
         for logger in trainer.loggers if values else ():
             logger.log_metrics(values, step)
 
     def _model(self, trainer: Any, module: Any) -> nn.Module:
         """A LightningModule need not have a forward pass."""
-        parts = [
-            name for name, part in module.named_children() if any(True for _ in part.parameters())
-        ]
+        root: nn.Module = trainer.model
         if not self._attribute and type(module).forward is not LightningModule.forward:
-            found: nn.Module = trainer.model
-        elif self._attribute or len(parts) == 1:
-            found = operator.attrgetter(self._attribute or parts[0])(module)
-        else:
-            raise InputError(
-                f"{type(module).__name__} has no forward pass. Name the part that gives logits, as "
-                f"in for_lightning(attribute=...). It has: {', '.join(parts)}."
-            )
-        return found
+            return root
+        parts = _parts(module)
+        if not self._attribute and len(parts) != 1:
+            raise InputError(f"{type(module).__name__} has no forward pass. {_cure(module)}")
+        return callable_part(root, operator.attrgetter(self._attribute or parts[0])(module))
+
+
+def _parts(module: nn.Module) -> list[str]:
+    return [name for name, part in module.named_children() if _has_weights(part)]
+
+
+def _has_weights(part: nn.Module) -> bool:
+    """Without `use_orig_params`, FSDP leaves plain tensors in place of a layer's parameters."""
+    weights = [getattr(layer, "weight", None) for layer in part.modules()]
+    return any(isinstance(weight, Tensor) for weight in [*part.parameters(), *weights])
+
+
+def _cure(module: nn.Module) -> str:
+    return (
+        "Name the part that gives logits, as in for_lightning(attribute=...). It has: "
+        f"{', '.join(_parts(module))}."
+    )

@@ -9,16 +9,18 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from transformers import LlamaForCausalLM  # noqa: F401 (imported once, before the fork)
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from ray_eval import Evaluator
 from ray_eval.store.files import StoreFiles
 from tests.support import tiny
 from tests.support.sampled import records
 from tests.support.training import CORPUS, PROTOCOL, QUIZ, TEXTS, train, with_dropout
+from tests.training import lightning_ranks
 
 RANKS = 3
 
@@ -28,6 +30,13 @@ def sharded(head_apart=False, **settings):
     for part in *model.model.layers, *[model.lm_head] * head_apart, model:
         fully_shard(part, mesh=mesh, **settings)
     return model
+
+
+def wrapped():
+    """It is sharded by FSDP's first version."""
+    policy = ModuleWrapPolicy({LlamaDecoderLayer})
+    cpu = torch.device("cpu")
+    return FullyShardedDataParallel(with_dropout(), auto_wrap_policy=policy, device_id=cpu)
 
 
 def sharded_bloom():
@@ -72,6 +81,7 @@ def cases(rank, folder):
     makers = {
         "ddp": lambda: DistributedDataParallel(with_dropout()),
         "fsdp": sharded,
+        "fsdp1": wrapped,
         "fsdp-head": lambda: sharded(head_apart=True, reshard_after_forward=False),
     }
     for name, make in makers.items():
@@ -90,6 +100,9 @@ def cases(rank, folder):
         runs = [train(make(), evaluate, steps=2, seed=rank) for evaluate in (quiz, None)]
         yield f"{name}/task/same bits", runs[0] == runs[1]
     yield "task/passes", inputs_to(sharded(), quiz)
+
+    for name in lightning_ranks.CASES:
+        yield f"lightning/{name}", lightning_ranks.compare(name, evaluator)
 
     dcp.save(sharded().state_dict(), checkpoint_id=folder / "checkpoint")
 

@@ -15,7 +15,7 @@ from ray_eval import Evaluator, InputError
 from tests.conftest import REPOSITORY
 from tests.support import tiny
 from tests.support.corpora import letters
-from tests.support.training import CORPUS, CURVE, PROTOCOL, expected_nll, with_dropout
+from tests.support.training import CORPUS, CURVE, PROTOCOL, TEXTS, expected_nll, with_dropout
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 ROWS = torch.tensor([list(letters(12, seed).encode()) for seed in range(20)])
@@ -116,6 +116,26 @@ class WithForward(Module):
         return self.net(ids).logits
 
 
+class WithKeywords(Module):
+    def forward(self, **inputs):
+        return self.net(inputs["input_ids"], inputs["attention_mask"])
+
+
+class WithMask(Module):
+    def forward(self, ids, attention_mask, labels=None):
+        return self.net(ids, attention_mask, labels=labels)
+
+
+class WithLabels(Module):
+    def forward(self, *, labels, input_ids, attention_mask, position_ids):
+        return self.net(input_ids, attention_mask, position_ids, labels=labels).to_tuple()
+
+
+class WithBatch(Module):
+    def forward(self, batch):
+        return self.net(**batch).loss
+
+
 def fit(module, folder, *callbacks, **settings):
     quiet = dict.fromkeys(
         ["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
@@ -156,6 +176,21 @@ def test_lightning_asks_which_of_several_parts_is_the_model(tmp_path):
         fit(module, tmp_path, evaluator.for_lightning(every=5))
     fit(module, tmp_path, evaluator.for_lightning(every=5, attribute="net"))
     assert stored_in(tmp_path)["nll"][-1] == pytest.approx(expected_nll(module.net, TOKENIZER))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("kind", [WithKeywords, WithMask, WithLabels])
+def test_lightning_gives_a_forward_pass_the_inputs_that_it_asks_for(tmp_path, kind):
+    module = kind()
+    trainer = fit(module, tmp_path, Evaluator(CORPUS, TOKENIZER, PROTOCOL).for_lightning(every=5))
+    loss = expected_nll(module.net, TOKENIZER) / len("".join(TEXTS))
+    assert trainer.callback_metrics[f"{CURVE}/ppl"].log() == pytest.approx(loss, rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_lightning_offers_the_parts_of_a_module_whose_forward_pass_takes_no_ids(tmp_path):
+    with pytest.raises(InputError, match=r"forward pass failed.*attribute=.*It has: net"):
+        fit(WithBatch(), tmp_path, evaluator_in(tmp_path).for_lightning(every=5))
 
 
 @pytest.mark.long

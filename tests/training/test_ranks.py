@@ -18,6 +18,7 @@ from tests.support.training import (
     expected_nll,
     with_dropout,
 )
+from tests.training import lightning_ranks
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 
@@ -45,7 +46,7 @@ def the_row(of_ranks):
     return of_ranks[0][0]
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp-head"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1", "fsdp-head"])
 def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrapper):
     for case, texts in (wrapper, TEXTS), (f"{wrapper}/one window", TEXTS[:1]):
         row = the_row(seen[case])
@@ -55,11 +56,18 @@ def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrap
     assert seen[f"{wrapper}/same bits"] == [True] * 3
 
 
+@pytest.mark.parametrize("case", lightning_ranks.CASES)
+def test_lightning_scores_a_sharded_module_and_trains_as_without(seen, case):
+    for found in seen[f"lightning/{case}"]:
+        assert found["ppl"] == pytest.approx(found["expected"], rel=1e-5)
+        assert found["same bits"]
+
+
 def test_the_ranks_share_the_work(seen):
     assert max(seen["share"]) < 0.5
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp-head", "fsdp-no-mask"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1", "fsdp-head", "fsdp-no-mask"])
 def test_a_task_gets_a_plain_loops_answers_and_leaves_training_alone(seen, wrapper):
     model = tiny.model("bloom") if wrapper == "fsdp-no-mask" else with_dropout()
     row = the_row(seen[f"{wrapper}/task"])

@@ -55,7 +55,9 @@ def _borrow(part: nn.Module, undo: ExitStack) -> None:
     for name, buffer in buffers.items():
         if buffer is not None and buffer.numel() <= _SMALL_BUFFER:
             buffers[name] = buffer.clone()
-    if not isinstance(part, FullyShardedDataParallel):  # that sets itself up on its first call
+    if isinstance(part, FullyShardedDataParallel):  # it sets itself up on its first call
+        undo.callback(torch_private.reshard, part)
+    else:
         undo.callback(_restore, vars(part), dict(vars(part)))
     # `eval()` is not called, since some adapters then merge themselves into the weights.
     undo.callback(setattr, part, "training", part.training)

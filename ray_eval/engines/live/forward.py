@@ -1,9 +1,9 @@
 """Calls a live module's forward pass: for all its logits, or for its head's input."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from inspect import Parameter
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,21 @@ from ray_eval.core.patching import replaced
 from ray_eval.engines import cpu
 from ray_eval.engines.head import Head
 from ray_eval.engines.isolation import usual_defaults
+from ray_eval.engines.live.wrappers import parameters_of
 from ray_eval.engines.torch.model import find_last_mlp, head_of, only_at
 from ray_eval.engines.torch.module import logits_in
 
 T = TypeVar("T")
 
 _LIMIT_NAMES = ("block_size", "sequence_len")  # in the configs of nanoGPT and nanochat
+# What a forward pass may ask for by name. Rows are padded at their ends, so nothing is masked.
+_INPUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "input_ids": lambda ids: ids,
+    "attention_mask": torch.ones_like,
+    "position_ids": lambda ids: torch.arange(ids.shape[1], device=ids.device).expand_as(ids),
+    "labels": torch.clone,
+    "targets": torch.clone,
+}
 
 
 def is_of_transformers(module: Any) -> bool:
@@ -39,21 +48,34 @@ def config_of(module: Any) -> dict[str, Any]:
     return config
 
 
+def _keywords_for(parameters: Mapping[str, Parameter]) -> list[str]:
+    """Returns the inputs to give by name. Unless `input_ids` is one, the ids go first, unnamed."""
+    every = list(parameters.values())
+    if [one.kind for one in every] == [Parameter.VAR_KEYWORD]:
+        return ["input_ids", "attention_mask"]
+    if every and every[0].name == "input_ids" and every[0].kind != Parameter.KEYWORD_ONLY:
+        every = every[1:]
+    return [one.name for one in every if one.name in _INPUTS and one.default is Parameter.empty]
+
+
 class Forward:
     """Always runs the whole pass, since FSDP gathers and frees weights in hooks around it."""
 
     def __init__(self, module: Any, sample: Tensor) -> None:
         self._module = module
         self._is_of_transformers = is_of_transformers(module)
-        self._wants_targets = False
+        self._keywords: list[str] = []
         self._head: Head | None = None
         self._activations: list[tuple[nn.Module, nn.Module]] = []
         self.last_mlp: nn.Module | None = None
         if self._is_of_transformers:
             self._find_fast_paths()
-        elif "targets" in inspect.signature(module.forward).parameters:
-            # Without targets, nanoGPT and its like give only the last position's logits.
-            self._wants_targets = self._call(sample).shape[1] < sample.shape[1]
+            return
+        parameters = parameters_of(module)
+        self._keywords = _keywords_for(parameters)
+        # Without targets, nanoGPT and its like give only the last position's logits.
+        if "targets" in parameters and self._call(sample).shape[1] < sample.shape[1]:
+            self._keywords.append("targets")
 
     @property
     def has_head(self) -> bool:
@@ -123,11 +145,11 @@ class Forward:
         try:
             if self._is_of_transformers:
                 output = self._module(input_ids=ids, use_cache=False, **inputs)
-            elif self._wants_targets:
-                output = self._module(ids, targets=ids.clone())
             else:
-                output = self._module(ids)
-        except (IndexError, AssertionError, RuntimeError, TypeError, NotImplementedError) as error:
+                arguments = [] if "input_ids" in self._keywords else [ids]
+                keywords = {name: _INPUTS[name](ids) for name in self._keywords}
+                output = self._module(*arguments, **keywords)
+        except (LookupError, AssertionError, RuntimeError, TypeError) as error:
             if is_out_of_memory(error) or isinstance(error, torch.distributed.DistError):
                 raise
             raise BrokenModel(
@@ -136,6 +158,9 @@ class Forward:
                 "context."
             ) from error
         logits = logits_in(output)
+        is_loss = isinstance(logits, Tensor) and logits.ndim == 0
+        if is_loss and isinstance(output, tuple) and len(output) > 1:  # as it is given labels
+            logits = output[1]
         if not isinstance(logits, Tensor) or logits.ndim != 3:
             raise BrokenModel(
                 "The model must return logits of (batch, length, vocabulary): alone, first in a "
