@@ -1,6 +1,7 @@
 """Feeds windows of about the same length to a torch module together, and tests such a module."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,17 @@ Batch = list[int]
 """Holds the indices of the sequences that are fed together, the longest first."""
 MapBatches = Callable[[Callable[[Batch], Tensor], list[Batch]], Iterable[Tensor]]
 """Works like `map`, and may divide the batches among ranks."""
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Avoids cuDNN's attention, which plans anew for each shape, and so for most batches."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 @dataclass(frozen=True)
@@ -45,14 +57,9 @@ class Batcher:
             rows.update(zip(batch, computed.split(counts), strict=True))
         return torch.cat([rows[index] for index in range(len(windows))])
 
+    @without_cudnn_attention()
     def run_all(self, run: Callable[[Batch], Tensor], batches: list[Batch]) -> list[Tensor]:
-        """Avoids cuDNN's attention, which plans anew for each shape, and so for most batches."""
-        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        try:
-            return list(self.map_batches(run, batches))
-        finally:
-            torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+        return list(self.map_batches(run, batches))
 
     def batches(self, lengths: list[int]) -> Iterator[Batch]:
         shortest_share = 0.8 if self.pads else 1

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
-from ray_eval.engines.batches import Batcher, check_causal, sample_of
+from ray_eval.engines.batches import Batcher, check_causal, sample_of, without_cudnn_attention
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, reduce_at, target_logprobs
 from ray_eval.engines.torch.loading import load_model
@@ -81,6 +81,7 @@ class TorchEngine:
         if self._has_dynamic_rope:
             logits(self._model, fed[:1, :1])
 
+    @without_cudnn_attention()
     def _load(self, spec: EngineSpec, packs: bool = True) -> None:
         """Takes each fast path that gives what the ordinary forward pass gives on a sample."""
         cpu.set_up(spec.threads)

@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from ray_eval.core.characters import numbered
 from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, Scores, T, Window, by_window
-from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sample_of
+from ray_eval.engines.batches import (
+    Batcher,
+    check_causal,
+    predict_alike,
+    sample_of,
+    without_cudnn_attention,
+)
 from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Gather, Head, Reducer, Tiles, reduce_whole, target_logprobs
@@ -149,6 +155,7 @@ def logits_in(output: Any) -> Any:
     return getattr(output, "logits", output)
 
 
+@without_cudnn_attention()
 def _logits(module: nn.Module, ids: Tensor) -> Tensor:
     try:
         output = module(ids)
