@@ -7,7 +7,12 @@ import subprocess
 import sys
 
 TESTS = "tests/engines/test_on_gpu.py tests/engines/test_head.py tests/training/test_on_gpu.py"
-PARTS = ("ray_eval check", f"pytest -q -rs {TESTS}", "benchmarks.large_models")
+PARTS = (
+    "ray_eval check",
+    f"pytest -q -rs {TESTS}",
+    "benchmarks.gpu_workloads",
+    "benchmarks.large_models",
+)
 
 if __name__ == "__main__":
     failed = [part for part in PARTS if subprocess.call([sys.executable, "-m", *part.split()])]

@@ -41,18 +41,18 @@ def random_llama(width, inner, layers, is_tied):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def engine_of(model):
+def engine_of(model, **more):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         device, threads = "gpu" if ON_GPU else "cpu", torch.get_num_threads()
         return load_engine(
-            EngineSpec("torch", folder, "bfloat16", device, CONTEXT, threads=threads)
+            EngineSpec("torch", folder, "bfloat16", device, CONTEXT, threads=threads, **more)
         )
 
 
-def engine_loop(engine, windows):
+def engine_loop(engine, windows, score=lambda engine, given: engine.score(given)):
     given = [Window(np.array(ids), np.arange(len(ids)) >= len(ids) - n) for ids, n in windows]
-    logprobs = np.concatenate([scores["logprob"] for scores in engine.score(given)])
+    logprobs = np.concatenate([scores["logprob"] for scores in score(engine, given)])
     return math.exp(-logprobs.mean(dtype=float))
 
 

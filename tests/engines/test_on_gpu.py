@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +12,7 @@ from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.head import Head, target_logprobs
 from ray_eval.measures.confidence import tempering
 from ray_eval.measures.divergence import kld
+from tests.engines.test_prefixes import LIMIT, questions, shared
 from tests.support import multimodal, reference, tiny
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 
@@ -46,6 +48,17 @@ def test_the_head_accumulates_in_float32_and_never_makes_the_host_wait(dtype):
     expected = (states.double() @ weight.double().T).log_softmax(1)[range(5000), targets]
     assert (found - expected).abs().max() < 1e-4
     assert divergence.max() < 1e-6
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_prefixes_are_shared_and_change_no_score(tmp_path, dtype):
+    model, windows = tiny.model("llama", max_position_embeddings=LIMIT), questions(shots=20)
+    model.save_pretrained(tmp_path)
+    losses, _, fed = shared(EngineSpec("torch", str(tmp_path), dtype, "gpu", LIMIT), windows)
+    assert fed < 0.25
+    exact = np.array(reference.losses(model, windows))
+    rounded = np.array(reference.losses(model.to(getattr(torch, dtype)), windows))
+    assert abs(losses - exact).mean() < max(1e-4, 3 * abs(rounded - exact).mean())
 
 
 def test_cudnns_attention_is_not_used_and_stays_on_for_the_caller(tmp_path):
