@@ -98,7 +98,7 @@ def _records(
 def _within_size_limit(batches: Batches, file_size: int) -> Batches:
     size = 0
     for batch in batches:
-        size += batch.nbytes
+        size += batch.get_total_buffer_size()  # `nbytes` fails on string views before pyarrow 24
         if limits.is_too_compressed(size, file_size):
             raise Unreadable(limits.TOO_COMPRESSED)
         yield batch
