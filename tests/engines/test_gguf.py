@@ -64,12 +64,12 @@ def test_gemma_4_is_refused_before_any_work(tmp_path):
 
 
 def test_it_brings_its_own_tokenizer(tmp_path):
-    original = tiny.byte_tokenizer("adds-bos", merges=[("a", "b")])
-    write_gguf(tiny.save(tmp_path / "m", "llama", original, vocab_size=259), tmp_path / "m.gguf")
+    original = tiny.byte_tokenizer("adds-bos", merges=[("a", "b"), ("x", "y")])
+    write_gguf(tiny.save(tmp_path / "m", "llama", original, vocab_size=260), tmp_path / "m.gguf")
     tokenizer = load_tokenizer(str(tmp_path / "m.gguf"), None, False)
     ids = tokenizer.encode(["abé"], parse_special_tokens=False).ids
     assert ids.tolist() == [256, *"é".encode()]
-    assert (tokenizer.specials.bos, tokenizer.specials.adds_bos) == (258, True)
+    assert (tokenizer.specials.bos, tokenizer.specials.adds_bos) == (259, True)
 
 
 def test_llama_3s_rotary_factors_are_applied(tmp_path, llama):
