@@ -78,7 +78,7 @@ def test_a_task_gets_a_plain_loops_answers_and_leaves_training_alone(seen, wrapp
 def test_the_ranks_feed_each_prompt_once_in_equally_many_passes(seen):
     passes = seen["task/passes"]
     assert len(passes[0]) == len(passes[1]) == len(passes[2])
-    samples = 5  # two choose the path, and three try sharing
+    samples = 9  # two choose the path, three try sharing, and four try it on a long row
     prompts = sum(len(record["context"]) for record in QUIZ)
     assert prompts < sum(sum(of_rank[samples:]) for of_rank in passes) < 2 * prompts
 

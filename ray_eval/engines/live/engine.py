@@ -70,7 +70,7 @@ class LiveEngine:
     def score_sharing(self, windows: Sequence[Window]) -> list[Scores]:
         if not self._can_share:
             return self.score(windows)
-        return self._tree_scorer().score(windows)
+        return self._tree_scorer.score(windows)
 
     def with_states(self, windows: Sequence[Window], work: Callable[[Head, Tensor], T]) -> list[T]:
         raise NoHead
@@ -98,6 +98,7 @@ class LiveEngine:
         with usual_defaults():
             return reduce_at(logits, places, targets, reducer)
 
+    @functools.cached_property
     def _tree_scorer(self) -> TreeScorer:
         module: Any = self._module
         return TreeScorer(
@@ -117,7 +118,7 @@ class LiveEngine:
         """
         if not is_of_transformers(self._module):
             return False
-        is_correct = self._tree_scorer().is_correct(min(self._highest_id + 1, self.vocabulary))
+        is_correct = self._tree_scorer.is_correct(min(self._highest_id + 1, self.vocabulary))
         return all(self._ranks.gather(is_correct))
 
     def _observe(self, sample: Tensor) -> tuple[Tensor, torch.dtype]:
