@@ -20,6 +20,7 @@ from transformers import LlamaConfig
 import ray_eval
 from benchmarks.gguf_file import write_gguf
 from ray_eval.core.patching import find
+from ray_eval.corpus.chat_templates import _render_all
 from ray_eval.engines import torch_private
 from ray_eval.engines.torch.trees import longest_row
 from ray_eval.executors.ray import private as ray_private
@@ -56,6 +57,7 @@ OF_LAYERS = [
 OF_COMPILE = "torch._dynamo:OptimizedModule"
 OF_FSDP = "torch.distributed.fsdp._runtime_utils:_reshard"
 OF_GGUF = "transformers.modeling_gguf_pytorch_utils:tqdm"
+OF_CHATS = "transformers.utils.chat_template_utils:render_jinja_template"
 OF_PICKLES = list(torch_private._CALLED_BY_PICKLES)
 OF_VLLM = [
     "vllm.config:set_current_vllm_config",
@@ -155,6 +157,15 @@ def test_a_gguf_file_loads_without_its_progress_bar(check_job, tmp_path, llama, 
     write_gguf(llama, tmp_path / "model.gguf")
     with hidden(OF_GGUF):
         check_job({"source": tmp_path / "model.gguf", "tokenizer": gpt2}, "llama")
+
+
+def test_a_chat_is_rendered_without_transformers_helper():
+    source = "{{ bos_token }}{{ tools[0].name }}{{ mood }}{{ messages[0].content }}"
+    variables = {"bos_token": "<s>", "tools": [{"name": "f"}], "mood": "!"}
+    chats = [[{"role": "user", "content": "hi"}]]
+    assert find(OF_CHATS), f"{OF_CHATS} {CURE}."
+    with hidden(OF_CHATS):
+        assert _render_all(chats, chat_template=source, **variables) == ["<s>f!hi"]
 
 
 @pytest.mark.parametrize("name", OF_PICKLES)

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ray_eval.core.errors import InputError
+from ray_eval.core.patching import find
 from ray_eval.corpus.chats import Chat
 from ray_eval.corpus.messages import (
     CALLS_AS_TEXT,
@@ -103,15 +104,23 @@ class ChatTemplate:
         return not shows(question) and shows(_text_as_part(question))
 
     def _render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
         has_tools = variables.get("tools") and self.tool_source
-        (text,), _ = render_jinja_template(
+        (text,) = _render_all(
             [messages],
             chat_template=self.tool_source if has_tools else self.source,
             **{"strftime_now": _TODAY.strftime, **dict(self.special_tokens), **variables},
         )
         return str(text)
+
+
+def _render_all(chats: list[list[Message]], **arguments: Any) -> Any:
+    """Transformers' documented way imports torch, so it is taken only if the other has gone."""
+    render = find("transformers.utils.chat_template_utils:render_jinja_template")
+    if render:
+        return render(chats, **arguments)[0]
+    from transformers import PreTrainedTokenizerBase
+
+    return PreTrainedTokenizerBase().apply_chat_template(chats, tokenize=False, **arguments)
 
 
 def with_functions(records: Sequence[dict[str, Any]], change: Callable[[Any], Any]) -> list[Any]:

@@ -160,12 +160,12 @@ def _curves(events: Iterable[Event], earlier: _Curves | None = None) -> _Curves:
 
 def _remove(points: Sequence[Point], curves: _Curves, start: int) -> int:
     """Returns the step to restart from. The default loader cuts a curve only at a point."""
-    tags = set()
+    tags: set[str] = set()
     for step, _, values in points:
         tags.update(values)
         for tag in values:
             curves.get(step, {}).pop(tag, None)
-    last_kept = {}
+    last_kept: dict[str, int] = {}
     for step in sorted(step for step in curves if step < start):
         last_kept |= dict.fromkeys(tags & curves[step].keys(), step)
     return min([start, *last_kept.values()])
