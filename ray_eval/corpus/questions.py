@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ def with_one_space(question: Question) -> Question:
     return question._replace(contexts=contexts, endings=endings)
 
 
-def check_all_is_shown(record: Record, question: Question, read: Collection[str] = ()) -> None:
+def check_all_is_shown(record: Record, question: Question, read: Sequence[str] = ()) -> None:
     """Refuses a field that belongs in the prompt and is not in it. `read` are known to be used."""
     texts = [question.intro, *question.contexts, *question.endings]
     shown = " ".join(" ".join(texts).split())
@@ -92,9 +92,8 @@ def check_all_is_shown(record: Record, question: Question, read: Collection[str]
         if not all(" ".join(text.split()) in shown for text in _texts_in(unpacked(value))):
             raise InputError(
                 f"the model would not see its field {name!r}. Word the prompt in the corpus's "
-                "'task', as in "
-                r"""{context: "{passage}\nQuestion: {question}\nAnswer:"}. """
-                "That also leaves out any field that it does not name."
+                f"'task', as in {_template_showing(name, read[0] if read else 'context')}. The "
+                "model then sees only the fields that you name."
             )
 
 
@@ -187,6 +186,11 @@ def _missing(part: str) -> InputError:
     return InputError(
         f"it has no {part!r}. Fix the record, or say where that is in the corpus's 'task'."
     )
+
+
+def _template_showing(name: str, context_field: str) -> str:
+    passage, question = (context_field, name) if name == "question" else (name, context_field)
+    return rf'{{context: "{{{passage}}}\nQuestion: {{{question}}}\nAnswer:"}}'
 
 
 def _texts_in(value: object) -> Iterator[str]:

@@ -48,8 +48,8 @@ def _answer_format(
     corpus: Corpus, files: Files, given: Answers | None = None, likely: Answers | None = None
 ) -> Answers | None:
     """For examples, `given` is what the job says of the questions, and `likely` what they have."""
-    records = (record for _, record in _records(corpus, files) if isinstance(record, dict))
-    known = known_layout(next(records, {}), corpus)
+    first = next((record for _, record in _records(corpus, files) if isinstance(record, dict)), {})
+    known = known_layout(first, corpus)
     if known and not given:
         return known.answers
     questions = (question for _, question in _questions(corpus, files))

@@ -285,7 +285,7 @@ def _with_mmlu_header(lines: Lines, file: CorpusFile, corpus: Corpus) -> Lines:
             "authors do, SUBJECT_test.csv, and give it only the first six of those columns.",
             first[0],
         )
-    before_answer = re.search(r"([;\t])[A-D]\s*$", first[1])
+    before_answer = re.search(r"([,;\t] ?)[A-D]\s*$", first[1])
     delimiter = before_answer[1] if before_answer else ","
     header = delimiter.join(["question", *"ABCD", "answer"])
     return itertools.chain([(first[0], f"{header}\n"), first], lines)

@@ -280,7 +280,8 @@ def test_mmlu_as_its_authors_publish_it(tmp_path, delimiter):
         "Up?\nA. a; b; c\nB. d; e; f\nC. g; h; i\nD. None\nAnswer:"
     )
     headed = [["Question", *"ABCD", "Answer", "Subject"], [*row, "tree_lore"]]
-    for file in test, sheet(tmp_path / "all.csv", headed):
+    (padded := tmp_path / "tree_lore_val.csv").write_text(", ".join(row))
+    for file in test, padded, sheet(tmp_path / "all.csv", headed):
         (one,) = read(file, task="mmlu", shots=1, shots_from=dev)
         assert one.question.pairs == [(prompt, letter) for letter in "ABCD"]
         assert (one.question.answer, one.domain) == (3, "tree_lore")
