@@ -38,13 +38,21 @@ _FOR_QUIET = (
 
 def obstacle_to_starting() -> str | None:
     """Says why the installed Ray might listen outward or contact something, if it might."""
-    release = ".".join(ray.__version__.split(".")[:2])
-    if release in QUIET_RELEASES and all(find(name) is not None for name in _FOR_QUIET):
+    if _release() in QUIET_RELEASES and all(find(name) is not None for name in _FOR_QUIET):
         return None
     return (
         f"Ray {ray.__version__} cannot be kept off the network. Install a release from "
         f"{QUIET_RELEASES[0]} to {QUIET_RELEASES[-1]}, or start a cluster and give its address"
     )
+
+
+def allows_early_worker() -> bool:
+    """Ray 2.58 reads a worker's variables as it is imported, before an early worker has them."""
+    return _release() == "2.61"
+
+
+def _release() -> str:
+    return ".".join(ray.__version__.split(".")[:2])
 
 
 @contextmanager

@@ -135,7 +135,7 @@ def _started(verbose: bool, give_up: float, prepare: Prepare) -> Iterator[Runtim
         folder = while_starting["RAY_TMPDIR"]
         marks = end.enter_context(cleanup.guarded(folder))
         prepared = {}
-        if prepare:
+        if prepare and private.allows_early_worker():
             prepared = end.enter_context(early_worker.started(prepare, folder, marks))
         end.callback(ray.shutdown)  # also if the start fails or is interrupted
         with (

@@ -9,7 +9,7 @@ import ray
 from ray._private import services
 
 import ray_eval
-from ray_eval.executors.ray import session
+from ray_eval.executors.ray import private, session
 from tests.conftest import REPOSITORY
 from tests.support.processes import Run, command, wait_until
 
@@ -41,6 +41,7 @@ class Process:
         return os.getpid(), os.environ["HOME"]
 
 
+@pytest.mark.skipif(not private.allows_early_worker(), reason="this Ray gets no early worker")
 @pytest.mark.parametrize("fails", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_the_first_worker_prepares_while_ray_starts(monkeypatch, tmp_path, fails):
     init, file = ray.init, tmp_path / "pid"
