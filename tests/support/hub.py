@@ -66,7 +66,10 @@ REPOSITORIES = {
         "README.md": b"---\nconfigs: [{config_name: default, data_dir: en/}]\n---\n",
         "en/test.jsonl": jsonl("en"),
     },
-    "org/adapter": {"adapter_config.json": b'{"base_model_name_or_path": "org/base"}'},
+    "org/adapter": {
+        "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
+        "adapter_model.safetensors": (2).to_bytes(8, "little") + b"{}",
+    },
     "org/base": {"config.json": b"{}", "tokenizer_config.json": b"{}"},
     "org/script": {"script.py": b"raise SystemExit"},
 }
