@@ -2,7 +2,7 @@
 
 import pkgutil
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -55,15 +55,14 @@ def test_without_a_guard_vllm_leaves_the_model_to_another_engine(apart, llama, n
 
 def run_without(name, job):
     """Also without the attributes by which its scheduler, its runner and its end are reached."""
-    from ray_eval.engines.vllm import engine, private  # noqa: F401 (vLLM binds its own names)
+    from ray_eval.engines.vllm import private
 
     def given_nothing(function):
         return lambda _, *more: function(SimpleNamespace(), *more)
 
-    with ExitStack() as stack:
-        import vllm.v1.worker.gpu_worker  # noqa: F401
-
-        patch = stack.enter_context(removed(name))
+    with pytest.MonkeyPatch.context() as patch:
+        for function in "has_own_head", "repack_embeddings":  # vLLM itself needs the name
+            patch.setattr(private, function, removed(name)(getattr(private, function)))
         for function in "set_prefill_chunk", "shut_down", "uses_v2_runner":
             patch.setattr(private, function, given_nothing(getattr(private, function)))
         return ray_eval.run(job).sort("model")["nll"].to_list()
