@@ -167,8 +167,9 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 def _is_adapter(files: Files) -> bool:
     if isinstance(files, HubSource):
-        has_config = download(files, "config.json") is not None
-        return not has_config and download(files, ADAPTER_CONFIG) is not None
+        indexes = [f"{name}.index.json" for name in file_names.WHOLE_WEIGHTS]
+        own = (download(files, name) for name in [*indexes, *file_names.WHOLE_WEIGHTS])
+        return download(files, ADAPTER_CONFIG) is not None and not any(own)
     names = [name for name, _ in files.sizes]
     if ADAPTER_CONFIG not in names:
         return False
@@ -219,6 +220,7 @@ def _state_dict(model: Model) -> _Parts | None:
     restored = Restored(
         given=files,
         base=base if is_as_base else find_files(files.folder.url, patterns=()),
+        has_own_config=not is_as_base,
         key=model.state_key,
         overrides=json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True),
         trust_remote_code=model.trust_remote_code,

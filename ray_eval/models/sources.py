@@ -106,8 +106,7 @@ class Merged:
 
     @property
     def fingerprint(self) -> str:
-        kind = "merged while tied" if self.depends_on_tying else "merged"
-        return digest([kind, self.given.fingerprint, self.base.fingerprint, self.dtype])
+        return digest(["merged", self.given.fingerprint, self.base.fingerprint, self.dtype])
 
     def __str__(self) -> str:
         return str(self.given)
@@ -120,6 +119,8 @@ class Restored:
     given: FolderSource
     base: Files
     """The config and code of the architecture, which may be in the checkpoint's own folder."""
+    has_own_config: bool
+    """Whether its own config takes the place of a base's, which says something else."""
     key: str | None
     overrides: str
     """The job's changes to the config, as JSON."""

@@ -18,6 +18,7 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.publish import publish
 from ray_eval.steps.run_record import RunRecord
+from ray_eval.store.index import outdate
 from ray_eval.store.records import Change, Comparison, Outcome, Result
 from ray_eval.store.store import Store
 
@@ -53,6 +54,7 @@ def conclude(
     broken = [f"{one.model} failed: {one.reason}" for one in absent if one.outcome == "failed"]
     failures = "\n".join([*broken, *outcomes.messages])
     finished = outcomes.finished(evaluations)
+    outdate(store, [fix for evaluation in finished for fix in evaluation.fixes])
     results, index = publish(finished, store, known)
     record.count_reused(results)
     for warning in warnings_about(results):

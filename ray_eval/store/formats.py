@@ -2,14 +2,17 @@
 
 A result is outdated if a later fix could have changed it. It still opens whole, has the reason in
 its column `outdated`, and never stands in for a job's result. To add a fix, raise `FORMAT_VERSION`
-and list the fix in `FIXES`.
+and list the fix in `FIXES`, or in steps/fixes.py if a row cannot show whether it is concerned.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import polars as pl
 import pyarrow as pa
 
+from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES
+from ray_eval.spec.windows import TASK
 from ray_eval.store.columns import Row
 from ray_eval.store.schemas import SCHEMAS
 
@@ -28,6 +31,17 @@ def _has_option(name: str) -> pl.Expr:
     return pl.col("corpus_options").str.contains(f'"{name}":', literal=True)
 
 
+_IS_KNOWN_TASK = pl.col("corpus_options").str.contains('"task": "', literal=True) & (
+    pl.col("corpus_source")
+    .str.extract(f"^{HUB_SCHEME}([^@]+)")
+    .is_in([short["source"] for short in SHORT_NAMES.values()])
+    .fill_null(False)
+)
+TOKEN_IDS = Fix(
+    4,
+    "masks, separators and headers of token ids were not followed",
+    _has_option("tokens_field") | _has_option("token_dtype"),
+)
 FIXES = [
     Fix(2, "format 1 misread some tokenizers, models and corpora", pl.lit(True)),
     Fix(
@@ -40,13 +54,11 @@ FIXES = [
         "some fields of chats and prompts did not reach the model",
         _has_option("messages_field") | _has_option("completion_field"),
     ),
+    TOKEN_IDS,
     Fix(
         4,
-        "masks, separators and headers of token ids were not followed",
-        _has_option("tokens_field")
-        | _has_option("token_dtype")
-        | pl.col("corpus_options").str.contains('"format": "tokens"', literal=True)
-        | pl.col("corpus_source").str.contains(r"\.(bin|npy)(\.\w+)?$"),
+        "some fields and spaces of questions were misread",
+        (pl.col("protocol") == TASK) & (~_IS_KNOWN_TASK | _has_option("shots_from")),
     ),
 ]
 
@@ -89,12 +101,17 @@ def upgraded_row(table: str, stored: pa.Table) -> Row:
     return upgraded_file(table, stored).row(0, named=True)
 
 
+def why_outdated(fixes: Iterable[Fix]) -> pl.Expr:
+    """Returns the reason that a row of `results` has already, or else the first that applies."""
+    reasons = [
+        pl.when(pl.col("format") < fix.format, fix.could_change).then(pl.lit(fix.reason))
+        for fix in fixes
+    ]
+    return pl.coalesce("outdated", *reasons)
+
+
 def _labelled(results: pl.LazyFrame) -> pl.LazyFrame:
     # The column came with format 3, and format 2 was the first to count the tokens fed.
     inferred = pl.when(pl.col("tokens_fed").is_null()).then(1).otherwise(2)
-    reasons = [
-        pl.when(pl.col("format") < fix.format, fix.could_change).then(pl.lit(fix.reason))
-        for fix in FIXES
-    ]
     dated = results.with_columns(format=pl.coalesce("format", inferred))
-    return dated.with_columns(outdated=pl.coalesce(reasons))
+    return dated.with_columns(why_outdated(FIXES))

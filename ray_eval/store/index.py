@@ -16,7 +16,7 @@ from ray_eval.stats.ranking import grouped_mistakes, grouped_sums
 from ray_eval.store import checksums, layout
 from ray_eval.store.columns import Row
 from ray_eval.store.files import StoreError
-from ray_eval.store.formats import FORMAT_VERSION
+from ray_eval.store.formats import FORMAT_VERSION, Fix, why_outdated
 from ray_eval.store.records import Result
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store
@@ -50,6 +50,16 @@ def with_results(index: pl.DataFrame, results: list[Result], store: Store) -> pl
     rows = [result.to_row() | _grouped_sums(store, result) for result in results]
     added = pl.DataFrame(rows, SCHEMAS["results"] | _SUMS)
     return with_earlier_text(pl.concat([index.select(added.columns), added]))
+
+
+def outdate(store: Store, fixes: list[Fix]) -> None:
+    """Labels the stored results that these fixes could have changed."""
+    if not fixes:
+        return
+    earlier = pl.col("format") < FORMAT_VERSION
+    unlabelled = indexed_results(store).filter(earlier, pl.col("outdated").is_null())
+    labelled = unlabelled.with_columns(why_outdated(fixes)).drop_nulls("outdated")
+    store.each(store.relabel, Result.from_frame(labelled))
 
 
 def note_change(store: Store, series: str = "") -> None:

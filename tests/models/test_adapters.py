@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ray_eval
-from ray_eval.core.fingerprints import digest
+from ray_eval.steps.fixes import fixes_to_model
 from tests.conftest import needs_vllm
 from tests.support import reference, tiny, vllm_process
 from tests.support.corpora import letters, write_jsonl
@@ -80,12 +80,11 @@ def test_whatever_it_does_to_the_embeddings(tmp_path, is_tied):
     base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=is_tied)
     check_adapters(tmp_path, base, ADAPTERS)
 
-    # Results are stored under the former fingerprint, and only some of them may be wrong.
+    # Only some of the results that earlier versions stored may be wrong.
     for kind, (_, _, depends_on_tying) in ADAPTERS.items():
         checkpoint = find_checkpoint(ray_eval.Model(source=tmp_path / kind))
-        sources = checkpoint.weights.given, checkpoint.weights.base
-        former = digest(["merged", *(source.fingerprint for source in sources), "auto"])
-        assert (checkpoint.fingerprint != former) == (is_tied and depends_on_tying), kind
+        is_fixed = bool(fixes_to_model(checkpoint, "torch", "sliding"))
+        assert is_fixed == (is_tied and depends_on_tying), kind
 
 
 @pytest.mark.parametrize(

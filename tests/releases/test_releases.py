@@ -64,14 +64,22 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
     for job in jobs:
         ray_eval.run(job)
     tables = record.tables_of(folder / "out")
+    # The reader of questions has been fixed since, so the task's results are made of their sums.
+    results = tables["results"]
+    old, new = (results.filter(protocol="task", format=number) for number in (2, 4))
+    assert set(results.drop_nulls("outdated")["evaluation_id"]) == set(old["evaluation_id"])
+    same = "model", "nll", "tokens", "acc", "acc_norm"
+    assert_frame_equal(new.select(same), old.select(same), check_row_order=False)
+    assert len(new) == len(results.filter(format=4)) == 2
+
+    is_old = ~pl.col("evaluation_id").is_in(new["evaluation_id"].implode())
     for name in "results", "comparisons", "documents":
         then = without_bounds(pl.read_parquet(folder / "read" / f"{name}.parquet"))
         if name == "results":  # checkpoints that a job lists by name now get their labels
             steps = pl.col("model").str.strip_prefix("run/step-").cast(int)
             then = then.with_columns(series=pl.lit("run/step-*"), step=steps)
-        assert_frame_equal(tables[name].select(then.columns), then)
-    assert set(tables["results"].select("format", "outdated").rows()) == {(2, None)}
-    assert tables["runs"].sort("started_at")["scored"].tail(len(jobs)).to_list() == [0] * len(jobs)
+        assert_frame_equal(tables[name].filter(is_old).select(then.columns), then)
+    assert tables["runs"].sort("started_at")["tokens"].tail(len(jobs)).to_list() == [0] * len(jobs)
 
 
 def test_a_migration_changes_nothing_that_a_reader_sees(folder):

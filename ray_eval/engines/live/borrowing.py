@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ray_eval.engines import torch_private
+from ray_eval.engines.batches import without_cudnn_attention
 from ray_eval.engines.isolation import exact_products, keeping_random_state
 
 _SMALL_BUFFER = 2**18  # entries. A larger one is a mask or a weight, which no forward pass changes
@@ -22,6 +23,7 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
     with ExitStack() as undo:
         undo.enter_context(keeping_random_state(gpus))
         undo.enter_context(exact_products())
+        undo.enter_context(without_cudnn_attention())
         if len(gpus) == 1:  # NCCL sends objects through the current device
             undo.enter_context(torch.cuda.device(min(gpus)))
         # A tensor that a module keeps from inference mode could not be trained with.

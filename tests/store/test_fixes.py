@@ -1,0 +1,117 @@
+"""A result that a later fix could have changed never stands in for a job's, and all others do."""
+
+import json
+
+import polars as pl
+import pytest
+
+import ray_eval
+from ray_eval.steps import evaluation, workloads
+from ray_eval.store import store as stores
+from ray_eval.store.opening import open_store
+from tests.models.test_adapters import save_adapter
+from tests.support import tasks, tiny, token_files
+from tests.support.corpora import letters, write_jsonl
+from tests.support.stored import add_result
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+ARC = "hf://datasets/allenai/ai2_arc@0123"
+
+
+@pytest.mark.parametrize(
+    ("protocol", "source", "options", "is_outdated"),
+    [
+        ("sliding", "/c.jsonl", {}, False),
+        ("sliding", "/c.jsonl", {"exclude_ids": {"count": 1}, "encoding": "tokens_field"}, False),
+        ("sliding", "/megatron.bin", {}, False),
+        ("sliding", "/c.jsonl", {"messages_field": "messages"}, True),
+        ("sliding", "/c.jsonl", {"prompt_field": "prompt", "completion_field": "completion"}, True),
+        ("sliding", "/c.jsonl", {"tokens_field": "input_ids"}, True),
+        ("gptq", "/val.bin", {"token_dtype": "uint16"}, True),
+        ("task", ARC, {"task": "arc-easy", "shots": 5}, False),
+        ("task", ARC, {"task": "arc-easy", "shots_from": "mine.csv"}, True),
+        ("task", ARC, {"task": {"context": "{question} "}}, True),
+        ("task", "/arc.jsonl", {"task": "arc-easy"}, True),
+    ],
+)
+def test_what_a_row_shows(tmp_path, protocol, source, options, is_outdated):
+    columns = {"protocol": protocol, "corpus_source": source, "corpus_options": json.dumps(options)}
+    for number in 3, 4:
+        add_result(tmp_path, "m", [1, 2], format=number, **columns)
+    found = ray_eval.open(tmp_path).results.select("format", pl.col("outdated").is_not_null())
+    assert dict(found.collect().rows()) == {3: is_outdated, 4: False}
+
+
+def run_as_format_3(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(evaluation, "fixes_to_model", lambda *_: [])
+        patch.setattr(evaluation, "fixes_to_corpus", lambda *_: [])
+        patch.setattr(stores, "FORMAT_VERSION", 3)
+        results = ray_eval.run(job)
+    (job["out"] / "store.json").write_text('{"format": 3}')
+    return results
+
+
+def test_what_only_a_jobs_files_show(tmp_path, monkeypatch):
+    base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=True)
+    for kind in "plain", "tokens":
+        save_adapter(tmp_path / kind, base, kind)
+    experts = {"no_rope_layers": [1, 0], "intermediate_size_mlp": 64, "num_local_experts": 2}
+    tiny.save(tmp_path / "llama4", "llama4_text", **experts)
+    ids = [[*letters(20, seed).encode(), 256] for seed in range(3)]
+    corpora = [
+        write_jsonl(tmp_path / "text.jsonl", [letters(20), letters(30)]),
+        write_jsonl(tmp_path / "quiz.jsonl", tasks.quiz(3)),
+        token_files.llm_c(tmp_path / "stream.bin", [token for own in ids for token in own]),
+        token_files.megatron(tmp_path / "indexed.bin", ids),
+    ]
+    models = [{"source": tmp_path / name, "name": name} for name in ("plain", "tokens", "llama4")]
+    job = {"models": models, "corpora": corpora, "out": tmp_path / "out"}
+    job |= {"engine": "torch", "executor": "local"}
+    old = run_as_format_3(job)
+
+    new = ray_eval.run(job)
+    changed = set(
+        new.filter(new["evaluation_id"] != old["evaluation_id"])["model", "corpus"].rows()
+    )
+    assert changed == {
+        (model, corpus)
+        for model, corpus in old["model", "corpus"].rows()
+        if model == "tokens" or corpus in ("quiz.jsonl", "stream.bin")
+    }
+    tables = ray_eval.open(job["out"])
+    assert set(tables.results.drop_nulls("outdated").collect()["model", "corpus"].rows()) == changed
+    assert set(tables.latest.collect()["evaluation_id"]) == set(new["evaluation_id"])
+    assert tables.changes.collect().is_empty()
+
+    # Only a fix to a model leaves its documents' sums stale.
+    is_stale = (pl.col("model") == "tokens") | pl.all_horizontal(
+        pl.col("model") == "llama4", pl.col("protocol") == "task"
+    )
+    reused = new.filter(~is_stale, new["evaluation_id"] != old["evaluation_id"])["tokens"].sum()
+    assert tables.runs.collect().sort("started_at")["tokens_reused"][-1] >= reused
+    assert tables.runs.collect().sort("started_at")["tokens"][-1] > 0
+
+    monkeypatch.setattr(workloads, "load_engine", None)
+    assert ray_eval.run(job)["evaluation_id"].equals(new["evaluation_id"])
+
+
+def test_a_migration_from_format_3_withdraws_only_a_pass_on_outdated_results(tmp_path):
+    model = tiny.save(tmp_path / "model", "llama")
+    texts = [letters(30, seed) for seed in range(20)]
+    corpora = [
+        write_jsonl(tmp_path / "text.jsonl", texts),
+        write_jsonl(tmp_path / "pairs.jsonl", [{"prompt": "a", "completion": t} for t in texts]),
+    ]
+    job = {"models": {"source": model, "name": "copy"}, "gate": {"reference": model}}
+    job |= {"corpora": corpora, "out": tmp_path / "out", "engine": "torch", "executor": "local"}
+    run_as_format_3(job)
+    stored = pl.read_parquet(tmp_path / "out/comparisons/**/*.parquet").sort("corpus")
+    assert stored["verdict"].to_list() == ["pass", "pass"]
+    for writes in False, True:
+        open_store(str(job["out"]), writes=writes)
+        read = ray_eval.open(job["out"]).comparisons.sort("corpus").collect()
+        assert read["verdict"].to_list() == [None, "pass"]
+        assert read.drop("verdict", "checks").equals(stored.drop("verdict", "checks"))
+    assert ray_eval.gate(job)["verdict"].to_list() == ["pass", "pass"]
