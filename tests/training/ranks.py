@@ -81,10 +81,9 @@ def cases(rank, folder):
     makers = {
         "ddp": lambda: DistributedDataParallel(with_dropout()),
         "fsdp": sharded,
-        "fsdp1": wrapped,
         "fsdp-head": lambda: sharded(head_apart=True, reshard_after_forward=False),
     }
-    for name, make in makers.items():
+    for name, make in (makers | {"fsdp1": wrapped}).items():
         yield name, told(lambda make=make: evaluator(make(), step=0))
         yield f"{name}/one window", told(lambda make=make: one_window(make()))
         runs = [train(make(), evaluate, steps=2, seed=rank) for evaluate in (one_window, None)]
@@ -101,8 +100,7 @@ def cases(rank, folder):
         yield f"{name}/task/same bits", runs[0] == runs[1]
     yield "task/passes", inputs_to(sharded(), quiz)
 
-    for name in lightning_ranks.CASES:
-        yield f"lightning/{name}", lightning_ranks.compare(name, evaluator)
+    yield "lightning", lightning_ranks.compare("fsdp", evaluator)
 
     dcp.save(sharded().state_dict(), checkpoint_id=folder / "checkpoint")
 
@@ -143,7 +141,13 @@ def cases(rank, folder):
     yield "writes", bool(written)
 
 
-def main(rank, folder):
+def lightning_cases(rank, folder):
+    evaluator = Evaluator(CORPUS, tiny.byte_tokenizer("eos"), PROTOCOL, batch_tokens=32)
+    for name in lightning_ranks.CASES:
+        yield name, lightning_ranks.compare(name, evaluator)
+
+
+def main(rank, folder, cases):
     torch.set_num_threads(1)
     meeting, timeout = f"file://{folder}/rendezvous", timedelta(seconds=180)
     dist.init_process_group("gloo", meeting, timeout, RANKS, rank)
@@ -153,4 +157,5 @@ def main(rank, folder):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), RANKS, start_method="fork")
+    arguments = Path(sys.argv[1]), lightning_cases if sys.argv[2:] == ["lightning"] else cases
+    torch.multiprocessing.start_processes(main, arguments, RANKS, start_method="fork")

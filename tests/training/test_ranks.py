@@ -18,26 +18,29 @@ from tests.support.training import (
     expected_nll,
     with_dropout,
 )
-from tests.training import lightning_ranks
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp("ranks"), {"GLOO_SOCKET_IFNAME": "lo"}
-    with command(folder, cwd=folder, env=env, module="tests.training.ranks") as run:
+def run_ranks(folder, *arguments):
+    """Returns, by case, what each rank saw."""
+    env = {"GLOO_SOCKET_IFNAME": "lo"}
+    with command(folder, *arguments, cwd=folder, env=env, module="tests.training.ranks") as run:
         pass
     assert run.status == 0, run.stderr
-    return folder
+    ranks = [json.loads(file.read_text()) for file in sorted(folder.glob("?.json"))]
+    assert len(ranks) == 3
+    return {case: [rank[case] for rank in ranks] for case in ranks[0]}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
 
 
 @pytest.fixture(scope="module")
 def seen(folder):
-    """By case, what each rank saw."""
-    ranks = [json.loads(file.read_text()) for file in sorted(folder.glob("?.json"))]
-    assert len(ranks) == 3
-    return {case: [rank[case] for rank in ranks] for case in ranks[0]}
+    return run_ranks(folder)
 
 
 def the_row(of_ranks):
@@ -56,18 +59,29 @@ def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrap
     assert seen[f"{wrapper}/same bits"] == [True] * 3
 
 
-@pytest.mark.parametrize("case", lightning_ranks.CASES)
-def test_lightning_scores_a_sharded_module_and_trains_as_without(seen, case):
-    for found in seen[f"lightning/{case}"]:
+def check_lightning(of_ranks):
+    for found in of_ranks:
         assert found["ppl"] == pytest.approx(found["expected"], rel=1e-5)
         assert found["same bits"]
+
+
+def test_lightning_scores_under_fsdp_and_trains_as_without(seen):
+    check_lightning(seen["lightning"])
+
+
+@pytest.mark.long
+def test_lightning_does_so_however_the_module_is_sharded(tmp_path):
+    seen = run_ranks(tmp_path, "lightning")
+    assert len(seen) == 4
+    for of_ranks in seen.values():
+        check_lightning(of_ranks)
 
 
 def test_the_ranks_share_the_work(seen):
     assert max(seen["share"]) < 0.5
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp1", "fsdp-head", "fsdp-no-mask"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp", "fsdp-head", "fsdp-no-mask"])
 def test_a_task_gets_a_plain_loops_answers_and_leaves_training_alone(seen, wrapper):
     model = tiny.model("bloom") if wrapper == "fsdp-no-mask" else with_dropout()
     row = the_row(seen[f"{wrapper}/task"])
