@@ -167,9 +167,8 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 def _is_adapter(files: Files) -> bool:
     if isinstance(files, HubSource):
-        indexes = [f"{name}.index.json" for name in file_names.WHOLE_WEIGHTS]
-        own = (download(files, name) for name in [*indexes, *file_names.WHOLE_WEIGHTS])
-        return download(files, ADAPTER_CONFIG) is not None and not any(own)
+        has_config = download(files, "config.json") is not None
+        return not has_config and download(files, ADAPTER_CONFIG) is not None
     names = [name for name, _ in files.sizes]
     if ADAPTER_CONFIG not in names:
         return False

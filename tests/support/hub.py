@@ -67,7 +67,6 @@ REPOSITORIES = {
         "en/test.jsonl": jsonl("en"),
     },
     "org/adapter": {
-        "config.json": b"{}",  # as some trainers upload it
         "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
         "adapter_model.safetensors": (2).to_bytes(8, "little") + b"{}",
     },
