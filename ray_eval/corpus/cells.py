@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import warnings
+from typing import Any
 
 _NOTATION = re.compile(
     r"""
@@ -17,7 +18,7 @@ _NOTATION = re.compile(
 )
 
 
-def unpacked(cell: object) -> object:
+def unpacked(cell: object) -> Any:
     """Returns the list or record that a text spells, and any other value as it is.
 
     It may be in JSON, or as pandas writes a list, a tuple or a NumPy array. Nothing is executed.
@@ -31,12 +32,15 @@ def unpacked(cell: object) -> object:
             value = ast.literal_eval(_NOTATION.sub(_as_python, cell.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
-    if (
-        isinstance(value, list | tuple) and ... not in value
-    ):  # NumPy shortens long arrays with dots.
+    # NumPy shortens long arrays with dots.
+    if isinstance(value, list | tuple) and ... not in value:
         return list(value)
     is_record = isinstance(value, dict) and all(isinstance(key, str) for key in value)
     return value if is_record else cell
+
+
+def is_null(value: object) -> bool:
+    return value is None or value != value  # pandas has NaN for an empty cell.
 
 
 def _as_python(match: re.Match[str]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ray_eval.core.errors import InputError
 from ray_eval.core.patching import find
+from ray_eval.corpus.cells import unpacked
 from ray_eval.corpus.chats import Chat
 from ray_eval.corpus.messages import (
     CALLS_AS_TEXT,
@@ -21,9 +22,8 @@ from ray_eval.corpus.messages import (
     content_texts,
     has_data,
     has_parts,
-    parsed,
     plain_content,
-    replaced,
+    with_text,
 )
 
 # Some templates state today's date, which would change the text every night.
@@ -169,7 +169,7 @@ def _other_arguments(message: Message) -> Message:
         given = call.get("arguments")
         if isinstance(given, dict):
             return call | {"arguments": json.dumps(given, ensure_ascii=False, default=str)}
-        return call | {"arguments": parsed(given)} if given else call
+        return call | {"arguments": unpacked(given)} if given else call
 
     if not message.get("tool_calls"):
         return message
@@ -216,15 +216,15 @@ def _marked(chat: Chat) -> Chat:
     def marked_function(function: dict[str, Any]) -> dict[str, Any]:
         function = function | {"name": next(marks)}
         given = function.get("arguments")
-        if not isinstance(parsed(given), dict):
+        if not isinstance(unpacked(given), dict):
             return function
-        arguments = {name: next(marks) for name in parsed(given)}
+        arguments = {name: next(marks) for name in unpacked(given)}
         as_text = json.dumps(arguments, ensure_ascii=False)
         return function | {"arguments": as_text if isinstance(given, str) else arguments}
 
     def marked_message(message: Message) -> Message:
         for path, text in list(content_texts(message)):
-            message = replaced(message, path, text and next(marks))
+            message = with_text(message, path, text and next(marks))
         if message.get("tool_calls"):
             calls = with_functions(message["tool_calls"], marked_function)
             message = message | {"tool_calls": calls}

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields, limits
+from ray_eval.corpus.cells import is_null, unpacked
+from ray_eval.corpus.field_names import MEDIA_FIELDS
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.messages import (
     CALLS_AS_TEXT,
@@ -17,10 +19,9 @@ from ray_eval.corpus.messages import (
     as_function,
     is_message,
     is_scored,
-    parsed,
     plain_content,
+    read_functions,
     read_message,
-    read_records,
     texts_of_turn,
 )
 from ray_eval.spec.job import Corpus
@@ -85,12 +86,12 @@ def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
     start = int(_opens_with_system(prompt + own))
     turns[start:start] = [(one, is_scored(one)) for one in _read_history(record, prompt + own)]
     system = fields.get(record, "system", None)
-    if system and turns and not _opens_with_system([turns[0][0]]):
+    if system and not is_null(system) and turns and not _opens_with_system([turns[0][0]]):
         turns.insert(0, (read_message({"role": "system", "content": system}), False))
 
     messages = [message for message, _ in turns]
     scored = [is_target for _, is_target in turns]
-    if isinstance(fields.get(record, "kto_tag", None), bool):  # It judges the last turn alone.
+    if _optional(record, "kto_tag") is not None:  # It judges the last turn alone.
         scored[:-1] = [False] * len(scored[:-1])
     if len(messages) > limits.MESSAGES:
         raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
@@ -114,7 +115,7 @@ def check_not_chat(record: Record, corpus: Corpus) -> None:
 
 
 def check_no_media(record: Record, corpus: Corpus) -> None:
-    name = _first_given(record, fields.MEDIA_FIELDS, corpus)
+    name = _first_given(record, MEDIA_FIELDS, corpus)
     if name:
         raise InputError(
             f"the field {name!r} is part of the prompt, and only text can be scored. Remove such "
@@ -122,11 +123,33 @@ def check_no_media(record: Record, corpus: Corpus) -> None:
         )
 
 
+def holds_chat(record: Record, corpus: Corpus) -> bool:
+    """Says whether a prompt and its completion are messages, and not texts."""
+    prompt, completion = (
+        fields.get(record, name or "", None)
+        for name in (corpus.prompt_field, corpus.completion_field)
+    )
+    return isinstance(completion, list) or (_spells_chat(prompt) and _spells_chat(completion))
+
+
+def _spells_chat(value: object) -> bool:
+    """An answer may be JSON too, so only whole messages count."""
+    found = unpacked(value)
+    listed = found if isinstance(found, list) else [found]
+    keys = {"content", "value", "tool_calls"}
+    return bool(listed) and all(is_message(one) and one.keys() & keys for one in listed)
+
+
+def _optional(record: Record, name: str) -> Any:
+    value = unpacked(fields.get(record, name, None))
+    return None if is_null(value) or value == "" else value
+
+
 def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | None:
     """Returns the first of these fields that is not empty, and that the job has no use for."""
     used = {corpus.prompt_field, corpus.input_field, corpus.completion_field, corpus.id_field}
     used |= {corpus.domain_field}
-    given = (name for name in names if name not in used and parsed(fields.get(record, name, None)))
+    given = (name for name in names if name not in used and _optional(record, name))
     return next(given, None)
 
 
@@ -134,13 +157,12 @@ def _read_messages(record: Record, field: str, role_of_text: str | None) -> list
     given = fields.get(record, field)
     if given is None:
         return []
-    found = parsed(given)
-    listed = found if isinstance(found, list) else [found]
-    is_text = isinstance(given, str) and role_of_text
-    if all(map(is_message, listed)) and (listed or not is_text):
-        return [read_message(message) for message in listed]
-    if is_text:
+    if isinstance(given, str) and role_of_text and not _spells_chat(given):
         return [{"role": role_of_text, "content": given}]
+    found = unpacked(given)
+    listed = found if isinstance(found, list) else [found]
+    if all(map(is_message, listed)):
+        return [read_message(message) for message in listed]
     raise InputError(
         f"the field {field!r} is not a list of messages. Write each as "
         '{"role": "user", "content": "..."}.'
@@ -157,7 +179,7 @@ def _read_prompt(record: Record, corpus: Corpus, following: list[Message]) -> li
             "--prompt-field."
         )
     second = fields.get(record, corpus.input_field, None) if corpus.input_field else None
-    if not second:
+    if not second or is_null(second):
         return prompt
     parts = [*map(plain_content, prompt[-1:]), str(second)]
     return [*prompt[:-1], {"role": "user", "content": "\n".join(filter(None, parts))}]
@@ -174,7 +196,7 @@ def _questions(messages: list[Message]) -> list[str]:
 
 def _read_history(record: Record, following: list[Message]) -> list[Message]:
     """Reads earlier turns, unless the chat that was made of them has them already."""
-    entries = parsed(fields.get(record, "history", None)) or []
+    entries = _optional(record, "history") or []
     history = []
     for entry in entries if isinstance(entries, list) else [entries]:
         if is_message(entry):
@@ -207,7 +229,7 @@ def _check_roles(messages: list[Message]) -> None:
 def _check_has_answer(record: Record, messages: list[Message], field: str) -> None:
     """In a preference pair the chat is the prompt, and its earlier turns are not the answer."""
     is_open = bool(messages) and messages[-1]["role"] != "assistant"
-    if is_open and field != "chosen" and fields.get(record, "chosen", None):
+    if is_open and field != "chosen" and _optional(record, "chosen"):
         raise InputError(
             "its answer is in the field 'chosen'. To score that, give "
             f"--prompt-field {field} --messages-field chosen."
@@ -215,7 +237,7 @@ def _check_has_answer(record: Record, messages: list[Message], field: str) -> No
 
 
 def _read_variables(record: Record) -> dict[str, Any]:
-    variables = parsed(fields.get(record, "chat_template_kwargs", None)) or {}
+    variables = _optional(record, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise InputError(
             "the field 'chat_template_kwargs' is not a record. Write it as "
@@ -227,8 +249,8 @@ def _read_variables(record: Record) -> dict[str, Any]:
             f"'chat_template_kwargs' has {refused[0]!r}, which is not a variable of a template. "
             "Remove it."
         )
-    tools = read_records(variables.get("tools") or fields.get(record, "tools", None), "tools")
-    functions = read_records(fields.get(record, "functions", None), "functions")
+    tools = read_functions(variables.get("tools") or _optional(record, "tools"), "tools")
+    functions = read_functions(_optional(record, "functions"), "functions")
     tools = tools or [as_function(function) for function in functions]
     others = {name: value for name, value in variables.items() if name != "tools"}
     return others | {"tools": tools} if tools else others  # Llama's would announce an empty list.

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import token_fields
+from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
 from ray_eval.spec.job import Corpus, Template, scores_in_part
 
 Record = dict[str, Any]
@@ -17,7 +18,6 @@ QUESTION_FIELDS = {
 }
 """The usual names for each part of a question."""
 
-MEDIA_FIELDS = ("images", "image", "videos", "audios")
 _BESIDE_A_CHAT = (
     *("system", "history", "tools", "functions", "chat_template_kwargs", "kto_tag", "chosen"),
     *MEDIA_FIELDS,
@@ -114,8 +114,8 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
 def is_of_chat(column: str, corpus: Corpus) -> bool:
     """Says whether a column is part of a prompt or a chat, and so is read whole."""
     own = (corpus.messages_field, corpus.prompt_field)
-    names = [_fold(name) for name in (*own, *_BESIDE_A_CHAT) if name]
-    return scores_in_part(corpus) and _fold(column) in names
+    names = [fold(name) for name in (*own, *_BESIDE_A_CHAT) if name]
+    return scores_in_part(corpus) and fold(column) in names
 
 
 def missing_message(field: str, present: list[str]) -> str:
@@ -158,8 +158,8 @@ def _default_fields(names: Collection[str]) -> dict[str, Any]:
 def _matching_key(name: str, keys: Collection[str]) -> str | None:
     if name in keys:
         return name
-    folded = _fold(name)
-    found = [key for key in keys if _fold(key) == folded]
+    folded = fold(name)
+    found = [key for key in keys if fold(key) == folded]
     if len(found) > 1:
         raise InputError(f"the field {name!r} may be {found[0]!r} or {found[1]!r}. Name one.")
     return found[0] if found else None
@@ -167,11 +167,7 @@ def _matching_key(name: str, keys: Collection[str]) -> str | None:
 
 def _lies_in(field: str, column: str) -> bool:
     """Says whether the field is this column, or is nested in it."""
-    return f"{_fold(field)}.".startswith(f"{_fold(column)}.")
-
-
-def _fold(name: str) -> str:
-    return name.strip().casefold()
+    return f"{fold(field)}.".startswith(f"{fold(column)}.")
 
 
 def _dotted_names(record: Record) -> list[str]:

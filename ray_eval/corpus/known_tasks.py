@@ -8,7 +8,6 @@ from typing import NamedTuple
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
 from ray_eval.corpus.fields import Record
-from ray_eval.corpus.pieces import CorpusFile, FileName
 from ray_eval.corpus.questions import Question, as_choices, usual_answer, usual_choices
 from ray_eval.corpus.templates import fill, has_field, value_of
 from ray_eval.spec.job import Answers, Corpus, TaskName
@@ -31,14 +30,6 @@ def known_layout(record: Record, corpus: Corpus) -> KnownTask | None:
     has_own_field = fields.get(record, task.field, None) is not None
     names = record.keys() - {"query"} if has_own_field else record.keys()
     return None if fields.hold_question(names) else task
-
-
-def subject_in_name(file: CorpusFile, corpus: Corpus) -> str | None:
-    """Returns the subject of a file that is named as MMLU's authors name theirs."""
-    if corpus.task != "mmlu" or file.format != "csv":
-        return None
-    named = re.fullmatch("(.+)_(?:test|dev|val)", FileName.parse(file.location.name).stem)
-    return named[1] if named else None
 
 
 def _arc(record: Record) -> Question:

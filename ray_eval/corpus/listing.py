@@ -11,7 +11,8 @@ from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus import fields, folders, hub, limits
-from ray_eval.corpus.known_tasks import subject_in_name
+from ray_eval.corpus.chats import holds_chat
+from ray_eval.corpus.mmlu_files import subject_in_name
 from ray_eval.corpus.pieces import CorpusFile, FileName, Piece
 from ray_eval.corpus.pretokenized import TokenCorpus
 from ray_eval.corpus.readers import read_documents, read_records
@@ -285,8 +286,7 @@ def _decide_from_records(corpus: Corpus, files: Files) -> Corpus:
         first = _first_record(corpus, files)
         corpus = fields.decide(corpus, first)
         completion = corpus.completion_field
-        if first and completion and isinstance(fields.get(first, completion), list):
-            # A completion that is a list is a chat, and so is the prompt before it.
+        if completion and holds_chat(first, corpus):
             as_chat = {"messages_field": completion, "completion_field": None}
             corpus = corpus.model_copy(update=as_chat)
     if corpus.task:

@@ -1,6 +1,5 @@
 """Reads one message of a chat into Transformers' layout, and finds the texts in it."""
 
-import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -8,10 +7,11 @@ from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
+from ray_eval.corpus.cells import unpacked
 from ray_eval.corpus.segments import TurnPart
 
 Message = dict[str, Any]
-Path = tuple[str | int, ...]
+Keys = tuple[str | int, ...]
 """The keys and indexes that lead from a message to one of its texts."""
 
 TOOL_ROLES = ("tool", "function", "ipython")
@@ -41,7 +41,7 @@ _THINK_CLOSE = "</think>"
 class TurnText(NamedTuple):
     """The characters `[start, end)` of one of a message's texts."""
 
-    path: Path
+    path: Keys
     whole: str
     start: int
     end: int
@@ -52,7 +52,7 @@ class TurnText(NamedTuple):
         return self.whole[self.start : self.end]
 
     def replaced_in(self, message: Message, text: str) -> Message:
-        return replaced(
+        return with_text(
             message, self.path, self.whole[: self.start] + text + self.whole[self.end :]
         )
 
@@ -78,9 +78,9 @@ def read_message(given: Message) -> Message:
     if speaker == "function_call":
         return _with_calls_from_text(message)
     if "function_call" in message and not message.get("tool_calls"):
-        message["tool_calls"] = [as_function(parsed(message.pop("function_call")))]
+        message["tool_calls"] = [as_function(unpacked(message.pop("function_call")))]
     if "tool_calls" in message:
-        message["tool_calls"] = read_records(message["tool_calls"], "tool_calls")
+        message["tool_calls"] = read_functions(message["tool_calls"], "tool_calls")
     return message
 
 
@@ -97,27 +97,19 @@ def is_scored(message: Message) -> bool:
     return not message.get("masked") and all(weight in (1, "1") for weight in weights.values())
 
 
-def read_records(value: Any, field: str) -> list[dict[str, Any]]:
+def read_functions(value: Any, field: str) -> list[dict[str, Any]]:
     """Reads a list of tools or of calls."""
-    records = parsed(value) or []
+    records = unpacked(value) or []
     if not isinstance(records, list) or not all(isinstance(one, dict) for one in records):
         raise InputError(f"{field!r} is not a list of records, or the JSON of one. Fix it.")
     return records
-
-
-def parsed(value: Any) -> Any:
-    """Reads a string of JSON, in which tables often hold what is nested."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
 
 
 def as_function(bare: Any) -> dict[str, Any]:
     return {"type": "function", "function": bare}
 
 
-def content_texts(message: Message) -> Iterator[tuple[Path, str]]:
+def content_texts(message: Message) -> Iterator[tuple[Keys, str]]:
     content = message.get("content")
     if isinstance(content, str):
         yield ("content",), content
@@ -165,8 +157,8 @@ def texts_of_turn(message: Message) -> list[TurnText]:
     return [text for text in texts if text.start < text.end]
 
 
-def replaced(message: Message, path: Path, text: str) -> Message:
-    def within(value: Any, steps: Path) -> Any:
+def with_text(message: Message, path: Keys, text: str) -> Message:
+    def within(value: Any, steps: Keys) -> Any:
         if not steps:
             return text
         copy = value.copy()
@@ -176,7 +168,7 @@ def replaced(message: Message, path: Path, text: str) -> Message:
     return dict(within(message, path))
 
 
-def _reasoning(path: Path, whole: str, start: int, end: int) -> TurnText:
+def _reasoning(path: Keys, whole: str, start: int, end: int) -> TurnText:
     """Returns reasoning without the spaces round it, which belong to its markup."""
     text = whole[start:end]
     first = end - len(text.lstrip())
@@ -222,7 +214,7 @@ def _with_calls_from_text(message: Message) -> Message:
     """Reads ShareGPT's `function_call`: one call or a list, as JSON after any reasoning."""
     text = plain_content(message)
     thought, closing, rest = text.rpartition(_THINK_CLOSE)
-    found = parsed(rest)
+    found = unpacked(rest)
     calls = found if isinstance(found, list) else [found]
     message = message | {CALLS_AS_TEXT: text}
     if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):

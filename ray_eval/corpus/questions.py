@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
-from ray_eval.corpus.cells import unpacked
+from ray_eval.corpus.cells import is_null, unpacked
+from ray_eval.corpus.field_names import fold
 from ray_eval.corpus.fields import Record
-from ray_eval.corpus.templates import as_text, evaluate, fill, is_null, is_vacant
+from ray_eval.corpus.templates import as_text, evaluate, fill, is_vacant
 from ray_eval.spec.job import Template
 
 # What published tasks call the texts that a model must read, or choose from.
@@ -19,6 +20,7 @@ _PROMPT_FIELDS = {
     *("question", "question_stem", "stem", "goal", "prompt", "instruction", "input", "options"),
     *("passage", "paragraph", "article", "story", "support", "background", "hint"),
     *("premise", "hypothesis", "sentence", "situation", "scenario", "dialogue", "system"),
+    *("problem", "claim"),
 }
 _SPACES = " \t\N{NO-BREAK SPACE}"
 
@@ -81,20 +83,33 @@ def with_one_space(question: Question) -> Question:
     return question._replace(contexts=contexts, endings=endings)
 
 
-def check_all_is_shown(record: Record, question: Question, read: Sequence[str] = ()) -> None:
-    """Refuses a field that belongs in the prompt and is not in it. `read` are known to be used."""
+def unshown_texts(record: Record, question: Question) -> dict[str, list[str]]:
+    """Returns the fields that have a text which is neither in the prompt nor among the choices."""
     texts = [question.intro, *question.contexts, *question.endings]
     shown = " ".join(" ".join(texts).split())
-    for name, value in record.items():
-        folded = name.partition(".")[0].strip().casefold()
-        if folded not in _PROMPT_FIELDS or folded in read or value in texts:
-            continue
-        if not all(" ".join(text.split()) in shown for text in _texts_in(unpacked(value))):
-            raise InputError(
-                f"the model would not see its field {name!r}. Word the prompt in the corpus's "
-                f"'task', as in {_template_showing(name, read[0] if read else 'context')}. The "
-                "model then sees only the fields that you name."
-            )
+    found = {
+        name: [text for text in _texts_in(unpacked(value)) if " ".join(text.split()) not in shown]
+        for name, value in record.items()
+        if value not in texts
+    }
+    return {name: missing for name, missing in found.items() if missing}
+
+
+def check_all_is_shown(record: Record, question: Question, read: Sequence[str] = ()) -> None:
+    """Refuses a field that belongs in the prompt and is not in it. `read` are known to be used."""
+    for name, texts in unshown_texts(record, question).items():
+        word = re.sub(r"[_ ]?(text|\d+)$", "", fold(name.partition(".")[0]))
+        asks = not read and texts[0].rstrip().endswith("?")
+        if (word in _PROMPT_FIELDS or asks) and word not in read:
+            raise not_shown(name, read[0] if read else "context")
+
+
+def not_shown(name: str, context_field: str = "context") -> InputError:
+    return InputError(
+        f"the model would not see its field {name!r}. Word the prompt in the corpus's 'task', as "
+        f"in {_template_showing(name, context_field)}. The model then sees only the fields that "
+        "you name."
+    )
 
 
 def as_choices(value: object, name: str = "choices") -> list[str]:
@@ -189,7 +204,7 @@ def _missing(part: str) -> InputError:
 
 
 def _template_showing(name: str, context_field: str) -> str:
-    passage, question = (context_field, name) if name == "question" else (name, context_field)
+    passage, question = (context_field, name) if "question" in name else (name, context_field)
     return rf'{{context: "{{{passage}}}\nQuestion: {{{question}}}\nAnswer:"}}'
 
 

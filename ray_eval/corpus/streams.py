@@ -33,6 +33,7 @@ _BYTE_ORDER_MARKS = {
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
 
+Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, Any]]
 """Each record with the number of its line or row. A broken one comes as an InputError."""
 

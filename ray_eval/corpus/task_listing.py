@@ -7,17 +7,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus import streams
+from ray_eval.corpus import fields, streams
 from ray_eval.corpus.answers import infer_answer_format
 from ray_eval.corpus.known_tasks import KNOWN_TASKS, known_layout
 from ray_eval.corpus.pieces import CorpusFile, FileName, Piece, is_utf8
 from ray_eval.corpus.prompts import Example, TaskCorpus, question_in, render_example
-from ray_eval.corpus.questions import Question
+from ray_eval.corpus.questions import Question, not_shown, unshown_texts
 from ray_eval.corpus.readers import read_records
 from ray_eval.corpus.streams import Place
-from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES, Answers, Corpus
+from ray_eval.corpus.templates import words_the_context
+from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES, Answers, Corpus, Template
 
 MAX_RECORDS_READ = 100_000
+_RECORDS_COMPARED = 2000
+_WORDS_IN_A_SENTENCE = 3
 
 Files = Sequence[CorpusFile]
 
@@ -27,6 +30,7 @@ def complete_task(corpus: Corpus, files: Files, list_files: Callable[[Corpus], F
     corpus = corpus.model_copy(update={"min_chars": None})  # It would favour long answers.
     if corpus.task == "mmlu" and not (corpus.domain_field or corpus.domain_from):
         corpus = corpus.model_copy(update={"domain_field": "subject"})
+    _check_questions_differ(corpus, files)
     given_answers = corpus.answers
     if not given_answers:
         corpus = corpus.model_copy(update={"answers": _answer_format(corpus, files)})
@@ -42,6 +46,29 @@ def complete_task(corpus: Corpus, files: Files, list_files: Callable[[Corpus], F
     return TaskCorpus.model_construct(
         **dict(corpus), examples=examples, has_set_examples=has_set_examples
     )
+
+
+def _check_questions_differ(corpus: Corpus, files: Files) -> None:
+    """Refuses questions that share a context, where only a sentence that is not shown differs."""
+    if not isinstance(corpus.task, Template) or words_the_context(corpus.task):
+        return
+    labels = corpus.id_field or "id", corpus.domain_field, *fields.QUESTION_FIELDS["answer"]
+    seen: dict[tuple[str, ...], tuple[Question, dict[str, list[str]]]] = {}
+    for place, record in itertools.islice(_records(corpus, files), _RECORDS_COMPARED):
+        if not isinstance(record, dict):
+            continue
+        try:
+            question = question_in(record, corpus)
+        except InputError:  # It is refused, or skipped, when it is read.
+            continue
+        unshown = unshown_texts(record, question)
+        first, of_first = seen.setdefault(tuple(question.contexts), (question, unshown))
+        for name, texts in unshown.items():
+            is_sentence = name not in labels and len(texts[0].split()) >= _WORDS_IN_A_SENTENCE
+            if is_sentence and question != first and texts != of_first.get(name):
+                raise InputError(
+                    f"{place}: it has an earlier record's context, and {not_shown(name)}"
+                )
 
 
 def _answer_format(

@@ -5,7 +5,7 @@ from typing import Any
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields
-from ray_eval.corpus.cells import unpacked
+from ray_eval.corpus.cells import is_null, unpacked
 from ray_eval.corpus.fields import Record
 from ray_eval.spec.job import Template
 
@@ -39,10 +39,6 @@ def is_vacant(pattern: str, record: Record) -> bool:
     return bool(values) and all(is_null(value) or not str(value).strip() for value in values)
 
 
-def is_null(value: object) -> bool:
-    return value is None or value != value  # pandas has NaN for an empty cell.
-
-
 def as_text(value: object, name: str) -> str:
     if isinstance(value, dict | list):
         raise InputError(
@@ -68,6 +64,12 @@ def has_field(record: Record, name: str) -> bool:
     return _follow(record, name) is not _MISSING
 
 
+def words_the_context(template: Template) -> bool:
+    """Says whether its context names fields. Its author has then chosen what the model sees."""
+    patterns = [template.context] if isinstance(template.context, str) else template.context
+    return any(map(_names_in, patterns or ()))
+
+
 def check_template(template: Template, record: Record) -> None:
     """Refuses a template that is written for another tool, and so would not show the record."""
     shown = [template.intro]
@@ -83,9 +85,10 @@ def check_template(template: Template, record: Record) -> None:
                         f"To show the field {name!r}, write {{{name}}}."
                     )
     for part in template.context, template.ending:
-        if isinstance(part, str) and part in record:
+        if isinstance(part, str) and part.strip() and has_field(record, part.strip()):
+            word = part.strip()
             raise InputError(
-                f"the template has the plain word {part!r}. To show that field, write {{{part}}}."
+                f"the template has the plain word {word!r}. To show that field, write {{{word}}}."
             )
     gives_all = template.context is not None and (template.choices or template.ending)
     if gives_all and not any(map(_names_in, shown)):

@@ -9,13 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus import fields, limits, streams
-from ray_eval.corpus.known_tasks import subject_in_name
-from ray_eval.corpus.pieces import CorpusFile, FileName, Piece
-from ray_eval.corpus.streams import Records, Unreadable
+from ray_eval.corpus import fields, limits, mmlu_files, streams
+from ray_eval.corpus.pieces import FileName, Piece
+from ray_eval.corpus.streams import Lines, Records, Unreadable
 from ray_eval.spec.job import Corpus
-
-Lines = Iterator[tuple[int, str]]
 
 _START_OF_RECORDS = re.compile(r'\s*(\[\s*)?(?=\{\s*")')
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -243,7 +240,7 @@ class _ArrayReader:
 def read_csv(piece: Piece, corpus: Corpus) -> Records:
     """Yields the rows of a CSV or TSV file whose first line is its header."""
     with streams.decoded(piece, corpus) as stream:
-        lines = _with_mmlu_header(streams.lines(stream), piece.file, corpus)
+        lines = mmlu_files.with_header(streams.lines(stream), piece.file, corpus)
         rows = _csv_rows(lines, piece.file.format, corpus)
         first = next(rows, None)
         if first is None:
@@ -252,7 +249,7 @@ def read_csv(piece: Piece, corpus: Corpus) -> Records:
         names = _column_names(header, number, corpus)
         # A header that has a space after each separator shows that the rows have one too.
         is_padded = all(name == f" {name.strip()}" for name in header[1:])
-        subject = subject_in_name(piece.file, corpus)
+        subject = mmlu_files.subject_in_name(piece.file, corpus)
 
         for number, row in rows:
             if len(row) > 1 and not any(row):
@@ -267,28 +264,6 @@ def read_csv(piece: Piece, corpus: Corpus) -> Records:
             if subject and fields.get(record, "subject", None) is None:
                 record["subject"] = subject
             yield number, record
-
-
-def _with_mmlu_header(lines: Lines, file: CorpusFile, corpus: Corpus) -> Lines:
-    """Supplies the header that MMLU's original files lack."""
-    if corpus.task != "mmlu" or file.format != "csv":
-        return lines
-    first = next((pair for pair in lines if not pair[1].isspace()), None)
-    if first is None:
-        return lines
-    cells = {cell.strip('" \r\n').casefold() for cell in re.split("[,;\t]", first[1])}
-    if "choices" in cells or {"question", "a", "b"} <= cells or fields.hold_question(cells):
-        return itertools.chain([first], lines)
-    if not subject_in_name(file, corpus):
-        raise Unreadable(
-            "it needs a header, such as question,A,B,C,D,answer,subject. Or name it as MMLU's "
-            "authors do, SUBJECT_test.csv, and give it only the first six of those columns.",
-            first[0],
-        )
-    before_answer = re.search(r"([,;\t] ?)[A-D]\s*$", first[1])
-    delimiter = before_answer[1] if before_answer else ","
-    header = delimiter.join(["question", *"ABCD", "answer"])
-    return itertools.chain([(first[0], f"{header}\n"), first], lines)
 
 
 def _column_names(header: list[str], number: int, corpus: Corpus) -> list[str]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
+from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
+
 MASKS = ("completion_mask", "assistant_masks", "label_mask", "loss_weights")
 """One for each id that is scored, and zero for the others."""
 LENGTHS = ("seq_lengths", "doc_lens")
@@ -12,7 +14,7 @@ NUMBERS = ("sequence_id", "seq_idx")
 """The number of each id's document, which is negative for padding."""
 TEXTS = ("text", "prompt", "completion", "messages", "conversations", "instruction", "output")
 """What the ids may have been made of."""
-OTHER_INPUTS = ("token_type_ids", "decoder_input_ids", "pixel_values", "images", "videos", "audios")
+OTHER_INPUTS = ("token_type_ids", "decoder_input_ids", "pixel_values", *MEDIA_FIELDS)
 """What a trainer would give to the model with the ids."""
 
 _MARKS = (*MASKS, *LENGTHS, *BOUNDS, *NUMBERS, "labels", "position_ids")
@@ -20,13 +22,9 @@ _OTHER_LABELS = ("shift_labels", "label_ids")
 _HARMLESS_MASKS = ("attention_mask", "special_tokens_mask")
 
 
-def folded(name: str) -> str:
-    return name.strip().casefold()
-
-
 def is_unknown_mark(name: str) -> bool:
     """Says whether a field seems to choose the scored ids, in a way that depends on the trainer."""
-    name = folded(name)
+    name = fold(name)
     is_mask = name.endswith(("_mask", "_masks")) and name not in (*MASKS, *_HARMLESS_MASKS)
     return is_mask or name in _OTHER_LABELS
 
@@ -38,12 +36,12 @@ def beside_ids(columns: Collection[str]) -> list[str]:
 
 
 def may_mark_ids(columns: Collection[str]) -> bool:
-    return "input_ids" in map(folded, columns) and any(map(_is_mark, columns))
+    return "input_ids" in map(fold, columns) and any(map(_is_mark, columns))
 
 
 def marks_ids(record: Mapping[str, object]) -> bool:
     """Says whether a record marks its scored ids or its documents' ends, as its text cannot."""
-    values = {folded(name): value for name, value in record.items()}
+    values = {fold(name): value for name, value in record.items()}
     ids = values.get("input_ids")
     marks = {name: value for name, value in values.items() if _is_mark(name)}
     if isinstance(ids, str):  # A CSV file's lists are not read, but nor are they passed over.
@@ -58,4 +56,4 @@ def marks_ids(record: Mapping[str, object]) -> bool:
 
 
 def _is_mark(name: str) -> bool:
-    return folded(name) in _MARKS or is_unknown_mark(name)
+    return fold(name) in _MARKS or is_unknown_mark(name)

@@ -22,7 +22,6 @@ from ray_eval.spec.windows import Ints
 _BLOCK = 2**20  # numbers
 _HEAD_BYTES = 2**16
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
-_LLM_C_HEADER_BYTES = 1024
 _LITGPT_HEADER = struct.Struct("<7sQBQ")
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -111,7 +110,9 @@ def _read_layout(
     elif head.startswith(np.lib.format.MAGIC_PREFIX):
         layout = _numpy_layout(stored, io.BytesIO(head))
     elif (magic, version) in _LLM_C_TYPES:
-        layout = _Layout(_Array(stored, _LLM_C_TYPES[magic, version], _LLM_C_HEADER_BYTES, count))
+        layout = _Layout(
+            _Array(stored, _LLM_C_TYPES[magic, version], token_headers.LLM_C_HEADER_BYTES, count)
+        )
     elif any(magic == known for known, _ in _LLM_C_TYPES):
         raise Unreadable(f"it has llm.c's header, of the unknown version {version}.")
     elif head.startswith(b"LITPKDS"):

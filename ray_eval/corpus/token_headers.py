@@ -20,7 +20,7 @@ _SIGNATURES = {
 }
 _ZSTD = b"\x28\xb5\x2f\xfd"
 _DATES = range(2020_00_00, 2100_00_00)
-_LLM_C_HEADER_BYTES = 1024
+LLM_C_HEADER_BYTES = 1024
 _FEWEST_COUNTED_IDS = 32
 _FEWEST_RISING_OFFSETS = 8
 _MOST_FIELDS = 16
@@ -37,7 +37,7 @@ def foreign_format(stored: pa.NativeFile, token_dtype: str | None) -> str | None
     if read_from(stored, after_offsets).startswith(b'{"column_'):
         return f"it is a shard in MosaicML's MDS format. {_SAVE_AGAIN}"
     # llm.c's successors each take a date for their magic number.
-    if _number(head, 4) in _DATES and not any(head[64:_LLM_C_HEADER_BYTES] or b"\1"):
+    if _number(head, 4) in _DATES and not any(head[64:LLM_C_HEADER_BYTES] or b"\1"):
         return f"its header is like llm.c's, of the unknown kind {_number(head, 4)}. {_SAVE_AGAIN}"
     id_size = np.dtype(token_dtype or "uint64").itemsize
     for width in 4, 8:
@@ -73,7 +73,7 @@ def foreign_item(head: bytes, size: int) -> str | None:
 
 def read_from(stored: pa.NativeFile, start: int) -> bytes:
     """Returns as much as a header takes, or less where the file ends."""
-    count = min(_LLM_C_HEADER_BYTES, stored.size() - start)
+    count = min(LLM_C_HEADER_BYTES, stored.size() - start)
     return bytes(stored.read_at(count, start)) if count > 0 else b""
 
 

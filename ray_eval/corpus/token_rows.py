@@ -8,6 +8,7 @@ import numpy as np
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, token_fields
 from ray_eval.corpus.encoded import bounds_of
+from ray_eval.corpus.field_names import fold
 from ray_eval.corpus.fields import Record
 from ray_eval.spec.windows import Ints, Mask
 
@@ -121,7 +122,7 @@ def _check_other_fields(record: Record) -> None:
     for name, value in record.items():
         if not isinstance(value, list):
             continue
-        if token_fields.folded(name) in token_fields.OTHER_INPUTS and any(value):
+        if fold(name) in token_fields.OTHER_INPUTS and any(value):
             raise InputError(
                 f"it has {name}, and the model is given nothing but ids. Remove the field to "
                 "score the ids alone."

@@ -1,4 +1,4 @@
-"""Holds every use of the private names of torch and Transformers. Any of them may be gone."""
+"""Holds the private names of torch, and of Transformers' models. Any of them may be gone."""
 
 import functools
 from collections.abc import Callable

@@ -60,7 +60,7 @@ def state_files(model: Model, names: Collection[str]) -> list[str]:
     """
     state_dicts = [name for name in names if is_state_dict(name)]
     weights = without_optimizers(state_dicts)
-    # The loader passes over a lone one, which stored results have in their fingerprints.
+    # A single optimizer file stays listed, so that stored fingerprints hold. The loader skips it.
     if len(state_dicts) > len(weights) + 1:
         state_dicts = weights
     shards = [name for name in names if name.endswith(".distcp")]

@@ -225,7 +225,9 @@ def _state_dict(model: Model) -> _Parts | None:
         trust_remote_code=model.trust_remote_code,
         unused_weights=model.unused_weights,
     )
-    tokenizer = _tokenizer_on_base(None if files.file else without_weights(files), base)
+    has_own_folder = own or not files.file
+    beside = find_files(files.folder.url, TOKENIZER) if has_own_folder else None
+    tokenizer = _tokenizer_on_base(beside, base)
     return _Parts(restored, without_weights(restored.base), tokenizer, config)
 
 

@@ -14,7 +14,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import Merged, Source, templates_of
 from ray_eval.spec.windows import TASK, Windowing
-from ray_eval.steps.fixes import fixes_to_corpus, fixes_to_model
+from ray_eval.steps.fixes import Fixes, fixes_to_corpus, fixes_to_model
 from ray_eval.stopping.base import Rule
 from ray_eval.store.columns import Row
 from ray_eval.store.formats import Fix
@@ -86,7 +86,7 @@ class Evaluation:
             return self.sampling.id_within(self.whole.id)
         has_chats = self.corpus.given.messages_field
         templates = templates_of(self.checkpoint.tokenizer) if has_chats else ()
-        more = [*templates, *(fix.reason for fix in fixes_to_corpus(self.corpus))]
+        more = [*templates, *fixes_to_corpus(self.corpus)]
         return _in_generation(self._hash([self.corpus.fingerprint], more), self.generation)
 
     @cached_property
@@ -96,10 +96,10 @@ class Evaluation:
 
     @property
     def fixes(self) -> list[Fix]:
-        return self._fixes_to_model + fixes_to_corpus(self.corpus)
+        return [*self._fixes_to_model.values(), *fixes_to_corpus(self.corpus).values()]
 
     @property
-    def _fixes_to_model(self) -> list[Fix]:
+    def _fixes_to_model(self) -> Fixes:
         return fixes_to_model(self.checkpoint, self.engine, self.windowing.protocol)
 
     @cached_property
@@ -135,7 +135,7 @@ class Evaluation:
                 self.significant_options,
                 *more,
                 *(["float32 head"] if widens_head else []),
-                *(fix.reason for fix in self._fixes_to_model),
+                *self._fixes_to_model,
             ]
         )[:16]
 

@@ -1,6 +1,7 @@
 """Each field of a chat's record reaches the model, however it is saved, or is refused by name."""
 
 import json
+import math
 
 import polars as pl
 import pyarrow as pa
@@ -206,6 +207,21 @@ PAIR = {
 def test_a_field_is_honoured(tmp_path, form, record, keys, given, scored):
     found = fed(tmp_path, saved(tmp_path, [record], form), **keys)
     assert found == [(given or "[u]q[a]b[u]q[a]a", scored)]
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr], ids=["JSON", "pandas"])
+def test_a_prompt_and_completion_of_messages_in_a_csv_file(tmp_path, spell):
+    cells = {"prompt": [user("q")], "completion": [said("b"), *EXCHANGE], "kto_tag": True}
+    pl.DataFrame([{name: spell(cell) for name, cell in cells.items()}]).write_csv(
+        tmp_path / "c.csv"
+    )
+    assert fed(tmp_path, tmp_path / "c.csv") == [("[u]q[a]b[u]q[a]a", "a")]
+
+
+@pytest.mark.parametrize("answer", ['{"role": "user", "name": "Bo"}', '[{"from": "Rome"}]'])
+def test_an_answer_in_json_is_no_message(tmp_path, answer):
+    source = write_jsonl(tmp_path / "c.jsonl", [ALPACA | {"output": answer, "system": math.nan}])
+    assert fed(tmp_path, source, **AS_CHAT) == [(f"[u]q\nr[a]{answer}", answer)]
 
 
 PLAIN = {"prompt": "q", "completion": "a"}

@@ -215,6 +215,8 @@ def test_one_space_joins_a_context_and_its_ending(rendered, context, ending, rea
         ({"context": "{key}: {{ Q.strip() }}"}, "To show the field 'Q'"),
         ({"context": "{q}", "choices": ["{{choices[0]}}", "b"]}, "To show the field 'choices'"),
         ({"context": "q"}, r"the plain word 'q'\. To show that field, write \{q\}"),
+        ({"context": "Q\n"}, "the plain word 'Q'"),
+        ({"context": "Q: $q"}, "would not see its field 'q'"),
         ({"context": "Q: $q", "choices": ["a", "b"]}, "every question would be the same"),
     ],
 )
@@ -226,7 +228,9 @@ def test_a_template_in_another_notation_is_refused(rendered, task, told):
     assert one.pairs[0][0] == '{"q": 1} {x} {Why?}'
 
 
-@pytest.mark.parametrize("name", ["question", "Passage", "article", "support", "query", "ending"])
+@pytest.mark.parametrize(
+    "name", ["question", "Passage", "article", "support", "query", "ending", "asked"]
+)
 def test_a_field_of_the_prompt_is_shown_or_refused_by_name(rendered, name):
     record = asked(0, "A") | {name: "Who  rowed?", "category": "boats"}
     for keys in {}, {"task": "piqa"}, {"task": {"answer": "{answer}"}}:
@@ -236,6 +240,22 @@ def test_a_field_of_the_prompt_is_shown_or_refused_by_name(rendered, name):
     assert worded.pairs[0] == ("Q0: Who  rowed?", "red")
     (within,) = rendered([record | {"context": "Q: Who rowed?"}])
     assert within.pairs[0] == ("Q: Who rowed?", "red")
+
+
+@pytest.mark.parametrize("name", ["question_text", "sentence2", "claim"])
+def test_a_usual_name_with_a_suffix_is_of_the_prompt(rendered, name):
+    with pytest.raises(InputError, match=f"would not see its field '{name}'"):
+        rendered([asked(0, "A") | {name: "Bo rowed."}])
+
+
+def test_a_sentence_of_any_name_that_alone_tells_questions_apart_is_refused(rendered):
+    def noted(number, answer, note):
+        return asked(number, answer) | {"note": note, "id": f"it is {note}"}
+
+    with pytest.raises(InputError, match=r"line 2: .*would not see its field 'note'"):
+        rendered([noted(0, "A", "Bo did row."), noted(0, "B", "Al did row.")])
+    repeated = [noted(0, "A", "from the first exam"), noted(0, "A", "from the last exam")]
+    assert len(rendered([*repeated, noted(1, "B", "from no exam")])) == 3
 
 
 def test_a_known_task_refuses_a_passage_that_it_would_not_show(rendered):

@@ -1,17 +1,20 @@
 """A result that a later fix could have changed never stands in for a job's, and all others do."""
 
 import json
+from dataclasses import replace
 
 import polars as pl
 import pytest
 
 import ray_eval
 from ray_eval.steps import evaluation, workloads
+from ray_eval.steps.fixes import fixes_to_model
 from ray_eval.store import store as stores
 from ray_eval.store.opening import open_store
 from tests.models.test_adapters import save_adapter
 from tests.support import tasks, tiny, token_files
 from tests.support.corpora import letters, write_jsonl
+from tests.support.finding import find_checkpoint
 from tests.support.stored import add_result
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -45,8 +48,8 @@ def test_what_a_row_shows(tmp_path, protocol, source, options, is_outdated):
 
 def run_as_format_3(job):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "fixes_to_model", lambda *_: [])
-        patch.setattr(evaluation, "fixes_to_corpus", lambda *_: [])
+        patch.setattr(evaluation, "fixes_to_model", lambda *_: {})
+        patch.setattr(evaluation, "fixes_to_corpus", lambda *_: {})
         patch.setattr(stores, "FORMAT_VERSION", 3)
         results = ray_eval.run(job)
     (job["out"] / "store.json").write_text('{"format": 3}')
@@ -86,15 +89,28 @@ def test_what_only_a_jobs_files_show(tmp_path, monkeypatch):
     assert tables.changes.collect().is_empty()
 
     # Only a fix to a model leaves its documents' sums stale.
-    is_stale = (pl.col("model") == "tokens") | pl.all_horizontal(
-        pl.col("model") == "llama4", pl.col("protocol") == "task"
-    )
-    reused = new.filter(~is_stale, new["evaluation_id"] != old["evaluation_id"])["tokens"].sum()
-    assert tables.runs.collect().sort("started_at")["tokens_reused"][-1] >= reused
-    assert tables.runs.collect().sort("started_at")["tokens"][-1] > 0
+    is_shared = (pl.col("model") == "llama4") & (pl.col("protocol") == "task")
+    stale = new.filter((pl.col("model") == "tokens") | is_shared)
+    assert tables.runs.collect().sort("started_at")["tokens"][-1] == stale["tokens"].sum()
 
     monkeypatch.setattr(workloads, "load_engine", None)
     assert ray_eval.run(job)["evaluation_id"].equals(new["evaluation_id"])
+
+
+@pytest.mark.parametrize(
+    ("config", "engine", "protocol", "is_fixed"),
+    [
+        ({"model_type": "doge"}, "torch", "task", True),
+        ({"model_type": "llama4"}, "vllm", "task", False),
+        ({"model_type": "llama4"}, "torch", "sliding", False),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "torch", "task", True),
+        ({}, "torch", "task", False),
+    ],
+)
+def test_which_models_shared_prefixes_could_change(llama, config, engine, protocol, is_fixed):
+    found = find_checkpoint(ray_eval.Model(source=llama, trust_remote_code=True))
+    checkpoint = replace(found, config=found.config | config)
+    assert bool(fixes_to_model(checkpoint, engine, protocol)) == is_fixed
 
 
 def test_a_migration_from_format_3_withdraws_only_a_pass_on_outdated_results(tmp_path):

@@ -87,8 +87,10 @@ class TreeScorer:
         """
         length = max(length, min(self.longest_row, _SAMPLE_TOKENS))
         for tried, verdict in self._verdicts.items():
-            if length <= tried if verdict else length >= tried:
-                return verdict
+            if verdict and length <= tried:
+                return True
+            if not verdict and length >= tried:
+                return False
         vocabulary = max(int(window.ids.max()) for window in windows) + 1
         ids = np.random.default_rng(0).integers(vocabulary, size=2 * length)
         self._verdicts[length] = _passes(

@@ -57,7 +57,8 @@ class Wandb(Tracker):
                 **where, job_type="eval", resume="allow", reinit="create_new", settings=settings
             )
         # Otherwise the caller's next `init` would return this run, and its metrics would land here.
-        wandb.setup().remove_active_run(opened)
+        with contextlib.suppress(AttributeError):  # W&B does not document this method.
+            wandb.setup().remove_active_run(opened)
         if opened.disabled:
             raise RuntimeError("it is disabled, or nobody is logged in")
         opened.define_metric(_STEP, hidden=True)
