@@ -68,7 +68,7 @@ class EarlierResults:
         current = [other for other in reversed(named) if other.revision == named[-1].revision]
 
         def likeness(other: Result) -> tuple[bool, ...]:
-            return other.dtype == result.dtype, other.engine == result.engine
+            return not other.outdated, other.dtype == result.dtype, other.engine == result.engine
 
         return max(current, key=likeness, default=None)
 
@@ -79,7 +79,6 @@ class EarlierResults:
             for other in self._series(result).get(result.model, [])
             if other.listed_at < result.listed_at
             and (other.model, other.whole_id) not in self._in_job
-            and not is_predecessor(other, result)
             and (other.revision != result.revision or _are_cut_alike(other, result))
         ]
 
@@ -204,7 +203,7 @@ class EarlierResults:
         text = result.corpus, result.corpus_source, result.corpus_fingerprint
         strides = default_strides(*(getattr(result, name) for name in STRIDE_COLUMNS))
         windows = result.windowing, frozenset(strides), result.full_context_share == 0
-        key = _series_of(result), result.step is None, result.dtype, text, windows
+        key = _series_of(result), result.step is None, result.dtype, result.outdated, text, windows
         if key not in self._pairable:
             by_model = defaultdict(list)
             for other in self._by_series[_series_of(result)]:
@@ -228,12 +227,18 @@ class EarlierResults:
         return 0, result.listed_at.timestamp()
 
 
-def is_predecessor(other: Result, result: Result) -> bool:
-    """Says whether `other` is the same model's outdated result. Only a fix sets the two apart."""
-    return bool(other.outdated) and (other.model, other.revision) == (result.model, result.revision)
+def why_outdated_apart(other: Result, result: Result) -> str | None:
+    """A fix may have changed the prompts or the model's loading, which would pass for damage."""
+    if other.outdated == result.outdated:
+        return None
+    old = other if other.outdated else result
+    return f"The result of {old.model} is outdated: {old.outdated}. Run its job again."
 
 
 def _how_they_differ(other: Result, result: Result) -> str:
+    outdated = why_outdated_apart(other, result)
+    if outdated:
+        return outdated
     obstacles = "; ".join(_obstacles_in_series(other, result))
     return f"{other.model} and {result.model} differ in {obstacles}."
 
@@ -257,7 +262,7 @@ def _may_pair(other: Result, result: Result) -> bool:
 
 
 def _obstacles_in_series(other: Result, result: Result) -> list[str]:
-    return unlike_settings(other, result) + differences(other, result, ("dtype",))
+    return unlike_settings(other, result) + differences(other, result, ("dtype", "outdated"))
 
 
 def _most_alike(listed: list[Result], result: Result) -> list[Result]:

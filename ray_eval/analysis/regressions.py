@@ -10,7 +10,7 @@ from datetime import datetime
 
 import polars as pl
 
-from ray_eval.analysis.earlier import EarlierResults, is_predecessor
+from ray_eval.analysis.earlier import EarlierResults, why_outdated_apart
 from ray_eval.analysis.pairing import (
     as_judged,
     broken_parts,
@@ -281,7 +281,11 @@ class ChangeFinder:
                 "these settings.",
             )
             return []
-        return [] if is_predecessor(baseline, result) else [baseline]
+        outdated = why_outdated_apart(baseline, result)
+        if outdated:
+            self._give_up(review, outdated)
+            return []
+        return [baseline]
 
     def _give_up(self, review: Review, reason: str) -> None:
         self.warnings.append(reason)

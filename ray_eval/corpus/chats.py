@@ -80,6 +80,9 @@ class Chat(NamedTuple):
 def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
     """Returns the chat in the order of its fields: system, history, prompt and messages."""
     field = corpus.messages_field or ""
+    for path, name in fields.beside_chat(corpus).items():
+        if path != name and _optional(record, path) is not None:
+            record = record | {name: fields.get(record, path)}
     own = _read_messages(record, field, "assistant" if corpus.prompt_field else None)
     prompt = _read_prompt(record, corpus, own)
     turns = [(message, False) for message in prompt] + [(one, is_scored(one)) for one in own]
@@ -97,7 +100,7 @@ def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
         raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
     _check_roles(messages)
     _check_has_answer(record, messages, field)
-    return Chat(messages, _read_variables(record), place, scored)
+    return _without_padding(Chat(messages, _read_variables(record), place, scored))
 
 
 def check_not_chat(record: Record, corpus: Corpus) -> None:
@@ -229,7 +232,7 @@ def _check_roles(messages: list[Message]) -> None:
 def _check_has_answer(record: Record, messages: list[Message], field: str) -> None:
     """In a preference pair the chat is the prompt, and its earlier turns are not the answer."""
     is_open = bool(messages) and messages[-1]["role"] != "assistant"
-    if is_open and field != "chosen" and _optional(record, "chosen"):
+    if is_open and not field.endswith("chosen") and _optional(record, "chosen"):
         raise InputError(
             "its answer is in the field 'chosen'. To score that, give "
             f"--prompt-field {field} --messages-field chosen."
@@ -254,6 +257,28 @@ def _read_variables(record: Record) -> dict[str, Any]:
     tools = tools or [as_function(function) for function in functions]
     others = {name: value for name, value in variables.items() if name != "tools"}
     return others | {"tools": tools} if tools else others  # Llama's would announce an empty list.
+
+
+def _without_padding(chat: Chat) -> Chat:
+    """JSON that is exported from a table keeps its padding. No real parameter of a tool is null."""
+    functions = (tool.get("function") or tool for tool in chat.tools)
+    schemas = (one.get("parameters") for one in functions if isinstance(one, dict))
+    listed = (schema.get("properties") for schema in schemas if isinstance(schema, dict))
+    if not any(isinstance(one, dict) and None in one.values() for one in listed):
+        return chat
+    messages = [
+        message | {"tool_calls": _without_nulls(message["tool_calls"])}
+        if "tool_calls" in message
+        else message
+        for message in chat.messages
+    ]
+    return chat._replace(messages=messages, variables=_without_nulls(chat.variables))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _calls_in(message: Message) -> str:

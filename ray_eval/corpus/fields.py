@@ -100,7 +100,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     if corpus.task:
         needed += columns
     if scores_in_part(corpus):
-        needed += _BESIDE_A_CHAT
+        needed += beside_chat(corpus)
     if corpus.tokens_field:
         needed += token_fields.beside_ids(columns)
 
@@ -111,10 +111,17 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     return chosen
 
 
+def beside_chat(corpus: Corpus) -> dict[str, str]:
+    """Returns the fields that go with a chat, at the top of a record or nested as the chat is."""
+    own = (corpus.messages_field or "", corpus.prompt_field or "")
+    parents = ["", *(name[: name.rfind(".") + 1] for name in own)]
+    return {parent + name: name for parent in parents for name in _BESIDE_A_CHAT}
+
+
 def is_of_chat(column: str, corpus: Corpus) -> bool:
     """Says whether a column is part of a prompt or a chat, and so is read whole."""
     own = (corpus.messages_field, corpus.prompt_field)
-    names = [fold(name) for name in (*own, *_BESIDE_A_CHAT) if name]
+    names = [fold(name) for name in (*own, *beside_chat(corpus)) if name]
     return scores_in_part(corpus) and fold(column) in names
 
 

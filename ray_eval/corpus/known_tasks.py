@@ -8,7 +8,13 @@ from typing import NamedTuple
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
 from ray_eval.corpus.fields import Record
-from ray_eval.corpus.questions import Question, as_choices, usual_answer, usual_choices
+from ray_eval.corpus.questions import (
+    Question,
+    as_choices,
+    usual_answer,
+    usual_choices,
+    without_padding,
+)
 from ray_eval.corpus.templates import fill, has_field, value_of
 from ray_eval.spec.job import Answers, Corpus, TaskName
 
@@ -84,16 +90,17 @@ def _lambada(record: Record) -> Question:
 
 def _mmlu(record: Record) -> Question:
     question = fill("{question}", record).strip()
-    options = as_choices(usual_choices(record))
+    options = without_padding(as_choices(usual_choices(record)))
     if len(options) > len(ascii_uppercase):
         raise InputError(f"it has {len(options)} choices, and there are 26 letters. Fix it.")
     letters = list(ascii_uppercase[: len(options)])
     lines = [f"{letter}. {text}" for letter, text in zip(letters, options, strict=True)]
     subject = fill("{subject}", record).replace("_", " ")
     intro = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
-    return Question(
-        ["\n".join([question, *lines, "Answer:"])], letters, usual_answer(record), intro
-    )
+    answer = usual_answer(record)
+    if answer in options and not re.fullmatch(r"[A-Za-z]|[\d.]+", answer):
+        answer = letters[options.index(answer)]
+    return Question(["\n".join([question, *lines, "Answer:"])], letters, answer, intro)
 
 
 def _piqa(record: Record) -> Question:

@@ -55,13 +55,13 @@ def read_question(record: Record, template: Template) -> Question:
         _usual_field(record, "choices") is None and _usual_field(record, "ending") is not None
     )
     if template.choices or not has_ending:
-        choices = _without_padding(as_choices(_read_part(record, template, "choices")))
+        choices = without_padding(as_choices(_read_part(record, template, "choices")))
         answer = _read_part(record, template, "answer")
         return Question([as_text(context, "context")], choices, answer, intro)
 
     endings = [as_text(_read_part(record, template, "ending"), "ending")]
     if _is_several(context, record, template):
-        contexts = _without_padding(as_choices(context, "contexts"))
+        contexts = without_padding(as_choices(context, "contexts"))
         return Question(contexts, endings, _read_part(record, template, "answer"), intro)
     return Question([as_text(context, "context")], endings, None, intro)
 
@@ -136,7 +136,7 @@ def usual_choices(record: Record) -> Any:
     columns = [fields.get(record, letter) for letter in letters]
     if not columns:
         raise _missing("choices")
-    return _without_padding(as_choices(columns))
+    return without_padding(as_choices(columns))
 
 
 def usual_answer(record: Record) -> Any:
@@ -158,7 +158,7 @@ def _without_vacant_options(template: Template, record: Record) -> Template:
     return template.model_copy(update={"context": context, "choices": choices})
 
 
-def _without_padding(options: list[str]) -> list[str]:
+def without_padding(options: list[str]) -> list[str]:
     """Drops the empty cells after the last option of a question that has fewer than others."""
     count = len(options)
     while count > 2 and not options[count - 1].strip():

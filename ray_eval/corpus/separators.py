@@ -8,6 +8,7 @@ from ray_eval.spec.windows import Ints
 
 # Of a chat's ends of turn, all but the last are followed by another turn.
 _SHARE_BEFORE_TURNS = 1 / 3
+_MOST_TURNS = 50  # on average. With more, BOS only opens each of the files that were joined.
 _CURE = "Save a row for each document, or score the stream as it is with --protocol gptq."
 
 
@@ -17,13 +18,15 @@ def find_separators(head: Ints, last: int, corpus: TokenCorpus) -> list[int]:
     found = set(np.intersect1d(np.append(head, last), vocabulary.specials).tolist())
     delimiters = set(vocabulary.delimiters)
     known = set(corpus.separators)
-    eos = corpus.tokenizer.specials.eos
+    bos, eos = corpus.tokenizer.specials.bos, corpus.tokenizer.specials.eos
 
     # A chat model's BOS and EOS may mark turns. They separate documents only where seen to.
     if eos is not None and eos not in delimiters and _holds_chats(head, eos, corpus):
         if found & delimiters:
             return sorted(delimiters)
         fault = f"it holds chats whose turns end with {_name(eos, corpus)}, and nothing ends a chat"
+    elif bos is not None and bos in delimiters and _opens_chats(head, corpus):
+        return [bos]
     elif np.isin(head[1:], list(known)).any():
         return sorted(delimiters | (known & found))
     else:
@@ -55,6 +58,14 @@ def _holds_chats(ids: Ints, eos: int, corpus: TokenCorpus) -> bool:
         if len(after) > 1 and after[0] in markers and after[1] not in specials:
             turns += 1
     return turns > len(ends) * _SHARE_BEFORE_TURNS
+
+
+def _opens_chats(ids: Ints, corpus: TokenCorpus) -> bool:
+    """Says whether BOS opens each document, within which EOS ends turns, as in Zephyr's chats."""
+    specials = corpus.tokenizer.specials
+    openings = np.count_nonzero(ids == specials.bos)
+    ends = np.count_nonzero((ids[1:] == specials.eos) & (ids[:-1] != specials.eos))  # not padding
+    return bool(openings > 1 and 1 + _SHARE_BEFORE_TURNS < ends / openings <= _MOST_TURNS)
 
 
 def _name(token: int, corpus: TokenCorpus) -> str:

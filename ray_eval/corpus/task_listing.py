@@ -49,7 +49,7 @@ def complete_task(corpus: Corpus, files: Files, list_files: Callable[[Corpus], F
 
 
 def _check_questions_differ(corpus: Corpus, files: Files) -> None:
-    """Refuses questions that share a context, where only a sentence that is not shown differs."""
+    """Refuses questions that look alike, but differ in their answers and in an unshown sentence."""
     if not isinstance(corpus.task, Template) or words_the_context(corpus.task):
         return
     labels = corpus.id_field or "id", corpus.domain_field, *fields.QUESTION_FIELDS["answer"]
@@ -62,12 +62,14 @@ def _check_questions_differ(corpus: Corpus, files: Files) -> None:
         except InputError:  # It is refused, or skipped, when it is read.
             continue
         unshown = unshown_texts(record, question)
-        first, of_first = seen.setdefault(tuple(question.contexts), (question, unshown))
+        first, of_first = seen.setdefault(
+            (*question.contexts, *question.endings), (question, unshown)
+        )
         for name, texts in unshown.items():
             is_sentence = name not in labels and len(texts[0].split()) >= _WORDS_IN_A_SENTENCE
             if is_sentence and question != first and texts != of_first.get(name):
                 raise InputError(
-                    f"{place}: it has an earlier record's context, and {not_shown(name)}"
+                    f"{place}: it looks like an earlier question, since {not_shown(name)}"
                 )
 
 

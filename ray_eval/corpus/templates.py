@@ -84,7 +84,10 @@ def check_template(template: Template, record: Record) -> None:
                         f"the template has {jinja[0]!r}, and doubled braces are plain text here. "
                         f"To show the field {name!r}, write {{{name}}}."
                     )
-    for part in template.context, template.ending:
+    bare = [template.context, template.ending]
+    if isinstance(template.choices, tuple) and not _are_labels(template.choices, template):
+        bare += template.choices
+    for part in bare:
         if isinstance(part, str) and part.strip() and has_field(record, part.strip()):
             word = part.strip()
             raise InputError(
@@ -96,6 +99,12 @@ def check_template(template: Template, record: Record) -> None:
             "the template shows no field, so every question would be the same. Write a field's "
             f"name in single braces. {suggest('', record)}"
         )
+
+
+def _are_labels(choices: tuple[str, ...], template: Template) -> bool:
+    """Says whether the choices are letters, or words by which the context lists the options."""
+    wording = _PLACEHOLDER.sub("", str(template.context))
+    return all(len(choice.strip()) == 1 or choice.strip() in wording for choice in choices)
 
 
 def _follow(record: Record, path: str) -> Any:

@@ -5,6 +5,7 @@ Polars is imported only where a value is checked, since `--help` needs just the 
 
 import contextlib
 import json
+import math
 import os
 import re
 import shlex
@@ -111,13 +112,20 @@ def _frame_of(records: list[dict[str, Any]]) -> DataFrame:
     nested = set()
     if any(_is_chat(value) for _, value in values):
         nested = {name for name, value in values if isinstance(value, dict | list)}
-    rows = [
-        {name: json.dumps(value) if name in nested else value for name, value in record.items()}
-        for record in records
-    ]
+
+    def cell(name: str, value: Any) -> Any:
+        if isinstance(value, float) and math.isnan(value):  # an empty cell of pandas
+            return None
+        return json.dumps(value, default=_as_json) if name in nested else value
+
+    rows = [{name: cell(name, value) for name, value in record.items()} for record in records]
     as_json = pl.Extension("arrow.json", pl.String, "")
     frame = pl.DataFrame(rows, infer_schema_length=None)
     return frame.with_columns(frame[name].ext.to(as_json) for name in nested)
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _is_chat(value: Any) -> bool:

@@ -24,6 +24,8 @@ def fixes_to_model(checkpoint: Checkpoint, engine: str, protocol: str) -> Fixes:
     fixes = {}
     weights = checkpoint.weights
     is_this_model = pl.col("model_source") == str(weights)
+    if checkpoint.given.series:  # Its earlier steps, which may be gone, were of the same kind.
+        is_this_model |= pl.col("series") == checkpoint.given.series
     if isinstance(weights, Merged) and weights.depends_on_tying:
         fixes["tying"] = Fix(4, "an adapter's embeddings were not merged as in PEFT", is_this_model)
     if isinstance(weights, Restored) and weights.has_own_config:
@@ -41,8 +43,7 @@ def fixes_to_model(checkpoint: Checkpoint, engine: str, protocol: str) -> Fixes:
 
 def fixes_to_corpus(corpus: CorpusFiles) -> Fixes:
     """Returns those that can change its tokens."""
-    is_stream = any(file.format == "tokens" and not file.index for file in corpus.files)
-    if is_stream and not corpus.given.token_dtype:
+    if corpus.files[0].format == "tokens" and not corpus.given.token_dtype:
         is_this_corpus = pl.col("corpus_fingerprint") == corpus.fingerprint
         return {"separators": TOKEN_IDS._replace(could_change=is_this_corpus)}
     return {}

@@ -37,6 +37,9 @@ _IS_KNOWN_TASK = pl.col("corpus_options").str.contains('"task": "', literal=True
     .is_in([short["source"] for short in SHORT_NAMES.values()])
     .fill_null(False)
 )
+_HAS_OTHER_EXAMPLES = _has_option("shots_from") | (
+    _has_option("shots") & pl.col("corpus_options").str.contains('"task": "mmlu"', literal=True)
+)
 TOKEN_IDS = Fix(
     4,
     "masks, separators and headers of token ids were not followed",
@@ -58,7 +61,7 @@ FIXES = [
     Fix(
         4,
         "some fields and spaces of questions were misread",
-        (pl.col("protocol") == TASK) & (~_IS_KNOWN_TASK | _has_option("shots_from")),
+        (pl.col("protocol") == TASK) & (~_IS_KNOWN_TASK | _HAS_OTHER_EXAMPLES),
     ),
 ]
 

@@ -2,7 +2,9 @@
 
 import json
 import math
+from datetime import datetime
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -191,6 +193,11 @@ PAIR = {
             },
             *({}, '[{"type": "function", "function": {"name": "f"}}]' + f"[u]q[a]{CALL}", CALL),
         ),
+        (
+            {"input": {"messages": [user("q")], "tools": [{"type": "f"}]}, "best": [said("a")]},
+            {"prompt_field": "input.messages", "messages_field": "best"},
+            *('[{"type": "f"}][u]q[a]a', "a"),
+        ),
         ({"messages": [user("q"), said(None, refusal="no")]}, {}, "[u]q[a]no", "no"),
         ({"messages": [user("q"), said("b", loss_weight=0.0), *EXCHANGE]}, {}, None, "a"),
         ({"messages": [user("q"), said("b", masked=True), *EXCHANGE]}, {}, None, "a"),
@@ -222,6 +229,23 @@ def test_a_prompt_and_completion_of_messages_in_a_csv_file(tmp_path, spell):
 def test_an_answer_in_json_is_no_message(tmp_path, answer):
     source = write_jsonl(tmp_path / "c.jsonl", [ALPACA | {"output": answer, "system": math.nan}])
     assert fed(tmp_path, source, **AS_CHAT) == [(f"[u]q\nr[a]{answer}", answer)]
+
+
+def test_json_that_was_exported_from_a_table_loses_its_padding(tmp_path):
+    def record(name):
+        tool = {"type": "f", "parameters": {"properties": {name: {"type": "string"}}}}
+        return {"messages": [user("q"), calling("", **{name: 1})], "tools": [tool]}
+
+    records = [record("x"), record("y")]
+    pl.DataFrame(pa.Table.from_pylist(records)).write_ndjson(tmp_path / "export.jsonl")
+    assert '"y":null' in (tmp_path / "export.jsonl").read_text()
+    assert fed(tmp_path, tmp_path / "export.jsonl") == fed(tmp_path, records)
+
+
+def test_records_as_pandas_gives_them(tmp_path):
+    meta = {"when": datetime(2025, 1, 1), "counts": [np.int64(1)]}
+    records = [{"messages": EXCHANGE, "system": one, "meta": meta} for one in ("s", math.nan)]
+    assert [text for text, _ in fed(tmp_path, records)] == ["[s]s[u]q[a]a", "[u]q[a]a"]
 
 
 PLAIN = {"prompt": "q", "completion": "a"}

@@ -14,6 +14,7 @@ from tests.support.corpora import write_jsonl
 CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|doc|>", "<|pad|>"]
 LLAMA_3 = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|eot_id|>"]
 TOKENIZERS = {
+    "zephyr": (["<s>", "</s>"], {"bos_token": "<s>", "eos_token": "</s>"}),
     "qwen": (CHATML, {"eos_token": "<|im_end|>"}),
     "qwen-base": (CHATML, {"eos_token": "<|endoftext|>"}),
     "smollm": (CHATML, {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}),
@@ -46,6 +47,7 @@ def shard(folder, tokenizer, text):
         ("smollm", "{}<|endoftext|>"),
         ("smollm", "<|im_start|>{}"),
         ("smollm", "<|im_start|>{}<|im_end|>"),
+        ("zephyr", "<s>{}</s></s></s>"),
         ("llama", "{}<|end_of_text|>"),
         ("llama", "<|begin_of_text|>{}"),
         ("llama", "<|begin_of_text|>{}<|end_of_text|>"),
@@ -75,6 +77,12 @@ def test_a_chat_is_not_cut_at_its_turns(tmp_path, family):
     source = shard(tmp_path, tokenizer, "".join(f"{CHAT.format(t)}<|endoftext|>" for t in TEXTS))
     texts = [one.text for one in read(source, tokenizer)]
     assert texts == [f"user\nHi\nassistant\n{text}\n" for text in TEXTS]
+
+
+def test_a_chat_whose_turns_end_with_eos_is_not_cut_at_them(tmp_path):
+    tokenizer = tokenizer_like("zephyr")
+    source = shard(tmp_path, tokenizer, "".join(f"<s>U: Hi</s>\nA: {t}</s>\n" for t in TEXTS))
+    assert [one.text for one in read(source, tokenizer)] == [f"U: Hi\nA: {t}\n" for t in TEXTS]
 
 
 @pytest.mark.parametrize(

@@ -215,6 +215,7 @@ def test_one_space_joins_a_context_and_its_ending(rendered, context, ending, rea
         ({"context": "{key}: {{ Q.strip() }}"}, "To show the field 'Q'"),
         ({"context": "{q}", "choices": ["{{choices[0]}}", "b"]}, "To show the field 'choices'"),
         ({"context": "q"}, r"the plain word 'q'\. To show that field, write \{q\}"),
+        ({"context": "{q}", "choices": ["key", "answer"]}, "the plain word 'key'"),
         ({"context": "Q\n"}, "the plain word 'Q'"),
         ({"context": "Q: $q"}, "would not see its field 'q'"),
         ({"context": "Q: $q", "choices": ["a", "b"]}, "every question would be the same"),
@@ -255,7 +256,15 @@ def test_a_sentence_of_any_name_that_alone_tells_questions_apart_is_refused(rend
     with pytest.raises(InputError, match=r"line 2: .*would not see its field 'note'"):
         rendered([noted(0, "A", "Bo did row."), noted(0, "B", "Al did row.")])
     repeated = [noted(0, "A", "from the first exam"), noted(0, "A", "from the last exam")]
-    assert len(rendered([*repeated, noted(1, "B", "from no exam")])) == 3
+    explained = noted(0, "B", "Bats are mammals.") | {"choices": ["cod", "bat"]}
+    assert len(rendered([*repeated, noted(1, "B", "from no exam"), explained])) == 4
+
+
+def test_mmlus_layout_takes_fewer_options_and_an_answers_text(rendered):
+    record = {"question": "Q?", "subject": "x", "choices": ["Rome", "Paris", "", ""]}
+    (one,) = rendered([record | {"answer": "Paris"}], task="mmlu")
+    assert one.pairs[one.answer][0].endswith("Q?\nA. Rome\nB. Paris\nAnswer:")
+    assert (one.options, one.answer) == (["A", "B"], 1)
 
 
 def test_a_known_task_refuses_a_passage_that_it_would_not_show(rendered):

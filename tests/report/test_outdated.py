@@ -1,12 +1,10 @@
-"""Outdated results are labelled, give way to current ones, and otherwise count as any other."""
+"""Outdated results are labelled, give way to current ones, and judge no other."""
 
 import numpy as np
 import pytest
 
 import ray_eval
 from ray_eval.analysis.regressions import ChangeFinder, changes_in
-from ray_eval.report.blocks import as_markdown
-from ray_eval.report.findings import regression_finding
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
@@ -70,12 +68,20 @@ def test_a_result_is_no_regression_from_its_own_outdated_predecessor(tmp_path):
     assert changes_of(tmp_path, add(tmp_path, "m", 3), baseline=old.evaluation_id) == []
 
 
-def test_other_weights_are_compared_with_an_outdated_result_and_it_is_labelled(tmp_path):
-    old = add(tmp_path, "m", 2, **OUTDATED)
-    previous, _ = changes_of(tmp_path, add(tmp_path, "m", 3, revision="new"))
-    assert (previous.reference_id, previous.is_regression) == (old.evaluation_id, True)
-    finding = regression_finding([previous], 2, {old.evaluation_id: old})
-    assert "m (the one before, outdated)" in as_markdown([finding])
+def test_a_step_is_not_judged_by_an_outdated_one_and_the_next_is_judged_by_it(tmp_path):
+    def verdict_on(step, level, **columns):
+        result = add(tmp_path, f"s-{step}", level, series="s", step=step, **columns)
+        store = open_store(str(tmp_path))
+        finder = ChangeFinder(store, indexed_results(store))
+        (review,) = finder.review([result], [None], 0.01)
+        return finder.verdict(review, True)
+
+    verdict_on(1, 2, **OUTDATED)
+    second = verdict_on(2, 3)
+    assert second.name == "not compared"
+    assert "The result of s-1 is outdated: format 1" in second.reason
+    assert verdict_on(3, 2.9).name == "no worse"
+    assert verdict_on(4, 3.1).name == "regressed"
 
 
 def test_a_withdrawn_result_has_no_rank(tmp_path):

@@ -35,6 +35,8 @@ ARC = "hf://datasets/allenai/ai2_arc@0123"
         ("task", ARC, {"task": "arc-easy", "shots": 5}, False),
         ("task", ARC, {"task": "arc-easy", "shots_from": "mine.csv"}, True),
         ("task", ARC, {"task": {"context": "{question} "}}, True),
+        ("task", "hf://datasets/cais/mmlu@0123", {"task": "mmlu"}, False),
+        ("task", "hf://datasets/cais/mmlu@0123", {"task": "mmlu", "shots": 4}, True),
         ("task", "/arc.jsonl", {"task": "arc-easy"}, True),
     ],
 )
@@ -81,7 +83,7 @@ def test_what_only_a_jobs_files_show(tmp_path, monkeypatch):
     assert changed == {
         (model, corpus)
         for model, corpus in old["model", "corpus"].rows()
-        if model == "tokens" or corpus in ("quiz.jsonl", "stream.bin")
+        if model == "tokens" or corpus != "text.jsonl"
     }
     tables = ray_eval.open(job["out"])
     assert set(tables.results.drop_nulls("outdated").collect()["model", "corpus"].rows()) == changed
