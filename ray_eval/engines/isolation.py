@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ray_eval.core.patching import keeping_signal_handlers, replaced
+from ray_eval.core.patching import keeping_signal_handlers
 
 _ONE_AT_A_TIME = threading.RLock()  # these settings belong to the whole process
 
@@ -54,7 +54,12 @@ def exact_products() -> Iterator[None]:
     with ExitStack() as undo:
         if any(one.fp32_precision in ("tf32", "bf16") for one in products):
             for one in products:
-                undo.enter_context(replaced(one, "fp32_precision", "ieee"))
+                # One that follows the global setting must go on following it.
+                follows = one.fp32_precision == backends.fp32_precision
+                undo.callback(
+                    setattr, one, "fp32_precision", "none" if follows else one.fp32_precision
+                )
+                one.fp32_precision = "ieee"
             # torch keeps an older flag too, and raises in code that reads it while they disagree.
             # Only now can it be read, however the caller has mixed the two.
             undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())

@@ -10,10 +10,10 @@ from ray_eval.core.errors import BrokenModel, EvaluationError, HubUnavailable, I
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import CharacterTable
-from ray_eval.models import factories, file_names
+from ray_eval.models import factories, file_names, own_config
 from ray_eval.models.adapters import Adapter, read_shapes
 from ray_eval.models.cache import CheckpointCache
-from ray_eval.models.checkpoint import INCIDENTAL_KEYS, LIMIT, Checkpoint
+from ray_eval.models.checkpoint import LIMIT, Checkpoint
 from ray_eval.models.file_names import ADAPTER_CONFIG, METADATA, TOKENIZER, WEIGHTS
 from ray_eval.models.locating import (
     download,
@@ -37,7 +37,6 @@ from ray_eval.models.sources import (
 from ray_eval.spec.job import Model, name_of
 
 _NESTED_KEYS = ("text_config", "quantization_config", "rope_parameters", "rope_scaling")
-_UNUSED_IN_RESTORING = (*INCIDENTAL_KEYS, "architectures", "dtype", "torch_dtype")
 _CONVERTING = threading.Lock()  # a conversion may take all the memory there is
 
 Outlines = Callable[[str], Location]
@@ -167,8 +166,15 @@ def _text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 def _is_adapter(files: Files) -> bool:
     if isinstance(files, HubSource):
-        has_config = download(files, "config.json") is not None
-        return not has_config and download(files, ADAPTER_CONFIG) is not None
+        if download(files, "config.json") is None:
+            return download(files, ADAPTER_CONFIG) is not None
+        # Some trainers upload the base's config with an adapter.
+        indexes = [f"{name}.index.json" for name in file_names.WHOLE_WEIGHTS]
+        weights = (download(files, name) for name in [*indexes, *file_names.WHOLE_WEIGHTS])
+        try:
+            return download(files, ADAPTER_CONFIG) is not None and not any(weights)
+        except HubUnavailable:  # A mirror may give no clear answer about a file that is absent.
+            return False
     names = [name for name, _ in files.sizes]
     if ADAPTER_CONFIG not in names:
         return False
@@ -212,45 +218,36 @@ def _state_dict(model: Model) -> _Parts | None:
             "config with --base, or the model's 'base' key."
         )
     base = find_files(model.base or model.source, patterns=())
-    own = _own_config(files)
-    config = own or _config_of_base(base, str(place))
-    # Its own config counts. Where the base's says the same, the base also gives the model's code.
-    is_as_base = not own or _essentials(own) == _essentials(read_config(base))
-    restored = Restored(
-        given=files,
-        base=base if is_as_base else find_files(files.folder.url, patterns=()),
-        has_own_config=not is_as_base,
-        key=model.state_key,
-        overrides=json.dumps(model.engine_options.get("hf_overrides") or {}, sort_keys=True),
-        trust_remote_code=model.trust_remote_code,
-        unused_weights=model.unused_weights,
-    )
-    has_own_folder = own or not files.file
-    beside = find_files(files.folder.url, TOKENIZER) if has_own_folder else None
-    tokenizer = _tokenizer_on_base(beside, base)
-    return _Parts(restored, without_weights(restored.base), tokenizer, config)
-
-
-def _own_config(files: FolderSource) -> dict[str, Any] | None:
-    """Returns the config that Transformers saved with these weights, if there is one."""
-    is_beside_others = files.file and files.file not in file_names.WHOLE_WEIGHTS
-    if is_beside_others or not (files.folder / "config.json").size():
-        return None
-    config = read_config(find_files(files.folder.url, patterns=()))
-    if config.get("quantization_config"):
+    outline = own_config.find_outline(files)
+    own = read_config(outline) if outline else None
+    if own and own.get("quantization_config"):
         raise BrokenModel(
             f"{files} is quantized, so it cannot be put into a base. Give its folder without "
             "'base', and name a tokenizer with the model's 'tokenizer' key if it has none."
         )
-    return config if "model_type" in config else None  # or it holds a trainer's settings
 
-
-def _essentials(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _essentials(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key not in _UNUSED_IN_RESTORING
-    }
+    architecture = base
+    overrides: Any = model.engine_options.get("hf_overrides") or {}
+    has_own_config = own is not None and own_config.differ(own, read_config(base))
+    if outline and own and has_own_config:
+        has_code = any(name.endswith(".py") for name, _ in outline.sizes if "model" in name)
+        if "auto_map" in own and not has_code:  # Only the base has the model's code.
+            overrides = own_config.changes(read_config(base), own) | overrides
+        else:
+            architecture = outline
+    restored = Restored(
+        given=files,
+        base=architecture,
+        has_own_config=has_own_config,
+        key=model.state_key,
+        overrides=json.dumps(overrides, sort_keys=True),
+        trust_remote_code=model.trust_remote_code,
+        unused_weights=model.unused_weights,
+    )
+    beside = outline or (None if files.file else files)
+    tokenizer = _tokenizer_on_base(without_weights(beside) if beside else None, base)
+    config = own or _config_of_base(base, str(place))
+    return _Parts(restored, without_weights(architecture), tokenizer, config)
 
 
 def _find_state_files(model: Model, place: Location) -> FolderSource | None:
@@ -258,6 +255,11 @@ def _find_state_files(model: Model, place: Location) -> FolderSource | None:
         return find_all_files(model.source)
     sizes = place.files() if place.is_folder() else {}
     names = file_names.state_files(model, sizes)
+    if not names and model.base and "latest" in sizes and ADAPTER_CONFIG not in sizes:
+        raise InputError(
+            f"{place} holds DeepSpeed's checkpoints, and is not one. Name one of its folders, or "
+            f"all as '{place}/global_step*'."
+        )
     if not names:
         return None
     if file_names.lacks_metadata(names):

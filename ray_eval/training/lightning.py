@@ -68,7 +68,9 @@ def _parts(module: nn.Module) -> list[str]:
 def _has_weights(part: nn.Module) -> bool:
     """Without `use_orig_params`, FSDP leaves plain tensors in place of a layer's parameters."""
     weights = [getattr(layer, "weight", None) for layer in part.modules()]
-    return any(isinstance(weight, Tensor) for weight in [*part.parameters(), *weights])
+    buffers = {id(buffer) for buffer in part.buffers()}  # such as the weights of a loss's classes
+    found = [*part.parameters(), *weights]
+    return any(isinstance(weight, Tensor) and id(weight) not in buffers for weight in found)
 
 
 def _cure(module: nn.Module) -> str:

@@ -111,6 +111,10 @@ def test_a_hub_that_does_not_answer_is_not_taken_for_a_no(monkeypatch, trouble):
         assert str(find_checkpoint(Model(source="org/adapter")).tokenizer) == "org/base"
 
 
+def test_an_adapter_that_was_uploaded_with_a_config_is_an_adapter():
+    assert str(find_checkpoint(Model(source="org/configured")).weights.base) == "org/base"
+
+
 def test_a_tasks_short_name_takes_its_examples_from_the_training_split():
     (asked,) = read("piqa", shots=1)
     assert asked.context == "Question: train\nAnswer: b\n\nQuestion: validation\nAnswer:"

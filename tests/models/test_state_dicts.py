@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import os
 import pickle
 import shutil
@@ -148,13 +149,45 @@ def test_a_checkpoints_own_config_counts_and_its_base_gives_the_tokenizer(tmp_pa
     }
     for name, model in models.items():
         model.save_pretrained(tmp_path / name)
-    (tmp_path / "settings/config.json").write_text('{"learning_rate": 0.1}')
+    (tmp_path / "settings/config.json").write_text('{"model_type": "llama", "rate": 0.1}')
     models["changed/model.safetensors"] = models["changed"]
     results = run(tmp_path, [{"source": tmp_path / n, "base": base, "name": n} for n in models])
     expected = {name: expected_nll(model, TOKENIZER) for name, model in models.items()}
     assert dict(results["model", "nll"].rows()) == pytest.approx(expected, rel=1e-6)
     for name, is_kept in ("changed", False), ("same", True), ("settings", True):
         assert has_former_fingerprint(tmp_path / name, ["model.safetensors"], base) == is_kept
+
+
+def test_verls_config_is_found_in_its_subfolder(tmp_path):
+    model = tiny.model("llama", 1, rope_parameters={"rope_type": "default", "rope_theta": 100.0})
+    model.config.save_pretrained(tmp_path / "actor/huggingface")
+    torch.save(model.state_dict(), tmp_path / "actor/model_world_size_1_rank_0.pt")
+    results = run(tmp_path, [{"source": tmp_path / "actor", "base": base_in(tmp_path)}])
+    assert results["nll"][0] == pytest.approx(expected_nll(model, TOKENIZER), rel=1e-6)
+
+
+def test_a_checkpoints_own_config_goes_with_its_bases_code(tmp_path):
+    base = base_in(tmp_path)
+    (base / "modeling_own.py").write_text(
+        "import transformers\n"
+        "class Own(transformers.LlamaForCausalLM):\n"
+        "    config_class = transformers.LlamaConfig\n"
+    )
+    code = {"auto_map": {"AutoModelForCausalLM": "modeling_own.Own"}}
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | code))
+    model = tiny.model("llama", 1, rms_norm_eps=0.5, **code)
+    model.config.save_pretrained(tmp_path / "own")
+    torch.save(model.state_dict(), tmp_path / "own/model.pt")
+    results = run(tmp_path, [{"source": tmp_path / "own", "base": base, "trust_remote_code": True}])
+    assert results["nll"][0] == pytest.approx(expected_nll(model, TOKENIZER), rel=1e-6)
+
+
+def test_the_folder_above_deepspeeds_checkpoints_is_named_as_such(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/latest").write_text("global_step10")
+    with pytest.raises(ray_eval.InputError, match=r"run/global_step\*"):
+        run(tmp_path, [{"source": tmp_path / "run", "base": base_in(tmp_path)}])
 
 
 def test_an_optimizers_files_are_not_weights(tmp_path):

@@ -70,6 +70,11 @@ REPOSITORIES = {
         "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
         "adapter_model.safetensors": (2).to_bytes(8, "little") + b"{}",
     },
+    "org/configured": {
+        "config.json": b"{}",
+        "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
+        "adapter_model.safetensors": (2).to_bytes(8, "little") + b"{}",
+    },
     "org/base": {"config.json": b"{}", "tokenizer_config.json": b"{}"},
     "org/script": {"script.py": b"raise SystemExit"},
 }

@@ -172,7 +172,8 @@ def test_lightning_logs_the_figures_and_trains_as_without(tmp_path, kind, precis
 def test_lightning_asks_which_of_several_parts_is_the_model(tmp_path):
     module, evaluator = Module(), evaluator_in(tmp_path)
     module.teacher = with_dropout(seed=1)
-    with pytest.raises(InputError, match=r"attribute=.*It has: net, teacher"):
+    module.loss = torch.nn.CrossEntropyLoss(weight=torch.ones(3))
+    with pytest.raises(InputError, match=r"attribute=.*It has: net, teacher\."):
         fit(module, tmp_path, evaluator.for_lightning(every=5))
     fit(module, tmp_path, evaluator.for_lightning(every=5, attribute="net"))
     assert stored_in(tmp_path)["nll"][-1] == pytest.approx(expected_nll(module.net, TOKENIZER))

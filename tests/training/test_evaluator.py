@@ -257,6 +257,9 @@ def test_all_of_torchs_flags_say_that_tf32_is_off_until_the_call_ends(evaluator,
         before = flags()
         evaluator(model)
         assert flags() == before
+        if setting.startswith("torch.backends.fp32_precision"):
+            torch.backends.fp32_precision = "ieee"
+            assert flags()[:2] == ("ieee", "ieee")
     finally:
         torch.set_float32_matmul_precision("highest")
         for one in torch.backends, *products:
