@@ -90,14 +90,17 @@ def test_templates_are_compared_on_the_parts_that_both_have(tmp_path, templates,
     assert changes["ppl_ratio"].to_list() == pytest.approx([ratio, ratio])
 
 
-@pytest.mark.parametrize(("text", "verdict"), [(2, "not compared"), (2.5, "regressed")])
-def test_a_result_on_the_text_alone_never_shows_that_a_step_is_no_worse(tmp_path, text, verdict):
+@pytest.mark.parametrize("text", [2, 2.5])
+def test_a_result_on_the_text_alone_is_outdated_and_judges_no_step(tmp_path, text):
+    """Its prompts may have been others too, so even a rise shows nothing."""
     records = chats(20)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(store, "FORMAT_VERSION", 2)
         patch.setattr("ray_eval.measures.emitted.emitted_measures", lambda _: {})
         step(tmp_path, records, 1, costing())
-    assert step(tmp_path, records, 2, costing(text, end=17.1))[0]["verdict"] == verdict
+    outcome, _ = step(tmp_path, records, 2, costing(text, end=17.1))
+    assert outcome["verdict"] == "not compared"
+    assert "step-1 is outdated" in outcome["reason"]
 
 
 def test_compare_covers_all_that_is_emitted_and_bits_per_byte_the_text(tmp_path):
