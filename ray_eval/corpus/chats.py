@@ -77,12 +77,19 @@ class Chat(NamedTuple):
         return [text for text in texts if text]
 
 
+def with_nested_fields(record: Record, corpus: Corpus) -> Record:
+    """Brings the fields that lie beside a nested prompt or chat to the top of the record."""
+    nested = {
+        name: fields.get(record, path)
+        for path, name in fields.beside_chat(corpus).items()
+        if path != name and _optional(record, path) is not None
+    }
+    return record | nested
+
+
 def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
     """Returns the chat in the order of its fields: system, history, prompt and messages."""
     field = corpus.messages_field or ""
-    for path, name in fields.beside_chat(corpus).items():
-        if path != name and _optional(record, path) is not None:
-            record = record | {name: fields.get(record, path)}
     own = _read_messages(record, field, "assistant" if corpus.prompt_field else None)
     prompt = _read_prompt(record, corpus, own)
     turns = [(message, False) for message in prompt] + [(one, is_scored(one)) for one in own]
@@ -128,11 +135,21 @@ def check_no_media(record: Record, corpus: Corpus) -> None:
 
 def holds_chat(record: Record, corpus: Corpus) -> bool:
     """Says whether a prompt and its completion are messages, and not texts."""
-    prompt, completion = (
-        fields.get(record, name or "", None)
-        for name in (corpus.prompt_field, corpus.completion_field)
-    )
-    return isinstance(completion, list) or (_spells_chat(prompt) and _spells_chat(completion))
+    field = corpus.completion_field or ""
+    completion = fields.get(record, field, None)
+    prompt = fields.get(record, corpus.prompt_field or "", None)
+    if isinstance(completion, list):
+        return True
+    if not _spells_chat(completion):
+        return False
+    # After a plain prompt, a whole chat may be what the model was asked to write.
+    return _spells_chat(prompt) or _speaker(completion) in ("assistant", "gpt")
+
+
+def _speaker(chat: object) -> object:
+    found = unpacked(chat)
+    first = found[0] if isinstance(found, list) else found
+    return first.get("role") or first.get("from")
 
 
 def _spells_chat(value: object) -> bool:
@@ -145,7 +162,7 @@ def _spells_chat(value: object) -> bool:
 
 def _optional(record: Record, name: str) -> Any:
     value = unpacked(fields.get(record, name, None))
-    return None if is_null(value) or value == "" else value
+    return None if is_null(value) or value in ("", "null") else value
 
 
 def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | None:

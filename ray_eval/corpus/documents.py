@@ -5,7 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, limits
-from ray_eval.corpus.chats import Chat, check_no_media, check_not_chat, read_chat
+from ray_eval.corpus.chats import (
+    Chat,
+    check_no_media,
+    check_not_chat,
+    read_chat,
+    with_nested_fields,
+)
 from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.pieces import CorpusFile
@@ -105,6 +111,7 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
         context = ""
         text = ""  # The ids are decoded once the tokenizer is known.
     elif corpus.messages_field:
+        record = with_nested_fields(record, corpus)
         check_no_media(record, corpus)
         context = read_chat(record, corpus, place)
         text = context.scored_text
@@ -119,6 +126,7 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
 def _read_prompt(record: Record, corpus: Corpus) -> str:
     if not corpus.prompt_field:
         return ""
+    record = with_nested_fields(record, corpus)
     check_no_media(record, corpus)
     check_not_chat(record, corpus)
     prompt = _read_text(record, corpus.prompt_field)

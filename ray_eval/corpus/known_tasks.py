@@ -97,10 +97,8 @@ def _mmlu(record: Record) -> Question:
     lines = [f"{letter}. {text}" for letter, text in zip(letters, options, strict=True)]
     subject = fill("{subject}", record).replace("_", " ")
     intro = f"The following are multiple choice questions (with answers) about {subject}.\n\n"
-    answer = usual_answer(record)
-    if answer in options and not re.fullmatch(r"[A-Za-z]|[\d.]+", answer):
-        answer = letters[options.index(answer)]
-    return Question(["\n".join([question, *lines, "Answer:"])], letters, answer, intro)
+    context = "\n".join([question, *lines, "Answer:"])
+    return Question([context], letters, usual_answer(record), intro)
 
 
 def _piqa(record: Record) -> Question:

@@ -10,7 +10,7 @@ from ray_eval.corpus.answers import right_choice
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.known_tasks import known_layout
 from ray_eval.corpus.questions import Question, check_all_is_shown, read_question, with_one_space
-from ray_eval.corpus.templates import check_template, words_the_context
+from ray_eval.corpus.templates import check_template, meant_to_be_shown
 from ray_eval.spec.job import Corpus, Template
 
 
@@ -67,8 +67,7 @@ def question_in(record: Record, corpus: Corpus) -> Question:
         template = corpus.task if isinstance(corpus.task, Template) else Template()
         check_template(template, record)
         question = with_one_space(read_question(record, template))
-        if not words_the_context(template):
-            check_all_is_shown(record, question)
+        check_all_is_shown(meant_to_be_shown(template, record), question)
     for texts in question.options, question.endings:
         for number, text in enumerate(texts, start=1):
             if not text.strip():

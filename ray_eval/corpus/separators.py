@@ -1,5 +1,7 @@
 """Finds the ids that separate the documents of a stream, which need not be the tokenizer's EOS."""
 
+import re
+
 import numpy as np
 
 from ray_eval.corpus.pretokenized import TokenCorpus, token_bytes
@@ -8,7 +10,9 @@ from ray_eval.spec.windows import Ints
 
 # Of a chat's ends of turn, all but the last are followed by another turn.
 _SHARE_BEFORE_TURNS = 1 / 3
-_MOST_TURNS = 50  # on average. With more, BOS only opens each of the files that were joined.
+_ROLE_MARKER = re.compile(r"\s*(<\|(user|assistant)\|>|\[INST\]|(USER|ASSISTANT):)")
+_MARKER_IDS = 20
+_ENDS_READ = 1000
 _CURE = "Save a row for each document, or score the stream as it is with --protocol gptq."
 
 
@@ -63,9 +67,11 @@ def _holds_chats(ids: Ints, eos: int, corpus: TokenCorpus) -> bool:
 def _opens_chats(ids: Ints, corpus: TokenCorpus) -> bool:
     """Says whether BOS opens each document, within which EOS ends turns, as in Zephyr's chats."""
     specials = corpus.tokenizer.specials
-    openings = np.count_nonzero(ids == specials.bos)
-    ends = np.count_nonzero((ids[1:] == specials.eos) & (ids[:-1] != specials.eos))  # not padding
-    return bool(openings > 1 and 1 + _SHARE_BEFORE_TURNS < ends / openings <= _MOST_TURNS)
+    ends = np.flatnonzero(ids == specials.eos)[:_ENDS_READ].tolist()
+    following = (corpus.tokenizer.decode(ids[end + 1 : end + _MARKER_IDS]) for end in ends)
+    turns = sum(bool(_ROLE_MARKER.match(text)) for text in following)
+    openings = int(np.count_nonzero(ids == specials.bos))
+    return openings > 1 and turns > len(ends) * _SHARE_BEFORE_TURNS
 
 
 def _name(token: int, corpus: TokenCorpus) -> str:

@@ -15,7 +15,6 @@ from ray_eval.corpus.prompts import Example, TaskCorpus, question_in, render_exa
 from ray_eval.corpus.questions import Question, not_shown, unshown_texts
 from ray_eval.corpus.readers import read_records
 from ray_eval.corpus.streams import Place
-from ray_eval.corpus.templates import words_the_context
 from ray_eval.spec.job import HUB_SCHEME, SHORT_NAMES, Answers, Corpus, Template
 
 MAX_RECORDS_READ = 100_000
@@ -50,7 +49,7 @@ def complete_task(corpus: Corpus, files: Files, list_files: Callable[[Corpus], F
 
 def _check_questions_differ(corpus: Corpus, files: Files) -> None:
     """Refuses questions that look alike, but differ in their answers and in an unshown sentence."""
-    if not isinstance(corpus.task, Template) or words_the_context(corpus.task):
+    if not isinstance(corpus.task, Template) or corpus.task.context is not None:
         return
     labels = corpus.id_field or "id", corpus.domain_field, *fields.QUESTION_FIELDS["answer"]
     seen: dict[tuple[str, ...], tuple[Question, dict[str, list[str]]]] = {}

@@ -64,10 +64,18 @@ def has_field(record: Record, name: str) -> bool:
     return _follow(record, name) is not _MISSING
 
 
-def words_the_context(template: Template) -> bool:
-    """Says whether its context names fields. Its author has then chosen what the model sees."""
-    patterns = [template.context] if isinstance(template.context, str) else template.context
-    return any(map(_names_in, patterns or ()))
+def meant_to_be_shown(template: Template, record: Record) -> Record:
+    """Returns the fields that the template's author has not chosen to leave out.
+
+    A context that has no {field} may still mention one, in another tool's notation.
+    """
+    if template.context is None:
+        return record
+    context = str(template.context)
+    if _names_in(context):
+        return {}
+    words = set(re.findall(r"\w+", context))
+    return {name: value for name, value in record.items() if name.partition(".")[0] in words}
 
 
 def check_template(template: Template, record: Record) -> None:
@@ -85,7 +93,7 @@ def check_template(template: Template, record: Record) -> None:
                         f"To show the field {name!r}, write {{{name}}}."
                     )
     bare = [template.context, template.ending]
-    if isinstance(template.choices, tuple) and not _are_labels(template.choices, template):
+    if isinstance(template.choices, tuple) and _are_fields(template.choices, template, record):
         bare += template.choices
     for part in bare:
         if isinstance(part, str) and part.strip() and has_field(record, part.strip()):
@@ -101,10 +109,12 @@ def check_template(template: Template, record: Record) -> None:
         )
 
 
-def _are_labels(choices: tuple[str, ...], template: Template) -> bool:
-    """Says whether the choices are letters, or words by which the context lists the options."""
+def _are_fields(choices: tuple[str, ...], template: Template, record: Record) -> bool:
+    """Says whether all choices name fields, and are not the labels of options in the context."""
     wording = _PLACEHOLDER.sub("", str(template.context))
-    return all(len(choice.strip()) == 1 or choice.strip() in wording for choice in choices)
+    names = [choice.strip() for choice in choices]
+    are_labels = all(len(name) == 1 or name in wording for name in names)
+    return not are_labels and all(has_field(record, name) for name in names)
 
 
 def _follow(record: Record, path: str) -> Any:

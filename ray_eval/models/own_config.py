@@ -7,7 +7,7 @@ from ray_eval.models.checkpoint import INCIDENTAL_KEYS
 from ray_eval.models.locating import find_files, read_config
 from ray_eval.models.sources import FolderSource
 
-_SIGNS_OF_A_CONFIG = {"transformers_version", "architectures"}
+_SIGNS_OF_A_CONFIG = {"transformers_version", "architectures", "num_hidden_layers"}
 _UNUSED_IN_RESTORING = (*INCIDENTAL_KEYS, "architectures", "dtype", "torch_dtype")
 
 

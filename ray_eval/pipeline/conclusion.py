@@ -54,7 +54,8 @@ def conclude(
     broken = [f"{one.model} failed: {one.reason}" for one in absent if one.outcome == "failed"]
     failures = "\n".join([*broken, *outcomes.messages])
     finished = outcomes.finished(evaluations)
-    outdate(store, [fix for evaluation in finished for fix in evaluation.fixes])
+    fixes = [fix for evaluation in finished for fix in evaluation.fixes]
+    outdate(store, fixes, spared=[evaluation.id for evaluation in finished])
     results, index = publish(finished, store, known)
     record.count_reused(results)
     for warning in warnings_about(results):

@@ -52,11 +52,11 @@ def with_results(index: pl.DataFrame, results: list[Result], store: Store) -> pl
     return with_earlier_text(pl.concat([index.select(added.columns), added]))
 
 
-def outdate(store: Store, fixes: list[Fix]) -> None:
-    """Labels the stored results that these fixes could have changed."""
+def outdate(store: Store, fixes: list[Fix], spared: list[str]) -> None:
+    """Labels the stored results that these fixes could have changed, but for the spared ids."""
     if not fixes:
         return
-    earlier = pl.col("format") < FORMAT_VERSION
+    earlier = (pl.col("format") < FORMAT_VERSION) & ~pl.col("evaluation_id").is_in(spared)
     unlabelled = indexed_results(store).filter(earlier, pl.col("outdated").is_null())
     labelled = unlabelled.with_columns(why_outdated(fixes)).drop_nulls("outdated")
     store.each(store.relabel, Result.from_frame(labelled))

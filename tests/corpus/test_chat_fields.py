@@ -280,11 +280,24 @@ def test_a_field_is_refused_by_name_in_any_record(tmp_path, form, first, change,
 
 
 def test_fields_that_are_empty_or_already_in_the_prompt_are_no_obstacle(tmp_path):
-    empty = ALPACA | {"system": "", "history": [], "tools": "[]", "images": None}
+    empty = ALPACA | {"system": "", "history": [], "tools": "null", "images": None}
     rendered = PLAIN | {"tools": [{"name": "f"}], "chat_template_kwargs": {"think": False}}
     for record, texts in (empty, ["q\n\nr\n\n", "a"]), (rendered, ["q", "a"]):
         (document,) = read(write_jsonl(tmp_path / "c.jsonl", [record]))
         assert document.texts == texts
+
+
+def test_a_field_beside_a_nested_prompt_is_refused_too(tmp_path):
+    source = write_jsonl(tmp_path / "c.jsonl", [{"d": PLAIN | {"system": "s"}}])
+    with pytest.raises(InputError, match="'system' has no place"):
+        read(source, prompt_field="d.prompt", completion_field="d.completion")
+
+
+def test_an_assistants_message_after_a_plain_prompt_in_a_csv_file(tmp_path):
+    pl.DataFrame({"prompt": "q", "completion": json.dumps([said("a")])}).write_csv(
+        tmp_path / "c.csv"
+    )
+    assert fed(tmp_path, tmp_path / "c.csv") == [("[u]q[a]a", "a")]
 
 
 def test_a_prompt_that_the_chat_repeats_is_not_shown_twice(tmp_path):

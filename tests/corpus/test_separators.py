@@ -81,8 +81,15 @@ def test_a_chat_is_not_cut_at_its_turns(tmp_path, family):
 
 def test_a_chat_whose_turns_end_with_eos_is_not_cut_at_them(tmp_path):
     tokenizer = tokenizer_like("zephyr")
-    source = shard(tmp_path, tokenizer, "".join(f"<s>U: Hi</s>\nA: {t}</s>\n" for t in TEXTS))
-    assert [one.text for one in read(source, tokenizer)] == [f"U: Hi\nA: {t}\n" for t in TEXTS]
+    chats = [f"<s><|user|>\nHi</s>\n<|assistant|>\n{text}</s>\n" for text in TEXTS]
+    found = [one.text for one in read(shard(tmp_path, tokenizer, "".join(chats)), tokenizer)]
+    assert found == [re.sub("</?s>", "", chat) for chat in chats]
+
+
+def test_texts_that_are_packed_into_blocks_after_a_bos_are_not_chats(tmp_path):
+    tokenizer = tokenizer_like("zephyr")
+    source = shard(tmp_path, tokenizer, ("<s>" + "".join(f"{text}</s>" for text in TEXTS)) * 3)
+    assert [one.text for one in read(source, tokenizer)] == [*TEXTS] * 3
 
 
 @pytest.mark.parametrize(

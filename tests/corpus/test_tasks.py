@@ -260,9 +260,17 @@ def test_a_sentence_of_any_name_that_alone_tells_questions_apart_is_refused(rend
     assert len(rendered([*repeated, noted(1, "B", "from no exam"), explained])) == 4
 
 
-def test_mmlus_layout_takes_fewer_options_and_an_answers_text(rendered):
+def test_a_label_that_is_a_field_and_a_prompt_without_the_question_may_be_meant(rendered):
+    record = {"question": "Buy now?", "spam": 1, "choices": ["a", "b"]}
+    task = {"context": "{question}", "choices": ["ham", "spam"], "answer": "{spam}"}
+    assert rendered([record], task=task, answers="from-0")[0].options == ["ham", "spam"]
+    task = {"context": "Answer:", "answer": "{spam}"}
+    assert rendered([record], task=task, answers="from-0")[0].pairs[1] == ("Answer:", "b")
+
+
+def test_mmlus_layout_takes_fewer_options(rendered):
     record = {"question": "Q?", "subject": "x", "choices": ["Rome", "Paris", "", ""]}
-    (one,) = rendered([record | {"answer": "Paris"}], task="mmlu")
+    (one,) = rendered([record | {"answer": "B"}], task="mmlu")
     assert one.pairs[one.answer][0].endswith("Q?\nA. Rome\nB. Paris\nAnswer:")
     assert (one.options, one.answer) == (["A", "B"], 1)
 

@@ -72,6 +72,8 @@ def test_what_only_a_jobs_files_show(tmp_path, monkeypatch):
         token_files.megatron(tmp_path / "indexed.bin", ids),
     ]
     models = [{"source": tmp_path / name, "name": name} for name in ("plain", "tokens", "llama4")]
+    for step in 0, 1:  # A fix to one step leaves the other alone.
+        models[step] |= {"series": "tuned", "step": step}
     job = {"models": models, "corpora": corpora, "out": tmp_path / "out"}
     job |= {"engine": "torch", "executor": "local"}
     old = run_as_format_3(job)
@@ -88,7 +90,8 @@ def test_what_only_a_jobs_files_show(tmp_path, monkeypatch):
     tables = ray_eval.open(job["out"])
     assert set(tables.results.drop_nulls("outdated").collect()["model", "corpus"].rows()) == changed
     assert set(tables.latest.collect()["evaluation_id"]) == set(new["evaluation_id"])
-    assert tables.changes.collect().is_empty()
+    changes = tables.changes.collect()
+    assert set(changes["model", "reference"].rows()) == {("tokens", "plain")}
 
     # Only a fix to a model leaves its documents' sums stale.
     is_shared = (pl.col("model") == "llama4") & (pl.col("protocol") == "task")
