@@ -9,9 +9,9 @@ from ray_eval.engines.base import Window, score_sharing
 from ray_eval.engines.live.borrowing import borrowed
 from ray_eval.engines.live.engine import LiveEngine
 from ray_eval.engines.live.ranks import Ranks
-from tests.engines.test_prefixes import LIMIT, questions
 from tests.support import reference, tiny
 from tests.support.architectures import ARCHITECTURES
+from tests.support.prefixes import LIMIT, questions
 
 WINDOWS = questions(shots=20)
 

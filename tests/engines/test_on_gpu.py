@@ -12,9 +12,9 @@ from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.head import Head, target_logprobs
 from ray_eval.measures.confidence import tempering
 from ray_eval.measures.divergence import kld
-from tests.engines.test_prefixes import LIMIT, questions, shared
 from tests.support import multimodal, reference, tiny
 from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
+from tests.support.prefixes import LIMIT, questions, shared
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

@@ -10,10 +10,10 @@ import pytest
 from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
-from tests.engines.test_prefixes import questions, shared
 from tests.support import reference, tiny, vllm_process
 from tests.support.architectures import losses_of, random_windows
 from tests.support.on_vllm import spec_of
+from tests.support.prefixes import questions, shared
 
 GIB = 2**30
 
