@@ -8,6 +8,8 @@ trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 git clone --quiet "$checkout" clone
 cp clone/jobs/sample.jsonl clone/tests/install/*.py .
+# Set from outside, these would hide an older Ray that never hears of the token a job gives it.
+unset RAY_AUTH_MODE RAY_AUTH_TOKEN
 export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
 export UV_COMPILE_BYTECODE=1 UV_FIND_LINKS=${PIP_FIND_LINKS:+${PIP_FIND_LINKS// /,}}
 

@@ -61,11 +61,18 @@ def driver_settings(verbose: bool) -> Iterator[None]:
         yield
 
 
+def reread_variables() -> None:
+    """Before 2.61 Ray sends a token only if its variables said so when it was imported."""
+    if _release() < "2.61":
+        ray._config.initialize("")
+
+
 @contextmanager
 def rereading_settings() -> Iterator[None]:
     """Makes Ray forget where to listen, which it read on import, and the first token it met."""
     tokens = find(_TOKEN_LOADER).instance()
     with replaced_if_found(_LISTENS_OUTWARD, False):
+        reread_variables()
         tokens.reset_cache()
         try:
             yield

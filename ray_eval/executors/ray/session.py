@@ -102,9 +102,11 @@ def quiet_settings() -> Iterator[dict[str, str]]:
         tempfile.TemporaryDirectory(
             prefix="ray-eval-", dir="/tmp", ignore_cleanup_errors=True
         ) as home,
+        ExitStack() as afterwards,
         environment(settings),
         private.rereading_settings(),
     ):
+        afterwards.callback(private.reread_variables)
         # Without this file in HOME, the head asks cloud metadata addresses which cloud it is on.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield {"HOME": home, "RAY_TMPDIR": home, "PYTHONUSERBASE": site.getuserbase()}
