@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import ray_eval
 from ray_eval import Corpus, InputError
-from ray_eval.corpus import limits, pieces, selection, token_files
+from ray_eval.corpus import limits, pieces, selection, token_files, token_layouts
 from ray_eval.corpus.listing import find_corpus
 from ray_eval.spec.windows import RULES
 from tests.support import reference, tiny
@@ -201,7 +201,8 @@ def test_megatrons_own_files(reference_corpora):
 @pytest.mark.parametrize(("piece", "block"), [(7, 3), (50, 4), (64, 1000)])
 def test_pieces_and_blocks_do_not_change_the_documents(tmp_path, monkeypatch, piece, block):
     monkeypatch.setattr(pieces, "PIECE_BYTES", piece)
-    monkeypatch.setattr(token_files, "_BLOCK", block)
+    for module in token_files, token_layouts:
+        monkeypatch.setattr(module, "BLOCK", block)
     runs = write.numpy(tmp_path / "runs.npy", [EOS] * 9 + [t for i in IDS for t in (*i, EOS, EOS)])
     for given in [runs, *every_layout(tmp_path)[:12]]:
         keys = given if isinstance(given, dict) else {"source": given}
