@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus import fields, limits
 from ray_eval.corpus.cells import is_null, unpacked
-from ray_eval.corpus.field_names import MEDIA_FIELDS
+from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.messages import (
     CALLS_AS_TEXT,
@@ -79,6 +79,8 @@ class Chat(NamedTuple):
 
 def with_nested_fields(record: Record, corpus: Corpus) -> Record:
     """Brings the fields that lie beside a nested prompt or chat to the top of the record."""
+    if "." not in f"{corpus.prompt_field}{corpus.messages_field}":
+        return record
     nested = {
         name: fields.get(record, path)
         for path, name in fields.beside_chat(corpus).items()
@@ -169,8 +171,8 @@ def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | 
     """Returns the first of these fields that is not empty, and that the job has no use for."""
     used = {corpus.prompt_field, corpus.input_field, corpus.completion_field, corpus.id_field}
     used |= {corpus.domain_field}
-    given = (name for name in names if name not in used and _optional(record, name))
-    return next(given, None)
+    present = set(map(fold, record)) - used  # Looking for a field that is absent is slow.
+    return next((name for name in names if name in present and _optional(record, name)), None)
 
 
 def _read_messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
