@@ -16,6 +16,7 @@ from tests.conftest import REPOSITORY
 from tests.support import tiny
 from tests.support.corpora import letters
 from tests.support.training import CORPUS, CURVE, PROTOCOL, TEXTS, expected_nll, with_dropout
+from tests.training.lightning_ranks import Module
 
 TOKENIZER = tiny.byte_tokenizer("eos")
 ROWS = torch.tensor([list(letters(12, seed).encode()) for seed in range(20)])
@@ -97,18 +98,6 @@ def test_a_model_that_has_diverged_does_not_stop_the_trainer(tmp_path):
     trainer.model.lm_head.weight.data[0, 0] = torch.nan
     with pytest.warns(UserWarning, match="Step [05] has no result: .*diverged"):
         assert trainer.train().global_step == 5
-
-
-class Module(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = with_dropout()
-
-    def training_step(self, ids):
-        return self.net(ids, labels=ids).loss
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-2)
 
 
 class WithForward(Module):
