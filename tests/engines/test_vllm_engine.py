@@ -2,6 +2,7 @@
 
 import gc
 import json
+from contextlib import closing
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -12,10 +13,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings as vllm_settings
 from tests.conftest import REPOSITORY, needs_vllm
 from tests.support import flawed, quantize, reference, tiny, two_models
-from tests.support.architectures import ARCHITECTURES, random_windows
+from tests.support.architectures import ARCHITECTURES, losses_of, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
 from tests.support.on_vllm import DEVICE, gate_rows, model_of, score_each, spec_of
@@ -37,6 +39,21 @@ def test_fresh_and_swapped_weights_match_the_ordinary_forward_pass(apart, tmp_pa
         assert method == "tiled head"
         assert losses == pytest.approx(reference.losses(model, windows), rel=1e-4, abs=1e-3)
     assert np.array_equal(first[0], first_again[0])
+
+
+def on_torch_beside_vllm(folder, windows):
+    """With a model from before vLLM's start, and with one that loads while it runs."""
+    own = AutoModelForCausalLM.from_pretrained(folder)
+    with closing(load_engine(spec_of(folder))):
+        engine = load_engine(EngineSpec("torch", str(folder), "float32", "cpu", tiny.LIMIT + 1))
+        return reference.losses(own, windows), losses_of(engine, windows)
+
+
+def test_a_model_that_vllm_runs_on_transformers_code_still_runs_without_it(apart, tmp_path):
+    model, windows = tiny.model("gpt_neox"), random_windows()
+    model.save_pretrained(tmp_path)
+    for losses in apart(on_torch_beside_vllm, tmp_path, windows):
+        assert losses == pytest.approx(reference.losses(model, windows), abs=1e-4)
 
 
 @pytest.mark.parametrize("architecture", ["mixtral", "mamba"])

@@ -8,7 +8,7 @@ import torch
 from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
-from tests.support import flawed, reference, tiny, two_models, vllm_process
+from tests.support import flawed, reference, tiny, two_models
 from tests.support.architectures import losses_of, random_windows
 from tests.support.confidence import check_confidence
 from tests.support.corpora import letters
@@ -29,13 +29,6 @@ pytestmark = [
 TWO = {"tensor_parallel_size": 2, "max_num_batched_tokens": 48}
 # The ranks' parts meet at id 160, and these letters' bytes lie on both sides of it.
 TEXTS = [letters(n) + "déjà vu" * 3 for n in range(10, 50, 4)]
-
-
-@pytest.fixture(scope="module")
-def apart():
-    """Its own, since one rank that has served Phi leaves Transformers' class of it altered."""
-    with vllm_process.started(vllm_process.with_torchvision) as call:
-        yield call
 
 
 def on_two_ranks(folder, windows):

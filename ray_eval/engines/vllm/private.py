@@ -15,7 +15,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from ray_eval.core.patching import replaced
+from ray_eval.core.patching import find, replaced, replaced_if_found
 from ray_eval.engines.head import Gather, one_rank
 
 PLAIN_LAYERS = LinearBase, VocabParallelEmbedding, torch.nn.Embedding
@@ -76,6 +76,20 @@ def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> No
             return _LOAD_MODEL(loader, vllm_config, model_config, **more)
 
     BaseModelLoader.load_model = guarded
+
+
+def sparing_others_classes() -> AbstractContextManager[None]:
+    """Keeps vLLM from preparing any class but its own for compiling.
+
+    It runs Pythia, OLMo and others on Transformers' classes. Once prepared, those fail outside it.
+    """
+    name = "vllm.compilation.decorators:_support_torch_compile"
+    prepare = find(name)
+
+    def if_its_own(cls: type, *arguments: Any, **more: Any) -> Any:
+        return prepare(cls, *arguments, **more) if cls.__module__.startswith("vllm.") else cls
+
+    return replaced_if_found(name, if_its_own)
 
 
 # Only a swap calls these two, and after one that fails, the model is loaded afresh.

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +101,14 @@ def _nan_until_filled() -> Iterator[None]:
         torch.use_deterministic_algorithms(was_on)
 
 
-def _guard_loading(config: Any) -> AbstractContextManager[None]:
-    # Some quantized types have no NaN.
-    return nullcontext() if config.quantization else _nan_until_filled()
+@contextmanager
+def _guard_loading(config: Any) -> Iterator[None]:
+    with ExitStack() as guards:
+        if not config.quantization:  # Some quantized types have no NaN.
+            guards.enter_context(_nan_until_filled())
+        if config.enforce_eager:  # Nothing will be compiled.
+            guards.enter_context(private.sparing_others_classes())
+        yield
 
 
 class _StartErrors(logging.Handler):
