@@ -6,6 +6,8 @@ import sys
 from transformers import AutoModelForCausalLM
 
 import ray_eval
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.torch.loading import load_model
 
 SMALL = "EleutherAI/pythia-14m"
 LARGER = "EleutherAI/pythia-70m"
@@ -38,4 +40,6 @@ def figures(folder):
 
 
 if __name__ == "__main__":
+    # The newest Transformers would fetch kernels from the hub, unless it is told not to.
+    assert not load_model(EngineSpec("torch", SMALL, "float32", "cpu", 256)).use_kernels
     print(json.dumps(figures(sys.argv[1])))

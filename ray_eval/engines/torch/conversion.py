@@ -20,6 +20,7 @@ from ray_eval.engines.torch.loading import (
     check_loaded,
     class_for,
     config_with,
+    from_pretrained,
     source_of,
     without_progress_bars,
 )
@@ -50,7 +51,8 @@ def save_restored(base: EngineSpec, files: list[Path], key: str | None, target: 
     matrices = [weights[name] for name in weights.keys() & expected if weights[name].ndim > 1]
     dtypes = {matrix.dtype for matrix in matrices}
     is_16_bit = dtypes in ({torch.bfloat16}, {torch.float16})
-    model, report = type(outline).from_pretrained(
+    model, report = from_pretrained(
+        type(outline),
         None,
         config=outline.config,
         state_dict=weights,

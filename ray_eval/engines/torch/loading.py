@@ -57,10 +57,16 @@ def source_of(spec: EngineSpec) -> dict[str, Any]:
     }
 
 
+def from_pretrained(model_class: Any, *source: str | None, **arguments: Any) -> Any:
+    """Keeps to torch's kernels. By default, newer Transformers fetch others from the hub."""
+    return model_class.from_pretrained(*source, use_kernels=False, **arguments)
+
+
 def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], **more: Any) -> Any:
     config = config_with(source, overrides)
     placing = _take_gpus(spec) if spec.device == "gpu" else {}
-    model, report = class_for(config).from_pretrained(
+    model, report = from_pretrained(
+        class_for(config),
         config=config,
         dtype=getattr(torch, spec.dtype),
         attn_implementation=spec.options.get("attn_implementation", attention_for(config)),
