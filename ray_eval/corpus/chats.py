@@ -79,8 +79,8 @@ class Chat(NamedTuple):
 
 def with_nested_fields(record: Record, corpus: Corpus) -> Record:
     """Brings the fields that lie beside a nested prompt or chat to the top of the record."""
-    if "." not in f"{corpus.prompt_field}{corpus.messages_field}":
-        return record
+    if not any("." in name for name in (corpus.prompt_field, corpus.messages_field) if name):
+        return record  # Nothing is nested, and looking would be slow.
     nested = {
         name: fields.get(record, path)
         for path, name in fields.beside_chat(corpus).items()
@@ -171,8 +171,8 @@ def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | 
     """Returns the first of these fields that is not empty, and that the job has no use for."""
     used = {corpus.prompt_field, corpus.input_field, corpus.completion_field, corpus.id_field}
     used |= {corpus.domain_field}
-    present = set(map(fold, record)) - used  # Looking for a field that is absent is slow.
-    return next((name for name in names if name in present and _optional(record, name)), None)
+    spare = set(map(fold, record)) - {fold(name) for name in used if name}
+    return next((name for name in names if name in spare and _optional(record, name)), None)
 
 
 def _read_messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:

@@ -287,6 +287,13 @@ def test_fields_that_are_empty_or_already_in_the_prompt_are_no_obstacle(tmp_path
         assert document.texts == texts
 
 
+@pytest.mark.parametrize("name", ["system", "System", " Image"])
+def test_a_field_that_the_job_uses_is_not_refused_however_it_is_spelt(tmp_path, name):
+    source = write_jsonl(tmp_path / "c.jsonl", [{name: "q", "completion": "a"}])
+    (document,) = read(source, prompt_field=name, completion_field="completion")
+    assert document.texts == ["q", "a"]
+
+
 def test_a_field_beside_a_nested_prompt_is_refused_too(tmp_path):
     source = write_jsonl(tmp_path / "c.jsonl", [{"d": PLAIN | {"system": "s"}}])
     with pytest.raises(InputError, match="'system' has no place"):
