@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+import ray_eval
 from ray_eval.engines.base import Window
 from ray_eval.engines.catalog import load_engine
 from ray_eval.engines.vllm import settings
 from tests.conftest import needs_vllm
-from tests.support import multimodal, reference, tiny, two_models
+from tests.support import multimodal, reference, runs, tasks, tiny, two_models
 from tests.support.architectures import random_windows
 from tests.support.corpora import letters
 from tests.support.on_vllm import DEVICE, gate_rows, model_of, score_each, spec_of
@@ -78,3 +79,23 @@ def test_a_hybrid_model_gives_its_states_with_a_task_in_the_job(apart, tmp_path)
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert abs(losses - exact).mean() < 1.5 * abs(rounded - exact).mean()
+
+
+def gated(job):
+    return ray_eval.gate(job).filter(corpus="c")["kld"].item()
+
+
+@pytest.mark.long
+def test_a_hybrid_model_is_gated_on_long_text_and_a_task_in_one_job(apart, tmp_path):
+    tokenizer, texts = tiny.byte_tokenizer("eos"), [letters(700), letters(650)]
+    both = multimodal.model("qwen3_5"), two_models.nudged(multimodal.model("qwen3_5"))
+    for name, model in zip("pq", both, strict=True):
+        model.config.text_config.max_position_embeddings = 1024
+        model.save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    job = runs.job_in(tmp_path, texts, context=1024) | {"device": DEVICE}
+    job["corpora"] = [job["corpora"], {"source": tasks.quiz(count=6), "name": "quiz"}]
+    job["gate"] = {"reference": model_of(tmp_path / "p", "torch")}
+    job["models"] = model_of(tmp_path / "q", dtype="bfloat16", max_num_batched_tokens=2048)
+    expected = two_models.token_rows(*both, texts, tokenizer, context=1024)["kld"].mean()
+    assert apart(gated, job) == pytest.approx(expected, rel=0.02)
