@@ -60,6 +60,7 @@ OF_GGUF = "transformers.modeling_gguf_pytorch_utils:tqdm"
 OF_CHATS = "transformers.utils.chat_template_utils:render_jinja_template"
 OF_PICKLES = list(torch_private._CALLED_BY_PICKLES)
 OF_VLLM = [
+    "vllm.compilation.decorators:_support_torch_compile",
     "vllm.config:set_current_vllm_config",
     "vllm.config:VllmConfig.use_v2_model_runner",
     "vllm.distributed:tensor_model_parallel_all_gather",

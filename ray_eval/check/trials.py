@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from ray_eval.check.cases import Outcome, Subject, outcome_of_error
 from ray_eval.engines import catalog
 from ray_eval.engines.base import Ability, Engine, EngineSpec, NoHead, Scores, Window
-from ray_eval.engines.torch.loading import attention_for, class_for, from_pretrained
+from ray_eval.engines.torch.loading import attention_for, class_for, load_pretrained
 from ray_eval.measures.confidence.tempering import score_tempered
 from ray_eval.measures.divergence import kld
 from ray_eval.spec import engine_options
@@ -50,7 +50,7 @@ def plain_pass(subject: Subject, dtype: str, device: str) -> Outcome:
 def _load_plain(subject: Subject, source: str, dtype: str, device: str) -> Any:
     access = {"revision": subject.revision, "trust_remote_code": subject.trust_remote_code}
     config = AutoConfig.from_pretrained(source, **access)
-    model = from_pretrained(
+    model = load_pretrained(
         class_for(config),
         source,
         attn_implementation=attention_for(config),

@@ -20,7 +20,7 @@ from ray_eval.engines.torch.loading import (
     check_loaded,
     class_for,
     config_with,
-    from_pretrained,
+    load_pretrained,
     source_of,
     without_progress_bars,
 )
@@ -51,7 +51,7 @@ def save_restored(base: EngineSpec, files: list[Path], key: str | None, target: 
     matrices = [weights[name] for name in weights.keys() & expected if weights[name].ndim > 1]
     dtypes = {matrix.dtype for matrix in matrices}
     is_16_bit = dtypes in ({torch.bfloat16}, {torch.float16})
-    model, report = from_pretrained(
+    model, report = load_pretrained(
         type(outline),
         None,
         config=outline.config,

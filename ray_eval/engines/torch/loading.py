@@ -57,15 +57,15 @@ def source_of(spec: EngineSpec) -> dict[str, Any]:
     }
 
 
-def from_pretrained(model_class: Any, *source: str | None, **arguments: Any) -> Any:
-    """Keeps to torch's kernels. By default, newer Transformers fetch others from the hub."""
+def load_pretrained(model_class: Any, *source: str | None, **arguments: Any) -> Any:
+    """Loads a model with its own layers, which newer Transformers would swap for the hub's."""
     return model_class.from_pretrained(*source, use_kernels=False, **arguments)
 
 
 def _load(spec: EngineSpec, source: dict[str, Any], overrides: dict[str, Any], **more: Any) -> Any:
     config = config_with(source, overrides)
     placing = _take_gpus(spec) if spec.device == "gpu" else {}
-    model, report = from_pretrained(
+    model, report = load_pretrained(
         class_for(config),
         config=config,
         dtype=getattr(torch, spec.dtype),

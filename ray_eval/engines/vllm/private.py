@@ -1,7 +1,7 @@
 """Holds every use of vLLM beyond its documented interface.
 
 The names that are imported first guard the numbers. Without one, the probe fails and `auto` takes
-another engine. Without any other, vLLM is only slower.
+another engine. Without any other, vLLM itself still scores correctly.
 """
 
 from collections.abc import Callable
@@ -78,10 +78,10 @@ def surround_loading(guard: Callable[[Any], AbstractContextManager[None]]) -> No
     BaseModelLoader.load_model = guarded
 
 
-def sparing_others_classes() -> AbstractContextManager[None]:
-    """Keeps vLLM from preparing any class but its own for compiling.
+def keeping_transformers_classes() -> AbstractContextManager[None]:
+    """Lets vLLM rewrite only its own classes for `torch.compile`.
 
-    It runs Pythia, OLMo and others on Transformers' classes. Once prepared, those fail outside it.
+    It runs Pythia, OLMo and others on Transformers' classes, which once rewritten need vLLM to run.
     """
     name = "vllm.compilation.decorators:_support_torch_compile"
     prepare = find(name)

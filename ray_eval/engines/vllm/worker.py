@@ -107,7 +107,7 @@ def _guard_loading(config: Any) -> Iterator[None]:
         if not config.quantization:  # Some quantized types have no NaN.
             guards.enter_context(_nan_until_filled())
         if config.enforce_eager:  # Nothing will be compiled.
-            guards.enter_context(private.sparing_others_classes())
+            guards.enter_context(private.keeping_transformers_classes())
         yield
 
 
