@@ -95,6 +95,13 @@ class Evaluation:
         return self._hash([], [self.versions])
 
     @property
+    def model_as_run(self) -> str:
+        """A hash of its weights as they are loaded, whatever they score."""
+        model = self.checkpoint.fingerprint, self.checkpoint.given.trust_remote_code
+        settings = self.engine, self.dtype, self.significant_options
+        return digest([model, settings, self.versions, *self._fixes_to_model])[:16]
+
+    @property
     def fixes(self) -> list[Fix]:
         return [*self._fixes_to_model.values(), *fixes_to_corpus(self.corpus).values()]
 

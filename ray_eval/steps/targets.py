@@ -237,10 +237,7 @@ def end_rescoring(targets: list[Target]) -> None:
 
 
 def _head_of(evaluation: Evaluation, context: Context) -> StoredHead:
-    checkpoint = evaluation.checkpoint
-    model = checkpoint.fingerprint, checkpoint.given.trust_remote_code
-    settings = evaluation.engine, evaluation.dtype, evaluation.significant_options
-    return StoredHead(context.store, digest([model, settings, evaluation.versions])[:16])
+    return StoredHead(context.store, evaluation.model_as_run)
 
 
 def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:

@@ -118,6 +118,21 @@ def test_which_models_shared_prefixes_could_change(llama, config, engine, protoc
     assert bool(fixes_to_model(checkpoint, engine, protocol)) == is_fixed
 
 
+def test_a_reference_whose_loading_was_fixed_does_not_keep_its_old_head(tmp_path):
+    base = tiny.save(tmp_path / "base", "llama", tie_word_embeddings=True)
+    save_adapter(tmp_path / "adapter", base, "tokens")
+    job = {"models": {"source": tmp_path / "adapter", "name": "copy"}, "out": tmp_path / "out"}
+    job |= {"gate": {"reference": tmp_path / "adapter"}, "engine": "torch", "executor": "local"}
+    job["corpora"] = write_jsonl(tmp_path / "text.jsonl", [letters(30, n) for n in range(20)])
+    run_as_format_3(job)
+    (old,) = job["out"].glob("cache/references/*/head")
+    run_as_format_3(job | {"gate": {"reference": base}, "out": tmp_path / "other"})
+    (untrained,) = (tmp_path / "other").glob("cache/references/*/head")
+    old.write_bytes(untrained.read_bytes())  # as it was before the fix
+
+    assert ray_eval.gate(job)["kld"].item() == pytest.approx(0, abs=1e-6)
+
+
 def test_a_migration_from_format_3_withdraws_only_a_pass_on_outdated_results(tmp_path):
     model = tiny.save(tmp_path / "model", "llama")
     texts = [letters(30, seed) for seed in range(20)]
