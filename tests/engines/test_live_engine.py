@@ -58,6 +58,18 @@ def test_adapters_count(config, shares):
     check(get_peft_model(model_of("llama"), config), shares)
 
 
+def test_an_adapter_that_waits_for_its_invocation_gets_whole_windows():
+    """Activated LoRA acts from the last invocation in a row, which no random sample has."""
+    ids, targets = WINDOWS[0]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        target_modules="all-linear",
+        init_lora_weights=False,
+        alora_invocation_tokens=list(ids[-targets - 3 : -targets]),
+    )
+    check(get_peft_model(model_of("llama"), config), shares=False)
+
+
 def test_prefixes_are_shared_under_autocast():
     model = model_of("llama")
     expected = reference.losses(model, WINDOWS)

@@ -15,7 +15,12 @@ from ray_eval.engines.batches import Batcher, check_causal, predict_alike, sampl
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, reduce_at, target_logprobs
 from ray_eval.engines.isolation import usual_defaults
-from ray_eval.engines.live.forward import Forward, config_of, is_of_transformers
+from ray_eval.engines.live.forward import (
+    Forward,
+    config_of,
+    is_of_transformers,
+    needs_whole_windows,
+)
 from ray_eval.engines.live.ranks import Ranks
 from ray_eval.engines.torch.trees import TreeScorer, longest_row
 
@@ -116,7 +121,7 @@ class LiveEngine:
         A model that takes no such mask raises on every rank at the same place, since they all
         feed the same sample. The forward passes that follow bring FSDP back to rest.
         """
-        if not is_of_transformers(self._module):
+        if not is_of_transformers(self._module) or needs_whole_windows(self._module):
             return False
         is_correct = self._tree_scorer.is_correct(min(self._highest_id + 1, self.vocabulary))
         return all(self._ranks.gather(is_correct))

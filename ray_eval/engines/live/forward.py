@@ -36,6 +36,15 @@ def is_of_transformers(module: Any) -> bool:
     return hasattr(config, "get_text_config") and hasattr(module, "get_output_embeddings")
 
 
+def needs_whole_windows(module: nn.Module) -> bool:
+    """PEFT's activated LoRA acts from certain tokens in a row, which a trial's sample lacks."""
+    return any(
+        getattr(adapter, "alora_invocation_tokens", None)
+        for part in module.modules()
+        for adapter in getattr(part, "peft_config", {}).values()
+    )
+
+
 def config_of(module: Any) -> dict[str, Any]:
     """Returns the module's config as config.json would have it."""
     if is_of_transformers(module):
@@ -135,7 +144,8 @@ class Forward:
         if type(self._module.get_output_embeddings()).forward is not nn.Linear.forward:
             return
         self._head = head_of(self._module)
-        self.last_mlp = find_last_mlp(self._module)
+        if not needs_whole_windows(self._module):
+            self.last_mlp = find_last_mlp(self._module)
         for layer in self._module.modules():
             faster = cpu.fused(layer)
             if faster:
