@@ -15,6 +15,7 @@ from ray_eval.corpus.messages import (
     CALLS_AS_TEXT,
     REASONING_FIELDS,
     ROLES,
+    SPEAKERS,
     Message,
     as_function,
     is_message,
@@ -77,46 +78,48 @@ class Chat(NamedTuple):
         return [text for text in texts if text]
 
 
-def with_nested_fields(record: Record, corpus: Corpus) -> Record:
-    """Brings the fields that lie beside a nested prompt or chat to the top of the record."""
-    if not any("." in name for name in (corpus.prompt_field, corpus.messages_field) if name):
-        return record  # Nothing is nested, and looking would be slow.
-    nested = {
-        name: fields.get(record, path)
-        for path, name in fields.beside_chat(corpus).items()
-        if path != name and _optional(record, path) is not None
-    }
-    return record | nested
+def read_beside(record: Record, corpus: Corpus) -> Record:
+    """Returns the fields that go with a prompt or a chat, under their usual names."""
+    tops = {fold(key).partition(".")[0] for key in record}  # A search that fails is slow.
+    beside = {}
+    for path, name in fields.beside_chat(corpus).items():
+        is_there = path.partition(".")[0] in tops
+        if is_there and (name not in beside or _optional(record, path) is not None):
+            beside[name] = fields.get(record, path, None)
+    return beside
 
 
 def read_chat(record: Record, corpus: Corpus, place: object) -> Chat:
     """Returns the chat in the order of its fields: system, history, prompt and messages."""
+    beside = read_beside(record, corpus)
+    check_no_media(beside, corpus)
+    _check_not_flattened(record, corpus)
     field = corpus.messages_field or ""
     own = _read_messages(record, field, "assistant" if corpus.prompt_field else None)
     prompt = _read_prompt(record, corpus, own)
     turns = [(message, False) for message in prompt] + [(one, is_scored(one)) for one in own]
     start = int(_opens_with_system(prompt + own))
-    turns[start:start] = [(one, is_scored(one)) for one in _read_history(record, prompt + own)]
-    system = fields.get(record, "system", None)
+    turns[start:start] = [(one, is_scored(one)) for one in _read_history(beside, prompt + own)]
+    system = beside.get("system")
     if system and not is_null(system) and turns and not _opens_with_system([turns[0][0]]):
         turns.insert(0, (read_message({"role": "system", "content": system}), False))
 
     messages = [message for message, _ in turns]
     scored = [is_target for _, is_target in turns]
-    if _optional(record, "kto_tag") is not None:  # It judges the last turn alone.
+    if _optional(beside, "kto_tag") is not None:  # It judges the last turn alone.
         scored[:-1] = [False] * len(scored[:-1])
     if len(messages) > limits.MESSAGES:
         raise InputError(f"a chat may have {limits.MESSAGES:,} messages at most. Split it.")
     _check_roles(messages)
-    _check_has_answer(record, messages, field)
-    return _without_padding(Chat(messages, _read_variables(record), place, scored))
+    _check_has_answer(beside, messages, field)
+    return _without_padding(Chat(messages, _read_variables(beside), place, scored))
 
 
-def check_not_chat(record: Record, corpus: Corpus) -> None:
+def check_not_chat(beside: Record, corpus: Corpus) -> None:
     """Refuses a prompt and completion with a field that only a chat's template can place."""
     # TRL leaves `tools` beside the prompts that it has rendered, but Alpaca's are never rendered.
     names = ["system", "history", *(["tools"] if corpus.input_field else [])]
-    name = _first_given(record, names, corpus)
+    name = _first_given(beside, names, corpus)
     if name:
         second = f" --input-field {corpus.input_field}" if corpus.input_field else ""
         raise InputError(
@@ -126,8 +129,8 @@ def check_not_chat(record: Record, corpus: Corpus) -> None:
         )
 
 
-def check_no_media(record: Record, corpus: Corpus) -> None:
-    name = _first_given(record, MEDIA_FIELDS, corpus)
+def check_no_media(beside: Record, corpus: Corpus) -> None:
+    name = _first_given(beside, MEDIA_FIELDS, corpus)
     if name:
         raise InputError(
             f"the field {name!r} is part of the prompt, and only text can be scored. Remove such "
@@ -167,12 +170,10 @@ def _optional(record: Record, name: str) -> Any:
     return None if is_null(value) or value in ("", "null") else value
 
 
-def _first_given(record: Record, names: Iterable[str], corpus: Corpus) -> str | None:
+def _first_given(beside: Record, names: Iterable[str], corpus: Corpus) -> str | None:
     """Returns the first of these fields that is not empty, and that the job has no use for."""
-    used = {corpus.prompt_field, corpus.input_field, corpus.completion_field, corpus.id_field}
-    used |= {corpus.domain_field}
-    spare = set(map(fold, record)) - {fold(name) for name in used if name}
-    return next((name for name in names if name in spare and _optional(record, name)), None)
+    spare = beside.keys() - {fold(name) for name in (corpus.id_field, corpus.domain_field) if name}
+    return next((name for name in names if name in spare and _optional(beside, name)), None)
 
 
 def _read_messages(record: Record, field: str, role_of_text: str | None) -> list[Message]:
@@ -216,9 +217,9 @@ def _questions(messages: list[Message]) -> list[str]:
     return [plain_content(message) for message in asking]
 
 
-def _read_history(record: Record, following: list[Message]) -> list[Message]:
+def _read_history(beside: Record, following: list[Message]) -> list[Message]:
     """Reads earlier turns, unless the chat that was made of them has them already."""
-    entries = _optional(record, "history") or []
+    entries = _optional(beside, "history") or []
     history = []
     for entry in entries if isinstance(entries, list) else [entries]:
         if is_message(entry):
@@ -238,28 +239,39 @@ def _read_history(record: Record, following: list[Message]) -> list[Message]:
 
 def _check_roles(messages: list[Message]) -> None:
     """A template may have roles of its own, but the assistant under another name goes unscored."""
+    known = [*ROLES, *SPEAKERS]
     roles = [message["role"] for message in messages]
     for before, role, after in zip([None, *roles], roles, [*roles[1:], "user"], strict=False):
         if role in ROLES:
             continue
-        is_misspelt = difflib.get_close_matches(role.casefold(), ROLES, cutoff=0.8)
+        is_misspelt = difflib.get_close_matches(role.casefold(), known, cutoff=0.8)
         is_answer = after == "user" and before not in (None, "system", "developer", "assistant")
         if is_misspelt or is_answer:
-            raise InputError(f"{role!r} is not a role. {suggest(role, ROLES)}")
+            raise InputError(f"{role!r} is not a role. {suggest(role, known)}")
 
 
-def _check_has_answer(record: Record, messages: list[Message], field: str) -> None:
+def _check_has_answer(beside: Record, messages: list[Message], field: str) -> None:
     """In a preference pair the chat is the prompt, and its earlier turns are not the answer."""
     is_open = bool(messages) and messages[-1]["role"] != "assistant"
-    if is_open and not field.endswith("chosen") and _optional(record, "chosen"):
+    if is_open and _optional(beside, "chosen"):
         raise InputError(
             "its answer is in the field 'chosen'. To score that, give "
             f"--prompt-field {field} --messages-field chosen."
         )
 
 
-def _read_variables(record: Record) -> dict[str, Any]:
-    variables = _optional(record, "chat_template_kwargs") or {}
+def _check_not_flattened(record: Record, corpus: Corpus) -> None:
+    """A column for each variable loses their types in a CSV file, and gains nulls in any."""
+    for key in record:
+        paths = fields.beside_chat(corpus) if "." in key else {}
+        if paths.get(fold(key).rpartition(".")[0]) == "chat_template_kwargs":
+            raise InputError(
+                f"{key!r} is a column of its own. Keep 'chat_template_kwargs' whole, in one field."
+            )
+
+
+def _read_variables(beside: Record) -> dict[str, Any]:
+    variables = _optional(beside, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise InputError(
             "the field 'chat_template_kwargs' is not a record. Write it as "
@@ -271,8 +283,8 @@ def _read_variables(record: Record) -> dict[str, Any]:
             f"'chat_template_kwargs' has {refused[0]!r}, which is not a variable of a template. "
             "Remove it."
         )
-    tools = read_functions(variables.get("tools") or _optional(record, "tools"), "tools")
-    functions = read_functions(_optional(record, "functions"), "functions")
+    tools = read_functions(variables.get("tools") or _optional(beside, "tools"), "tools")
+    functions = read_functions(_optional(beside, "functions"), "functions")
     tools = tools or [as_function(function) for function in functions]
     others = {name: value for name, value in variables.items() if name != "tools"}
     return others | {"tools": tools} if tools else others  # Llama's would announce an empty list.

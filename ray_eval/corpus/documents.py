@@ -9,8 +9,8 @@ from ray_eval.corpus.chats import (
     Chat,
     check_no_media,
     check_not_chat,
+    read_beside,
     read_chat,
-    with_nested_fields,
 )
 from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.fields import Record
@@ -111,8 +111,6 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
         context = ""
         text = ""  # The ids are decoded once the tokenizer is known.
     elif corpus.messages_field:
-        record = with_nested_fields(record, corpus)
-        check_no_media(record, corpus)
         context = read_chat(record, corpus, place)
         text = context.scored_text
     else:
@@ -126,9 +124,9 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
 def _read_prompt(record: Record, corpus: Corpus) -> str:
     if not corpus.prompt_field:
         return ""
-    record = with_nested_fields(record, corpus)
-    check_no_media(record, corpus)
-    check_not_chat(record, corpus)
+    beside = read_beside(record, corpus)
+    check_no_media(beside, corpus)
+    check_not_chat(beside, corpus)
     prompt = _read_text(record, corpus.prompt_field)
     if not corpus.input_field:
         return prompt

@@ -1,5 +1,6 @@
 """Finds a record's fields by name, whatever their case and the spaces round them."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -103,6 +104,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
         needed += beside_chat(corpus)
     if corpus.tokens_field:
         needed += token_fields.beside_ids(columns)
+        needed += token_fields.named_like_ids(columns, corpus.tokens_field)
 
     chosen = [name for name in columns if any(_lies_in(field, name) for field in needed if field)]
     for name in chosen:
@@ -113,9 +115,16 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
 
 def beside_chat(corpus: Corpus) -> dict[str, str]:
     """Returns the fields that go with a chat, at the top of a record or nested as the chat is."""
-    own = (corpus.messages_field or "", corpus.prompt_field or "")
-    parents = ["", *(name[: name.rfind(".") + 1] for name in own)]
-    return {parent + name: name for parent in parents for name in _BESIDE_A_CHAT}
+    chat = corpus.messages_field, corpus.prompt_field
+    return _beside(chat, (*chat, corpus.input_field, corpus.completion_field))
+
+
+@functools.cache
+def _beside(chat: tuple[str | None, ...], used: tuple[str | None, ...]) -> dict[str, str]:
+    parents = ["", *(fold(name[: name.rfind(".") + 1]) for name in chat if name)]
+    paths = {parent + name: name for parent in parents for name in _BESIDE_A_CHAT}
+    own = [fold(name) for name in used if name]
+    return {path: name for path, name in paths.items() if path not in own}
 
 
 def is_of_chat(column: str, corpus: Corpus) -> bool:
@@ -175,6 +184,17 @@ def _matching_key(name: str, keys: Collection[str]) -> str | None:
 def _lies_in(field: str, column: str) -> bool:
     """Says whether the field is this column, or is nested in it."""
     return f"{fold(field)}.".startswith(f"{fold(column)}.")
+
+
+def flattened(record: Record) -> Record:
+    """Returns the record with its nested fields under dotted names, as a table's rows have them."""
+    flat: Record = {}
+    for name, value in record.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{inner}": item for inner, item in flattened(value).items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 def _dotted_names(record: Record) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields
 from ray_eval.corpus.cells import unpacked
+from ray_eval.corpus.field_names import fold
 from ray_eval.corpus.segments import TurnPart
 
 Message = dict[str, Any]
@@ -20,13 +21,14 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 CALLS_AS_TEXT = "calls_as_text"
 """The key under which a message keeps the text that its tool calls were read from."""
 
-_SPEAKERS = {
+SPEAKERS = {
     "human": "user",
     "gpt": "assistant",
     "model": "assistant",
     "function_call": "assistant",
     "observation": "tool",
 }
+_LIKE_CONTENT = ("content", "value", "text", "parts", "message")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
@@ -65,13 +67,15 @@ def read_message(given: Message) -> Message:
     # OpenAI's client writes every key, and templates ask which keys there are.
     message = {key: value for key, value in given.items() if value is not None or key == "content"}
     speaker = message.get("role") or message.pop("from")
-    message["role"] = _SPEAKERS.get(speaker, speaker)
+    message["role"] = SPEAKERS.get(speaker, speaker)
     for key in "value", "refusal":
         if message.get("content") is None and key in message:
             message["content"] = message.pop(key)
     for key, cure in _REFUSED.items():
         if key in message:
             raise InputError(f"a message has {key!r}, which cannot be honoured. {cure}")
+    if message.get("content") is None:
+        _check_no_other_text(message)
     if "content" in message:
         message["content"] = _read_content(message["content"], message["role"])
 
@@ -173,6 +177,12 @@ def _reasoning(path: Keys, whole: str, start: int, end: int) -> TurnText:
     text = whole[start:end]
     first = end - len(text.lstrip())
     return TurnText(path, whole, first, first + len(text.strip()), TurnPart.REASONING)
+
+
+def _check_no_other_text(message: Message) -> None:
+    for key, value in message.items():
+        if value and fold(key) in _LIKE_CONTENT:
+            raise InputError(f"a message has {key!r}, and no 'content'. Rename it.")
 
 
 def _read_content(content: Any, role: str) -> Any:

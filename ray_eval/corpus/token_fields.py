@@ -35,6 +35,21 @@ def beside_ids(columns: Collection[str]) -> list[str]:
     return [*_MARKS, "attention_mask", *TEXTS, *OTHER_INPUTS, *unknown]
 
 
+def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
+    """Returns the usual name of each field that begins as the ids' own name does.
+
+    `chosen_labels` goes with `chosen_input_ids`, and `row.labels` with `row.ids`.
+    """
+    ids = fold(tokens_field)
+    is_usual = ids.endswith("input_ids")
+    prefix = ids.removesuffix("input_ids") if is_usual else ids[: ids.rfind(".") + 1]
+    rests = {
+        name: fold(name).removeprefix(prefix) for name in columns if fold(name).startswith(prefix)
+    }
+    others = ("attention_mask", *OTHER_INPUTS)
+    return {name: rest for name, rest in rests.items() if _is_mark(rest) or rest in others}
+
+
 def may_mark_ids(columns: Collection[str]) -> bool:
     return "input_ids" in map(fold, columns) and any(map(_is_mark, columns))
 

@@ -187,7 +187,8 @@ def _numpy_layout(stored: pa.NativeFile, head: io.BytesIO) -> Layout:
             "or a row for each document, in C order."
         )
     ids = Array(stored, dtype, head.tell(), math.prod(shape))
-    return Layout(ids, row_length=shape[1] if len(shape) == 2 else None)
+    has_rows = len(shape) == 2 and shape[1] != 1  # A single column is a stream.
+    return Layout(ids, row_length=shape[1] if has_rows else None)
 
 
 def _litgpt_layout(stored: pa.NativeFile, head: bytes) -> Layout:

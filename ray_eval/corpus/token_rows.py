@@ -24,6 +24,8 @@ class DocumentIds(NamedTuple):
 def read_row(record: Record, tokens_field: str) -> list[DocumentIds]:
     """Returns a row's documents, without its padding. There is at least one."""
     ids = _read_ids(record, tokens_field)
+    if fold(tokens_field) != "input_ids":
+        record = _under_usual_names(record, tokens_field)
     _check_other_fields(record)
     scored = _read_scored(record, ids)
     numberings = _read_numberings(record, ids)
@@ -49,6 +51,13 @@ def read_row(record: Record, tokens_field: str) -> list[DocumentIds]:
     while len(documents) > 1 and scored is not None and not np.any(documents[-1].scored):
         documents.pop()
     return documents
+
+
+def _under_usual_names(record: Record, tokens_field: str) -> Record:
+    flat = fields.flattened(record)
+    names = token_fields.named_like_ids(flat, tokens_field)
+    others = {name: value for name, value in record.items() if name not in names}
+    return others | {usual: flat[name] for name, usual in names.items()}
 
 
 def _read_scored(record: Record, ids: Ints) -> Mask | None:

@@ -94,13 +94,15 @@ def _source(given: Any) -> str | DataFrame:
     if isinstance(given, pl.DataFrame):
         return given
     if hasattr(given, "to_polars"):  # as a data set of `datasets` has
-        return pl.DataFrame(given.to_polars())
+        has_transform = getattr(given, "format", {}).get("type") == "custom"
+        if not has_transform:  # which only reading its rows applies
+            return pl.DataFrame(given.to_polars())
     with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
         if is_in_memory(given):
             return _frame_of([_record(_plain(row)) for row in given])
     raise ValueError(
-        "expected a path or a name, or in Python a DataFrame, or a list of strings, of records or "
-        "of rows of ids."
+        "expected a path or a name, or in Python a polars DataFrame, or a list of strings, of "
+        "records or of rows of ids."
     )
 
 

@@ -172,6 +172,12 @@ PAIR = {
         (ALPACA | {"input": "", "output": "[]"}, AS_CHAT, "[u]q[a][]", "[]"),
         ({"history": [["p", "b"]], "messages": EXCHANGE}, {}, "[u]p[a]b[u]q[a]a", "ba"),
         ({"history": [["q", "a"]], "messages": EXCHANGE * 2}, {}, "[u]q[a]a[u]q[a]a", "aa"),
+        ({"history": EXCHANGE}, {"messages_field": "history"}, "[u]q[a]a", "a"),
+        ({"d": {"history": EXCHANGE}}, {"messages_field": "d.history"}, "[u]q[a]a", "a"),
+        (
+            *({"system": "q", "a": "a"}, {"prompt_field": "system", "messages_field": "a"}),
+            *("[u]q[a]a", "a"),
+        ),
         ({"kto_tag": True, "messages": EXCHANGE * 2}, {}, "[u]q[a]a[u]q[a]a", "a"),
         (
             *(PAIR, {"prompt_field": "conversations", "messages_field": "chosen"}),
@@ -271,6 +277,9 @@ CHAT = {"messages": EXCHANGE}
         (CHAT, {"messages": [user("q"), said("a", train_detail=[1])]}, "'train_detail'"),
         (CHAT, {"messages": [user("q"), said(None, audio={"id": "a"})]}, "'audio'"),
         (CHAT, {"messages": [user("q"), {"role": "bot", "content": "a"}]}, "'bot' is not a role"),
+        (CHAT, {"messages": [{"role": "user", "text": "q"}, said("a")]}, "'text', and no"),
+        (CHAT, {"messages": [user("q"), {"role": "model", "parts": ["a"]}]}, "'parts', and no"),
+        (CHAT, {"messages": [{"role": "Human", "content": "q"}, said("a")]}, "mean 'human'"),
         ({"conversations": [shared("gpt", "a")]}, PAIR, "'chosen'.*--messages-field chosen"),
     ],
 )
@@ -292,6 +301,13 @@ def test_a_field_that_the_job_uses_is_not_refused_however_it_is_spelt(tmp_path, 
     source = write_jsonl(tmp_path / "c.jsonl", [{name: "q", "completion": "a"}])
     (document,) = read(source, prompt_field=name, completion_field="completion")
     assert document.texts == ["q", "a"]
+
+
+@pytest.mark.parametrize("form", ["JSON Lines", "CSV", "padded Parquet"])
+def test_variables_that_pandas_has_made_into_columns_are_refused(tmp_path, form):
+    record = CHAT | {"chat_template_kwargs.think": False}
+    with pytest.raises(InputError, match=r"'chat_template_kwargs\.think' is a column"):
+        read(saved(tmp_path, [record], form))
 
 
 def test_a_field_beside_a_nested_prompt_is_refused_too(tmp_path):

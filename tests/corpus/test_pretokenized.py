@@ -64,6 +64,7 @@ def every_layout(folder):
         write.megatron(folder / "by-index.bin", IDS, "<i4", has_modes=True).with_suffix(".idx"),
         write.megatron(folder / "by-prefix.bin", IDS, "<i8").with_suffix(""),
         write.numpy(folder / "stream.npy", AFTER, ">i4"),
+        write.numpy(folder / "column.npy", [[token] for token in AFTER]),
         write.numpy(folder / "rows.npy", padded),
         write.litgpt(folder / "litgpt.bin", BEFORE, filler=EOS),
         {"source": write.litdata(folder / "chunk-0-0.bin", IDS), "token_dtype": "int32"},
@@ -204,7 +205,7 @@ def test_pieces_and_blocks_do_not_change_the_documents(tmp_path, monkeypatch, pi
     for module in token_files, token_layouts:
         monkeypatch.setattr(module, "BLOCK", block)
     runs = write.numpy(tmp_path / "runs.npy", [EOS] * 9 + [t for i in IDS for t in (*i, EOS, EOS)])
-    for given in [runs, *every_layout(tmp_path)[:12]]:
+    for given in [runs, *every_layout(tmp_path)[:13]]:
         keys = given if isinstance(given, dict) else {"source": given}
         assert [one.text for one in read(**keys)] == TEXTS
 

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+from typing import ClassVar
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -80,9 +82,38 @@ def in_every_format(folder, name, records):
     return [folder / f"{name}.{extension}" for extension in ("jsonl", "parquet", "arrow")]
 
 
+class Transformed(list):
+    """Has what a data set of `datasets` has after `with_transform`, which its table lacks."""
+
+    format: ClassVar = {"type": "custom"}
+
+    def to_polars(self):
+        return pl.DataFrame({"input_ids": IDS})
+
+
+def named_otherwise(folder):
+    (packed,) = LAYOUTS["llama-factory-neat"]
+    pair = {f"chosen_{name}": value for name, value in packed.items()}
+    pair |= {"rejected_input_ids": [1, 2], "rejected_labels": [-100, 2]}
+    completion = {"completion_input_ids": flat(IDS), "completion_mask": flat(MASKS)}
+    layouts = {
+        "chosen_input_ids": [pair],
+        "row.input_ids": [{"row": row} for row in LAYOUTS["trl"]],
+        "row.ids": [{"row": {"ids": i, "labels": own}} for i, own in zip(IDS, LABELS, strict=True)],
+        "completion_input_ids": [completion | {"seq_lengths": LENGTHS}],
+    }
+    return [
+        {"source": source, "tokens_field": field}
+        for field, records in layouts.items()
+        for source in in_every_format(folder, field.replace(".", "-"), records)
+    ]
+
+
 def test_every_layout_gives_the_loss_that_transformers_gives(llama, tmp_path):
     corpora = flat(in_every_format(tmp_path, *layout) for layout in LAYOUTS.items())
     corpora.append({"source": LAYOUTS["assistant"], "name": "in memory"})
+    corpora.append({"source": Transformed(rows_with(labels=LABELS)), "name": "transformed"})
+    corpora += named_otherwise(tmp_path)
     results = scored(tmp_path, llama, corpora)
     model = AutoModelForCausalLM.from_pretrained(llama)
     nll = sum(
