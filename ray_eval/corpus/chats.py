@@ -253,7 +253,7 @@ def _check_roles(messages: list[Message]) -> None:
 def _check_has_answer(beside: Record, messages: list[Message], field: str) -> None:
     """In a preference pair the chat is the prompt, and its earlier turns are not the answer."""
     is_open = bool(messages) and messages[-1]["role"] != "assistant"
-    if is_open and _optional(beside, "chosen"):
+    if is_open and not field.endswith("chosen") and _optional(beside, "chosen"):
         raise InputError(
             "its answer is in the field 'chosen'. To score that, give "
             f"--prompt-field {field} --messages-field chosen."
@@ -263,8 +263,8 @@ def _check_has_answer(beside: Record, messages: list[Message], field: str) -> No
 def _check_not_flattened(record: Record, corpus: Corpus) -> None:
     """A column for each variable loses their types in a CSV file, and gains nulls in any."""
     for key in record:
-        paths = fields.beside_chat(corpus) if "." in key else {}
-        if paths.get(fold(key).rpartition(".")[0]) == "chat_template_kwargs":
+        parent, name, _ = fold(key).partition("chat_template_kwargs.")
+        if name and f"{parent}chat_template_kwargs" in fields.beside_chat(corpus):
             raise InputError(
                 f"{key!r} is a column of its own. Keep 'chat_template_kwargs' whole, in one field."
             )

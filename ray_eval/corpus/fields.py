@@ -123,8 +123,11 @@ def beside_chat(corpus: Corpus) -> dict[str, str]:
 def _beside(chat: tuple[str | None, ...], used: tuple[str | None, ...]) -> dict[str, str]:
     parents = ["", *(fold(name[: name.rfind(".") + 1]) for name in chat if name)]
     paths = {parent + name: name for parent in parents for name in _BESIDE_A_CHAT}
-    own = [fold(name) for name in used if name]
-    return {path: name for path, name in paths.items() if path not in own}
+    return {
+        path: name
+        for path, name in paths.items()
+        if not any(_lies_in(field, path) for field in used if field)
+    }
 
 
 def is_of_chat(column: str, corpus: Corpus) -> bool:

@@ -74,7 +74,7 @@ def read_message(given: Message) -> Message:
     for key, cure in _REFUSED.items():
         if key in message:
             raise InputError(f"a message has {key!r}, which cannot be honoured. {cure}")
-    if message.get("content") is None:
+    if not message.get("content"):
         _check_no_other_text(message)
     if "content" in message:
         message["content"] = _read_content(message["content"], message["role"])

@@ -1,5 +1,6 @@
 """Names the fields that trainers keep beside a row's token ids, by what they do to its loss."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
@@ -20,6 +21,7 @@ OTHER_INPUTS = ("token_type_ids", "decoder_input_ids", "pixel_values", *MEDIA_FI
 _MARKS = (*MASKS, *LENGTHS, *BOUNDS, *NUMBERS, "labels", "position_ids")
 _OTHER_LABELS = ("shift_labels", "label_ids")
 _HARMLESS_MASKS = ("attention_mask", "special_tokens_mask")
+_NAME_OF_IDS = re.compile(r"(?P<before>.*?)(input_ids|token_ids|ids|tokens)(?P<after>_\w+)?")
 
 
 def is_unknown_mark(name: str) -> bool:
@@ -36,18 +38,23 @@ def beside_ids(columns: Collection[str]) -> list[str]:
 
 
 def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
-    """Returns the usual name of each field that begins as the ids' own name does.
+    """Returns the usual name of each field whose own is built like that of the ids.
 
-    `chosen_labels` goes with `chosen_input_ids`, and `row.labels` with `row.ids`.
+    `row.labels` goes with `row.ids`, and `chosen_labels` with `chosen_input_ids`. The closer
+    likeness comes last.
     """
     ids = fold(tokens_field)
-    is_usual = ids.endswith("input_ids")
-    prefix = ids.removesuffix("input_ids") if is_usual else ids[: ids.rfind(".") + 1]
-    rests = {
-        name: fold(name).removeprefix(prefix) for name in columns if fold(name).startswith(prefix)
-    }
-    others = ("attention_mask", *OTHER_INPUTS)
-    return {name: rest for name, rest in rests.items() if _is_mark(rest) or rest in others}
+    ways = [(ids[: ids.rfind(".") + 1], "")]
+    if match := _NAME_OF_IDS.fullmatch(ids):
+        ways.append((match["before"], match["after"] or ""))
+    names = {}
+    for before, after in filter(any, ways):
+        for name in columns:
+            rest = fold(name).removeprefix(before).removesuffix(after)
+            is_read = _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
+            if is_read and fold(name) == before + rest + after:
+                names[name] = rest
+    return names
 
 
 def may_mark_ids(columns: Collection[str]) -> bool:

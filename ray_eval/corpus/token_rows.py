@@ -57,7 +57,7 @@ def _under_usual_names(record: Record, tokens_field: str) -> Record:
     flat = fields.flattened(record)
     names = token_fields.named_like_ids(flat, tokens_field)
     others = {name: value for name, value in record.items() if name not in names}
-    return others | {usual: flat[name] for name, usual in names.items()}
+    return others | {usual: flat[name] for name, usual in names.items() if flat[name] is not None}
 
 
 def _read_scored(record: Record, ids: Ints) -> Mask | None:
@@ -136,6 +136,8 @@ def _check_other_fields(record: Record) -> None:
                 f"it has {name}, and the model is given nothing but ids. Remove the field to "
                 "score the ids alone."
             )
+        if "attention_mask" in name and name.replace("attention_mask", "input_ids") in record:
+            continue  # It goes with other ids, such as those of a pair's rejected answer.
         if token_fields.is_unknown_mark(name) and set(map(str, value)) - {"1", "1.0", "True"}:
             raise InputError(
                 f"it has {name}, which trainers read in different ways. Replace it with labels: "

@@ -95,8 +95,8 @@ def _source(given: Any) -> str | DataFrame:
         return given
     if hasattr(given, "to_polars"):  # as a data set of `datasets` has
         has_transform = getattr(given, "format", {}).get("type") == "custom"
-        if not has_transform:  # which only reading its rows applies
-            return pl.DataFrame(given.to_polars())
+        # Its table is from before the transform.
+        return _source(list(given)) if has_transform else pl.DataFrame(given.to_polars())
     with contextlib.suppress(TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
         if is_in_memory(given):
             return _frame_of([_record(_plain(row)) for row in given])

@@ -173,6 +173,7 @@ PAIR = {
         ({"history": [["p", "b"]], "messages": EXCHANGE}, {}, "[u]p[a]b[u]q[a]a", "ba"),
         ({"history": [["q", "a"]], "messages": EXCHANGE * 2}, {}, "[u]q[a]a[u]q[a]a", "aa"),
         ({"history": EXCHANGE}, {"messages_field": "history"}, "[u]q[a]a", "a"),
+        ({"history": {"m": EXCHANGE}}, {"messages_field": "history.m"}, "[u]q[a]a", "a"),
         ({"d": {"history": EXCHANGE}}, {"messages_field": "d.history"}, "[u]q[a]a", "a"),
         (
             *({"system": "q", "a": "a"}, {"prompt_field": "system", "messages_field": "a"}),
@@ -278,7 +279,7 @@ CHAT = {"messages": EXCHANGE}
         (CHAT, {"messages": [user("q"), said(None, audio={"id": "a"})]}, "'audio'"),
         (CHAT, {"messages": [user("q"), {"role": "bot", "content": "a"}]}, "'bot' is not a role"),
         (CHAT, {"messages": [{"role": "user", "text": "q"}, said("a")]}, "'text', and no"),
-        (CHAT, {"messages": [user("q"), {"role": "model", "parts": ["a"]}]}, "'parts', and no"),
+        (CHAT, {"messages": [user("q"), said("", parts=["a"])]}, "'parts', and no"),
         (CHAT, {"messages": [{"role": "Human", "content": "q"}, said("a")]}, "mean 'human'"),
         ({"conversations": [shared("gpt", "a")]}, PAIR, "'chosen'.*--messages-field chosen"),
     ],
@@ -305,8 +306,8 @@ def test_a_field_that_the_job_uses_is_not_refused_however_it_is_spelt(tmp_path, 
 
 @pytest.mark.parametrize("form", ["JSON Lines", "CSV", "padded Parquet"])
 def test_variables_that_pandas_has_made_into_columns_are_refused(tmp_path, form):
-    record = CHAT | {"chat_template_kwargs.think": False}
-    with pytest.raises(InputError, match=r"'chat_template_kwargs\.think' is a column"):
+    record = CHAT | {"chat_template_kwargs.think.long": False}
+    with pytest.raises(InputError, match=r"'chat_template_kwargs\.think\.long' is a column"):
         read(saved(tmp_path, [record], form))
 
 

@@ -95,11 +95,18 @@ def named_otherwise(folder):
     (packed,) = LAYOUTS["llama-factory-neat"]
     pair = {f"chosen_{name}": value for name, value in packed.items()}
     pair |= {"rejected_input_ids": [1, 2], "rejected_labels": [-100, 2]}
+    pair["rejected_attention_mask"] = [1, 0]
+    rows = list(zip(IDS, LABELS, strict=True))
+    unrelated = {"teacher": {"attention_mask": [1, 0]}}
     completion = {"completion_input_ids": flat(IDS), "completion_mask": flat(MASKS)}
     layouts = {
         "chosen_input_ids": [pair],
         "row.input_ids": [{"row": row} for row in LAYOUTS["trl"]],
-        "row.ids": [{"row": {"ids": i, "labels": own}} for i, own in zip(IDS, LABELS, strict=True)],
+        "row.ids": [{"row": {"ids": i, "labels": own}} for i, own in rows],
+        "input_ids_chosen": [{f"{name}_chosen": value for name, value in packed.items()}],
+        "a_ids": [{"a_ids": i, "a_labels": own} for i, own in rows],
+        "row.a_ids": [{"row": {"a_ids": i, "labels": own, "a_labels": None}} for i, own in rows],
+        "tokens": [{"tokens": i, "labels": own} | unrelated for i, own in rows],
         "completion_input_ids": [completion | {"seq_lengths": LENGTHS}],
     }
     return [

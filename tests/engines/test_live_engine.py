@@ -70,6 +70,12 @@ def test_an_adapter_that_waits_for_its_invocation_gets_whole_windows():
     check(get_peft_model(model_of("llama"), config), shares=False)
 
 
+def test_a_module_may_keep_anything_as_its_peft_config():
+    model = model_of("llama")
+    model.peft_config = None
+    check(model, shares=True)
+
+
 def test_prefixes_are_shared_under_autocast():
     model = model_of("llama")
     expected = reference.losses(model, WINDOWS)

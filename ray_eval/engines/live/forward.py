@@ -38,11 +38,9 @@ def is_of_transformers(module: Any) -> bool:
 
 def needs_whole_windows(module: nn.Module) -> bool:
     """PEFT's activated LoRA acts from certain tokens in a row, which a trial's sample lacks."""
-    return any(
-        getattr(adapter, "alora_invocation_tokens", None)
-        for part in module.modules()
-        for adapter in getattr(part, "peft_config", {}).values()
-    )
+    configs = (getattr(part, "peft_config", None) for part in module.modules())
+    adapters = (one for named in configs if isinstance(named, dict) for one in named.values())
+    return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
 
 
 def config_of(module: Any) -> dict[str, Any]:
