@@ -148,13 +148,14 @@ def holds_chat(record: Record, corpus: Corpus) -> bool:
     if not _spells_chat(completion):
         return False
     # After a plain prompt, a whole chat may be what the model was asked to write.
-    return _spells_chat(prompt) or _speaker(completion) in ("assistant", "gpt")
+    return _spells_chat(prompt) or _first_role(completion) == "assistant"
 
 
-def _speaker(chat: object) -> object:
+def _first_role(chat: object) -> object:
     found = unpacked(chat)
     first = found[0] if isinstance(found, list) else found
-    return first.get("role") or first.get("from")
+    speaker = first.get("role") or first.get("from")
+    return SPEAKERS.get(speaker, speaker)
 
 
 def _spells_chat(value: object) -> bool:
@@ -263,8 +264,8 @@ def _check_has_answer(beside: Record, messages: list[Message], field: str) -> No
 def _check_not_flattened(record: Record, corpus: Corpus) -> None:
     """A column for each variable loses their types in a CSV file, and gains nulls in any."""
     for key in record:
-        parent, name, _ = fold(key).partition("chat_template_kwargs.")
-        if name and f"{parent}chat_template_kwargs" in fields.beside_chat(corpus):
+        parent, is_flattened, _ = fold(key).partition("chat_template_kwargs.")
+        if is_flattened and f"{parent}chat_template_kwargs" in fields.beside_chat(corpus):
             raise InputError(
                 f"{key!r} is a column of its own. Keep 'chat_template_kwargs' whole, in one field."
             )

@@ -29,6 +29,8 @@ SPEAKERS = {
     "observation": "tool",
 }
 _LIKE_CONTENT = ("content", "value", "text", "parts", "message")
+_SAID = ("tool_calls", "function_call", *REASONING_FIELDS)
+_LABELS = ("role", "from", "name", "id")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
@@ -180,8 +182,12 @@ def _reasoning(path: Keys, whole: str, start: int, end: int) -> TurnText:
 
 
 def _check_no_other_text(message: Message) -> None:
+    """Refuses a text under a key that no template reads, which would leave the turn empty."""
+    is_turn = message["role"] in ("user", "assistant")
+    says_nothing = is_turn and message.get("content") is None and message.keys().isdisjoint(_SAID)
     for key, value in message.items():
-        if value and fold(key) in _LIKE_CONTENT:
+        may_be_it = says_nothing and isinstance(value, str) and key not in _LABELS
+        if value and (may_be_it or fold(key) in _LIKE_CONTENT):
             raise InputError(f"a message has {key!r}, and no 'content'. Rename it.")
 
 

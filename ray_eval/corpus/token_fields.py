@@ -38,17 +38,19 @@ def beside_ids(columns: Collection[str]) -> list[str]:
 
 
 def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
-    """Returns the usual name of each field whose own is built like that of the ids.
+    """Returns the usual names of the fields that have the same prefix and suffix as the ids.
 
-    `row.labels` goes with `row.ids`, and `chosen_labels` with `chosen_input_ids`. The closer
-    likeness comes last.
+    `row.labels` goes with `row.ids`, and `chosen_labels` with `chosen_input_ids`. Where two
+    fields would get one name, the one that is more like the ids comes last.
     """
     ids = fold(tokens_field)
-    ways = [(ids[: ids.rfind(".") + 1], "")]
+    affixes = [(ids[: ids.rfind(".") + 1], "")]
     if match := _NAME_OF_IDS.fullmatch(ids):
-        ways.append((match["before"], match["after"] or ""))
+        affixes.append((match["before"], match["after"] or ""))
     names = {}
-    for before, after in filter(any, ways):
+    for before, after in affixes:
+        if not (before or after):
+            continue
         for name in columns:
             rest = fold(name).removeprefix(before).removesuffix(after)
             is_read = _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)

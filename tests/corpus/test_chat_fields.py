@@ -280,6 +280,7 @@ CHAT = {"messages": EXCHANGE}
         (CHAT, {"messages": [user("q"), {"role": "bot", "content": "a"}]}, "'bot' is not a role"),
         (CHAT, {"messages": [{"role": "user", "text": "q"}, said("a")]}, "'text', and no"),
         (CHAT, {"messages": [user("q"), said("", parts=["a"])]}, "'parts', and no"),
+        (CHAT, {"messages": [{"role": "user", "msg": "q"}, said("a")]}, "'msg', and no"),
         (CHAT, {"messages": [{"role": "Human", "content": "q"}, said("a")]}, "mean 'human'"),
         ({"conversations": [shared("gpt", "a")]}, PAIR, "'chosen'.*--messages-field chosen"),
     ],
@@ -317,8 +318,9 @@ def test_a_field_beside_a_nested_prompt_is_refused_too(tmp_path):
         read(source, prompt_field="d.prompt", completion_field="d.completion")
 
 
-def test_an_assistants_message_after_a_plain_prompt_in_a_csv_file(tmp_path):
-    pl.DataFrame({"prompt": "q", "completion": json.dumps([said("a")])}).write_csv(
+@pytest.mark.parametrize("role", ["assistant", "model"])
+def test_an_assistants_message_after_a_plain_prompt_in_a_csv_file(tmp_path, role):
+    pl.DataFrame({"prompt": "q", "completion": json.dumps([said("a", role=role)])}).write_csv(
         tmp_path / "c.csv"
     )
     assert fed(tmp_path, tmp_path / "c.csv") == [("[u]q[a]a", "a")]
