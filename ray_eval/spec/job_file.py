@@ -201,7 +201,7 @@ class _Loader(yaml.SafeLoader):
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """YAML takes 1e3 for text, 0512 for 330 and 1:30 for 90. Those last two stay text here."""
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and implicit[0] and _EXPONENT.fullmatch(value):
             return "tag:yaml.org,2002:float"
         is_odd = tag.endswith(":int") and not re.fullmatch(r"0|-?[1-9]\d*", value)

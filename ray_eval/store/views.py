@@ -114,7 +114,7 @@ def _ranks(board: pl.DataFrame) -> Iterator[int]:
     if widths.null_count():
         return iter(range(1, len(board) + 1))
     # One tokenizer may leave a last span without a token of its own, and so a group empty.
-    width = int(widths.max())  # type: ignore[arg-type]
+    width = max(widths)
     padded = pl.all().list.gather(list(range(width)), null_on_oob=True).explode().fill_null(0)
     nll, sizes = board.select("group_nll", "group_bytes").select(padded).to_numpy().T
     return iter(ranks(*(np.reshape(sums, (len(board), width)) for sums in (nll, sizes))))
