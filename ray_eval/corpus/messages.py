@@ -28,9 +28,9 @@ SPEAKERS = {
     "function_call": "assistant",
     "observation": "tool",
 }
-_LIKE_CONTENT = ("content", "value", "text", "parts", "message")
+_LIKE_CONTENT = re.compile("contents?|value|text|parts|message|msg|body|response|answer|output")
+_METADATA = re.compile(r"role|from|name|model|type|status|time\w*|date|(\w+_)?(id|at|reason)")
 _SAID = ("tool_calls", "function_call", *REASONING_FIELDS)
-_LABELS = ("role", "from", "name", "id")
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training")
@@ -71,7 +71,7 @@ def read_message(given: Message) -> Message:
     speaker = message.get("role") or message.pop("from")
     message["role"] = SPEAKERS.get(speaker, speaker)
     for key in "value", "refusal":
-        if message.get("content") is None and key in message:
+        if message.get("content") in (None, "") and key in message:
             message["content"] = message.pop(key)
     for key, cure in _REFUSED.items():
         if key in message:
@@ -183,12 +183,15 @@ def _reasoning(path: Keys, whole: str, start: int, end: int) -> TurnText:
 
 def _check_no_other_text(message: Message) -> None:
     """Refuses a text under a key that no template reads, which would leave the turn empty."""
-    is_turn = message["role"] in ("user", "assistant")
-    says_nothing = is_turn and message.get("content") is None and message.keys().isdisjoint(_SAID)
+    # Logs give an empty turn as "", with any metadata beside it.
+    says_nothing = message.get("content") is None and not any(map(message.get, _SAID))
     for key, value in message.items():
-        may_be_it = says_nothing and isinstance(value, str) and key not in _LABELS
-        if value and (may_be_it or fold(key) in _LIKE_CONTENT):
-            raise InputError(f"a message has {key!r}, and no 'content'. Rename it.")
+        is_text = isinstance(value, str) and not (key in _WEIGHTS or _METADATA.fullmatch(fold(key)))
+        if value and ((says_nothing and is_text) or _LIKE_CONTENT.fullmatch(fold(key))):
+            raise InputError(
+                f"a message has {key!r}, and no 'content'. Rename it if it is the message's text, "
+                "and remove it if not."
+            )
 
 
 def _read_content(content: Any, role: str) -> Any:

@@ -1,6 +1,5 @@
 """Names the fields that trainers keep beside a row's token ids, by what they do to its loss."""
 
-import re
 from collections.abc import Collection, Mapping
 
 from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
@@ -21,7 +20,10 @@ OTHER_INPUTS = ("token_type_ids", "decoder_input_ids", "pixel_values", *MEDIA_FI
 _MARKS = (*MASKS, *LENGTHS, *BOUNDS, *NUMBERS, "labels", "position_ids")
 _OTHER_LABELS = ("shift_labels", "label_ids")
 _HARMLESS_MASKS = ("attention_mask", "special_tokens_mask")
-_NAME_OF_IDS = re.compile(r"(?P<before>.*?)(input_ids|token_ids|ids|tokens)(?P<after>_\w+)?")
+_NAMES_OF_IDS = ("input_ids", "token_ids", "ids", "tokens")
+
+Affixes = tuple[str, str]
+"""What stands before and after a usual name."""
 
 
 def is_unknown_mark(name: str) -> bool:
@@ -34,7 +36,7 @@ def is_unknown_mark(name: str) -> bool:
 def beside_ids(columns: Collection[str]) -> list[str]:
     """Returns the fields that are read with the ids."""
     unknown = filter(is_unknown_mark, columns)
-    return [*_MARKS, "attention_mask", *TEXTS, *OTHER_INPUTS, *unknown]
+    return [*_MARKS, "attention_mask", "mask", *TEXTS, *OTHER_INPUTS, *unknown]
 
 
 def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
@@ -44,19 +46,24 @@ def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str
     fields would get one name, the one that is more like the ids comes last.
     """
     ids = fold(tokens_field)
-    affixes = [(ids[: ids.rfind(".") + 1], "")]
-    if match := _NAME_OF_IDS.fullmatch(ids):
-        affixes.append((match["before"], match["after"] or ""))
-    names = {}
-    for before, after in affixes:
-        if not (before or after):
-            continue
-        for name in columns:
-            rest = fold(name).removeprefix(before).removesuffix(after)
-            is_read = _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
-            if is_read and fold(name) == before + rest + after:
-                names[name] = rest
+    names: dict[str, str] = {}
+    for affixes in (ids[: ids.rfind(".") + 1], ""), _affixes(ids):
+        if affixes and any(affixes):
+            names |= _named_with(affixes, columns)
     return names
+
+
+def of_other_ids(columns: Collection[str], tokens_field: str) -> set[str]:
+    """Returns the fields that are named more like other ids, such as a pair's rejected answer."""
+    own = _affixes(tokens_field) or ("", "")
+    theirs = set()
+    for other in columns:
+        affixes = _affixes(other)
+        # A bare `ids` or `tokens` is as likely to be the row's name, or a count.
+        if affixes and fold(other).rpartition(".")[2] not in ("ids", "tokens"):
+            named = _named_with(affixes, columns)
+            theirs |= {name for name in named if _likeness(name, affixes) > _likeness(name, own)}
+    return theirs
 
 
 def may_mark_ids(columns: Collection[str]) -> bool:
@@ -81,3 +88,28 @@ def marks_ids(record: Mapping[str, object]) -> bool:
 
 def _is_mark(name: str) -> bool:
     return fold(name) in _MARKS or is_unknown_mark(name)
+
+
+def _affixes(ids: str) -> Affixes | None:
+    for usual in _NAMES_OF_IDS:
+        before, found, after = fold(ids).rpartition(usual)
+        if found and after[:1] in ("", "_"):
+            return before, after
+    return None
+
+
+def _named_with(affixes: Affixes, columns: Collection[str]) -> dict[str, str]:
+    before, after = affixes
+    names = {}
+    for name in columns:
+        rest = fold(name).removeprefix(before).removesuffix(after)
+        is_read = _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
+        if is_read and fold(name) == before + rest + after:
+            names[name] = rest
+    return names
+
+
+def _likeness(name: str, affixes: Affixes) -> int:
+    before, after = affixes
+    has_both = fold(name).startswith(before) and fold(name).endswith(after)
+    return len(before + after) if has_both else -1

@@ -1,5 +1,6 @@
 """Reads a row of token ids as a trainer does: its documents, and which of their ids are scored."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -24,8 +25,7 @@ class DocumentIds(NamedTuple):
 def read_row(record: Record, tokens_field: str) -> list[DocumentIds]:
     """Returns a row's documents, without its padding. There is at least one."""
     ids = _read_ids(record, tokens_field)
-    if fold(tokens_field) != "input_ids":
-        record = _under_usual_names(record, tokens_field)
+    record = _own_fields(record, tokens_field)
     _check_other_fields(record)
     scored = _read_scored(record, ids)
     numberings = _read_numberings(record, ids)
@@ -53,11 +53,19 @@ def read_row(record: Record, tokens_field: str) -> list[DocumentIds]:
     return documents
 
 
-def _under_usual_names(record: Record, tokens_field: str) -> Record:
+def _own_fields(record: Record, tokens_field: str) -> Record:
+    """Returns the fields that go with these ids, under their usual names."""
     flat = fields.flattened(record)
-    names = token_fields.named_like_ids(flat, tokens_field)
-    others = {name: value for name, value in record.items() if name not in names}
-    return others | {usual: flat[name] for name, usual in names.items() if flat[name] is not None}
+    names, theirs = _sorted_out(tuple(flat), tokens_field)
+    plain = {name: record[name] for name in record if name not in names and name not in theirs}
+    return plain | {usual: flat[name] for name, usual in names.items() if flat[name] is not None}
+
+
+@functools.lru_cache(64)
+def _sorted_out(columns: tuple[str, ...], tokens_field: str) -> tuple[dict[str, str], set[str]]:
+    theirs = token_fields.of_other_ids(columns, tokens_field)
+    own = [name for name in columns if name not in theirs]
+    return token_fields.named_like_ids(own, tokens_field), theirs
 
 
 def _read_scored(record: Record, ids: Ints) -> Mask | None:
@@ -136,9 +144,10 @@ def _check_other_fields(record: Record) -> None:
                 f"it has {name}, and the model is given nothing but ids. Remove the field to "
                 "score the ids alone."
             )
-        if "attention_mask" in name and name.replace("attention_mask", "input_ids") in record:
-            continue  # It goes with other ids, such as those of a pair's rejected answer.
-        if token_fields.is_unknown_mark(name) and set(map(str, value)) - {"1", "1.0", "True"}:
+        # In torchtune, `mask` marks what is left out, and the labels say the same.
+        is_bare_mask = fold(name) == "mask" and fields.get(record, "labels", None) is None
+        is_unknown = is_bare_mask or token_fields.is_unknown_mark(name)
+        if is_unknown and set(map(str, value)) - {"1", "1.0", "True"}:
             raise InputError(
                 f"it has {name}, which trainers read in different ways. Replace it with labels: "
                 f"the ids themselves, with {IGNORED_LABEL} for those that are not scored."

@@ -137,6 +137,7 @@ AS_CHAT = {"prompt_field": "instruction", "input_field": "input", "messages_fiel
 ALPACA = {"instruction": "q", "input": "r", "output": "a"}
 EXCHANGE = [user("q"), said("a")]
 CALL = '{"name": "f", "arguments": {"x": 1}}'
+METADATA = {"timestamp": "noon", "finish_reason": "length", "model": "m", "weight": "0"}
 PAIR = {
     "conversations": [shared("human", "p"), shared("gpt", "b"), shared("human", "q")],
     "chosen": shared("gpt", "a"),
@@ -206,6 +207,14 @@ PAIR = {
             *('[{"type": "f"}][u]q[a]a', "a"),
         ),
         ({"messages": [user("q"), said(None, refusal="no")]}, {}, "[u]q[a]no", "no"),
+        ({"messages": [user("q"), said("", refusal="no")]}, {}, "[u]q[a]no", "no"),
+        (
+            {"messages": [user("q"), said(None, **METADATA), *EXCHANGE]},
+            {},
+            "[u]q[a][null][u]q[a]a",
+            "a",
+        ),
+        ({"messages": [user("q"), said("", language="en"), *EXCHANGE]}, {}, "[u]q[a][u]q[a]a", "a"),
         ({"messages": [user("q"), said("b", loss_weight=0.0), *EXCHANGE]}, {}, None, "a"),
         ({"messages": [user("q"), said("b", masked=True), *EXCHANGE]}, {}, None, "a"),
         (
@@ -281,6 +290,10 @@ CHAT = {"messages": EXCHANGE}
         (CHAT, {"messages": [{"role": "user", "text": "q"}, said("a")]}, "'text', and no"),
         (CHAT, {"messages": [user("q"), said("", parts=["a"])]}, "'parts', and no"),
         (CHAT, {"messages": [{"role": "user", "msg": "q"}, said("a")]}, "'msg', and no"),
+        (CHAT, {"messages": [user("") | {"msg": "q"}, said("a")]}, "'msg', and no"),
+        (CHAT, {"messages": [user("q"), said(None, tool_calls=[], b="a")]}, "'b', and no"),
+        (CHAT, {"messages": [user("q"), said(None, reasoning="r", answer="a")]}, "'answer', and"),
+        (CHAT, {"messages": [{"role": "system", "rules": "s"}, *EXCHANGE]}, "'rules', and no"),
         (CHAT, {"messages": [{"role": "Human", "content": "q"}, said("a")]}, "mean 'human'"),
         ({"conversations": [shared("gpt", "a")]}, PAIR, "'chosen'.*--messages-field chosen"),
     ],

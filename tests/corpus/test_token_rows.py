@@ -59,6 +59,7 @@ LAYOUTS = {
         assistant_masks=[[0, 1, *mask[2:]] for mask in MASKS],
     ),
     "labels-and-mask": rows_with(labels=LABELS, completion_mask=[[1] * n for n in LENGTHS]),
+    "torchtune": rows_with(labels=LABELS, mask=[[not bit for bit in mask] for mask in MASKS]),
     "booleans": rows_with(label_mask=[list(map(bool, mask)) for mask in MASKS]),
     "weights": rows_with(labels=LABELS, loss_weights=[list(map(float, mask)) for mask in MASKS]),
     "trl": [{"input_ids": flat(IDS), "completion_mask": flat(MASKS), "seq_lengths": LENGTHS}],
@@ -98,6 +99,7 @@ def named_otherwise(folder):
     pair["rejected_attention_mask"] = [1, 0]
     rows = list(zip(IDS, LABELS, strict=True))
     unrelated = {"teacher": {"attention_mask": [1, 0]}}
+    other = {"input_ids": [1, 2], "attention_mask": [1, 0], "c_tokens": [1], "c_loss_mask": [0]}
     completion = {"completion_input_ids": flat(IDS), "completion_mask": flat(MASKS)}
     layouts = {
         "chosen_input_ids": [pair],
@@ -108,6 +110,10 @@ def named_otherwise(folder):
         "row.a_ids": [{"row": {"a_ids": i, "labels": own, "a_labels": None}} for i, own in rows],
         "tokens": [{"tokens": i, "labels": own} | unrelated for i, own in rows],
         "completion_input_ids": [completion | {"seq_lengths": LENGTHS}],
+        "tokens_input_ids": [{"tokens_input_ids": i, "tokens_labels": own} for i, own in rows],
+        "pair.chosen_input_ids": [{"pair": pair}],
+        "b_tokens": [{"b_tokens": i, "b_labels": own} | other for i, own in rows],
+        "c_ids": [{"c_ids": i, "labels": own, "tokens": len(i)} for i, own in rows],
     }
     return [
         {"source": source, "tokens_field": field}
@@ -130,6 +136,29 @@ def test_every_layout_gives_the_loss_that_transformers_gives(llama, tmp_path):
     counts = results.select("documents", "documents_skipped", "tokens", "bytes")
     assert counts.rows() == [(3, 0, 12, 9)] * len(corpora)
     assert results["nll"].to_list() == pytest.approx([nll] * len(corpora))
+
+
+@pytest.mark.parametrize("marks", [{"attention_mask": [1, 0]}, {"labels": [-100, 2]}])
+def test_the_marks_of_other_ids_are_not_borrowed(tmp_path, marks):
+    record = {"input_ids": [1, 2], "chosen_input_ids": list(b"ab"), "chosen_labels": None} | marks
+    for parent, row in ("", record), ("row.", {"row": record}):
+        for source in in_every_format(tmp_path, "rows", [row]):
+            (document,) = read(source, tokens_field=f"{parent}chosen_input_ids")
+            assert (document.text, document.tokens.scored) == ("ab", None)
+
+
+@pytest.mark.parametrize("mask", ["chosen_mask", "chosen_loss_mask"])
+def test_an_unknown_mask_of_the_scored_ids_is_refused_beside_other_ids(tmp_path, mask):
+    record = {"input_ids": [1, 2], "chosen_ids": [1, 2], mask: [0, 1]}
+    for source in in_every_format(tmp_path, "rows", [record]):
+        with pytest.raises(InputError, match="mask, which trainers read in different ways"):
+            read(source, tokens_field="chosen_ids")
+
+
+def test_a_bare_mask_without_labels_is_refused(tmp_path):
+    for source in in_every_format(tmp_path, "rows", [{"input_ids": [1, 2], "mask": [0, 1]}]):
+        with pytest.raises(InputError, match="it has mask, which trainers read"):
+            read(source)
 
 
 def test_the_documents_of_a_packed_row_are_numbered_after_it(tmp_path):
