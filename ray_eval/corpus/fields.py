@@ -94,7 +94,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     if is_undecided(corpus):
         needed += ["text", "prompt", "completion", "messages"]
         if token_fields.may_mark_ids(columns):  # The first record's values will tell.
-            needed += ["input_ids", *token_fields.beside_ids(columns)]
+            needed += ["input_ids", *token_fields.beside_ids(columns, "input_ids")]
     corpus = decide(corpus, columns)
     needed += [content_field(corpus), corpus.prompt_field, corpus.input_field]
     needed += [corpus.id_field or "id", corpus.domain_field]
@@ -103,8 +103,7 @@ def wanted(columns: list[str], corpus: Corpus) -> list[str]:
     if scores_in_part(corpus):
         needed += beside_chat(corpus)
     if corpus.tokens_field:
-        needed += token_fields.beside_ids(columns)
-        needed += token_fields.named_like_ids(columns, corpus.tokens_field)
+        needed += token_fields.beside_ids(columns, corpus.tokens_field)
 
     chosen = [name for name in columns if any(_lies_in(field, name) for field in needed if field)]
     for name in chosen:

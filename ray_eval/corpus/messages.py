@@ -29,7 +29,7 @@ SPEAKERS = {
     "observation": "tool",
 }
 _LIKE_CONTENT = re.compile("contents?|value|text|parts|message|msg|body|response|answer|output")
-_METADATA = re.compile(r"role|from|name|model|type|status|time\w*|date|(\w+_)?(id|at|reason)")
+_METADATA = re.compile(r"role|from|model|type|status|time\w*|date|(\w+_)?(id|at|name|reason)")
 _SAID = ("tool_calls", "function_call", *REASONING_FIELDS)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
@@ -71,7 +71,7 @@ def read_message(given: Message) -> Message:
     speaker = message.get("role") or message.pop("from")
     message["role"] = SPEAKERS.get(speaker, speaker)
     for key in "value", "refusal":
-        if message.get("content") in (None, "") and key in message:
+        if message.get("content") in (None, "", []) and message.get(key, False) is not False:
             message["content"] = message.pop(key)
     for key, cure in _REFUSED.items():
         if key in message:

@@ -6,7 +6,7 @@ from ray_eval.corpus.field_names import MEDIA_FIELDS, fold
 
 MASKS = ("completion_mask", "assistant_masks", "label_mask", "loss_weights")
 """One for each id that is scored, and zero for the others."""
-LENGTHS = ("seq_lengths", "doc_lens")
+LENGTHS = ("seq_lengths", "seq_lens", "doc_lens")
 """The length of each document in a packed row."""
 BOUNDS = ("cu_seq_lens_q", "cu_seqlens")
 """Where each of those documents starts, and where the last one ends."""
@@ -33,10 +33,14 @@ def is_unknown_mark(name: str) -> bool:
     return is_mask or name in _OTHER_LABELS
 
 
-def beside_ids(columns: Collection[str]) -> list[str]:
+def beside_ids(columns: Collection[str], tokens_field: str) -> list[str]:
     """Returns the fields that are read with the ids."""
-    unknown = filter(is_unknown_mark, columns)
-    return [*_MARKS, "attention_mask", "mask", *TEXTS, *OTHER_INPUTS, *unknown]
+    return [
+        *(*_MARKS, "attention_mask", "mask", *TEXTS, *OTHER_INPUTS),
+        *filter(is_unknown_mark, columns),
+        *named_like_ids(columns, tokens_field),
+        *(ids for _, ids in named_like_other_ids(columns, tokens_field)),
+    ]
 
 
 def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
@@ -53,17 +57,22 @@ def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str
     return names
 
 
-def of_other_ids(columns: Collection[str], tokens_field: str) -> set[str]:
-    """Returns the fields that are named more like other ids, such as a pair's rejected answer."""
+def named_like_other_ids(columns: Collection[str], tokens_field: str) -> list[tuple[str, str]]:
+    """Returns each field that is named more like other ids of the row, with the name of those."""
     own = _affixes(tokens_field) or ("", "")
-    theirs = set()
+    pairs = []
     for other in columns:
         affixes = _affixes(other)
         # A bare `ids` or `tokens` is as likely to be the row's name, or a count.
         if affixes and fold(other).rpartition(".")[2] not in ("ids", "tokens"):
-            named = _named_with(affixes, columns)
-            theirs |= {name for name in named if _likeness(name, affixes) > _likeness(name, own)}
-    return theirs
+            # Lengths are checked by their sum, and a `target_mask` may choose among any ids.
+            pairs += [
+                (name, other)
+                for name, usual in _named_with(affixes, columns).items()
+                if usual not in (*LENGTHS, *BOUNDS, "mask")
+                and _likeness(name, affixes) > _likeness(name, own)
+            ]
+    return pairs
 
 
 def may_mark_ids(columns: Collection[str]) -> bool:
@@ -103,7 +112,9 @@ def _named_with(affixes: Affixes, columns: Collection[str]) -> dict[str, str]:
     names = {}
     for name in columns:
         rest = fold(name).removeprefix(before).removesuffix(after)
-        is_read = _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
+        # `completion_mask` keeps its meaning beside `completion_ids`.
+        is_bare_mask = rest == "mask" and not fold(name).endswith((*MASKS, *_HARMLESS_MASKS))
+        is_read = is_bare_mask or _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
         if is_read and fold(name) == before + rest + after:
             names[name] = rest
     return names

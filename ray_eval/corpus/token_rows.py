@@ -56,16 +56,29 @@ def read_row(record: Record, tokens_field: str) -> list[DocumentIds]:
 def _own_fields(record: Record, tokens_field: str) -> Record:
     """Returns the fields that go with these ids, under their usual names."""
     flat = fields.flattened(record)
-    names, theirs = _sorted_out(tuple(flat), tokens_field)
+    names, others = _namings(tuple(flat), tokens_field)
+    # Names cannot settle whose a field is: `completion_tokens` may be a count, or some of the ids.
+    theirs = {name for name, ids in others if _are_equally_long(flat[name], flat[ids])}
     plain = {name: record[name] for name in record if name not in names and name not in theirs}
-    return plain | {usual: flat[name] for name, usual in names.items() if flat[name] is not None}
+    return plain | {
+        usual: flat[name]
+        for name, usual in names.items()
+        if flat[name] is not None and name not in theirs
+    }
 
 
 @functools.lru_cache(64)
-def _sorted_out(columns: tuple[str, ...], tokens_field: str) -> tuple[dict[str, str], set[str]]:
-    theirs = token_fields.of_other_ids(columns, tokens_field)
-    own = [name for name in columns if name not in theirs]
-    return token_fields.named_like_ids(own, tokens_field), theirs
+def _namings(
+    columns: tuple[str, ...], tokens_field: str
+) -> tuple[dict[str, str], list[tuple[str, str]]]:
+    return (
+        token_fields.named_like_ids(columns, tokens_field),
+        token_fields.named_like_other_ids(columns, tokens_field),
+    )
+
+
+def _are_equally_long(marks: object, ids: object) -> bool:
+    return isinstance(marks, list) and isinstance(ids, list) and len(marks) == len(ids)
 
 
 def _read_scored(record: Record, ids: Ints) -> Mask | None:
@@ -149,8 +162,8 @@ def _check_other_fields(record: Record) -> None:
         is_unknown = is_bare_mask or token_fields.is_unknown_mark(name)
         if is_unknown and set(map(str, value)) - {"1", "1.0", "True"}:
             raise InputError(
-                f"it has {name}, which trainers read in different ways. Replace it with labels: "
-                f"the ids themselves, with {IGNORED_LABEL} for those that are not scored."
+                f"it has {name}, which trainers read in different ways. Remove it, and give only "
+                f"labels: the ids themselves, with {IGNORED_LABEL} for those that are not scored."
             )
 
 

@@ -137,7 +137,7 @@ AS_CHAT = {"prompt_field": "instruction", "input_field": "input", "messages_fiel
 ALPACA = {"instruction": "q", "input": "r", "output": "a"}
 EXCHANGE = [user("q"), said("a")]
 CALL = '{"name": "f", "arguments": {"x": 1}}'
-METADATA = {"timestamp": "noon", "finish_reason": "length", "model": "m", "weight": "0"}
+METADATA = {"timestamp": "noon", "finish_reason": "length", "bot_name": "m", "weight": "0"}
 PAIR = {
     "conversations": [shared("human", "p"), shared("gpt", "b"), shared("human", "q")],
     "chosen": shared("gpt", "a"),
@@ -208,6 +208,7 @@ PAIR = {
         ),
         ({"messages": [user("q"), said(None, refusal="no")]}, {}, "[u]q[a]no", "no"),
         ({"messages": [user("q"), said("", refusal="no")]}, {}, "[u]q[a]no", "no"),
+        ({"messages": [user("q"), said("", refusal=False), *EXCHANGE]}, {}, "[u]q[a][u]q[a]a", "a"),
         (
             {"messages": [user("q"), said(None, **METADATA), *EXCHANGE]},
             {},

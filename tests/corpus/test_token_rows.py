@@ -70,6 +70,7 @@ LAYOUTS = {
         position_ids=[*POSITIONS, 0, 0], attention_mask=[1] * (len(POSITIONS) + 2), images=None
     ),
     "llama-factory-neat": padded(attention_mask=[*(number + 1 for number in NUMBERS), 0, 0]),
+    "torchtune-packed": padded(seq_lens=[*LENGTHS, 2]),
     "llm-foundry": padded(sequence_id=[*NUMBERS, -1, -1]),
 }
 
@@ -114,6 +115,12 @@ def named_otherwise(folder):
         "pair.chosen_input_ids": [{"pair": pair}],
         "b_tokens": [{"b_tokens": i, "b_labels": own} | other for i, own in rows],
         "c_ids": [{"c_ids": i, "labels": own, "tokens": len(i)} for i, own in rows],
+        "d_ids": [{"d_ids": i, "labels": own, "input_ids": None} for i, own in rows],
+        "e_ids": [{"e_ids": i, "labels": own, "input_ids": i[:2]} for i, own in rows],
+        "packed_ids": [
+            {"packed_ids": flat(IDS), "labels": flat(LABELS), "seq_lengths": LENGTHS}
+            | {"input_ids": [1, 2, 3]}
+        ],
     }
     return [
         {"source": source, "tokens_field": field}
@@ -155,10 +162,28 @@ def test_an_unknown_mask_of_the_scored_ids_is_refused_beside_other_ids(tmp_path,
             read(source, tokens_field="chosen_ids")
 
 
-def test_a_bare_mask_without_labels_is_refused(tmp_path):
-    for source in in_every_format(tmp_path, "rows", [{"input_ids": [1, 2], "mask": [0, 1]}]):
-        with pytest.raises(InputError, match="it has mask, which trainers read"):
+@pytest.mark.parametrize("other", [1, [2], None])
+@pytest.mark.parametrize("text", [{}, {"text": "ab"}])
+def test_a_mask_is_not_given_to_a_field_that_it_does_not_fit(tmp_path, other, text):
+    record = {"input_ids": list(b"ab"), "answer_loss_mask": [0, 1], "answer_tokens": other} | text
+    for source in in_every_format(tmp_path, "rows", [record]):
+        with pytest.raises(InputError, match="it has answer_loss_mask, which trainers read"):
             read(source)
+
+
+@pytest.mark.parametrize(
+    ("field", "record"),
+    [
+        (None, {"input_ids": [1, 2], "mask": [0, 1]}),
+        (None, {"input_ids": [1, 2], "target_ids": [2, 3], "target_mask": [0, 1]}),
+        ("row.input_ids", {"row": {"input_ids": [1, 2], "mask": [0, 1]}}),
+        ("input_ids_chosen", {"input_ids_chosen": [1, 2], "mask_chosen": [0, 1]}),
+    ],
+)
+def test_a_bare_mask_without_labels_is_refused(tmp_path, field, record):
+    for source in in_every_format(tmp_path, "rows", [record]):
+        with pytest.raises(InputError, match=r"it has \w*mask, which trainers read"):
+            read(source, tokens_field=field)
 
 
 def test_the_documents_of_a_packed_row_are_numbered_after_it(tmp_path):
