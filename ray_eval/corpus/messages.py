@@ -30,6 +30,7 @@ SPEAKERS = {
 }
 _LIKE_CONTENT = re.compile("contents?|value|text|parts|message|msg|body|response|answer|output")
 _METADATA = re.compile(r"role|from|model|type|status|time\w*|date|(\w+_)?(id|at|name|reason)")
+_EMPTY: tuple[object, ...] = (None, "", [])
 _SAID = ("tool_calls", "function_call", *REASONING_FIELDS)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _MEDIA_TYPE = re.compile("image|audio|video")
@@ -70,9 +71,10 @@ def read_message(given: Message) -> Message:
     message = {key: value for key, value in given.items() if value is not None or key == "content"}
     speaker = message.get("role") or message.pop("from")
     message["role"] = SPEAKERS.get(speaker, speaker)
-    for key in "value", "refusal":
-        if message.get("content") in (None, "", []) and message.get(key, False) is not False:
-            message["content"] = message.pop(key)
+    if "value" in message and message.get("content") in _EMPTY:
+        message["content"] = message.pop("value")
+    if message.get("refusal") and message.get("content") in _EMPTY:
+        message["content"] = message.pop("refusal")
     for key, cure in _REFUSED.items():
         if key in message:
             raise InputError(f"a message has {key!r}, which cannot be honoured. {cure}")

@@ -17,9 +17,9 @@ TEXTS = ("text", "prompt", "completion", "messages", "conversations", "instructi
 OTHER_INPUTS = ("token_type_ids", "decoder_input_ids", "pixel_values", *MEDIA_FIELDS)
 """What a trainer would give to the model with the ids."""
 
-_MARKS = (*MASKS, *LENGTHS, *BOUNDS, *NUMBERS, "labels", "position_ids")
-_OTHER_LABELS = ("shift_labels", "label_ids")
-_HARMLESS_MASKS = ("attention_mask", "special_tokens_mask")
+_MARKS = (*MASKS, *LENGTHS, *BOUNDS, *NUMBERS, "labels", "position_ids", "input_pos")
+_UNKNOWN_MARKS = ("mask", "shift_labels", "label_ids")
+_KNOWN_MASKS = (*MASKS, "attention_mask", "special_tokens_mask")
 _NAMES_OF_IDS = ("input_ids", "token_ids", "ids", "tokens")
 
 Affixes = tuple[str, str]
@@ -29,18 +29,15 @@ Affixes = tuple[str, str]
 def is_unknown_mark(name: str) -> bool:
     """Says whether a field seems to choose the scored ids, in a way that depends on the trainer."""
     name = fold(name)
-    is_mask = name.endswith(("_mask", "_masks")) and name not in (*MASKS, *_HARMLESS_MASKS)
-    return is_mask or name in _OTHER_LABELS
+    is_mask = name.endswith(("_mask", "_masks")) and name not in _KNOWN_MASKS
+    return is_mask or name in _UNKNOWN_MARKS
 
 
 def beside_ids(columns: Collection[str], tokens_field: str) -> list[str]:
     """Returns the fields that are read with the ids."""
-    return [
-        *(*_MARKS, "attention_mask", "mask", *TEXTS, *OTHER_INPUTS),
-        *filter(is_unknown_mark, columns),
-        *named_like_ids(columns, tokens_field),
-        *(ids for _, ids in named_like_other_ids(columns, tokens_field)),
-    ]
+    usual = [*filter(_is_read, columns), *TEXTS]
+    other_ids = [ids for _, ids in named_like_other_ids(columns, tokens_field)]
+    return [*usual, *named_like_ids(columns, tokens_field), *other_ids]
 
 
 def named_like_ids(columns: Collection[str], tokens_field: str) -> dict[str, str]:
@@ -99,6 +96,10 @@ def _is_mark(name: str) -> bool:
     return fold(name) in _MARKS or is_unknown_mark(name)
 
 
+def _is_read(name: str) -> bool:
+    return _is_mark(name) or fold(name) in ("attention_mask", *OTHER_INPUTS)
+
+
 def _affixes(ids: str) -> Affixes | None:
     for usual in _NAMES_OF_IDS:
         before, found, after = fold(ids).rpartition(usual)
@@ -112,10 +113,9 @@ def _named_with(affixes: Affixes, columns: Collection[str]) -> dict[str, str]:
     names = {}
     for name in columns:
         rest = fold(name).removeprefix(before).removesuffix(after)
-        # `completion_mask` keeps its meaning beside `completion_ids`.
-        is_bare_mask = rest == "mask" and not fold(name).endswith((*MASKS, *_HARMLESS_MASKS))
-        is_read = is_bare_mask or _is_mark(rest) or rest in ("attention_mask", *OTHER_INPUTS)
-        if is_read and fold(name) == before + rest + after:
+        if rest == "mask" and fold(name).endswith(_KNOWN_MASKS):
+            continue  # `completion_mask` keeps its meaning beside `completion_ids`.
+        if _is_read(rest) and fold(name) == before + rest + after:
             names[name] = rest
     return names
 

@@ -125,7 +125,7 @@ def _read_numberings(record: Record, ids: Ints) -> dict[str, Ints]:
             raise InputError(f"its {name} does not number its documents in order. Fix it.")
 
     for name in token_fields.LENGTHS + token_fields.BOUNDS:
-        if fields.get(record, name, None) is None:
+        if not _has(record, name):
             continue
         values = _read_numbers(record, name)
         lengths = np.diff(values, prepend=0) if name in token_fields.BOUNDS else values
@@ -138,12 +138,14 @@ def _read_numberings(record: Record, ids: Ints) -> dict[str, Ints]:
 
 def _restarts(record: Record, ids: Ints, start: int, end: int) -> Ints:
     """Returns the places between `start` and `end` at which the positions begin again."""
-    positions = _read_one_per_id(record, "position_ids", ids)
+    # torchtune's positions may stall in a pack's padding, so its lengths come first.
+    name = "position_ids" if _has(record, "position_ids", "seq_lens") else "input_pos"
+    positions = _read_one_per_id(record, name, ids)
     if positions is None:
         return ids[:0]
     restarts = np.flatnonzero(np.diff(positions[start:end]) != 1) + start + 1
     if positions[restarts].any():
-        raise InputError("its position_ids jump. Count each document's positions up from 0.")
+        raise InputError(f"its {name} jump. Count each document's positions up from 0.")
     return restarts
 
 
@@ -157,14 +159,17 @@ def _check_other_fields(record: Record) -> None:
                 f"it has {name}, and the model is given nothing but ids. Remove the field to "
                 "score the ids alone."
             )
-        # In torchtune, `mask` marks what is left out, and the labels say the same.
-        is_bare_mask = fold(name) == "mask" and fields.get(record, "labels", None) is None
-        is_unknown = is_bare_mask or token_fields.is_unknown_mark(name)
-        if is_unknown and set(map(str, value)) - {"1", "1.0", "True"}:
+        if fold(name) == "mask" and _has(record, "labels"):
+            continue  # In torchtune it marks what is left out, and the labels say the same.
+        if token_fields.is_unknown_mark(name) and set(map(str, value)) - {"1", "1.0", "True"}:
             raise InputError(
                 f"it has {name}, which trainers read in different ways. Remove it, and give only "
                 f"labels: the ids themselves, with {IGNORED_LABEL} for those that are not scored."
             )
+
+
+def _has(record: Record, *names: str) -> bool:
+    return any(fields.get(record, name, None) is not None for name in names)
 
 
 def _read_ids(record: Record, name: str) -> Ints:
@@ -198,7 +203,7 @@ def _whole_numbers(value: Any, types: set[type]) -> Ints | None:
 
 
 def _read_one_per_id(record: Record, name: str, ids: Ints) -> Ints | None:
-    if fields.get(record, name, None) is None:
+    if not _has(record, name):
         return None
     return _one_per_id(_read_numbers(record, name), name, ids)
 

@@ -70,7 +70,8 @@ LAYOUTS = {
         position_ids=[*POSITIONS, 0, 0], attention_mask=[1] * (len(POSITIONS) + 2), images=None
     ),
     "llama-factory-neat": padded(attention_mask=[*(number + 1 for number in NUMBERS), 0, 0]),
-    "torchtune-packed": padded(seq_lens=[*LENGTHS, 2]),
+    "torchtune-packed": padded(seq_lens=[*LENGTHS, 2], input_pos=[*POSITIONS, 9, 9]),
+    "torchtune-positions": padded(input_pos=[*POSITIONS, LENGTHS[-1], LENGTHS[-1] + 1]),
     "llm-foundry": padded(sequence_id=[*NUMBERS, -1, -1]),
 }
 
@@ -211,6 +212,7 @@ def test_text_is_scored_if_nothing_marks_the_ids(tmp_path, fields):
         ({"completion_mask": [0, 1, 2]}, "completion_mask holds more than 0 and 1"),
         ({"loss_weights": [0.0, 0.5, 1.0]}, "'loss_weights' is not a list of whole numbers"),
         ({"loss_mask": [0, 1, 1]}, "it has loss_mask"),
+        ({"mask": [0, 1, 1]}, "it has mask"),
         ({"shift_labels": [2, 3, -100]}, "it has shift_labels"),
         ({"seq_lengths": [1, 1]}, "seq_lengths does not add up to its 3 ids"),
         ({"position_ids": [0, 1, 7]}, "position_ids jump"),
