@@ -29,7 +29,7 @@ SPEAKERS = {
     "observation": "tool",
 }
 _LIKE_CONTENT = re.compile("contents?|value|text|parts|message|msg|body|response|answer|output")
-_METADATA = re.compile(r"role|from|model|type|status|time\w*|date|(\w+_)?(id|at|name|reason)")
+_METADATA = re.compile(r"role|from|name|model|type|status|time\w*|date|(\w+_)?(id|at|reason)")
 _EMPTY: tuple[object, ...] = (None, "", [])
 _SAID = ("tool_calls", "function_call", *REASONING_FIELDS)
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")

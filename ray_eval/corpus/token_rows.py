@@ -159,13 +159,22 @@ def _check_other_fields(record: Record) -> None:
                 f"it has {name}, and the model is given nothing but ids. Remove the field to "
                 "score the ids alone."
             )
-        if fold(name) == "mask" and _has(record, "labels"):
-            continue  # In torchtune it marks what is left out, and the labels say the same.
+        if fold(name) == "mask" and _agrees_with_labels(record, value):
+            continue
         if token_fields.is_unknown_mark(name) and set(map(str, value)) - {"1", "1.0", "True"}:
             raise InputError(
                 f"it has {name}, which trainers read in different ways. Remove it, and give only "
                 f"labels: the ids themselves, with {IGNORED_LABEL} for those that are not scored."
             )
+
+
+def _agrees_with_labels(record: Record, mask: list[Any]) -> bool:
+    """Says whether the ids with a label are marked alike. torchtune marks them 0, and others 1."""
+    labels = fields.get(record, "labels", None)
+    if not _are_equally_long(mask, labels):
+        return False
+    marks = [mark for mark, label in zip(mask, labels, strict=True) if label != IGNORED_LABEL]
+    return all(mark == marks[0] for mark in marks)
 
 
 def _has(record: Record, *names: str) -> bool:

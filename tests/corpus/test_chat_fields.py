@@ -137,7 +137,7 @@ AS_CHAT = {"prompt_field": "instruction", "input_field": "input", "messages_fiel
 ALPACA = {"instruction": "q", "input": "r", "output": "a"}
 EXCHANGE = [user("q"), said("a")]
 CALL = '{"name": "f", "arguments": {"x": 1}}'
-METADATA = {"timestamp": "noon", "finish_reason": "length", "bot_name": "m", "weight": "0"}
+METADATA = {"timestamp": "noon", "finish_reason": "length", "model": "m", "weight": "0"}
 PAIR = {
     "conversations": [shared("human", "p"), shared("gpt", "b"), shared("human", "q")],
     "chosen": shared("gpt", "a"),
@@ -294,6 +294,7 @@ CHAT = {"messages": EXCHANGE}
         (CHAT, {"messages": [user("") | {"msg": "q"}, said("a")]}, "'msg', and no"),
         (CHAT, {"messages": [user("q"), said(None, tool_calls=[], b="a")]}, "'b', and no"),
         (CHAT, {"messages": [user("q"), said(None, reasoning="r", answer="a")]}, "'answer', and"),
+        (CHAT, {"messages": [user("q"), said(None, tool_name="f")]}, "'tool_name', and no"),
         (CHAT, {"messages": [{"role": "system", "rules": "s"}, *EXCHANGE]}, "'rules', and no"),
         (CHAT, {"messages": [{"role": "Human", "content": "q"}, said("a")]}, "mean 'human'"),
         ({"conversations": [shared("gpt", "a")]}, PAIR, "'chosen'.*--messages-field chosen"),

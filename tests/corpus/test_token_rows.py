@@ -177,11 +177,13 @@ def test_a_mask_is_not_given_to_a_field_that_it_does_not_fit(tmp_path, other, te
     [
         (None, {"input_ids": [1, 2], "mask": [0, 1]}),
         (None, {"input_ids": [1, 2], "target_ids": [2, 3], "target_mask": [0, 1]}),
+        (None, {"input_ids": [1, 2], "labels": [1, 2], "mask": [1, 0]}),
+        ("target_ids", {"target_ids": [1, 2], "labels": [1, 2], "target_mask": [0, 1]}),
         ("row.input_ids", {"row": {"input_ids": [1, 2], "mask": [0, 1]}}),
         ("input_ids_chosen", {"input_ids_chosen": [1, 2], "mask_chosen": [0, 1]}),
     ],
 )
-def test_a_bare_mask_without_labels_is_refused(tmp_path, field, record):
+def test_a_bare_mask_is_refused_unless_labels_say_the_same(tmp_path, field, record):
     for source in in_every_format(tmp_path, "rows", [record]):
         with pytest.raises(InputError, match=r"it has \w*mask, which trainers read"):
             read(source, tokens_field=field)
