@@ -79,7 +79,10 @@ def _allowed(request: Request) -> list[Declaration]:
 
 
 def _refusals(request: Request) -> list[Refusal]:
-    refusals = [engine.refusal(request) for engine in _allowed(request)]
+    """Leaves out the engines for other formats, unless there are only those."""
+    allowed = _allowed(request)
+    fitting = [engine for engine in allowed if request.format in (None, *engine.formats)]
+    refusals = [engine.refusal(request) for engine in fitting or allowed]
     return [refusal for refusal in refusals if refusal]
 
 

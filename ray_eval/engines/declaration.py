@@ -27,6 +27,7 @@ class Request:
     options: Mapping[str, Any]
     format: str | None = "transformers"
     """Is a key of FORMATS, or None while the model's files have not been found."""
+    dtype: str = "auto"
     is_match: bool = False
     """Is true if a glob found the model."""
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -125,6 +126,15 @@ class Declaration:
         if request.quantization in ("gptq", "awq") and "float16" in usable:
             return "float16"
         return usable[0] if usable else "float32"
+
+    def state_dtype(self, dtype: str, config: Mapping[str, Any]) -> str:
+        """Returns the type of the head and the hidden states that a gate's reference stores."""
+        return dtype
+
+    def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float]:
+        """Returns the bytes that a served model's KV cache takes for a key's entry and a value's."""
+        size = 4 if dtype == "float32" else 2
+        return size, size
 
     def significant_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the options that can change a result."""

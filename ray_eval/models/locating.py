@@ -1,6 +1,5 @@
 """Finds the files that a name stands for, in a folder, a bucket or on the hub, and reads them."""
 
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from huggingface_hub import errors as hub_errors
 
 from ray_eval.core.errors import BrokenModel, HubUnavailable, InputError, summarize
 from ray_eval.core.files import Location
-from ray_eval.engines.torch.gguf_files import parts_of, read_header
+from ray_eval.engines.gguf_header import parts_of
 from ray_eval.models import file_names
 from ray_eval.models.file_names import matches
+from ray_eval.models.gguf_config import read_gguf_config
 from ray_eval.models.sources import Files, FolderSource, HubSource
 from ray_eval.spec.engine_options import is_gguf
 
@@ -56,7 +56,7 @@ def has_vocabulary(files: Files) -> bool:
 
 def read_config(files: Files) -> dict[str, Any]:
     if isinstance(files, FolderSource) and files.file:
-        return _read_gguf_config(files, files.file)
+        return read_gguf_config(files)
     return read_json(files, "config.json")
 
 
@@ -121,31 +121,6 @@ def _find_gguf(file: Location, revision: str | None) -> FolderSource:
             )
         sizes[name] = size
     return FolderSource.of(file.parent, sizes, names[0])
-
-
-def _read_gguf_config(files: FolderSource, name: str) -> dict[str, Any]:
-    """Returns as much of a config.json as the driver needs."""
-    try:
-        with io.BufferedReader((files.folder / name).open(), 2**22) as file:
-            header = read_header(file)
-    except ValueError as error:
-        raise BrokenModel(f"{files}: {error}. Download or convert it again.") from None
-    parts = header.metadata.get("split.count") or 1
-    if parts != len(files.sizes):
-        raise BrokenModel(f"{files} is one of {parts} parts. Keep the names that they came with.")
-    if header.metadata.get("general.architecture") == "gemma4":
-        raise BrokenModel(
-            f"{files} is a Gemma 4, which Transformers misreads from GGUF: it leaves out the soft "
-            "cap, the kinds of layers and their scales. Give the model in Transformers' format."
-        )
-    return {
-        "model_type": header.metadata.get("general.architecture"),
-        "max_position_embeddings": header.of_model("context_length"),
-        "hidden_size": header.of_model("embedding_length"),
-        "num_hidden_layers": header.of_model("block_count"),
-        "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
-        "quantization_config": {"quant_method": "gguf"},
-    }
 
 
 # The Hugging Face hub.

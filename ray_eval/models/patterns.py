@@ -9,7 +9,7 @@ import huggingface_hub
 
 from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
-from ray_eval.engines.torch.gguf_files import parts_of
+from ray_eval.engines.gguf_header import parts_of
 from ray_eval.models.file_names import is_state_dict, matches
 from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.job import Model, name_of

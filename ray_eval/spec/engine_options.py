@@ -7,10 +7,13 @@ from typing import Any
 # Each engine's name in a job, and the module that has its DECLARATION. `auto` tries them in order.
 CATALOG = {
     "vllm": "ray_eval.engines.vllm",
+    "llama-cpp": "ray_eval.engines.llama_cpp",
     "torch": "ray_eval.engines.torch",
 }
 
 WIDTHS = ("tensor_parallel_size", "pipeline_parallel_size")
+ROPE_SCALINGS = ("rope_freq_base", "rope_freq_scale")
+"""With one of these, a job may ask for a longer context than the model was trained on."""
 _COUNTS = (*WIDTHS, "max_num_batched_tokens", "max_num_seqs")
 _REFUSED = {
     **dict.fromkeys(

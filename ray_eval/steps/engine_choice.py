@@ -37,7 +37,8 @@ class _Probe(NamedTuple):
 
 def check_model(model: Model, job: Job) -> None:
     """Refuses a model that no allowed engine takes, before any of its files are read."""
-    request = Request(name_of(model), model.engine or job.engine, model.engine_options, None)
+    engine = model.engine or job.engine
+    request = Request(name_of(model), engine, model.engine_options, None, model.dtype or job.dtype)
     if model.factory:
         request = replace(request, format="module")
     elif engine_options.is_gguf(model.source):
@@ -47,7 +48,8 @@ def check_model(model: Model, job: Job) -> None:
 
 def asked_engine(checkpoint: Checkpoint, job: Job) -> str:
     """Returns the engine's name if the job alone decides it, and otherwise `auto`."""
-    request = _request_for(checkpoint, checkpoint.given.engine or job.engine)
+    given = checkpoint.given
+    request = _request_for(checkpoint, given.engine or job.engine, given.dtype or job.dtype)
     spec = EngineSpec("auto", "", "auto", "auto", 0, options=request.options, own=checkpoint.own)
     return choice.narrow(request, spec, needs_of(job))
 
@@ -147,18 +149,19 @@ def _on(engine: Declaration, asked: Evaluation, device: Device) -> Evaluation:
 
 def _request(evaluation: Evaluation) -> Request:
     return replace(
-        _request_for(evaluation.checkpoint, evaluation.engine),
+        _request_for(evaluation.checkpoint, evaluation.engine, evaluation.dtype),
         crosses_long_rope=evaluation.crosses_long_rope,
         crosses_dynamic_rope=evaluation.crosses_dynamic_rope,
     )
 
 
-def _request_for(checkpoint: Checkpoint, engine: str) -> Request:
+def _request_for(checkpoint: Checkpoint, engine: str, dtype: str) -> Request:
     return Request(
         name=checkpoint.name,
         engine=engine,
         options=checkpoint.given.engine_options,
         format=_format_of(checkpoint),
+        dtype=dtype,
         is_match=checkpoint.is_match,
         config=checkpoint.config,
         own_dtype=checkpoint.own_dtype,

@@ -128,7 +128,8 @@ class Evaluation:
     @property
     def state_bytes(self) -> int:
         """What a gate's reference stores for a token, and for each row of its head."""
-        return self.checkpoint.width * (4 if self.dtype == "float32" else 2)
+        dtype = catalog.named(self.engine).state_dtype(self.dtype, self.checkpoint.config)
+        return self.checkpoint.width * (4 if dtype == "float32" else 2)
 
     def _hash(self, corpus: list[str], more: Iterable[object]) -> str:
         cut = self.windowing

@@ -51,6 +51,9 @@ class Torch(Declaration):
         if request.options.get("tensor_parallel_size", 1) > 1:
             reason = f"{self.title} cannot honour the engine option 'tensor_parallel_size'"
             return Refusal(reason, "Use pipeline_parallel_size, or use vLLM.")
+        if request.format == "gguf" and request.config.get("model_type") == "gemma4":
+            reason = "Transformers misreads a Gemma 4 from GGUF"
+            return Refusal(reason, "Use the engine llama-cpp, or Transformers' format.")
         return super().refusal(request)
 
 

@@ -1,81 +1,21 @@
 """Reads GGUF files through Transformers, and makes up for what that leaves out in silence."""
 
 import functools
-import re
-import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ray_eval.core.patching import replaced
+from ray_eval.engines.gguf_header import LONG_ROPE_FACTORS, Header, parts_of, read_header
 
-_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-# GGUF's codes for the types of values, and for numbers their `struct` formats.
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING = 8
-_ARRAY = 9
-_LONGEST_STRING = 2**26
 _OF_THE_FILE = ("GGUF.", "split.", "general.architecture", "general.alignment")
 
 _ROPE_FACTORS = "rope_freqs.weight"
-_LONG_ROPE_FACTORS = {"rope_factors_long.weight", "rope_factors_short.weight"}
 _GEMMA_27B = {("gemma2", 46), ("gemma3", 62)}  # by their layers; they scale attention their own way
 # Where a file does not say, llama.cpp adds BOS for these kinds of tokenizers.
 _ADDING_BOS = {"llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"}
-
-
-def parts_of(name: str) -> list[str]:
-    """Returns the names of all the files of a model, given that of any of them."""
-    split = _SPLIT_NAME.fullmatch(name)
-    if not split:
-        return [name]
-    stem, count, suffix = split.groups()
-    return [f"{stem}-{number + 1:05}-of-{count}{suffix}" for number in range(int(count))]
-
-
-@dataclass(frozen=True)
-class Header:
-    metadata: dict[str, Any]
-    """An array is given as its length."""
-
-    def of_model(self, key: str) -> Any:
-        return self.metadata.get(f"{self.metadata.get('general.architecture')}.{key}")
-
-
-def read_header(file: BinaryIO) -> Header:
-    """Reads the metadata, or raises ValueError.
-
-    The `gguf` package would take seconds for this, and reads only from disks.
-    """
-
-    def number(form: str) -> Any:
-        return struct.unpack(f"<{form}", file.read(struct.calcsize(form)))[0]
-
-    def value(kind: int) -> Any:
-        if kind == _STRING:
-            return file.read(min(number("Q"), _LONGEST_STRING)).decode(errors="replace")
-        if kind == _ARRAY:
-            item_kind = number("I")
-            length = number("Q")
-            for _ in range(length):
-                value(item_kind)
-            return length
-        return number(_NUMBERS[kind])
-
-    metadata = {}
-    try:
-        if file.read(4) != b"GGUF" or number("I") not in (2, 3):
-            raise ValueError("it does not begin as a GGUF file of version 2 or 3")
-        number("Q")  # the count of tensors
-        for _ in range(number("Q")):
-            key = value(_STRING)
-            metadata[key] = value(number("I"))
-    except (struct.error, KeyError):
-        raise ValueError("its header is truncated or damaged") from None
-    return Header(metadata)
 
 
 class GgufModel:
@@ -131,14 +71,14 @@ class GgufModel:
         """Returns the overrides, with what llama.cpp knows of this model and its file omits."""
         header = self._header
         scaling = header.of_model("rope.scaling.type")
-        if any(tensor.name in _LONG_ROPE_FACTORS for tensor in self._reader.tensors):
+        if any(tensor.name in LONG_ROPE_FACTORS for tensor in self._reader.tensors):
             scaling = "LongRoPE"
         if scaling not in (None, "none") and "rope_parameters" not in overrides:
             raise ValueError(
                 f"Transformers would leave out its {scaling} rotary scaling. Give the original "
                 "model's rope_parameters in the engine option hf_overrides."
             )
-        if (header.metadata["general.architecture"], header.of_model("block_count")) in _GEMMA_27B:
+        if (header.architecture, header.of_model("block_count")) in _GEMMA_27B:
             scalar = header.of_model("embedding_length") // header.of_model("attention.head_count")
             return {"query_pre_attn_scalar": scalar} | overrides
         return overrides
@@ -147,7 +87,7 @@ class GgufModel:
         """Applies Llama 3's rotary factors, and refuses a model that has lost other tensors."""
         import torch
 
-        tensors = {t.name: t for t in self._reader.tensors if t.name not in _LONG_ROPE_FACTORS}
+        tensors = {t.name: t for t in self._reader.tensors if t.name not in LONG_ROPE_FACTORS}
         factors = tensors.pop(_ROPE_FACTORS, None)
         if factors is not None and "rope_parameters" not in overrides:
             for name, frequencies in model.named_buffers():
