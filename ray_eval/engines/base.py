@@ -1,9 +1,9 @@
 """The interface of a loaded engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,28 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Frees its memory, since the process may go on."""
+
+
+class Block(NamedTuple):
+    """Holds a row for each of some targets, until the next block is asked for."""
+
+    targets: "Tensor"
+    logits: "Tensor"
+    states: "Tensor | None"
+
+
+@runtime_checkable
+class OwnKernels(Protocol):
+    """An engine has these in place of `with_states` if it applies the head in its own way.
+
+    A candidate is then judged on the engine's own logits.
+    """
+
+    def blocks(self, windows: Sequence[Window], with_states: bool = False) -> Iterator[Block]:
+        """Yields the targets in order. Asking for states needs STATES, and may raise NoHead."""
+
+    def head(self) -> "Head":
+        """Returns a copy that gives its logits from its states. It may raise NoHead."""
 
 
 def score_sharing(engine: Engine, windows: Sequence[Window]) -> list[Scores]:

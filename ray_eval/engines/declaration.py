@@ -132,7 +132,7 @@ class Declaration:
         return dtype
 
     def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float]:
-        """Returns the bytes that a served model's KV cache takes for a key's entry and a value's."""
+        """Returns the bytes that its KV cache takes for an entry of a key, and of a value."""
         size = 4 if dtype == "float32" else 2
         return size, size
 

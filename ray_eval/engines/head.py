@@ -130,9 +130,28 @@ class Head:
         return True
 
 
+@dataclass(frozen=True)
+class NoWeights:
+    """Stands for the head where an engine has applied it: the states are the logits already."""
+
+    vocabulary: int
+    gather: Gather = one_rank
+
+    def tiles(self, logits: Tensor, start: int = 0, stop: int | None = None) -> Tiles:
+        stop = stop or self.vocabulary
+        step = _tile(logits)[1]
+        for first in range(start, stop, step):
+            yield first, logits[:, first : min(first + step, stop)]
+
+
 def reduce_whole(logits: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
     """Reduces rows of logits over the whole vocabulary, as one tile."""
     return reducer(iter([(0, logits.float())]), targets, one_rank)
+
+
+def reduce_tiled(logits: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:
+    """Reduces an engine's own float32 logits, which it overwrites."""
+    return reducer(NoWeights(logits.shape[1]).tiles(logits), targets, one_rank)
 
 
 def reduce_at(logits: Tensor, places: Tensor, targets: Tensor, reducer: Reducer) -> Tensor:

@@ -2,32 +2,41 @@
 
 import mmap
 import os
+import pkgutil
 import tempfile
 from contextlib import closing
 from functools import partial
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ray_eval.core.child import Child
+from ray_eval.core.errors import EvaluationError, summarize
 from ray_eval.engines.base import EngineSpec
 
-TITLE = "llama.cpp"
+
+class Feed(NamedTuple):
+    ids: NDArray[np.int64]
+    places: NDArray[np.int64]
+    """The positions whose logits are wanted."""
+    shared: int
+    """Counts the leading ids that the feed before it has too."""
 
 
-def obstacle(spec: EngineSpec) -> str:
-    """Says why the installed build cannot run this kind of model with these options."""
-    try:
-        with closing(Child(TITLE, partial(_create, "Build"))) as build:
-            return str(build.call("obstacle", spec))
-    except Exception as error:  # a library that was built for another machine fails in any way
-        return f"llama.cpp does not start here ({error})"
+class Layout(NamedTuple):
+    """The shared memory has rows of logits, and then as many rows of hidden states."""
 
+    rows: int
+    vocabulary: int
+    width: int
 
-def start(spec: EngineSpec, shared: IO[bytes]) -> Child:
-    """Returns a `Decoder` that has loaded the model."""
-    return Child(TITLE, partial(_create, "Decoder", spec, shared.fileno()), [shared.fileno()])
+    def mapped(self, file: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        size = 4 * self.rows * (self.vocabulary + self.width)
+        os.ftruncate(file, size)
+        values = np.frombuffer(mmap.mmap(file, size), np.float32)
+        logits, states = np.split(values, [self.rows * self.vocabulary])
+        return logits.reshape(self.rows, -1), states.reshape(self.rows, -1)
 
 
 def shared_file() -> IO[bytes]:
@@ -37,17 +46,24 @@ def shared_file() -> IO[bytes]:
     return tempfile.TemporaryFile()
 
 
-def mapped(
-    file: int, rows: int, vocabulary: int, width: int
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Returns the rows of logits and of hidden states that the two processes share."""
-    size = 4 * rows * (vocabulary + width)
-    os.ftruncate(file, size)
-    logits, states = np.split(np.frombuffer(mmap.mmap(file, size), np.float32), [rows * vocabulary])
-    return logits.reshape(rows, vocabulary), states.reshape(rows, width)
+def start_decoder(spec: EngineSpec, shared: int) -> Child:
+    return Child("llama.cpp", partial(_create, "decoder:Decoder", spec, shared), [shared])
 
 
-def _create(name: str, *arguments: object) -> Any:
-    from ray_eval.engines.llama_cpp import decoder  # only the child imports llama.cpp
+def obstacle(spec: EngineSpec) -> str:
+    """Says why the installed build cannot run this kind of model with these options."""
+    try:
+        probe = Child("llama.cpp", partial(_create, "build:Probe"))
+    except Exception as error:  # a library that was built for another machine fails in any way
+        return f"llama.cpp does not start here ({summarize(error)})"
+    with closing(probe):
+        settings = str(probe.call("obstacle_to_settings", spec))
+        try:
+            return settings or str(probe.call("obstacle_to_architecture", spec.model))
+        except EvaluationError:  # the answer serves every file of this kind, and this is one's own
+            return ""
 
-    return getattr(decoder, name)(*arguments)
+
+def _create(name: str, *arguments: object) -> object:
+    """Takes the class by its name, so that only the child imports llama.cpp."""
+    return pkgutil.resolve_name(f"{__package__}.{name}")(*arguments)

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -13,8 +13,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ray_eval.engines.base import Engine, Scores, Window, by_window
-from ray_eval.engines.head import Head, RunningSoftmax, rows_at_once, sent_to, target_logprobs
+from ray_eval.engines.base import Engine, OwnKernels, Scores, Window, by_window
+from ray_eval.engines.head import (
+    Head,
+    NoWeights,
+    RunningSoftmax,
+    reduce_tiled,
+    rows_at_once,
+    sent_to,
+    target_logprobs,
+)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -25,13 +33,18 @@ class StoredHead(Protocol):
     def read(self) -> bytes: ...
 
 
-_REFERENCES: weakref.WeakKeyDictionary[Head, tuple[StoredHead, Head]] = weakref.WeakKeyDictionary()
+_REFERENCES: weakref.WeakKeyDictionary[object, tuple[StoredHead, Head]]
+_REFERENCES = weakref.WeakKeyDictionary()
 
 
 def score_keeping_states(
     engine: Engine, windows: Sequence[Window], store_head: StoredHead | None
 ) -> list[Scores]:
     """Adds `state`: the bytes of the final hidden state before each target, with nothing lost."""
+    if isinstance(engine, OwnKernels):
+        if store_head:
+            store_head.write(head_to_bytes([engine.head()]))
+        return by_window(windows, **_keep_own(engine, windows))
     ranks = engine.with_states(windows, partial(_keep, _targets(windows), store_head is not None))
     if store_head:
         store_head.write(head_to_bytes([head for _, head in ranks if head]))
@@ -42,6 +55,8 @@ def score_against(
     engine: Engine, windows: Sequence[Window], head: StoredHead, states: NDArray[np.uint8]
 ) -> list[Scores]:
     """Adds what `compare` gives. The head and the states are the reference's."""
+    if isinstance(engine, OwnKernels):
+        return by_window(windows, **_own_against(engine, windows, head, states))
     found, *_ = engine.with_states(windows, partial(_against, _targets(windows), head, states))
     return by_window(windows, **found)
 
@@ -61,19 +76,46 @@ def _against(
     head: Head,
     states: Tensor,
 ) -> Arrays:
-    reference, sent = head.on_all_ranks_or_none(
-        lambda: (_reference_beside(head, stored_head), sent_to(states.device, stored_states))
-    )
+    def prepare() -> tuple[Head, Tensor]:
+        reference = _reference(stored_head, head, states.device, partial(part_beside, head))
+        return reference, sent_to(states.device, stored_states)
+
+    reference, sent = head.on_all_ranks_or_none(prepare)
     columns = sent.view(reference.weight.dtype), states, sent_to(states.device, targets)
     blocks = [
         compare(reference, p, head, q, ids)
         for p, q, ids in zip(*(c.split(rows_at_once(states)) for c in columns), strict=True)
     ]
-    return _fetched(head, {name: torch.cat([b[name] for b in blocks]) for name in blocks[0]})
+    return _fetched(head, _joined(blocks))
+
+
+def _keep_own(engine: OwnKernels, windows: Sequence[Window]) -> Arrays:
+    blocks = []
+    for targets, logits, states in engine.blocks(windows, with_states=True):
+        assert states is not None
+        logprobs = reduce_tiled(logits, targets, target_logprobs)
+        blocks.append({"logprob": logprobs, "state": states.view(torch.uint8)})
+    return _on_host(_joined(blocks))
+
+
+def _own_against(
+    engine: OwnKernels, windows: Sequence[Window], stored: StoredHead, states: NDArray[np.uint8]
+) -> Arrays:
+    blocks = []
+    for targets, logits, _ in engine.blocks(windows):
+        reference = _reference(stored, engine, logits.device)
+        own_states, states = np.split(states, [len(targets)])
+        p_states = sent_to(logits.device, own_states).view(reference.weight.dtype)
+        blocks.append(compare(reference, p_states, NoWeights(logits.shape[1]), logits, targets))
+    return _on_host(_joined(blocks))
 
 
 def compare(
-    reference: Head, p_states: Tensor, candidate: Head, q_states: Tensor, targets: Tensor
+    reference: Head,
+    p_states: Tensor,
+    candidate: Head | NoWeights,
+    q_states: Tensor,
+    targets: Tensor,
 ) -> dict[str, Tensor]:
     """KL(p‖q) is the mean under p of the logits' difference, plus that of the log-sum-exps.
 
@@ -133,12 +175,17 @@ def part_beside(candidate: Head, reference: Head) -> Head:
     return reference.part(candidate.first, end, candidate.gather)
 
 
-def _reference_beside(candidate: Head, stored: StoredHead) -> Head:
-    """Reads it once, and keeps it for as long as the candidate's head."""
-    if candidate not in _REFERENCES or _REFERENCES[candidate][0] != stored:
-        part = part_beside(candidate, head_from_bytes(stored.read()))
-        _REFERENCES[candidate] = stored, _moved(part, candidate.weight.device)
-    return _REFERENCES[candidate][1]
+def _reference(
+    stored: StoredHead,
+    holder: object,
+    device: torch.device,
+    part: Callable[[Head], Head] = lambda whole: whole,
+) -> Head:
+    """Reads it once, and keeps it for as long as the candidate's head or engine, `holder`."""
+    if holder not in _REFERENCES or _REFERENCES[holder][0] != stored:
+        _REFERENCES.pop(holder, None)
+        _REFERENCES[holder] = stored, _moved(part(head_from_bytes(stored.read())), device)
+    return _REFERENCES[holder][1]
 
 
 def _moved(head: Head, device: torch.device) -> Head:
@@ -152,4 +199,12 @@ def _targets(windows: Sequence[Window]) -> NDArray[np.int64]:
 
 def _fetched(head: Head, tensors: dict[str, Tensor]) -> Arrays:
     """All ranks have the same, so only the first hands it over."""
-    return {} if head.first else {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    return {} if head.first else _on_host(tensors)
+
+
+def _on_host(tensors: dict[str, Tensor]) -> Arrays:
+    return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+
+def _joined(blocks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}

@@ -1,0 +1,65 @@
+"""Asks the installed build of llama.cpp what it is, and what it can run. This runs in the child."""
+
+import ctypes
+import re
+
+import llama_cpp
+from llama_cpp._ggml import libggml
+
+from ray_eval.core import libllama
+from ray_eval.core.errors import EvaluationError
+from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.llama_cpp import options
+
+_ALL_LAYERS = -1
+_NAME = f"llama-cpp-python {llama_cpp.__version__}"
+
+# The bindings leave these out.
+libggml.ggml_commit.restype = ctypes.c_char_p
+libggml.ggml_type_name.restype = ctypes.c_char_p
+libggml.ggml_backend_reg_get.restype = ctypes.c_void_p
+libggml.ggml_backend_reg_name.restype = ctypes.c_char_p
+libggml.ggml_backend_reg_name.argtypes = [ctypes.c_void_p]
+
+TYPES = {libggml.ggml_type_name(code).decode(): code for code in range(llama_cpp.GGML_TYPE_COUNT)}
+"""ggml's codes, by the types' names."""
+
+
+class Probe:
+    def obstacle_to_settings(self, spec: EngineSpec) -> str:
+        return obstacle_to(spec)
+
+    def obstacle_to_architecture(self, path: str) -> str:
+        try:
+            libllama.load_model(path, vocab_only=True)
+        except EvaluationError as error:
+            unknown = re.search("unknown model architecture: ('.*')", str(error))
+            if not unknown:
+                raise
+            return f"{_NAME} lacks the architecture {unknown[1]}"
+        return ""
+
+
+def obstacle_to(spec: EngineSpec) -> str:
+    """Says which of the job's settings this build cannot honour."""
+    values = options.with_defaults(spec.options)
+    for name in values["cache_type_k"], values["cache_type_v"]:
+        if name not in TYPES:
+            return f"{_NAME} lacks the cache type {name}"
+    if gpu_layers(spec) and not llama_cpp.llama_supports_gpu_offload():
+        cause = "n_gpu_layers asks for one" if "n_gpu_layers" in values else "the device is not cpu"
+        return f"{_NAME} was built without a GPU back end or finds no GPU, and {cause}"
+    return ""
+
+
+def gpu_layers(spec: EngineSpec) -> int:
+    return int(spec.options.get("n_gpu_layers", _ALL_LAYERS if spec.device == "gpu" else 0))
+
+
+def description() -> str:
+    """Names the commit, the back ends and the processor's features, which decide the rounding."""
+    registered = map(libggml.ggml_backend_reg_get, range(libggml.ggml_backend_reg_count()))
+    back_ends = [libggml.ggml_backend_reg_name(one).decode() for one in registered]
+    features = re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
+    commit = libggml.ggml_commit().decode()
+    return f"llama.cpp {commit} for {' and '.join(back_ends)} ({' '.join(features)})"
