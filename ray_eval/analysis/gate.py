@@ -81,6 +81,8 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
         **pair.record(),
         reference_size=_size(reference),
         size=_size(candidate),
+        reference_engine_options=json.dumps(pair.reference.options, sort_keys=True),
+        engine_options=json.dumps(pair.candidate.options, sort_keys=True),
         notes=quantization_notes(reference.quantization, candidate.quantization),
         verdict=None,
         checks=None,

@@ -1,7 +1,7 @@
 """Writes numbers, measures and names as text."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ray_eval.core.errors import printable
@@ -107,6 +107,11 @@ def short_id(evaluation_id: str) -> str:
 def listed(*words: str) -> str:
     """Joins the words that are not empty with commas."""
     return ", ".join(filter(None, words))
+
+
+def joined(words: Sequence[str]) -> str:
+    """Returns a text such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def noted(text: str, note: str) -> str:

@@ -35,7 +35,7 @@ def may_be_corrected(column: str) -> bool:
 def corrections_of(table: str, version: int) -> list[Correction]:
     """Returns what a table of a store in this earlier format needs."""
     intervals = [INTERVALS[table]] if version < 3 and table in INTERVALS else []
-    return [*intervals, _outdated_passes] if table == "comparisons" else intervals
+    return [*intervals, _outdated_passes] if version < 4 and table == "comparisons" else intervals
 
 
 def corrected(store: Store, corrections: list[Correction], rows: list[Row]) -> list[Row]:

@@ -357,6 +357,10 @@ class Comparison(Record, Scored):
     share_scored: float = 1.0
     answers: PairedAnswers = PairedAnswers()
     turn_parts: tuple[PairedTurnPart, ...] | None = None
+    cache_size: int | None = None
+    reference_cache_size: int | None = None
+    engine_options: str | None = None
+    reference_engine_options: str | None = None
 
     @property
     def estimates(self) -> dict[str, Interval]:

@@ -18,6 +18,8 @@ from tests.releases import record
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/interface.json"))
 FORMAT_1 = Path(__file__).parent / "3a555a6"
+FORMAT_2 = Path(__file__).parent / "008be5f"
+FORMAT_4 = Path(__file__).parent / "6267f19"
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -57,8 +59,8 @@ def test_its_store_opens_whole(folder):
         assert CliRunner().invoke(app, [command, "--out", str(folder / "out")]).exit_code == 0
 
 
-@pytest.mark.parametrize("release", [one for one in RELEASES if one != FORMAT_1])
-def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
+@pytest.mark.parametrize("release", [FORMAT_2])
+def test_nothing_in_a_store_of_format_2_is_scored_again(folder, monkeypatch):
     monkeypatch.setattr(workloads, "load_engine", None)
     jobs = list(folder.glob("*.yaml"))
     for job in jobs:
@@ -66,11 +68,11 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
     tables = record.tables_of(folder / "out")
     # The reader of questions has been fixed since, so the task's results are made of their sums.
     results = tables["results"]
-    old, new = (results.filter(protocol="task", format=number) for number in (2, 4))
+    old, new = (results.filter(protocol="task", format=number) for number in (2, 5))
     assert set(results.drop_nulls("outdated")["evaluation_id"]) == set(old["evaluation_id"])
     same = "model", "nll", "tokens", "acc", "acc_norm"
     assert_frame_equal(new.select(same), old.select(same), check_row_order=False)
-    assert len(new) == len(results.filter(format=4)) == 2
+    assert len(new) == len(results.filter(format=5)) == 2
 
     is_old = ~pl.col("evaluation_id").is_in(new["evaluation_id"].implode())
     for name in "results", "comparisons", "documents":
@@ -80,6 +82,21 @@ def test_nothing_in_its_store_is_scored_again(folder, monkeypatch):
             then = then.with_columns(series=pl.lit("run/step-*"), step=steps)
         assert_frame_equal(tables[name].filter(is_old).select(then.columns), then)
     assert tables["runs"].sort("started_at")["tokens"].tail(len(jobs)).to_list() == [0] * len(jobs)
+
+
+@pytest.mark.parametrize("release", [FORMAT_4])
+def test_a_store_of_format_4_answers_its_jobs_and_its_gates_gain_sizes(folder, monkeypatch):
+    monkeypatch.setattr(workloads, "load_engine", None)
+    assert set(record.tables_of(folder / "out")["comparisons"]["cache_size"]) == {None}
+    for job in folder.glob("*.yaml"):
+        ray_eval.run(job)
+    tables = record.tables_of(folder / "out")
+    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 5}
+    assert set(tables["results"].select("format", "outdated").rows()) == {(4, None)}
+    for name in "comparisons", "documents":
+        then = pl.read_parquet(folder / "read" / f"{name}.parquet")
+        assert_frame_equal(tables[name].select(then.columns), then)
+    assert set(tables["comparisons"]["engine_options"]) == {"{}"}
 
 
 def test_a_migration_changes_nothing_that_a_reader_sees(folder):
