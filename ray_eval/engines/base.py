@@ -83,19 +83,24 @@ class Engine(Protocol):
     def reduce_logits(self, windows: Sequence[Window], reducer: "Reducer") -> "Tensor":
         """Returns the reducer's row for each target. It needs LOGITS, and may raise NoHead."""
 
-    def with_states(
-        self, windows: Sequence[Window], work: Callable[["Head", "Tensor"], T]
-    ) -> list[T]:
-        """Calls `work` on each rank, with its head and the hidden state before each target.
-
-        It needs STATES, and may raise NoHead. With several ranks, `work` and reducers are pickled.
-        """
-
     def swap(self, spec: EngineSpec) -> None:
         """Loads other weights, and then scores as a fresh engine would. It needs `can_swap`."""
 
     def close(self) -> None:
         """Frees its memory, since the process may go on."""
+
+
+@runtime_checkable
+class TiledHead(Protocol):
+    """An engine with STATES is either this or `OwnKernels`."""
+
+    def with_states(
+        self, windows: Sequence[Window], work: Callable[["Head", "Tensor"], T]
+    ) -> list[T]:
+        """Calls `work` on each rank, with its head and the hidden state before each target.
+
+        It may raise NoHead. With several ranks, `work` and reducers are pickled.
+        """
 
 
 class Block(NamedTuple):
@@ -108,13 +113,10 @@ class Block(NamedTuple):
 
 @runtime_checkable
 class OwnKernels(Protocol):
-    """An engine has these in place of `with_states` if it applies the head in its own way.
-
-    A candidate is then judged on the engine's own logits.
-    """
+    """An engine that applies the head in its own way. A candidate is judged on those logits."""
 
     def blocks(self, windows: Sequence[Window], with_states: bool = False) -> Iterator[Block]:
-        """Yields the targets in order. Asking for states needs STATES, and may raise NoHead."""
+        """Yields the targets in order. Asking for their states may raise NoHead."""
 
     def head(self) -> "Head":
         """Returns a copy that gives its logits from its states. It may raise NoHead."""

@@ -156,7 +156,7 @@ def _new_context(model: Any, spec: EngineSpec) -> Any:
         n_threads_batch=spec.threads,
         type_k=build.TYPES[values["cache_type_k"]],
         type_v=build.TYPES[values["cache_type_v"]],
-        flash_attn_type=_FLASH_ATTENTION[values["flash_attn"]],
+        flash_attn_type=_FLASH_ATTENTION[options.flash_attention(values)],
         rope_scaling_type=_ROPE_SCALINGS[values.get("rope_scaling_type")],
         pooling_type=_NO_POOLING,
         offload_kqv=uses_gpu,

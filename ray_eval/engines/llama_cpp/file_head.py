@@ -37,7 +37,7 @@ class Reading(NamedTuple):
         """Returns the states as the head gets them."""
         if not self.block_size:
             return exact.to(self.dtype)
-        blocks = exact.unflatten(1, (-1, self.block_size))
+        blocks = exact.view(len(exact), -1, self.block_size)
         step = blocks.abs().amax(2, keepdim=True) / 127
         levels = (blocks / step).nan_to_num(0).round()
         stored_step = step.half() if self.block_size == 32 else step

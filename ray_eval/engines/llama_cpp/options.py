@@ -44,6 +44,12 @@ def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     return DEFAULTS | {key: _as_word(v) if key in _WORDS else v for key, v in options.items()}
 
 
+def flash_attention(values: Mapping[str, Any]) -> str:
+    """`auto` is off for a float32 cache, which flash attention would round to 16 bits."""
+    is_float32 = values["cache_type_k"] == values["cache_type_v"] == "f32"
+    return "off" if is_float32 and values["flash_attn"] == "auto" else str(values["flash_attn"])
+
+
 def fault(options: Mapping[str, Any]) -> tuple[str, str] | None:
     """Returns what llama.cpp cannot take among the values, and the cure."""
     values = with_defaults(options)

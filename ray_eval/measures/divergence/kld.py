@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ray_eval.engines.base import Engine, OwnKernels, Scores, Window, by_window
+from ray_eval.engines.base import Engine, OwnKernels, Scores, TiledHead, Window, by_window
 from ray_eval.engines.head import (
     Head,
     NoWeights,
@@ -45,6 +45,7 @@ def score_keeping_states(
         if store_head:
             store_head.write(head_to_bytes([engine.head()]))
         return by_window(windows, **_keep_own(engine, windows))
+    assert isinstance(engine, TiledHead)
     ranks = engine.with_states(windows, partial(_keep, _targets(windows), store_head is not None))
     if store_head:
         store_head.write(head_to_bytes([head for _, head in ranks if head]))
@@ -57,6 +58,7 @@ def score_against(
     """Adds what `compare` gives. The head and the states are the reference's."""
     if isinstance(engine, OwnKernels):
         return by_window(windows, **_own_against(engine, windows, head, states))
+    assert isinstance(engine, TiledHead)
     found, *_ = engine.with_states(windows, partial(_against, _targets(windows), head, states))
     return by_window(windows, **found)
 
