@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gguf_file import SMOL, write_quantized
+from benchmarks.gguf_file import smol_files
 
 TOLERANCE = 1e-4
 GATE_FLAGS = "--protocol llama-cpp --context 512 --max-windows 16 --dtype float32 --noise-floor"
@@ -81,13 +81,13 @@ def holds(measured, expected):
     return math.isclose(measured, expected, rel_tol=TOLERANCE)
 
 
-def gate_table(corpora, llama_cpp):
+def gate_table(corpora):
     lines = ["| candidate | measure | expected | measured |", "|---|---|--:|--:|"]
     with tempfile.TemporaryDirectory() as folder:
-        files = write_quantized(SMOL, Path(folder), llama_cpp)
+        files = smol_files(Path(folder), *GATE)
         command = [sys.executable, "-m", "ray_eval", "gate", "--json", "--out", f"{folder}/out"]
         command += ["--reference", files["F32"], "--candidate", files["Q8_0"], files["Q4_0"]]
-        command += ["--corpus", corpora / "wiki.test.raw", *GATE_FLAGS.split()]
+        command += ["--corpus", corpora / "wiki.test.raw", "--engine", "torch", *GATE_FLAGS.split()]
         rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
     for row, (kind, (values, verdict)) in zip(rows, GATE.items(), strict=True):
         for (name, tolerance), expected in zip(GATE_TOLERANCES.items(), values, strict=True):
@@ -101,7 +101,6 @@ def gate_table(corpora, llama_cpp):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", type=Path)
-    parser.add_argument("llama_cpp", type=Path, help="the folder of llama-quantize")
     parser.add_argument("--short", action="store_true", help="leave out the two long cases")
     arguments = parser.parse_args()
     cases = [case for case in CASES if case.is_short or not arguments.short]
@@ -122,7 +121,7 @@ def main():
             cells += [""] * (2 - len(cells))
             lines.append(f"| {title} | {name} | {expected:,} | {' | '.join(cells)} |")
             title = ""
-    lines += ["", *gate_table(arguments.corpora, arguments.llama_cpp)]
+    lines += ["", *gate_table(arguments.corpora)]
     misses = sum(line.count("MISS") for line in lines)
     print("\n".join([*lines, "", *sorted(setups)]))
     sys.exit(f"{misses} values miss." if misses else 0)

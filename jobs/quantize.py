@@ -1,34 +1,55 @@
-"""Rounds a model's weights to 8 and to 4 bits, to give `ray-eval gate` something to judge.
+"""Makes GGUF files of SmolLM2-135M, to give `ray-eval gate` something to judge.
 
-python jobs/quantize.py distilbert/distilgpt2 quantized
+python jobs/quantize.py quants
 
-Each group of 32 weights shares a scale. The results are saved as ordinary floats, so they lose what
-a quantized model loses, and are no smaller.
+It needs ray-eval[llama-cpp]. For other models, use llama.cpp's converter and llama-quantize.
 """
 
+import argparse
+import os
 import sys
+import tempfile
 from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import llama_cpp
+
+from ray_eval.check.gguf_file import write_gguf
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+KINDS = "Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0"
+ERROR = 4  # ggml's level in the log
 
 
-def rounded(weights, bits):
-    groups = weights.reshape(-1, 32)
-    scales = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-    return ((groups / scales).round() * scales).reshape(weights.shape)
+@llama_cpp.llama_log_callback
+def print_errors(level, text, _):
+    if level == ERROR:
+        print(text.decode(errors="replace"), end="", file=sys.stderr)
 
 
-def main(source, folder):
-    for bits in (8, 4):
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-        embeddings = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-        for weights in model.parameters():
-            if weights.ndim == 2 and all(weights is not kept for kept in embeddings):
-                weights.data = rounded(weights.data, bits)
-        model.save_pretrained(folder / f"int{bits}")
-        AutoTokenizer.from_pretrained(source).save_pretrained(folder / f"int{bits}")
+def quantize(source, target, kind):
+    """Calls what llama-quantize calls."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    prefix = "ALL" if kind == "F32" else "MOSTLY"
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{prefix}_{kind}")
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), settings):
+        sys.exit(f"llama.cpp could not write {target}.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=("F32", "F16", *KINDS))
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    llama_cpp.llama_log_set(print_errors, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        original = Path(scratch, "original.gguf")
+        write_gguf(MODEL, original)
+        for kind in arguments.kinds:
+            target = arguments.folder / f"{kind}.gguf"
+            quantize(original, target, kind)
+            print(f"{target}: {target.stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main()
