@@ -53,7 +53,8 @@ from ray_eval.store.views import fullest, with_earlier_text
 
 _MOVED_MOST = 10
 _GGUF = (
-    "GGUF weights are dequantized: this measures the quantized weights, not llama.cpp's kernels."
+    "GGUF weights are dequantized on torch: this measures the quantized weights, not llama.cpp's "
+    "kernels."
 )
 _DIFFERENT_TOKENS = (
     "They scored different tokens, so their perplexities are in different units. Only bits per "
@@ -152,6 +153,7 @@ def compare_results(
         engine=b.engine,
         dtype=b.dtype,
         quantization=b.quantization,
+        engine_options=b.engine_options,
         versions=b.versions,
         bytes_per_token=b.bytes / (b.tokens or 1),
         reference=a.model,
@@ -162,6 +164,7 @@ def compare_results(
         reference_engine=a.engine,
         reference_dtype=a.dtype,
         reference_quantization=a.quantization,
+        reference_engine_options=a.engine_options,
         reference_versions=a.versions,
         reference_bytes_per_token=a.bytes / (a.tokens or 1),
         paired=paired,
@@ -175,8 +178,9 @@ def compare_results(
     )
 
 
-def quantization_notes(*quantizations: str | None) -> tuple[str, ...]:
-    return (_GGUF,) if "gguf" in quantizations else ()
+def quantization_notes(*sides: tuple[str, str | None]) -> tuple[str, ...]:
+    """Takes each side's engine and quantization."""
+    return (_GGUF,) if ("torch", "gguf") in sides else ()
 
 
 def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
@@ -339,7 +343,7 @@ def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool, shared: int)
     for result in a, b:
         if result.outdated:
             notes.append(f"The result of {result.model} is outdated: {result.outdated}.")
-    notes += quantization_notes(a.quantization, b.quantization)
+    notes += quantization_notes((a.engine, a.quantization), (b.engine, b.quantization))
 
     versions = json.loads(b.versions)
     changed = [

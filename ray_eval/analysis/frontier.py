@@ -66,10 +66,13 @@ def frontier(group: Sequence[Comparison]) -> list[Point]:
     return sorted(points, key=_smallest_first)
 
 
-def candidates_of(comparisons: Sequence[Comparison]) -> list[Candidate]:
-    """Returns each of a gate's candidates once, smallest first. Those of unknown size come last."""
+def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Candidate]:
+    """Returns each of a gate's candidates once, smallest first. Those of unknown size come last.
+
+    `groups` is how many the gate asked for, since one in which all failed leaves no comparison.
+    """
     with_cache = counts_cache(comparisons)
-    wanted = len(groups_of(_judged(comparisons)))
+    wanted = max(groups, len(groups_of(_judged(comparisons))))
     by_model: dict[object, list[Comparison]] = {}
     for one in _judged(comparisons):
         key = one.candidate, one.engine, one.dtype, one.engine_options

@@ -11,11 +11,13 @@ from ray_eval.analysis.compare import quantization_notes
 from ray_eval.analysis.pairing import paired_questions, with_own_levels
 from ray_eval.measures.divergence.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.kv_cache import cache_size
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.intervals import cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
+from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import Pair, check_domains
 from ray_eval.stopping.verdict import guard_note
 from ray_eval.store.files import StoreError
@@ -69,21 +71,29 @@ def overall_verdict(comparisons: Sequence[Comparison]) -> str:
     return worst([comparison.verdict for comparison in comparisons])
 
 
+def weight_size(checkpoint: Checkpoint) -> int | None:
+    return checkpoint.own.weight_bytes if checkpoint.own else size_on_disk(checkpoint.weights)
+
+
 def _comparison_of(pair: Pair, store: Store) -> Comparison:
     """Returns the stored comparison under this job's names, without an earlier job's verdict."""
-    reference = pair.reference.checkpoint
-    candidate = pair.candidate.checkpoint
+    reference = pair.reference
+    candidate = pair.candidate
     stored = store.comparison(pair.id)
     if stored is None:
         raise StoreError(f"The comparison of {pair} went missing. Run the job again.")
     comparison = replace(
         stored,
         **pair.record(),
-        reference_size=_size(reference),
-        size=_size(candidate),
-        reference_engine_options=json.dumps(pair.reference.options, sort_keys=True),
-        engine_options=json.dumps(pair.candidate.options, sort_keys=True),
-        notes=quantization_notes(reference.quantization, candidate.quantization),
+        reference_size=weight_size(reference.checkpoint),
+        size=weight_size(candidate.checkpoint),
+        reference_cache_size=_cache_size(reference),
+        cache_size=_cache_size(candidate),
+        reference_engine_options=json.dumps(reference.options, sort_keys=True),
+        engine_options=json.dumps(candidate.options, sort_keys=True),
+        notes=quantization_notes(
+            *((side.engine, side.checkpoint.quantization) for side in (reference, candidate))
+        ),
         verdict=None,
         checks=None,
         tokens_needed=None,
@@ -109,8 +119,8 @@ def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> 
     return comparison
 
 
-def _size(checkpoint: Checkpoint) -> int | None:
-    return checkpoint.own.weight_bytes if checkpoint.own else size_on_disk(checkpoint.weights)
+def _cache_size(side: Evaluation) -> int | None:
+    return cache_size(side.checkpoint, side.engine, side.dtype, side.windowing.context)
 
 
 def _versions_differ(comparisons: list[Comparison]) -> bool:

@@ -36,7 +36,8 @@ _PANELS = {
 _WITHOUT_FLAG = {"name", "source", "revision"}
 _MODEL_KEYS_WITHOUT_FLAG = {"series", "step", "convert", "factory", "code", "context_limit"}
 _MODEL_OVERRIDES = {"engine", "dtype", "baseline"}  # their flags set the job's keys of these names
-_RENAMED = {"temperatures": "temperature"}
+_RENAMED = {"temperatures": "temperature", "cache_types": "cache-type"}
+_TAKING_SEVERAL = ("--candidate", "--train", "--cache-type")
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool}
 _METAVARS = {str: "TEXT", int: "N", float: "X"}
 
@@ -105,11 +106,11 @@ class Command(TyperCommand):
         return [*_typer_params(make_flags()), *self._own_params]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Lets one --candidate or --train take several paths, as a shell gives for `*.gguf`."""
+        """Lets some flags take several values, as a shell gives them for `*.gguf`."""
         words: list[str] = []
         for word in args:
-            is_path = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
-            if is_path and len(words) > 1 and words[-2] in ("--candidate", "--train"):
+            is_value = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
+            if is_value and len(words) > 1 and words[-2] in _TAKING_SEVERAL:
                 words.append(words[-2])
             words.append(word)
         return super().parse_args(ctx, words)
@@ -193,6 +194,8 @@ def _flags_of(section: str) -> Flags:
             kind = list[kind]
             sentences.append("Repeatable.")
         name = "--" + _RENAMED.get(key, key).replace("_", "-")
+        if name in _TAKING_SEVERAL:
+            metavar = "NAME..."
         flags[key] = _flag(kind, metavar, " ".join(sentences), _PANELS[section], name)
     return flags
 

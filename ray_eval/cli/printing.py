@@ -118,7 +118,8 @@ def write_verdicts(ended: Conclusion, out: str, markdown: Path | None, junit: Pa
 
 def _gate_report(ended: Conclusion, out: str, verdict_first: bool) -> list[Block]:
     store = Store(Location.parse(out))
-    return gate_report(ended.comparisons, store, bool(ended.failures), verdict_first)
+    has_failures = bool(ended.failures)
+    return gate_report(ended.comparisons, store, has_failures, verdict_first, ended.findings.choice)
 
 
 def write_file(path: Path, text: str) -> None:

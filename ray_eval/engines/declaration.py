@@ -131,8 +131,8 @@ class Declaration:
         """Returns the type of the head and the hidden states that a gate's reference stores."""
         return dtype
 
-    def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float]:
-        """Returns the bytes that its KV cache takes for an entry of a key, and of a value."""
+    def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float] | None:
+        """Returns the bytes that a KV cache takes for a key's entry and a value's, if known."""
         size = 4 if dtype == "float32" else 2
         return size, size
 

@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 from ray_eval.core.errors import BrokenModel, InputError, summarize
 from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.cache_types import check_cache_types, with_cache_types
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import Outlines, find_checkpoint
-from ray_eval.models.patterns import in_named_series, is_glob, members_of
+from ray_eval.models.patterns import in_named_series, is_glob, members_of, without_later_parts
 from ray_eval.models.readiness import why_unfinished
 from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
 
@@ -35,15 +36,17 @@ class Fleet:
 
 def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     """Raises for a name that is wrong, and for a broken model if it is the only one named."""
+    cache_types = job.gate.cache_types if job.gate else ()
+    check_cache_types(cache_types)
     wanted: list[tuple[Model, bool]] = []
     absent = []
-    for entry in job.models:
+    for entry in without_later_parts(job.models):
         members = members_of(entry)
         if not members:
             absent.append(Absent(name_of(entry), "waiting", "nothing matches it"))
         is_match = is_glob(entry.source)
         wanted += [(member, is_match) for member in members]
-    count = len(wanted) * evaluations_per_model(job)
+    count = len(wanted) * evaluations_per_model(job) * (len(cache_types) or 1)
     if count > MAX_EVALUATIONS:
         raise InputError(
             f"The job has {count:,} evaluations, and may have {MAX_EVALUATIONS:,}. Divide it."
@@ -75,7 +78,7 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
         model, _, reason = absent[0]
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
     reference = find_checkpoint(in_named_series(job.gate.reference), cache, outlines)
-    return Fleet([reference, *checkpoints], [])
+    return Fleet([reference, *with_cache_types(checkpoints, job)], [])
 
 
 def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -1,12 +1,14 @@
 """Checks that a GGUF model's files are whole, and describes it as a config.json would."""
 
 import io
+import math
 from typing import Any
 
 from ray_eval.core.errors import BrokenModel
 from ray_eval.core.files import Location
 from ray_eval.engines.gguf_header import LONG_ROPE_FACTORS, Header, StoredTensor, read_header
 from ray_eval.engines.llama_cpp import head_tensor, state_dtype
+from ray_eval.models.gguf_attention import cache_layers
 from ray_eval.models.sources import FolderSource
 
 _CURE = "Download or convert it again."
@@ -29,6 +31,8 @@ def read_gguf_config(files: FolderSource) -> dict[str, Any]:
         "vocab_size": header.of_model("vocab_size") or len(tokens),
         "quantization_config": {"quant_method": "gguf"},
         "head_dtype": state_dtype(head_tensor(tensors)),
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "cache_layers": cache_layers(header),
         **_long_rope(header, tensors),
     }
 

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import huggingface_hub
@@ -27,6 +27,8 @@ _STEPS = (
 )
 _UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)", re.I)
 _NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)
+_PRECISION = re.compile(r"(?<![a-z])(?:[it]?q(?:\d_)?|b?f)$", re.I)  # as in Q4_0, IQ3_M or F16
+_BESIDE_MODELS = re.compile(r"mmproj[^/]*$|(?:^|[/.])imatrix\.gguf$")  # in a folder of quants
 _SIZE = re.compile(r"(?:\.\d+)?[bm](?![a-z])", re.I)  # after a number, as in 7b or 1.5B
 _STEP_FOLDER = re.compile(rf"(?:global[-_]?)?(?:{_KEYWORD}|epoch)[-_=.]?\d", re.I)
 _NUMBERED_MODELS = re.compile(r"(?:seed|trial|fold|rank|version)s?|runs|models|experiments|jobs")
@@ -61,6 +63,16 @@ def members_of(model: Model) -> list[Model]:
     if members and all(member.step is None for member in members):
         raise InputError(f"{members[0].name} has no step in its name. Remove 'every'.")
     return [member for member in members if (member.step or 0) % model.every == 0]
+
+
+def without_later_parts(models: Sequence[Model]) -> list[Model]:
+    """Keeps a split GGUF model once, though a shell has listed all of its files."""
+
+    def is_repeat(model: Model) -> bool:
+        first = parts_of(model.source)[0]
+        return first != model.source and model.model_copy(update={"source": first}) in models
+
+    return [model for model in models if not is_repeat(model)]
 
 
 def read_step(name: str) -> tuple[int, str] | tuple[None, None]:
@@ -140,7 +152,7 @@ def _is_model_file(model: Model, name: str) -> bool:
         return not model.marker or not name.endswith(model.marker.replace("{name}", ""))
     if model.base and is_state_dict(name.rpartition("/")[2]):
         return True
-    return is_gguf(name) and name == parts_of(name)[0]
+    return is_gguf(name) and name == parts_of(name)[0] and not _BESIDE_MODELS.search(name)
 
 
 def _revisions(model: Model) -> list[str]:
@@ -210,6 +222,7 @@ def _step_in(part: str, pattern: str | None) -> re.Match[str] | None:
         if matches:
             return matches[-1]
     # A wildcard that stands for nothing but digits is a step too.
-    if pattern and not _NO_STEP.search(pattern.partition("*")[0]):
-        return re.fullmatch(re.escape(pattern).replace(r"\*", _NUMBER, 1), part)
-    return None
+    start = (pattern or "").partition("*")[0]
+    if not pattern or _NO_STEP.search(start) or _PRECISION.search(start):
+        return None
+    return re.fullmatch(re.escape(pattern).replace(r"\*", _NUMBER, 1), part)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from ray_eval.analysis.gate import judge_pairs
+from ray_eval.analysis.gate import judge_pairs, weight_size
 from ray_eval.analysis.regressions import ChangeFinder, by_result, changes_in, worst_regressions
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
-from ray_eval.report.blocks import as_markdown, as_text
+from ray_eval.report.blocks import Finding, as_markdown, as_text
 from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
+from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
 from ray_eval.spec.job import Job
@@ -85,6 +86,7 @@ def conclude(
         [regression_finding(group, len(changes), references) for group in by_result(regressions)],
         [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
         [] if job.gate else leaderboard_findings(results, index, store),
+        _choice(evaluations, comparisons) if comparisons else None,
     )
     blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))
     summary = as_markdown(blocks)
@@ -100,6 +102,14 @@ def conclude(
 
 def baselines_of(evaluations: list[Evaluation], job: Job) -> list[str | None]:
     return [one.checkpoint.given.baseline or job.watch.baseline for one in evaluations]
+
+
+def _choice(evaluations: list[Evaluation], comparisons: list[Comparison]) -> Finding | None:
+    compared = {name for one in comparisons for name in (one.reference, one.candidate)}
+    checkpoints = [one.checkpoint for one in evaluations]
+    unscored = {one.name: weight_size(one) for one in checkpoints if one.name not in compared}
+    groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
+    return choice_finding(comparisons, unscored, len(groups))
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

@@ -7,6 +7,7 @@ import polars as pl
 from ray_eval.core import machine
 from ray_eval.engines.hardware import count_gpus, describe_hardware
 from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.kv_cache import cache_size
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec import engine_options
 from ray_eval.steps.context import Context
@@ -75,7 +76,19 @@ def _memory_bytes(evaluation: Evaluation) -> int:
     checkpoint = evaluation.checkpoint
     if checkpoint.own:
         return checkpoint.own.weight_bytes
+    cache = cache_size(checkpoint, evaluation.engine, evaluation.dtype, evaluation.windowing.size)
+    stays_packed = checkpoint.config.get("quantization_config")
+    if checkpoint.is_gguf:
+        stays_packed = evaluation.engine != "torch"
+    weights = size_on_disk(checkpoint.weights) if stays_packed else None
+    item_size = 4 if evaluation.dtype == "float32" else 2
+    return (weights or _parameters(checkpoint) * item_size) + (cache or 0)
+
+
+def _parameters(checkpoint: Checkpoint) -> int:
     config = checkpoint.config
+    if checkpoint.is_gguf:
+        return int(config["parameters"])
 
     def number(*keys: str, default: int) -> int:
         for key in keys:
@@ -95,13 +108,7 @@ def _memory_bytes(evaluation: Evaluation) -> int:
     attention = 2 * width * (head_size * heads + key_size)
     mlp = _mlp_matrices(checkpoint) * width * inner * experts
     tables = 1 if config.get("tie_word_embeddings", True) else 2
-    parameters = layers * (attention + mlp) + tables * width * (checkpoint.vocabulary or 0)
-
-    item_size = 4 if evaluation.dtype == "float32" else 2
-    weights = parameters * item_size
-    if config.get("quantization_config") and not checkpoint.is_gguf:  # they stay packed
-        weights = size_on_disk(checkpoint.weights) or weights
-    return weights + 2 * layers * key_size * evaluation.windowing.size * item_size
+    return layers * (attention + mlp) + tables * width * (checkpoint.vocabulary or 0)
 
 
 def _mlp_matrices(checkpoint: Checkpoint) -> int:

@@ -5,16 +5,28 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from ray_eval.analysis.compare import Compared, MovedDocument
+from ray_eval.analysis.frontier import groups_of
 from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
 from ray_eval.analysis.pairing import FlippedQuestion, flipped_questions
 from ray_eval.analysis.passages import Passage, gains
 from ray_eval.core.errors import visible
 from ray_eval.report import cells
-from ray_eval.report.blocks import Block, Cell, Heading, Remark, Table, quote, shortened, table
+from ray_eval.report.blocks import (
+    Block,
+    Cell,
+    Finding,
+    Heading,
+    Remark,
+    Table,
+    quote,
+    shortened,
+    table,
+)
 from ray_eval.report.explanations import turn_parts_report
-from ray_eval.report.findings import candidate_cell, comparison_finding, gate_finding
-from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, size, small
-from ray_eval.report.labels import candidate_label, comparison_title, marks_of
+from ray_eval.report.findings import comparison_finding, gate_finding
+from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, small
+from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
+from ray_eval.report.rankings import by_context, ranking_report
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
@@ -33,10 +45,9 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
     for comparison in comparisons:
         label = candidate_label(comparison)
         candidate = noted(label, marks_of(comparison))
-        yield Heading(
-            f"{candidate} against {comparison.reference} · {comparison_title(comparison)}"
-        )
-        yield comparison_finding(comparison, comparison.reference, label)
+        reference = reference_label(comparison)
+        yield Heading(f"{candidate} against {reference} · {comparison_title(comparison)}")
+        yield comparison_finding(comparison, reference, label)
         yield _levels(comparison)
         yield measures_table(comparison)
         yield from turn_parts_report(comparison)
@@ -55,26 +66,27 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
 
 
 def gate_report(
-    comparisons: Sequence[Comparison], store: Store, has_failures: bool, verdict_first: bool
+    comparisons: Sequence[Comparison],
+    store: Store,
+    has_failures: bool,
+    verdict_first: bool,
+    choice: Finding | None = None,
 ) -> list[Block]:
-    """Puts the verdict last for a terminal, which shows the end, and first for a document."""
-    groups: dict[tuple[str, str], list[Comparison]] = {}
-    for comparison in comparisons:
-        groups.setdefault((comparison.reference_id, comparison.corpus), []).append(comparison)
+    """Puts the answer last for a terminal, which shows the end, and first for a document."""
     details: list[Block] = []
     rankings: list[Block] = []
-    for group in groups.values():
+    for group in groups_of(comparisons):
         has_domains = False
         for comparison in group:
             domains = domains_of(comparison.comparison_id, store)
             has_domains |= len(domains) > 1
             if not comparison.is_noise_floor:
                 details += _candidate(comparison, domains, store)
-        rankings += _ranking(group)
+        rankings += ranking_report(group, store)
         rankings += _remarks(group, has_domains)
     verdict = "none, since not all was scored" if has_failures else overall_verdict(comparisons)
-    heading = Heading(f"Verdict: {verdict}")
-    return [heading, *rankings, *details] if verdict_first else [*details, *rankings, heading]
+    answer: list[Block] = [Heading(f"Verdict: {verdict}"), *filter(None, [choice])]
+    return [*answer, *rankings, *details] if verdict_first else [*details, *rankings, *answer]
 
 
 def measures_table(comparison: Comparison) -> Table:
@@ -106,7 +118,7 @@ def worst_tokens_table(tokens: pl.DataFrame) -> Table:
 def _levels(comparison: Compared) -> Table:
     paired = comparison.paired
     reference = [
-        comparison.reference,
+        reference_label(comparison),
         short_id(comparison.reference_id),
         number(paired.reference_ppl, 3),
         number(paired.reference_bpb, 5),
@@ -123,38 +135,6 @@ def _levels(comparison: Compared) -> Table:
     return table(headers, [reference, candidate], names=2)
 
 
-def _ranking(group: list[Comparison]) -> Iterator[Block]:
-    largest = max(group, key=lambda comparison: comparison.paired.tokens or 0)
-    yield Heading(f"Against {largest.reference} · {comparison_title(largest)}")
-    headers = "rank", "candidate", "size", "ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"
-    yield table(headers, map(_ranking_row, group), names=2, folding=(1,))
-    text = f"{count(largest.paired.tokens)} tokens"
-    if largest.is_sample:
-        text = f"a sample of {text}"
-    takes = f"takes {size(largest.reference_size)}"
-    if largest.turn_parts:
-        yield Remark(
-            f"The comparison is on {text} that the assistant emits. The reference {takes}."
-        )
-    else:
-        ppl = number(largest.paired.reference_ppl, 3)
-        yield Remark(f"The reference has a perplexity of {ppl} on {text}, and {takes}.")
-    if any(comparison.tied_with for comparison in group):
-        yield Remark("A rank after = is one whose KLD is not significantly different.")
-
-
-def _ranking_row(comparison: Comparison) -> list[str]:
-    rank = " =".join(map(str, [comparison.rank or "", *(comparison.tied_with or ())]))
-    name = str(candidate_cell(comparison, {}))
-    if comparison.is_noise_floor:
-        name = noted("the reference again (noise floor)", marks_of(comparison))
-    values = [
-        cells.measured(comparison.estimates[measure], measure).text
-        for measure in (*_GATE_MEASURES, "rms_dp")
-    ]
-    return [rank, name, size(comparison.size), *values, comparison.verdict or "–"]
-
-
 def _candidate(
     comparison: Comparison, domains: Sequence[PairedDomain], store: Store
 ) -> Iterator[Block]:
@@ -168,11 +148,8 @@ def _candidate(
     if len(domains) > 1:
         yield _domains(domains, _GATE_MEASURES)
 
-    positions = []
-    for row in store.rows("comparison_positions", comparison.comparison_id):
-        first, last = row["context_from"], row["context_to"] - 1
-        positions.append((f"{first}–{last}" if last > first else str(first), Paired.from_row(row)))
-    yield _breakdown("context", positions, _GATE_MEASURES)
+    positions = by_context(comparison, store)
+    yield _breakdown("context", list(positions.items()), _GATE_MEASURES)
     tokens = worst_tokens_table(store.read_table("worst_tokens", comparison.comparison_id))
     if tokens.rows:
         yield tokens

@@ -5,6 +5,7 @@ from datetime import timedelta
 
 from ray_eval.report.blocks import Block, Heading, Remark, table
 from ray_eval.report.formats import count, short_id, size
+from ray_eval.report.labels import engine_label
 from ray_eval.report.previews import previews_report
 from ray_eval.store.columns import Row
 from ray_eval.store.records import protocol_label
@@ -41,7 +42,7 @@ def plan_report(plan: Sequence[Row]) -> Iterator[Block]:
 
 
 def _engine(row: Row) -> str:
-    return f"{row['engine']} {row['dtype']}"
+    return engine_label(row["engine"], row["dtype"])
 
 
 def _work(row: Row) -> list[str]:

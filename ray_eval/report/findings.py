@@ -16,7 +16,13 @@ from ray_eval.measures.turn_parts import is_part
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
 from ray_eval.report.formats import MEASURES, listed, noted, number, percent, plural, rise, short
-from ray_eval.report.labels import candidate_settings, comparison_title, marked, marks_of
+from ray_eval.report.labels import (
+    candidate_settings,
+    comparison_title,
+    marked,
+    marks_of,
+    reference_label,
+)
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval
@@ -273,7 +279,8 @@ def gate_finding(comparison: Comparison, stored: ResultsById) -> Finding:
     """Gives a candidate's verdict, with the check that decided it."""
     checks = sorted(comparison.checks or (), key=lambda check: WORST_FIRST.index(check.verdict))
     shown = [check for check in checks if check.domain is None or check.verdict != "pass"]
-    reference = noted(short(comparison.reference), _outdated_mark(comparison.reference_id, stored))
+    reference = short(reference_label(comparison))
+    reference = noted(reference, _outdated_mark(comparison.reference_id, stored))
     return Finding(
         [*_gate_reason(comparison), *comparison.notes],
         verdict=comparison.verdict or "",

@@ -1,7 +1,11 @@
 """Names results and comparisons, with what sets each apart."""
 
+import json
+
 from ray_eval.report.formats import listed, noted, sample_mark
 from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
+
+_LLAMA_CPP = "llama-cpp"
 
 
 def marks_of(record: Scored, result: Result | None = None) -> str:
@@ -12,6 +16,8 @@ def marks_of(record: Scored, result: Result | None = None) -> str:
     if isinstance(record, Result):
         result = record
     marks = [sample_mark(record.share_scored)]
+    if result and not isinstance(record, Comparison):  # which has it among its settings
+        marks.insert(0, _cache_mark(result.model, result.engine, result.engine_options))
     if isinstance(result, ViewedResult) and result.is_earlier_text:
         marks.append("earlier text")
     if result and result.outdated:
@@ -23,21 +29,35 @@ def marked(result: Result) -> str:
     return noted(result.model, marks_of(result))
 
 
+def engine_label(engine: str, dtype: str) -> str:
+    return " ".join(filter(None, [engine, _own_dtype(engine, dtype)]))
+
+
 def candidate_settings(comparison: Comparison) -> str:
     """Lists the settings in which the candidate was run differently from the reference."""
+    engine = comparison.engine
+    reference_dtype = _own_dtype(comparison.reference_engine, comparison.reference_dtype)
+    quantization = None if engine == _LLAMA_CPP else comparison.quantization
     settings = [
-        ("", comparison.engine, comparison.reference_engine),
-        ("", comparison.dtype, comparison.reference_dtype),
-        ("", comparison.quantization, comparison.reference_quantization),
+        ("", engine, comparison.reference_engine),
+        ("", _own_dtype(engine, comparison.dtype), reference_dtype),
+        ("", quantization, comparison.reference_quantization),
         ("", comparison.protocol, comparison.reference_protocol),
         ("context ", comparison.context, comparison.reference_context),
         ("stride ", comparison.stride, comparison.reference_stride),
     ]
-    return ", ".join(f"{label}{own}" for label, own, other in settings if own and own != other)
+    unlike = [f"{label}{own}" for label, own, other in settings if own and own != other]
+    return listed(*unlike, _cache_mark(comparison.candidate, engine, comparison.engine_options))
 
 
 def candidate_label(comparison: Comparison) -> str:
     return noted(comparison.candidate, candidate_settings(comparison))
+
+
+def reference_label(comparison: Comparison) -> str:
+    name = comparison.reference
+    options = comparison.reference_engine_options
+    return noted(name, _cache_mark(name, comparison.reference_engine, options))
 
 
 def comparison_title(comparison: Comparison) -> str:
@@ -48,3 +68,22 @@ def comparison_title(comparison: Comparison) -> str:
         stride=comparison.reference_stride,
     )
     return f"{comparison.corpus} · {protocol}"
+
+
+def _own_dtype(engine: str, dtype: str) -> str:
+    """On llama.cpp the weights keep their file's types, so the dtype says nothing about them."""
+    return "" if engine == _LLAMA_CPP else dtype
+
+
+def _cache_mark(name: str, engine: str, engine_options: str | None) -> str:
+    """Names a KV cache that is not the engine's default, unless the model's name does."""
+    options = json.loads(engine_options or "{}")
+    if engine == _LLAMA_CPP:
+        keys, values = (str(options.get(f"cache_type_{one}", "f16")).lower() for one in "kv")
+        kind = keys if keys == values else f"{keys} K and {values} V"
+        is_default = kind == "f16"
+    else:
+        kind = options.get("kv_cache_dtype", "auto")
+        is_default = kind == "auto"
+    mark = f"{kind} cache"
+    return "" if is_default or name.endswith(mark) else mark

@@ -17,7 +17,7 @@ from ray_eval.report.formats import (
     short_id,
     size,
 )
-from ray_eval.report.labels import marked
+from ray_eval.report.labels import engine_label, marked
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
@@ -136,7 +136,7 @@ def _sample_row(result: Result) -> list[str]:
 def _detail_row(result: Result) -> list[str]:
     return [
         noted(result.model, "outdated" if result.outdated else ""),
-        f"{result.engine} {result.dtype}",
+        engine_label(result.engine, result.dtype),
         number(result.bits_per_token, 4),
         number(result.bpc, 4),
         number(result.word_ppl, 2),

@@ -1,4 +1,4 @@
-"""Says which of a gate's candidates to ship, and lists their sizes against their KLD."""
+"""Says which of a gate's candidates to ship."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,20 +19,23 @@ _MOST_NAMES = 3
 
 
 def choice_finding(
-    comparisons: Sequence[Comparison], unscored: Mapping[str, int | None] | None = None
+    comparisons: Sequence[Comparison],
+    unscored: Mapping[str, int | None] | None = None,
+    groups: int = 0,
 ) -> Finding | None:
     """Names the smallest candidate that passes on all of one gate's corpora and protocols.
 
     `unscored` has the size of the weights of each candidate that has no comparison at all, by its
-    name. There is no finding where there is no choice.
+    name. `groups` is as in `candidates_of`. There is no finding where there is no choice.
     """
-    candidates = candidates_of(comparisons)
+    candidates = candidates_of(comparisons, groups)
     missing = {quote(name): weights for name, weights in (unscored or {}).items()}
     if not candidates or len(candidates) + len(missing) < 2:
         return None
     missing |= {_name(one): one.size for one in candidates if one.verdict == UNSCORED}
     inconclusive = {_name(one): one.size for one in candidates if one.verdict == "inconclusive"}
-    everywhere = " on every corpus and protocol" if len(groups_of(comparisons)) > 1 else ""
+    has_several = max(groups, len(groups_of(comparisons))) > 1
+    everywhere = " on every corpus and protocol" if has_several else ""
     passing = [one for one in candidates if one.verdict == "pass"]
     unsized = [_name(one) for one in passing if one.size is None]
 

@@ -28,6 +28,7 @@ class Findings(NamedTuple):
     regressions: Sequence[Finding] = ()
     gates: Sequence[Finding] = ()
     leaderboards: Sequence[Finding] = ()
+    choice: Finding | None = None
 
 
 def summary_report(
@@ -40,6 +41,8 @@ def summary_report(
     """Says what regressed, what failed, what waits and what is new."""
     yield Heading(f"{run.job or 'ray-eval'}, {run.started_at:%Y-%m-%d %H:%M} UTC")
     yield Remark(f"{_headline(run, findings)} {counts(run)}")
+    if findings.choice:
+        yield findings.choice
     # Beside a gate's verdicts, "first of its series" would be taken for one of them.
     if findings.gates:
         outcomes = [replace(one, verdict=None) if one.verdict == FIRST else one for one in outcomes]

@@ -147,7 +147,7 @@ class Model(_Strict):
     dtype: Dtype | None = None
     """Overrides the job's."""
     engine_options: dict[str, JsonValue] = {}
-    """Arguments for the engine, under vLLM's names."""
+    """Arguments for the engine, under vLLM's names, or llama.cpp's for a GGUF file."""
     trust_remote_code: bool = False
     """Lets the Python files that come with the model run."""
     unused_weights: tuple[Text, ...] = ()
@@ -468,6 +468,18 @@ class Gate(Limits):
     """Also scores the reference again, as a candidate without a verdict."""
     early_stop: bool = False
     """Stops scoring a candidate once its verdict is clear."""
+    cache_types: tuple[Text, ...] = ()
+    """Tries each GGUF candidate with each of these types of KV cache, such as f16, q8_0, q4_0."""
+
+    @field_validator("cache_types", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("cache_types")
+    @classmethod
+    def _each_once(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name.lower() for name in given))
 
     @model_validator(mode="after")
     def _check_some_limit(self) -> Self:
@@ -520,7 +532,7 @@ class Job(_Strict):
     name: Text | None = None
     """What the `runs` table calls the job. The default is its file's name."""
     engine: EngineName = "auto"
-    """`auto` takes vLLM where it is installed and can serve the model, else torch."""
+    """`auto` takes vLLM, or llama-cpp for a GGUF file, if that is installed and able, else torch."""
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU and the model's own on a GPU."""
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -34,6 +34,8 @@ _REFUSED_OPTIONS = {
 }
 _FLOAT32_ON_CPU = (None, "gguf", "bitsandbytes", "compressed-tensors", "torchao")
 
+_CACHE_BYTES = {"float16": 2, "bfloat16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_inc": 1}
+
 
 class Vllm(Declaration):
     name = "vllm"
@@ -111,6 +113,13 @@ class Vllm(Declaration):
         if device.kind == "cpu" and self._lacks_float32_kernels(request):
             return "bfloat16"
         return super().auto_dtype(request, device)
+
+    def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float] | None:
+        cache_dtype = str(options.get("kv_cache_dtype", "auto"))
+        if cache_dtype == "auto":
+            return super().cache_bytes(dtype, options)
+        size = _CACHE_BYTES.get(cache_dtype)  # the others keep scales too, in layouts of their own
+        return (size, size) if size else None
 
     def asks_to_span_nodes(self, options: Mapping[str, Any]) -> bool:
         return options.get(settings.BACKEND) == "ray"

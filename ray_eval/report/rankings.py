@@ -1,0 +1,159 @@
+"""Sets a gate's candidates side by side: by KLD, by context and by size."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from ray_eval.analysis.frontier import counts_cache, frontier
+from ray_eval.report import cells
+from ray_eval.report.blocks import Block, Cell, Heading, Remark, quote, table
+from ray_eval.report.formats import count, listed, noted, number, short, size
+from ray_eval.report.labels import (
+    candidate_settings,
+    comparison_title,
+    marks_of,
+    reference_label,
+)
+from ray_eval.store.records import Comparison, Paired
+from ray_eval.store.store import Store
+
+_MEASURES = ("ppl_ratio", "kld", "top1_agreement", "rms_dp")
+_MOST_CONTEXTS = 5
+_SHORT_NAME = 24
+# Up to the end of a folder's name, or of a word that is not followed by the file's ending.
+_WHOLE_WORDS = re.compile(r".*(?:[/-]|\.(?=[A-Z]))")
+
+
+class _Labels:
+    """Leaves out of the candidates' names and settings what they all share, to save width."""
+
+    def __init__(self, candidates: Sequence[Comparison]) -> None:
+        names = [one.candidate for one in candidates]
+        settings = {candidate_settings(one) for one in candidates}
+        start = _WHOLE_WORDS.match(os.path.commonprefix(names))  # noqa: RUF071 (not only paths)
+        is_long = len(names) > 1 and max(map(len, names)) > _SHORT_NAME
+        self.start = start[0] if start and is_long else ""
+        self.settings = settings.pop() if len(names) > 1 and len(settings) == 1 else ""
+
+    def of(self, comparison: Comparison) -> str:
+        if comparison.is_noise_floor:
+            return noted("the reference again (noise floor)", marks_of(comparison))
+        name = comparison.candidate.removeprefix(self.start)
+        settings = "" if self.settings else candidate_settings(comparison)
+        return noted(short(name), listed(marks_of(comparison), settings))
+
+    def remarks(self) -> Iterator[Remark]:
+        if self.start:
+            yield Remark(f"Every name begins with {quote(short(self.start))}")
+        if self.settings:
+            yield Remark(f"Every candidate was run with: {quote(self.settings)}.")
+
+
+def ranking_report(group: Sequence[Comparison], store: Store) -> Iterator[Block]:
+    """Takes the comparisons with one reference on one corpus, in the order of their ranks."""
+    candidates = [one for one in group if not one.is_noise_floor]
+    labels = _Labels(candidates)
+    largest = max(group, key=lambda comparison: comparison.paired.tokens or 0)
+    yield Heading(f"Against {reference_label(largest)} · {comparison_title(largest)}")
+    yield from labels.remarks()
+    has_choice = len(candidates) > 1
+    yield from _by_kld(group, labels, with_size=not has_choice)
+    yield _about_reference(largest)
+    if any(comparison.tied_with for comparison in group):
+        yield Remark("A rank after = is one whose KLD is not significantly different.")
+    if has_choice:
+        yield from _by_contexts(candidates, labels, store)
+        yield from _by_size(candidates, labels)
+
+
+def by_context(comparison: Comparison, store: Store) -> dict[str, Paired]:
+    """Returns its measures by how many tokens came before, under labels such as 64–127."""
+    rows = store.rows("comparison_positions", comparison.comparison_id)
+    return {_span(row["context_from"], row["context_to"] - 1): Paired.from_row(row) for row in rows}
+
+
+def _by_kld(group: Sequence[Comparison], labels: _Labels, with_size: bool) -> Iterator[Block]:
+    rows = [
+        [
+            _rank(one),
+            labels.of(one),
+            *([size(one.size)] if with_size else []),
+            *(cells.measured(one.estimates[measure], measure).text for measure in _MEASURES),
+            one.verdict or "–",
+        ]
+        for one in group
+    ]
+    measures = ["ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"]
+    headers = ["rank", "candidate", *(["size"] if with_size else []), *measures]
+    yield table(headers, rows, names=2, folding=(1,))
+
+
+def _rank(comparison: Comparison) -> str:
+    """Returns a text such as "2 =1 =3", with a longer run of ties as "=3–6"."""
+    words = [str(comparison.rank or "")]
+    ties = enumerate(comparison.tied_with or ())
+    for _, run in itertools.groupby(ties, key=lambda tie: tie[1] - tie[0]):
+        ranks = [rank for _, rank in run]
+        words += [_span(ranks[0], ranks[-1])] if len(ranks) > 2 else map(str, ranks)
+    return " =".join(words)
+
+
+def _about_reference(largest: Comparison) -> Remark:
+    text = f"{count(largest.paired.tokens)} tokens"
+    if largest.is_sample:
+        text = f"a sample of {text}"
+    takes = f"takes {size(largest.reference_size)}"
+    if largest.turn_parts:
+        return Remark(
+            f"The comparison is on {text} that the assistant emits. The reference {takes}."
+        )
+    ppl = number(largest.paired.reference_ppl, 3)
+    return Remark(f"The reference has a perplexity of {ppl} on {text}, and {takes}.")
+
+
+def _by_contexts(
+    candidates: Sequence[Comparison], labels: _Labels, store: Store
+) -> Iterator[Block]:
+    """Shows the longest contexts. In the order of their names, one file's caches are together."""
+    ordered = sorted(candidates, key=lambda one: one.candidate)
+    measured = [by_context(one, store) for one in ordered]
+    contexts = list(max(measured, key=len))[-_MOST_CONTEXTS:]
+    if len(contexts) < 2:
+        return
+    rows = [
+        [labels.of(one), *(_brief(own[c].kld.value) if c in own else "–" for c in contexts)]
+        for one, own in zip(ordered, measured, strict=True)
+    ]
+    yield Heading("KLD by the tokens of context")
+    yield table(["candidate", *contexts], rows)
+
+
+def _by_size(candidates: Sequence[Comparison], labels: _Labels) -> Iterator[Block]:
+    points = frontier(candidates)
+    with_cache = counts_cache(candidates)
+    rows: list[list[str | Cell]] = []
+    for one, total, is_beaten in points:
+        parts = [size(one.size), size(one.cache_size)] if with_cache else []
+        kld = cells.with_interval(one.paired.kld, _brief)
+        name = f"{labels.of(one)} ×" if is_beaten else labels.of(one)
+        rows.append([name, *parts, size(total), kld, one.verdict or "–"])
+    sizes = ["weights", "cache", "total"] if with_cache else ["weights"]
+    yield Heading("Size against KLD")
+    yield table(["candidate", *sizes, "KLD (95% interval)", "verdict"], rows)
+    if with_cache:
+        yield Remark(f"The KV cache is that of one sequence of {candidates[0].context:,} tokens.")
+    else:
+        yield Remark(
+            "The KV cache is not counted, since its size is not known for every candidate."
+        )
+    if any(point.is_beaten for point in points):
+        yield Remark("A × marks a candidate that another beats on both size and KLD.")
+
+
+def _brief(kld: float | None) -> str:
+    return number(kld, 4) if kld is None or kld >= 0.001 or not kld else f"{kld:.1e}"
+
+
+def _span(first: int, last: int) -> str:
+    return f"{first}–{last}" if last > first else str(first)
