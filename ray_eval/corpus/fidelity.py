@@ -105,7 +105,7 @@ class Auditor:
         for text in texts:
             normalized = self.normalizer.normalize_str(text)
             if normalized != text:
-                gains = _byte_counts(normalized) - _byte_counts(text)
+                gains = byte_counts(normalized.encode()) - byte_counts(text.encode())
                 changed += max(int(-gains[gains < 0].sum()), 1)
                 growth += int(gains.sum())
         return changed, growth
@@ -115,8 +115,8 @@ def _is_mark(code: int) -> bool:
     return code in _JAMO or unicodedata.category(chr(code)).startswith("M")
 
 
-def _byte_counts(text: str) -> Ints:
-    return np.bincount(np.frombuffer(text.encode(), np.uint8), minlength=256)
+def byte_counts(raw: bytes) -> Ints:
+    return np.bincount(np.frombuffer(raw, np.uint8), minlength=256)
 
 
 def _uncovered(offsets: Ints, length: int) -> Mask:

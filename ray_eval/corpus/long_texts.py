@@ -32,7 +32,9 @@ class Pass(NamedTuple):
         return np.array_equal(self.ids, other.ids) and np.array_equal(self.offsets, other.offsets)
 
 
-def chunks(text: str, encode: Callable[[str], Pass], is_greedy: bool) -> Iterator[tuple[str, Pass]]:
+def chunks(
+    text: str, encode: Callable[[str], Pass], is_greedy: bool, chunk_chars: int
+) -> Iterator[tuple[str, Pass]]:
     """Yields the text in order, each chunk with its tokens.
 
     `is_greedy` says that ties go to the left, so that even a run of one letter can be divided.
@@ -44,7 +46,7 @@ def chunks(text: str, encode: Callable[[str], Pass], is_greedy: bool) -> Iterato
 
     start = 0  # where this pass begins
     done = 0  # how much of the text has been yielded
-    size = CHUNK_CHARS
+    size = chunk_chars
     while done < len(text):
         stop = min(start + size, len(text))
         tokens = encode_range(start, stop).between(done, stop + 1)
@@ -55,7 +57,7 @@ def chunks(text: str, encode: Callable[[str], Pass], is_greedy: bool) -> Iterato
                 size *= 2
                 continue
             start, cut = joint
-            size = CHUNK_CHARS
+            size = chunk_chars
             tokens = tokens.between(done, cut)
         yield text[done:cut], Pass(tokens.ids, tokens.offsets - done)
         done = cut

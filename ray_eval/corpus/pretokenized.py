@@ -1,7 +1,6 @@
 """Makes documents of token ids. Their text is the bytes that the ids stand for."""
 
 import functools
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -9,17 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import fields, token_fields
+from ray_eval.corpus.backend import PROBE_TEXT
 from ray_eval.corpus.documents import Document, make_document
 from ray_eval.corpus.encoded import Encoded, narrowed
 from ray_eval.corpus.fidelity import Fidelity
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.streams import Place
 from ray_eval.corpus.token_rows import DocumentIds, read_row
-from ray_eval.corpus.tokenizer import Tokenizer, raw_bytes
+from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Ints, Mask, Reading
 
@@ -28,7 +27,6 @@ MAX_FOREIGN_SHARE = 0.03  # Another real tokenizer gives 0.08 or more, and the r
 _SAMPLE_IDS = 2000
 _FEWEST_SAMPLE_IDS = 200
 _IDS_AT_ONCE = 2**20
-_PROBE_TEXT = "a cat sat"
 _WORD = re.compile(r"[^\W\d]{4,}")
 _FEWEST_WORDS = 8
 _DELIMITER = re.compile(
@@ -112,34 +110,25 @@ class TokenBytes:
 
 @functools.lru_cache(maxsize=2)
 def token_bytes(tokenizer: Tokenizer) -> TokenBytes:
-    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
-    definition = json.loads(tokenizer.definition)
-    vocabulary = backend.get_vocab()
-    model = definition["model"]
-    unknown = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
-    specials = {tokenizer.specials.bos, tokenizer.specials.eos}
-    for token_id, added in backend.get_added_tokens_decoder().items():
-        if added.special and token_id != unknown:
-            specials.add(token_id)
+    backend = tokenizer.backend
+    unknown = backend.unknown_id
+    specials = {tokenizer.specials.bos, tokenizer.specials.eos} | (backend.special_ids - {unknown})
 
-    by_id = [b""] * (max(vocabulary.values()) + 1)
-    raws = raw_bytes(backend, definition)
-    space_mark = _space_mark(definition)
-    for token, token_id in vocabulary.items():
+    by_id = [b""] * (max(backend.tokens) + 1)
+    for token_id in backend.tokens:
         if token_id not in specials:
-            by_id[token_id] = raws.get(token_id) or token.replace(space_mark, " ").encode()
+            by_id[token_id] = backend.bytes_of(token_id)
     is_known = np.zeros(len(by_id), bool)
-    is_known[list(vocabulary.values())] = True
+    is_known[list(backend.tokens)] = True
 
     is_lossy = np.zeros(len(by_id), bool)
     if unknown is not None:
         is_lossy[unknown] = True
-    probe_ids = backend.encode(_PROBE_TEXT, add_special_tokens=False).ids
-    probe = b"".join(by_id[token_id] for token_id in probe_ids)
-    if not tokenizer.alphabet and probe.removeprefix(b" ") != _PROBE_TEXT.encode():
+    probe = b"".join(by_id[token_id] for token_id in backend.probe_ids())
+    if not tokenizer.alphabet and probe.removeprefix(b" ") != PROBE_TEXT.encode():
         is_lossy[:] = True  # WordPiece's ids, for one, do not say where the text had spaces.
     sizes = np.array([len(raw) for raw in by_id])
-    names = {token_id: token for token, token_id in vocabulary.items() if token_id in specials}
+    names = {token_id: token for token_id, token in backend.tokens.items() if token_id in specials}
     delimiters = [token_id for token_id, name in names.items() if _is_delimiter(name)]
     adds_space = probe.startswith(b" a")
     return TokenBytes(by_id, sizes, is_known, is_lossy, adds_space, list(names), delimiters)
@@ -256,10 +245,3 @@ def _strip_specials(
 
 def _is_delimiter(name: str) -> bool:
     return bool(_DELIMITER.fullmatch(re.sub("[^a-z0-9]", "", name.lower())))
-
-
-def _space_mark(definition: dict[str, Any]) -> str:
-    """Returns the character that the vocabulary writes for a space, such as ▁."""
-    steps = json.dumps([definition["normalizer"], definition["pre_tokenizer"]], ensure_ascii=False)
-    match = re.search(r'(?:"replacement": |\{"String": " "\}, "content": )"(.)"', steps)
-    return match[1] if match else " "

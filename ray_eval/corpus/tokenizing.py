@@ -47,7 +47,8 @@ def write_parts(
 ) -> list[Part]:
     """Tokenizes a batch, and holds one part of it in memory at a time."""
     writer = _PartWriter(write, corpus, reading, tokenizer, on_progress)
-    return [writer.write_part(records) for records in _in_parts(as_read(batch, corpus, reading))]
+    with tokenizer.backend.kept_ready():
+        return [writer.write_part(part) for part in _in_parts(as_read(batch, corpus, reading))]
 
 
 def specials_for(corpus: Corpus, tokenizer: Tokenizer) -> Specials:

@@ -1,7 +1,9 @@
-"""Has Transformers set a model's tokenizer up, and keeps it in a form that runs without."""
+"""Has Transformers or llama.cpp set a model's tokenizer up, and keeps it in a portable form."""
 
-import contextlib
+import functools
+import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 import tokenizers
@@ -9,10 +11,17 @@ import tokenizers
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.chat_templates import ChatTemplate
+from ray_eval.corpus.llama_cpp.metadata import file_of, integer_in, read_entries, text_in
+from ray_eval.corpus.llama_cpp.vocabulary import SPECIAL, Vocabulary
 from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.engines.gguf_header import parts_of
 from ray_eval.engines.torch.gguf_files import GgufModel
 from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.windows import Specials
+
+_TEMPLATE = "tokenizer.chat_template"
+# By these, llama.cpp decides which tokens strip the whitespace beside them.
+_MODEL_KEYS = ("general.architecture", "general.name")
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Tokenizer:
@@ -53,24 +62,71 @@ def portable(loaded: Any) -> Tokenizer:
         definition["model"]["dropout"] = None
     fingerprint = digest([definition, vars(specials), before, after])
     after_bos = before[1:] if adds_bos else before
-    template, chat_specials = _chat(loaded, specials)
+    template = _template_of(loaded)
+    return Tokenizer(json.dumps(definition), specials, after_bos, after, fingerprint, template)
+
+
+def load_llama_cpp_tokenizer(name: str) -> Tokenizer:
+    """Reads a GGUF file's tokenizer as llama.cpp does."""
+    path = Path(name)
+    entries = read_entries(path.with_name(parts_of(path.name)[0]))
+    own = {
+        key: value
+        for key, value in entries.items()
+        if key.startswith("tokenizer.") and not key.startswith(_TEMPLATE)
+    }
+    of_model = {key: entries[key] for key in _MODEL_KEYS if key in entries}
+    vocabulary, definition = _ask_llama_cpp(file_of(own | of_model))
+
+    def id_of(kind: str, default: int = -1) -> int | None:
+        """Where a file names none, llama.cpp's default may be any token, such as a comma."""
+        ids = range(len(vocabulary.texts))
+        named = integer_in(own, f"tokenizer.ggml.{kind}_token_id")
+        if named is not None and named in ids:
+            return named
+        is_added = default in vocabulary.adds_before + vocabulary.adds_after
+        if default in ids and (is_added or vocabulary.attributes[default] & SPECIAL):
+            return default
+        return None
+
+    named_ids = {
+        "bos_token": id_of("bos", vocabulary.bos),
+        "eos_token": id_of("eos", vocabulary.eos),
+        "unk_token": id_of("unknown"),
+        "pad_token": id_of("padding"),
+    }
+    adds_bos = vocabulary.adds_before[:1] == [named_ids["bos_token"]]
+    specials = Specials(named_ids["bos_token"], named_ids["eos_token"], adds_bos)
+
+    template = None
+    source = text_in(entries, _TEMPLATE)
+    if source:
+        named = [(k, vocabulary.texts[n]) for k, n in named_ids.items() if n is not None]
+        template = ChatTemplate(source, tuple(named), text_in(entries, f"{_TEMPLATE}.tool_use"))
+    checksum = hashlib.sha256(file_of(own)).hexdigest()
     return Tokenizer(
-        json.dumps(definition), specials, after_bos, after, fingerprint, template, chat_specials
+        definition=definition,
+        specials=specials,
+        adds_before=tuple(vocabulary.adds_before[1:] if adds_bos else vocabulary.adds_before),
+        adds_after=tuple(vocabulary.adds_after),
+        fingerprint=digest(["llama.cpp", checksum, vocabulary.attributes, vars(specials)]),
+        chat_template=template,
+        library="llama.cpp",
     )
 
 
-def _chat(loaded: Any, specials: Specials) -> tuple[ChatTemplate | None, Specials]:
-    """Returns the chat template, and the special tokens with which a chat's windows begin."""
-    no_prefix = Specials(None, None, False)
+@functools.lru_cache(maxsize=1)
+def _ask_llama_cpp(gguf: bytes) -> tuple[Vocabulary, str]:
+    """Returns a vocabulary and its JSON. All quantizations of a model have the same."""
+    vocabulary = Vocabulary.of(gguf)
+    return vocabulary, vocabulary.to_json()
+
+
+def _template_of(loaded: Any) -> ChatTemplate | None:
     named = [(k, v) for k, v in loaded.special_tokens_map.items() if isinstance(v, str)]
     try:
         usual = loaded.get_chat_template()
         with_tools = loaded.get_chat_template(tools=[])
-        template = ChatTemplate(usual, tuple(named), None if with_tools == usual else with_tools)
     except ValueError:  # it has none
-        return None, no_prefix
-    with contextlib.suppress(Exception):  # a broken template is reported when a chat needs it
-        opening = template.render([{"role": "user", "content": "a"}])
-        if loaded.bos_token and opening.startswith(loaded.bos_token):
-            return template, Specials(specials.bos, specials.bos, specials.adds_bos)
-    return template, no_prefix
+        return None
+    return ChatTemplate(usual, tuple(named), None if with_tools == usual else with_tools)

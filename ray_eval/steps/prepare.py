@@ -9,6 +9,7 @@ from ray_eval.core.errors import BrokenModel, InputError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import pieces, selection, tokenizing, tokens
 from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.llama_cpp.process import TokenizerFailure
 from ray_eval.corpus.pretokenized import MAX_FOREIGN_SHARE
 from ray_eval.corpus.selection import Batch, Counts
 from ray_eval.corpus.tokenizer import Tokenizer
@@ -37,7 +38,7 @@ class _Tokenizing(NamedTuple):
     files: CorpusFiles
     tokenizer: Tokenizer
     batch_count: int
-    results: Iterator[list[Part]]
+    results: Iterator[list[Part] | TokenizerFailure]
 
 
 def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
@@ -57,11 +58,18 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
     for key, evaluation in {keys[e.id]: e for e in usable}.items():
         if not _load_stored(key, context):
             started.append(_start(key, evaluation, tokenizers[evaluation.id], context))
+    aborted = {}
     for work in started:
-        context.corpora[work.key] = _finish(work, context)
+        try:
+            context.corpora[work.key] = _finish(work, context)
+        except TokenizerFailure as failure:
+            aborted[work.key] = f"its text could not be tokenized: {failure}"
 
     corpora = {}
     for evaluation in usable:
+        if keys[evaluation.id] in aborted:
+            failures[evaluation.id] = aborted[keys[evaluation.id]]
+            continue
         corpus = context.corpora[keys[evaluation.id]]
         _check_text(evaluation, corpus)
         _warn_of_foreign_ids(evaluation, corpus, context)
@@ -135,7 +143,10 @@ def _finish(work: _Tokenizing, context: Context) -> TokenizedCorpus:
     parts: list[Part] = []
     for batch in range(work.batch_count):
         with progress.watching(partial(_progress_within, context.store, work.key, batch)):
-            parts += next(work.results)
+            result = next(work.results)
+        if isinstance(result, TokenizerFailure):
+            raise result
+        parts += result
         progress.status(f"Tokenizing {files.name}: {(batch + 1) / work.batch_count:.0%}")
     if files.has_changed():
         raise InputError(f"{files.location} changed while it was read. Run the job again.")
@@ -161,7 +172,7 @@ def _tokenize(
     reading: Reading,
     tokenizer: Tokenizer,
     numbered_batch: tuple[int, Batch],
-) -> list[Part]:
+) -> list[Part] | TokenizerFailure:
     number, batch = numbered_batch
 
     def write_parts() -> list[Part]:
@@ -169,7 +180,10 @@ def _tokenize(
         on_progress = partial(note_progress, store, key, number)
         return tokenizing.write_parts(write, batch, corpus, reading, tokenizer, on_progress)
 
-    return pieces.read_patiently(batch.pieces, store.patience, write_parts)
+    try:
+        return pieces.read_patiently(batch.pieces, store.patience, write_parts)
+    except TokenizerFailure as failure:
+        return failure  # An error in a task would end the whole job.
 
 
 def _check_text(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:

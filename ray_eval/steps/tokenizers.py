@@ -1,4 +1,4 @@
-"""Gets each evaluation's tokenizer, from this machine's cache or else from Transformers."""
+"""Gets each evaluation's tokenizer, from this machine's cache or else from its model's files."""
 
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer, Tokenizer
 from ray_eval.corpus.tokens import CACHE_VERSION
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, Source, templates_of
-from ray_eval.models.tokenizers import load_tokenizer
+from ray_eval.models.tokenizers import load_llama_cpp_tokenizer, load_tokenizer
+from ray_eval.spec.engine_options import is_gguf
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 
@@ -20,6 +21,7 @@ Loaded = Tokenizer | str
 class _Request(NamedTuple):
     source: Source
     trust_remote_code: bool
+    is_on_llama_cpp: bool
 
 
 def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, Loaded]:
@@ -41,7 +43,8 @@ def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, 
             tokenizer = Tokenizer.from_json(cached)
             found[memo] = distinct.setdefault(tokenizer, tokenizer)
         else:
-            requests[memo] = _Request(source, evaluation.checkpoint.given.trust_remote_code)
+            trusts_code = evaluation.checkpoint.given.trust_remote_code
+            requests[memo] = _Request(source, trusts_code, _is_on_llama_cpp(evaluation))
 
     if requests:
         answers = context.executor.ask(partial(_load_all, list(requests.values()), context.cache))
@@ -65,9 +68,14 @@ def _memo(evaluation: Evaluation) -> Memo:
         checkpoint.tokenizer.fingerprint,
         checkpoint.given.trust_remote_code,
         evaluation.versions,
+        _is_on_llama_cpp(evaluation),
         templates_of(checkpoint.tokenizer),
     ]
     return Memo("tokenizers", key)
+
+
+def _is_on_llama_cpp(evaluation: Evaluation) -> bool:
+    return evaluation.engine == "llama-cpp"
 
 
 def _load_all(requests: list[_Request], cache: CheckpointCache) -> list[Loaded]:
@@ -82,7 +90,10 @@ def _load_all(requests: list[_Request], cache: CheckpointCache) -> list[Loaded]:
 def _load(request: _Request, cache: CheckpointCache) -> Loaded:
     try:
         with cache.hold(request.source) as (name, revision):
-            tokenizer = load_tokenizer(name, revision, request.trust_remote_code)
+            if request.is_on_llama_cpp and is_gguf(name):
+                tokenizer = load_llama_cpp_tokenizer(name)
+            else:
+                tokenizer = load_tokenizer(name, revision, request.trust_remote_code)
         if isinstance(request.source, FolderSource) and request.source.has_changed():
             raise EvaluationError("its files changed while the job ran. Run the job again.")
     except Exception as error:  # Transformers reports a broken file with errors of many types.

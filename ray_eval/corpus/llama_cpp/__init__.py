@@ -1,0 +1,1 @@
+"""Tokenizes with the vocabulary in a GGUF file, as llama.cpp does."""
