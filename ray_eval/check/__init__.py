@@ -1,1 +1,1 @@
-"""Tries the engines on this machine against a plain Transformers pass. It needs no Ray."""
+"""Tries the engines on this machine against a plain pass. It needs no Ray."""

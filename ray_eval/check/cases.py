@@ -1,9 +1,10 @@
 """The models that are checked, the windows that they score, and how an outcome is judged."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from ray_eval.core.errors import is_out_of_memory, summarize
 from ray_eval.engines.base import Window
 
 FLOAT32_LIMIT = 1e-3  # nats
-TIMES_PLAIN = 3  # in 16 bits, the limit is this many times Transformers' own rounding error
+TIMES_PLAIN = 3  # with rounding, the limit is this many times the plain pass's own error
 
 _TINY = {
     "vocab_size": 5000,  # several tiles
@@ -46,6 +47,8 @@ class Subject:
     revision: str | None = None
     trust_remote_code: bool = False
     attention_heads: int = 2
+    shares_prefixes: bool = False
+    """Is true if each window takes its context from the first, as a question's choices do."""
 
     @property
     def is_tiny(self) -> bool:
@@ -55,25 +58,27 @@ class Subject:
     def windows(self) -> list[Window]:
         """Draws random ids. As in `sliding`, half of each window but the first is only context."""
         rng = np.random.default_rng(0)
-        windows = []
+        windows: list[Window] = []
         for number, length in enumerate(self.lengths):
             context = length // 2 if number > 0 else 0
             ids = rng.integers(self.vocabulary, size=length)
+            if self.shares_prefixes and windows:
+                ids[:context] = windows[0].ids[:context]
             windows.append(Window(ids, np.arange(length) > context))
         return windows
 
 
-def save_tiny(folder: Path) -> list[Subject]:
+def save_tiny(folder: Path, architectures: Iterable[str] = _ARCHITECTURES) -> list[Subject]:
     """Saves two sets of random weights for each architecture, which differ as if quantized."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     subjects = []
-    for name, settings in _ARCHITECTURES.items():
+    for name in architectures:
         reference = str(folder / f"{name}-reference")
         candidate = str(folder / name)
         torch.manual_seed(0)
-        config = AutoConfig.for_model(name, **_TINY, **settings)
+        config = AutoConfig.for_model(name, **_TINY, **_ARCHITECTURES[name])
         model = AutoModelForCausalLM.from_config(config)
         model.save_pretrained(reference)
         for weight in model.parameters():
@@ -100,6 +105,18 @@ class Outcome:
     remark: str | None = None
 
 
+class Trial(NamedTuple):
+    """Holds an engine's outcomes for one model, with the plain passes that they are judged by."""
+
+    subject: Subject
+    hardware: str
+    yardstick: str
+    """Names what made the plain passes."""
+    exact: Outcome
+    rounded: Outcome
+    outcomes: list[Outcome]
+
+
 def outcome_of_error(path: str, error: BaseException) -> Outcome:
     message = summarize(error)
     is_too_large = is_out_of_memory(error) or _TOO_LITTLE_MEMORY.search(message)
@@ -109,7 +126,7 @@ def outcome_of_error(path: str, error: BaseException) -> Outcome:
 def judge(found: Outcome, exact: Outcome, rounded: Outcome) -> dict[str, Any]:
     """Judges an outcome by the value that is nearest its limit.
 
-    `exact` is the plain pass in float32, and `rounded` is the plain pass in the outcome's dtype.
+    `exact` is the plain pass in float32, and `rounded` is one that rounds as the engine may.
     """
     if not found.values:
         return {"status": found.status}

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray_eval.check.cases import Outcome, Subject, judge, outcome_of_error, save_tiny
+from ray_eval.check.cases import Outcome, Subject, Trial, judge, outcome_of_error, save_tiny
 from ray_eval.core import machine
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.engines import catalog
@@ -19,6 +19,7 @@ from ray_eval.spec import engine_options
 
 _LONG_WINDOWS = {"cpu": [256] * 2, "gpu": [1024] * 32}
 _SHORT_WINDOWS = [40, 3]
+_GGUF_ENGINE = "llama-cpp"
 
 
 class _Baseline(NamedTuple):
@@ -45,22 +46,47 @@ def check(
         given = None
         if model is not None:
             given = stack.enter_context(_users_model(model, trust_remote_code, device))
-        tell("Transformers")
-        baseline = ask_alone(partial(_plain_passes, given, folder, device), verbose)
+        is_gguf = given is not None and engine_options.is_gguf(given.model)
+        rows = []
+        if not is_gguf:
+            rows += _check_transformers_format(given, folder, device, verbose, tell)
+        if is_gguf or (given is None and _GGUF_ENGINE in catalog.installed()):
+            tell(_GGUF_ENGINE)
+            rows += _check_gguf(given, folder, device, verbose)
+    return rows
 
-        results = {}
-        for dtype in baseline.dtypes:
-            plain = [[baseline.outcomes[subject.name, dtype]] for subject in baseline.subjects]
-            results[_Case("Transformers", dtype, 1)] = plain
-        for case in _cases(baseline, device):
-            where = f" on {case.devices} GPUs" if case.devices > 1 else ""
-            tell(f"{case.engine} in {case.dtype}{where}")
-            results[case] = _run_case(case, baseline.subjects, device, verbose)
+
+def _check_transformers_format(
+    given: Subject | None, folder: Path, device: str, verbose: bool, tell: Callable[[str], None]
+) -> list[dict[str, Any]]:
+    tell("Transformers")
+    baseline = ask_alone(partial(_plain_passes, given, folder, device), verbose)
+    results = {}
+    for dtype in baseline.dtypes:
+        plain = [[baseline.outcomes[subject.name, dtype]] for subject in baseline.subjects]
+        results[_Case("Transformers", dtype, 1)] = plain
+    for case in _cases(baseline, device):
+        where = f" on {case.devices} GPUs" if case.devices > 1 else ""
+        tell(f"{case.engine} in {case.dtype}{where}")
+        results[case] = _run_case(case, baseline.subjects, device, verbose)
 
     rows = []
     for index, subject in enumerate(baseline.subjects):
-        for case, outcomes in results.items():
-            rows += [_row(subject, case, outcome, baseline) for outcome in outcomes[index]]
+        exact = baseline.outcomes[subject.name, "float32"]
+        for case, found in results.items():
+            rounded = baseline.outcomes[subject.name, case.dtype]
+            trial = Trial(subject, baseline.hardware, "Transformers", exact, rounded, found[index])
+            rows += [_row(trial, case, outcome) for outcome in trial.outcomes]
+    return rows
+
+
+def _check_gguf(
+    given: Subject | None, folder: Path, device: str, verbose: bool
+) -> list[dict[str, Any]]:
+    rows = []
+    for trial in ask_alone(partial(_try_gguf, given, folder, device), verbose):
+        rows.append(_row(trial, _Case(trial.yardstick, "float32", 1), trial.rounded))
+        rows += [_row(trial, _Case(_GGUF_ENGINE, "float32", 1), one) for one in trial.outcomes]
     return rows
 
 
@@ -108,9 +134,8 @@ def _spec(subject: Subject, case: _Case, device: str) -> EngineSpec:
     )
 
 
-def _row(subject: Subject, case: _Case, outcome: Outcome, baseline: _Baseline) -> dict[str, Any]:
-    exact = baseline.outcomes[subject.name, "float32"]
-    rounded = baseline.outcomes[subject.name, case.dtype]
+def _row(trial: Trial, case: _Case, outcome: Outcome) -> dict[str, Any]:
+    subject, hardware, yardstick, exact, rounded, _ = trial
     tokens = sum(int(window.targets.sum()) for window in subject.windows)
     row: dict[str, Any] = {
         "model": subject.name,
@@ -124,7 +149,8 @@ def _row(subject: Subject, case: _Case, outcome: Outcome, baseline: _Baseline) -
         "peak_bytes": outcome.peak_bytes,
         "status": None,
         "remark": outcome.remark,
-        "hardware": baseline.hardware,
+        "yardstick": yardstick,
+        "hardware": hardware,
         "versions": catalog.installed().get(case.engine),
     }
     row |= judge(outcome, exact, rounded if rounded.values else exact)
@@ -135,8 +161,11 @@ def _row(subject: Subject, case: _Case, outcome: Outcome, baseline: _Baseline) -
 
 @contextmanager
 def _users_model(source: str, trust_remote_code: bool, device: str) -> Iterator[Subject]:
-    if engine_options.is_gguf(source):
-        raise InputError(f"{source}: check takes a model in Transformers' format, and not GGUF.")
+    is_gguf = engine_options.is_gguf(source)
+    if is_gguf and _GGUF_ENGINE not in catalog.installed():
+        raise InputError(
+            f"{source}: checking a GGUF file needs llama.cpp. Install ray-eval[llama-cpp]."
+        )
     # Checking the tiny models needs none of these, nor their libraries.
     from ray_eval.core.files import Location
     from ray_eval.models.cache import CheckpointCache
@@ -148,7 +177,8 @@ def _users_model(source: str, trust_remote_code: bool, device: str) -> Iterator[
     checkpoint = find_checkpoint(model, cache, Location)
     config = checkpoint.config
     longest = (checkpoint.context_limit or 2**20) + 1
-    lengths = _LONG_WINDOWS[device] + _SHORT_WINDOWS
+    # A GGUF file's plain pass is on the CPU.
+    lengths = _LONG_WINDOWS["cpu" if is_gguf else device] + _SHORT_WINDOWS
     with cache.hold(checkpoint.weights) as (files, revision):
         yield Subject(
             name=checkpoint.name,
@@ -159,6 +189,7 @@ def _users_model(source: str, trust_remote_code: bool, device: str) -> Iterator[
             revision=revision,
             trust_remote_code=trust_remote_code,
             attention_heads=config.get("num_attention_heads") or config.get("n_head") or 1,
+            shares_prefixes=is_gguf,
         )
 
 
@@ -180,6 +211,12 @@ def _plain_passes(given: Subject | None, folder: Path, device: str) -> _Baseline
                 outcomes[subject.name, dtype] = outcome_of_error(PLAIN_PATH, error)
     hardware = describe_hardware(device, machine.cores(), count_gpus())
     return _Baseline(subjects, ["float32", *narrow_dtypes], hardware, outcomes)
+
+
+def _try_gguf(given: Subject | None, folder: Path, device: str) -> list[Trial]:
+    from ray_eval.check.gguf_trials import try_file, try_tiny_files
+
+    return try_file(given, device) if given else try_tiny_files(folder, device)
 
 
 def _try_all(subjects: list[Subject], specs: list[EngineSpec]) -> list[list[Outcome]]:

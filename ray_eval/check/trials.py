@@ -15,7 +15,7 @@ from transformers import AutoConfig
 
 from ray_eval.check.cases import Outcome, Subject, outcome_of_error
 from ray_eval.engines import catalog
-from ray_eval.engines.base import Ability, Engine, EngineSpec, NoHead, Scores, Window
+from ray_eval.engines.base import Ability, Engine, EngineSpec, NoHead, Scores, Window, score_sharing
 from ray_eval.engines.torch.loading import attention_for, class_for, load_pretrained
 from ray_eval.measures.confidence.tempering import score_tempered
 from ray_eval.measures.divergence import kld
@@ -25,10 +25,14 @@ PLAIN_PATH = "ordinary forward pass"
 
 
 @torch.inference_mode()
-def plain_pass(subject: Subject, dtype: str, device: str) -> Outcome:
+def plain_pass(subject: Subject, dtype: str, device: str, rounds_inputs: bool = False) -> Outcome:
     """Computes `logprob`, `entropy` and `kld` from whole distributions, one window at a time."""
     model = _load_plain(subject, subject.model, dtype, device)
     reference = _load_plain(subject, subject.reference, dtype, device) if subject.is_tiny else None
+    if rounds_inputs:
+        for module in *model.modules(), *(reference.modules() if reference else ()):
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_pre_hook(lambda _, inputs: _in_8_bits(inputs[0]))
     _log_softmax(model, subject.windows[0])  # the first call is not timed
     parts: dict[str, list[Tensor]] = {"logprob": [], "entropy": [], "kld": []}
     seconds = 0.0
@@ -44,7 +48,14 @@ def plain_pass(subject: Subject, dtype: str, device: str) -> Outcome:
         parts["kld"].append(terms.sum(1).cpu())
         parts["entropy"].append(torch.special.entr(log_q.exp()).sum(1).cpu())
     values = {name: torch.cat(rows).numpy() for name, rows in parts.items()}
-    return Outcome(PLAIN_PATH, values, seconds)
+    return Outcome("8-bit activations" if rounds_inputs else PLAIN_PATH, values, seconds)
+
+
+def _in_8_bits(activations: Tensor) -> Tensor:
+    """Rounds them as llama.cpp does before it multiplies by a quantized matrix."""
+    blocks = activations.unflatten(-1, (-1, 32))
+    step = blocks.abs().amax(-1, keepdim=True) / 127
+    return torch.flatten((blocks / step).round() * step, -2)
 
 
 def _load_plain(subject: Subject, source: str, dtype: str, device: str) -> Any:
@@ -116,6 +127,10 @@ def _paths(subject: Subject, spec: EngineSpec) -> Iterator[Outcome]:
             loaded.callback(engine.close)
         yield _timed(engine, windows, spec, is_swapped)
 
+        if subject.shares_prefixes:
+            scores = score_sharing(engine, windows)
+            yield Outcome("shared prefixes", {"logprob": _joined(scores, "logprob")})
+
         if Ability.LOGITS in abilities:
             scores = score_tempered(engine, windows, [1.0])
             entropy = _joined(scores, "entropy")[:, 0]
@@ -139,11 +154,15 @@ def _timed(engine: Engine, windows: list[Window], spec: EngineSpec, is_swapped: 
     fast_paths = list(getattr(engine, "fast_paths", ()))
     if is_swapped:
         fast_paths.append("weight swap")
-    return Outcome(engine.method, values, seconds, _peak_bytes(spec), tuple(fast_paths))
+    # llama.cpp's method lists its whole build.
+    path = "scoring" if engine_options.is_gguf(spec.model) else engine.method
+    return Outcome(path, values, seconds, _peak_bytes(spec), tuple(fast_paths))
 
 
 def _peak_bytes(spec: EngineSpec) -> int | None:
     """Returns the peak memory of the fullest GPU, or on a CPU that of the process."""
+    if engine_options.is_gguf(spec.model):
+        return None  # llama.cpp is another process
     if spec.device == "cpu":
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -20,7 +20,8 @@ WITHOUT_THEM = f"""
 import importlib.metadata, sys
 sys.modules.update(dict.fromkeys({ABSENT}))
 version = importlib.metadata.version
-importlib.metadata.version = lambda name: version("absent" if "vllm" in name else name)
+is_absent = lambda name: "vllm" in name or "llama" in name
+importlib.metadata.version = lambda name: version("absent" if is_absent(name) else name)
 """
 
 
@@ -71,10 +72,9 @@ def test_a_users_model_is_checked_and_a_fault_is_named(check, llama, monkeypatch
     assert "torch in float32, failed: ZeroDivisionError" in ended.stdout
 
 
-@pytest.mark.parametrize(("model", "told"), [("./absent", "not a folder"), ("m.gguf", "not GGUF")])
-def test_what_is_no_model_is_refused(check, model, told):
-    ended = check("--model", model)
-    assert (ended.exit_code, told in ended.stderr) == (2, True)
+def test_what_is_no_model_is_refused(check):
+    ended = check("--model", "./absent")
+    assert (ended.exit_code, "not a folder" in ended.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
