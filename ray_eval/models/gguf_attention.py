@@ -13,8 +13,10 @@ _SLIDING = {
     "olmo2": (4, None),
 }
 _IGNORE_WINDOW = ("llama", "phi3")
+# Where these do not say otherwise, only every fourth layer has attention.
+_DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
 # It has more rules of its own for these architectures, and for files with these keys.
-_UNUSUAL = ("gemma3n", "llama4", "exaone4", "exaone-moe", "nemotron_h", "nemotron_h_moe")
+_UNUSUAL = ("gemma3n", "llama4", "exaone4", "exaone-moe", "minimax-01", "graniteswitch")
 _UNUSUAL_KEYS = ("attention.indexer.", "attention.kv_source", "attention.compress", "loop")
 
 
@@ -40,7 +42,7 @@ def cache_layers(header: Header) -> list[Layer] | None:
 
     heads = by_layer("attention.head_count", [0] * count)
     kv_heads = by_layer("attention.head_count_kv", heads)
-    interval = fact("full_attention_interval") or 1
+    interval = fact("full_attention_interval") or (4 if header.architecture in _DELTA_NETS else 1)
     is_recurrent = by_layer("attention.recurrent_layers", _all_but_every(interval, count))
     windows = _windows(header, count)
     # The last layers may draft tokens, or read the caches of earlier ones.
@@ -52,9 +54,7 @@ def cache_layers(header: Header) -> list[Layer] | None:
         of_sliding = window and fact(f"attention.{name}_length_swa")
         return int(of_sliding or fact(f"attention.{name}_length") or width // max(*heads, 1))
 
-    has_values = not fact(
-        "attention.key_length_mla"
-    )  # in latent attention, the keys stand for both
+    has_values = not fact("attention.key_length_mla")  # latent attention keeps one vector
     return [
         Layer(n * length("key", window), n * length("value", window) * has_values, window)
         for n, window, skips in zip(kv_heads[:own], windows, is_recurrent, strict=False)

@@ -24,6 +24,7 @@ _UNUSUAL = re.compile(
     r"|per_layer_config|block_configs|index_|cross_attention_layers|decoder_layers|loop|ut_steps"
     r"|heads_per_layer|zero_expert|dim_head|d_head"
 )
+_UNUSUAL_TYPES = ("mimo_v2_flash",)  # whose code departs from what the config says
 _WITHOUT_CACHE = ("linear_attention", "mamba", "conv", "mlp", "moe")
 # Older configs have no `layer_types`. Every nth layer sees the whole context, and with 0 none does.
 _FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "cohere2": 4} | dict.fromkeys(
@@ -62,7 +63,8 @@ def layers_of(config: Config) -> list[Layer] | None:
     """Returns the layers that keep a cache, by a config.json, or None if that leaves a doubt."""
     kinds = config.get("layer_types") or _implied_kinds(config)
     shape = _shape(config)
-    if not isinstance(kinds, list) or not shape or _has_key(config, _UNUSUAL):
+    is_unusual = _has_key(config, _UNUSUAL) or config.get("model_type") in _UNUSUAL_TYPES
+    if not isinstance(kinds, list) or not shape or is_unusual:
         return None
     windows = {
         "full_attention": None,

@@ -169,7 +169,8 @@ def _breakdown(header: str, parts: list[tuple[str, Paired]], measures: Sequence[
         [name, *(cells.measured(paired.estimates[measure], measure) for measure in measures)]
         for name, paired in parts
     ]
-    return table([header, *(MEASURES[measure].title for measure in measures)], rows)
+    headers = [header, *(MEASURES[measure].title for measure in measures)]
+    return table(headers, rows, folding=tuple(range(len(headers))))
 
 
 def _flips(comparison: Comparison, flipped: Sequence[FlippedQuestion]) -> Iterator[Block]:

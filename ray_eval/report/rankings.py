@@ -3,12 +3,12 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ray_eval.analysis.frontier import counts_cache, frontier
 from ray_eval.report import cells
 from ray_eval.report.blocks import Block, Cell, Heading, Remark, quote, table
-from ray_eval.report.formats import count, listed, noted, number, short, size
+from ray_eval.report.formats import count, joined, listed, noted, number, short, size
 from ray_eval.report.labels import (
     candidate_settings,
     comparison_title,
@@ -20,7 +20,8 @@ from ray_eval.store.store import Store
 
 _MEASURES = ("ppl_ratio", "kld", "top1_agreement", "rms_dp")
 _MOST_CONTEXTS = 5
-_SHORT_NAME = 24
+_SHORT_NAME = 20
+_GGUF = ".gguf"
 # Up to the end of a folder's name, or of a word that is not followed by the file's ending.
 _WHOLE_WORDS = re.compile(r".*(?:[/-]|\.(?=[A-Z]))")
 
@@ -31,23 +32,27 @@ class _Labels:
     def __init__(self, candidates: Sequence[Comparison]) -> None:
         names = [one.candidate for one in candidates]
         settings = {candidate_settings(one) for one in candidates}
-        start = _WHOLE_WORDS.match(os.path.commonprefix(names))  # noqa: RUF071 (not only paths)
+        start = _WHOLE_WORDS.match(os.path.commonprefix(names))  # noqa: RUF071 (they are names)
         is_long = len(names) > 1 and max(map(len, names)) > _SHORT_NAME
         self.start = start[0] if start and is_long else ""
+        self.ending = _GGUF if is_long and all(_GGUF in name for name in names) else ""
         self.settings = settings.pop() if len(names) > 1 and len(settings) == 1 else ""
 
     def of(self, comparison: Comparison) -> str:
         if comparison.is_noise_floor:
             return noted("the reference again (noise floor)", marks_of(comparison))
         name = comparison.candidate.removeprefix(self.start)
+        if self.ending:
+            name = "".join(name.rsplit(self.ending, 1))
         settings = "" if self.settings else candidate_settings(comparison)
         return noted(short(name), listed(marks_of(comparison), settings))
 
     def remarks(self) -> Iterator[Remark]:
-        if self.start:
-            yield Remark(f"Every name begins with {quote(short(self.start))}")
+        left_out = [quote(short(part)) for part in (self.start, self.ending) if part]
+        if left_out:
+            yield Remark(f"These tables leave {joined(left_out)} out of the names.")
         if self.settings:
-            yield Remark(f"Every candidate was run with: {quote(self.settings)}.")
+            yield Remark(f"All candidates differ from the reference in: {quote(self.settings)}.")
 
 
 def ranking_report(group: Sequence[Comparison], store: Store) -> Iterator[Block]:
@@ -132,23 +137,32 @@ def _by_contexts(
 def _by_size(candidates: Sequence[Comparison], labels: _Labels) -> Iterator[Block]:
     points = frontier(candidates)
     with_cache = counts_cache(candidates)
+    unit, write = _in_one_unit(max(point.size or 0 for point in points))
     rows: list[list[str | Cell]] = []
     for one, total, is_beaten in points:
-        parts = [size(one.size), size(one.cache_size)] if with_cache else []
+        sizes = [one.size, one.cache_size, total] if with_cache else [total]
         kld = cells.with_interval(one.paired.kld, _brief)
         name = f"{labels.of(one)} ×" if is_beaten else labels.of(one)
-        rows.append([name, *parts, size(total), kld, one.verdict or "–"])
-    sizes = ["weights", "cache", "total"] if with_cache else ["weights"]
-    yield Heading("Size against KLD")
-    yield table(["candidate", *sizes, "KLD (95% interval)", "verdict"], rows)
+        rows.append([name, *map(write, sizes), kld, one.verdict or "–"])
+    headers = ["weights", "cache", "total"] if with_cache else ["weights"]
+    yield Heading(f"Size in {unit} against KLD")
+    yield table(["candidate", *headers, "KLD (95% interval)", "verdict"], rows)
+    cache = "is not counted, since its size is not known for every candidate"
     if with_cache:
-        yield Remark(f"The KV cache is that of one sequence of {candidates[0].context:,} tokens.")
-    else:
-        yield Remark(
-            "The KV cache is not counted, since its size is not known for every candidate."
-        )
+        cache = f"is that of one sequence of {candidates[0].context:,} tokens"
+    yield Remark(f"The KV cache {cache}.")
     if any(point.is_beaten for point in points):
         yield Remark("A × marks a candidate that another beats on both size and KLD.")
+
+
+def _in_one_unit(largest: int) -> tuple[str, Callable[[int | None], str]]:
+    """Returns the unit of the largest size, and what writes any size to its fourth digit."""
+    power, digits = divmod(len(str(largest)) - 1, 3)
+
+    def write(amount: int | None) -> str:
+        return "–" if amount is None else f"{amount / 1000**power:.{3 - digits}f}"
+
+    return size(largest).split()[1], write
 
 
 def _brief(kld: float | None) -> str:

@@ -532,7 +532,7 @@ class Job(_Strict):
     name: Text | None = None
     """What the `runs` table calls the job. The default is its file's name."""
     engine: EngineName = "auto"
-    """`auto` takes vLLM, or llama-cpp for a GGUF file, if that is installed and able, else torch."""
+    """`auto` takes vLLM, or for GGUF llama-cpp, where it is installed and able, else torch."""
     dtype: Dtype = "auto"
     """`auto` is float32 on a CPU and the model's own on a GPU."""
     device: Literal["auto", "cpu", "gpu"] = "auto"

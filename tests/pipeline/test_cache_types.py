@@ -1,0 +1,143 @@
+"""A gate that tries GGUF files with several types of KV cache, on the real llama.cpp."""
+
+import json
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from typer.testing import CliRunner
+
+import ray_eval
+from ray_eval.cli.main import app
+from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.spec.job_file import make_job
+from tests.support import gguf_models
+from tests.support.corpora import letters, write_jsonl
+from tests.support.finding import find_fleet
+
+TYPES = {"f16": 2, "q4_0": 18 / 32}  # the bytes for a value
+CONTEXT = 32
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caches")
+    (folder / "quants").mkdir()
+    original = gguf_models.write(gguf_models.model(), folder / "quants/F32.gguf")
+    for kind in "Q4_0", "Q8_0":
+        gguf_models.quantized(original, kind)
+    (folder / "quants/mmproj-F16.gguf").write_text("an image encoder")
+    write_jsonl(folder / "c.jsonl", [letters(length) for length in range(60, 90)])
+    return folder
+
+
+def gate(folder, *flags, command="gate"):
+    common = "--reference", folder / "quants/F32.gguf", "--corpus", folder / "c.jsonl"
+    where = "--executor", "local", "--threads", 1, "--out", folder / "out"
+    return CliRunner().invoke(app, [command, *map(str, [*common, *flags, *where])])
+
+
+def job_of(folder, models, **keys):
+    gate = {"reference": folder / "quants/F32.gguf", "cache_types": list(TYPES)}
+    job = {"models": models, "gate": gate, "corpora": folder / "c.jsonl", "executor": "local"}
+    return job | {"threads": 1, "out": folder / "out"} | keys
+
+
+def test_it_names_the_smallest_file_and_cache_that_pass(folder, tmp_path):
+    flags = "--candidate", folder / "quants/Q*_0.gguf", "--cache-type", *TYPES, "F16"
+    rows = json.loads(gate(folder, *flags, "--json").stdout)
+    rows = {row["candidate"].removeprefix(f"{folder}/quants/"): row for row in rows}
+    assert len(rows) == 4
+    for kind in "Q4_0", "Q8_0":
+        for cache, size in TYPES.items():
+            row = rows[f"{kind}.gguf + {cache} cache"]
+            assert row["size"] == (folder / f"quants/{kind}.gguf").stat().st_size
+            assert row["cache_size"] == 2 * 2 * 64 * CONTEXT * size
+            assert row["reference_cache_size"] == 2 * 2 * 64 * CONTEXT * 2
+            assert row["notes"] == []
+    best, coarse = (rows[f"Q8_0.gguf + {cache} cache"] for cache in TYPES)
+    assert coarse["kld_low"] > best["kld_high"]
+
+    limits = "--max-kld", (best["kld_high"] + coarse["kld_low"]) / 2, "--max-ppl-ratio", 9
+    files = "--markdown", tmp_path / "gate.md", "--junit", tmp_path / "gate.xml"
+    ended = gate(folder, *flags, *limits, *files)
+    assert ended.exit_code == 3
+    answer = "".join(f"The smallest candidate that passes is {best['candidate']}.".split())
+    assert "".join(ended.stdout.split()).partition("Verdict:fail")[2].startswith(answer)
+    for file in tmp_path / "gate.md", folder / "out/summary.md":
+        assert answer in "".join(file.read_text().replace("`", "").split())
+    for heading in "KLD by the tokens of context", "Size in KB against KLD":
+        table = ended.stdout.partition(heading)[2].partition("\n\n")[0]
+        assert all(name.replace(".gguf", "") in table for name in rows)
+    cases = ElementTree.parse(tmp_path / "gate.xml").iter("testcase")
+    assert {case.get("name") for case in cases} == {row["candidate"] for row in rows.values()}
+
+    tables = ray_eval.open(folder / "out")
+    assert set(tables.results.collect()["series"]) == {None}
+    assert tables.changes.collect().is_empty()
+
+
+@pytest.mark.long
+def test_a_candidate_that_fails_to_load_leaves_the_others_their_verdicts(folder, tmp_path):
+    shutil.copy(folder / "quants/Q8_0.gguf", tmp_path)
+    small = gguf_models.model(num_hidden_layers=1)
+    lacking = gguf_models.write(small, tmp_path / "whole.gguf", {"block_count": 2})
+    gguf_models.quantized(lacking, "Q4_0")
+    flags = "--candidate", tmp_path / "Q*.gguf", "--cache-type", "f16", "--max-ppl-ratio", 9
+    ended = gate(folder, *flags)
+    assert ended.exit_code == 1
+    answer = "".join(ended.stdout.partition("Verdict: none")[2].split())
+    assert f"passesis{tmp_path}/Q8_0.gguf+f16cache." in answer
+    assert answer.endswith("Q4_0.gguf+f16cachemaybeasmallerchoice,butcouldnotbescored.")
+
+
+def test_only_gguf_files_on_llama_cpp_without_a_cache_type_are_multiplied(folder, llama):
+    file = folder / "quants/Q8_0.gguf"
+    models = [
+        {"source": folder / "quants/*.gguf", "name": "q"},
+        {"source": file, "name": "own", "engine_options": {"cache_type_k": "q8_0"}},
+        {"source": file, "name": "dequantized", "engine": "torch"},
+        {"source": file, "name": "run/step-5.gguf"},
+        {"source": llama, "name": "folder"},
+    ]
+    reference, *candidates = find_fleet(make_job(job_of(folder, models))).checkpoints
+    assert reference.given.engine_options == {}
+    files = "q/F32.gguf", "q/Q4_0.gguf", "q/Q8_0.gguf", "run/step-5.gguf"
+    expected = {
+        f"{name} + {cache} cache": {"cache_type_k": cache, "cache_type_v": cache}
+        for name in files
+        for cache in TYPES
+    }
+    expected |= {"own": {"cache_type_k": "q8_0"}, "dequantized": {}, "folder": {}}
+    assert {one.name: one.given.engine_options for one in candidates} == expected
+    series = {one.given.series for one in candidates} - {None}
+    assert series == {f"run/step-*.gguf + {cache} cache" for cache in TYPES}
+
+
+def test_the_parts_of_a_split_file_are_one_candidate(folder, tmp_path):
+    gguf_models.write(gguf_models.model(), tmp_path / "m.gguf", split_max_tensors=12)
+    parts = sorted(tmp_path.glob("m-*.gguf"))
+    assert len(parts) == 2
+    _, *candidates = find_fleet(make_job(job_of(folder, parts))).checkpoints
+    assert [one.name for one in candidates] == [f"{parts[0]} + {cache} cache" for cache in TYPES]
+
+
+def test_a_plan_counts_a_file_at_its_size(folder):
+    file = folder / "quants/Q4_0.gguf"
+    memory = {row["model"]: row["memory_bytes"] for row in dry_run(make_job(job_of(folder, file)))}
+    for cache, size in TYPES.items():
+        expected = file.stat().st_size + 2 * 2 * 64 * CONTEXT * size
+        assert memory[f"{file} + {cache} cache"] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--cache-type", "f16", "q8"], "There is no cache type 'q8'. Did you mean"),
+        (["--cache-type", "f16", "--engine", "torch"], "no candidate is one. Remove --cache-type"),
+    ],
+)
+def test_a_cache_type_that_cannot_be_used_is_refused(folder, flags, message):
+    ended = gate(folder, "--candidate", folder / "quants/Q8_0.gguf", *flags, command="plan")
+    assert ended.exit_code == 2
+    assert message in ended.stderr
