@@ -47,7 +47,7 @@ def choose(
         if not refusal:
             return engine, _remark(request, engine, passed_over)
         passed_over.append(refusal)
-    raise _refused(request, _refusals(request) + passed_over)
+    raise _refused(request, passed_over + _refusals(request))
 
 
 def unavailable(engine: Declaration, device: str, installed: Collection[str]) -> Refusal | None:
@@ -88,7 +88,9 @@ def _refusals(request: Request) -> list[Refusal]:
 
 def _refused(request: Request, refusals: list[Refusal]) -> InputError:
     reasons = ", and ".join(refusal.reason for refusal in refusals)
-    return InputError(f"{request.name}: {reasons}. {refusals[0].cure}")
+    cures = [refusal.cure for refusal in refusals]
+    cure = next((cure for cure in cures if cure.startswith("Did you mean")), cures[0])
+    return InputError(f"{request.name}: {reasons}. {cure}")
 
 
 def _remark(request: Request, chosen: Declaration, passed_over: list[Refusal]) -> str:

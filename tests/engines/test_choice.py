@@ -41,6 +41,8 @@ def test_auto_picks_a_dtype_that_the_engine_takes(
 
 
 BOTH, TORCH_ALONE = ["vllm", "torch"], ["torch"]
+ALL = [*BOTH, "llama-cpp"]
+GGUF = {"format": "gguf"}
 FP8 = {"options": {"quantization": "fp8"}}
 LONG_ROPE = {"crosses_long_rope": True}
 DYNAMIC_ROPE = {"crosses_dynamic_rope": True}
@@ -61,7 +63,12 @@ def choose(engine, facts, installed, obstacles):
         ("auto", {}, TORCH_ALONE, {}, "torch, since vLLM is not installed$"),
         ("auto", {}, BOTH, NO_KERNEL, "torch, since it has no kernel$"),
         ("vllm", {"is_match": True}, BOTH, NO_KERNEL, "vllm$"),
-        ("auto", {"format": "gguf"}, BOTH, {}, "torch$"),
+        ("auto", GGUF, ALL, {}, "llama-cpp$"),
+        ("auto", GGUF, BOTH, {}, "torch, since llama.cpp is not installed$"),
+        ("auto", GGUF, ALL, {"llama-cpp": "it lacks this"}, "torch, since it lacks this$"),
+        ("auto", GGUF | {"dtype": "float16"}, ALL, {}, "torch, since .*cannot compute in float16$"),
+        ("auto", GGUF | {"options": {"hf_overrides": {}}}, ALL, {}, "torch, since .*'hf_overr"),
+        ("auto", {}, ["llama-cpp", "torch"], {}, "torch, since vLLM is not installed$"),
         ("vllm", {"format": "module"}, BOTH, {}, "torch$"),
         ("auto", {"options": {"attn_implementation": "eager"}}, BOTH, {}, "torch, since .*attn_"),
         ("auto", DYNAMIC_ROPE, BOTH, {}, "torch, since vLLM has no dynamic"),
@@ -81,7 +88,10 @@ def test_the_first_engine_that_can_run_is_chosen(engine, facts, installed, obsta
         ("vllm", {}, BOTH, NO_KERNEL, "it has no kernel. Use another engine"),
         ("vllm", {"format": "gguf"}, BOTH, {}, "vLLM does not take GGUF files"),
         ("vllm", DYNAMIC_ROPE, BOTH, {}, "no dynamic rotary scaling"),
-        ("auto", FP8, TORCH_ALONE, {}, "'quantization', and vLLM is not installed. Remove it"),
+        ("auto", FP8, TORCH_ALONE, {}, "not installed, and .*'quantization'. Install the extra"),
+        ("auto", {"options": {"hf_overides": {}}}, TORCH_ALONE, {}, "Did you mean 'hf_overrides'"),
+        ("auto", GGUF | {"config": {"model_type": "gemma4"}}, BOTH, {}, "misreads a Gemma 4"),
+        ("llama-cpp", {}, ALL, {}, "does not take models in Transformers' format"),
         ("auto", {"options": {"spec_model": "m"}}, BOTH, {}, "speculative decoding"),
         ("torch", {"options": {"tensor_parallel_size": 2}}, BOTH, {}, "pipeline_parallel_size"),
     ],

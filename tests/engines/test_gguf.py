@@ -49,18 +49,9 @@ def test_a_split_qwen3_5_scores_as_the_model_that_it_was_made_from(tmp_path):
     parts = sorted(tmp_path.glob("m-*.gguf"))
     assert len(parts) == 3
     job = {"models": parts[1], "corpora": write_jsonl(tmp_path / "texts.jsonl", texts)}
-    results = ray_eval.run(job | {"out": tmp_path / "out", "executor": "local"})
+    results = ray_eval.run(job | {"out": tmp_path / "out", "engine": "torch"})
     expected = reference.losses(model, reference.windows("sliding", texts, tokenizer, tiny.LIMIT))
     assert results["nll"][0] == pytest.approx(sum(expected), rel=1e-5)
-
-
-def test_gemma_4_is_refused_before_any_work(tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma4")
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    with pytest.raises(ray_eval.InputError, match=r"m\.gguf is a Gemma 4.*Transformers' format"):
-        find_checkpoint(ray_eval.Model(source=tmp_path / "m.gguf"))
 
 
 def test_it_brings_its_own_tokenizer(tmp_path):

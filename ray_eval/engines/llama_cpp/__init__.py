@@ -17,7 +17,6 @@ class LlamaCpp(Declaration):
     libraries: Mapping[str, tuple[str, ...]] = {"llama-cpp-python": ("llama-cpp-python",)}
     formats = ("gguf",)
     options = own_options.NAMES
-    option_cure = "Remove it, or use the torch engine."
     has_probe = True
     swaps_architectures = True
 

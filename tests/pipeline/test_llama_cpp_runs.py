@@ -1,0 +1,181 @@
+"""Whole jobs on llama.cpp, against plain Transformers loops."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import ray_eval
+from ray_eval.engines import catalog
+from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.spec.windows import RULES, TASK
+from ray_eval.steps import workloads
+from tests.support import gguf_models, reference, runs, tasks, tiny, two_models
+from tests.support.corpora import letters, write_jsonl
+from tests.support.gguf_models import EXACT, TOKENIZER, write
+
+TEXTS = [letters(length) for length in range(60, 90)]
+
+
+def exact(file, **keys):
+    return {"source": file, "engine_options": EXACT, **keys}
+
+
+@pytest.fixture
+def job(tmp_path):
+    file = write(gguf_models.model(), tmp_path / "m.gguf")
+    corpus = write_jsonl(tmp_path / "c.jsonl", TEXTS)
+    where = {"device": "cpu", "threads": 1, "out": tmp_path / "out"}
+    return {"models": exact(file), "corpora": corpus, **where}
+
+
+def losses(model, protocol="sliding", texts=TEXTS, context=tiny.LIMIT):
+    return reference.losses(model, reference.windows(protocol, texts, TOKENIZER, context))
+
+
+def test_auto_takes_it_for_every_protocol_and_records_the_build(job):
+    protocols = [name for name in RULES if name != TASK]
+    results = ray_eval.run(job | {"protocols": protocols, "confidence": True})
+    model = gguf_models.model()
+    for protocol, row in zip(protocols, results.to_dicts(), strict=True):
+        assert row["nll"] == pytest.approx(sum(losses(model, protocol)), rel=1e-5)
+        assert (row["engine"], row["protocol"]) == ("llama-cpp", protocol)
+    assert "llama-cpp-python" in json.loads(row["versions"])
+    assert row["method"].startswith("llama.cpp ")
+    assert " for CPU" in row["method"]
+
+    entropies = []
+    with torch.no_grad():
+        for ids, scored in reference.windows("sliding", TEXTS, TOKENIZER, tiny.LIMIT):
+            logits = model(torch.tensor([ids[:-1]])).logits[0, -scored:]
+            entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
+    found = results.filter(protocol="sliding")["entropy_ppl"].item()
+    assert found == pytest.approx(np.exp(np.mean(entropies)), rel=1e-4)
+
+
+def test_a_task_with_examples(job, tmp_path):
+    model = gguf_models.model(max_position_embeddings=96)
+    records = tasks.quiz(20)
+    examples = tasks.quiz(3, seed=1)
+    before = "".join(f"{e['context']} {e['choices'][e['answer']]}\n\n" for e in examples)
+    corpus = {"source": write_jsonl(tmp_path / "t.jsonl", records), "shots": 3}
+    corpus |= {"shots_from": write_jsonl(tmp_path / "dev.jsonl", examples)}
+    ray_eval.run(job | {"models": exact(write(model, tmp_path / "m.gguf")), "corpora": corpus})
+    expected = np.concatenate(tasks.log_probs(model, TOKENIZER, records, 96, before))
+    found = ray_eval.open(job["out"]).choices.collect()["log_prob"]
+    assert found.to_list() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("sides", ["gguf gguf", "folder gguf", "gguf folder"])
+def test_a_gate_between_engines(job, tmp_path, sides):
+    models = gguf_models.model(), two_models.nudged(gguf_models.model())
+    entries = []
+    for name, model, kind in zip("pq", models, sides.split(), strict=True):
+        if kind == "gguf":
+            entries.append(exact(write(model, tmp_path / f"{name}.gguf")))
+        else:
+            model.save_pretrained(tmp_path / name)
+            TOKENIZER.save_pretrained(tmp_path / name)
+            entries.append({"source": tmp_path / name, "engine": "torch"})
+    job |= {"gate": {"reference": entries[0]}, "models": entries[1]}
+    with runs.using(shard_tokens=1000):
+        (row,) = ray_eval.gate(job).to_dicts()
+    two_models.check_means(row, two_models.token_rows(*models, TEXTS, TOKENIZER))
+
+
+def test_plan_tells_what_a_16_bit_reference_will_store(job, tmp_path):
+    job |= {"gate": str(gguf_models.quantized(tmp_path / "m.gguf", "F16"))}
+    planned = dry_run(ray_eval.Job(**job))
+    ray_eval.gate(job)
+    files = (job["out"] / "cache/references").rglob("*")
+    stored = sum(f.stat().st_size for f in files if f.is_file() and f.suffix != ".parquet")
+    assert planned[0]["bytes_to_store"] == pytest.approx(stored, rel=1e-3)
+
+
+def test_only_options_that_change_the_number_change_the_id(job, tmp_path, monkeypatch):
+    def id_with(**options):
+        model = {"source": tmp_path / "m.gguf", "engine_options": options}
+        return ray_eval.run(job | {"models": model})["evaluation_id"].item()
+
+    ids = [id_with(), id_with(flash_attn=False), id_with(n_ubatch=8), id_with(cache_type_k="q8_0")]
+    assert len(set(ids)) == 4
+    monkeypatch.setattr(workloads, "load_engine", None)
+    assert id_with(cache_type_k="F16", n_ubatch=512, flash_attn="auto") == ids[0]
+    assert id_with(flash_attn="off") == ids[1]
+
+
+def test_a_sample_is_reused_by_the_whole_corpus(job):
+    ray_eval.run(job | {"corpora": {"source": job["corpora"], "sample": 9}})
+    (row,) = ray_eval.run(job).to_dicts()
+    assert row["nll"] == pytest.approx(sum(losses(gguf_models.model())), rel=1e-5)
+    assert ray_eval.open(job["out"]).runs.collect()["tokens_reused"].max() > 9 * 50
+
+
+def test_a_rotary_scaling_allows_a_longer_context(job, tmp_path):
+    job["protocols"] = {"context": 2 * tiny.LIMIT}
+    with pytest.raises(ray_eval.InputError, match="has a limit of 32 tokens"):
+        ray_eval.run(job)
+    job["models"]["engine_options"] = EXACT | {"rope_freq_scale": 0.5}
+    scaled = gguf_models.model(
+        rope_parameters={"rope_type": "linear", "factor": 2.0, "rope_theta": 10000.0}
+    )
+    expected = sum(losses(scaled, context=2 * tiny.LIMIT))
+    assert ray_eval.run(job)["nll"].item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_short_context_keeps_its_rotary_factors_beside_a_long_one(job, tmp_path):
+    model = gguf_models.model("phi3")
+    job |= {"models": exact(write(model, tmp_path / "phi.gguf"))}
+    results = ray_eval.run(job | {"protocols": {"context": [32, 512]}})
+    assert results.filter(context=32)["nll"].item() == pytest.approx(sum(losses(model)), rel=1e-5)
+
+
+@pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.long)])
+def test_an_abort_fails_that_model_alone(job, tmp_path, executor):
+    fatal = write(gguf_models.model(), tmp_path / "fatal.gguf", {"expert_count": 10**6})
+    job |= {"models": [fatal, job["models"]], "executor": executor}
+    with pytest.raises(ray_eval.EvaluationError, match=r"fatal.gguf.*GGML_ASSERT") as raised:
+        ray_eval.run(job)
+    expected = sum(losses(gguf_models.model()))
+    assert raised.value.results["nll"].to_list() == pytest.approx([expected], rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"engine_options": {"cache_type_k": "q3"}}, "no cache_type_k of 'q3'.* Use one of f32"),
+        ({"engine_options": {"n_ubatch": 0}}, "Use a whole number, 1 or more"),
+        ({"engine_options": {"rope_freq_scale": "half"}}, "Use a number"),
+        ({"engine_options": {"n_ubach": 8}}, "Did you mean 'n_ubatch'"),
+        ({"engine_options": {"cache_type_v": "q4_0", "flash_attn": False}}, "needs flash atten"),
+        ({"engine": "llama-cpp", "dtype": "bfloat16"}, "cannot compute in bfloat16"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(job, tmp_path, keys, message):
+    with pytest.raises(ray_eval.InputError, match=message):
+        ray_eval.run(job | {"models": {"source": tmp_path / "m.gguf", **keys}})
+
+
+def test_a_truncated_file_is_refused_with_its_sizes(job, tmp_path):
+    content = (tmp_path / "m.gguf").read_bytes()
+    (tmp_path / "m.gguf").write_bytes(content[:-1000])
+    with pytest.raises(ray_eval.InputError, match=f"m.gguf is truncated: .* {len(content):,} b"):
+        ray_eval.run(job)
+
+
+def test_an_architecture_that_the_build_lacks_is_named(job, tmp_path):
+    file = write(gguf_models.model(), tmp_path / "new.gguf", named="llama9")
+    with pytest.raises(ray_eval.InputError, match="lacks the architecture 'llama9'"):
+        ray_eval.run(job | {"models": file, "engine": "llama-cpp"})
+
+
+def test_without_the_extra_auto_says_so_and_an_option_is_refused(job, monkeypatch, capsys):
+    others = {name: one for name, one in catalog.installed().items() if name != "llama-cpp"}
+    monkeypatch.setattr(catalog, "installed", lambda: others)
+    with pytest.raises(
+        ray_eval.InputError, match="not installed, .* Install the extra 'llama-cpp'"
+    ):
+        ray_eval.run(job)
+    assert ray_eval.run(job | {"models": job["models"]["source"]})["engine"].item() == "torch"
+    assert "since llama.cpp is not installed" in capsys.readouterr().err
