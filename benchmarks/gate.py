@@ -1,4 +1,4 @@
-"""What a gate costs, beside a plain run and llama.cpp's."""
+"""What a gate costs on torch, beside a plain run and llama.cpp's."""
 
 import argparse
 import os
@@ -53,6 +53,7 @@ def measure(corpora, llama_cpp, rounds, scratch):
         "models": files["Q4_0"],
         "corpora": text,
         "protocols": {"name": "llama-cpp", "context": CONTEXT, "max_windows": WINDOWS},
+        "engine": "torch",
         "device": "cpu",
         "workers": 1,
     }

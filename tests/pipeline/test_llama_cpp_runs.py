@@ -174,7 +174,7 @@ def test_without_the_extra_auto_says_so_and_an_option_is_refused(job, monkeypatc
     others = {name: one for name, one in catalog.installed().items() if name != "llama-cpp"}
     monkeypatch.setattr(catalog, "installed", lambda: others)
     with pytest.raises(
-        ray_eval.InputError, match="not installed, .* Install the extra 'llama-cpp'"
+        ray_eval.InputError, match=r"not installed, .* Install the extra 'llama-cpp'"
     ):
         ray_eval.run(job)
     assert ray_eval.run(job | {"models": job["models"]["source"]})["engine"].item() == "torch"
