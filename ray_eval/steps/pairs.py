@@ -81,14 +81,14 @@ def check_domains(gate: Gate, present: set[str | None]) -> None:
 
 
 def check_vocabularies(pair: Pair, reference: Tokenizer, candidate: Tokenizer) -> None:
-    reference_tokens = reference.vocabulary()
-    tokens = candidate.vocabulary()
+    sizes = {side.checkpoint.vocabulary or 0 for side in (pair.reference, pair.candidate)}
+    reference_tokens = _within(reference.vocabulary(), max(sizes))
+    tokens = _within(candidate.vocabulary(), max(sizes))
     unlike = reference_tokens.keys() ^ tokens.keys() or {
         number
         for number, token in reference_tokens.items()
         if token and tokens[number] and token != tokens[number]
     }
-    sizes = {side.checkpoint.vocabulary or 0 for side in (pair.reference, pair.candidate)}
     lacks_rows = len(sizes) > 1 and 0 < min(sizes) <= max(tokens)
     if unlike or lacks_rows:
         raise InputError(
@@ -96,6 +96,11 @@ def check_vocabularies(pair: Pair, reference: Tokenizer, candidate: Tokenizer) -
             f"{min(unlike, default=min(sizes))}, so there is no KLD between them. Score both with "
             "`run`, and use `compare`."
         )
+
+
+def _within(tokens: dict[int, str | None], rows: int) -> dict[int, str | None]:
+    """Leaves out added tokens that neither model has a row for, as a GGUF file does."""
+    return {number: token for number, token in tokens.items() if token or not 0 < rows <= number}
 
 
 def check_tokens(pair: Pair, reference: TokenizedCorpus, candidate: TokenizedCorpus) -> None:

@@ -37,17 +37,17 @@ class Aligner:
         single_bytes = b"".join(piece for piece in self.pieces if len(piece) == 1)
         self._unknown_bytes = re.compile(b"[^ %s]*" % re.escape(single_bytes))
 
-    def as_read(self, text: str) -> bytes:
+    def as_read(self, text: str, mark: str = " ") -> bytes:
         """Returns a text's bytes as the tokenizer sees them. The characters keep their places."""
-        return (text.replace(SPACE_MARK, " ") if self._vocabulary.marks_spaces else text).encode()
+        return (text.replace(SPACE_MARK, mark) if self._vocabulary.marks_spaces else text).encode()
 
     def offsets(self, texts: list[str], ids: list[Sequence[int]], parsed_special: bool) -> Ints:
         """Returns the characters at which each token begins and ends in its own text."""
         raws = [self.as_read(text) for text in texts]
         starts: list[int] = []
         ends: list[int] = []
-        for raw, own_ids in zip(raws, ids, strict=True):
-            own_starts, own_ends = self._find(raw, own_ids, parsed_special)
+        for text, own_ids in zip(texts, ids, strict=True):
+            own_starts, own_ends = self._find(text, own_ids, parsed_special)
             starts += own_starts
             ends += own_ends
 
@@ -62,16 +62,18 @@ class Aligner:
         return np.column_stack([start_chars - 1 - first_chars, end_chars - first_chars])
 
     def _find(
-        self, raw: bytes, ids: Sequence[int], parsed_special: bool
+        self, text: str, ids: Sequence[int], parsed_special: bool
     ) -> tuple[list[int], list[int]]:
         """Returns the bytes at which the tokens begin, and those at which they end."""
         vocabulary = self._vocabulary
+        raw = self.as_read(text)
         pieces = [self.pieces[token] for token in ids]
         if not vocabulary.always_adds_space and b"".join(pieces) == raw:
             bounds = list(itertools.accumulate(map(len, pieces), initial=0))
             return bounds[:-1], bounds[1:]
 
         attributes = [vocabulary.attributes[token] for token in ids]
+        unmarked = self.as_read(text, "_")  # Only real whitespace is stripped.
         divides_text = ADDED if parsed_special else USER_DEFINED
         starts: list[int] = []
         ends: list[int] = []
@@ -85,15 +87,15 @@ class Aligner:
             if opens_stretch and self._adds_space(raw, at):
                 piece = piece.removeprefix(b" ")
             place = at
-            if is_added and attribute & LSTRIP and not raw.startswith(piece, at):
-                place = _end_of_run(_WHITESPACE, raw, at)
+            if is_added and attribute & LSTRIP:
+                place = _end_of_run(_WHITESPACE, unmarked, at)
 
             if raw.startswith(piece, place):
                 starts.append(at)
                 at = place + len(piece)
                 following = b"".join(pieces[number + 1 : number + 2]) if not piece else b""
                 if is_added and attribute & RSTRIP:
-                    at = self._after_stripping(raw, at, pieces, attributes, number + 1)
+                    at = _end_of_run(_WHITESPACE, unmarked, at)
                 # A space that was added goes with the character after it, if that is known.
                 ends.append(at + 1 if following and raw.startswith(following, at) else at)
                 continue
@@ -110,16 +112,6 @@ class Aligner:
         if raw.startswith(b" ", at):
             return self._vocabulary.always_adds_space
         return self._vocabulary.adds_space
-
-    def _after_stripping(
-        self, raw: bytes, at: int, pieces: list[bytes], attributes: list[int], following: int
-    ) -> int:
-        """Returns the end of the whitespace that a token takes, short of any added token in it."""
-        end = _end_of_run(_WHITESPACE, raw, at)
-        if following < len(pieces) and attributes[following] & ADDED:
-            place = raw.find(pieces[following], at, end + len(pieces[following]))
-            return end if place < 0 else place
-        return end
 
     def _agreement(self, raw: bytes, at: int, pieces: list[bytes]) -> tuple[int, int]:
         """Returns how many tokens to pass over, and the place in the text of the one after them."""

@@ -1,0 +1,104 @@
+"""Whole jobs whose text llama.cpp tokenizes, against the same model in Transformers' format."""
+
+import shutil
+
+import numpy as np
+import psutil
+import pytest
+from polars.testing import assert_frame_equal
+from transformers import AutoTokenizer
+
+import ray_eval
+from tests.support import chat_templates, gguf_models, gguf_vocabularies, runs, tasks, tiny
+from tests.support.chat_templates import assistant, user
+from tests.support.corpora import write_jsonl
+from tests.support.gguf_models import EXACT
+
+TEXTS = [{"text": f"ab é{'語' * n} <s>𝄞\0 cab {n}" * 3} for n in range(8)]
+CORPORA = {
+    "texts": (TEXTS, {}),
+    "chats": (
+        [
+            {"messages": [user("ab é"), assistant(f"語 {n}"), user("c"), assistant("ab")]}
+            for n in "12"
+        ],
+        {"messages_field": "messages"},
+    ),
+    "completions": (
+        [{"prompt": "é a", "text": f"b 語{n}"} for n in "12"],
+        {"prompt_field": "prompt", "completion_field": "text"},
+    ),
+    "ids": ([{"ids": [97, 256, 0xC3, 0xA9, n]} for n in (98, 99)], {"tokens_field": "ids"}),
+    "quiz": (tasks.quiz(4), {"task": {"answer": "{answer}"}}),
+}
+COLUMNS = ["corpus", "document", "position", "token_id", "bytes"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    tokenizer = tiny.byte_tokenizer("adds-bos", merges=[("a", "b")])
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = "{{ bos_token }}" + chat_templates.CHATML
+    model = gguf_models.model(vocab_size=len(tokenizer))
+    model.save_pretrained(folder / "original")
+    tokenizer.save_pretrained(folder / "original")
+    file = gguf_models.write(model, folder / "file.gguf", tokenizer=tokenizer)
+    return [
+        {"source": folder / "original", "name": "original", "engine": "torch"},
+        {"source": file, "name": "file", "engine": "llama-cpp", "engine_options": EXACT},
+    ]
+
+
+def tokens_of(out, model):
+    opened = ray_eval.open(out)
+    names = opened.results.filter(model=model).select("evaluation_id", "corpus")
+    tokens = opened.tokens.join(names, "evaluation_id").collect()
+    return tokens.sort("corpus", "document", "position")
+
+
+def test_every_kind_of_corpus_is_read_as_the_original_reads_it(models, tmp_path):
+    corpora = [
+        {"source": write_jsonl(tmp_path / f"{name}.jsonl", records), "name": name, **keys}
+        for name, (records, keys) in CORPORA.items()
+    ]
+    job = runs.job_in(tmp_path, TEXTS) | {"models": models, "corpora": corpora}
+    before = psutil.Process().children()
+    results = ray_eval.run(job)
+    assert psutil.Process().children() == before
+
+    assert results["tokenizer_fingerprint"].n_unique() == 2
+    expected, found = (tokens_of(job["out"], name) for name in ("original", "file"))
+    assert set(found["corpus"]) >= CORPORA.keys() - {"quiz"}
+    assert_frame_equal(found.select(COLUMNS), expected.select(COLUMNS))
+    expected, found = (results.filter(model=n).sort("corpus") for n in ("original", "file"))
+    np.testing.assert_allclose(found["bpb"], expected["bpb"], rtol=1e-4)
+    changes = ray_eval.compare("original", "file", job["out"])
+    assert changes["ppl_ratio"].to_list() == pytest.approx([1] * len(CORPORA), abs=1e-4)
+
+
+@pytest.mark.parametrize("order", [1, pytest.param(-1, marks=pytest.mark.long)])
+def test_a_gate_may_have_a_file_on_one_side_only(models, tmp_path, order):
+    folder = shutil.copytree(models[0]["source"], tmp_path / "original")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<image>"], special_tokens=True)  # It has no row, as in Gemma 3 1B.
+    tokenizer.save_pretrained(folder)
+    sides = [models[0] | {"source": folder}, models[1]]
+    tables = runs.compared(runs.job_in(tmp_path, TEXTS), *sides[::order])
+    assert tables["row"]["kld"] < 1e-5
+    assert len(tables["worst_tokens"])
+
+
+def test_an_abort_on_a_text_fails_that_model_alone(models, tmp_path):
+    without_bytes = gguf_vocabularies.write(
+        tmp_path / "broken.gguf",
+        gguf_vocabularies.sentencepiece(has_bytes=False),
+        gguf_vocabularies.describe_sentencepiece,
+        token_list=["<unk>", "<s>", "</s>", "<1>", "<2>", "<3>", *"▁acst", *"12345678"],
+    )
+    broken = models[1] | {"name": "broken", "tokenizer": without_bytes}
+    job = runs.job_in(tmp_path, TEXTS) | {"models": [broken, models[1]]}
+    with pytest.raises(ray_eval.EvaluationError, match="could not be tokenized") as raised:
+        ray_eval.run(job)
+    assert raised.match("llama.cpp's tokenizer aborted")
+    assert raised.value.results["model"].to_list() == ["file"]
