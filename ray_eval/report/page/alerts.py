@@ -25,7 +25,9 @@ from ray_eval.report.findings import (
     regression_finding,
 )
 from ray_eval.report.formats import MEASURES, number, one_line, short
-from ray_eval.report.page.parts import Case, Part, Section
+from ray_eval.report.page.choices import choice_parts, verdict_cell
+from ray_eval.report.page.gate_runs import GateRun
+from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
@@ -157,19 +159,32 @@ def last_verdicts(selection: Selection) -> list[Comparison]:
     """Returns the last verdict on each candidate, the oldest first."""
     judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
     same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
-    last = judged.sort("created_at").unique(same, keep="last", maintain_order=True)
+    options = pl.col("engine_options").fill_null("{}")
+    last = judged.sort("created_at").filter(pl.struct(*same, options).is_last_distinct())
     return Comparison.from_frame(last.tail(MOST_ROWS).collect())
 
 
-def gates_section(verdicts: list[Comparison], selection: Selection) -> Section:
+def gates_section(
+    verdicts: list[Comparison], gates: list[GateRun], selection: Selection
+) -> Section:
     newest_first = verdicts[::-1]
     ordered = sorted(newest_first, key=lambda one: WORST_FIRST.index(one.verdict or ""))
-    parts: list[Part] = [
+    parts: list[Part] = []
+    of_lone_candidates: list[Part] = []  # their verdict is the answer, and so comes first
+    for gate in gates:
+        own = list(choice_parts(gate, selection))
+        if any(isinstance(part, Choice) for part in own):
+            parts += own
+        else:
+            of_lone_candidates += own
+    listed = {one for gate in gates if len(gate.comparisons) > 1 for one in gate.comparisons}
+    parts += [
         Case(gate_finding(one, selection.by_id), _gate_evidence(one, selection.store))
         for one in ordered[:MOST_CASES]
     ]
+    parts += of_lone_candidates
     for group in grouped(verdicts, lambda one: (one.reference, one.corpus, one.protocol_label)):
-        if len(group) > 1 or len(verdicts) > MOST_CASES:
+        if (len(group) > 1 or len(verdicts) > MOST_CASES) and not listed.issuperset(group):
             parts.append(_ranking(group, selection))
     lead = "A candidate passes when each whole 95% interval lies within its limit."
     return Section("gates", "Gates", lead, parts)
@@ -181,19 +196,13 @@ def _ranking(group: list[Comparison], selection: Selection) -> Table:
     rows = []
     for comparison in sorted(group, key=lambda one: one.paired.kld.value or 0):
         figures = [measured(comparison.estimates[measure], measure) for measure in measures]
-        rows.append([candidate_cell(comparison, selection.by_id), _verdict(comparison), *figures])
+        rows.append(
+            [candidate_cell(comparison, selection.by_id), verdict_cell(comparison), *figures]
+        )
     headers = ["candidate", "verdict", *(MEASURES[measure].title for measure in measures)]
     title = f"All against {short(first.reference)} · {short(first.corpus)} · {first.protocol_label}"
-    return table(headers, rows, names=2, title=title)
-
-
-def _verdict(comparison: Comparison) -> Cell:
-    """Names the domains that decided the verdict, if all of the text did not."""
-    domains = [check.domain for check in comparison.deciding_checks]
-    note = ""
-    if comparison.verdict != "pass" and domains and None not in domains:
-        note = f"in {', '.join(sorted(set(map(str, domains))))}"
-    return name(comparison.verdict or "", note, f"strong {comparison.verdict}")
+    note = "To choose among these by size, run one gate on them all." if len(rows) > 1 else ""
+    return table(headers, rows, names=2, title=title, note=note)
 
 
 def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:

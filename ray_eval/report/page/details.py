@@ -110,7 +110,7 @@ def temperatures(selection: Selection) -> Section:
         own = [row["entropy_ppl"] if row["entropy_ppl"] < ceiling else None for row in rows]
         return [
             Line(label, x, [row["ppl"] for row in rows], colour),
-            Line("its own", x, own, colour, is_dashed=True),
+            Line("its own", x, own, colour, dash=1),
         ]
 
     axes = Chart("", [], "temperature", "linear", "perplexity", "log")

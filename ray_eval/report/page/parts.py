@@ -16,7 +16,15 @@ class Line:
     x: Sequence[float | None]
     y: Sequence[float | None]
     colour: int
-    is_dashed: bool = False
+    dash: int = 0  # the number of a pattern, of which 0 is solid
+    low: Sequence[float | None] | None = None
+    high: Sequence[float | None] | None = None
+
+
+@dataclass(frozen=True)
+class Level:
+    label: str
+    y: float
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,46 @@ class Chart:
     y_title: str
     y_scale: Literal["linear", "log"] = "linear"
     note: str = ""
+    levels: Sequence[Level] = ()
+    has_bars: bool = False  # whether every line's intervals are drawn
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Holds a candidate of a `Frontier`. Its `label` is a short form of its `name`."""
+
+    name: str
+    label: str
+    reading: str
+    size: int
+    kld: float
+    low: float | None
+    high: float | None
+    verdict: str
+    is_beaten: bool
+    is_chosen: bool
+
+
+@dataclass(frozen=True)
+class Frontier:
+    """Holds what scripts/frontier.js draws."""
+
+    points: Sequence[Mark]  # the smallest first
+    x_title: str
+    ring_title: str
+    limit: float | None
+    floor: float  # a smaller KLD goes in a row below the log axis
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Holds a gate's candidates on one corpus, by size and KLD."""
+
+    title: str
+    finding: Finding | None
+    frontier: Frontier | None
+    note: str
+    table: Table
 
 
 @dataclass(frozen=True)
@@ -57,7 +105,7 @@ class Leaderboard:
     table: Table
 
 
-Part = Table | Chart | Shaded | Case | Leaderboard
+Part = Table | Chart | Shaded | Case | Choice | Leaderboard
 
 
 @dataclass(frozen=True)

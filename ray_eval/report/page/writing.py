@@ -1,6 +1,7 @@
 """Puts the page together."""
 
 import base64
+import itertools
 import json
 import secrets
 from collections.abc import Sequence
@@ -14,13 +15,15 @@ from ray_eval.core.versions import VERSION
 from ray_eval.report import summary
 from ray_eval.report.blocks import Cell, unquoted
 from ray_eval.report.cells import link
-from ray_eval.report.page import alerts, details, packing, passages
+from ray_eval.report.page import alerts, choices, details, packing, passages
+from ray_eval.report.page.gate_runs import gate_runs
 from ray_eval.report.page.leaderboards import leaderboards_section
 from ray_eval.report.page.selection import Selection
 from ray_eval.store.records import Change, Comparison
 from ray_eval.store.store import Store
 
 _FILES = resources.files(__package__)
+_MOST_GATES = 4
 _PACKED = "<!-- packed -->"  # no user's text can equal this, since its < is escaped
 
 
@@ -29,11 +32,12 @@ def page_of(store: Store) -> str:
     runs = alerts.last_runs(selection)
     regressions = alerts.standing_regressions(selection)
     verdicts = alerts.last_verdicts(selection)
+    gates = list(itertools.islice(gate_runs(selection), _MOST_GATES))
     unscored = alerts.unscored_in(runs, selection)
     leaderboards = leaderboards_section(selection)
     summary_sections = [
         alerts.regressions_section(regressions, selection),
-        alerts.gates_section(verdicts, selection),
+        alerts.gates_section(verdicts, gates, selection),
         alerts.failures_section(unscored),
         alerts.undecided_section(selection),
         leaderboards,
@@ -52,6 +56,7 @@ def page_of(store: Store) -> str:
     cases += verdicts[-alerts.MOST_CASES :]
     page = _template().render(
         last_run=runs[0] if runs else None,
+        choice=choices.finding_of(gates[0]) if gates and gates[0].run == runs[0] else None,
         first_board=leaderboards.parts[0] if leaderboards.parts else None,
         tallies=_tallies(selection, len(regressions), verdicts, unscored),
         summary=[section for section in summary_sections if section.parts],

@@ -1,13 +1,14 @@
 // Draws line charts with uPlot. page/parts.py describes a `Chart`.
 
-import { h, note } from "elements";
+import { h, note, svg } from "elements";
 import { recall, remember } from "link";
 
-const HEIGHT = 260;
+const DASHES = [[], [5, 4], [1.5, 3], [10, 3, 2, 3], [12, 6]];
 const MOST_DOTS = 30;
 const MARGIN = 0.08; // of the curves' range, above and below
 
 const styled = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const dashOf = (line) => DASHES[(line.dash ?? 0) % DASHES.length];
 const precise = (value) =>
   Number(value.toPrecision(5)).toLocaleString("en", { maximumSignificantDigits: 5 });
 const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 5 })
@@ -48,6 +49,33 @@ function mark(plot, { levels, alarms }) {
   ctx.restore();
 }
 
+/** Draws each line's intervals as bars, a little apart so that none hides another. */
+function drawBars(plot, lows, highs, colours) {
+  const { ctx, bbox, data, series } = plot;
+  const y = (value) => plot.valToPos(Math.max(value, plot.scales.y.min), "y", true);
+  const gap = Math.min(2 * devicePixelRatio, bbox.width / data[0].length / lows.length / 3);
+  ctx.save();
+  ctx.beginPath();
+  ctx.rect(0, bbox.top, ctx.canvas.width, bbox.height);
+  ctx.clip();
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([]);
+  for (const [n, colour] of colours.entries()) {
+    if (!series[n + 1].show) continue;
+    Object.assign(ctx, { strokeStyle: colour, globalAlpha: 0.7 * series[n + 1].alpha });
+    ctx.beginPath();
+    for (const [at, position] of data[0].entries()) {
+      if ([data[n + 1][at], lows[n][at], highs[n][at]].includes(null)) continue;
+      if (position < plot.scales.x.min || position > plot.scales.x.max) continue;
+      const x = plot.valToPos(position, "x", true) + gap * (n - (lows.length - 1) / 2);
+      ctx.moveTo(x, y(lows[n][at]));
+      ctx.lineTo(x, y(highs[n][at]));
+    }
+    ctx.stroke();
+  }
+  ctx.restore();
+}
+
 const isInView = (plot, level) => plot.scales.y.min <= level.y && level.y <= plot.scales.y.max;
 
 function optionsOf(chart, colours, hasBand) {
@@ -64,9 +92,9 @@ function optionsOf(chart, colours, hasBand) {
     return low == null ? rangeOf() : rangeOf(Math.min(...ys), Math.max(...ys), isLog);
   };
   return {
-    height: HEIGHT,
     padding: [12, 16, 0, 0],
     legend: { show: false },
+    focus: { alpha: 0.15 },
     cursor: { y: false, points: { size: 8 } },
     scales: {
       x: {
@@ -88,11 +116,13 @@ function optionsOf(chart, colours, hasBand) {
         size: 26,
         grid: { show: false },
         values: values(brief),
+        ...(chart.has_bars && { splits: ownSplits, filter: (_, all) => all }),
         ...(chart.x_scale === "whole" && { incrs: steps }),
       },
       {
         ...axis,
-        size: 52,
+        size: chart.has_bars ? 66 : 52,
+        gap: chart.has_bars ? 14 : 5,
         grid: { stroke: styled("line"), width: 1 },
         values: values((at) => (chart.is_share ? `${brief(100 * at)}%` : brief(at))),
         ...(isLog && {
@@ -106,7 +136,7 @@ function optionsOf(chart, colours, hasBand) {
       ...chart.lines.map((line, n) => ({
         stroke: colours[n],
         width: 2,
-        dash: line.is_dashed ? [5, 4] : [],
+        dash: dashOf(line).map((length) => length * devicePixelRatio),
         spanGaps: true,
         points: { show: line.x.length <= MOST_DOTS, size: 5, fill: colours[n] },
       })),
@@ -116,8 +146,22 @@ function optionsOf(chart, colours, hasBand) {
   };
 }
 
+/** Returns the data's own positions, or every few of them where there is little room. */
+function ownSplits({ data: [xs], width, scales: { x } }) {
+  const shown = xs.filter((at) => x.min <= at && at <= x.max);
+  const every = Math.ceil((60 * shown.length) / width);
+  return shown.filter((_, n) => (shown.length - 1 - n) % every === 0);
+}
+
 /** Returns round numbers, about evenly spaced on a log scale. */
 function logSplits(low, high) {
+  if (high > 20 * low) {
+    const first = Math.floor(Math.log10(low));
+    const powers = Array.from({ length: Math.log10(high) - first + 1 }, (_, n) => first + n);
+    const factors = high > 1000 * low ? [1] : [1, 3];
+    const splits = powers.flatMap((power) => factors.map((factor) => factor * 10 ** power));
+    return splits.filter((split) => low <= split && split <= high);
+  }
   const even = [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => low * (high / low) ** share);
   const rounded = (value) => {
     const unit = 10 ** Math.floor(Math.log10(value * Math.min(Math.log(high / low) / 8, 1)));
@@ -138,7 +182,7 @@ export function chart(id, given) {
     lines.map((one) => along(one, name)),
   );
   // Bands that overlap would read as a tie, which only a paired comparison can tell.
-  const hasBand = lines.length === 1 && Boolean(lines[0].low);
+  const hasBand = lines.length === 1 && Boolean(lines[0].low) && !chart.has_bars;
   const colours = lines.map((line, n) => styled(`series-${line.colour ?? n}`));
   const figure = chart.format ?? precise;
   const hidden = new Set(recall(`${id}.hide`)?.split(",").map(Number));
@@ -163,8 +207,11 @@ export function chart(id, given) {
   }
   const legend = lines.map((line, n) => {
     const state = { "aria-pressed": `${!hidden.has(n)}`, onclick: (event) => toggle(event, n) };
-    const looks = { style: `--c:${colours[n]}`, class: line.is_dashed && "dashed" };
-    return h("li", {}, h("button", { ...state, ...looks }, line.label), readings[n]);
+    const [on, off] = [n + 1, null].map((own) => () => plot.setSeries(own, { focus: true }));
+    const picking = { onpointerenter: on, onfocus: on, onpointerleave: off, onblur: off };
+    const looks = { stroke: colours[n], "stroke-dasharray": dashOf(line).join() || false };
+    const sample = svg("svg", {}, svg("path", { d: "M0 5H24", ...looks }));
+    return h("li", {}, h("button", { ...state, ...picking }, sample, line.label), readings[n]);
   });
 
   /** Works by points and not by distance, so that it suits any scale. */
@@ -181,7 +228,7 @@ export function chart(id, given) {
     const [first, last] = plot.series[0].idxs;
     const index = Math.min(Math.max((plot.cursor.idx ?? first - way) + way, 0), xs.length - 1);
     if (index < first || index > last) plot.batch(() => showPoints(first + way, last - first));
-    plot.setCursor({ left: plot.valToPos(xs[index], "x"), top: HEIGHT / 3 });
+    plot.setCursor({ left: plot.valToPos(xs[index], "x"), top: plot.height / 3 });
   }
   const keys = {
     ArrowLeft: () => step(-1),
@@ -211,18 +258,18 @@ export function chart(id, given) {
     const listed = far.map((level) => `${level.label} ${figure(level.y)}`).join(", ");
     beyond.textContent = listed && `Off the scale: ${listed}.`;
   }
-  function create(width) {
+  function create(size) {
     const options = optionsOf(chart, colours, hasBand);
     for (const n of hidden) if (lines[n]) options.series[n + 1].show = false;
     const [min, max] = recall(`${id}.zoom`)?.split("~").map(Number) ?? [];
     if (min < max) Object.assign(options.scales.x, { min, max });
     const hooks = {
-      draw: [() => mark(plot, chart)],
+      draw: [() => mark(plot, chart), () => chart.has_bars && drawBars(plot, lows, highs, colours)],
       setScale: [noteScales],
       setCursor: [() => read(plot.cursor.idx)],
     };
     const data = [xs, ...ys, ...(hasBand ? [lows[0], highs[0]] : [])];
-    plot = new uPlot({ ...options, width, hooks }, data, area);
+    plot = new uPlot({ ...options, ...size, hooks }, data, area);
   }
 
   const label = `${chart.title}: ${chart.y_title}. Arrow keys read the values, and + and - zoom.`;
@@ -233,21 +280,16 @@ export function chart(id, given) {
     "aria-label": label,
     onkeydown,
   });
-  const watcher = new ResizeObserver(
-    ([
-      {
-        contentRect: { width },
-      },
-    ]) => {
-      if (!area.isConnected) plot?.destroy();
-      else if (plot) plot.setSize({ width, height: HEIGHT });
-      else create(width);
-    },
-  );
+  const watcher = new ResizeObserver(([{ contentRect }]) => {
+    const { width, height } = contentRect;
+    if (!area.isConnected) plot?.destroy();
+    else if (plot) plot.setSize({ width, height });
+    else create({ width, height });
+  });
   watcher.observe(area);
   return h(
     "figure",
-    { id, class: "card chart" },
+    { id, class: chart.has_bars ? "card chart wide tall" : "card chart" },
     h("header", {}, h("h3", {}, chart.title, h("small", {}, chart.y_title)), h("div", {}, tools)),
     area,
     at,

@@ -2,8 +2,7 @@
 
 import { recall, remember } from "link";
 
-export function h(tag, attributes = {}, ...children) {
-  const element = document.createElement(tag);
+function filled(element, attributes = {}, ...children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
     else if (value !== false && value != null) element.setAttribute(name, value);
@@ -11,6 +10,10 @@ export function h(tag, attributes = {}, ...children) {
   element.append(...children.flat(Infinity).filter(Boolean));
   return element;
 }
+
+export const h = (tag, ...rest) => filled(document.createElement(tag), ...rest);
+export const svg = (tag, ...rest) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
 
 export const note = (...text) => h("p", { class: "note" }, text);
 

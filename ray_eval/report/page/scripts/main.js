@@ -2,6 +2,7 @@
 
 import { chart } from "charts";
 import { comparisonView } from "comparison";
+import { drawFrontier } from "frontier";
 import { linkTo, recall, remember } from "link";
 import { modelView } from "model";
 import { modelsView } from "models";
@@ -18,6 +19,7 @@ function fromPage(name) {
     const view = original.cloneNode(true);
     view.querySelectorAll(".table").forEach(controlTable);
     view.querySelectorAll(".passage").forEach(controlPassage);
+    view.querySelectorAll("[data-frontier]").forEach(drawFrontier);
     for (const place of view.querySelectorAll("[data-chart]")) {
       place.replaceWith(chart(place.id, JSON.parse(place.dataset.chart)));
     }

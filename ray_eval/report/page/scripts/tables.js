@@ -71,7 +71,8 @@ export function controlTable(card) {
     },
     element: () => tr,
   }));
-  control(card, rows, {});
+  const whole = { shown: rows.length, isSearched: false };
+  control(card, rows, card.classList.contains("whole") ? whole : {});
 }
 
 function cellOf(column, row) {
