@@ -47,12 +47,12 @@ def cache_layers(header: Header) -> list[Layer] | None:
     windows = _windows(header, count)
     # The last layers may draft tokens, or read the caches of earlier ones.
     own = count - (fact("nextn_predict_layers") or 0) - (fact("attention.shared_kv_layers") or 0)
-    if windows is None or min(map(len, (heads, kv_heads, is_recurrent, windows))) < own:
+    if windows is None or min(len(kv_heads), len(is_recurrent), len(windows)) < own:
         return None
 
     def length(name: str, window: int | None) -> int:
         of_sliding = window and fact(f"attention.{name}_length_swa")
-        return int(of_sliding or fact(f"attention.{name}_length") or width // max(*heads, 1))
+        return int(of_sliding or fact(f"attention.{name}_length") or width // max([*heads, 1]))
 
     has_values = not fact("attention.key_length_mla")  # latent attention keeps one vector
     return [

@@ -17,7 +17,7 @@ def marks_of(record: Scored, result: Result | None = None) -> str:
         result = record
     marks = [sample_mark(record.share_scored)]
     if result and not isinstance(record, Comparison):  # which has it among its settings
-        marks.insert(0, _cache_mark(result.model, result.engine, result.engine_options))
+        marks.insert(0, cache_mark(result.model, result.engine, result.engine_options))
     if isinstance(result, ViewedResult) and result.is_earlier_text:
         marks.append("earlier text")
     if result and result.outdated:
@@ -47,7 +47,7 @@ def candidate_settings(comparison: Comparison) -> str:
         ("stride ", comparison.stride, comparison.reference_stride),
     ]
     unlike = [f"{label}{own}" for label, own, other in settings if own and own != other]
-    return listed(*unlike, _cache_mark(comparison.candidate, engine, comparison.engine_options))
+    return listed(*unlike, cache_mark(comparison.candidate, engine, comparison.engine_options))
 
 
 def candidate_label(comparison: Comparison) -> str:
@@ -57,7 +57,7 @@ def candidate_label(comparison: Comparison) -> str:
 def reference_label(comparison: Comparison) -> str:
     name = comparison.reference
     options = comparison.reference_engine_options
-    return noted(name, _cache_mark(name, comparison.reference_engine, options))
+    return noted(name, cache_mark(name, comparison.reference_engine, options))
 
 
 def comparison_title(comparison: Comparison) -> str:
@@ -70,12 +70,7 @@ def comparison_title(comparison: Comparison) -> str:
     return f"{comparison.corpus} · {protocol}"
 
 
-def _own_dtype(engine: str, dtype: str) -> str:
-    """On llama.cpp the weights keep their file's types, so the dtype says nothing about them."""
-    return "" if engine == _LLAMA_CPP else dtype
-
-
-def _cache_mark(name: str, engine: str, engine_options: str | None) -> str:
+def cache_mark(name: str, engine: str, engine_options: str | None) -> str:
     """Names a KV cache that is not the engine's default, unless the model's name does."""
     options = json.loads(engine_options or "{}")
     if engine == _LLAMA_CPP:
@@ -87,3 +82,8 @@ def _cache_mark(name: str, engine: str, engine_options: str | None) -> str:
         is_default = kind == "auto"
     mark = f"{kind} cache"
     return "" if is_default or name.endswith(mark) else mark
+
+
+def _own_dtype(engine: str, dtype: str) -> str:
+    """On llama.cpp the weights keep their file's types, so the dtype says nothing about them."""
+    return "" if engine == _LLAMA_CPP else dtype

@@ -123,7 +123,8 @@ def _by_contexts(
     """Shows the longest contexts. In the order of their names, one file's caches are together."""
     ordered = sorted(candidates, key=lambda one: one.candidate)
     measured = [by_context(one, store) for one in ordered]
-    contexts = list(max(measured, key=len))[-_MOST_CONTEXTS:]
+    fullest = max(measured, key=len)
+    contexts = list(fullest)[-_MOST_CONTEXTS:]
     if len(contexts) < 2:
         return
     rows = [

@@ -10,6 +10,7 @@ from ray_eval.report.blocks import Block, Heading, Remark, Table, quote, shorten
 from ray_eval.report.formats import (
     count,
     interval,
+    listed,
     noted,
     number,
     percent,
@@ -17,7 +18,7 @@ from ray_eval.report.formats import (
     short_id,
     size,
 )
-from ray_eval.report.labels import engine_label, marked
+from ray_eval.report.labels import cache_mark, engine_label, marked
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
@@ -134,8 +135,9 @@ def _sample_row(result: Result) -> list[str]:
 
 
 def _detail_row(result: Result) -> list[str]:
+    cache = cache_mark(result.model, result.engine, result.engine_options)
     return [
-        noted(result.model, "outdated" if result.outdated else ""),
+        noted(result.model, listed(cache, "outdated" if result.outdated else "")),
         engine_label(result.engine, result.dtype),
         number(result.bits_per_token, 4),
         number(result.bpc, 4),

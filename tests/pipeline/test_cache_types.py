@@ -91,6 +91,18 @@ def test_a_candidate_that_fails_to_load_leaves_the_others_their_verdicts(folder,
     assert answer.endswith("Q4_0.gguf+f16cachemaybeasmallerchoice,butcouldnotbescored.")
 
 
+@pytest.mark.long
+def test_only_a_side_on_torch_is_said_to_be_dequantized(folder):
+    file = folder / "quants/Q8_0.gguf"
+    models = [{"source": file, "name": name, "engine": name} for name in ("torch", "llama-cpp")]
+    rows = ray_eval.gate(job_of(folder, models))
+    noted = {row["candidate"] for row in rows.to_dicts() if "dequantized" in str(row["notes"])}
+    assert len(rows) == 3
+    assert noted == {"torch"}
+    (compared,) = ray_eval.compare("llama-cpp + f16 cache", "torch", folder / "out")["notes"]
+    assert "dequantized on torch" in compared[0]
+
+
 def test_only_gguf_files_on_llama_cpp_without_a_cache_type_are_multiplied(folder, llama):
     file = folder / "quants/Q8_0.gguf"
     models = [
