@@ -64,6 +64,8 @@ class Declaration:
     ability_cure = "this engine does not give. Use another engine."
     """Ends the sentence "A gate needs the model's hidden states, which …"."""
 
+    keeps_file_types = False
+    """Is true if the weights stay as their file has them, whatever the dtype."""
     has_probe = False
     has_ranks = False
     """Is true if it runs a process for each GPU of a model. Those may be on different nodes."""

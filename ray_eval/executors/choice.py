@@ -15,6 +15,7 @@ from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.local import LocalExecutor
 from ray_eval.executors.sizing import device_here, worker_threads
 from ray_eval.models.cache import CheckpointCache
+from ray_eval.models.sources import size_on_disk
 from ray_eval.spec import engine_options
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
@@ -141,5 +142,7 @@ def _seconds(evaluation: Evaluation, device: str) -> float:
 
 
 def _weight_bytes(evaluation: Evaluation) -> int:
+    if evaluation.keeps_file_types:
+        return size_on_disk(evaluation.checkpoint.weights) or 0
     parameters = evaluation.checkpoint.flops_per_token(0) // 2  # each takes two operations a token
     return parameters * (4 if evaluation.dtype == "float32" else 2)

@@ -79,7 +79,7 @@ def _memory_bytes(evaluation: Evaluation) -> int:
     cache = cache_size(checkpoint, evaluation.engine, evaluation.dtype, evaluation.windowing.size)
     stays_packed = checkpoint.config.get("quantization_config")
     if checkpoint.is_gguf:
-        stays_packed = evaluation.engine != "torch"
+        stays_packed = evaluation.keeps_file_types
     weights = size_on_disk(checkpoint.weights) if stays_packed else None
     item_size = 4 if evaluation.dtype == "float32" else 2
     return (weights or _parameters(checkpoint) * item_size) + (cache or 0)

@@ -75,7 +75,8 @@ def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Eval
         choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), needs)
         executor.check_room(engine_options.width(evaluation.options))
         who = checkpoint.given.series or checkpoint.name
-        where = f"{evaluation.engine} in {evaluation.dtype} on the {device.kind.upper()}"
+        in_dtype = "" if evaluation.keeps_file_types else f" in {evaluation.dtype}"
+        where = f"{evaluation.engine}{in_dtype} on the {device.kind.upper()}"
         context.progress.note(f"{who}: {where}{remark}.", once=True)
         chosen.append(evaluation)
     return context.stored.answering(chosen)

@@ -75,6 +75,10 @@ class Evaluation:
         return catalog.named(self.engine).significant_options(self.options)
 
     @property
+    def keeps_file_types(self) -> bool:
+        return catalog.named(self.engine).keeps_file_types
+
+    @property
     def is_task(self) -> bool:
         return self.windowing.protocol == TASK
 

@@ -17,6 +17,7 @@ class LlamaCpp(Declaration):
     libraries: Mapping[str, tuple[str, ...]] = {"llama-cpp-python": ("llama-cpp-python",)}
     formats = ("gguf",)
     options = own_options.NAMES
+    keeps_file_types = True
     has_probe = True
     swaps_architectures = True
 
