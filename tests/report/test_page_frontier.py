@@ -8,10 +8,7 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 
-from ray_eval.report.blocks import Finding, as_markdown
-from ray_eval.report.summary import Findings, summary_report
 from ray_eval.store.opening import open_store
-from ray_eval.store.records import Run
 from ray_eval.store.schemas import SCHEMAS
 from tests.support import tiny
 from tests.support.corpora import letters, write_jsonl
@@ -31,6 +28,11 @@ FILES = {
 }
 CACHES = {"f16": (1074, 0), "q8_0": (570, 0.001), "q4_0": (302, 0.02)}
 BOX = "one.getBoundingClientRect().toJSON()"
+# Firefox counts the halo around a name as part of `BOX`.
+OUTLINE = """{
+    const [{ x, y, width, height }, { e, f }] = [one.getBBox(), one.getCTM()];
+    return new DOMRect(x + e, y + f, width, height).toJSON();
+}"""
 
 
 def candidate(weights, kld, cache=10, **more):
@@ -39,15 +41,13 @@ def candidate(weights, kld, cache=10, **more):
     return sizes | {"kld": kld, "kld_low": kld / 1.1, "kld_high": kld * 1.1} | more
 
 
-def add_run(out, results, status, gates=()):
+def add_run(out, results, status):
     store = open_store(str(out), writes=True)
     run_id = str(len(store.keys("runs")))
     run = {"run_id": run_id, "host": "h", "status": status, "started_at": datetime.now(UTC)}
     outcomes = [{"run_id": run_id, "outcome": "scored"} | row for row in results]
     for name, rows in ("runs", [run]), ("outcomes", outcomes):
         store.write_table(name, run_id, [pl.DataFrame(rows, SCHEMAS[name])])
-    blocks = summary_report(Run.from_row(run), Findings(gates=gates), [], [], [])
-    store.write_summary(run_id, as_markdown(blocks))
 
 
 def add_gate(out, corpora, limit=LIMIT, failed=()):
@@ -84,7 +84,7 @@ def add_gate(out, corpora, limit=LIMIT, failed=()):
             store.write_comparison(row)
     status = "failed" if failed else "ok" if verdicts == {"pass"} else "gated"
     absent = [{"model": name, "outcome": "failed"} for name in failed]
-    add_run(out, [*absent, *references, *results], status, [Finding([])])
+    add_run(out, [*absent, *references, *results], status)
     return [*references, *results]
 
 
@@ -189,14 +189,14 @@ def test_kld_by_position_is_read_with_its_intervals(page, twelve):
 def check_legible(page, file, width, least):
     page.open(file, width)
     assert cut_off(page) == []
-    boxes = page.each(".label", BOX)
+    boxes = page.each(".label", OUTLINE)
     assert len(boxes) >= least
     (area,) = page.each(".scatter", BOX)
     for a in page.each(".scatter text", BOX):
         assert area["left"] - 1 <= a["left"] < a["right"] <= area["right"] + 1
     for a, b in [
         *itertools.combinations(boxes, 2),
-        *itertools.product(boxes, page.each(".mark .shape", BOX)),
+        *itertools.product(boxes, page.each(".mark .shape", OUTLINE)),
     ]:
         across = min(a["right"], b["right"]) - max(a["left"], b["left"])
         assert min(across, min(a["bottom"], b["bottom"]) - max(a["top"], b["top"])) <= 1

@@ -9,9 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from ray_eval.report.page.selection import Selection
-from ray_eval.store import layout
 from ray_eval.store.records import Comparison, Outcome, Run
-from ray_eval.store.store import Store
 
 Key = tuple[str | None, str, str | None]  # a result's id, and its names of the model and corpus
 
@@ -31,16 +29,20 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
     outcomes = selection.tables.outcomes.collect()
     of_references = outcomes.filter(pl.col("evaluation_id").is_in(set(judged["reference_id"])))
     runs = selection.tables.runs.collect().join(of_references, "run_id", "semi")
+    found = (
+        _as_gate(run, Outcome.from_frame(outcomes.filter(run_id=run.run_id)), comparisons)
+        for run in Run.from_frame(runs.sort("started_at", descending=True))
+    )
+    gates = [(gate, set(gate.comparisons)) for gate in found if gate]
     rejudged: set[Comparison] = set()
-    for run in Run.from_frame(runs.sort("started_at", descending=True)):
-        own_outcomes = Outcome.from_frame(outcomes.filter(run_id=run.run_id))
-        gate = _as_gate(run, own_outcomes, comparisons)
-        if not gate or not _was_gate(run, selection.store):
+    for gate, own in gates:
+        # A plain run of some of a gate's models or corpora looks like a gate that they all passed.
+        if gate.run.status != "gated" and any(own < others for _, others in gates):
             continue
         # A later run overwrites the verdict on each pair that it shares with this one.
-        if rejudged.isdisjoint(gate.comparisons) and _is_current(gate.comparisons, selection):
+        if rejudged.isdisjoint(own) and _is_current(gate.comparisons, selection):
             yield gate
-        rejudged.update(gate.comparisons)
+        rejudged |= own
 
 
 def _as_gate(run: Run, outcomes: Sequence[Outcome], stored: Sequence[Comparison]) -> GateRun | None:
@@ -61,7 +63,7 @@ def _as_gate(run: Run, outcomes: Sequence[Outcome], stored: Sequence[Comparison]
         if not own or key[1] != reference:
             return None
         comparisons += own
-    if not _have_same_limits(comparisons):
+    if not (_have_same_limits(comparisons) and _could_end_so(run, comparisons)):
         return None
     compared = {reference, *(one.candidate for one in comparisons)}
     unscored = [one.model for one in outcomes if one.model not in compared]
@@ -76,10 +78,9 @@ def _reference_of(one: Comparison) -> Key:
     return one.reference_id, one.reference, one.corpus
 
 
-def _was_gate(run: Run, store: Store) -> bool:
-    """A plain run of the same models has the same rows. Only its summary's headline differs."""
-    summary = store.read(layout.summary(run.run_id)) or b""
-    return any(b"its gate." in line for line in summary.splitlines()[2:3])
+def _could_end_so(run: Run, comparisons: Sequence[Comparison]) -> bool:
+    all_passed = all(one.verdict == "pass" for one in comparisons)
+    return run.status in (("failed", "ok", "regressed") if all_passed else ("failed", "gated"))
 
 
 def _have_same_limits(comparisons: Sequence[Comparison]) -> bool:

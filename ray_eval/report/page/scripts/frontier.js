@@ -4,7 +4,7 @@
 import { h, svg } from "elements";
 import { placeLabels } from "labels";
 
-const MARGIN = { top: 12, right: 8, bottom: 42, left: 56 };
+const MARGIN = { top: 12, right: 8, bottom: 42, left: 60 };
 const STRIP = 30; // the height of the row for a KLD that is too small for the log axis
 const INSET = 26; // between the outermost marks and the plot's edge
 const NEAR = 40; // how far from a mark the pointer still reads it
@@ -90,8 +90,12 @@ function axesOf(frontier, box, { x, y, bottom, hasStrip }) {
       text("tick end", left - 6, bottom + STRIP / 2, `< ${kldText(frontier.floor)}`),
     ],
     line("axis", left, box.bottom, right, box.bottom),
-    text("tick middle", (left + right) / 2, box.bottom + 33, frontier.x_title),
-    svg("g", { transform: `translate(7 ${middle}) rotate(-90)` }, text("tick middle", 0, 0, "KLD")),
+    text("tick middle", (right + MARGIN.right) / 2, box.bottom + 33, frontier.x_title),
+    svg(
+      "g",
+      { transform: `translate(10 ${middle}) rotate(-90)` },
+      text("tick middle", 0, 0, "KLD"),
+    ),
   ];
 }
 

@@ -1,6 +1,6 @@
 // Puts each name beside its mark, where it covers no other name and no mark.
 
-const HEIGHT = 15;
+const HEIGHT = 16;
 const MARK = 8; // half the width that a mark keeps free
 const DISTANCES = [10, 24, 42, 64, 90];
 // Right and left come first, since a name is easiest to match with a mark on its own line.
