@@ -1,7 +1,6 @@
 """Calls llama.cpp's tokenizer, in a process of its own since it may abort."""
 
 import ctypes
-import importlib
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
@@ -64,9 +63,10 @@ class _Vocabulary:
     """Lives in the child."""
 
     def __init__(self, gguf: bytes) -> None:
-        from ray_eval.core.libllama import load_model  # first, since it sets the library up
+        import llama_cpp
 
-        llama_cpp = importlib.import_module("llama_cpp")
+        from ray_eval.core.libllama import load_model
+
         self._api = llama_cpp
         with tempfile.TemporaryFile() as file:  # It has no name, so an abort leaves nothing.
             file.write(gguf)
