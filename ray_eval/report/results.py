@@ -225,7 +225,9 @@ def _questions(results: Sequence[Result]) -> Remark:
 
 
 def _remarks(results: Sequence[Result]) -> Iterator[Block]:
-    if len({result.tokenizer_fingerprint for result in results}) > 1:
+    # A GGUF file's tokenizer is another than its original's, and mostly gives the same tokens.
+    have_same_tokens = len({(result.tokens, result.bytes) for result in results}) == 1
+    if len({result.tokenizer_fingerprint for result in results}) > 1 and not have_same_tokens:
         yield Remark("Their tokenizers differ, so compare bits per byte, and not perplexities.")
     yield from map(Remark, dict.fromkeys(line for one in results for line in _remarks_on(one)))
 

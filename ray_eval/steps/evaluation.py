@@ -12,7 +12,7 @@ from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.engines import catalog
 from ray_eval.engines.base import EngineSpec
 from ray_eval.models.checkpoint import Checkpoint
-from ray_eval.models.sources import Merged, Source, templates_of
+from ray_eval.models.sources import FolderSource, Merged, Source, templates_of
 from ray_eval.spec.windows import TASK, Windowing
 from ray_eval.steps.fixes import Fixes, fixes_to_corpus, fixes_to_model
 from ray_eval.stopping.base import Rule
@@ -62,6 +62,8 @@ class Evaluation:
     """How many outdated results it follows, whose ids it must not take."""
     is_default_context: bool = False
     """Whether the job asked for no context, so that it has the model's own."""
+    tokenized_as: "Evaluation | None" = None
+    """A gate's reference, if this one takes the text as that one's tokenizer reads it."""
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
@@ -82,6 +84,20 @@ class Evaluation:
     def is_task(self) -> bool:
         return self.windowing.protocol == TASK
 
+    @property
+    def reader(self) -> "Evaluation":
+        """Returns the evaluation whose tokenizer reads its text."""
+        return self.tokenized_as or self
+
+    @cached_property
+    def reading_alone(self) -> "Evaluation":
+        return replace(self, tokenized_as=None) if self.tokenized_as else self
+
+    @property
+    def has_llama_cpp_tokenizer(self) -> bool:
+        source = self.checkpoint.tokenizer
+        return self.engine == "llama-cpp" and isinstance(source, FolderSource) and source.is_gguf
+
     @cached_property
     def id(self) -> str:
         """A hash of all that can change the answer, and of nothing else."""
@@ -89,7 +105,7 @@ class Evaluation:
         if self.sampling:
             return self.sampling.id_within(self.whole.id)
         has_chats = self.corpus.given.messages_field
-        templates = templates_of(self.checkpoint.tokenizer) if has_chats else ()
+        templates = templates_of(self.reader.checkpoint.tokenizer) if has_chats else ()
         more = [*templates, *fixes_to_corpus(self.corpus)]
         return _in_generation(self._hash([self.corpus.fingerprint], more), self.generation)
 
@@ -138,6 +154,7 @@ class Evaluation:
     def _hash(self, corpus: list[str], more: Iterable[object]) -> str:
         cut = self.windowing
         widens_head = self.dtype != "float32" and not self.checkpoint.own
+        reader = self.reader.checkpoint.tokenizer.fingerprint, self.reader.has_llama_cpp_tokenizer
         return digest(
             [
                 IDENTITY_VERSION,
@@ -148,6 +165,7 @@ class Evaluation:
                 *more,
                 *(["float32 head"] if widens_head else []),
                 *self._fixes_to_model,
+                *([reader] if self.tokenized_as else []),
             ]
         )[:16]
 
@@ -190,7 +208,7 @@ class Evaluation:
             "step": self.checkpoint.given.step,
             "tags": list(self.checkpoint.given.tags),
             "model_source": str(self.checkpoint.weights),
-            "tokenizer": str(self.checkpoint.tokenizer),
+            "tokenizer": str(self.reader.checkpoint.tokenizer),
             "corpus_source": str(self.corpus.location),
             "is_default_context": self.is_default_context,
         }
@@ -205,7 +223,7 @@ class Evaluation:
             **self.corpus.record(),
             "join": self.windowing.rule.reading.join,
             "revision": self.checkpoint.fingerprint,
-            "tokenizer_revision": self.checkpoint.tokenizer.fingerprint,
+            "tokenizer_revision": self.reader.checkpoint.tokenizer.fingerprint,
             "engine": self.engine,
             "dtype": self.dtype,
             "vocabulary": self.checkpoint.vocabulary,

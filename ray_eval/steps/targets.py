@@ -133,7 +133,8 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
     prepared = prepare(context.stored.to_score(evaluations), context)
     failures = dict(prepared.failures)
     missing = context.stored.missing(evaluations)
-    pairs = _comparable_pairs(evaluations, prepared, context)
+    pairs, unreadable = _comparable_pairs(evaluations, prepared, context)
+    failures |= unreadable
     needed = {pair.reference.id: pair.reference for pair in pairs}
     references = {key: _reference(one, prepared, context) for key, one in needed.items()}
     if context.job.gate:
@@ -179,18 +180,30 @@ def enlargements(
 
 def _comparable_pairs(
     evaluations: list[Evaluation], prepared: Prepared, context: Context
-) -> list[Pair]:
+) -> tuple[list[Pair], Failures]:
     """Returns those that are missing and tokenized. Refuses any that read the text differently."""
+    tokenized = [
+        pair
+        for pair in context.stored.missing_pairs(evaluations)
+        if {pair.reference.id, pair.candidate.id} <= prepared.corpora.keys()
+    ]
+    # One that reads as its reference does must still be able to read nearly so by itself.
+    borrowers = [pair.candidate.reading_alone for pair in tokenized if pair.candidate.tokenized_as]
+    alone = prepare(borrowers, context) if borrowers else prepared
     pairs = []
-    for pair in context.stored.missing_pairs(evaluations):
-        ids = pair.reference.id, pair.candidate.id
-        if all(key in prepared.corpora for key in ids):
-            check_vocabularies(pair, *(prepared.tokenizers[key] for key in ids))
-            check_tokens(pair, *(prepared.corpora[key] for key in ids))
-            pairs.append(pair)
+    failures = {}
+    for pair in tokenized:
+        key = pair.candidate.reading_alone.id
+        own = alone if pair.candidate.tokenized_as else prepared
+        if key in own.failures:
+            failures[pair.candidate.id] = own.failures[key]
+            continue
+        check_vocabularies(pair, prepared.tokenizers[pair.reference.id], own.tokenizers[key])
+        check_tokens(pair, prepared.corpora[pair.reference.id], own.corpora[key])
+        pairs.append(pair)
     if pairs:
         _check_domains(evaluations, context)
-    return pairs
+    return pairs, failures
 
 
 def _check_domains(evaluations: list[Evaluation], context: Context) -> None:

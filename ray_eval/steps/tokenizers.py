@@ -10,7 +10,6 @@ from ray_eval.corpus.tokens import CACHE_VERSION
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.sources import FolderSource, Source, templates_of
 from ray_eval.models.tokenizers import load_llama_cpp_tokenizer, load_tokenizer
-from ray_eval.spec.engine_options import is_gguf
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
 
@@ -27,8 +26,8 @@ class _Request(NamedTuple):
 def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, Loaded]:
     """Returns the tokenizer of each evaluation, by its id."""
     context.progress.status("Loading tokenizers")
-    memos = {evaluation.id: _memo(evaluation) for evaluation in evaluations}
-    missing = {memos[e.id]: e for e in evaluations if memos[e.id] not in context.tokenizers}
+    memos = {evaluation.id: _memo(evaluation.reader) for evaluation in evaluations}
+    missing = {memos[e.id]: e.reader for e in evaluations if memos[e.id] not in context.tokenizers}
 
     found: dict[object, Loaded] = {}
     distinct: dict[Loaded, Loaded] = {}  # A fleet's equal tokenizers are held once.
@@ -44,7 +43,7 @@ def tokenizers_of(evaluations: list[Evaluation], context: Context) -> dict[str, 
             found[memo] = distinct.setdefault(tokenizer, tokenizer)
         else:
             trusts_code = evaluation.checkpoint.given.trust_remote_code
-            requests[memo] = _Request(source, trusts_code, _is_on_llama_cpp(evaluation))
+            requests[memo] = _Request(source, trusts_code, evaluation.has_llama_cpp_tokenizer)
 
     if requests:
         answers = context.executor.ask(partial(_load_all, list(requests.values()), context.cache))
@@ -68,14 +67,10 @@ def _memo(evaluation: Evaluation) -> Memo:
         checkpoint.tokenizer.fingerprint,
         checkpoint.given.trust_remote_code,
         evaluation.versions,
-        _is_on_llama_cpp(evaluation),
+        evaluation.has_llama_cpp_tokenizer,
         templates_of(checkpoint.tokenizer),
     ]
     return Memo("tokenizers", key)
-
-
-def _is_on_llama_cpp(evaluation: Evaluation) -> bool:
-    return evaluation.engine == "llama-cpp"
 
 
 def _load_all(requests: list[_Request], cache: CheckpointCache) -> list[Loaded]:
@@ -90,7 +85,7 @@ def _load_all(requests: list[_Request], cache: CheckpointCache) -> list[Loaded]:
 def _load(request: _Request, cache: CheckpointCache) -> Loaded:
     try:
         with cache.hold(request.source) as (name, revision):
-            if request.is_on_llama_cpp and is_gguf(name):
+            if request.is_on_llama_cpp:
                 tokenizer = load_llama_cpp_tokenizer(name)
             else:
                 tokenizer = load_tokenizer(name, revision, request.trust_remote_code)

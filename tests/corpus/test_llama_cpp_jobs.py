@@ -89,6 +89,29 @@ def test_a_gate_may_have_a_file_on_one_side_only(models, tmp_path, order):
     assert len(tables["worst_tokens"])
 
 
+@pytest.mark.parametrize("order", [1, pytest.param(-1, marks=pytest.mark.long)])
+def test_a_candidate_reads_as_its_reference_where_the_libraries_differ(tmp_path, order):
+    tokenizer = tiny.byte_tokenizer("adds-bos", merges=[("1", "2")])  # llama.cpp splits digits
+    model = gguf_models.model()
+    model.save_pretrained(tmp_path / "original")
+    tokenizer.save_pretrained(tmp_path / "original")
+    file = gguf_models.write(model, tmp_path / "file.gguf", tokenizer=tokenizer)
+    sides = [
+        {"source": tmp_path / "original"},
+        {"source": file, "engine": "llama-cpp", "engine_options": EXACT},
+    ][::order]
+    job = runs.job_in(tmp_path, [{"text": "12 12"}] * 2)
+    as_reference, as_candidate = [6, 10][::order]
+
+    row = runs.compared(job, *sides)["row"]
+    assert (row["tokens"], row["kld"] < 1e-5) == (as_reference, True)
+    assert ray_eval.run(job | {"models": sides[1]})["tokens"].to_list() == [as_candidate]
+
+    job = runs.job_in(tmp_path, [{"text": "12 12"}] * 3)
+    with pytest.raises(ray_eval.InputError, match=r"differ in the ids .* \((9 and 15|15 and 9) "):
+        runs.compared(job, *sides)
+
+
 def test_an_abort_on_a_text_fails_that_model_alone(models, tmp_path):
     without_bytes = gguf_vocabularies.write(
         tmp_path / "broken.gguf",
