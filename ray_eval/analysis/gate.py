@@ -29,7 +29,9 @@ _VERSIONS = (
 )
 
 
-def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> list[Comparison]:
+def judge_pairs(
+    gate: Gate, pairs: list[Pair], store: Store, run_id: str, is_whole: bool
+) -> list[Comparison]:
     """Stores and returns the comparisons, by corpus and protocol, and then by rank.
 
     `is_whole` says that nothing failed, so that every domain of the gate must have text.
@@ -40,7 +42,7 @@ def judge_pairs(gate: Gate, pairs: list[Pair], store: Store, is_whole: bool) -> 
 
     groups: dict[tuple[str, str], list[Comparison]] = {}
     for pair in pairs:
-        comparison = _comparison_of(pair, store)
+        comparison = replace(_comparison_of(pair, store), run_id=run_id)
         if not pair.is_noise_floor:
             comparison = _judged(comparison, domains[pair.id], gate)
         groups.setdefault((pair.reference.id, comparison.corpus), []).append(comparison)

@@ -9,7 +9,7 @@ from ray_eval.analysis.gate import judge_pairs, weight_size
 from ray_eval.analysis.regressions import ChangeFinder, by_result, changes_in, worst_regressions
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
-from ray_eval.report.blocks import Finding, as_markdown, as_text
+from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
@@ -61,7 +61,16 @@ def conclude(
     record.count_reused(results)
     for warning in warnings_about(results):
         progress.note(warning)
-    comparisons = judge_pairs(job.gate, outcomes.compared, store, not failures) if job.gate else []
+    comparisons: list[Comparison] = []
+    choice = None
+    if job.gate:
+        comparisons = judge_pairs(job.gate, outcomes.compared, store, record.id, not failures)
+        judged = sum(not one.is_noise_floor for one in comparisons)
+        groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
+        record.run = replace(record.run, judged=judged, gate_groups=len(groups))
+        choice = choice_finding(
+            comparisons, _unscored(evaluations, absent, comparisons), len(groups)
+        )
 
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
@@ -86,7 +95,7 @@ def conclude(
         [regression_finding(group, len(changes), references) for group in by_result(regressions)],
         [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
         [] if job.gate else leaderboard_findings(results, index, store),
-        _choice(evaluations, comparisons) if comparisons else None,
+        choice,
     )
     blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))
     summary = as_markdown(blocks)
@@ -104,12 +113,14 @@ def baselines_of(evaluations: list[Evaluation], job: Job) -> list[str | None]:
     return [one.checkpoint.given.baseline or job.watch.baseline for one in evaluations]
 
 
-def _choice(evaluations: list[Evaluation], comparisons: list[Comparison]) -> Finding | None:
+def _unscored(
+    evaluations: list[Evaluation], absent: list[Absent], comparisons: list[Comparison]
+) -> dict[str, int | None]:
+    """Returns the size of the weights of each model that has no comparison, by its name."""
     compared = {name for one in comparisons for name in (one.reference, one.candidate)}
     checkpoints = [one.checkpoint for one in evaluations]
-    unscored = {one.name: weight_size(one) for one in checkpoints if one.name not in compared}
-    groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
-    return choice_finding(comparisons, unscored, len(groups))
+    sizes = {one.name: weight_size(one) for one in checkpoints if one.name not in compared}
+    return {one.model: None for one in absent if one.model not in compared} | sizes
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

@@ -1,11 +1,33 @@
 """Names results and comparisons, with what sets each apart."""
 
 import json
+import os
+import re
+from collections.abc import Sequence
 
 from ray_eval.report.formats import listed, noted, sample_mark
 from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
 
 _LLAMA_CPP = "llama-cpp"
+_SHORT_NAME = 20
+_GGUF = ".gguf"
+# Up to the end of a folder's name, or of a word that is not followed by the file's ending.
+_WHOLE_WORDS = re.compile(r".*(?:[/-]|\.(?=[A-Z]))")
+
+
+class SharedParts:
+    """Holds the start and the file ending that several long names share, to leave them out."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (they are names)
+        start = _WHOLE_WORDS.match(shared)
+        is_long = len(names) > 1 and max(map(len, names)) > _SHORT_NAME
+        self.start = start[0] if start and is_long else ""
+        self.ending = _GGUF if is_long and all(_GGUF in name for name in names) else ""
+
+    def shorten(self, name: str) -> str:
+        name = name.removeprefix(self.start)
+        return "".join(name.rsplit(self.ending, 1)) if self.ending else name
 
 
 def marks_of(record: Scored, result: Result | None = None) -> str:

@@ -1,8 +1,6 @@
 """Sets a gate's candidates side by side: by KLD, by context and by size."""
 
 import itertools
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from ray_eval.analysis.frontier import counts_cache, frontier
@@ -10,6 +8,7 @@ from ray_eval.report import cells
 from ray_eval.report.blocks import Block, Cell, Heading, Remark, quote, table
 from ray_eval.report.formats import count, joined, listed, noted, number, short, size
 from ray_eval.report.labels import (
+    SharedParts,
     candidate_settings,
     comparison_title,
     marks_of,
@@ -20,10 +19,6 @@ from ray_eval.store.store import Store
 
 _MEASURES = ("ppl_ratio", "kld", "top1_agreement", "rms_dp")
 _MOST_CONTEXTS = 5
-_SHORT_NAME = 20
-_GGUF = ".gguf"
-# Up to the end of a folder's name, or of a word that is not followed by the file's ending.
-_WHOLE_WORDS = re.compile(r".*(?:[/-]|\.(?=[A-Z]))")
 
 
 class _Labels:
@@ -32,23 +27,18 @@ class _Labels:
     def __init__(self, candidates: Sequence[Comparison]) -> None:
         names = [one.candidate for one in candidates]
         settings = {candidate_settings(one) for one in candidates}
-        start = _WHOLE_WORDS.match(os.path.commonprefix(names))  # noqa: RUF071 (they are names)
-        is_long = len(names) > 1 and max(map(len, names)) > _SHORT_NAME
-        self.start = start[0] if start and is_long else ""
-        self.ending = _GGUF if is_long and all(_GGUF in name for name in names) else ""
+        self.shared = SharedParts(names)
         self.settings = settings.pop() if len(names) > 1 and len(settings) == 1 else ""
 
     def of(self, comparison: Comparison) -> str:
         if comparison.is_noise_floor:
             return noted("the reference again (noise floor)", marks_of(comparison))
-        name = comparison.candidate.removeprefix(self.start)
-        if self.ending:
-            name = "".join(name.rsplit(self.ending, 1))
+        name = self.shared.shorten(comparison.candidate)
         settings = "" if self.settings else candidate_settings(comparison)
         return noted(short(name), listed(marks_of(comparison), settings))
 
     def remarks(self) -> Iterator[Remark]:
-        left_out = [quote(short(part)) for part in (self.start, self.ending) if part]
+        left_out = [quote(short(part)) for part in (self.shared.start, self.shared.ending) if part]
         if left_out:
             yield Remark(f"These tables leave {joined(left_out)} out of the names.")
         if self.settings:

@@ -361,6 +361,7 @@ class Comparison(Record, Scored):
     reference_cache_size: int | None = None
     engine_options: str | None = None
     reference_engine_options: str | None = None
+    run_id: str | None = None
 
     @property
     def estimates(self) -> dict[str, Interval]:
@@ -426,6 +427,8 @@ class Run(Record):
     worker_hours: float | None = None
     webhook: str | None = None
     tokens_reused: int | None = None
+    judged: int | None = None
+    gate_groups: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from tests.support.corpora import write_jsonl
 from tests.support.faults import Script
 from tests.support.sampled import records
 
-CLOCKS = "created_at", "listed_at", "worker_seconds"
+OF_THE_RUN = "run_id", "created_at", "listed_at", "worker_seconds"
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def private_ray():
 def check_alike(first, second, names):
     for name in names:
         one, other = (
-            getattr(ray_eval.open(out), name).drop(CLOCKS, strict=False).collect()
+            getattr(ray_eval.open(out), name).drop(OF_THE_RUN, strict=False).collect()
             for out in (first, second)
         )
         assert len(one)

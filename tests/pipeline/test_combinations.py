@@ -102,7 +102,7 @@ def check_job(job, results, expected, extent):
     if "gate" not in job:
         return
     comparisons = ray_eval.gate(job)
-    both = [rows.drop("created_at") for rows in (comparisons, ray_eval.gate(fresh))]
+    both = [rows.drop("run_id", "created_at") for rows in (comparisons, ray_eval.gate(fresh))]
     assert_frame_equal(*both, rel_tol=1e-2, abs_tol=1e-6)
     documents = ray_eval.open(job["out"]).comparison_documents.collect()
     for key, kind in comparisons["comparison_id", "corpus"].rows():

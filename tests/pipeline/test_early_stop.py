@@ -145,7 +145,7 @@ def test_a_gate_on_a_grown_corpus_scores_the_new_documents_alone(job):
     for name in COMPARISON_TABLES.keys() - {"worst_tokens"}:
         own = {"comparison_id": rows["middling"]["comparison_id"]}
         both = (getattr(ray_eval.open(out), name).filter(**own) for out in (made["out"], fresh))
-        tables = (one.drop("created_at", strict=False).collect() for one in both)
+        tables = (one.drop("run_id", "created_at", strict=False).collect() for one in both)
         assert_frame_equal(*tables, rel_tol=1e-4, abs_tol=1e-5)
 
 

@@ -87,7 +87,8 @@ def test_nothing_in_a_store_of_format_2_is_scored_again(folder, monkeypatch):
 @pytest.mark.parametrize("release", [FORMAT_4])
 def test_a_store_of_format_4_answers_its_jobs_and_its_gates_gain_sizes(folder, monkeypatch):
     monkeypatch.setattr(workloads, "load_engine", None)
-    assert set(record.tables_of(folder / "out")["comparisons"]["cache_size"]) == {None}
+    before = record.tables_of(folder / "out")["comparisons"]
+    assert set(before["cache_size"]) == set(before["run_id"]) == {None}
     for job in folder.glob("*.yaml"):
         ray_eval.run(job)
     tables = record.tables_of(folder / "out")
@@ -97,6 +98,9 @@ def test_a_store_of_format_4_answers_its_jobs_and_its_gates_gain_sizes(folder, m
         then = pl.read_parquet(folder / "read" / f"{name}.parquet")
         assert_frame_equal(tables[name].select(then.columns), then)
     assert set(tables["comparisons"]["engine_options"]) == {"{}"}
+    gates = tables["runs"].drop_nulls("judged")
+    assert set(tables["comparisons"]["run_id"]) == set(gates["run_id"])
+    assert gates["judged"].sum() == tables["comparisons"]["verdict"].count()
 
 
 def test_a_migration_changes_nothing_that_a_reader_sees(folder):

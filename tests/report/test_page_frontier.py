@@ -41,16 +41,21 @@ def candidate(weights, kld, cache=10, **more):
     return sizes | {"kld": kld, "kld_low": kld / 1.1, "kld_high": kld * 1.1} | more
 
 
-def add_run(out, results, status):
+def next_run_id(out):
+    return str(len(open_store(str(out), writes=True).keys("runs")))
+
+
+def add_run(out, results, status, **counts):
     store = open_store(str(out), writes=True)
-    run_id = str(len(store.keys("runs")))
+    run_id = next_run_id(out)
     run = {"run_id": run_id, "host": "h", "status": status, "started_at": datetime.now(UTC)}
+    run |= counts
     outcomes = [{"run_id": run_id, "outcome": "scored"} | row for row in results]
     for name, rows in ("runs", [run]), ("outcomes", outcomes):
         store.write_table(name, run_id, [pl.DataFrame(rows, SCHEMAS[name])])
 
 
-def add_gate(out, corpora, limit=LIMIT, failed=()):
+def add_gate(out, corpora, limit=LIMIT, failed=(), is_old=False):
     """Stores what a gate does. `corpora` has each one's candidates by name. Returns the results."""
     store = open_store(str(out), writes=True)
     references, results, verdicts = [], [], set()
@@ -62,6 +67,7 @@ def add_gate(out, corpora, limit=LIMIT, failed=()):
             results.append(result := add_result(out, name, [3, 3.2], **text, **own_result))
             row = result | own | {"candidate": name, "is_noise_floor": False, "notes": []}
             row |= {"comparison_id": result["evaluation_id"], "verdict": "inconclusive"}
+            row["run_id"] = None if is_old else next_run_id(out)
             row |= {"reference": "base", "reference_id": reference["evaluation_id"]}
             for key in "protocol", "context", "stride", "engine", "dtype":
                 row[f"reference_{key}"] = reference[key]
@@ -84,7 +90,8 @@ def add_gate(out, corpora, limit=LIMIT, failed=()):
             store.write_comparison(row)
     status = "failed" if failed else "ok" if verdicts == {"pass"} else "gated"
     absent = [{"model": name, "outcome": "failed"} for name in failed]
-    add_run(out, [*absent, *references, *results], status)
+    counts = {} if is_old else {"judged": len(results), "gate_groups": len(corpora)}
+    add_run(out, [*absent, *references, *results], status, **counts)
     return [*references, *results]
 
 
@@ -260,6 +267,27 @@ def test_a_pass_under_an_earlier_limit_is_not_weighed(tmp_path):
     add_gate(tmp_path, {"c": {"small": SMALL, "large": LARGE}})
     add_gate(tmp_path, {"c": {"large": LARGE, "larger": candidate(99, 0.001)}}, limit=0.01)
     assert named(tmp_path) == (["large"], 1)
+
+
+def test_what_a_later_gate_leaves_of_an_earlier_one_names_nothing(tmp_path):
+    code = {"small": candidate(50, 0.2), "large": LARGE}
+    add_gate(tmp_path, {"prose": {"small": SMALL, "large": LARGE}, "code": code})
+    add_gate(tmp_path, {"code": code}, limit=0.001)
+    assert named(tmp_path) == ([], 1)
+
+
+@pytest.mark.parametrize(("code", "expected"), [({"large": LARGE}, ["large"]), ({}, [])])
+def test_a_candidate_unscored_on_one_corpus_is_not_named(tmp_path, code, expected):
+    corpora = {"prose": {"small": SMALL, "large": LARGE}, "code": code}
+    add_gate(tmp_path, corpora, failed=["small"])
+    assert named(tmp_path) == (expected, 1)
+    assert (tmp_path / "report.html").read_text().count('"is_chosen": true') == len(expected)
+
+
+def test_a_gate_of_an_earlier_format_keeps_its_verdicts_and_names_nothing(tmp_path):
+    add_gate(tmp_path, {"c": {"small": SMALL, "large": LARGE}}, is_old=True)
+    assert named(tmp_path) == ([], 0)
+    assert "All against base" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.long

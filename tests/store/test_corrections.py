@@ -151,4 +151,4 @@ def test_an_early_pass_does_not_stand_in_and_an_early_fail_does(out, monkeypatch
     rows = ray_eval.gate(out.parent / "early.yaml")
     assert rows["verdict"].to_list() == ["fail"]
     assert (rows["comparison_id"][0] != old) == has_passed
-    assert ray_eval.gate(out.parent / "early.yaml").equals(rows)
+    assert ray_eval.gate(out.parent / "early.yaml").drop("run_id").equals(rows.drop("run_id"))

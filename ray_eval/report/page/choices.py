@@ -1,7 +1,6 @@
 """Builds what a reader chooses a gate's candidate by: size against KLD, and KLD by position."""
 
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,7 +17,13 @@ from ray_eval.report.blocks import Cell, Finding, Table, table
 from ray_eval.report.cells import measured, name
 from ray_eval.report.findings import candidate_cell
 from ray_eval.report.formats import MEASURES, joined, noted, one_line, short, size
-from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
+from ray_eval.report.labels import (
+    SharedParts,
+    candidate_label,
+    comparison_title,
+    marks_of,
+    reference_label,
+)
 from ray_eval.report.page.gate_runs import GateRun
 from ray_eval.report.page.parts import Chart, Choice, Frontier, Level, Line, Mark, Part
 from ray_eval.report.page.selection import Selection, grouped
@@ -31,13 +36,13 @@ _LONGEST_LABEL = 30
 
 
 def finding_of(gate: GateRun) -> Finding | None:
-    return choice_finding(gate.comparisons, dict.fromkeys(gate.unscored))
+    return choice_finding(gate.comparisons, dict.fromkeys(gate.unscored), gate.run.gate_groups or 0)
 
 
 def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:
     """Yields the charts of each corpus and protocol. The first has the gate's finding."""
     groups = groups_of(gate.comparisons)
-    best = smallest_passing(candidates_of(gate.comparisons))
+    best = smallest_passing(candidates_of(gate.comparisons, gate.run.gate_groups or 0))
     chosen = best.comparison if best and best.size is not None else None
     finding = finding_of(gate)
     for group in groups:
@@ -70,11 +75,8 @@ def _labels(comparisons: Sequence[Comparison]) -> list[str]:
     names = [one.candidate for one in comparisons]
     if len(set(names)) < len(names):
         names = list(map(candidate_label, comparisons))
-    names = [one_line(one).replace(".gguf", "") for one in names]
-    for separator in "/-":
-        shared = os.path.commonprefix([one[:-1] for one in names])  # noqa: RUF071 (not only paths)
-        if separator == "/" or max(map(len, names)) > _LONGEST_LABEL:
-            names = [one[shared.rfind(separator) + 1 :] for one in names]
+    shared = SharedParts(names)
+    names = [one_line(shared.shorten(one)) for one in names]
     half = _LONGEST_LABEL // 2
     cut = [re.sub(f"^(.{{{half}}}).{{2,}}(.{{{half}}})$", r"\1…\2", one) for one in names]
     return cut if len(set(cut)) == len(set(names)) else list(map(short, names))
