@@ -3,7 +3,7 @@ PYTHON ?= python3
 DATA ?= ../shared/data
 
 UV := .tools/uv/bin/uv
-# conda-forge's llama.cpp has BLAS, which makes it the faster peer for float32 files.
+# conda-forge's llama.cpp, which has BLAS, is the peer of the torch engine and vLLM.
 LLAMA_CPP := .tools/llama.cpp/bin
 # This llama-perplexity runs on the very libraries that the llama-cpp engine loads.
 PEER := .tools/llama-perplexity

@@ -20,8 +20,7 @@ CONTEXT, WINDOWS = 512, 16
 PROTOCOL = {"name": "llama-cpp", "context": CONTEXT, "max_windows": WINDOWS}
 QUANTIZED = ("Q8_0", "f16"), ("Q4_0", "f16"), ("Q4_K_M", "f16"), ("Q8_0", "q4_0")
 ON_TORCH = {"source": SMOL, "name": "torch", "engine": "torch", "dtype": "float32"}
-# Flash attention would round a float32 cache to 16 bits.
-UNROUNDED = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}
+UNROUNDED = {"cache_type_k": "f32", "cache_type_v": "f32"}
 
 
 def on_llama_cpp(file, name, **options):
@@ -49,14 +48,16 @@ def plain_perplexity(text):
     losses = []
     with torch.inference_mode():
         for window in torch.tensor(ids[: CONTEXT * WINDOWS]).split(CONTEXT):
-            logits = model(window[None]).logits[0, CONTEXT // 2 : -1]
+            logits = model(window[None]).logits[0, CONTEXT // 2 : -1].double()
             losses.append(torch.nn.functional.cross_entropy(logits, window[CONTEXT // 2 + 1 :]))
-    return math.exp(torch.stack(losses).double().mean())
+    return math.exp(torch.stack(losses).mean())
 
 
 def float32(data, files, folder, _):
     text = data / "wiki.test.raw"
-    job = {"models": [on_llama_cpp(files["F32"], "F32", **UNROUNDED)], "corpora": text}
+    # llama.cpp and Transformers cut " ½" differently, far beyond these windows.
+    model = on_llama_cpp(files["F32"], "F32", **UNROUNDED) | {"tokenizer": SMOL}
+    job = {"models": [model], "corpora": text}
     (row,) = ours("gate", folder, **job, protocols=PROTOCOL, gate={"reference": ON_TORCH})
     expected = plain_perplexity(text)
     table = Table("measure", "Transformers", "llama-cpp", "target")
