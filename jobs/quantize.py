@@ -16,7 +16,7 @@ import llama_cpp
 from ray_eval.check.gguf_file import write_gguf
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-KINDS = "Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0"
+KINDS = "F32", "F16", "Q8_0", "Q5_K_M", "Q4_K_M", "Q4_0"
 ERROR = 4  # ggml's level in the log
 
 
@@ -38,7 +38,7 @@ def quantize(source, target, kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=("F32", "F16", *KINDS))
+    parser.add_argument("--kinds", nargs="+", default=["Q8_0", "Q4_K_M", "Q4_0"], choices=KINDS)
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     llama_cpp.llama_log_set(print_errors, None)

@@ -36,7 +36,7 @@ def reads_as(printed, quoted, tolerance):
     [
         ("Choose between two models", 0.01),
         ("Watch a training run", 0.2),  # its text comes with Python, and differs by version
-        ("Gate a quantized model", 0.01),
+        ("Gate a quantized model", 0.1),  # llama.cpp rounds differently on each kind of processor
     ],
 )
 def test_a_walkthrough_prints_what_it_quotes(heading, tolerance, tmp_path):
