@@ -22,9 +22,7 @@ def check_report(rows: Sequence[Row]) -> Iterator[Block]:
     for model, of_model in groupby(rows, lambda row: row["model"]):
         yield from _model_report(model, list(of_model))
     yield Heading(_conclusion(rows))
-    yield Remark(
-        "A difference is the root mean square, in nats a token, from Transformers in float32."
-    )
+    yield Remark(f"A difference is the root mean square, in nats a token, from {_yardstick(rows)}.")
 
 
 def _model_report(model: str, rows: list[Row]) -> Iterator[Block]:
@@ -48,7 +46,13 @@ def _conclusion(rows: Sequence[Row]) -> str:
         return f"{failed} of {passed + failed} checks failed. --json gives rows for a bug report."
     if not passed:
         return "No check could run."
-    return f"All {passed} checks that could run agree with Transformers."
+    return f"All {passed} checks that could run agree with {rows[0]['yardstick']}."
+
+
+def _yardstick(rows: Sequence[Row]) -> str:
+    if rows[0]["yardstick"] == "Transformers":
+        return "Transformers in float32"
+    return "a plain pass of llama.cpp on the CPU"
 
 
 def _engine(row: Row) -> str:
