@@ -33,6 +33,11 @@ def can_pack(weight: Tensor) -> bool:
     return is_packable and torch_private.has_onednn_linear(weight.dtype)
 
 
+def prefers_mkl() -> bool:
+    """Without AVX-512, torch's usual products are faster than oneDNN's."""
+    return bool(torch.backends.cpu.get_cpu_capability() == "AVX2")
+
+
 def packed(weight: Tensor) -> Product:
     """Returns a linear function with a copy of the weight that is laid out for oneDNN."""
     return torch_private.onednn_linear(weight, _USUAL_ROWS)
@@ -46,9 +51,7 @@ def _by_column(weight: Tensor) -> Product:
 class _PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        # Without AVX-512, a model's layers run faster on MKL, given their weights by column.
-        is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-        self._multiply = _by_column(weight) if is_avx2 else packed(weight)
+        self._multiply = _by_column(weight) if prefers_mkl() else packed(weight)
         self._bias = bias
 
     def forward(self, rows: Tensor) -> Tensor:

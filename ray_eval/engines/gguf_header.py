@@ -4,8 +4,10 @@ The `gguf` package would take seconds for this, and reads only from disks.
 """
 
 import math
+import os
 import re
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
@@ -14,6 +16,8 @@ _SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING = 8
 _ARRAY = 9
+_LENGTH = struct.Struct("<Q")
+_VERSIONS = [struct.pack("<I", version) for version in (2, 3)]
 _LONGEST_STRING = 2**26
 _USUAL_ALIGNMENT = 32
 
@@ -49,6 +53,9 @@ class StoredTensor(NamedTuple):
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
+    """An array of strings is given as its length."""
+    places: dict[str, range]
+    """Where in the file each key is stored, with its value."""
     tensors: dict[str, StoredTensor]
 
     @property
@@ -74,26 +81,48 @@ def read_header(file: BinaryIO) -> Header:
         if kind == _STRING:
             return file.read(min(number("Q"), _LONGEST_STRING)).decode(errors="replace")
         if kind == _ARRAY:
-            item_kind = number("I")
-            return [value(item_kind) for _ in range(number("Q"))]
+            return array(number("I"), number("Q"))
         return number(_NUMBERS[kind])
 
+    def array(kind: int, length: int) -> Any:
+        if kind in _NUMBERS:
+            items = struct.Struct(f"<{min(length, _LONGEST_STRING)}{_NUMBERS[kind]}")
+            return list(items.unpack(file.read(items.size)))
+        if kind != _STRING:
+            return [value(kind) for _ in range(length)]
+        for _ in range(length):  # a vocabulary has a few hundred thousand
+            file.seek(_LENGTH.unpack(file.read(_LENGTH.size))[0], os.SEEK_CUR)
+        return length
+
     metadata = {}
+    places = {}
     tensors = {}
+    if file.read(4) != b"GGUF" or file.read(4) not in _VERSIONS:
+        raise ValueError("it does not begin as a GGUF file of version 2 or 3")
     try:
-        if file.read(4) != b"GGUF" or number("I") not in (2, 3):
-            raise ValueError("it does not begin as a GGUF file of version 2 or 3")
         tensor_count = number("Q")
         for _ in range(number("Q")):
+            start = file.tell()
             key = value(_STRING)
             metadata[key] = value(number("I"))
+            places[key] = range(start, file.tell())
         for _ in range(tensor_count):
             name = value(_STRING)
             shape = [number("Q") for _ in range(number("I"))]
             tensors[name] = StoredTensor(tuple(reversed(shape)), number("I"), number("Q"))
-    except (struct.error, KeyError):
+    except (struct.error, KeyError, ValueError, OverflowError):
         raise ValueError("its header is truncated or damaged") from None
     alignment = metadata.get("general.alignment") or _USUAL_ALIGNMENT
     start = math.ceil(file.tell() / alignment) * alignment
     placed = {name: one._replace(offset=start + one.offset) for name, one in tensors.items()}
-    return Header(metadata, placed)
+    return Header(metadata, places, placed)
+
+
+def excerpt(file: BinaryIO, header: Header, keys: Collection[str]) -> bytes:
+    """Returns a GGUF file that has these keys, byte for byte, and no tensor."""
+    parts = [b"GGUF", _VERSIONS[-1], _LENGTH.pack(0), _LENGTH.pack(len(keys))]
+    for key in sorted(keys):
+        file.seek(header.places[key].start)
+        parts.append(file.read(len(header.places[key])))
+    whole = b"".join(parts)
+    return whole + bytes(-len(whole) % _USUAL_ALIGNMENT)

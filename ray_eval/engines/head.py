@@ -45,6 +45,8 @@ class Head:
     whole: int | None = None
     """Counts the rows of all the ranks together, if there are several ranks."""
     gather: Gather = one_rank
+    is_by_row: bool = False
+    """Lays tiles out as an engine's own logits are. Mixing two layouts is slow on a CPU."""
 
     @property
     def vocabulary(self) -> int:
@@ -70,7 +72,7 @@ class Head:
         start = max(start, self.first)
         stop = min(stop or self.end, self.end)
         step = _tile(hidden)[1]
-        times_states = _product_with(hidden)
+        times_states = _product_with(hidden, self.is_by_row)
         for first in range(start, stop, step):
             rows = slice(first - self.first, min(first + step, stop) - self.first)
             logits = times_states(self.weight[rows])
@@ -170,13 +172,15 @@ def sent_to(device: torch.device, values: ArrayLike) -> Tensor:
     return torch.tensor(values).to(device, non_blocking=True)
 
 
-def _product_with(hidden: Tensor) -> Callable[[Tensor], Tensor]:
+def _product_with(hidden: Tensor, is_by_row: bool) -> Callable[[Tensor], Tensor]:
     """Gives float32 logits. Rounding them to 16 bits would cost more than quantizing to 8 does."""
     if hidden.is_cuda and hidden.dtype != torch.float32:
         return lambda weight: torch.mm(hidden, weight.T, out_dtype=torch.float32)
     wide = hidden.float()
-    if not cpu.can_pack(wide):
+    if not cpu.can_pack(wide) or (is_by_row and cpu.prefers_mkl()):
         return lambda weight: wide @ weight.float().T
+    if is_by_row:
+        return lambda weight: cpu.packed(weight.float())(wide, None)
     # Packing the states, and not the weights, takes hardly any memory.
     times_states = cpu.packed(wide)
     return lambda weight: times_states(weight.float(), None).T

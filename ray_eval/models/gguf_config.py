@@ -22,13 +22,12 @@ def read_gguf_config(files: FolderSource) -> dict[str, Any]:
     if parts != len(files.sizes):
         raise BrokenModel(f"{files} is one of {parts} parts. Keep the names that they came with.")
     tensors = {name: tensor for part in headers for name, tensor in part.tensors.items()}
-    tokens = header.metadata.get("tokenizer.ggml.tokens", ())
     return {
         "model_type": header.architecture,
         "max_position_embeddings": header.of_model("context_length"),
         "hidden_size": header.of_model("embedding_length"),
         "num_hidden_layers": header.of_model("block_count"),
-        "vocab_size": header.of_model("vocab_size") or len(tokens),
+        "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
         "quantization_config": {"quant_method": "gguf"},
         "head_dtype": state_dtype(head_tensor(tensors)),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),

@@ -11,10 +11,9 @@ import tokenizers
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.chat_templates import ChatTemplate
-from ray_eval.corpus.llama_cpp.metadata import file_of, integer_in, read_entries, text_in
 from ray_eval.corpus.llama_cpp.vocabulary import SPECIAL, Vocabulary
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.engines.gguf_header import parts_of
+from ray_eval.engines.gguf_header import excerpt, parts_of, read_header
 from ray_eval.engines.torch.gguf_files import GgufModel
 from ray_eval.spec.engine_options import is_gguf
 from ray_eval.spec.windows import Specials
@@ -69,20 +68,19 @@ def portable(loaded: Any) -> Tokenizer:
 def load_llama_cpp_tokenizer(name: str) -> Tokenizer:
     """Reads a GGUF file's tokenizer as llama.cpp does."""
     path = Path(name)
-    entries = read_entries(path.with_name(parts_of(path.name)[0]))
-    own = {
-        key: value
-        for key, value in entries.items()
-        if key.startswith("tokenizer.") and not key.startswith(_TEMPLATE)
-    }
-    of_model = {key: entries[key] for key in _MODEL_KEYS if key in entries}
-    vocabulary, definition = _ask_llama_cpp(file_of(own | of_model))
+    with path.with_name(parts_of(path.name)[0]).open("rb") as file:
+        header = read_header(file)
+        entries = header.metadata
+        own = [key for key in entries if key.startswith("tokenizer.") and _TEMPLATE not in key]
+        checksum = hashlib.sha256(excerpt(file, header, own)).hexdigest()
+        of_model = entries.keys() & _MODEL_KEYS
+        vocabulary, definition = _ask_llama_cpp(excerpt(file, header, [*own, *of_model]))
 
     def id_of(kind: str, default: int = -1) -> int | None:
         """Where a file names none, llama.cpp's default may be any token, such as a comma."""
         ids = range(len(vocabulary.texts))
-        named = integer_in(own, f"tokenizer.ggml.{kind}_token_id")
-        if named is not None and named in ids:
+        named = entries.get(f"tokenizer.ggml.{kind}_token_id")
+        if isinstance(named, int) and named in ids:
             return named
         is_added = default in vocabulary.adds_before + vocabulary.adds_after
         if default in ids and (is_added or vocabulary.attributes[default] & SPECIAL):
@@ -99,11 +97,10 @@ def load_llama_cpp_tokenizer(name: str) -> Tokenizer:
     specials = Specials(named_ids["bos_token"], named_ids["eos_token"], adds_bos)
 
     template = None
-    source = text_in(entries, _TEMPLATE)
+    source = entries.get(_TEMPLATE)
     if source:
         named = [(k, vocabulary.texts[n]) for k, n in named_ids.items() if n is not None]
-        template = ChatTemplate(source, tuple(named), text_in(entries, f"{_TEMPLATE}.tool_use"))
-    checksum = hashlib.sha256(file_of(own)).hexdigest()
+        template = ChatTemplate(source, tuple(named), entries.get(f"{_TEMPLATE}.tool_use"))
     return Tokenizer(
         definition=definition,
         specials=specials,

@@ -26,7 +26,7 @@ def exact(file, **keys):
 def job(tmp_path):
     file = write(gguf_models.model(), tmp_path / "m.gguf")
     corpus = write_jsonl(tmp_path / "c.jsonl", TEXTS)
-    where = {"device": "cpu", "threads": 1, "out": tmp_path / "out"}
+    where = {"device": "cpu", "executor": "local", "threads": 1, "out": tmp_path / "out"}
     return {"models": exact(file), "corpora": corpus, **where}
 
 

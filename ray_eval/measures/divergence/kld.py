@@ -105,7 +105,7 @@ def _own_against(
 ) -> Arrays:
     blocks = []
     for targets, logits, _ in engine.blocks(windows):
-        reference = _reference(stored, engine, logits.device)
+        reference = _reference(stored, engine, logits.device, partial(replace, is_by_row=True))
         own_states, states = np.split(states, [len(targets)])
         p_states = sent_to(logits.device, own_states).view(reference.weight.dtype)
         blocks.append(compare(reference, p_states, NoWeights(logits.shape[1]), logits, targets))
@@ -181,12 +181,12 @@ def _reference(
     stored: StoredHead,
     holder: object,
     device: torch.device,
-    part: Callable[[Head], Head] = lambda whole: whole,
+    fit: Callable[[Head], Head],
 ) -> Head:
     """Reads it once, and keeps it for as long as the candidate's head or engine, `holder`."""
     if holder not in _REFERENCES or _REFERENCES[holder][0] != stored:
         _REFERENCES.pop(holder, None)
-        _REFERENCES[holder] = stored, _moved(part(head_from_bytes(stored.read())), device)
+        _REFERENCES[holder] = stored, _moved(fit(head_from_bytes(stored.read())), device)
     return _REFERENCES[holder][1]
 
 
