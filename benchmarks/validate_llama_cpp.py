@@ -55,8 +55,7 @@ def plain_perplexity(text):
 
 def float32(data, files, folder, _):
     text = data / "wiki.test.raw"
-    # llama.cpp and Transformers cut " ½" differently, far beyond these windows.
-    model = on_llama_cpp(files["F32"], "F32", **UNROUNDED) | {"tokenizer": SMOL}
+    model = on_llama_cpp(files["F32"], "F32", **UNROUNDED)
     job = {"models": [model], "corpora": text}
     (row,) = ours("gate", folder, **job, protocols=PROTOCOL, gate={"reference": ON_TORCH})
     expected = plain_perplexity(text)

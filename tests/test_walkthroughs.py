@@ -27,7 +27,10 @@ def commands_under(heading):
 def reads_as(printed, quoted, tolerance):
     numbers = [[float(n) for n in NUMBER.findall(line)] for line in (printed, quoted)]
     words = [NUMBER.sub("#", line).split() for line in (printed, quoted)]
-    return words[0] == words[1] and numbers[0] == pytest.approx(numbers[1], rel=tolerance)
+    # llama.cpp's KLD, in four decimals, depends on the processor's kernels.
+    klds = {float(n) for n in re.findall(r"\b0\.\d{4}\b", quoted)} if "cache" in quoted else ()
+    expected = [pytest.approx(n, rel=0.1 if n in klds else tolerance) for n in numbers[1]]
+    return words[0] == words[1] and numbers[0] == expected
 
 
 @pytest.mark.long
@@ -36,7 +39,7 @@ def reads_as(printed, quoted, tolerance):
     [
         ("Choose between two models", 0.01),
         ("Watch a training run", 0.2),  # its text comes with Python, and differs by version
-        ("Gate a quantized model", 0.1),  # llama.cpp rounds differently on each kind of processor
+        ("Gate a quantized model", 0.01),
     ],
 )
 def test_a_walkthrough_prints_what_it_quotes(heading, tolerance, tmp_path):

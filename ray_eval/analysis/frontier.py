@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
     """Holds one model's standing on all of a gate's corpora, protocols and contexts."""
 
     comparison: Comparison
-    """The one at the longest context, where its cache is largest."""
+    """The one at the longest context of a text. A task's context is only a cap on its prompts."""
     size: int | None
     verdict: str
     """The worst of its verdicts. It is `UNSCORED` if it lacks one, and has failed none."""
@@ -84,7 +84,9 @@ def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Ca
         is_whole = len(groups_of(own)) == wanted and all(one.verdict for one in own)
         if not is_whole and verdict != "fail":
             verdict = UNSCORED
-        longest = max(own, key=lambda one: (one.context, one.paired.kld.value or 0))
+        longest = max(
+            own, key=lambda one: (not one.is_task, one.context, one.paired.kld.value or 0)
+        )
         candidates.append(Candidate(longest, total_size(longest, with_cache), verdict))
     return sorted(candidates, key=_smallest_first)
 

@@ -25,11 +25,9 @@ class Child:
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
         self._connection, theirs = Pipe()
-        # Multiprocessing would run the user's script again.
-        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.serve()"
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", start, str(theirs.fileno())],
+                command_for(serve, str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -74,6 +72,13 @@ class Child:
             return f"{self._title} crashed ({signal.strsignal(-status)})."
         last_line = self.log(_LOG_TAIL).strip().rpartition("\n")[2].strip()
         return f"{self._title} aborted: {last_line}"
+
+
+def command_for(function: Callable[[], None], argument: str) -> list[str]:
+    """Runs a module's function in a new Python. Multiprocessing would run the user's script."""
+    path = [entry for entry in sys.path if isinstance(entry, str)]  # imports ignore the others
+    call = f"import {function.__module__} as m; m.{function.__name__}()"
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {path!r}; {call}", argument]
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection, log: IO[bytes]) -> None:

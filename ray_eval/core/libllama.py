@@ -15,8 +15,11 @@ os.environ.pop("LLAMA_MOE_RANDOM_ROUTING", None)
 
 import llama_cpp
 
-_DEBUG = 1
+# The levels of its log.
+_INFO = 2
+_WARNING = 3
 _ERROR = 4
+_logged = {_INFO, _WARNING, _ERROR}
 _errors: list[str] = []
 
 
@@ -24,13 +27,18 @@ def _log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace")
     if level == _ERROR:
         _errors.append(re.sub(r"^\w+: ", "", line.strip()))  # without the function's name
-    if level != _DEBUG:
+    if level in _logged:
         print(line, end="", file=sys.stderr, flush=True)
 
 
 _callback = llama_cpp.llama_log_callback(_log)
 llama_cpp.llama_log_set(_callback, None)
 llama_cpp.llama_backend_init()
+
+
+def log_only_warnings() -> None:
+    """Keeps the log from growing with every window."""
+    _logged.discard(_INFO)
 
 
 def failure(what: str) -> EvaluationError:

@@ -88,8 +88,7 @@ def _refusals(request: Request) -> list[Refusal]:
 
 def _refused(request: Request, refusals: list[Refusal]) -> InputError:
     reasons = ", and ".join(refusal.reason for refusal in refusals)
-    cures = [refusal.cure for refusal in refusals]
-    cure = next((cure for cure in cures if cure.startswith("Did you mean")), cures[0])
+    cure = next((one for one in refusals if one.is_misspelt), refusals[0]).cure
     return InputError(f"{request.name}: {reasons}. {cure}")
 
 

@@ -40,6 +40,7 @@ class Request:
 class Refusal(NamedTuple):
     reason: str
     cure: str
+    is_misspelt: bool = False
 
 
 class Declaration:
@@ -66,7 +67,11 @@ class Declaration:
 
     keeps_file_types = False
     """Is true if the weights stay as their file has them, whatever the dtype."""
+    tokenizes_gguf = False
+    """Is true if a GGUF file's text is tokenized by llama.cpp, and not through Transformers."""
     has_probe = False
+    is_rebuilt_in_place = False
+    """Is true if users change its build under one version, so that an obstacle is asked again."""
     has_ranks = False
     """Is true if it runs a process for each GPU of a model. Those may be on different nodes."""
     swaps_architectures = False
@@ -97,8 +102,9 @@ class Declaration:
 
     def refuse_option(self, key: str) -> Refusal:
         hint = suggest(key, set(self.options or ()) - {key})
-        cure = hint if hint.startswith("Did you mean") else self.option_cure
-        return Refusal(f"{self.title} cannot honour the engine option {key!r}", cure)
+        reason = f"{self.title} cannot honour the engine option {key!r}"
+        is_misspelt = hint.startswith("Did you mean")
+        return Refusal(reason, hint if is_misspelt else self.option_cure, is_misspelt)
 
     def caveat(self, request: Request) -> str:
         """Says why `auto` should prefer another engine, though this one would run."""
@@ -128,6 +134,14 @@ class Declaration:
         if request.quantization in ("gptq", "awq") and "float16" in usable:
             return "float16"
         return usable[0] if usable else "float32"
+
+    def options_on(self, device: Device, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds the options that the device implies, if they can change a result."""
+        return dict(options)
+
+    def cache_name(self, options: Mapping[str, Any]) -> str:
+        """Names the type of its KV cache, unless that is the default."""
+        return ""
 
     def state_dtype(self, dtype: str, config: Mapping[str, Any]) -> str:
         """Returns the type of the head and the hidden states that a gate's reference stores."""

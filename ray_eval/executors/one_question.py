@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from ray_eval.core.child import command_for
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.executors.in_process import as_evaluation_error
 
@@ -19,8 +20,7 @@ def ask_alone(question: Callable[[], T], verbose: bool) -> T:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "question")
         file.write_bytes(pickle.dumps(question))
-        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as m; m.answer()"
-        command = [sys.executable, "-c", start, str(file)]
+        command = command_for(answer, str(file))
         status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         if status:
             raise EvaluationError(f"A task ended with status {status}. --verbose shows its log.")

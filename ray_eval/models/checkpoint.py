@@ -7,7 +7,7 @@ from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer
 from ray_eval.engines.factories import OwnModel
 from ray_eval.models.sources import FolderSource, Source
-from ray_eval.spec.engine_options import ROPE_SCALINGS
+from ray_eval.spec.engine_options import stretches_rope
 from ray_eval.spec.job import Model
 
 INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache")
@@ -67,7 +67,7 @@ class Checkpoint:
     @property
     def longest_context(self) -> int | None:
         """A job may ask for no longer context than this."""
-        if self.given.engine_options.keys() & ROPE_SCALINGS:
+        if stretches_rope(self.given.engine_options):
             return None
         start = self.dynamic_rope_from
         if start:

@@ -10,6 +10,7 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.cache_types import check_cache_types, with_cache_types
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.finding import Outlines, find_checkpoint
+from ray_eval.models.gguf_config import NoLanguageModel
 from ray_eval.models.patterns import in_named_series, is_glob, members_of, without_later_parts
 from ray_eval.models.readiness import why_unfinished
 from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
@@ -54,13 +55,15 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     if not wanted or (job.gate and absent):
         raise NothingMatches(f"No model matches {absent[0].model}. Check the pattern.")
 
-    def find(model: Model, is_match: bool) -> Checkpoint | Absent:
+    def find(model: Model, is_match: bool) -> Checkpoint | Absent | None:
         try:
             reason = why_unfinished(model) if is_match or model.marker else None
             if reason:
                 return Absent(name_of(model), "waiting", reason)
             return replace(find_checkpoint(model, cache, outlines), is_match=is_match)
         except (InputError, OSError) as error:
+            if isinstance(error, NoLanguageModel) and len(wanted) > 1:
+                return None  # a glob over a folder of quants finds these too
             is_broken = isinstance(error, BrokenModel | OSError)
             if is_match or (is_broken and len(wanted) > 1):
                 return Absent(name_of(model), "failed", summarize(error))
@@ -68,6 +71,8 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
 
     with ThreadPoolExecutor(8) as pool:  # its `map` cancels the rest after an error
         found = list(pool.map(lambda pair: find(*pair), wanted))
+    if not any(found):
+        raise NothingMatches(f"{name_of(job.models[0])} matches no language model. Check it.")
     absent += [one for one in found if isinstance(one, Absent)]
     checkpoints = _newest_first([one for one in found if isinstance(one, Checkpoint)])
     # Only now, so that checkpoints that are listed by name stay in the job's order.

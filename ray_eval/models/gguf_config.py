@@ -7,17 +7,25 @@ from typing import Any
 from ray_eval.core.errors import BrokenModel
 from ray_eval.core.files import Location
 from ray_eval.engines.gguf_header import LONG_ROPE_FACTORS, Header, StoredTensor, read_header
-from ray_eval.engines.llama_cpp import head_tensor, state_dtype
+from ray_eval.engines.llama_cpp import head_dtype, head_tensor
 from ray_eval.models.gguf_attention import cache_layers
 from ray_eval.models.sources import FolderSource
 
 _CURE = "Download or convert it again."
+_OTHER_TYPES = ("imatrix", "mmproj", "adapter")
+
+
+class NoLanguageModel(BrokenModel):
+    """A GGUF file is one of those that come with models, such as an image encoder."""
 
 
 def read_gguf_config(files: FolderSource) -> dict[str, Any]:
     """Returns as much of a config.json as the driver needs."""
     headers = [_checked_header(files.folder / name, size) for name, size in files.sizes]
     header = headers[0]
+    kind = "mmproj" if header.architecture == "clip" else header.metadata.get("general.type")
+    if kind in _OTHER_TYPES:
+        raise NoLanguageModel(f"{files} is a GGUF file of the type {kind!r}. Give a model's file.")
     parts = header.metadata.get("split.count") or 1
     if parts != len(files.sizes):
         raise BrokenModel(f"{files} is one of {parts} parts. Keep the names that they came with.")
@@ -29,8 +37,9 @@ def read_gguf_config(files: FolderSource) -> dict[str, Any]:
         "num_hidden_layers": header.of_model("block_count"),
         "vocab_size": header.of_model("vocab_size") or header.metadata.get("tokenizer.ggml.tokens"),
         "quantization_config": {"quant_method": "gguf"},
-        "head_dtype": state_dtype(head_tensor(tensors)),
+        "head_dtype": head_dtype(head_tensor(tensors)),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "rope_scaling_type": header.of_model("rope.scaling.type"),
         "cache_layers": cache_layers(header),
         **_long_rope(header, tensors),
     }

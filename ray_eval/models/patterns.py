@@ -28,7 +28,6 @@ _STEPS = (
 _UNNUMBERED = re.compile(rf"(?<![a-z]){_KEYWORD}[-_](?:final|last|latest|best)", re.I)
 _NO_STEP = re.compile(r"(?:seed|run|trial|fold|rank)[-_=]?$", re.I)
 _PRECISION = re.compile(r"(?<![a-z])(?:[it]?q(?:\d_)?|b?f)$", re.I)  # as in Q4_0, IQ3_M or F16
-_BESIDE_MODELS = re.compile(r"mmproj[^/]*$|(?:^|[/.])imatrix\.gguf$")  # in a folder of quants
 _SIZE = re.compile(r"(?:\.\d+)?[bm](?![a-z])", re.I)  # after a number, as in 7b or 1.5B
 _STEP_FOLDER = re.compile(rf"(?:global[-_]?)?(?:{_KEYWORD}|epoch)[-_=.]?\d", re.I)
 _NUMBERED_MODELS = re.compile(r"(?:seed|trial|fold|rank|version)s?|runs|models|experiments|jobs")
@@ -152,7 +151,7 @@ def _is_model_file(model: Model, name: str) -> bool:
         return not model.marker or not name.endswith(model.marker.replace("{name}", ""))
     if model.base and is_state_dict(name.rpartition("/")[2]):
         return True
-    return is_gguf(name) and name == parts_of(name)[0] and not _BESIDE_MODELS.search(name)
+    return is_gguf(name) and name == parts_of(name)[0]
 
 
 def _revisions(model: Model) -> list[str]:

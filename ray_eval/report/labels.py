@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Sequence
 
+from ray_eval.engines import catalog
+from ray_eval.engines.declaration import Declaration
 from ray_eval.report.formats import listed, noted, sample_mark
+from ray_eval.spec.engine_options import CATALOG
 from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
 
-_LLAMA_CPP = "llama-cpp"
 _SHORT_NAME = 20
 _GGUF = ".gguf"
 # Up to the end of a folder's name, or of a word that is not followed by the file's ending.
@@ -59,7 +61,7 @@ def candidate_settings(comparison: Comparison) -> str:
     """Lists the settings in which the candidate was run differently from the reference."""
     engine = comparison.engine
     reference_dtype = _own_dtype(comparison.reference_engine, comparison.reference_dtype)
-    quantization = None if engine == _LLAMA_CPP else comparison.quantization
+    quantization = None if _declared(engine).keeps_file_types else comparison.quantization
     settings = [
         ("", engine, comparison.reference_engine),
         ("", _own_dtype(engine, comparison.dtype), reference_dtype),
@@ -94,18 +96,16 @@ def comparison_title(comparison: Comparison) -> str:
 
 def cache_mark(name: str, engine: str, engine_options: str | None) -> str:
     """Names a KV cache that is not the engine's default, unless the model's name does."""
-    options = json.loads(engine_options or "{}")
-    if engine == _LLAMA_CPP:
-        keys, values = (str(options.get(f"cache_type_{one}", "f16")).lower() for one in "kv")
-        kind = keys if keys == values else f"{keys} K and {values} V"
-        is_default = kind == "f16"
-    else:
-        kind = options.get("kv_cache_dtype", "auto")
-        is_default = kind == "auto"
+    kind = _declared(engine).cache_name(json.loads(engine_options or "{}"))
     mark = f"{kind} cache"
-    return "" if is_default or name.endswith(mark) else mark
+    return "" if not kind or name.endswith(mark) else mark
 
 
 def _own_dtype(engine: str, dtype: str) -> str:
     """On llama.cpp the weights keep their file's types, so the dtype says nothing about them."""
-    return "" if engine == _LLAMA_CPP else dtype
+    return "" if _declared(engine).keeps_file_types else dtype
+
+
+def _declared(engine: str) -> Declaration:
+    """A stored result may come from an engine that is not in the catalogue."""
+    return catalog.named(engine) if engine in CATALOG else Declaration()

@@ -138,10 +138,10 @@ def _by_size(candidates: Sequence[Comparison], labels: _Labels) -> Iterator[Bloc
     headers = ["weights", "cache", "total"] if with_cache else ["weights"]
     yield Heading(f"Size in {unit} against KLD")
     yield table(["candidate", *headers, "KLD (95% interval)", "verdict"], rows)
-    cache = "is not counted, since its size is not known for every candidate"
     if with_cache:
-        cache = f"is that of one sequence of {candidates[0].context:,} tokens"
-    yield Remark(f"The KV cache {cache}.")
+        yield Remark(f"The KV cache is that of one sequence of {candidates[0].context:,} tokens.")
+    else:
+        yield Remark("The KV cache is not counted, since it is not known for every candidate.")
     if any(point.is_beaten for point in points):
         yield Remark("A × marks a candidate that another beats on both size and KLD.")
 

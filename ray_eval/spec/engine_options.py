@@ -12,8 +12,6 @@ CATALOG = {
 }
 
 WIDTHS = ("tensor_parallel_size", "pipeline_parallel_size")
-ROPE_SCALINGS = ("rope_freq_base", "rope_freq_scale")
-"""With one of these, a job may ask for a longer context than the model was trained on."""
 _COUNTS = (*WIDTHS, "max_num_batched_tokens", "max_num_seqs")
 _REFUSED = {
     **dict.fromkeys(
@@ -48,6 +46,12 @@ def fault(options: Mapping[str, Any]) -> str | None:
 def width(options: Mapping[str, Any]) -> int:
     """Returns the number of devices that one engine takes."""
     return math.prod(int(options.get(key, 1)) for key in WIDTHS)
+
+
+def stretches_rope(options: Mapping[str, Any]) -> bool:
+    """Says whether a job may ask for a longer context than the model was trained on."""
+    scale = options.get("rope_freq_scale", 1)
+    return "rope_freq_base" in options or (isinstance(scale, float) and scale < 1)
 
 
 def is_gguf(name: str) -> bool:

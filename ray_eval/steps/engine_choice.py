@@ -125,7 +125,7 @@ def _from_memory(evaluation: Evaluation, device: Device, installed: Installed) -
         obstacles = {}
         for probe in _probes(evaluation, device, installed):
             obstacle = probe.memo.read()
-            if obstacle is None:
+            if obstacle is None or (obstacle and probe.engine.is_rebuilt_in_place):
                 return None
             obstacles[probe.engine.name] = obstacle
         return _with_engine(evaluation, obstacles, device, installed)[0]
@@ -145,7 +145,12 @@ def _on(engine: Declaration, asked: Evaluation, device: Device) -> Evaluation:
     dtype = asked.dtype
     if dtype == "auto":
         dtype = engine.auto_dtype(_request(asked), device)
-    return replace(asked, engine=engine.name, dtype=dtype)
+    checkpoint = asked.checkpoint
+    options = engine.options_on(device, asked.options)
+    if options != asked.options:
+        given = checkpoint.given.model_copy(update={"engine_options": options})
+        checkpoint = replace(checkpoint, given=given)
+    return replace(asked, checkpoint=checkpoint, engine=engine.name, dtype=dtype)
 
 
 def _request(evaluation: Evaluation) -> Request:

@@ -96,7 +96,8 @@ class Evaluation:
     @property
     def has_llama_cpp_tokenizer(self) -> bool:
         source = self.checkpoint.tokenizer
-        return self.engine == "llama-cpp" and isinstance(source, FolderSource) and source.is_gguf
+        is_gguf = isinstance(source, FolderSource) and source.is_gguf
+        return is_gguf and catalog.named(self.engine).tokenizes_gguf
 
     @cached_property
     def id(self) -> str:
@@ -178,6 +179,11 @@ class Evaluation:
     def crosses_long_rope(self) -> bool:
         threshold = self.checkpoint.long_rope_from
         return threshold is not None and self.windowing.size > threshold
+
+    @property
+    def feeds_past_long_rope(self) -> bool:
+        threshold = self.checkpoint.long_rope_from
+        return threshold is not None and self.windowing.size - 1 > threshold
 
     @property
     def crosses_dynamic_rope(self) -> bool:

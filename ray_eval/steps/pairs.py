@@ -12,10 +12,6 @@ from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Job, Limits, evaluat
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.store.columns import Row
 
-# By more than these, a file's tokenizer is wrong, which the reference's ids would hide.
-_STRAY_SHARE = 0.002
-_STRAY_TOKENS = 4
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -56,24 +52,6 @@ def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluatio
     references = references_among(job, evaluations)
     each = len(references)
     return [references[n % each] if 0 < each <= n else None for n in range(len(evaluations))]
-
-
-def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Gives a candidate its reference's tokenizer, where llama.cpp would tokenize for one only.
-
-    llama.cpp and Transformers differ on a few tokens of most long texts, and KLD needs equal ids.
-    """
-
-    def takes_it(reference: Evaluation, candidate: Evaluation) -> bool:
-        own = candidate.checkpoint
-        names_another = own.given.tokenizer and own.tokenizer != reference.checkpoint.tokenizer
-        is_mixed = reference.has_llama_cpp_tokenizer != candidate.has_llama_cpp_tokenizer
-        return is_mixed and not names_another
-
-    return [
-        replace(one, tokenized_as=reference) if reference and takes_it(reference, one) else one
-        for reference, one in zip(references_of(job, evaluations), evaluations, strict=True)
-    ]
 
 
 def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:
@@ -135,13 +113,8 @@ def check_tokens(pair: Pair, reference: TokenizedCorpus, candidate: TokenizedCor
         restores_bos = windowing.rule.restores_bos and corpus.specials.adds_bos
         return windowing.prefix(corpus.specials), restores_bos
 
-    is_alike = ids(reference) == ids(candidate)
-    if pair.candidate.tokenized_as:
-        allowed = max(_STRAY_SHARE * reference.tokens, _STRAY_TOKENS)
-        is_alike = abs(candidate.tokens - reference.tokens) <= allowed
-    if not is_alike:
-        counts = f"{reference.tokens:,} and {candidate.tokens:,} tokens"
-        difference = f"the ids that they give for this text ({counts})"
+    if ids(reference) != ids(candidate) and not pair.candidate.tokenized_as:
+        difference = "the ids that they give for this text"
     elif prefix(reference) != prefix(candidate):
         difference = "the token that they put in front"
     else:

@@ -146,13 +146,13 @@ def _asks(measures: tuple[Measure, ...], shard: Shard, filled: Filled) -> dict[i
 def _answer(measure: Measure, ask: Ask, engine: Engine, some: slice) -> list[Scores]:
     try:
         return ask(engine, some)
-    except NoHead:
+    except NoHead as error:
         assert measure.needs
-        raise BadScores(
-            f"{measure.title} needs {measure.needs.value}, and this engine cannot apply the "
-            "model's output head apart from its body. Check that its files hold no NaN, or try "
-            "another engine with --engine."
-        ) from None
+        reason = str(error) or (
+            "this engine cannot apply the model's output head apart from its body. Check that its "
+            "files hold no NaN, or try another engine with --engine."
+        )
+        raise BadScores(f"{measure.title} needs {measure.needs.value}, and {reason}") from None
 
 
 def _losses(filled: Filled, scores: list[Scores]) -> tuple[Ints, Ints, Floats]:

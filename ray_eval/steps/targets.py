@@ -5,7 +5,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import shards
@@ -13,22 +12,18 @@ from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.base import Measure
 from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
 from ray_eval.measures.loss import KEPT, Loss
-from ray_eval.spec.job import EACH_DOMAIN
 from ray_eval.steps.assignment import Assignment, why_not_by_document
+from ray_eval.steps.comparable import comparable_pairs
 from ray_eval.steps.context import Context
 from ray_eval.steps.control_variates import ControlVariates
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import NO_CANDIDATE, Failures
 from ray_eval.steps.pairs import (
     Pair,
-    check_domains,
-    check_tokens,
-    check_vocabularies,
     references_among,
 )
 from ray_eval.steps.prepare import Prepared, prepare
 from ray_eval.steps.rounds import Rates, Round
-from ray_eval.store.corpora import domains_in
 from ray_eval.store.index import indexed_results
 from ray_eval.store.references import StoredHead, StoredStates
 from ray_eval.store.shards import ShardFolder
@@ -133,7 +128,7 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
     prepared = prepare(context.stored.to_score(evaluations), context)
     failures = dict(prepared.failures)
     missing = context.stored.missing(evaluations)
-    pairs, unreadable = _comparable_pairs(evaluations, prepared, context)
+    pairs, unreadable = comparable_pairs(evaluations, prepared, context)
     failures |= unreadable
     needed = {pair.reference.id: pair.reference for pair in pairs}
     references = {key: _reference(one, prepared, context) for key, one in needed.items()}
@@ -176,48 +171,6 @@ def enlargements(
         for target in _with_controls(targets, context)
     }
     return rounds, prepared.failures
-
-
-def _comparable_pairs(
-    evaluations: list[Evaluation], prepared: Prepared, context: Context
-) -> tuple[list[Pair], Failures]:
-    """Returns those that are missing and tokenized. Refuses any that read the text differently."""
-    tokenized = [
-        pair
-        for pair in context.stored.missing_pairs(evaluations)
-        if {pair.reference.id, pair.candidate.id} <= prepared.corpora.keys()
-    ]
-    # One that reads as its reference does must still be able to read nearly so by itself.
-    borrowers = [pair.candidate.reading_alone for pair in tokenized if pair.candidate.tokenized_as]
-    alone = prepare(borrowers, context) if borrowers else prepared
-    pairs = []
-    failures = {}
-    for pair in tokenized:
-        key = pair.candidate.reading_alone.id
-        own = alone if pair.candidate.tokenized_as else prepared
-        if key in own.failures:
-            failures[pair.candidate.id] = own.failures[key]
-            continue
-        check_vocabularies(pair, prepared.tokenizers[pair.reference.id], own.tokenizers[key])
-        check_tokens(pair, prepared.corpora[pair.reference.id], own.corpora[key])
-        pairs.append(pair)
-    if pairs:
-        _check_domains(evaluations, context)
-    return pairs, failures
-
-
-def _check_domains(evaluations: list[Evaluation], context: Context) -> None:
-    """Checks those that the gate names, before any scoring is spent on a mistyped one."""
-    gate = context.job.gate
-    if not gate or not gate.domains.keys() - {EACH_DOMAIN}:
-        return
-    prepared = prepare(references_among(context.job, evaluations), context)
-    known: set[str | None] = set()
-    for corpus in {corpus.key: corpus for corpus in prepared.corpora.values()}.values():
-        read = partial(domains_in, context.store, corpus)
-        known.update(*context.executor.map(read, [range(len(corpus.parts))]))
-    if not prepared.failures:
-        check_domains(gate, known)
 
 
 def _begin_rescoring(missing: list[Evaluation], pairs: list[Pair], context: Context) -> set[str]:

@@ -54,8 +54,9 @@ def _loading_key(evaluation: Evaluation) -> str:
             evaluation.engine,
             evaluation.dtype,
             evaluation.options,
-            # An engine may fix LongRoPE's scaling by its longest window.
+            # An engine may fix LongRoPE's scaling by its longest window, or by what it feeds of it.
             evaluation.crosses_long_rope,
+            evaluation.feeds_past_long_rope,
         ]
     )
 

@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -71,6 +73,15 @@ def part_writer(store: Store, key: str, batch: int) -> Callable[[pa.Table], tupl
 def domains_in(store: Store, corpus: TokenizedCorpus, parts: range) -> set[str | None]:
     columns = (read_part(store, corpus, part, ["domain"])["domain"] for part in parts)
     return {domain for column in columns for domain in column.unique().to_pylist()}
+
+
+def id_counts(store: Store, corpus: TokenizedCorpus, parts: Iterable[int]) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for part in parts:
+        ids = read_part(store, corpus, part, ["ids"])["ids"].combine_chunks().flatten().to_numpy()
+        found, numbers = np.unique(ids, return_counts=True)
+        counts.update(dict(zip(found.tolist(), numbers.tolist(), strict=True)))
+    return counts
 
 
 def read_outline(store: Store, corpus: TokenizedCorpus, part: int) -> Outline:

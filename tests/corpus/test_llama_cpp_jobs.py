@@ -100,16 +100,30 @@ def test_a_candidate_reads_as_its_reference_where_the_libraries_differ(tmp_path,
         {"source": tmp_path / "original"},
         {"source": file, "engine": "llama-cpp", "engine_options": EXACT},
     ][::order]
-    job = runs.job_in(tmp_path, [{"text": "12 12"}] * 2)
-    as_reference, as_candidate = [6, 10][::order]
+    job = runs.job_in(tmp_path, [{"text": "12 xy"}] * 2)
+    as_reference, as_candidate = [8, 10][::order]
 
     row = runs.compared(job, *sides)["row"]
     assert (row["tokens"], row["kld"] < 1e-5) == (as_reference, True)
     assert ray_eval.run(job | {"models": sides[1]})["tokens"].to_list() == [as_candidate]
 
-    job = runs.job_in(tmp_path, [{"text": "12 12"}] * 3)
-    with pytest.raises(ray_eval.InputError, match=r"differ in the ids .* \((9 and 15|15 and 9) "):
+    job = runs.job_in(tmp_path, [{"text": "12 xy"}] * 3)
+    with pytest.raises(ray_eval.InputError, match="tokenizers differ in 6 of this text's"):
         runs.compared(job, *sides)
+
+
+def test_a_file_with_another_chat_template_is_refused_however_long_the_chats(tmp_path):
+    model = gguf_models.model()
+    tokenizer = tiny.byte_tokenizer("adds-bos", merges=[("a", "b")])
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}"
+    model.save_pretrained(tmp_path / "original")
+    tokenizer.save_pretrained(tmp_path / "original")
+    tokenizer.chat_template = tokenizer.chat_template.replace("}}.", "}};")
+    file = gguf_models.write(model, tmp_path / "file.gguf", tokenizer=tokenizer)
+    chat = [{"role": role, "content": "x" * 2000} for role in ("user", "assistant")]
+    job = runs.job_in(tmp_path, [{"messages": chat}])
+    with pytest.raises(ray_eval.InputError, match="their chat templates differ"):
+        runs.compared(job, tmp_path / "original", {"source": file, "engine": "llama-cpp"})
 
 
 def test_an_abort_on_a_text_fails_that_model_alone(models, tmp_path):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -84,7 +85,8 @@ def test_either_side_of_a_gate_has_the_models_distribution(tmp_path, kind, error
     targets = range(len(p)), np.concatenate([w.ids[w.targets] for w in windows])
     assert joined(kept, "logprob") == pytest.approx(p[targets].numpy(), abs=error)
     assert joined(compared, "logprob") == pytest.approx(q[targets].numpy(), abs=error)
-    assert joined(compared, "kld") == pytest.approx((p.exp() * (p - q)).sum(1).numpy(), abs=error)
+    klds = (p.exp() * (p - q)).sum(1).numpy()
+    assert joined(compared, "kld") == pytest.approx(klds, rel=error, abs=1e-5)
     assert joined(compared, "reference_logprob") == pytest.approx(joined(kept, "logprob"), abs=1e-5)
 
 
@@ -106,7 +108,7 @@ def test_a_head_that_does_not_give_the_logits_is_refused(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.delitem(gguf_models.KINDS["gemma2"][2], "final_logit_softcapping")
         write(model, tmp_path / "m.gguf")
-    with loaded(tmp_path / "m.gguf") as engine, pytest.raises(NoHead):
+    with loaded(tmp_path / "m.gguf") as engine, pytest.raises(NoHead, match="does not give"):
         kld.score_keeping_states(engine, as_windows(random_windows()), Kept())
 
 
@@ -135,6 +137,7 @@ def test_choices_that_share_a_prefix_score_as_they_do_alone(tmp_path, kind, erro
         write(model, tmp_path / "m.gguf")
     with loaded(tmp_path / "m.gguf", shares_prefixes=True) as engine:
         found = -joined(engine.score_sharing(as_windows(questions())), "logprob")
+        assert found == pytest.approx(losses_of(engine, questions()), abs=1e-3)
     assert found == pytest.approx(reference.losses(model, questions()), abs=error)
 
 
@@ -178,7 +181,7 @@ def test_rotary_settings_mean_what_they_do_in_transformers(file, options, rope):
 def test_long_rope_goes_by_the_longest_window(tmp_path):
     model = gguf_models.model("phi3")
     file = write(model, tmp_path / "m.gguf")
-    for length in LONG_FROM, LONG_FROM + 9:
+    for length in LONG_FROM + 1, LONG_FROM + 2:  # the last token is not fed
         with loaded(file, longest=length) as engine:
             found = losses_of(engine, random_windows([length]))
         assert found == pytest.approx(reference.losses(model, random_windows([length])), abs=1e-3)
@@ -198,6 +201,11 @@ def test_a_file_that_llama_cpp_cannot_run_raises_here(tmp_path, changes, message
     with pytest.raises(EvaluationError, match=message):
         load_engine(spec_of(write(gguf_models.model(), tmp_path / "m.gguf", **changes)))
     assert psutil.Process().children() == before
+
+
+def test_a_path_object_on_the_import_path_does_no_harm(file, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, file.parent])
+    assert named("llama-cpp").probe("m", spec_of(file)) == ""
 
 
 def test_a_cache_type_that_does_not_fit_the_heads_is_named(tmp_path):

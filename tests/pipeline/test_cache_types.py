@@ -4,6 +4,7 @@ import json
 import shutil
 from xml.etree import ElementTree
 
+import gguf
 import pytest
 from typer.testing import CliRunner
 
@@ -26,7 +27,12 @@ def folder(tmp_path_factory):
     original = gguf_models.write(gguf_models.model(), folder / "quants/F32.gguf")
     for kind in "Q4_0", "Q8_0":
         gguf_models.quantized(original, kind)
-    (folder / "quants/mmproj-F16.gguf").write_text("an image encoder")
+    for name, architecture, kind in ("vision", "clip", "model"), ("Q_0", "llama", "imatrix"):
+        writer = gguf.GGUFWriter(folder / f"quants/{name}.gguf", architecture)
+        writer.add_type(kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
     write_jsonl(folder / "c.jsonl", [letters(length) for length in range(60, 90)])
     return folder
 
@@ -71,6 +77,12 @@ def test_it_names_the_smallest_file_and_cache_that_pass(folder, tmp_path):
         assert all(name.replace(".gguf", "") in table for name in rows)
     cases = ElementTree.parse(tmp_path / "gate.xml").iter("testcase")
     assert {case.get("name") for case in cases} == {row["candidate"] for row in rows.values()}
+
+    coarsest = rows["Q4_0.gguf + f16 cache"]
+    assert coarsest["kld_low"] > coarse["kld_high"]
+    limits = "--max-kld", (coarse["kld_high"] + coarsest["kld_low"]) / 2, "--max-ppl-ratio", 9
+    of_two = "".join(gate(folder, *flags, *limits).stdout.split())
+    assert f"thatpassesis{coarse['candidate'].replace(' ', '')}." in of_two
 
     tables = ray_eval.open(folder / "out")
     assert set(tables.results.collect()["series"]) == {None}

@@ -1,19 +1,24 @@
 """Whole jobs on llama.cpp, against plain Transformers loops."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import ray_eval
+from ray_eval.core.progress import Progress
 from ray_eval.engines import catalog
+from ray_eval.engines.llama_cpp import process
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.windows import RULES, TASK
 from ray_eval.steps import workloads
+from ray_eval.steps.engine_choice import choose_from_memory
+from ray_eval.steps.resolve import resolve
 from tests.support import gguf_models, reference, runs, tasks, tiny, two_models
 from tests.support.corpora import letters, write_jsonl
-from tests.support.gguf_models import EXACT, TOKENIZER, write
+from tests.support.gguf_models import EXACT, LONG_FROM, TOKENIZER, write
 
 TEXTS = [letters(length) for length in range(60, 90)]
 
@@ -101,7 +106,7 @@ def test_only_options_that_change_the_number_change_the_id(job, tmp_path, monkey
     ids = [id_with(), id_with(flash_attn=False), id_with(n_ubatch=8), id_with(cache_type_k="q8_0")]
     assert len(set(ids)) == 4
     monkeypatch.setattr(workloads, "load_engine", None)
-    assert id_with(cache_type_k="F16", n_ubatch=512, flash_attn="auto") == ids[0]
+    assert id_with(cache_type_k="F16", n_ubatch=512, flash_attn="auto", n_gpu_layers=0) == ids[0]
     assert id_with(flash_attn="off") == ids[1]
 
 
@@ -124,11 +129,49 @@ def test_a_rotary_scaling_allows_a_longer_context(job, tmp_path):
     assert ray_eval.run(job)["nll"].item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_short_context_keeps_its_rotary_factors_beside_a_long_one(job, tmp_path):
+def test_each_context_has_its_own_rotary_factors(job, tmp_path):
+    """lm-eval's windows have one token more than the context, which is not fed."""
     model = gguf_models.model("phi3")
+    texts = [letters(2 * LONG_FROM + 50)]
     job |= {"models": exact(write(model, tmp_path / "phi.gguf"))}
-    results = ray_eval.run(job | {"protocols": {"context": [32, 512]}})
-    assert results.filter(context=32)["nll"].item() == pytest.approx(sum(losses(model)), rel=1e-5)
+    job |= {"corpora": write_jsonl(tmp_path / "long.jsonl", texts)}
+    contexts = [LONG_FROM, 2 * LONG_FROM]
+    results = ray_eval.run(job | {"protocols": {"name": "lm-eval", "context": contexts}})
+    expected = [sum(losses(model, "lm-eval", texts, context)) for context in contexts]
+    assert results["nll"].to_list() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_gpus_kernels_give_another_id_and_a_new_build_is_asked_again(job, tmp_path):
+    with Progress() as progress:
+        (asked,) = resolve(ray_eval.Job(**job), progress).evaluations
+    asked = replace(asked, engine="llama-cpp")
+    (on_cpu,), (on_gpu,) = (choose_from_memory([asked], device) for device in ("cpu", "gpu"))
+    assert on_cpu.id != on_gpu.id
+    assert on_gpu.options["n_gpu_layers"] == -1
+
+    job |= {"models": tmp_path / "m.gguf"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "obstacle", lambda _: "this build lacks it")
+        assert ray_eval.run(job, rescore=True)["engine"].item() == "torch"
+    assert ray_eval.run(job)["engine"].item() == "llama-cpp"
+
+
+@pytest.mark.long
+def test_a_gate_stops_early_on_a_candidate_that_fails(job, tmp_path):
+    texts = [letters(20, seed) for seed in range(2000)]
+    models = gguf_models.model(), two_models.nudged(gguf_models.model(), 0.1)
+    job |= {"gate": {"reference": job["models"], "early_stop": True}}
+    job |= {"models": exact(write(models[1], tmp_path / "q.gguf"))}
+    (row,) = ray_eval.gate(job | {"corpora": write_jsonl(tmp_path / "t.jsonl", texts)}).to_dicts()
+    whole = two_models.token_rows(*models, texts, TOKENIZER)["kld"].mean()
+    assert (row["verdict"], row["share_scored"] < 0.5) == ("fail", True)
+    assert row["kld_low"] < whole < row["kld_high"]
+
+
+def test_gemma_4_is_refused_on_torch_before_any_work(job, tmp_path):
+    file = write(gguf_models.model(), tmp_path / "gemma.gguf", named="gemma4")
+    with pytest.raises(ray_eval.InputError, match="misreads a Gemma 4"):
+        ray_eval.run(job | {"models": file, "engine": "torch"})
 
 
 @pytest.mark.parametrize("executor", ["local", pytest.param("ray", marks=pytest.mark.long)])
@@ -149,6 +192,8 @@ def test_an_abort_fails_that_model_alone(job, tmp_path, executor):
         ({"engine_options": {"rope_freq_scale": "half"}}, "Use a number"),
         ({"engine_options": {"n_ubach": 8}}, "Did you mean 'n_ubatch'"),
         ({"engine_options": {"cache_type_v": "q4_0", "flash_attn": False}}, "needs flash atten"),
+        ({"engine_options": {"rope_scaling_type": "none", "rope_freq_scale": 0.5}}, "ignores"),
+        ({"engine_options": {"rope_scaling_type": "yarn", "yarn_attn_factor": 2}}, "by itself"),
         ({"engine": "llama-cpp", "dtype": "bfloat16"}, "cannot compute in bfloat16"),
     ],
 )

@@ -18,7 +18,9 @@ class LlamaCpp(Declaration):
     formats = ("gguf",)
     options = own_options.NAMES
     keeps_file_types = True
+    tokenizes_gguf = True
     has_probe = True
+    is_rebuilt_in_place = True
     swaps_architectures = True
 
     @property
@@ -40,7 +42,7 @@ class LlamaCpp(Declaration):
         if request.dtype not in ("auto", "float32"):
             reason = f"llama.cpp keeps a file's own types, and cannot compute in {request.dtype}"
             return Refusal(reason, "Remove the dtype, or set it on the other models only.")
-        fault = own_options.fault(request.options)
+        fault = own_options.fault(request.options, request.config.get("rope_scaling_type"))
         return Refusal(*fault) if fault else None
 
     def probe(self, name: str, spec: EngineSpec) -> str:
@@ -50,6 +52,17 @@ class LlamaCpp(Declaration):
 
     def auto_dtype(self, request: Request, device: Device) -> str:
         return "float32"  # between its kernels, whatever the weights are
+
+    def options_on(self, device: Device, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A GPU has other kernels, so its results must have other ids."""
+        return own_options.on_device(device.kind, options)
+
+    def cache_name(self, options: Mapping[str, Any]) -> str:
+        given = own_options.with_defaults(options)
+        keys, values = given["cache_type_k"], given["cache_type_v"]
+        if keys != values:
+            return f"{keys} K and {values} V"
+        return "" if keys == own_options.DEFAULTS["cache_type_k"] else str(keys)
 
     def state_dtype(self, dtype: str, config: Mapping[str, Any]) -> str:
         return str(config["head_dtype"])
@@ -69,7 +82,7 @@ def head_tensor(tensors: Mapping[str, StoredTensor]) -> StoredTensor | None:
     return tensors.get("output.weight") or tensors.get("token_embd.weight")
 
 
-def state_dtype(head: StoredTensor | None) -> str:
+def head_dtype(head: StoredTensor | None) -> str:
     """Returns the type in which a gate keeps this head and its states. A quantized one takes 16."""
     return _WIDE_TYPES.get(head.kind, "float16") if head else "float32"
 

@@ -11,7 +11,6 @@ from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.llama_cpp import options
 
-_ALL_LAYERS = -1
 _NAME = f"llama-cpp-python {llama_cpp.__version__}"
 
 # The bindings leave these out.
@@ -47,13 +46,13 @@ def obstacle_to(spec: EngineSpec) -> str:
         if name not in TYPES:
             return f"{_NAME} lacks the cache type {name}"
     if gpu_layers(spec) and not llama_cpp.llama_supports_gpu_offload():
-        cause = "n_gpu_layers asks for one" if "n_gpu_layers" in values else "the device is not cpu"
-        return f"{_NAME} was built without a GPU back end or finds no GPU, and {cause}"
+        cure = "--device cpu" if spec.device == "gpu" else "n_gpu_layers: 0"
+        return f"{_NAME} was built without a GPU back end, and so needs {cure}"
     return ""
 
 
 def gpu_layers(spec: EngineSpec) -> int:
-    return int(spec.options.get("n_gpu_layers", _ALL_LAYERS if spec.device == "gpu" else 0))
+    return int(options.on_device(spec.device, spec.options).get("n_gpu_layers", 0))
 
 
 def description() -> str:

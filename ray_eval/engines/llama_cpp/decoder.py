@@ -46,10 +46,11 @@ class Decoder:
             self._batch.seq_id[index][0] = 0
 
         vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
-        rows = max(_LOGITS_AT_ONCE // vocabulary >> spec.halvings, 1)
+        rows = max((_LOGITS_AT_ONCE // vocabulary) >> spec.halvings, 1)
         self._layout = Layout(rows, vocabulary, llama_cpp.llama_model_n_embd_out(model))
         self._logits, self._states = self._layout.mapped(shared_file)
         self._blocks: Iterator[int] = iter(())
+        libllama.log_only_warnings()
 
     def describe(self) -> tuple[Layout, str]:
         return self._layout, f"{build.description()}, n_ubatch {self._n_ubatch}"
@@ -146,10 +147,10 @@ def _load(spec: EngineSpec) -> Any:
 
 def _new_context(model: Any, spec: EngineSpec) -> Any:
     values = options.with_defaults(spec.options)
-    uses_gpu = build.gpu_layers(spec) != 0 or spec.device == "gpu"
+    uses_gpu = build.gpu_layers(spec) != 0
     parameters = libllama.filled(
         llama_cpp.llama_context_default_params(),
-        n_ctx=spec.longest_window,
+        n_ctx=spec.longest_window - 1,  # LongRoPE goes by this, and the last token is not fed
         n_batch=values["n_ubatch"],
         n_ubatch=values["n_ubatch"],
         n_threads=spec.threads,

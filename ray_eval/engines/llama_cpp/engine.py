@@ -30,9 +30,8 @@ class LlamaCppEngine:
         self._load(spec)
 
     def close(self) -> None:
-        if vars(self):
-            self._decoder.close()
-            vars(self).clear()
+        self._decoder.close()
+        self._logits = self._states = torch.empty(0)  # which frees the shared memory
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
         logprobs = self.reduce_logits(windows, target_logprobs)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ray_eval.engines.base import NoHead
 from ray_eval.engines.gguf_header import StoredTensor, parts_of, read_header
 from ray_eval.engines.head import Head
-from ray_eval.engines.llama_cpp import head_tensor, state_dtype
+from ray_eval.engines.llama_cpp import head_dtype, head_tensor
 
 _LARGEST_KLD = 1e-4  # nats; an 8-bit file is over ten times as far from its original
 _BLOCK_SIZES = (None, 32, 256)
@@ -58,7 +58,7 @@ class FileHead:
         """Returns the closest reading, or raises NoHead if none gives these logits."""
         head, scales = self._read()
         if head.weight.shape != (logits.shape[1], states.shape[1]):
-            raise NoHead
+            raise _no_copy("the file's head does not fit the hidden states")
         expected = logits.log_softmax(1)
 
         def divergence(reading: Reading) -> float:
@@ -72,7 +72,8 @@ class FileHead:
         divergences = {reading: divergence(reading) for reading in readings}
         closest = min(readings, key=divergences.__getitem__)
         if divergences[closest] > _LARGEST_KLD:
-            raise NoHead
+            kld = divergences[closest]
+            raise _no_copy(f"the file's head does not give llama.cpp's logits (KLD {kld:.2g})")
         return closest
 
     def _read(self) -> tuple[Head, list[float]]:
@@ -89,8 +90,8 @@ class FileHead:
         }
         matrix = head_tensor(tensors)
         if not matrix:
-            raise NoHead
-        weight = _values(files[matrix], matrix, getattr(torch, state_dtype(matrix)))
+            raise _no_copy("the file has no head under the usual names")
+        weight = _values(files[matrix], matrix, getattr(torch, head_dtype(matrix)))
         bias = tensors.get("output.bias")
         head = Head(
             weight,
@@ -101,12 +102,19 @@ class FileHead:
         return head, [1.0, scale, 1 / scale]
 
 
+def _no_copy(reason: str) -> NoHead:
+    return NoHead(
+        f"{reason}. Give a reference in Transformers' format, or use `run` and `compare`."
+    )
+
+
 def _values(file: BinaryIO, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
     """Returns it as a matrix. It is dequantized in pieces, which takes no memory to speak of."""
     import gguf
 
+    unknown = _no_copy(f"the gguf package cannot read the head's type, {tensor.kind}")
     if not tensor.size:
-        raise NoHead
+        raise unknown
     matrix = torch.empty(tensor.shape, dtype=dtype).view(-1, tensor.shape[-1])
     file.seek(tensor.offset)
     for rows in matrix.split(_ROWS_AT_ONCE):
@@ -115,6 +123,6 @@ def _values(file: BinaryIO, tensor: StoredTensor, dtype: torch.dtype) -> Tensor:
         try:
             values = gguf.dequantize(packed, gguf.GGMLQuantizationType(tensor.kind))
         except NotImplementedError:
-            raise NoHead from None
+            raise unknown from None
         rows.copy_(torch.from_numpy(values))
     return matrix

@@ -17,7 +17,13 @@ CACHE_TYPES = {
     "iq4_nl": 18 / 32,
 }
 """The bytes that each takes for a value."""
-DEFAULTS = {"cache_type_k": "f16", "cache_type_v": "f16", "flash_attn": "auto", "n_ubatch": 512}
+DEFAULTS = {
+    "cache_type_k": "f16",
+    "cache_type_v": "f16",
+    "flash_attn": "auto",
+    "n_ubatch": 512,
+    "n_gpu_layers": 0,
+}
 ROPE_NUMBERS = (
     "rope_freq_base",
     "rope_freq_scale",
@@ -27,7 +33,7 @@ ROPE_NUMBERS = (
     "yarn_ext_factor",
     "yarn_orig_ctx",
 )
-NAMES = (*DEFAULTS, "n_gpu_layers", "rope_scaling_type", *ROPE_NUMBERS)
+NAMES = (*DEFAULTS, "rope_scaling_type", *ROPE_NUMBERS)
 
 _WORDS = {
     "cache_type_k": tuple(CACHE_TYPES),
@@ -36,6 +42,7 @@ _WORDS = {
     "rope_scaling_type": ("none", "linear", "yarn"),
 }
 _LEAST_COUNTS = {"n_ubatch": 1, "n_gpu_layers": -1, "yarn_orig_ctx": 1}
+_ALL_LAYERS = -1
 _LARGEST_COUNT = 2**31 - 1
 
 
@@ -44,13 +51,17 @@ def with_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     return DEFAULTS | {key: _as_word(v) if key in _WORDS else v for key, v in options.items()}
 
 
+def on_device(device: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {"n_gpu_layers": _ALL_LAYERS, **options} if device == "gpu" else dict(options)
+
+
 def flash_attention(values: Mapping[str, Any]) -> str:
     """`auto` is off for a float32 cache, which flash attention would round to 16 bits."""
     is_float32 = values["cache_type_k"] == values["cache_type_v"] == "f32"
     return "off" if is_float32 and values["flash_attn"] == "auto" else str(values["flash_attn"])
 
 
-def fault(options: Mapping[str, Any]) -> tuple[str, str] | None:
+def fault(options: Mapping[str, Any], scaling_of_file: str | None) -> tuple[str, str] | None:
     """Returns what llama.cpp cannot take among the values, and the cure."""
     values = with_defaults(options)
     for key, value in values.items():
@@ -60,6 +71,12 @@ def fault(options: Mapping[str, Any]) -> tuple[str, str] | None:
     is_quantized = values["cache_type_v"].startswith(("q", "iq"))
     if is_quantized and values["flash_attn"] == "off":
         return "a quantized V cache needs flash attention", "Remove 'flash_attn'."
+    scaling = values.get("rope_scaling_type", scaling_of_file)
+    if scaling == "none" and values.get("rope_freq_scale", 1) != 1:
+        reason = "llama.cpp ignores rope_freq_scale while the rotary scaling is 'none'"
+        return reason, "Set rope_scaling_type to linear or yarn."
+    if "yarn_attn_factor" in values and values.get("yarn_ext_factor", scaling == "yarn"):
+        return "llama.cpp works yarn_attn_factor out by itself under YaRN", "Remove it."
     return None
 
 

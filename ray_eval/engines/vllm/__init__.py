@@ -114,6 +114,10 @@ class Vllm(Declaration):
             return "bfloat16"
         return super().auto_dtype(request, device)
 
+    def cache_name(self, options: Mapping[str, Any]) -> str:
+        name = str(options.get("kv_cache_dtype", "auto"))
+        return "" if name == "auto" else name
+
     def cache_bytes(self, dtype: str, options: Mapping[str, Any]) -> tuple[float, float] | None:
         cache_dtype = str(options.get("kv_cache_dtype", "auto"))
         if cache_dtype == "auto":

@@ -40,7 +40,7 @@ _REFERENCES = weakref.WeakKeyDictionary()
 def score_keeping_states(
     engine: Engine, windows: Sequence[Window], store_head: StoredHead | None
 ) -> list[Scores]:
-    """Adds `state`: the bytes of the final hidden state before each target, with nothing lost."""
+    """Adds `state`: the bytes of the final hidden state before each target, as its head got it."""
     if isinstance(engine, OwnKernels):
         if store_head:
             store_head.write(head_to_bytes([engine.head()]))
