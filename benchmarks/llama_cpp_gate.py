@@ -149,7 +149,7 @@ def early_stop(bench, table, peer, windows):
     corpus.write_text("".join(json.dumps({"text": f" {text}"}) + "\n" for text in sentences))
     ended = bench.our_gate("--corpus", corpus, "--context", CONTEXT, "--early-stop")
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    all_windows = len(tokenizer(bench.text.read_text()).input_ids) // CONTEXT
+    all_windows = len(tokenizer(bench.text.read_text(), verbose=False).input_ids) // CONTEXT
     scaled = peer.seconds + peer.scoring_seconds * (all_windows / windows - 1)
     name = f"With `--early-stop`, {len(sentences):,} sentences, s (the peer's is scaled up)"
     add_ratio(table, name, [ended.seconds], [scaled], 2)
