@@ -30,13 +30,14 @@ from ray_eval.analysis.tables import Tables
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.segments import EMITTED_PARTS
+from ray_eval.engines import catalog
 from ray_eval.measures.turn_parts import OF_TEXT
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import withheld
 from ray_eval.store.columns import Record, Row
-from ray_eval.store.identity import selection_of
+from ray_eval.store.identity import selection_of, slot_of
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import (
     Comparison,
@@ -180,7 +181,11 @@ def compare_results(
 
 def quantization_notes(*sides: tuple[str, str | None]) -> tuple[str, ...]:
     """Takes each side's engine and quantization."""
-    return (_GGUF,) if ("torch", "gguf") in sides else ()
+    return (_GGUF,) if any(is_dequantized(*side) for side in sides) else ()
+
+
+def is_dequantized(engine: str, quantization: str | None) -> bool:
+    return quantization == "gguf" and not catalog.of_result(engine).keeps_file_types
 
 
 def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
@@ -196,7 +201,17 @@ def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     results = list(by_id.values())
     if is_id and len(results) > 1:
         raise _ambiguous(results)
-    return results
+    # In a gate, a GGUF file may also have been read with its reference's tokenizer.
+    reading_alone = {(slot_of(one), one.revision) for one in results if _reads_alone(one)}
+    return [
+        one
+        for one in results
+        if _reads_alone(one) or (slot_of(one), one.revision) not in reading_alone
+    ]
+
+
+def _reads_alone(result: ViewedResult) -> bool:
+    return result.quantization == "gguf" and result.tokenizer == result.model_source
 
 
 def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> list[_Pair]:

@@ -1,5 +1,6 @@
 """Finds the stored results that a new result is compared with. See docs/fleets.md."""
 
+import json
 import math
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ from ray_eval.analysis.pairable import (
     differences,
     unlike_settings,
 )
+from ray_eval.engines import catalog
 from ray_eval.store.identity import (
     STRIDE_COLUMNS,
     default_strides,
@@ -68,7 +70,8 @@ class EarlierResults:
         current = [other for other in reversed(named) if other.revision == named[-1].revision]
 
         def likeness(other: Result) -> tuple[bool, ...]:
-            return not other.outdated, other.dtype == result.dtype, other.engine == result.engine
+            rounds_alike = (other.dtype, _rounding(other)) == (result.dtype, _rounding(result))
+            return not other.outdated, rounds_alike, other.engine == result.engine
 
         return max(current, key=likeness, default=None)
 
@@ -203,7 +206,8 @@ class EarlierResults:
         text = result.corpus, result.corpus_source, result.corpus_fingerprint
         strides = default_strides(*(getattr(result, name) for name in STRIDE_COLUMNS))
         windows = result.windowing, frozenset(strides), result.full_context_share == 0
-        key = _series_of(result), result.step is None, result.dtype, result.outdated, text, windows
+        numerics = result.dtype, _rounding(result)
+        key = _series_of(result), result.step is None, numerics, result.outdated, text, windows
         if key not in self._pairable:
             by_model = defaultdict(list)
             for other in self._by_series[_series_of(result)]:
@@ -262,7 +266,18 @@ def _may_pair(other: Result, result: Result) -> bool:
 
 
 def _obstacles_in_series(other: Result, result: Result) -> list[str]:
-    return unlike_settings(other, result) + differences(other, result, ("dtype", "outdated"))
+    obstacles = unlike_settings(other, result) + differences(other, result, ("dtype", "outdated"))
+    if _rounding(other) != _rounding(result):
+        obstacles.append(f"{_rounding(other)} against {_rounding(result)}")
+    return obstacles
+
+
+def _rounding(result: Result) -> str:
+    """Names what, like a dtype, changes the loss of the same weights by more than a trace."""
+    engine = catalog.of_result(result.engine)
+    kernels = f"{engine.title}'s kernels" if engine.keeps_file_types else "plain kernels"
+    cache = engine.cache_name(json.loads(result.engine_options or "{}")) or "the default"
+    return f"{kernels} with {cache} cache"
 
 
 def _most_alike(listed: list[Result], result: Result) -> list[Result]:

@@ -109,6 +109,10 @@ class Command(TyperCommand):
         """Lets some flags take several values, as a shell gives them for `*.gguf`."""
         words: list[str] = []
         for word in args:
+            flag, _, value = word.partition("=")
+            if value and flag in _TAKING_SEVERAL:
+                words += [flag, value]
+                continue
             is_value = not word.startswith("-") and not word.endswith((".yaml", ".yml"))
             if is_value and len(words) > 1 and words[-2] in _TAKING_SEVERAL:
                 words.append(words[-2])

@@ -19,6 +19,11 @@ def named(name: str) -> Declaration:
     return declared
 
 
+def of_result(name: str) -> Declaration:
+    """A stored result may come from an engine that is not in the catalogue."""
+    return named(name) if name in CATALOG else Declaration()
+
+
 def engines() -> list[Declaration]:
     """Returns them in the order in which `auto` tries them."""
     return [named(name) for name in CATALOG]

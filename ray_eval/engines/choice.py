@@ -43,7 +43,7 @@ def choose(
         # A glob's match is left to fail in its worker, so that the other matches go on.
         is_forced = request.is_match and request.engine == engine.name
         if not refusal and obstacle and not is_forced:
-            refusal = Refusal(obstacle, "Use another engine, with --engine.")
+            refusal = Refusal(obstacle, engine.obstacle_cure)
         if not refusal:
             return engine, _remark(request, engine, passed_over)
         passed_over.append(refusal)

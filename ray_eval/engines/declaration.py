@@ -62,6 +62,7 @@ class Declaration:
     width_option: str | None = None
     """`ray-eval check` sets this to spread a model over several GPUs."""
     option_cure = "Remove it."
+    obstacle_cure = "Use another engine, with --engine."
     ability_cure = "this engine does not give. Use another engine."
     """Ends the sentence "A gate needs the model's hidden states, which …"."""
 
@@ -94,7 +95,9 @@ class Declaration:
         """Says why it cannot do as the job asks, on any machine."""
         if request.format and request.format not in self.formats:
             reason = f"{self.title} does not take {FORMATS[request.format]}"
-            return Refusal(reason, "Use the engine auto.")
+            return Refusal(
+                reason, "Use the engine auto. --candidate-engine is for a gate's candidates alone."
+            )
         for key in request.options:
             if self.options is not None and key not in self.options:
                 return self.refuse_option(key)

@@ -82,8 +82,20 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
     if absent:
         model, _, reason = absent[0]
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
+    _check_names(checkpoints)
     reference = find_checkpoint(in_named_series(job.gate.reference), cache, outlines)
     return Fleet([reference, *with_cache_types(checkpoints, job)], [])
+
+
+def _check_names(candidates: list[Checkpoint]) -> None:
+    first_of: dict[str, Checkpoint] = {}
+    for one in candidates:
+        first = first_of.setdefault(one.name, one)
+        if first.fingerprint != one.fingerprint:
+            raise InputError(
+                f"The candidates {first.weights} and {one.weights} are both called {one.name!r}, "
+                "so a verdict could mean either. Give each its own name."
+            )
 
 
 def _newest_first(checkpoints: list[Checkpoint]) -> list[Checkpoint]:

@@ -17,6 +17,7 @@ _IGNORE_WINDOW = ("llama", "phi3")
 _DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
 # It has more rules of its own for these architectures, and for files with these keys.
 _UNUSUAL = ("gemma3n", "llama4", "exaone4", "exaone-moe", "minimax-01", "graniteswitch")
+_MOST_LAYERS = 4096  # a header that says more is damaged
 _UNUSUAL_KEYS = ("attention.indexer.", "attention.kv_source", "attention.compress", "loop")
 
 
@@ -31,7 +32,7 @@ def cache_layers(header: Header) -> list[Layer] | None:
         if key.startswith(f"{header.architecture}.")
         for word in _UNUSUAL_KEYS
     )
-    if not isinstance(count, int) or not width or is_unusual:
+    if not (isinstance(count, int) and count <= _MOST_LAYERS) or not width or is_unusual:
         return None
     if fact("wkv.head_size"):  # RWKV has no attention
         return []
@@ -50,9 +51,11 @@ def cache_layers(header: Header) -> list[Layer] | None:
     if windows is None or min(len(kv_heads), len(is_recurrent), len(windows)) < own:
         return None
 
+    usual_length = width // max([*heads, 1])
+
     def length(name: str, window: int | None) -> int:
         of_sliding = window and fact(f"attention.{name}_length_swa")
-        return int(of_sliding or fact(f"attention.{name}_length") or width // max([*heads, 1]))
+        return int(of_sliding or fact(f"attention.{name}_length") or usual_length)
 
     has_values = not fact("attention.key_length_mla")  # latent attention keeps one vector
     return [

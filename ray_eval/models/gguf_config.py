@@ -12,7 +12,7 @@ from ray_eval.models.gguf_attention import cache_layers
 from ray_eval.models.sources import FolderSource
 
 _CURE = "Download or convert it again."
-_OTHER_TYPES = ("imatrix", "mmproj", "adapter")
+_OTHER_TYPES = ("imatrix", "mmproj")
 
 
 class NoLanguageModel(BrokenModel):
@@ -26,6 +26,8 @@ def read_gguf_config(files: FolderSource) -> dict[str, Any]:
     kind = "mmproj" if header.architecture == "clip" else header.metadata.get("general.type")
     if kind in _OTHER_TYPES:
         raise NoLanguageModel(f"{files} is a GGUF file of the type {kind!r}. Give a model's file.")
+    if kind == "adapter":
+        raise BrokenModel(f"{files} is an adapter. Merge it into its model with llama-export-lora.")
     parts = header.metadata.get("split.count") or 1
     if parts != len(files.sizes):
         raise BrokenModel(f"{files} is one of {parts} parts. Keep the names that they came with.")

@@ -124,7 +124,12 @@ def _glob_matches(model: Model) -> list[Model]:
     root_parts = name.split("/")[: -len(patterns)] if _WILDCARD.search(name) else [name]
     prefix = "".join(f"{part}/" for part in root_parts)
     members = []
-    for path, is_folder in _walk(root, patterns):
+    found = dict(_walk(root, patterns))
+    if not (model.factory or model.convert):  # A split file goes by its first part, even if lost.
+        found = {
+            path if is_folder else parts_of(path)[0]: is_folder for path, is_folder in found.items()
+        }
+    for path, is_folder in found.items():
         if is_folder or _is_model_file(model, path):
             member = model.model_copy(update={"source": (root / path).url})
             members.append(_in_series(member, prefix, path, "/".join(patterns)))
@@ -151,7 +156,7 @@ def _is_model_file(model: Model, name: str) -> bool:
         return not model.marker or not name.endswith(model.marker.replace("{name}", ""))
     if model.base and is_state_dict(name.rpartition("/")[2]):
         return True
-    return is_gguf(name) and name == parts_of(name)[0]
+    return is_gguf(name)
 
 
 def _revisions(model: Model) -> list[str]:

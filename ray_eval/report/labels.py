@@ -6,9 +6,7 @@ import re
 from collections.abc import Sequence
 
 from ray_eval.engines import catalog
-from ray_eval.engines.declaration import Declaration
 from ray_eval.report.formats import listed, noted, sample_mark
-from ray_eval.spec.engine_options import CATALOG
 from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
 
 _SHORT_NAME = 20
@@ -30,6 +28,9 @@ class SharedParts:
     def shorten(self, name: str) -> str:
         name = name.removeprefix(self.start)
         return "".join(name.rsplit(self.ending, 1)) if self.ending else name
+
+
+_HAS_MARK = re.compile("cache_type_|kv_cache_dtype|quantization$")
 
 
 def marks_of(record: Scored, result: Result | None = None) -> str:
@@ -61,7 +62,7 @@ def candidate_settings(comparison: Comparison) -> str:
     """Lists the settings in which the candidate was run differently from the reference."""
     engine = comparison.engine
     reference_dtype = _own_dtype(comparison.reference_engine, comparison.reference_dtype)
-    quantization = None if _declared(engine).keeps_file_types else comparison.quantization
+    quantization = None if catalog.of_result(engine).keeps_file_types else comparison.quantization
     settings = [
         ("", engine, comparison.reference_engine),
         ("", _own_dtype(engine, comparison.dtype), reference_dtype),
@@ -71,7 +72,8 @@ def candidate_settings(comparison: Comparison) -> str:
         ("stride ", comparison.stride, comparison.reference_stride),
     ]
     unlike = [f"{label}{own}" for label, own, other in settings if own and own != other]
-    return listed(*unlike, cache_mark(comparison.candidate, engine, comparison.engine_options))
+    cache = cache_mark(comparison.candidate, engine, comparison.engine_options)
+    return listed(*unlike, cache, *_unlike_options(comparison))
 
 
 def candidate_label(comparison: Comparison) -> str:
@@ -96,16 +98,22 @@ def comparison_title(comparison: Comparison) -> str:
 
 def cache_mark(name: str, engine: str, engine_options: str | None) -> str:
     """Names a KV cache that is not the engine's default, unless the model's name does."""
-    kind = _declared(engine).cache_name(json.loads(engine_options or "{}"))
+    kind = catalog.of_result(engine).cache_name(json.loads(engine_options or "{}"))
     mark = f"{kind} cache"
     return "" if not kind or name.endswith(mark) else mark
 
 
+def _unlike_options(comparison: Comparison) -> list[str]:
+    """Lists the options that can change the number, but not those that have a mark of their own."""
+    own = json.loads(comparison.engine_options or "{}")
+    of_reference = json.loads(comparison.reference_engine_options or "{}")
+    return [
+        f"{key} {value}"
+        for key, value in catalog.of_result(comparison.engine).significant_options(own).items()
+        if own[key] != of_reference.get(key) and not _HAS_MARK.match(key)
+    ]
+
+
 def _own_dtype(engine: str, dtype: str) -> str:
     """On llama.cpp the weights keep their file's types, so the dtype says nothing about them."""
-    return "" if _declared(engine).keeps_file_types else dtype
-
-
-def _declared(engine: str) -> Declaration:
-    """A stored result may come from an engine that is not in the catalogue."""
-    return catalog.named(engine) if engine in CATALOG else Declaration()
+    return "" if catalog.of_result(engine).keeps_file_types else dtype

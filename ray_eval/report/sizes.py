@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ray_eval.analysis.compare import is_dequantized
 from ray_eval.analysis.frontier import (
     UNSCORED,
     Candidate,
@@ -58,6 +59,7 @@ def choice_finding(
         [
             f"The smallest candidate that passes{everywhere} is {_name(best)}.",
             _size_of(best, counts_cache(comparisons)),
+            *_caveats(best.comparison),
             *_about(unsized, "passes too, at an unknown size", "pass too, at unknown sizes"),
             *_about(
                 below(inconclusive),
@@ -71,6 +73,12 @@ def choice_finding(
             ),
         ]
     )
+
+
+def _caveats(best: Comparison) -> list[str]:
+    if is_dequantized(best.engine, best.quantization):
+        return ["It was dequantized on torch, and may be further off on llama.cpp."]
+    return []
 
 
 def _size_of(best: Candidate, with_cache: bool) -> str:

@@ -10,6 +10,7 @@ from ray_eval.steps.pairs import (
     check_domains,
     check_tokens,
     check_vocabularies,
+    have_same_ids,
     references_among,
 )
 from ray_eval.steps.prepare import Prepared, prepare
@@ -44,7 +45,7 @@ def comparable_pairs(
         reference, candidate = prepared.corpora[pair.reference.id], own.corpora[key]
         check_vocabularies(pair, *tokenizers)
         check_tokens(pair, reference, candidate)
-        if pair.candidate.tokenized_as:
+        if not have_same_ids(reference, candidate):
             check_templates(pair, *tokenizers)
             both = reference.key, candidate.key
             if both not in strays:

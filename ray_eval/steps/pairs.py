@@ -103,17 +103,18 @@ def _within(tokens: dict[int, str | None], rows: int) -> dict[int, str | None]:
     return {number: token for number, token in tokens.items() if token or not 0 < rows <= number}
 
 
+def have_same_ids(a: TokenizedCorpus, b: TokenizedCorpus) -> bool:
+    return [part.checksum for part in a.parts] == [part.checksum for part in b.parts]
+
+
 def check_tokens(pair: Pair, reference: TokenizedCorpus, candidate: TokenizedCorpus) -> None:
     windowing = pair.reference.windowing
-
-    def ids(corpus: TokenizedCorpus) -> object:
-        return [part.checksum for part in corpus.parts]
 
     def prefix(corpus: TokenizedCorpus) -> object:
         restores_bos = windowing.rule.restores_bos and corpus.specials.adds_bos
         return windowing.prefix(corpus.specials), restores_bos
 
-    if ids(reference) != ids(candidate) and not pair.candidate.tokenized_as:
+    if not have_same_ids(reference, candidate) and not pair.candidate.tokenized_as:
         difference = "the ids that they give for this text"
     elif prefix(reference) != prefix(candidate):
         difference = "the token that they put in front"

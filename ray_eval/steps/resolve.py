@@ -76,6 +76,8 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
         try:
             engine = asked_engine(checkpoint, job)
             dtype = checkpoint.given.dtype or job.dtype
+            for corpus in corpora:  # its own limit holds too, if the tightest has stretched its own
+                windowings_of(job, corpus, checkpoint)
             evaluations += [
                 Evaluation(
                     checkpoint,

@@ -21,7 +21,6 @@ from ray_eval.store.store import Store
 
 _STRAY_SHARE = 0.002
 _STRAY_TOKENS = 4
-_CHAT = [{"role": role, "content": role[0]} for role in ("user", "assistant") * 2]
 _CURE = (
     "Check how the GGUF file was converted. To judge its weights alone, give both models one "
     "tokenizer with --tokenizer."
@@ -42,8 +41,8 @@ def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[
 
 
 def check_templates(pair: Pair, reference: Tokenizer, candidate: Tokenizer) -> None:
-    """A turn's few markers would pass for stray tokens in long chats."""
-    if pair.reference.corpus.given.messages_field and _rendered(reference) != _rendered(candidate):
+    """Takes a pair whose ids differ. A turn's few markers would pass for stray tokens."""
+    if pair.reference.corpus.given.messages_field and _template(reference) != _template(candidate):
         raise InputError(f"{pair}: their chat templates differ. {_CURE}")
 
 
@@ -67,8 +66,9 @@ def check_strays(pair: Pair, strays: int, tokens: int) -> None:
         raise InputError(f"{pair}: their tokenizers differ in {share}. {_CURE}")
 
 
-def _rendered(tokenizer: Tokenizer) -> str | None:
-    try:
-        return tokenizer.chat_template.render(_CHAT) if tokenizer.chat_template else None
-    except Exception:  # A template is a program, and may want another form of chat.
+def _template(tokenizer: Tokenizer) -> object:
+    template = tokenizer.chat_template
+    if not template:
         return None
+    named = [token for token in template.special_tokens if token[0] in template.source]
+    return template.source, template.tool_source, sorted(named)

@@ -106,6 +106,9 @@ def test_a_candidate_reads_as_its_reference_where_the_libraries_differ(tmp_path,
     row = runs.compared(job, *sides)["row"]
     assert (row["tokens"], row["kld"] < 1e-5) == (as_reference, True)
     assert ray_eval.run(job | {"models": sides[1]})["tokens"].to_list() == [as_candidate]
+    if order == 1:  # the file has two results now, and its name stands for its own reading
+        compared = ray_eval.compare(str(tmp_path / "original"), str(file), job["out"])
+        assert compared["evaluation_id"].item() != row["evaluation_id"]
 
     job = runs.job_in(tmp_path, [{"text": "12 xy"}] * 3)
     with pytest.raises(ray_eval.InputError, match="tokenizers differ in 6 of this text's"):
@@ -118,9 +121,10 @@ def test_a_file_with_another_chat_template_is_refused_however_long_the_chats(tmp
     tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}"
     model.save_pretrained(tmp_path / "original")
     tokenizer.save_pretrained(tmp_path / "original")
-    tokenizer.chat_template = tokenizer.chat_template.replace("}}.", "}};")
+    of_system = "{{ ';' if m.role == 'system' else '.' }}"
+    tokenizer.chat_template = tokenizer.chat_template.replace("}}.", "}}" + of_system)
     file = gguf_models.write(model, tmp_path / "file.gguf", tokenizer=tokenizer)
-    chat = [{"role": role, "content": "x" * 2000} for role in ("user", "assistant")]
+    chat = [{"role": role, "content": "x" * 2000} for role in ("system", "user", "assistant")]
     job = runs.job_in(tmp_path, [{"messages": chat}])
     with pytest.raises(ray_eval.InputError, match="their chat templates differ"):
         runs.compared(job, tmp_path / "original", {"source": file, "engine": "llama-cpp"})

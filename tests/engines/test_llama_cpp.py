@@ -14,6 +14,7 @@ import torch
 from ray_eval.core.errors import EvaluationError, is_out_of_memory
 from ray_eval.engines.base import EngineSpec, NoHead, Window
 from ray_eval.engines.catalog import load_engine, named
+from ray_eval.engines.llama_cpp.options import CACHE_TYPES
 from ray_eval.measures.divergence import kld
 from tests.support import gguf_models, qwen_gguf, reference, tiny
 from tests.support.architectures import losses_of, random_windows
@@ -206,6 +207,14 @@ def test_a_file_that_llama_cpp_cannot_run_raises_here(tmp_path, changes, message
 def test_a_path_object_on_the_import_path_does_no_harm(file, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path, file.parent])
     assert named("llama-cpp").probe("m", spec_of(file)) == ""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", CACHE_TYPES)
+def test_every_listed_cache_type_runs(file, kind):
+    expected = np.array(reference.losses(gguf_models.model(), random_windows()))
+    with loaded(file, options={"cache_type_k": kind, "cache_type_v": kind}) as engine:
+        assert np.corrcoef(losses_of(engine, random_windows()), expected)[0, 1] > 0.95
 
 
 def test_a_cache_type_that_does_not_fit_the_heads_is_named(tmp_path):

@@ -168,6 +168,41 @@ def test_a_gate_stops_early_on_a_candidate_that_fails(job, tmp_path):
     assert row["kld_low"] < whole < row["kld_high"]
 
 
+def test_a_step_with_another_cache_is_not_compared(job, tmp_path):
+    for step, cache in (1, "f16"), (2, "q4_0"):
+        file = write(gguf_models.model(seed=step), tmp_path / f"step-{step}.gguf")
+        model = {"source": file, "series": "s", "step": step}
+        ray_eval.run(job | {"models": model | {"engine_options": {"cache_type_k": cache}}})
+    last = ray_eval.open(job["out"]).outcomes.filter(model=str(file)).collect().row(0, named=True)
+    assert last["verdict"] == "not compared"
+    assert "q4_0 K and f16 V cache" in last["reason"]
+
+
+def test_a_gate_says_which_options_passed(job, tmp_path):
+    file = tmp_path / "m.gguf"
+    models = [{"source": file, "engine_options": {"rope_freq_base": base}} for base in (5, 10000)]
+    ray_eval.gate(job | {"gate": str(file), "models": models})
+    summary = (job["out"] / "summary.md").read_text()
+    assert f"that passes is ` {file} (rope_freq_base 10000) `." in summary
+
+
+def test_a_gate_refuses_what_would_leave_its_answer_in_doubt(job, tmp_path):
+    file = tmp_path / "m.gguf"
+    other = write(gguf_models.model(seed=1), tmp_path / "other.gguf")
+    job |= {"gate": str(file)}
+    with pytest.raises(ray_eval.InputError, match="are both called 'm'"):
+        ray_eval.gate(job | {"models": [{"source": one, "name": "m"} for one in (file, other)]})
+
+    stretched = {"reference": {"source": file, "engine_options": {"rope_freq_scale": 0.5}}}
+    with pytest.raises(ray_eval.InputError, match=r"other\.gguf has a limit of 32 tokens"):
+        ray_eval.gate(job | {"gate": stretched, "models": other, "protocols": {"context": 64}})
+
+    write(gguf_models.model(), tmp_path / "split.gguf", split_max_tensors=8)
+    (tmp_path / "split-00001-of-00003.gguf").unlink()
+    with pytest.raises(ray_eval.InputError, match=r"split-00001-of-00003\.gguf is not ready"):
+        ray_eval.gate(job | {"models": tmp_path / "*.gguf"})
+
+
 def test_gemma_4_is_refused_on_torch_before_any_work(job, tmp_path):
     file = write(gguf_models.model(), tmp_path / "gemma.gguf", named="gemma4")
     with pytest.raises(ray_eval.InputError, match="misreads a Gemma 4"):

@@ -55,7 +55,7 @@ def _as_failure() -> Iterator[None]:
     try:
         yield
     except EvaluationError as error:
-        cure = "Name the original model's tokenizer with --tokenizer, or try --engine torch."
+        cure = "Convert the file again, install a newer llama-cpp-python, or try --engine torch."
         raise TokenizerFailure(f"{summarize(error).rstrip('.')}. {cure}") from None
 
 

@@ -17,6 +17,7 @@ class LlamaCpp(Declaration):
     libraries: Mapping[str, tuple[str, ...]] = {"llama-cpp-python": ("llama-cpp-python",)}
     formats = ("gguf",)
     options = own_options.NAMES
+    obstacle_cure = "Change the job, or install another build of llama-cpp-python."
     keeps_file_types = True
     tokenizes_gguf = True
     has_probe = True

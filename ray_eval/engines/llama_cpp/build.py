@@ -20,8 +20,7 @@ libggml.ggml_backend_reg_get.restype = ctypes.c_void_p
 libggml.ggml_backend_reg_name.restype = ctypes.c_char_p
 libggml.ggml_backend_reg_name.argtypes = [ctypes.c_void_p]
 
-TYPES = {libggml.ggml_type_name(code).decode(): code for code in range(llama_cpp.GGML_TYPE_COUNT)}
-"""ggml's codes, by the types' names."""
+_TYPE_COUNT = max(llama_cpp.GGML_TYPE_COUNT, 44)  # the bindings' count is behind their library's
 
 
 class Probe:
@@ -43,12 +42,17 @@ def obstacle_to(spec: EngineSpec) -> str:
     """Says which of the job's settings this build cannot honour."""
     values = options.with_defaults(spec.options)
     for name in values["cache_type_k"], values["cache_type_v"]:
-        if name not in TYPES:
+        if type_code(name) is None:
             return f"{_NAME} lacks the cache type {name}"
     if gpu_layers(spec) and not llama_cpp.llama_supports_gpu_offload():
         cure = "--device cpu" if spec.device == "gpu" else "n_gpu_layers: 0"
         return f"{_NAME} was built without a GPU back end, and so needs {cure}"
     return ""
+
+
+def type_code(name: str) -> int | None:
+    codes = (code for code in range(_TYPE_COUNT) if libggml.ggml_type_name(code) == name.encode())
+    return next(codes, None)
 
 
 def gpu_layers(spec: EngineSpec) -> int:
