@@ -201,17 +201,7 @@ def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     results = list(by_id.values())
     if is_id and len(results) > 1:
         raise _ambiguous(results)
-    # In a gate, a GGUF file may also have been read with its reference's tokenizer.
-    reading_alone = {(slot_of(one), one.revision) for one in results if _reads_alone(one)}
-    return [
-        one
-        for one in results
-        if _reads_alone(one) or (slot_of(one), one.revision) not in reading_alone
-    ]
-
-
-def _reads_alone(result: ViewedResult) -> bool:
-    return result.quantization == "gguf" and result.tokenizer == result.model_source
+    return results
 
 
 def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> list[_Pair]:
@@ -233,7 +223,7 @@ def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> li
         obstacles = "; ".join(_obstacles(a, b))
         raise InputError(f"{a.model} and {b.model} differ in settings: {obstacles}. {cure}.")
 
-    pairs = _prefer_current(pairs)
+    pairs = _prefer_one_reading(_prefer_current(pairs))
     partners = [[b for a, b in pairs if a is reference] for reference in references]
     partners += [[a for a, b in pairs if b is candidate] for candidate in candidates]
     for results in partners:
@@ -288,6 +278,26 @@ def _prefer_current(pairs: list[_Pair]) -> list[_Pair]:
     return kept
 
 
+def _prefer_one_reading(pairs: list[_Pair]) -> list[_Pair]:
+    """Chooses among pairs that differ only in their tokenizers, as after a gate that lent one.
+
+    It prefers one tokenizer on both sides, and then each model's own.
+    """
+
+    def merit(pair: _Pair) -> tuple[bool, int]:
+        a, b = pair
+        own = sum(one.tokenizer == one.model_source for one in pair)
+        return a.tokenizer_fingerprint == b.tokenizer_fingerprint, own
+
+    def others(pair: _Pair) -> object:
+        return tuple((slot_of(one), one.revision, one.corpus_fingerprint) for one in pair)
+
+    best: dict[object, tuple[bool, int]] = {}
+    for pair in pairs:
+        best[others(pair)] = max(best.get(others(pair), (False, 0)), merit(pair))
+    return [pair for pair in pairs if merit(pair) == best[others(pair)]]
+
+
 def _obstacles(a: Result, b: Result) -> list[str]:
     """Describes the differences that forbid a comparison."""
     if (a.revision, a.quantization) == (b.revision, b.quantization):
@@ -300,6 +310,8 @@ def _ambiguous(results: list[ViewedResult]) -> InputError:
     for one in results:
         words = [one.model, one.corpus, one.protocol, one.context, one.stride]
         words += [one.engine, one.dtype, one.engine_options]
+        if one.tokenizer != one.model_source:
+            words.append(f"tokenizer {one.tokenizer}")
         if one.outdated:
             words.append("(outdated)")
         settings = " ".join(str(word) for word in words if word not in (None, "{}"))

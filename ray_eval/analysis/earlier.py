@@ -70,8 +70,12 @@ class EarlierResults:
         current = [other for other in reversed(named) if other.revision == named[-1].revision]
 
         def likeness(other: Result) -> tuple[bool, ...]:
-            rounds_alike = (other.dtype, _rounding(other)) == (result.dtype, _rounding(result))
-            return not other.outdated, rounds_alike, other.engine == result.engine
+            return (
+                not other.outdated,
+                other.dtype == result.dtype,
+                _rounding(other) == _rounding(result),
+                other.engine == result.engine,
+            )
 
         return max(current, key=likeness, default=None)
 

@@ -105,12 +105,15 @@ def cache_mark(name: str, engine: str, engine_options: str | None) -> str:
 
 def _unlike_options(comparison: Comparison) -> list[str]:
     """Lists the options that can change the number, but not those that have a mark of their own."""
-    own = json.loads(comparison.engine_options or "{}")
-    of_reference = json.loads(comparison.reference_engine_options or "{}")
+    significant = catalog.of_result(comparison.engine).significant_options
+    own = significant(json.loads(comparison.engine_options or "{}"))
+    of_reference = {}
+    if comparison.reference_engine == comparison.engine:
+        of_reference = significant(json.loads(comparison.reference_engine_options or "{}"))
     return [
-        f"{key} {value}"
-        for key, value in catalog.of_result(comparison.engine).significant_options(own).items()
-        if own[key] != of_reference.get(key) and not _HAS_MARK.match(key)
+        f"{key} {own.get(key, 'default')}"
+        for key in own | of_reference
+        if own.get(key) != of_reference.get(key) and not _HAS_MARK.match(key)
     ]
 
 

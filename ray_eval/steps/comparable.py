@@ -46,7 +46,7 @@ def comparable_pairs(
         check_vocabularies(pair, *tokenizers)
         check_tokens(pair, reference, candidate)
         if not have_same_ids(reference, candidate):
-            check_templates(pair, *tokenizers)
+            check_templates(pair, *tokenizers, context)
             both = reference.key, candidate.key
             if both not in strays:
                 strays[both] = count_strays(reference, candidate, context.store, context.executor)

@@ -59,7 +59,7 @@ def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Eval
     executor = context.executor
     if executor.is_one_machine:
         remembered = choose_from_memory(evaluations, executor.device)
-        if remembered is not None:
+        if remembered is not None and not any(map(_may_have_moved, evaluations, remembered)):
             remembered = context.stored.answering(remembered)
             if not context.stored.to_score(remembered):
                 return remembered
@@ -106,6 +106,13 @@ def likely_choices(evaluations: list[Evaluation], device: str) -> list[Evaluatio
     ]
 
 
+def _may_have_moved(asked: Evaluation, remembered: Evaluation) -> bool:
+    """Says whether an engine was passed over that may have been built again since."""
+    best = choice.candidates(_request(asked))[0]
+    is_passed_over = best.is_rebuilt_in_place and best.name != remembered.engine
+    return is_passed_over and best.name in catalog.installed()
+
+
 def _describe_workers(context: Context) -> tuple[Device, Installed]:
     executor = context.executor
     if executor.is_one_machine:
@@ -125,7 +132,7 @@ def _from_memory(evaluation: Evaluation, device: Device, installed: Installed) -
         obstacles = {}
         for probe in _probes(evaluation, device, installed):
             obstacle = probe.memo.read()
-            if obstacle is None or (obstacle and probe.engine.is_rebuilt_in_place):
+            if obstacle is None:
                 return None
             obstacles[probe.engine.name] = obstacle
         return _with_engine(evaluation, obstacles, device, installed)[0]

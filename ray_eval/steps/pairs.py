@@ -54,6 +54,24 @@ def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluatio
     return [references[n % each] if 0 < each <= n else None for n in range(len(evaluations))]
 
 
+def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Gives a candidate its reference's tokenizer where only one has llama.cpp's.
+
+    llama.cpp and Transformers differ on a few tokens of most long texts, and KLD needs equal ids.
+    """
+
+    def takes_it(reference: Evaluation, candidate: Evaluation) -> bool:
+        own = candidate.checkpoint
+        names_another = own.given.tokenizer and own.tokenizer != reference.checkpoint.tokenizer
+        is_mixed = reference.has_llama_cpp_tokenizer != candidate.has_llama_cpp_tokenizer
+        return is_mixed and not names_another
+
+    return [
+        replace(one, tokenized_as=reference) if reference and takes_it(reference, one) else one
+        for reference, one in zip(references_of(job, evaluations), evaluations, strict=True)
+    ]
+
+
 def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:
     sides = list(zip(references_of(job, evaluations), evaluations, strict=True))
     pairs = [Pair(reference, candidate) for reference, candidate in sides if reference]

@@ -1,21 +1,16 @@
-"""Lets a gate have llama.cpp's tokenizer on one side only.
-
-llama.cpp and Transformers differ on a few tokens of most long texts, and KLD needs equal ids. So
-the candidate gets the reference's ids, if its own tokenizer would give nearly those.
-"""
+"""Checks that a candidate that gets its reference's ids would give nearly those by itself."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from ray_eval.core.errors import InputError
-from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.corpus.tokenizer import HeldTokenizer, Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.spec.job import Job
-from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.context import Context
 from ray_eval.steps.executor import Executor
-from ray_eval.steps.pairs import Pair, references_of
+from ray_eval.steps.pairs import Pair, have_same_ids
+from ray_eval.steps.prepare import prepare
 from ray_eval.store.corpora import groups_of_parts, id_counts
 from ray_eval.store.store import Store
 
@@ -27,23 +22,19 @@ _CURE = (
 )
 
 
-def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    def takes_it(reference: Evaluation, candidate: Evaluation) -> bool:
-        own = candidate.checkpoint
-        names_another = own.given.tokenizer and own.tokenizer != reference.checkpoint.tokenizer
-        is_mixed = reference.has_llama_cpp_tokenizer != candidate.has_llama_cpp_tokenizer
-        return is_mixed and not names_another
-
-    return [
-        replace(one, tokenized_as=reference) if reference and takes_it(reference, one) else one
-        for reference, one in zip(references_of(job, evaluations), evaluations, strict=True)
-    ]
-
-
-def check_templates(pair: Pair, reference: Tokenizer, candidate: Tokenizer) -> None:
-    """Takes a pair whose ids differ. A turn's few markers would pass for stray tokens."""
-    if pair.reference.corpus.given.messages_field and _template(reference) != _template(candidate):
-        raise InputError(f"{pair}: their chat templates differ. {_CURE}")
+def check_templates(
+    pair: Pair, reference: Tokenizer, candidate: Tokenizer, context: Context
+) -> None:
+    """A turn's few markers would pass for stray tokens, so the templates must agree exactly."""
+    has_chats = pair.reference.corpus.given.messages_field
+    if not has_chats or reference.chat_template == candidate.chat_template:
+        return
+    held = replace(reference, chat_template=candidate.chat_template)
+    checkpoint = replace(pair.reference.checkpoint, tokenizer=HeldTokenizer(str(pair), held))
+    swapped = replace(pair.reference, checkpoint=checkpoint)
+    corpora = list(prepare([pair.reference, swapped], context).corpora.values())
+    if len(corpora) < 2 or not have_same_ids(*corpora):
+        raise InputError(f"{pair}: their chat templates differ on this corpus. {_CURE}")
 
 
 def count_strays(
@@ -64,11 +55,3 @@ def check_strays(pair: Pair, strays: int, tokens: int) -> None:
     if strays > max(_STRAY_SHARE * tokens, _STRAY_TOKENS):
         share = f"{strays:,} of this text's {tokens:,} tokens"
         raise InputError(f"{pair}: their tokenizers differ in {share}. {_CURE}")
-
-
-def _template(tokenizer: Tokenizer) -> object:
-    template = tokenizer.chat_template
-    if not template:
-        return None
-    named = [token for token in template.special_tokens if token[0] in template.source]
-    return template.source, template.tool_source, sorted(named)

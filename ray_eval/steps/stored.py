@@ -8,8 +8,7 @@ from ray_eval.measures.catalog import measures_for
 from ray_eval.measures.choices import Choices
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.pairs import Pair, in_gate, pairs_of, references_of
-from ray_eval.steps.shared_tokens import with_shared_tokenizers
+from ray_eval.steps.pairs import Pair, in_gate, pairs_of, references_of, with_shared_tokenizers
 from ray_eval.store.records import Comparison, Result
 from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shards import discard_leftovers

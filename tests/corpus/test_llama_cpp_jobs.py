@@ -106,9 +106,9 @@ def test_a_candidate_reads_as_its_reference_where_the_libraries_differ(tmp_path,
     row = runs.compared(job, *sides)["row"]
     assert (row["tokens"], row["kld"] < 1e-5) == (as_reference, True)
     assert ray_eval.run(job | {"models": sides[1]})["tokens"].to_list() == [as_candidate]
-    if order == 1:  # the file has two results now, and its name stands for its own reading
-        compared = ray_eval.compare(str(tmp_path / "original"), str(file), job["out"])
-        assert compared["evaluation_id"].item() != row["evaluation_id"]
+    # The candidate has two results now, and the one on the same tokens gives a ratio.
+    compared = ray_eval.compare(*(str(side["source"]) for side in sides), job["out"])
+    assert compared["ppl_ratio"].item() == pytest.approx(1, abs=1e-4)
 
     job = runs.job_in(tmp_path, [{"text": "12 xy"}] * 3)
     with pytest.raises(ray_eval.InputError, match="tokenizers differ in 6 of this text's"):
@@ -128,6 +128,21 @@ def test_a_file_with_another_chat_template_is_refused_however_long_the_chats(tmp
     job = runs.job_in(tmp_path, [{"messages": chat}])
     with pytest.raises(ray_eval.InputError, match="their chat templates differ"):
         runs.compared(job, tmp_path / "original", {"source": file, "engine": "llama-cpp"})
+
+
+@pytest.mark.long
+def test_a_template_that_is_written_otherwise_and_renders_alike_is_accepted(tmp_path):
+    model = gguf_models.model()
+    tokenizer = tiny.byte_tokenizer("adds-bos", merges=[("1", "2")])  # llama.cpp splits digits
+    tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}.{% endfor %}"
+    model.save_pretrained(tmp_path / "original")
+    tokenizer.save_pretrained(tmp_path / "original")
+    tokenizer.chat_template += "{# a comment #}"
+    file = gguf_models.write(model, tmp_path / "file.gguf", tokenizer=tokenizer)
+    chat = [{"role": "user", "content": "12"}, {"role": "assistant", "content": "xy"}]
+    job = runs.job_in(tmp_path, [{"messages": chat}])
+    candidate = {"source": file, "engine": "llama-cpp", "engine_options": EXACT}
+    assert runs.compared(job, tmp_path / "original", candidate)["row"]["kld"] < 1e-5
 
 
 def test_an_abort_on_a_text_fails_that_model_alone(models, tmp_path):
