@@ -30,7 +30,12 @@ from tests.support import tiny
 from tests.support.training import CORPUS, PROTOCOL, expected_nll, with_dropout
 
 PACKAGE = REPOSITORY / "ray_eval"
-FILES = {"executors/ray/private.py", "engines/vllm/private.py", "engines/torch_private.py"}
+FILES = {
+    "executors/ray/private.py",
+    "engines/vllm/private.py",
+    "engines/torch_private.py",
+    "engines/llama_cpp/private.py",
+}
 OF_PYTHON = {"_asdict", "_exit", "_replace", "_xoptions"}
 CURE = "is gone from this version. Fix the package's file of that library's private names"
 

@@ -52,7 +52,7 @@ def job(tmp_path, models, monkeypatch):
 
 def gated(job, **how):
     """The rows by candidate, and the tokens that were scored."""
-    rows = {row["candidate"]: row for row in ray_eval.gate(job, **how).to_dicts()}
+    rows = {row["candidate"]: row for row in ray_eval.gate(job, **how).drop("run_id").to_dicts()}
     return rows, ray_eval.open(job["out"]).runs.sort("started_at").collect()["tokens"][-1]
 
 

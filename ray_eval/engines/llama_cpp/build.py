@@ -1,26 +1,15 @@
 """Asks the installed build of llama.cpp what it is, and what it can run. This runs in the child."""
 
-import ctypes
 import re
 
 import llama_cpp
-from llama_cpp._ggml import libggml
 
 from ray_eval.core import libllama
 from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
-from ray_eval.engines.llama_cpp import options
+from ray_eval.engines.llama_cpp import options, private
 
 _NAME = f"llama-cpp-python {llama_cpp.__version__}"
-
-# The bindings leave these out.
-libggml.ggml_commit.restype = ctypes.c_char_p
-libggml.ggml_type_name.restype = ctypes.c_char_p
-libggml.ggml_backend_reg_get.restype = ctypes.c_void_p
-libggml.ggml_backend_reg_name.restype = ctypes.c_char_p
-libggml.ggml_backend_reg_name.argtypes = [ctypes.c_void_p]
-
-_TYPE_COUNT = max(llama_cpp.GGML_TYPE_COUNT, 44)  # the bindings' count is behind their library's
 
 
 class Probe:
@@ -42,17 +31,12 @@ def obstacle_to(spec: EngineSpec) -> str:
     """Says which of the job's settings this build cannot honour."""
     values = options.with_defaults(spec.options)
     for name in values["cache_type_k"], values["cache_type_v"]:
-        if type_code(name) is None:
+        if private.type_code(name) is None:
             return f"{_NAME} lacks the cache type {name}"
     if gpu_layers(spec) and not llama_cpp.llama_supports_gpu_offload():
         cure = "--device cpu" if spec.device == "gpu" else "n_gpu_layers: 0"
         return f"{_NAME} was built without a GPU back end, and so needs {cure}"
     return ""
-
-
-def type_code(name: str) -> int | None:
-    codes = (code for code in range(_TYPE_COUNT) if libggml.ggml_type_name(code) == name.encode())
-    return next(codes, None)
 
 
 def gpu_layers(spec: EngineSpec) -> int:
@@ -61,8 +45,6 @@ def gpu_layers(spec: EngineSpec) -> int:
 
 def description() -> str:
     """Names the commit, the back ends and the processor's features, which decide the rounding."""
-    registered = map(libggml.ggml_backend_reg_get, range(libggml.ggml_backend_reg_count()))
-    back_ends = [libggml.ggml_backend_reg_name(one).decode() for one in registered]
     features = re.findall(r"(\w+) = 1\b", llama_cpp.llama_print_system_info().decode())
-    commit = libggml.ggml_commit().decode()
-    return f"llama.cpp {commit} for {' and '.join(back_ends)} ({' '.join(features)})"
+    back_ends = " and ".join(private.back_ends())
+    return f"llama.cpp {private.commit()} for {back_ends} ({' '.join(features)})"

@@ -14,7 +14,7 @@ from ray_eval.core import libllama, machine
 from ray_eval.core.errors import EvaluationError
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.gguf_header import parts_of
-from ray_eval.engines.llama_cpp import build, options
+from ray_eval.engines.llama_cpp import build, options, private
 from ray_eval.engines.llama_cpp.process import Feed, Layout
 
 Rows = NDArray[np.float32]
@@ -155,8 +155,8 @@ def _new_context(model: Any, spec: EngineSpec) -> Any:
         n_ubatch=values["n_ubatch"],
         n_threads=spec.threads,
         n_threads_batch=spec.threads,
-        type_k=build.type_code(values["cache_type_k"]),
-        type_v=build.type_code(values["cache_type_v"]),
+        type_k=private.type_code(values["cache_type_k"]),
+        type_v=private.type_code(values["cache_type_v"]),
         flash_attn_type=_FLASH_ATTENTION[options.flash_attention(values)],
         rope_scaling_type=_ROPE_SCALINGS[values.get("rope_scaling_type")],
         pooling_type=_NO_POOLING,
