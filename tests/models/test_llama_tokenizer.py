@@ -159,7 +159,9 @@ def test_the_templates_are_the_files(tmp_path):
 
 def test_a_vocabulary_that_llama_cpp_refuses(tmp_path):
     before = psutil.Process().children()
-    with pytest.raises(EvaluationError, match=r"unknown pre-tokenizer type: 'new'.*Convert the file"):
+    with pytest.raises(
+        EvaluationError, match=r"unknown pre-tokenizer type: 'new'.*Convert the file"
+    ):
         loaded(tmp_path, tiny.byte_tokenizer("has-bos", [("a", "b")]), tokenizer_pre="new")
     assert psutil.Process().children() == before
 
