@@ -5,8 +5,8 @@ import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from ray_eval.core.child import Child
 from ray_eval.core.errors import EvaluationError, summarize
@@ -19,11 +19,13 @@ class TokenizerFailure(EvaluationError):
     """llama.cpp could not load a vocabulary, or aborted on a text."""
 
 
-class Listing(NamedTuple):
+@dataclass(frozen=True)
+class Listing:
     """A vocabulary as llama.cpp has understood it. The lists are indexed by token id."""
 
     texts: list[str]
     pieces: list[bytes]
+    """The bytes that each token stands for."""
     attributes: list[int]
     bos: int
     eos: int
@@ -37,7 +39,8 @@ class TokenizerProcess:
 
     def listing(self) -> Listing:
         with _as_failure():
-            return Listing(*self._child.call("listing"))
+            listing: Listing = self._child.call("listing")
+        return listing
 
     def tokenize(
         self, texts: list[str], *, parse_special: bool = False, add_special: bool = False

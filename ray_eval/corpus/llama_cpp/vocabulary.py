@@ -4,11 +4,11 @@ import base64
 import json
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from ray_eval.corpus.backend import PROBE_TEXT
-from ray_eval.corpus.llama_cpp.process import TokenizerProcess
+from ray_eval.corpus.llama_cpp.process import Listing, TokenizerProcess
 
 # The bits of llama.cpp's `llama_token_attr`.
 UNKNOWN = 1
@@ -24,18 +24,9 @@ SPACE_MARK = "▁"
 
 
 @dataclass(frozen=True)
-class Vocabulary:
-    """Its lists are indexed by token id."""
-
+class Vocabulary(Listing):
     gguf: bytes
     """A GGUF file that holds nothing else."""
-    texts: list[str]
-    pieces: list[bytes]
-    """The bytes that each token stands for."""
-    attributes: list[int]
-    bos: int
-    eos: int
-    is_greedy: bool
     probe_ids: list[int]
     adds_before: list[int]
     """The special tokens that it adds by default, BOS among them."""
@@ -66,7 +57,7 @@ class Vocabulary:
         start = next(n for n in range(len(wrapped) + 1) if wrapped[n : n + len(probe)] == probe)
         return cls(
             gguf=gguf,
-            **listing._replace(pieces=pieces)._asdict(),
+            **vars(replace(listing, pieces=pieces)),
             probe_ids=list(probe),
             adds_before=list(wrapped[:start]),
             adds_after=list(wrapped[start + len(probe) :]),

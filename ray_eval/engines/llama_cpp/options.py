@@ -84,12 +84,11 @@ def _wanted(key: str, value: object) -> str | None:
     """Says what the value should be, unless it is that."""
     if key in _WORDS:
         return None if value in _WORDS[key] else f"one of {', '.join(_WORDS[key])}"
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if key in _LEAST_COUNTS:
         least = _LEAST_COUNTS[key]
-        is_count = is_number and isinstance(value, int) and least <= value <= _LARGEST_COUNT
+        is_count = type(value) is int and least <= value <= _LARGEST_COUNT
         return None if is_count else f"a whole number, {least} or more"
-    if not (isinstance(value, int | float) and is_number and math.isfinite(value)):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         return "a number"
     if key.startswith("rope") and value <= 0:
         return "a number above 0"
