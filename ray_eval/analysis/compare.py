@@ -8,13 +8,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from ray_eval.analysis.pairable import (
-    READING,
-    WINDOWS,
-    are_of_one_corpus,
-    differences,
-    unlike_settings,
-)
+from ray_eval.analysis.matching import named_pairs
 from ray_eval.analysis.pairing import (
     FlippedQuestion,
     are_chats,
@@ -27,7 +21,6 @@ from ray_eval.analysis.pairing import (
     with_own_levels,
 )
 from ray_eval.analysis.tables import Tables
-from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.engines import catalog
@@ -37,7 +30,6 @@ from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import withheld
 from ray_eval.store.columns import Record, Row
-from ray_eval.store.identity import selection_of, slot_of
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import (
     Comparison,
@@ -50,7 +42,6 @@ from ray_eval.store.records import (
 )
 from ray_eval.store.scanning import naming_damage
 from ray_eval.store.store import Store
-from ray_eval.store.views import fullest, with_earlier_text
 
 _MOVED_MOST = 10
 _GGUF = (
@@ -63,7 +54,6 @@ _DIFFERENT_TOKENS = (
 )
 
 _R = TypeVar("_R", bound=Record)
-_Pair = tuple[ViewedResult, ViewedResult]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,12 +89,7 @@ def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.Dat
 def compare_names(a: str, b: str, store: Store) -> list[Compared]:
     with naming_damage(store):
         stored = Tables(store).results.sort("created_at", "evaluation_id").collect()
-    stored = with_earlier_text(stored)
-    references = _find(a, stored)
-    candidates = _find(b, stored)
-    if a == b and len(references) > 1:
-        raise _ambiguous(references)
-    return [compare_results(*pair, store) for pair in _match(references, candidates)]
+    return [compare_results(*pair, store) for pair in named_pairs(a, b, stored)]
 
 
 def compare_results(
@@ -186,137 +171,6 @@ def quantization_notes(*sides: tuple[str, str | None]) -> tuple[str, ...]:
 
 def is_dequantized(engine: str, quantization: str | None) -> bool:
     return quantization == "gguf" and not catalog.of_result(engine).keeps_file_types
-
-
-def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
-    """Returns the results of the model with this name, or else the one whose id begins so."""
-    rows = fullest(stored.filter(model=name))
-    is_id = rows.is_empty()
-    if is_id and name:
-        rows = stored.filter(pl.col("evaluation_id").str.starts_with(name))
-    if rows.is_empty():
-        cure = suggest(name, set(stored["model"])) if len(stored) else "It is empty."
-        raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
-    by_id = {result.evaluation_id: result for result in ViewedResult.from_frame(rows)}
-    results = list(by_id.values())
-    if is_id and len(results) > 1:
-        raise _ambiguous(results)
-    return results
-
-
-def _match(references: list[ViewedResult], candidates: list[ViewedResult]) -> list[_Pair]:
-    """Pairs the results that can be compared. Raises if none can, or if one has two partners."""
-    every = [(a, b) for a in references for b in candidates]
-    if len(every) > 1:  # two results may share documents whatever their corpora are called
-        every = [(a, b) for a, b in every if are_of_one_corpus(a, b)]
-    if not every:
-        raise InputError(
-            f"{references[0].model} and {candidates[0].model} have no corpus in common. Score both "
-            "in one job."
-        )
-    pairs = _most_alike([(a, b) for a, b in every if not _obstacles(a, b)])
-    if not pairs:
-        a, b = min(every, key=lambda pair: len(_obstacles(*pair)))
-        cure = "Score both in one job"
-        if a.context != b.context:
-            cure += f", with --context {min(a.context, b.context)}"
-        obstacles = "; ".join(_obstacles(a, b))
-        raise InputError(f"{a.model} and {b.model} differ in settings: {obstacles}. {cure}.")
-
-    pairs = _prefer_one_reading(_prefer_current(pairs))
-    partners = [[b for a, b in pairs if a is reference] for reference in references]
-    partners += [[a for a, b in pairs if b is candidate] for candidate in candidates]
-    for results in partners:
-        if len(results) > 1:
-            raise _ambiguous(results)
-    return pairs
-
-
-def _most_alike(pairs: list[_Pair]) -> list[_Pair]:
-    """Keeps, for each corpus, the pairs with equal text and equal windows, where it has any.
-
-    Failing equal text, each side has the text that it was last scored on.
-    """
-
-    def likeness(pair: _Pair) -> tuple[bool, bool, bool]:
-        a, b = pair
-        has_same_text = a.corpus_fingerprint == b.corpus_fingerprint
-        return has_same_text, selection_of(a) == selection_of(b), not differences(a, b, WINDOWS)
-
-    # A corpus may go by another name on each side, so a pair must be the best under both.
-    best: dict[tuple[int, str], tuple[bool, bool, bool]] = {}
-    last: dict[tuple[int, str], str] = {}
-    for pair in pairs:
-        for side, result in enumerate(pair):
-            key = side, result.corpus
-            if key not in best or likeness(pair) >= best[key]:
-                best[key] = likeness(pair)
-                last[key] = result.corpus_fingerprint
-
-    def is_kept(pair: _Pair) -> bool:
-        sides = [((side, result.corpus), result) for side, result in enumerate(pair)]
-        is_last = all(last[key] == result.corpus_fingerprint for key, result in sides)
-        is_best = all(best[key] == likeness(pair) for key, _ in sides)
-        return is_best and (likeness(pair)[0] or is_last)
-
-    return list(filter(is_kept, pairs))
-
-
-def _prefer_current(pairs: list[_Pair]) -> list[_Pair]:
-    """Keeps, for each corpus and protocol, the pairs that have the fewest outdated results."""
-
-    def outdated(pair: _Pair) -> int:
-        return sum(result.outdated is not None for result in pair)
-
-    groups: dict[object, list[_Pair]] = {}
-    for a, b in pairs:
-        groups.setdefault((a.corpus, a.windowing, b.corpus, b.windowing), []).append((a, b))
-    kept = []
-    for group in groups.values():
-        fewest = min(map(outdated, group))
-        kept += [pair for pair in group if outdated(pair) == fewest]
-    return kept
-
-
-def _prefer_one_reading(pairs: list[_Pair]) -> list[_Pair]:
-    """Chooses among pairs that differ only in their tokenizers, as after a gate that lent one.
-
-    It prefers one tokenizer on both sides, and then each model's own.
-    """
-
-    def merit(pair: _Pair) -> tuple[bool, int]:
-        a, b = pair
-        own = sum(one.tokenizer == one.model_source for one in pair)
-        return a.tokenizer_fingerprint == b.tokenizer_fingerprint, own
-
-    def others(pair: _Pair) -> object:
-        return tuple((slot_of(one), one.revision, one.corpus_fingerprint) for one in pair)
-
-    best: dict[object, tuple[bool, int]] = {}
-    for pair in pairs:
-        best[others(pair)] = max(best.get(others(pair), (False, 0)), merit(pair))
-    return [pair for pair in pairs if merit(pair) == best[others(pair)]]
-
-
-def _obstacles(a: Result, b: Result) -> list[str]:
-    """Describes the differences that forbid a comparison."""
-    if (a.revision, a.quantization) == (b.revision, b.quantization):
-        return differences(a, b, READING)  # one model may be compared under two protocols
-    return unlike_settings(a, b)
-
-
-def _ambiguous(results: list[ViewedResult]) -> InputError:
-    lines = ["Several evaluations match. Give the id of one:"]
-    for one in results:
-        words = [one.model, one.corpus, one.protocol, one.context, one.stride]
-        words += [one.engine, one.dtype, one.engine_options]
-        if one.tokenizer != one.model_source:
-            words.append(f"tokenizer {one.tokenizer}")
-        if one.outdated:
-            words.append("(outdated)")
-        settings = " ".join(str(word) for word in words if word not in (None, "{}"))
-        lines.append(f"  {one.evaluation_id}  {one.created_at:%Y-%m-%d %H:%M}  {settings}")
-    return InputError("\n".join(lines))
 
 
 def _with_text(measures: Row, of_text: Row) -> Row:
