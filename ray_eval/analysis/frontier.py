@@ -1,8 +1,11 @@
 """Weighs a gate's candidates by size: which another beats, and which is the smallest to pass."""
 
+import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ray_eval.engines import catalog
 from ray_eval.measures.divergence.verdicts import worst
 from ray_eval.store.records import Comparison
 
@@ -73,10 +76,9 @@ def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Ca
     """
     with_cache = counts_cache(comparisons)
     wanted = max(groups, len(groups_of(_judged(comparisons))))
-    by_model: dict[object, list[Comparison]] = {}
+    by_model: dict[int | None, list[Comparison]] = {}
     for one in _judged(comparisons):
-        key = one.candidate, one.engine, one.dtype, one.engine_options
-        by_model.setdefault(key, []).append(one)
+        by_model.setdefault(one.candidate_number, []).append(one)
 
     candidates = []
     for own in by_model.values():
@@ -92,7 +94,7 @@ def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Ca
 
 
 def smallest_passing(candidates: Sequence[Candidate]) -> Candidate | None:
-    """Takes what `candidates_of` returns. Of two that are as small, it has the lower KLD."""
+    """Takes what `candidates_of` returns."""
     return next((one for one in candidates if one.verdict == "pass"), None)
 
 
@@ -100,5 +102,9 @@ def _judged(comparisons: Iterable[Comparison]) -> list[Comparison]:
     return [one for one in comparisons if not one.is_noise_floor]
 
 
-def _smallest_first(one: Point | Candidate) -> tuple[bool, int, float]:
-    return one.size is None, one.size or 0, one.comparison.paired.kld.value or 0
+def _smallest_first(one: Point | Candidate) -> tuple[bool, int, float, float]:
+    """Even where a cache's size is unknown, a narrower type makes it smaller."""
+    own = one.comparison
+    options = json.loads(own.engine_options or "{}")
+    width = sum(catalog.of_result(own.engine).cache_bytes(own.dtype, options) or [math.inf])
+    return one.size is None, one.size or 0, width, own.paired.kld.value or 0

@@ -9,6 +9,7 @@ import polars as pl
 
 from ray_eval.analysis.compare import quantization_notes
 from ray_eval.analysis.pairing import paired_questions, with_own_levels
+from ray_eval.engines import catalog
 from ray_eval.measures.divergence.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.kv_cache import cache_size
@@ -21,11 +22,15 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import Pair, check_domains
 from ray_eval.stopping.verdict import guard_note
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain
+from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain, Result
 from ray_eval.store.store import Store
 
 _VERSIONS = (
     "These were scored with different library versions. Use --rescore to compare them fairly."
+)
+_BUILDS = (
+    "These were scored with different builds of one engine, which round differently. Use --rescore "
+    "to compare them fairly."
 )
 
 
@@ -40,9 +45,11 @@ def judge_pairs(
     if is_whole:
         check_domains(gate, {one.domain for of_pair in domains.values() for one in of_pair})
 
+    sides = {side.id for pair in pairs for side in (pair.reference, pair.candidate)}
+    results = {one.evaluation_id: one for one in store.each(store.result, sides) if one}
     groups: dict[tuple[str, str], list[Comparison]] = {}
     for pair in pairs:
-        comparison = replace(_comparison_of(pair, store), run_id=run_id)
+        comparison = replace(_comparison_of(pair, results, store), run_id=run_id)
         if not pair.is_noise_floor:
             comparison = _judged(comparison, domains[pair.id], gate)
         groups.setdefault((pair.reference.id, comparison.corpus), []).append(comparison)
@@ -53,6 +60,8 @@ def judge_pairs(
         ranked += [one for one in group if one.is_noise_floor]
         if _versions_differ(ranked):
             ranked = [replace(one, notes=(*one.notes, _VERSIONS)) for one in ranked]
+        elif _builds_differ(ranked, results):
+            ranked = [replace(one, notes=(*one.notes, _BUILDS)) for one in ranked]
         comparisons += ranked
     for comparison in comparisons:
         store.write_comparison(comparison.to_row())
@@ -74,15 +83,19 @@ def overall_verdict(comparisons: Sequence[Comparison]) -> str:
 
 
 def weight_size(checkpoint: Checkpoint) -> int | None:
+    """It is unknown if the engine quantizes them as it loads them."""
+    if checkpoint.quantization and not checkpoint.config.get("quantization_config"):
+        return None
     return checkpoint.own.weight_bytes if checkpoint.own else size_on_disk(checkpoint.weights)
 
 
-def _comparison_of(pair: Pair, store: Store) -> Comparison:
+def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comparison:
     """Returns the stored comparison under this job's names, without an earlier job's verdict."""
     reference = pair.reference
     candidate = pair.candidate
     stored = store.comparison(pair.id)
-    if stored is None:
+    sides = [results[side.id] for side in (reference, candidate) if side.id in results]
+    if stored is None or len(sides) < 2:
         raise StoreError(f"The comparison of {pair} went missing. Run the job again.")
     comparison = replace(
         stored,
@@ -91,6 +104,7 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
         size=weight_size(candidate.checkpoint),
         reference_cache_size=_cache_size(reference),
         cache_size=_cache_size(candidate),
+        full_context_share=results[candidate.id].full_context_share,
         reference_engine_options=json.dumps(reference.options, sort_keys=True),
         engine_options=json.dumps(candidate.options, sort_keys=True),
         notes=quantization_notes(
@@ -103,9 +117,7 @@ def _comparison_of(pair: Pair, store: Store) -> Comparison:
         tied_with=None,
     )
     if comparison.is_sample:
-        results = list(filter(None, map(store.result, [pair.reference.id, pair.candidate.id])))
-        if len(results) == 2:
-            comparison = replace(comparison, paired=with_own_levels(comparison.paired, *results))
+        comparison = replace(comparison, paired=with_own_levels(comparison.paired, *sides))
     if comparison.is_task:
         answers = PairedAnswers.from_row(paired_answers(questions_in(comparison, store)))
         comparison = replace(comparison, answers=answers)
@@ -132,6 +144,16 @@ def _versions_differ(comparisons: list[Comparison]) -> bool:
         for libraries in comparison.versions, comparison.reference_versions:
             versions.update(json.loads(libraries or "{}").items())
     return len(versions) > len(dict(versions))
+
+
+def _builds_differ(comparisons: list[Comparison], results: dict[str, Result]) -> bool:
+    sides = [results[key] for one in comparisons for key in (one.reference_id, one.evaluation_id)]
+    builds = {
+        (side.engine, build)
+        for side in sides
+        for build in catalog.named(side.engine).builds_in(side.method)
+    }
+    return len(builds) > len(dict(builds))
 
 
 def _ranked(comparisons: list[Comparison], store: Store) -> list[Comparison]:

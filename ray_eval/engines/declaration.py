@@ -142,6 +142,10 @@ class Declaration:
         """Adds the options that the device implies, if they can change a result."""
         return dict(options)
 
+    def builds_in(self, method: str) -> set[str]:
+        """Returns the builds that a result's `method` names, if its version does not tell them."""
+        return set()
+
     def cache_name(self, options: Mapping[str, Any]) -> str:
         """Names the type of its KV cache, unless that is the default."""
         return ""

@@ -1,6 +1,6 @@
 """Says which of a gate's candidates to ship."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ray_eval.analysis.compare import is_dequantized
 from ray_eval.analysis.frontier import (
@@ -14,6 +14,7 @@ from ray_eval.analysis.frontier import (
 from ray_eval.report.blocks import Finding, quote
 from ray_eval.report.formats import joined, size
 from ray_eval.report.labels import candidate_label
+from ray_eval.report.warnings import FEW_DOCUMENTS
 from ray_eval.store.records import Comparison
 
 _MOST_NAMES = 3
@@ -75,10 +76,12 @@ def choice_finding(
     )
 
 
-def _caveats(best: Comparison) -> list[str]:
+def _caveats(best: Comparison) -> Iterator[str]:
+    share = best.full_context_share
+    if share is not None and share < FEW_DOCUMENTS and not best.is_task:
+        yield f"Few documents ({share:.0%}) fill the context, so it may do worse at that length."
     if is_dequantized(best.engine, best.quantization):
-        return ["It was dequantized on torch, and may be further off on llama.cpp."]
-    return []
+        yield "It was dequantized on torch, and may be further off on llama.cpp."
 
 
 def _size_of(best: Candidate, with_cache: bool) -> str:

@@ -1,7 +1,7 @@
 """A gate's pairs of evaluations, and whether the two of a pair can be compared token by token."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ray_eval.core.errors import InputError, suggest
@@ -18,6 +18,8 @@ class Pair:
     reference: Evaluation
     candidate: Evaluation
     is_noise_floor: bool = False
+    number: int = field(default=0, compare=False)
+    """The candidate's place in the job. Names may repeat, and `auto` picks engines by context."""
 
     def __str__(self) -> str:
         return f"{self.candidate} against {self.reference.checkpoint.name}"
@@ -36,6 +38,7 @@ class Pair:
             "is_noise_floor": self.is_noise_floor,
             "reference": reference["model"],
             "candidate": candidate["model"],
+            "candidate_number": self.number,
             "reference_id": reference["evaluation_id"],
             **{name: candidate[name] for name in ("evaluation_id", "corpus", *settings)},
             **{f"reference_{name}": reference[name] for name in settings},
@@ -74,7 +77,11 @@ def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[
 
 def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:
     sides = list(zip(references_of(job, evaluations), evaluations, strict=True))
-    pairs = [Pair(reference, candidate) for reference, candidate in sides if reference]
+    pairs = [
+        Pair(reference, candidate, number=n // evaluations_per_model(job))
+        for n, (reference, candidate) in enumerate(sides)
+        if reference
+    ]
     if job.gate and job.gate.noise_floor:
         pairs += [Pair(one, one, is_noise_floor=True) for reference, one in sides if not reference]
     return list({(pair.id, str(pair), pair.is_noise_floor): pair for pair in pairs}.values())

@@ -362,6 +362,8 @@ class Comparison(Record, Scored):
     engine_options: str | None = None
     reference_engine_options: str | None = None
     run_id: str | None = None
+    candidate_number: int | None = None
+    full_context_share: float | None = None
 
     @property
     def estimates(self) -> dict[str, Interval]:

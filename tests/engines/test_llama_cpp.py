@@ -15,6 +15,8 @@ from ray_eval.core.errors import EvaluationError, is_out_of_memory
 from ray_eval.engines.base import EngineSpec, NoHead, Window
 from ray_eval.engines.catalog import load_engine, named
 from ray_eval.engines.llama_cpp.options import CACHE_TYPES
+from ray_eval.engines.llama_cpp.process import Feed, shared_file
+from ray_eval.engines.prefixes import in_order
 from ray_eval.measures.divergence import kld
 from tests.support import gguf_models, qwen_gguf, reference, tiny
 from tests.support.architectures import losses_of, random_windows
@@ -140,6 +142,28 @@ def test_choices_that_share_a_prefix_score_as_they_do_alone(tmp_path, kind, erro
         found = -joined(engine.score_sharing(as_windows(questions())), "logprob")
         assert found == pytest.approx(losses_of(engine, questions()), abs=1e-3)
     assert found == pytest.approx(reference.losses(model, questions()), abs=error)
+
+
+def test_a_shared_prefix_is_fed_once(file, monkeypatch):
+    from ray_eval.engines.llama_cpp.decoder import Decoder, llama_cpp
+
+    fed = []
+    decode = llama_cpp.llama_decode
+
+    def counting(context, batch):
+        fed.append(batch.n_tokens)
+        return decode(context, batch)
+
+    monkeypatch.setattr(llama_cpp, "llama_decode", counting)
+    stem = list(range(20))
+    endings = [[1], [2], [3], [7, 8, 9], [8, 8, 9]]
+    branches = in_order(as_windows([(stem + ending, len(ending)) for ending in endings]))
+    with shared_file() as shared:
+        decoder = Decoder(spec_of(file, shares_prefixes=True), shared.fileno())
+        decoder.begin([Feed(one.fed, one.places, one.shared) for one in branches], False)
+        assert decoder.fill() == 9
+    # The letters take the stem once. A longer ending takes its last token again, and two more.
+    assert sum(fed) == 20 + 2 * 3
 
 
 def test_a_windows_rounding_does_not_depend_on_the_others(file):

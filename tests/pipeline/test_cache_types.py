@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from pathlib import Path
 from xml.etree import ElementTree
 
 import gguf
@@ -9,9 +11,11 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
+from ray_eval.analysis.gate import weight_size
 from ray_eval.cli.main import app
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.spec.job_file import make_job
+from ray_eval.store.opening import open_store
 from tests.support import gguf_models
 from tests.support.corpora import letters, write_jsonl
 from tests.support.finding import find_fleet
@@ -61,6 +65,7 @@ def test_it_names_the_smallest_file_and_cache_that_pass(folder, tmp_path):
             assert row["cache_size"] == 2 * 2 * 64 * CONTEXT * size
             assert row["reference_cache_size"] == 2 * 2 * 64 * CONTEXT * 2
             assert row["notes"] == []
+            assert row["full_context_share"] == 1
     best, coarse = (rows[f"Q8_0.gguf + {cache} cache"] for cache in TYPES)
     assert coarse["kld_low"] > best["kld_high"]
 
@@ -113,6 +118,38 @@ def test_only_a_side_on_torch_is_said_to_be_dequantized(folder):
     assert noted == {"torch"}
     (compared,) = ray_eval.compare("llama-cpp + f16 cache", "torch", folder / "out")["notes"]
     assert "dequantized on torch" in compared[0]
+
+
+def test_a_candidate_has_one_number_at_every_context(folder, tmp_path):
+    protocols = [{"name": "sliding", "context": context} for context in (16, CONTEXT)]
+    job = job_of(folder, folder / "quants/Q8_0.gguf", protocols=protocols, out=tmp_path)
+    rows = ray_eval.gate(job).sort("candidate", "context")
+    assert rows["candidate_number"].to_list() == [1, 1, 2, 2]
+
+
+def test_results_of_two_builds_are_noted_until_they_are_scored_again(folder, tmp_path):
+    job = job_of(folder, folder / "quants/Q8_0.gguf", out=tmp_path)
+    job["gate"]["cache_types"] = ["f16"]
+    (key,) = ray_eval.gate(job)["evaluation_id"]
+    store = open_store(str(tmp_path), writes=True)
+    stored = store.result(key)
+
+    def notes_after(old, new):
+        assert old in stored.method
+        store.write_result(replace(stored, method=stored.method.replace(old, new)).to_row())
+        return ray_eval.gate(job)["notes"].item().to_list()
+
+    assert notes_after("n_ubatch 512", "n_ubatch 16") == []
+    (note,) = notes_after(" for CPU", " for BLAS and CPU")
+    assert "different builds" in note
+    assert ray_eval.gate(job, rescore=True)["notes"].item().to_list() == []
+
+
+def test_weights_that_are_quantized_at_load_have_no_size(folder, llama):
+    models = [llama, {"source": llama, "name": "fp8", "engine_options": {"quantization": "fp8"}}]
+    job = make_job({"models": models, "corpora": folder / "c.jsonl"})
+    sizes = [weight_size(one) for one in find_fleet(job).checkpoints]
+    assert sizes == [(Path(llama) / "model.safetensors").stat().st_size, None]
 
 
 def test_only_gguf_files_on_llama_cpp_without_a_cache_type_are_multiplied(folder, llama):

@@ -1,5 +1,6 @@
 """Which candidate a gate names, and which it marks as beaten, from comparisons made by hand."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -17,11 +18,16 @@ def compared(name, size, cache, verdict="pass", kld=0.01, **columns):
     made = Comparison(
         **{"comparison_id": name, "evaluation_id": name, "candidate": name, "corpus": "c"},
         **{"reference": "base", "reference_id": "8", "paired": paired},
+        candidate_number=int.from_bytes(name.encode()),
         **{"size": size, "cache_size": cache, "verdict": verdict},
         **settings,
         **{f"reference_{key}": value for key, value in settings.items()},
     )
     return replace(made, **columns)
+
+
+def cached_as(kind):
+    return json.dumps({"cache_type_k": kind, "cache_type_v": kind})
 
 
 def said(*comparisons, **more):
@@ -45,6 +51,31 @@ def test_it_must_pass_everywhere_and_is_sized_at_the_longest_context():
     assert "on every corpus and protocol is c. It takes 35 B" in said(*short, *long)
     assert said(*short, *long[1:]).endswith("a may be a smaller choice, but could not be scored.")
     assert said(*short, groups=2).startswith("No candidate passes on every corpus and protocol.")
+
+
+def test_a_candidate_is_one_whichever_engine_takes_each_context():
+    short = [compared("a", 10, 1, engine="vllm"), compared("b", 20, 1)]
+    long = [replace(one, engine="torch", context=80, reference_id="80") for one in short]
+    assert "on every corpus and protocol is a (torch" in said(*short, *long)
+    namesake = replace(long[0], candidate_number=3)
+    assert "on every corpus and protocol is b (torch" in said(*short, namesake, long[1])
+
+
+def test_of_one_files_unknown_caches_the_narrowest_that_passes_is_the_smallest():
+    outcomes = {"f16": ("pass", 0.01), "q8_0": ("pass", 0.02), "q4_0": ("fail", 0.2)}
+    candidates = [
+        compared(f"a + {kind} cache", 10, None, *outcome, engine_options=cached_as(kind))
+        for kind, outcome in outcomes.items()
+    ]
+    assert "passes is a + q8_0 cache. Its weights take 10 B." in said(*candidates)
+
+
+def test_it_says_when_the_context_was_hardly_tried():
+    def about(share):
+        return said(compared("a", 1, 1, full_context_share=share), compared("b", 2, 1))
+
+    assert about(0.1).endswith("(10%) fill the context, so it may do worse at that length.")
+    assert about(0.5).endswith("at a context of 8.")
 
 
 def test_it_names_the_smaller_candidates_that_are_undecided():
@@ -78,8 +109,7 @@ def test_a_candidate_is_beaten_on_both_or_not_at_all(cache, beaten):
 
 
 def test_labels_name_the_cache_and_no_dtype_of_llama_cpp():
-    options = '{"cache_type_k": "q8_0", "cache_type_v": "q8_0"}'
-    one = compared("a", 1, 1, engine_options=options, quantization="gguf")
+    one = compared("a", 1, 1, engine_options=cached_as("q8_0"), quantization="gguf")
     on_torch = replace(one, reference_engine="torch", reference_dtype="bfloat16")
     assert candidate_label(on_torch) == "a (llama-cpp, q8_0 cache)"
     assert candidate_label(replace(one, candidate="a + q8_0 cache")) == "a + q8_0 cache"

@@ -58,6 +58,9 @@ class LlamaCpp(Declaration):
         """A GPU has other kernels, so its results must have other ids."""
         return own_options.on_device(device.kind, options)
 
+    def builds_in(self, method: str) -> set[str]:
+        return {one.partition(", n_ubatch")[0] for one in method.split("; ")}
+
     def cache_name(self, options: Mapping[str, Any]) -> str:
         given = own_options.with_defaults(options)
         keys, values = given["cache_type_k"], given["cache_type_v"]

@@ -66,8 +66,7 @@ def verdict_cell(comparison: Comparison) -> Cell:
 
 
 def _is_same_model(a: Comparison, b: Comparison | None) -> bool:
-    settings = "candidate", "engine", "dtype", "engine_options"
-    return b is not None and all(getattr(a, key) == getattr(b, key) for key in settings)
+    return b is not None and a.candidate_number == b.candidate_number
 
 
 def _labels(comparisons: Sequence[Comparison]) -> list[str]:
