@@ -1,5 +1,6 @@
 """Makes a candidate of each GGUF file with each of a gate's cache types."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,6 +36,11 @@ def with_cache_types(candidates: list[Checkpoint], job: Job) -> list[Checkpoint]
         else:
             expanded.append(candidate)
     return expanded
+
+
+def without_cache_type(name: str) -> str:
+    """Returns the name of the file from which a candidate was made."""
+    return re.sub(r" \+ \w+ cache$", "", name)
 
 
 def _takes_cache_type(candidate: Checkpoint, job: Job) -> bool:

@@ -1,5 +1,6 @@
 """Ends a run: names its results, judges its gate, finds regressions and writes the summary."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,8 @@ from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
+from ray_eval.report.formats import noted
+from ray_eval.report.labels import cache_mark
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
@@ -20,7 +23,7 @@ from ray_eval.steps.outcomes import Outcomes
 from ray_eval.steps.publish import publish
 from ray_eval.steps.run_record import RunRecord
 from ray_eval.store.index import outdate
-from ray_eval.store.records import Change, Comparison, Outcome, Result
+from ray_eval.store.records import Change, Comparison, Outcome, Result, UnscoredCandidate
 from ray_eval.store.store import Store
 
 
@@ -67,10 +70,9 @@ def conclude(
         comparisons = judge_pairs(job.gate, outcomes.compared, store, record.id, not failures)
         judged = sum(not one.is_noise_floor for one in comparisons)
         groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
-        record.run = replace(record.run, judged=judged, gate_groups=len(groups))
-        choice = choice_finding(
-            comparisons, _unscored(evaluations, absent, comparisons), len(groups)
-        )
+        unscored = _unscored(outcomes, absent)
+        record.run = replace(record.run, judged=judged, gate_groups=len(groups), unscored=unscored)
+        choice = choice_finding(comparisons, unscored, len(groups))
 
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
@@ -113,14 +115,17 @@ def baselines_of(evaluations: list[Evaluation], job: Job) -> list[str | None]:
     return [one.checkpoint.given.baseline or job.watch.baseline for one in evaluations]
 
 
-def _unscored(
-    evaluations: list[Evaluation], absent: list[Absent], comparisons: list[Comparison]
-) -> dict[str, int | None]:
-    """Returns the size of the weights of each model that has no comparison, by its name."""
-    compared = {name for one in comparisons for name in (one.reference, one.candidate)}
-    checkpoints = [one.checkpoint for one in evaluations]
-    sizes = {one.name: weight_size(one) for one in checkpoints if one.name not in compared}
-    return {one.model: None for one in absent if one.model not in compared} | sizes
+def _unscored(outcomes: Outcomes, absent: list[Absent]) -> tuple[UnscoredCandidate, ...]:
+    """Returns the candidates that have no comparison at all."""
+    numbers = {pair.number for pair in outcomes.compared}
+    sizes: dict[str, int | None] = {one.model: None for one in absent}
+    for pair in outcomes.uncompared:
+        if pair.number not in numbers and not pair.is_noise_floor:
+            side = pair.candidate
+            name = side.checkpoint.name
+            cache = cache_mark(name, side.engine, json.dumps(side.options))
+            sizes[noted(name, cache)] = weight_size(side.checkpoint)
+    return tuple(UnscoredCandidate(candidate=name, size=size) for name, size in sizes.items())
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

@@ -15,23 +15,21 @@ from ray_eval.report.blocks import Finding, quote
 from ray_eval.report.formats import joined, size
 from ray_eval.report.labels import candidate_label
 from ray_eval.report.warnings import FEW_DOCUMENTS
-from ray_eval.store.records import Comparison
+from ray_eval.store.records import Comparison, UnscoredCandidate
 
 _MOST_NAMES = 3
 
 
 def choice_finding(
-    comparisons: Sequence[Comparison],
-    unscored: Mapping[str, int | None] | None = None,
-    groups: int = 0,
+    comparisons: Sequence[Comparison], unscored: Sequence[UnscoredCandidate] = (), groups: int = 0
 ) -> Finding | None:
     """Names the smallest candidate that passes on all of one gate's corpora and protocols.
 
-    `unscored` has the size of the weights of each candidate that has no comparison at all, by its
-    name. `groups` is as in `candidates_of`. There is no finding where there is no choice.
+    The `unscored` have no comparison at all. `groups` is as in `candidates_of`. There is no
+    finding where there is no choice.
     """
     candidates = candidates_of(comparisons, groups)
-    missing = {quote(name): weights for name, weights in (unscored or {}).items()}
+    missing = {quote(one.candidate): one.size for one in unscored}
     if not candidates or len(candidates) + len(missing) < 2:
         return None
     missing |= {_name(one): one.size for one in candidates if one.verdict == UNSCORED}

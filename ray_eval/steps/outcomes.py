@@ -24,6 +24,7 @@ class Outcomes:
     messages: list[str] = field(default_factory=list)
     """A line for each thing that failed."""
     compared: list[Pair] = field(default_factory=list)
+    uncompared: list[Pair] = field(default_factory=list)
 
     def finished(self, evaluations: list[Evaluation]) -> list[Evaluation]:
         return [one for one in evaluations if one.id not in self.failures]
@@ -53,4 +54,5 @@ def outcomes_of(evaluations: list[Evaluation], failures: Failures, context: Cont
         failures={key: reasons[key] for key in missing & reasons.keys()},
         messages=list(dict.fromkeys(messages)),
         compared=[pair for pair in pairs if pair.id not in reasons],
+        uncompared=[pair for pair in pairs if pair.id in reasons],
     )

@@ -410,6 +410,12 @@ class Change(Record, Scored):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UnscoredCandidate(Record):
+    candidate: str
+    size: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run(Record):
     run_id: str
     job: str | None = None
@@ -431,6 +437,7 @@ class Run(Record):
     tokens_reused: int | None = None
     judged: int | None = None
     gate_groups: int | None = None
+    unscored: tuple[UnscoredCandidate, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

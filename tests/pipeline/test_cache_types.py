@@ -13,12 +13,18 @@ from typer.testing import CliRunner
 import ray_eval
 from ray_eval.analysis.gate import weight_size
 from ray_eval.cli.main import app
+from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
+from ray_eval.report.page.alerts import last_verdicts
+from ray_eval.report.page.choices import finding_of
+from ray_eval.report.page.gate_runs import gate_runs
+from ray_eval.report.page.selection import Selection
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
 from tests.support import gguf_models
 from tests.support.corpora import letters, write_jsonl
 from tests.support.finding import find_fleet
+from tests.support.two_models import nudged
 
 TYPES = {"f16": 2, "q4_0": 18 / 32}  # the bytes for a value
 CONTEXT = 32
@@ -118,6 +124,50 @@ def test_only_a_side_on_torch_is_said_to_be_dequantized(folder):
     assert noted == {"torch"}
     (compared,) = ray_eval.compare("llama-cpp + f16 cache", "torch", folder / "out")["notes"]
     assert "dequantized on torch" in compared[0]
+
+
+def on_the_page(out):
+    """Its verdicts, and the candidates that its charts name as the smallest to pass."""
+    selection = Selection(open_store(str(out)))
+    verdicts = {Path(one.candidate).name: one.verdict for one in last_verdicts(selection)}
+    findings = filter(None, map(finding_of, gate_runs(selection)))
+    return verdicts, [one.statement for one in findings]
+
+
+def test_the_page_follows_a_file_that_is_replaced_and_put_back(folder, tmp_path):
+    good, file = folder / "quants/Q8_0.gguf", tmp_path / "m.gguf"
+    bad = gguf_models.write(nudged(gguf_models.model(), 1.0), tmp_path / "bad.gguf")
+
+    def after(weights, *cache_types):
+        shutil.copy(weights, file)
+        job = job_of(folder, file, out=tmp_path / "out")
+        job["gate"] |= {"cache_types": cache_types, "max_ppl_ratio": None}
+        ray_eval.gate(job)
+        return on_the_page(tmp_path / "out")
+
+    assert after(bad) == ({"m.gguf": "fail"}, [])
+    assert after(good) == ({"m.gguf": "pass"}, [])
+    assert after(bad) == ({"m.gguf": "fail"}, [])
+    for _ in range(2):  # the second time, nothing is scored or listed anew
+        (finding,) = after(good, "f16", "q8_0")[1]
+        assert f"passes is {file} + q8_0 cache." in finding
+        assert after(bad)[1] == []
+
+
+def test_the_page_names_the_unscored_candidates_that_may_be_smaller(folder, tmp_path):
+    """A quantized cache needs heads whose width is a multiple of 32."""
+    narrow = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
+    file = gguf_models.write(gguf_models.model(**narrow), tmp_path / "m.gguf")
+    unfit = {"source": file, "engine_options": {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}}
+    wider = gguf_models.model(**narrow, intermediate_size=1024)
+    larger = gguf_models.write(wider, tmp_path / "larger.gguf", {"block_count": 3})
+    job = job_of(folder, [file, unfit, larger], out=tmp_path / "out", gate={"reference": file})
+    with pytest.raises(EvaluationError):
+        ray_eval.gate(job)
+    (finding,) = on_the_page(tmp_path / "out")[1]
+    assert finding.endswith(
+        f"of {CONTEXT}. {file} (q8_0 cache) may be a smaller choice, but could not be scored."
+    )
 
 
 def test_a_candidate_has_one_number_at_every_context(folder, tmp_path):

@@ -92,8 +92,10 @@ def add_gate(out, corpora, limit=LIMIT, failed=(), is_old=False):
             store.write_comparison(row)
     status = "failed" if failed else "ok" if verdicts == {"pass"} else "gated"
     absent = [{"model": name, "outcome": "failed"} for name in failed]
-    counts = {} if is_old else {"judged": len(results), "gate_groups": len(corpora)}
-    add_run(out, [*absent, *references, *results], status, **counts)
+    scored = {result["model"] for result in results}
+    unscored = [{"candidate": name, "size": None} for name in failed if name not in scored]
+    counts = {"judged": len(results), "gate_groups": len(corpora), "unscored": unscored}
+    add_run(out, [*absent, *references, *results], status, **({} if is_old else counts))
     return [*references, *results]
 
 

@@ -9,7 +9,7 @@ from ray_eval.analysis.frontier import frontier
 from ray_eval.report.labels import candidate_label, reference_label
 from ray_eval.report.sizes import choice_finding
 from ray_eval.store.columns import Interval
-from ray_eval.store.records import Comparison, Paired
+from ray_eval.store.records import Comparison, Paired, UnscoredCandidate
 
 
 def compared(name, size, cache, verdict="pass", kld=0.01, **columns):
@@ -80,7 +80,8 @@ def test_it_says_when_the_context_was_hardly_tried():
 
 def test_it_names_the_smaller_candidates_that_are_undecided():
     candidates = [compared(name, size, 1, "inconclusive") for name, size in [("a", 1), ("z", 90)]]
-    unscored = {"crashed": 5, "large": 70}
+    sizes = {"crashed": 5, "large": 70}
+    unscored = [UnscoredCandidate(candidate=name, size=size) for name, size in sizes.items()]
     statement = said(*candidates, compared("b", 50, 1), unscored=unscored)
     assert statement.endswith(
         "a may be a smaller choice, but is inconclusive. crashed may be a smaller choice, but "

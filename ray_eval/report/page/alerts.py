@@ -160,7 +160,11 @@ def last_verdicts(selection: Selection) -> list[Comparison]:
     judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
     same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
     options = pl.col("engine_options").fill_null("{}")
-    last = judged.sort("created_at").filter(pl.struct(*same, options).is_last_distinct())
+    # A pair that is judged again keeps the time at which it was scored.
+    runs = selection.tables.runs.select("run_id", "started_at")
+    judged = judged.join(runs, "run_id", "left")
+    in_order = judged.sort(pl.coalesce("started_at", "created_at"), "created_at")
+    last = in_order.filter(pl.struct(*same, options).is_last_distinct())
     return Comparison.from_frame(last.tail(MOST_ROWS).collect())
 
 

@@ -36,7 +36,7 @@ _LONGEST_LABEL = 30
 
 
 def finding_of(gate: GateRun) -> Finding | None:
-    return choice_finding(gate.comparisons, dict.fromkeys(gate.unscored), gate.run.gate_groups or 0)
+    return choice_finding(gate.comparisons, gate.run.unscored or (), gate.run.gate_groups or 0)
 
 
 def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.models.cache_types import without_cache_type
 from ray_eval.report.page.selection import Selection
 from ray_eval.store.records import Comparison, Run
+
+_USE = ["model", "evaluation_id"]
 
 
 class GateRun(NamedTuple):
     run: Run
     comparisons: list[Comparison]
-    unscored: list[str]  # the candidates that have no comparison
 
 
 def gate_runs(selection: Selection) -> Iterator[GateRun]:
@@ -23,19 +25,30 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
     tables = selection.tables
     judged = tables.comparisons.filter(pl.col("verdict").is_not_null()).collect()
     runs = tables.runs.collect().join(judged, "run_id", "semi")
+    newest = _newest_weights(selection)
     for run in Run.from_frame(runs.sort("started_at", descending=True)):
         comparisons = Comparison.from_frame(judged.filter(run_id=run.run_id))
         # A later gate takes over each pair that it judges again. The rest may lack the smallest
         # candidate, or the corpus on which one failed.
-        if len(comparisons) != run.judged or not _is_current(comparisons, selection):
-            continue
-        compared = {name for one in comparisons for name in (one.reference, one.candidate)}
-        models = tables.outcomes.filter(run_id=run.run_id).collect()["model"]
-        unscored = [name for name in dict.fromkeys(models) if name not in compared]
-        yield GateRun(run, comparisons, unscored)
+        if len(comparisons) == run.judged and _is_current(comparisons, selection, newest):
+            yield GateRun(run, comparisons)
 
 
-def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool:
+def _newest_weights(selection: Selection) -> dict[str, str]:
+    """Returns the weights that each name last stood for, with whichever cache."""
+    runs = selection.tables.runs.select("run_id", time="started_at")
+    in_runs = selection.tables.outcomes.join(runs, "run_id").select(*_USE, "time").collect()
+    uses = pl.concat([in_runs, selection.index.select(*_USE, time="listed_at")]).sort("time")
+    return {
+        without_cache_type(name): selection.by_id[key].revision
+        for name, key in uses.select(_USE).unique(keep="last", maintain_order=True).rows()
+        if key in selection.by_id
+    }
+
+
+def _is_current(
+    comparisons: Sequence[Comparison], selection: Selection, newest: dict[str, str]
+) -> bool:
     """Says that no result is gone or outdated, and that no name stands for other weights now."""
     sides = {(one.evaluation_id, one.candidate) for one in comparisons}
     sides |= {(one.reference_id, one.reference) for one in comparisons}
@@ -44,7 +57,5 @@ def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool
         result = selection.by_id.get(key)
         if not result or result.outdated or result.withdrawn or result.is_earlier_text:
             return False
-        weights.add((name, result.revision))
-    listings = sorted(selection.results, key=lambda result: result.listed_at)
-    newest = {result.model: result.revision for result in listings}
+        weights.add((without_cache_type(name), result.revision))
     return all((name, newest.get(name)) in weights for name, _ in weights)
