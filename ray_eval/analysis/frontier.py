@@ -107,4 +107,5 @@ def _smallest_first(one: Point | Candidate) -> tuple[bool, int, float, float]:
     own = one.comparison
     options = json.loads(own.engine_options or "{}")
     width = sum(catalog.of_result(own.engine).cache_bytes(own.dtype, options) or [math.inf])
-    return one.size is None, one.size or 0, width, own.paired.kld.value or 0
+    cache = width if own.cache_size is None else own.cache_size
+    return one.size is None, one.size or 0, cache, own.paired.kld.value or 0

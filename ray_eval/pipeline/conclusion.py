@@ -1,6 +1,6 @@
 """Ends a run: names its results, judges its gate, finds regressions and writes the summary."""
 
-import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +13,6 @@ from ray_eval.models.fleet import Absent
 from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
 from ray_eval.report.formats import noted
-from ray_eval.report.labels import cache_mark
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
@@ -70,7 +69,7 @@ def conclude(
         comparisons = judge_pairs(job.gate, outcomes.compared, store, record.id, not failures)
         judged = sum(not one.is_noise_floor for one in comparisons)
         groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
-        unscored = _unscored(outcomes, absent)
+        unscored = _unscored(outcomes)
         record.run = replace(record.run, judged=judged, gate_groups=len(groups), unscored=unscored)
         choice = choice_finding(comparisons, unscored, len(groups))
 
@@ -115,17 +114,20 @@ def baselines_of(evaluations: list[Evaluation], job: Job) -> list[str | None]:
     return [one.checkpoint.given.baseline or job.watch.baseline for one in evaluations]
 
 
-def _unscored(outcomes: Outcomes, absent: list[Absent]) -> tuple[UnscoredCandidate, ...]:
-    """Returns the candidates that have no comparison at all."""
-    numbers = {pair.number for pair in outcomes.compared}
-    sizes: dict[str, int | None] = {one.model: None for one in absent}
-    for pair in outcomes.uncompared:
-        if pair.number not in numbers and not pair.is_noise_floor:
-            side = pair.candidate
-            name = side.checkpoint.name
-            cache = cache_mark(name, side.engine, json.dumps(side.options))
-            sizes[noted(name, cache)] = weight_size(side.checkpoint)
-    return tuple(UnscoredCandidate(candidate=name, size=size) for name, size in sizes.items())
+def _unscored(outcomes: Outcomes) -> tuple[UnscoredCandidate, ...]:
+    """Returns the candidates that have no comparison at all. Namesakes get their numbers."""
+    pairs = [pair for pair in (*outcomes.compared, *outcomes.uncompared) if not pair.is_noise_floor]
+    checkpoints = {pair.number: pair.candidate.checkpoint for pair in pairs}
+    names = Counter(one.name for one in checkpoints.values())
+    compared = {pair.number for pair in outcomes.compared}
+    return tuple(
+        UnscoredCandidate(
+            candidate=noted(one.name, f"candidate {number}" if names[one.name] > 1 else ""),
+            size=weight_size(one),
+        )
+        for number, one in checkpoints.items()
+        if number not in compared
+    )
 
 
 def _references(regressions: list[Change], index: pl.DataFrame) -> dict[str, Result]:

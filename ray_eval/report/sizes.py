@@ -1,5 +1,6 @@
 """Says which of a gate's candidates to ship."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 from ray_eval.analysis.compare import is_dequantized
@@ -51,13 +52,17 @@ def choice_finding(
             ]
         )
 
+    with_cache = counts_cache(comparisons)
+    # Where caches are not counted, the same weights may have a smaller one.
+    is_less = operator.lt if with_cache else operator.le
+
     def below(sizes: Mapping[str, int | None]) -> list[str]:
-        return [name for name, own in sizes.items() if (own or 0) < (best.size or 0)]
+        return [name for name, own in sizes.items() if is_less(own or 0, best.size or 0)]
 
     return Finding(
         [
             f"The smallest candidate that passes{everywhere} is {_name(best)}.",
-            _size_of(best, counts_cache(comparisons)),
+            _size_of(best, with_cache),
             *_caveats(best.comparison),
             *_about(unsized, "passes too, at an unknown size", "pass too, at unknown sizes"),
             *_about(

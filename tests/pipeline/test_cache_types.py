@@ -166,7 +166,7 @@ def test_the_page_names_the_unscored_candidates_that_may_be_smaller(folder, tmp_
         ray_eval.gate(job)
     (finding,) = on_the_page(tmp_path / "out")[1]
     assert finding.endswith(
-        f"of {CONTEXT}. {file} (q8_0 cache) may be a smaller choice, but could not be scored."
+        f"of {CONTEXT}. {file} (candidate 2) may be a smaller choice, but could not be scored."
     )
 
 

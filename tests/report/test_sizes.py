@@ -68,6 +68,11 @@ def test_of_one_files_unknown_caches_the_narrowest_that_passes_is_the_smallest()
         for kind, outcome in outcomes.items()
     ]
     assert "passes is a + q8_0 cache. Its weights take 10 B." in said(*candidates)
+    f16, q8_0, _ = candidates
+    undecided = said(f16, replace(q8_0, verdict="inconclusive"))
+    assert undecided.endswith("a + q8_0 cache may be a smaller choice, but is inconclusive.")
+    recurrent = [replace(one, cache_size=0) for one in candidates]
+    assert "passes is a + f16 cache." in said(*recurrent)
 
 
 def test_it_says_when_the_context_was_hardly_tried():

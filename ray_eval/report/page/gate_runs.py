@@ -38,11 +38,11 @@ def _newest_weights(selection: Selection) -> dict[str, str]:
     """Returns the weights that each name last stood for, with whichever cache."""
     runs = selection.tables.runs.select("run_id", time="started_at")
     in_runs = selection.tables.outcomes.join(runs, "run_id").select(*_USE, "time").collect()
-    uses = pl.concat([in_runs, selection.index.select(*_USE, time="listed_at")]).sort("time")
+    listed = selection.index.select(*_USE, time="listed_at")
+    uses = pl.concat([in_runs.join(listed, _USE, "semi"), listed]).sort("time")
     return {
         without_cache_type(name): selection.by_id[key].revision
         for name, key in uses.select(_USE).unique(keep="last", maintain_order=True).rows()
-        if key in selection.by_id
     }
 
 
