@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ray_eval.engines import catalog
@@ -23,7 +24,7 @@ class Candidate(NamedTuple):
     """Holds one model's standing on all of a gate's corpora, protocols and contexts."""
 
     comparison: Comparison
-    """The one at the longest context of a text. A task's context is only a cap on its prompts."""
+    """The one that tries the longest context."""
     size: int | None
     verdict: str
     """The worst of its verdicts. It is `UNSCORED` if it lacks one, and has failed none."""
@@ -48,25 +49,34 @@ def total_size(comparison: Comparison, with_cache: bool) -> int | None:
     return comparison.size + (comparison.cache_size or 0)
 
 
+def is_smaller(a: Comparison, b: Comparison, with_cache: bool) -> bool:
+    """Says whether it is known to be. Uncounted caches still decide between equal weights."""
+    size_a, size_b = total_size(a, with_cache), total_size(b, with_cache)
+    if size_a is None or size_b is None:
+        return False
+    if size_a == size_b and not with_cache:
+        return _cache_width(a) < _cache_width(b) < math.inf
+    return size_a < size_b
+
+
 def frontier(group: Sequence[Comparison]) -> list[Point]:
     """Returns a group's candidates, smallest first. Those of unknown size come last."""
     with_cache = counts_cache(group)
 
     def beats(a: Comparison, b: Comparison) -> bool:
-        size_a, size_b = total_size(a, with_cache), total_size(b, with_cache)
         kld_a, kld_b = a.paired.kld.value, b.paired.kld.value
-        if size_a is None or size_b is None or kld_a is None or kld_b is None:
+        if a.size is None or kld_a is None or kld_b is None:
             return False
-        if size_a == size_b:  # which says little while their caches are unknown
-            return with_cache and kld_a < kld_b
-        return size_a < size_b and kld_a <= kld_b
+        if with_cache and total_size(a, with_cache) == total_size(b, with_cache):
+            return kld_a < kld_b
+        return is_smaller(a, b, with_cache) and kld_a <= kld_b
 
     judged = _judged(group)
     points = [
         Point(one, total_size(one, with_cache), any(beats(other, one) for other in judged))
         for one in judged
     ]
-    return sorted(points, key=_smallest_first)
+    return sorted(points, key=partial(_smallest_first, with_cache))
 
 
 def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Candidate]:
@@ -86,11 +96,9 @@ def candidates_of(comparisons: Sequence[Comparison], groups: int = 0) -> list[Ca
         is_whole = len(groups_of(own)) == wanted and all(one.verdict for one in own)
         if not is_whole and verdict != "fail":
             verdict = UNSCORED
-        longest = max(
-            own, key=lambda one: (not one.is_task, one.context, one.paired.kld.value or 0)
-        )
+        longest = max(own, key=_reach)
         candidates.append(Candidate(longest, total_size(longest, with_cache), verdict))
-    return sorted(candidates, key=_smallest_first)
+    return sorted(candidates, key=partial(_smallest_first, with_cache))
 
 
 def smallest_passing(candidates: Sequence[Candidate]) -> Candidate | None:
@@ -98,14 +106,30 @@ def smallest_passing(candidates: Sequence[Candidate]) -> Candidate | None:
     return next((one for one in candidates if one.verdict == "pass"), None)
 
 
+def may_be_smaller(one: Candidate, best: Candidate, with_cache: bool) -> bool:
+    """Says whether it is smaller than the best, or too little is known to rule that out."""
+    if one is best:
+        return False
+    if one.size == best.size and not with_cache:
+        return not _cache_width(best.comparison) <= _cache_width(one.comparison) < math.inf
+    return one.size is None or is_smaller(one.comparison, best.comparison, with_cache)
+
+
 def _judged(comparisons: Iterable[Comparison]) -> list[Comparison]:
     return [one for one in comparisons if not one.is_noise_floor]
 
 
-def _smallest_first(one: Point | Candidate) -> tuple[bool, int, float, float]:
-    """Even where a cache's size is unknown, a narrower type makes it smaller."""
-    own = one.comparison
-    options = json.loads(own.engine_options or "{}")
-    width = sum(catalog.of_result(own.engine).cache_bytes(own.dtype, options) or [math.inf])
-    cache = width if own.cache_size is None else own.cache_size
-    return one.size is None, one.size or 0, cache, own.paired.kld.value or 0
+def _reach(one: Comparison) -> tuple[bool, int, float]:
+    """Texts come before tasks, whose context is only a cap on their prompts."""
+    return not one.is_task, one.context, one.full_context_share or 0
+
+
+def _cache_width(one: Comparison) -> float:
+    """Returns the bytes for an entry of a key and of a value, or infinity if they are unknown."""
+    options = json.loads(one.engine_options or "{}")
+    return sum(catalog.of_result(one.engine).cache_bytes(one.dtype, options) or [math.inf])
+
+
+def _smallest_first(with_cache: bool, one: Point | Candidate) -> tuple[bool, int, float, float]:
+    width = 0 if with_cache else _cache_width(one.comparison)
+    return one.size is None, one.size or 0, width, one.comparison.paired.kld.value or 0

@@ -1,7 +1,6 @@
 """Says which of a gate's candidates to ship."""
 
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from ray_eval.analysis.compare import is_dequantized
 from ray_eval.analysis.frontier import (
@@ -10,6 +9,7 @@ from ray_eval.analysis.frontier import (
     candidates_of,
     counts_cache,
     groups_of,
+    may_be_smaller,
     smallest_passing,
 )
 from ray_eval.report.blocks import Finding, quote
@@ -30,53 +30,59 @@ def choice_finding(
     finding where there is no choice.
     """
     candidates = candidates_of(comparisons, groups)
-    missing = {quote(one.candidate): one.size for one in unscored}
-    if not candidates or len(candidates) + len(missing) < 2:
+    if not candidates or len(candidates) + len(unscored) < 2:
         return None
-    missing |= {_name(one): one.size for one in candidates if one.verdict == UNSCORED}
-    inconclusive = {_name(one): one.size for one in candidates if one.verdict == "inconclusive"}
     has_several = max(groups, len(groups_of(comparisons))) > 1
     everywhere = " on every corpus and protocol" if has_several else ""
-    passing = [one for one in candidates if one.verdict == "pass"]
-    unsized = [_name(one) for one in passing if one.size is None]
 
     best = smallest_passing(candidates)
     if best is None or best.size is None:
+        passing, inconclusive, missing = _by_verdict(candidates, unscored)
         return Finding(
             [
                 *([] if best else [f"No candidate passes{everywhere}."]),
-                *_about(unsized, f"passes{everywhere}", f"pass{everywhere}"),
+                *_about(passing, f"passes{everywhere}", f"pass{everywhere}"),
                 *(["Without sizes, none is named as the smallest."] if best else []),
-                *_about(list(inconclusive), "is inconclusive", "are inconclusive"),
-                *_about(list(missing), "could not be scored"),
+                *_about(inconclusive, "is inconclusive", "are inconclusive"),
+                *_about(missing, "could not be scored"),
             ]
         )
 
     with_cache = counts_cache(comparisons)
-    # Where caches are not counted, the same weights may have a smaller one.
-    is_less = operator.lt if with_cache else operator.le
-
-    def below(sizes: Mapping[str, int | None]) -> list[str]:
-        return [name for name, own in sizes.items() if is_less(own or 0, best.size or 0)]
-
+    passing, inconclusive, missing = _by_verdict(
+        [one for one in candidates if may_be_smaller(one, best, with_cache)],
+        [one for one in unscored if (one.size or 0) <= best.size],  # only its weights are known
+    )
     return Finding(
         [
             f"The smallest candidate that passes{everywhere} is {_name(best)}.",
             _size_of(best, with_cache),
             *_caveats(best.comparison),
-            *_about(unsized, "passes too, at an unknown size", "pass too, at unknown sizes"),
+            *_about(passing, "passes too, at an unknown size", "pass too, at unknown sizes"),
             *_about(
-                below(inconclusive),
+                inconclusive,
                 "may be a smaller choice, but is inconclusive",
                 "may be smaller choices, but are inconclusive",
             ),
             *_about(
-                below(missing),
+                missing,
                 "may be a smaller choice, but could not be scored",
                 "may be smaller choices, but could not be scored",
             ),
         ]
     )
+
+
+def _by_verdict(
+    candidates: Sequence[Candidate], unscored: Sequence[UnscoredCandidate]
+) -> tuple[list[str], list[str], list[str]]:
+    """Names those that pass, those that are inconclusive, and those that could not be scored."""
+
+    def names(verdict: str) -> list[str]:
+        return [_name(one) for one in candidates if one.verdict == verdict]
+
+    missing = [quote(one.candidate) for one in unscored] + names(UNSCORED)
+    return names("pass"), names("inconclusive"), missing
 
 
 def _caveats(best: Comparison) -> Iterator[str]:

@@ -71,8 +71,19 @@ def test_of_one_files_unknown_caches_the_narrowest_that_passes_is_the_smallest()
     f16, q8_0, _ = candidates
     undecided = said(f16, replace(q8_0, verdict="inconclusive"))
     assert undecided.endswith("a + q8_0 cache may be a smaller choice, but is inconclusive.")
+    assert "smaller choice" not in said(replace(f16, verdict="inconclusive"), q8_0)
+    closer = replace(q8_0, paired=replace(q8_0.paired, kld=Interval(0.005)))
+    assert [point.is_beaten for point in frontier([f16, closer])] == [False, True]
     recurrent = [replace(one, cache_size=0) for one in candidates]
     assert "passes is a + f16 cache." in said(*recurrent)
+
+
+def test_a_cache_of_unknown_width_is_not_taken_for_the_larger():
+    plain = compared("plain", 10, 5, engine="vllm")
+    options = json.dumps({"kv_cache_dtype": "int8_per_token_head"})
+    narrow = compared("narrow", 10, None, kld=0.02, engine="vllm", engine_options=options)
+    assert said(plain, narrow).endswith("cache) passes too, at an unknown size.")
+    assert not any(point.is_beaten for point in frontier([plain, narrow]))
 
 
 def test_it_says_when_the_context_was_hardly_tried():
@@ -81,6 +92,9 @@ def test_it_says_when_the_context_was_hardly_tried():
 
     assert about(0.1).endswith("(10%) fill the context, so it may do worse at that length.")
     assert about(0.5).endswith("at a context of 8.")
+    short = [compared(name, 1, 1, kld=0.02, full_context_share=0) for name in "ab"]
+    long = [compared(name, 1, 1, corpus="long", full_context_share=1) for name in "ab"]
+    assert said(*short, *long).endswith("at a context of 8.")
 
 
 def test_it_names_the_smaller_candidates_that_are_undecided():
