@@ -147,11 +147,11 @@ def _versions_differ(comparisons: list[Comparison]) -> bool:
 
 
 def _builds_differ(comparisons: list[Comparison], results: dict[str, Result]) -> bool:
-    sides = [results[key] for one in comparisons for key in (one.reference_id, one.evaluation_id)]
+    sides: list[Comparison | Result] = [*comparisons, results[comparisons[0].reference_id]]
     builds = {
         (side.engine, build)
         for side in sides
-        for build in catalog.named(side.engine).builds_in(side.method)
+        for build in catalog.named(side.engine).builds_in(side.method or "")
     }
     return len(builds) > len(dict(builds))
 

@@ -363,6 +363,7 @@ class Comparison(Record, Scored):
     reference_engine_options: str | None = None
     run_id: str | None = None
     candidate_number: int | None = None
+    method: str | None = None
     full_context_share: float | None = None
 
     @property

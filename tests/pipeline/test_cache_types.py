@@ -15,7 +15,7 @@ from ray_eval.analysis.gate import weight_size
 from ray_eval.cli.main import app
 from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
-from ray_eval.report.page.alerts import last_verdicts
+from ray_eval.report.page.alerts import gates_section, last_verdicts
 from ray_eval.report.page.choices import finding_of
 from ray_eval.report.page.gate_runs import gate_runs
 from ray_eval.report.page.selection import Selection
@@ -153,6 +153,11 @@ def test_the_page_follows_a_file_that_is_replaced_and_put_back(folder, tmp_path)
         assert f"passes is {file} + q8_0 cache." in finding
         assert after(bad)[1] == []
 
+    selection = Selection(open_store(str(tmp_path / "out")))
+    cases = gates_section(last_verdicts(selection), [], selection).parts[:3]
+    marks = [(one.finding.verdict, one.finding.subject.note) for one in cases]
+    assert marks == [("fail", ""), *[("pass", "earlier weights")] * 2]
+
 
 def test_the_page_names_the_unscored_candidates_that_may_be_smaller(folder, tmp_path):
     """A quantized cache needs heads whose width is a multiple of 32."""
@@ -180,19 +185,31 @@ def test_a_candidate_has_one_number_at_every_context(folder, tmp_path):
 def test_results_of_two_builds_are_noted_until_they_are_scored_again(folder, tmp_path):
     job = job_of(folder, folder / "quants/Q8_0.gguf", out=tmp_path)
     job["gate"]["cache_types"] = ["f16"]
-    (key,) = ray_eval.gate(job)["evaluation_id"]
+    (key,) = ray_eval.gate(job)["comparison_id"]
     store = open_store(str(tmp_path), writes=True)
-    stored = store.result(key)
+    stored = store.comparison(key)
 
     def notes_after(old, new):
         assert old in stored.method
-        store.write_result(replace(stored, method=stored.method.replace(old, new)).to_row())
+        store.write_comparison(replace(stored, method=stored.method.replace(old, new)).to_row())
         return ray_eval.gate(job)["notes"].item().to_list()
 
     assert notes_after("n_ubatch 512", "n_ubatch 16") == []
     (note,) = notes_after(" for CPU", " for BLAS and CPU")
     assert "different builds" in note
     assert ray_eval.gate(job, rescore=True)["notes"].item().to_list() == []
+
+
+def test_a_kld_goes_by_its_own_build_and_not_by_that_of_a_stored_result(folder, tmp_path):
+    file = folder / "quants/Q8_0.gguf"
+    job = job_of(folder, file, out=tmp_path)
+    job["gate"]["cache_types"] = []
+    (key,) = ray_eval.run({name: job[name] for name in job.keys() - {"gate"}})["evaluation_id"]
+    store = open_store(str(tmp_path), writes=True)
+    stored = store.result(key)
+    store.write_result(replace(stored, method="an earlier build").to_row())
+    (row,) = ray_eval.gate(job).to_dicts()
+    assert (row["evaluation_id"], row["method"], row["notes"]) == (key, stored.method, [])
 
 
 def test_weights_that_are_quantized_at_load_have_no_size(folder, llama):

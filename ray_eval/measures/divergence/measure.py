@@ -17,7 +17,7 @@ from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.engines.base import Ability, Engine, Scores, Window
 from ray_eval.measures.base import Ask, Committed, Measure
 from ray_eval.measures.divergence.reduction import LISTED, PairReduction
-from ray_eval.measures.sums import ScoredShard, Sums, tallies_of
+from ray_eval.measures.sums import ScoredShard, Sums, frame_of, tallies_of
 from ray_eval.spec.job import Job
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.withholding import withheld, withheld_in
@@ -115,9 +115,12 @@ class Divergence(Measure):
 
     def conclude(self, shards: Committed) -> None:
         reduction = PairReduction(shards.drawn)
+        methods: set[str] = set()  # a stored result keeps its own, which may be another build's
         for group in shards.read():
             reduction.add(group)
+            methods.update(frame_of(group, ["method"])["method"].unique())
         measured, tables = reduction.finish()
+        measured["method"] = "; ".join(sorted(methods))
         if shards.is_too_lossy:
             measured = withheld(measured)
             tables = {name: withheld_in(table) for name, table in tables.items()}

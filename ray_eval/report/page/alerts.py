@@ -24,9 +24,9 @@ from ray_eval.report.findings import (
     gate_finding,
     regression_finding,
 )
-from ray_eval.report.formats import MEASURES, number, one_line, short
+from ray_eval.report.formats import MEASURES, listed, number, one_line, short
 from ray_eval.report.page.choices import choice_parts, verdict_cell
-from ray_eval.report.page.gate_runs import GateRun
+from ray_eval.report.page.gate_runs import GateRun, is_on_earlier_weights
 from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
 from ray_eval.spec.job import NO_DOMAIN
@@ -181,17 +181,22 @@ def gates_section(
             parts += own
         else:
             of_lone_candidates += own
-    listed = {one for gate in gates if len(gate.comparisons) > 1 for one in gate.comparisons}
-    parts += [
-        Case(gate_finding(one, selection.by_id), _gate_evidence(one, selection.store))
-        for one in ordered[:MOST_CASES]
-    ]
+    charted = {one for gate in gates if len(gate.comparisons) > 1 for one in gate.comparisons}
+    for one in ordered[:MOST_CASES]:
+        finding = replace(gate_finding(one, selection.by_id), subject=_subject(one, selection))
+        parts.append(Case(finding, _gate_evidence(one, selection.store)))
     parts += of_lone_candidates
     for group in grouped(verdicts, lambda one: (one.reference, one.corpus, one.protocol_label)):
-        if (len(group) > 1 or len(verdicts) > MOST_CASES) and not listed.issuperset(group):
+        if (len(group) > 1 or len(verdicts) > MOST_CASES) and not charted.issuperset(group):
             parts.append(_ranking(group, selection))
     lead = "A candidate passes when each whole 95% interval lies within its limit."
     return Section("gates", "Gates", lead, parts)
+
+
+def _subject(comparison: Comparison, selection: Selection) -> Cell:
+    cell = candidate_cell(comparison, selection.by_id)
+    mark = "earlier weights" if is_on_earlier_weights(comparison, selection) else ""
+    return replace(cell, note=listed(mark, cell.note))
 
 
 def _ranking(group: list[Comparison], selection: Selection) -> Table:
@@ -200,9 +205,7 @@ def _ranking(group: list[Comparison], selection: Selection) -> Table:
     rows = []
     for comparison in sorted(group, key=lambda one: one.paired.kld.value or 0):
         figures = [measured(comparison.estimates[measure], measure) for measure in measures]
-        rows.append(
-            [candidate_cell(comparison, selection.by_id), verdict_cell(comparison), *figures]
-        )
+        rows.append([_subject(comparison, selection), verdict_cell(comparison), *figures])
     headers = ["candidate", "verdict", *(MEASURES[measure].title for measure in measures)]
     title = f"All against {short(first.reference)} · {short(first.corpus)} · {first.protocol_label}"
     note = "To choose among these by size, run one gate on them all." if len(rows) > 1 else ""
