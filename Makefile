@@ -67,7 +67,7 @@ bench-speed: .venv-bench/installed $(LLAMA_CPP)
 	.venv-bench/bin/python -m benchmarks.speed "$(DATA)" $(LLAMA_CPP) $(ARGS)
 
 bench-llama-cpp: $(PEER)/installed
-	.venv-bench/bin/python -m benchmarks.llama_cpp_gate "$(DATA)" $(PEER)/bin
+	.venv-bench/bin/python -m benchmarks.llama_cpp_gate "$(DATA)" $(PEER)/bin $(ARGS)
 
 bench-tasks: .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.tasks "$(DATA)" speed

@@ -205,7 +205,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(given.corpora, given.peer, Path(scratch))
         if "scoring" in given.only:
-            scoring(bench, tables[0], given.rounds)
+            scoring(bench, tables[0], 3 * given.rounds)  # its short runs vary more
         if {"gate", "early-stop"} & {*given.only}:
             peer = whole_gate(bench, tables[0], given.rounds, given.windows)
         if "early-stop" in given.only:
