@@ -26,7 +26,7 @@ class Torch(Declaration):
         "gpu_memory_utilization": 0.2,
     }
     width_option = "pipeline_parallel_size"
-    option_cure = "Remove it, or use the engine that has this option."
+    option_cure = "Remove it, or use vLLM or llama-cpp, if one of them has this option."
     ability_cure = (
         f"a factory's module gives only up to a vocabulary of {_WIDEST_GATED:,}. Score both "
         "models with `run`, and use `compare`."
