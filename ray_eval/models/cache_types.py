@@ -16,7 +16,8 @@ _OPTIONS = ("cache_type_k", "cache_type_v")
 def check_cache_types(cache_types: Sequence[str]) -> None:
     for name in cache_types:
         if name not in CACHE_TYPES:
-            raise InputError(f"There is no cache type {name!r}. {suggest(name, CACHE_TYPES)}")
+            cure = "Put spaces between them." if "," in name else suggest(name, CACHE_TYPES)
+            raise InputError(f"There is no cache type {name!r}. {cure}")
 
 
 def with_cache_types(candidates: list[Checkpoint], job: Job) -> list[Checkpoint]:

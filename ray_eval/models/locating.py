@@ -91,11 +91,14 @@ def _find_in_folder(
     if revision:
         raise InputError(f"{folder} is a folder, which has no revisions. Remove 'revision'.")
     wanted = patterns + file_names.CONFIG_AND_CODE
+    files = folder.files()
     sizes = {
         name: size
-        for name, size in folder.files().items()
+        for name, size in files.items()
         if matches(name, wanted) and not matches(name, file_names.TRAINER_STATE)
     }
+    if patterns == file_names.WEIGHTS and not sizes and any(map(is_gguf, files)):
+        raise BrokenModel(f"{folder} holds GGUF files. Give one, or all as '{folder}/*.gguf'.")
     templates = {}
     if patterns == file_names.TOKENIZER:
         for name, size in (folder / file_names.CHAT_TEMPLATES).files().items():
