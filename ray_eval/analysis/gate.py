@@ -28,6 +28,11 @@ from ray_eval.store.store import Store
 _VERSIONS = (
     "These were scored with different library versions. Use --rescore to compare them fairly."
 )
+_LONG_ROPE = (
+    "Engines differ in how they scale a LongRoPE model's short windows at this context, and the "
+    "KLD counts that too. Use one engine for both sides, or a context below the model's original "
+    "length."
+)
 _BUILDS = (
     "These were scored with different builds of one engine, which round differently. Use --rescore "
     "to compare them fairly."
@@ -107,9 +112,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
         full_context_share=results[candidate.id].full_context_share,
         reference_engine_options=json.dumps(reference.options, sort_keys=True),
         engine_options=json.dumps(candidate.options, sort_keys=True),
-        notes=quantization_notes(
-            *((side.engine, side.checkpoint.quantization) for side in (reference, candidate))
-        ),
+        notes=_notes(reference, candidate),
         verdict=None,
         checks=None,
         tokens_needed=None,
@@ -122,6 +125,14 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
         answers = PairedAnswers.from_row(paired_answers(questions_in(comparison, store)))
         comparison = replace(comparison, answers=answers)
     return comparison
+
+
+def _notes(*sides: Evaluation) -> tuple[str, ...]:
+    notes = quantization_notes(*((side.engine, side.checkpoint.quantization) for side in sides))
+    is_mixed = len({side.engine for side in sides}) > 1
+    if is_mixed and any(side.crosses_long_rope for side in sides):
+        return (*notes, _LONG_ROPE)
+    return notes
 
 
 def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> Comparison:

@@ -141,6 +141,20 @@ def test_each_context_has_its_own_rotary_factors(job, tmp_path):
     assert results["nll"].to_list() == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_gate_says_when_its_engines_give_short_windows_unlike_rotary_factors(job, tmp_path):
+    model = gguf_models.model("phi3")
+    model.save_pretrained(tmp_path / "phi")
+    TOKENIZER.save_pretrained(tmp_path / "phi")
+    job |= {"models": exact(write(model, tmp_path / "phi.gguf"))}
+    job |= {"gate": {"reference": {"source": tmp_path / "phi", "engine": "torch"}}}
+    job |= {"corpora": write_jsonl(tmp_path / "short.jsonl", [letters(20)] * 3)}
+    protocols = {"name": "sliding", "context": [LONG_FROM, 2 * LONG_FROM]}
+    within, beyond = ray_eval.gate(job | {"protocols": protocols}).sort("context").to_dicts()
+    assert within["kld"] < 1e-5 < beyond["kld"]
+    assert within["notes"] == []
+    assert "LongRoPE" in beyond["notes"][0]
+
+
 def test_a_gpus_kernels_give_another_id_and_a_new_build_is_asked_again(job, tmp_path):
     with Progress() as progress:
         (asked,) = resolve(ray_eval.Job(**job), progress).evaluations
