@@ -130,6 +130,8 @@ def _cache_width(one: Comparison) -> float:
     return sum(catalog.of_result(one.engine).cache_bytes(one.dtype, options) or [math.inf])
 
 
-def _smallest_first(with_cache: bool, one: Point | Candidate) -> tuple[bool, int, float, float]:
-    width = 0 if with_cache else _cache_width(one.comparison)
-    return one.size is None, one.size or 0, width, one.comparison.paired.kld.value or 0
+def _smallest_first(with_cache: bool, one: Point | Candidate) -> tuple[float, ...]:
+    own = one.comparison
+    width = 0 if with_cache else _cache_width(own)
+    kld = own.paired.kld.value or 0
+    return one.size is None, one.size or 0, width, kld, own.candidate_number or 0

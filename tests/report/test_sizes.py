@@ -86,6 +86,12 @@ def test_a_cache_of_unknown_width_is_not_taken_for_the_larger():
     assert not any(point.is_beaten for point in frontier([plain, narrow]))
 
 
+def test_of_two_copies_of_a_file_the_first_in_the_job_is_named():
+    first, second = (replace(compared(name, 1, 1), candidate_number=int(name)) for name in "12")
+    assert "passes is 1." in said(first, second)
+    assert "passes is 1." in said(second, first)
+
+
 def test_it_says_when_the_context_was_hardly_tried():
     def about(share):
         return said(compared("a", 1, 1, full_context_share=share), compared("b", 2, 1))
