@@ -70,6 +70,7 @@ class RunRecord:
             outcome = Outcome(
                 evaluation_id=evaluation.id,
                 model=evaluation.checkpoint.name,
+                revision=evaluation.checkpoint.fingerprint,
                 corpus=evaluation.corpus.name,
                 protocol=evaluation.windowing.protocol,
                 context=evaluation.windowing.context,

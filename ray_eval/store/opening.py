@@ -22,7 +22,7 @@ _CHANGED = {
     2: ("comparison_documents", "runs"),
     3: ("documents", "spans", "changes", "outcomes", *INTERVALS),
     4: ("results", "comparisons"),
-    5: ("comparisons", "runs"),
+    5: ("comparisons", "runs", "outcomes"),
 }
 
 

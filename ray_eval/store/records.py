@@ -455,6 +455,7 @@ class Outcome(Record):
     outcome: str
     reason: str | None = None
     verdict: str | None = None
+    revision: str | None = None
 
 
 def _intervals(record: Record) -> dict[str, Interval]:

@@ -1,6 +1,7 @@
 """A gate that tries GGUF files with several types of KV cache, on the real llama.cpp."""
 
 import json
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from ray_eval.analysis.gate import weight_size
 from ray_eval.cli.main import app
 from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
-from ray_eval.report.page.alerts import gates_section, last_verdicts
+from ray_eval.report.page.alerts import gates_section
 from ray_eval.report.page.choices import finding_of
-from ray_eval.report.page.gate_runs import gate_runs
+from ray_eval.report.page.gate_runs import gate_runs, last_verdicts
+from ray_eval.report.page.parts import Case
 from ray_eval.report.page.selection import Selection
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
@@ -153,10 +155,69 @@ def test_the_page_follows_a_file_that_is_replaced_and_put_back(folder, tmp_path)
         assert f"passes is {file} + q8_0 cache." in finding
         assert after(bad)[1] == []
 
-    selection = Selection(open_store(str(tmp_path / "out")))
-    cases = gates_section(last_verdicts(selection), [], selection).parts[:3]
-    marks = [(one.finding.verdict, one.finding.subject.note) for one in cases]
-    assert marks == [("fail", ""), *[("pass", "earlier weights")] * 2]
+    assert marks_in(tmp_path / "out") == [("fail", ""), *[("pass", "earlier weights")] * 2]
+
+
+def marks_in(out):
+    selection = Selection(open_store(str(out)))
+    parts = gates_section(last_verdicts(selection), [], selection).parts
+    findings = [one.finding for one in parts if isinstance(one, Case)]
+    return [(one.verdict, one.subject.note) for one in findings]
+
+
+def test_the_page_marks_a_pass_whose_file_or_reference_was_replaced(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(folder / "quants/F32.gguf", "reference.gguf")
+
+    def judge(file, *cache_types):
+        limits = {"cache_types": cache_types, "max_ppl_ratio": None}
+        gate = {"reference": "reference.gguf", **limits}
+        ray_eval.gate(job_of(folder, file, gate=gate, out="out"))
+
+    def pass_it():
+        shutil.copy(folder / "quants/Q8_0.gguf", "m.gguf")
+        judge("m.gguf", "f16", "q8_0")
+        assert len(on_the_page("out")[1]) == 1
+        assert marks_in("out")[-2:] == [("pass", "")] * 2
+
+    def assert_marked(mark):
+        assert on_the_page("out")[1] == []
+        assert marks_in("out")[-2:] == [("pass", mark)] * 2
+
+    for spelling in "./m.gguf", tmp_path / "m.gguf":
+        pass_it()
+        gguf_models.write(nudged(gguf_models.model(), 1.0), tmp_path / "m.gguf")
+        judge(spelling)
+        assert_marked("earlier weights")
+
+    pass_it()
+    gguf_models.write(nudged(gguf_models.model(), math.nan), tmp_path / "m.gguf")
+    with pytest.raises(EvaluationError):
+        judge("m.gguf")
+    assert_marked("earlier weights")
+
+    pass_it()
+    gguf_models.write(nudged(gguf_models.model(), 1.0), tmp_path / "reference.gguf")
+    judge(folder / "quants/Q4_0.gguf")
+    assert_marked("earlier reference")
+
+
+def test_the_page_drops_an_answer_from_a_sample_that_the_whole_corpus_overturns(folder, tmp_path):
+    job = job_of(folder, folder / "quants/Q8_0.gguf", out=tmp_path)
+    job["gate"] |= {"max_ppl_ratio": None}
+    ray_eval.gate(job | {"corpora": {"source": job["corpora"], "sample": 20}})
+    (answer,) = on_the_page(tmp_path)[1]
+    assert answer.startswith("The smallest candidate that passes")
+    job["gate"] |= {"max_kld": 1e-9}
+    ray_eval.gate(job)
+    assert on_the_page(tmp_path)[1] == ["No candidate passes."]
+
+
+def test_a_folder_of_files_and_a_list_with_commas_get_their_cures(folder):
+    ended = gate(folder, "--candidate", folder / "quants")
+    assert f"allas'{folder}/quants/*.gguf'." in "".join(ended.stderr.split())
+    ended = gate(folder, "--candidate", folder / "quants/Q8_0.gguf", "--cache-type", "f16,q8_0")
+    assert "Put spaces between them." in " ".join(ended.stderr.split())
 
 
 def test_the_page_names_the_unscored_candidates_that_may_be_smaller(folder, tmp_path):

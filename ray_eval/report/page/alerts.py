@@ -26,7 +26,7 @@ from ray_eval.report.findings import (
 )
 from ray_eval.report.formats import MEASURES, listed, number, one_line, short
 from ray_eval.report.page.choices import choice_parts, verdict_cell
-from ray_eval.report.page.gate_runs import GateRun, is_on_earlier_weights
+from ray_eval.report.page.gate_runs import GateRun
 from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
 from ray_eval.spec.job import NO_DOMAIN
@@ -155,19 +155,6 @@ def _lost_answers(questions: pl.DataFrame) -> Table:
     return table(["question", "the answer", "picked now"], rows, names=3, title=title)
 
 
-def last_verdicts(selection: Selection) -> list[Comparison]:
-    """Returns the last verdict on each candidate, the oldest first."""
-    judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
-    same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
-    options = pl.col("engine_options").fill_null("{}")
-    # A pair that is judged again keeps the time at which it was scored.
-    runs = selection.tables.runs.select("run_id", "started_at")
-    judged = judged.join(runs, "run_id", "left")
-    in_order = judged.sort(pl.coalesce("started_at", "created_at"), "created_at")
-    last = in_order.filter(pl.struct(*same, options).is_last_distinct())
-    return Comparison.from_frame(last.tail(MOST_ROWS).collect())
-
-
 def gates_section(
     verdicts: list[Comparison], gates: list[GateRun], selection: Selection
 ) -> Section:
@@ -195,8 +182,12 @@ def gates_section(
 
 def _subject(comparison: Comparison, selection: Selection) -> Cell:
     cell = candidate_cell(comparison, selection.by_id)
-    mark = "earlier weights" if is_on_earlier_weights(comparison, selection) else ""
-    return replace(cell, note=listed(mark, cell.note))
+    replaced = selection.weights.replaced([comparison])
+    marks = [
+        "earlier weights" if comparison.candidate in replaced else "",
+        "earlier reference" if comparison.reference in replaced else "",
+    ]
+    return replace(cell, note=listed(*marks, cell.note))
 
 
 def _ranking(group: list[Comparison], selection: Selection) -> Table:

@@ -1,4 +1,4 @@
-"""Finds the comparisons that one run of a gate judged together.
+"""Finds the last verdicts, and the comparisons that one run of a gate judged together.
 
 Only those are weighed against each other. Others may have met other limits, or fewer corpora.
 """
@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ray_eval.models.cache_types import without_cache_type
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.page.selection import MOST_ROWS, Selection
+from ray_eval.report.page.weights import sides_of
 from ray_eval.store.records import Comparison, Run
 
 
@@ -18,11 +18,15 @@ class GateRun(NamedTuple):
     comparisons: list[Comparison]
 
 
+def last_verdicts(selection: Selection) -> list[Comparison]:
+    """Returns the last verdict on each candidate, the oldest first."""
+    return Comparison.from_frame(_last_judged(selection).tail(MOST_ROWS))
+
+
 def gate_runs(selection: Selection) -> Iterator[GateRun]:
     """Yields the runs whose verdicts all still stand, the newest first."""
-    tables = selection.tables
-    judged = tables.comparisons.filter(pl.col("verdict").is_not_null()).collect()
-    runs = tables.runs.collect().join(judged, "run_id", "semi")
+    judged = _last_judged(selection)
+    runs = selection.tables.runs.collect().join(judged, "run_id", "semi")
     for run in Run.from_frame(runs.sort("started_at", descending=True)):
         comparisons = Comparison.from_frame(judged.filter(run_id=run.run_id))
         # A later gate takes over each pair that it judges again. The rest may lack the smallest
@@ -31,30 +35,21 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
             yield GateRun(run, comparisons)
 
 
-def is_on_earlier_weights(comparison: Comparison, selection: Selection) -> bool:
-    """Says whether the candidate's name has since stood for other weights."""
-    return without_cache_type(comparison.candidate) in _replaced([comparison], selection)
+def _last_judged(selection: Selection) -> pl.DataFrame:
+    """Goes by names, since a sample of a corpus has other ids than the whole."""
+    judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
+    same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
+    options = pl.col("engine_options").fill_null("{}")
+    # A pair that is judged again keeps the time at which it was scored.
+    judged = judged.join(selection.tables.runs.select("run_id", "started_at"), "run_id", "left")
+    time = pl.coalesce("started_at", "created_at")
+    last = judged.filter(time == time.max().over(*same, options))
+    return last.sort(time, "created_at").collect()
 
 
 def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool:
     """Says that no result is gone or outdated, and that no name stands for other weights now."""
-    results = [selection.by_id.get(key) for key, _ in _sides(comparisons)]
+    results = [selection.by_id.get(key) for key, _ in sides_of(comparisons)]
     if any(not one or one.outdated or one.withdrawn or one.is_earlier_text for one in results):
         return False
-    return not _replaced(comparisons, selection)
-
-
-def _replaced(comparisons: Sequence[Comparison], selection: Selection) -> set[str]:
-    """Returns the names that now stand for none of these weights. A reference may share one."""
-    weights = {
-        (without_cache_type(name), selection.by_id[key].revision)
-        for key, name in _sides(comparisons)
-        if key in selection.by_id
-    }
-    newest = selection.newest_weights
-    return {name for name, _ in weights if (name, newest.get(name)) not in weights}
-
-
-def _sides(comparisons: Sequence[Comparison]) -> set[tuple[str, str]]:
-    candidates = {(one.evaluation_id, one.candidate) for one in comparisons}
-    return candidates | {(one.reference_id, one.reference) for one in comparisons}
+    return not selection.weights.replaced(comparisons)

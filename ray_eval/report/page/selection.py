@@ -9,8 +9,8 @@ import polars as pl
 
 from ray_eval.analysis.boards import Board, boards_of
 from ray_eval.analysis.tables import Tables
-from ray_eval.models.cache_types import without_cache_type
 from ray_eval.report.findings import MOST_LEADERBOARDS
+from ray_eval.report.page.weights import NewestWeights
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.records import ViewedResult
@@ -40,17 +40,8 @@ class Selection:
         return views.latest(self.index).filter(is_alone | (pl.col("step") == last))
 
     @functools.cached_property
-    def newest_weights(self) -> dict[str, str]:
-        """Returns the weights that each name last stood for, with whichever cache."""
-        use = ["model", "evaluation_id"]
-        runs = self.tables.runs.select("run_id", time="started_at")
-        in_runs = self.tables.outcomes.join(runs, "run_id").select(*use, "time").collect()
-        listed = self.index.select(*use, time="listed_at")
-        uses = pl.concat([in_runs.join(listed, use, "semi"), listed]).sort("time")
-        return {
-            without_cache_type(name): self.by_id[key].revision
-            for name, key in uses.select(use).unique(keep="last", maintain_order=True).rows()
-        }
+    def weights(self) -> NewestWeights:
+        return NewestWeights(self.tables, self.index, self.by_id)
 
     @functools.cached_property
     def boards(self) -> list[Board]:

@@ -1,0 +1,57 @@
+"""Tells whether a name still stands for the weights that a gate judged."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from ray_eval.analysis.tables import Tables
+from ray_eval.models.cache_types import without_cache_type
+from ray_eval.store.records import Comparison, Result
+
+_USE = ["model", "evaluation_id"]
+
+
+class NewestWeights:
+    def __init__(self, tables: Tables, index: pl.DataFrame, results: Mapping[str, Result]) -> None:
+        runs = tables.runs.select("run_id", time="started_at")
+        outcomes = tables.outcomes.join(runs, "run_id").collect()
+        listed = index.select(*_USE, "revision", time="listed_at")
+        in_runs = outcomes.select(*_USE, "time").join(listed.drop("time"), _USE)
+        failed = outcomes.filter(outcome="failed").drop_nulls("revision")
+        uses = pl.concat(one.select(listed.columns) for one in (in_runs, failed, listed))
+        last_uses = uses.sort("time").drop("time").unique(keep="last", maintain_order=True)
+        self._results = results
+        self._newest = {
+            alias: revision
+            for name, key, revision in last_uses.rows()
+            for alias in self._aliases(name, key)
+        }
+
+    def replaced(self, comparisons: Iterable[Comparison]) -> set[str]:
+        """Returns the names that now stand for none of these weights. Two sides may share one."""
+        names = defaultdict(set)
+        standing = set()
+        for key, name in sides_of(comparisons):
+            for alias in self._aliases(name, key) if key in self._results else ():
+                names[alias].add(name)
+                if self._newest.get(alias) == self._results[key].revision:
+                    standing.add(alias)
+        return {name for alias in names.keys() - standing for name in names[alias]}
+
+    def _aliases(self, name: str, key: str) -> set[str]:
+        """A file is the same with any cache, and however its path is spelled."""
+        name = without_cache_type(name)
+        source = self._results[key].model_source if key in self._results else ""
+        is_path = source.endswith("/" + posixpath.normpath(name).lstrip("./"))
+        return {name, source} if is_path else {name}
+
+
+def sides_of(comparisons: Iterable[Comparison]) -> set[tuple[str, str]]:
+    """Returns the id and the name of each candidate and each reference."""
+    return {
+        side
+        for one in comparisons
+        for side in ((one.evaluation_id, one.candidate), (one.reference_id, one.reference))
+    }
