@@ -49,6 +49,8 @@ def add_result(out, model, losses, domains=1, tokens=TOKENS, texts=None, **colum
         **{"protocol": "sliding", "context": 8, "stride": 4, "engine": "torch", "dtype": "float32"},
         **{
             "tokenizer_fingerprint": str(tokens),
+            "model_source": model,
+            "tokenizer": model,
             "tokens_left_out": 0,
             "tags": [],
             "join": "none",

@@ -23,6 +23,9 @@ class NewestWeights:
         uses = pl.concat(one.select(listed.columns) for one in (in_runs, failed, listed))
         last_uses = uses.sort("time").drop("time").unique(keep="last", maintain_order=True)
         self._results = results
+        self._sources = {
+            (name, key): source for name, key, source in index.select(*_USE, "model_source").rows()
+        }
         self._newest = {
             alias: revision
             for name, key, revision in last_uses.rows()
@@ -42,8 +45,8 @@ class NewestWeights:
 
     def _aliases(self, name: str, key: str) -> set[str]:
         """A file is the same with any cache, and however its path is spelled."""
+        source = self._sources.get((name, key), "")
         name = without_cache_type(name)
-        source = self._results[key].model_source if key in self._results else ""
         is_path = source.endswith("/" + posixpath.normpath(name).lstrip("./"))
         return {name, source} if is_path else {name}
 
