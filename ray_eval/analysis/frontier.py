@@ -111,7 +111,8 @@ def may_be_smaller(one: Candidate, best: Candidate, with_cache: bool) -> bool:
     if one is best:
         return False
     if one.size == best.size and not with_cache:
-        return not _cache_width(best.comparison) <= _cache_width(one.comparison) < math.inf
+        own, of_best = _cache_width(one.comparison), _cache_width(best.comparison)
+        return own < of_best or own == math.inf
     return one.size is None or is_smaller(one.comparison, best.comparison, with_cache)
 
 

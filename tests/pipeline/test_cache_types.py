@@ -16,9 +16,9 @@ from ray_eval.analysis.gate import weight_size
 from ray_eval.cli.main import app
 from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
-from ray_eval.report.page.alerts import gates_section
+from ray_eval.report.page.alerts import gates_section, last_verdicts
 from ray_eval.report.page.choices import finding_of
-from ray_eval.report.page.gate_runs import gate_runs, last_verdicts
+from ray_eval.report.page.gate_runs import gate_runs
 from ray_eval.report.page.parts import Case
 from ray_eval.report.page.selection import Selection
 from ray_eval.spec.job_file import make_job

@@ -155,6 +155,10 @@ def _lost_answers(questions: pl.DataFrame) -> Table:
     return table(["question", "the answer", "picked now"], rows, names=3, title=title)
 
 
+def last_verdicts(selection: Selection) -> list[Comparison]:
+    return Comparison.from_frame(selection.last_judged.tail(MOST_ROWS))
+
+
 def gates_section(
     verdicts: list[Comparison], gates: list[GateRun], selection: Selection
 ) -> Section:

@@ -1,4 +1,4 @@
-"""Finds the last verdicts, and the comparisons that one run of a gate judged together.
+"""Finds the comparisons that one run of a gate judged together.
 
 Only those are weighed against each other. Others may have met other limits, or fewer corpora.
 """
@@ -6,9 +6,7 @@ Only those are weighed against each other. Others may have met other limits, or 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import polars as pl
-
-from ray_eval.report.page.selection import MOST_ROWS, Selection
+from ray_eval.report.page.selection import Selection
 from ray_eval.report.page.weights import sides_of
 from ray_eval.store.records import Comparison, Run
 
@@ -18,14 +16,9 @@ class GateRun(NamedTuple):
     comparisons: list[Comparison]
 
 
-def last_verdicts(selection: Selection) -> list[Comparison]:
-    """Returns the last verdict on each candidate, the oldest first."""
-    return Comparison.from_frame(_last_judged(selection).tail(MOST_ROWS))
-
-
 def gate_runs(selection: Selection) -> Iterator[GateRun]:
     """Yields the runs whose verdicts all still stand, the newest first."""
-    judged = _last_judged(selection)
+    judged = selection.last_judged
     runs = selection.tables.runs.collect().join(judged, "run_id", "semi")
     for run in Run.from_frame(runs.sort("started_at", descending=True)):
         comparisons = Comparison.from_frame(judged.filter(run_id=run.run_id))
@@ -33,18 +26,6 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
         # candidate, or the corpus on which one failed.
         if len(comparisons) == run.judged and _is_current(comparisons, selection):
             yield GateRun(run, comparisons)
-
-
-def _last_judged(selection: Selection) -> pl.DataFrame:
-    """Goes by names, since a sample of a corpus has other ids than the whole."""
-    judged = selection.tables.comparisons.filter(pl.col("verdict").is_not_null())
-    same = ["reference", "candidate", "corpus", "protocol", "context", "stride", "engine", "dtype"]
-    options = pl.col("engine_options").fill_null("{}")
-    # A pair that is judged again keeps the time at which it was scored.
-    judged = judged.join(selection.tables.runs.select("run_id", "started_at"), "run_id", "left")
-    time = pl.coalesce("started_at", "created_at")
-    last = judged.filter(time == time.max().over(*same, options))
-    return last.sort(time, "created_at").collect()
 
 
 def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool:

@@ -40,6 +40,22 @@ class Selection:
         return views.latest(self.index).filter(is_alone | (pl.col("step") == last))
 
     @functools.cached_property
+    def last_judged(self) -> pl.DataFrame:
+        """Returns the last verdict on each candidate, the oldest first.
+
+        It goes by names, since a sample of a corpus has other ids than the whole.
+        """
+        judged = self.tables.comparisons.filter(pl.col("verdict").is_not_null())
+        names = "reference", "candidate", "corpus"
+        settings = "protocol", "context", "stride", "engine", "dtype"
+        options = pl.col("engine_options").fill_null("{}")
+        # A pair that is judged again keeps the time at which it was scored.
+        judged = judged.join(self.tables.runs.select("run_id", "started_at"), "run_id", "left")
+        time = pl.coalesce("started_at", "created_at")
+        last = judged.filter(time == time.max().over(*names, *settings, options))
+        return last.sort(time, "created_at").collect()
+
+    @functools.cached_property
     def weights(self) -> NewestWeights:
         return NewestWeights(self.tables, self.index, self.by_id)
 

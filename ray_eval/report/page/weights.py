@@ -1,7 +1,6 @@
 """Tells whether a name still stands for the weights that a gate judged."""
 
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import polars as pl
@@ -19,6 +18,7 @@ class NewestWeights:
         outcomes = tables.outcomes.join(runs, "run_id").collect()
         listed = index.select(*_USE, "revision", time="listed_at")
         in_runs = outcomes.select(*_USE, "time").join(listed.drop("time"), _USE)
+        # A failure leaves no result, but shows that the name stood for these weights.
         failed = outcomes.filter(outcome="failed").drop_nulls("revision")
         uses = pl.concat(one.select(listed.columns) for one in (in_runs, failed, listed))
         last_uses = uses.sort("time").drop("time").unique(keep="last", maintain_order=True)
@@ -34,14 +34,14 @@ class NewestWeights:
 
     def replaced(self, comparisons: Iterable[Comparison]) -> set[str]:
         """Returns the names that now stand for none of these weights. Two sides may share one."""
-        names = defaultdict(set)
-        standing = set()
-        for key, name in sides_of(comparisons):
-            for alias in self._aliases(name, key) if key in self._results else ():
-                names[alias].add(name)
-                if self._newest.get(alias) == self._results[key].revision:
-                    standing.add(alias)
-        return {name for alias in names.keys() - standing for name in names[alias]}
+        uses = [
+            (name, alias, self._results[key].revision)
+            for key, name in sides_of(comparisons)
+            if key in self._results
+            for alias in self._aliases(name, key)
+        ]
+        standing = {alias for _, alias, revision in uses if self._newest.get(alias) == revision}
+        return {name for name, alias, _ in uses if alias not in standing}
 
     def _aliases(self, name: str, key: str) -> set[str]:
         """A file is the same with any cache, and however its path is spelled."""

@@ -16,7 +16,7 @@ from ray_eval.report import summary
 from ray_eval.report.blocks import Cell, unquoted
 from ray_eval.report.cells import link
 from ray_eval.report.page import alerts, choices, details, packing, passages
-from ray_eval.report.page.gate_runs import gate_runs, last_verdicts
+from ray_eval.report.page.gate_runs import gate_runs
 from ray_eval.report.page.leaderboards import leaderboards_section
 from ray_eval.report.page.selection import Selection
 from ray_eval.store.records import Change, Comparison
@@ -31,7 +31,7 @@ def page_of(store: Store) -> str:
     selection = Selection(store)
     runs = alerts.last_runs(selection)
     regressions = alerts.standing_regressions(selection)
-    verdicts = last_verdicts(selection)
+    verdicts = alerts.last_verdicts(selection)
     gates = list(itertools.islice(gate_runs(selection), _MOST_GATES))
     unscored = alerts.unscored_in(runs, selection)
     leaderboards = leaderboards_section(selection)
