@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,19 +11,21 @@ import polars as pl
 from ray_eval.analysis.compare import quantization_notes
 from ray_eval.analysis.pairing import paired_questions, with_own_levels
 from ray_eval.engines import catalog
+from ray_eval.measures.divergence.servers import judge_server, sampled_from
 from ray_eval.measures.divergence.verdicts import judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.kv_cache import cache_size
 from ray_eval.models.sources import size_on_disk
 from ray_eval.spec.job import Gate
 from ray_eval.stats.answers import paired_answers
-from ray_eval.stats.intervals import cluster_sums
+from ray_eval.stats.intervals import Estimate, cluster_sums
 from ray_eval.stats.paired import holm, p_value, paired_mean
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import Pair, check_domains
 from ray_eval.stopping.verdict import guard_note
+from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain, Result
+from ray_eval.store.records import Comparison, PairedAnswers, PairedDomain, Result, TemplateCheck
 from ray_eval.store.store import Store
 
 _VERSIONS = (
@@ -56,7 +59,7 @@ def judge_pairs(
     for pair in pairs:
         comparison = replace(_comparison_of(pair, results, store), run_id=run_id)
         if not pair.is_noise_floor:
-            comparison = _judged(comparison, domains[pair.id], gate)
+            comparison = _judged(comparison, domains[pair.id], gate, store)
         groups.setdefault((pair.reference.id, comparison.corpus), []).append(comparison)
 
     comparisons = []
@@ -83,6 +86,12 @@ def questions_in(comparison: Comparison, store: Store) -> pl.DataFrame:
     return paired_questions(comparison.reference_id, comparison.evaluation_id, documents, store)
 
 
+def generated_in(comparison: Comparison, store: Store) -> pl.DataFrame | None:
+    key = comparison.comparison_id
+    has_table = store.has_table("generated_tokens", key)
+    return store.read_table("generated_tokens", key) if has_table else None
+
+
 def overall_verdict(comparisons: Sequence[Comparison]) -> str:
     return worst([comparison.verdict for comparison in comparisons])
 
@@ -100,7 +109,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
     candidate = pair.candidate
     stored = store.comparison(pair.id)
     sides = [results[side.id] for side in (reference, candidate) if side.id in results]
-    if stored is None or len(sides) < 2:
+    if stored is None or (pair.scores_corpus and len(sides) < 2):
         raise StoreError(f"The comparison of {pair} went missing. Run the job again.")
     comparison = replace(
         stored,
@@ -109,7 +118,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
         size=weight_size(candidate.checkpoint),
         reference_cache_size=_cache_size(reference),
         cache_size=_cache_size(candidate),
-        full_context_share=results[candidate.id].full_context_share,
+        full_context_share=sides[1].full_context_share if pair.scores_corpus else None,
         reference_engine_options=json.dumps(reference.options, sort_keys=True),
         engine_options=json.dumps(candidate.options, sort_keys=True),
         notes=_notes(reference, candidate),
@@ -121,7 +130,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
     )
     if comparison.is_sample:
         comparison = replace(comparison, paired=with_own_levels(comparison.paired, *sides))
-    if comparison.is_task:
+    if comparison.is_task and comparison.has_results:
         answers = PairedAnswers.from_row(paired_answers(questions_in(comparison, store)))
         comparison = replace(comparison, answers=answers)
     return comparison
@@ -135,13 +144,31 @@ def _notes(*sides: Evaluation) -> tuple[str, ...]:
     return notes
 
 
-def _judged(comparison: Comparison, domains: list[PairedDomain], gate: Gate) -> Comparison:
-    turn_parts = comparison.turn_parts or ()
-    verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta, turn_parts)
-    comparison = replace(comparison, **verdict._asdict())
+def _judged(
+    comparison: Comparison, domains: list[PairedDomain], gate: Gate, store: Store
+) -> Comparison:
+    if comparison.is_served:
+        comparison = _judged_as_server(comparison, domains, gate, store)
+    else:
+        turn_parts = comparison.turn_parts or ()
+        verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta, turn_parts)
+        comparison = replace(comparison, **verdict._asdict())
     if comparison.is_sample and comparison.verdict == "pass":
         comparison = replace(comparison, notes=(*comparison.notes, guard_note()))
     return comparison
+
+
+def _judged_as_server(
+    comparison: Comparison, domains: list[PairedDomain], gate: Gate, store: Store
+) -> Comparison:
+    key = comparison.comparison_id
+    generated = generated_in(comparison, store)
+    if generated is not None:
+        comparison = replace(comparison, sampled=sampled_from(generated))
+    templates = None
+    if store.has_table("template_checks", key):
+        templates = TemplateCheck.from_frame(store.read_table("template_checks", key))
+    return judge_server(gate, comparison, domains, generated, templates)
 
 
 def _cache_size(side: Evaluation) -> int | None:
@@ -158,7 +185,8 @@ def _versions_differ(comparisons: list[Comparison]) -> bool:
 
 
 def _builds_differ(comparisons: list[Comparison], results: dict[str, Result]) -> bool:
-    sides: list[Comparison | Result] = [*comparisons, results[comparisons[0].reference_id]]
+    reference = results.get(comparisons[0].reference_id)
+    sides: list[Comparison | Result] = [*comparisons, *filter(None, [reference])]
     builds = {
         (side.engine, build)
         for side in sides
@@ -169,12 +197,18 @@ def _builds_differ(comparisons: list[Comparison], results: dict[str, Result]) ->
 
 def _ranked(comparisons: list[Comparison], store: Store) -> list[Comparison]:
     """Ranks by KLD. Two are tied unless a paired test, with Holm's correction, tells them apart."""
-    ordered = sorted(comparisons, key=lambda comparison: comparison.paired.kld.value or 0)
+    ordered = sorted(comparisons, key=_closeness)
     ties: list[list[int]] = [[] for _ in ordered]
     if len(ordered) > 1:
         spans = [_weighted_spans(comparison.comparison_id, store) for comparison in ordered]
         pairs = list(itertools.combinations(range(len(ordered)), 2))
-        significant = holm([_p_value_of_klds(spans[a], spans[b]) for a, b in pairs])
+        p_values = [
+            _unpaired_p_value(ordered[a].either_kld, ordered[b].either_kld)
+            if ordered[a].is_served or ordered[b].is_served
+            else _p_value_of_klds(spans[a], spans[b])
+            for a, b in pairs
+        ]
+        significant = holm(p_values)
         for (a, b), is_significant in zip(pairs, significant, strict=True):
             if not is_significant:
                 ties[a].append(b + 1)
@@ -183,6 +217,19 @@ def _ranked(comparisons: list[Comparison], store: Store) -> list[Comparison]:
         replace(comparison, rank=number + 1, tied_with=tuple(ties[number]))
         for number, comparison in enumerate(ordered)
     ]
+
+
+def _closeness(comparison: Comparison) -> tuple[bool, float]:
+    kld = comparison.either_kld.value
+    return kld is None, kld or 0
+
+
+def _unpaired_p_value(lower: Interval, higher: Interval) -> float | None:
+    """Each server generates its own text. The errors are read off the ends that face each other."""
+    if lower.value is None or lower.high is None or higher.value is None or higher.low is None:
+        return None
+    error = math.hypot(lower.high - lower.value, higher.value - higher.low) / 1.96
+    return p_value(Estimate(higher.value - lower.value, error, freedom=math.inf))
 
 
 def _weighted_spans(comparison_id: str, store: Store) -> pl.DataFrame:

@@ -119,6 +119,14 @@ class Tables:
         return scan(self._store, "worst_tokens")
 
     @property
+    def generated_tokens(self) -> pl.LazyFrame:
+        return scan(self._store, "generated_tokens")
+
+    @property
+    def template_checks(self) -> pl.LazyFrame:
+        return scan(self._store, "template_checks")
+
+    @property
     def runs(self) -> pl.LazyFrame:
         return scan(self._store, "runs")
 

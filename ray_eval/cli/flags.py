@@ -142,7 +142,7 @@ def _job_flags(with_gate: bool) -> Flags:
     from ray_eval.spec.windows import RULES
 
     job_file = typer.Argument(metavar="[JOB.yaml]", help="A job file. Flags override it.")
-    model = "A hub NAME or NAME@REVISION, folder, GGUF file, URL or glob. Repeatable."
+    model = "A hub NAME or NAME@REVISION, folder, GGUF file, glob, bucket or server. Repeatable."
     corpus = "A file, folder, glob, hub data set or task. Repeatable."
     protocol = f"One of {', '.join(RULES)}. Default: sliding. Repeatable."
     flags = {
@@ -160,9 +160,6 @@ def _job_flags(with_gate: bool) -> Flags:
             "candidate_engine": _flag(str, "NAME", "--engine, for candidates only.", _GATE),
             "candidate_dtype": _flag(str, "NAME", "--dtype, for candidates only.", _GATE),
             **_flags_of("Gate"),
-            "each_domain": _flag(
-                bool, None, "Applies the limits to each domain too.", _GATE, "--each-domain"
-            ),
         }
     return flags
 
@@ -217,11 +214,13 @@ def _schemas() -> dict[str, Any]:
 
 
 def job_from_flags(job_file: Path | str | None = None, **flags: Any) -> "Job":
-    from ray_eval.spec.job_file import make_job, read_job
+    from ray_eval.spec.job_file import gate_as_given, make_job, read_job
 
     lists = _lists(flags)
     if job_file:
-        job = read_job(Path(job_file), defaults=lists).model_dump()
+        in_file = read_job(Path(job_file), defaults=lists)
+        job = in_file.model_dump()
+        job["gate"] = gate_as_given(in_file)
     elif "models" in lists and "corpora" in lists:
         job = {"protocols": [{}], "watch": {}, "gate": None}
     else:
@@ -251,31 +250,35 @@ def _lists(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _gate(in_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any] | None:
-    from ray_eval.spec.job import EACH_DOMAIN, Gate, Limits
-
     gate = in_file | _pick(flags, _flags_of("Gate"))
     if "reference" in flags:
         gate["reference"] = {"source": flags["reference"]}
-    if not (gate or "each_domain" in flags or "candidate" in flags):
+    if not (gate or "candidate" in flags):
         return None
     if "reference" not in gate:
         raise InputError("A gate needs a reference. Give --reference.")
-    if "each_domain" in flags:
-        limits = {key: gate.get(key, Gate.model_fields[key].default) for key in Limits.model_fields}
-        gate["domains"] = gate.get("domains", {}) | {EACH_DOMAIN: limits}
     return gate
 
 
 def _override_models(job: dict[str, Any], flags: dict[str, Any]) -> None:
+    from ray_eval.spec.engine_options import is_server
+    from ray_eval.spec.job import SERVER_KEYS
+
     # A model's own value would win over the job's, and the flag is meant for all.
     cleared = dict.fromkeys(_MODEL_OVERRIDES & flags.keys())
+    for_servers = _pick(flags, SERVER_KEYS)
+    models = list(job["models"])
+    for model in models:
+        model |= cleared | _pick(flags, _flags_of("Model").keys() - for_servers.keys())
+        for key in "engine", "dtype":
+            if f"candidate_{key}" in flags and not is_server(model["source"]):
+                model[key] = flags[f"candidate_{key}"]
     if job["gate"]:
         job["gate"]["reference"] |= cleared | _pick(flags, ("tokenizer", "trust_remote_code"))
-    for model in job["models"]:
-        model |= cleared | _pick(flags, _flags_of("Model"))
-        for key in "engine", "dtype":
-            if f"candidate_{key}" in flags:
-                model[key] = flags[f"candidate_{key}"]
+        models.append(job["gate"]["reference"])
+    # If no model is a server, all get a server's keys, so that the job is refused.
+    for model in [one for one in models if is_server(one.get("source", ""))] or models:
+        model |= for_servers
 
 
 def _override_protocols(protocols: list[dict[str, Any]], flags: dict[str, Any]) -> None:

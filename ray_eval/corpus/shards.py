@@ -14,6 +14,7 @@ from ray_eval.spec.windows import Ints, Mask, Windowing, Windows
 
 SHARD_SECONDS = 10
 MAX_SHARD_TOKENS = 2**20
+SERVER_WINDOWS = 16
 FLOPS = {"cpu": 1e11, "gpu": 2e14}
 """The nominal rates of a few cores, and of one data-centre GPU."""
 
@@ -52,6 +53,11 @@ class Plan:
 def shard_tokens(flops_per_token: int, device: str) -> int:
     """Returns how many tokens to feed in one shard, so that losing a shard loses seconds."""
     return int(np.clip(SHARD_SECONDS * FLOPS[device] / flops_per_token, 1, MAX_SHARD_TOKENS))
+
+
+def shard_tokens_of_server(windowing: Windowing) -> int:
+    """Nothing is known of its speed, so a shard holds just enough to keep its requests going."""
+    return SERVER_WINDOWS * max(windowing.size, 1024)
 
 
 def windows_of(

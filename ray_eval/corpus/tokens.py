@@ -28,18 +28,18 @@ class Part:
     tokens: int
     targets: int
     """The number of tokens that are not a prompt's."""
-    highest_id: int
-    checksum: int
+    highest_id: int = 0
+    checksum: int = 0
     """A checksum of the ids, of how they divide into documents, and of which are scored."""
-    broken: int
-    excluded: int
-    unselected: int
-    bytes: int
+    broken: int = 0
+    excluded: int = 0
+    unselected: int = 0
+    bytes: int = 0
     """The size of the targets' text."""
-    bytes_read: int
-    bytes_lost: int
-    bytes_changed: int
-    tool_chats: int
+    bytes_read: int = 0
+    bytes_lost: int = 0
+    bytes_changed: int = 0
+    tool_chats: int = 0
     """The number of chats that a `tool_use` template rendered."""
     ids_unlike: float = 0
     """In a corpus of ids, the share of a sample that this tokenizer would not have made."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ray_eval.engines.factories import OwnModel
+from ray_eval.engines.served import Server
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,6 +48,7 @@ class EngineSpec:
     """Counts how often the batch has been halved after running out of memory."""
     own: OwnModel | None = None
     """Is set if a factory makes the model. The factory is given `model`, unless that is empty."""
+    server: Server | None = None
     unused_weights: tuple[str, ...] = ()
     """Weights that match these patterns may go unused."""
     shares_prefixes: bool = False

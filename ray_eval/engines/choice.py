@@ -6,6 +6,7 @@ from ray_eval.core.errors import InputError
 from ray_eval.engines import catalog
 from ray_eval.engines.base import Ability, EngineSpec
 from ray_eval.engines.declaration import Declaration, Refusal, Request
+from ray_eval.spec.engine_options import SERVER
 
 Obstacles = Mapping[str, str]
 """Says, by engine, why its probe found that it cannot run a model here."""
@@ -24,7 +25,7 @@ def candidates(request: Request) -> list[Declaration]:
 def narrow(request: Request, spec: EngineSpec, needs: Collection[Ability]) -> str:
     """Returns the engine's name if the job alone decides it, and otherwise `auto`."""
     willing = candidates(request)
-    if request.format == "module":
+    if request.format in ("module", SERVER):
         return willing[0].name
     able = [engine for engine in willing if set(needs) <= set(engine.abilities(spec))]
     if able and able[0] is not willing[0]:
@@ -72,9 +73,11 @@ def check_able(name: str, spec: EngineSpec, needs: Mapping[Ability, str]) -> Non
 
 
 def _allowed(request: Request) -> list[Declaration]:
-    # The job's engine is meant for its models in files, and not for a factory's module.
+    # The job's engine is meant for its models in files, and not for a module or a server.
+    if request.format == SERVER:
+        return [catalog.named(SERVER)]
     if request.engine == "auto" or request.format == "module":
-        return catalog.engines()
+        return [engine for engine in catalog.engines() if engine.name != SERVER]
     return [catalog.named(request.engine)]
 
 

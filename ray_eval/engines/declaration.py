@@ -13,6 +13,7 @@ FORMATS = {
     "transformers": "models in Transformers' format",
     "gguf": "GGUF files",
     "module": "a factory's module",
+    "server": "servers",
 }
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 

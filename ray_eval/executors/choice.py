@@ -47,7 +47,8 @@ def start_executor(
     work: Work,
     verbose: bool = False,
 ) -> AbstractContextManager[Executor]:
-    reason = reason_for_ray(job, work)
+    loaded_here = [one for one in work.to_score if not one.is_served]
+    reason = reason_for_ray(job, work._replace(to_score=loaded_here))
     if reason and not joins_cluster(job):
         from ray_eval.executors.ray.private import obstacle_to_starting
 
@@ -63,7 +64,7 @@ def start_executor(
     # Only now, so that no other job waits for this import.
     from ray_eval.executors.ray.executor import start_ray
 
-    first = work.to_score[0].spec(device_here(job), 1) if work.to_score else None
+    first = loaded_here[0].spec(device_here(job), 1) if loaded_here else None
     has_little_text = work.text_bytes <= MUCH_TEXT
     return start_ray(job, store, cache, progress, first, has_little_text, verbose)
 

@@ -169,7 +169,8 @@ class LocalExecutor:
         if self._has_loaded and not self._loaded:
             gc.collect()  # so that the last model is gone before this one comes
         with self._quietly():
-            self._isolate()
+            if not workload.spec.server:  # which needs no torch
+                self._isolate()
             failure = self._attempt(partial(self._scorer.load, workload))
         self._loaded = workload
         self._has_loaded = True

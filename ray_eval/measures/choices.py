@@ -1,9 +1,8 @@
 """Scores all of a question's choices. The loss is that of the right one. See docs/tasks.md."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,18 +11,14 @@ import pyarrow as pa
 from ray_eval.core.errors import BadScores
 from ray_eval.corpus.shards import Shard
 from ray_eval.corpus.task_tokens import Choice, choices_of
-from ray_eval.engines.base import Ability, Engine, Scores, Window, by_window, score_sharing
+from ray_eval.engines.base import Ability, Engine, Scores, Window, score_sharing
 from ray_eval.measures.base import Ask, Committed, Measure, Reduced
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of
+from ray_eval.measures.tops import score_with_tops
 from ray_eval.stats.answers import questions_of, task_measures
 from ray_eval.stats.intervals import named, ratio_of_sums
 from ray_eval.store.columns import Row
 from ray_eval.store.shard_reader import Filled
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from ray_eval.engines.head import Gather, Tiles
 
 _CHOICE = {
     "choice": pa.int64(),
@@ -66,7 +61,7 @@ class Choices(Measure):
                         f"a log-prob is not finite in the choices at {tokens.describe(place)}. "
                         "Check that the model's files hold no NaN, or try a wider dtype."
                     )
-            return list(map(self._judged, questions[some], scores))
+            return list(map(self._judged, questions[some], windows[some], scores))
 
         return ask
 
@@ -97,7 +92,9 @@ class Choices(Measure):
         }
         return Reduced(whole, tables)
 
-    def _judged(self, question: dict[str, Any], scores: list[Scores]) -> Scores:
+    def _judged(
+        self, question: dict[str, Any], windows: list[Window], scores: list[Scores]
+    ) -> Scores:
         """Returns the right answer's scores, with an entry under `choices` for each choice."""
         choices = question["choices"]
         answer = question["answer"]
@@ -105,7 +102,7 @@ class Choices(Measure):
         picked = log_probs.argmax()
         picked_by_char = (log_probs / [choice["chars"] for choice in choices]).argmax()
         # A lone ending counts as picked only if the model would write it.
-        can_pick = len(choices) > 1 or bool(scores[0]["is_top"].all())
+        can_pick = len(choices) > 1 or _would_write(scores[0], windows[0])
         entries = [
             {
                 "choice": number,
@@ -121,6 +118,12 @@ class Choices(Measure):
             for number, choice in enumerate(choices)
         ]
         return {"logprob": scores[answer]["logprob"], "choices": np.array(entries)}
+
+
+def _would_write(scores: Scores, window: Window) -> bool:
+    """A server that names no ids has a negative `top`, and is judged by the log-probs."""
+    is_best = (scores["top"] < 0) & (scores["logprob"] >= scores["top_logprob"])
+    return bool(np.all(is_best | (scores["top"] == window.ids[window.targets])))
 
 
 def window_of(choice: Choice, context: int) -> Window:
@@ -156,24 +159,9 @@ def _measures(questions: pl.DataFrame) -> Row:
 
 
 def _scored(engine: Engine, questions: list[list[Window]]) -> list[list[Scores]]:
-    """Where there is one ending, `is_top` says which of its tokens the model puts first."""
+    """Where there is one ending, the scores also say what the model puts first."""
     lone = [own[0] for own in questions if len(own) == 1]
     rivals = [window for own in questions if len(own) > 1 for window in own]
     of_rivals = iter(score_sharing(engine, rivals) if rivals else [])
-    of_lone: Iterator[Scores] = iter([])
-    if lone:
-        rows = engine.reduce_logits(lone, _with_tops).cpu().numpy()
-        of_lone = iter(by_window(lone, logprob=rows[:, 0], is_top=rows[:, 1]))
+    of_lone = iter(score_with_tops(engine, lone) if lone else [])
     return [[next(of_rivals if len(own) > 1 else of_lone) for _ in own] for own in questions]
-
-
-def _with_tops(tiles: "Tiles", targets: "Tensor", gather: "Gather") -> "Tensor":
-    import torch
-
-    from ray_eval.engines.head import RunningSoftmax
-
-    softmax = RunningSoftmax(targets, finds_top=True)
-    for first, logits in tiles:
-        softmax.add(first, logits)
-    softmax.merge(gather)
-    return torch.stack([softmax.logprobs(), (softmax.top == targets).float()], 1)

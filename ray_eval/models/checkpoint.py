@@ -6,6 +6,7 @@ from typing import Any
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import CharacterTable, HeldTokenizer
 from ray_eval.engines.factories import OwnModel
+from ray_eval.engines.served import Server
 from ray_eval.models.sources import FolderSource, Source
 from ray_eval.spec.engine_options import stretches_rope
 from ray_eval.spec.job import Model
@@ -42,6 +43,7 @@ class Checkpoint:
     """Whether a glob found it, so that what is wrong with it is no mistake in the job."""
     trained_length: int | None = None
     """Its limit before the job's overrides."""
+    server: Server | None = None
 
     def _number(self, *keys: str) -> int | None:
         """Returns the first positive integer that the config has under one of the keys."""

@@ -13,7 +13,8 @@ from ray_eval.models.finding import Outlines, find_checkpoint
 from ray_eval.models.gguf_config import NoLanguageModel
 from ray_eval.models.patterns import in_named_series, is_glob, members_of, without_later_parts
 from ray_eval.models.readiness import why_unfinished
-from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, name_of
+from ray_eval.models.servers import find_server
+from ray_eval.spec.job import MAX_EVALUATIONS, Job, Model, evaluations_per_model, is_served, name_of
 
 
 class NothingMatches(InputError):
@@ -57,6 +58,8 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
 
     def find(model: Model, is_match: bool) -> Checkpoint | Absent | None:
         try:
+            if is_served(model):
+                return find_server(model, job.patience, is_candidate=bool(job.gate))
             reason = why_unfinished(model) if is_match or model.marker else None
             if reason:
                 return Absent(name_of(model), "waiting", reason)
@@ -83,7 +86,11 @@ def find_fleet(job: Job, cache: CheckpointCache, outlines: Outlines) -> Fleet:
         model, _, reason = absent[0]
         raise InputError(f"A gate judges all its candidates, and {model} is not ready: {reason}")
     _check_names(checkpoints)
-    reference = find_checkpoint(in_named_series(job.gate.reference), cache, outlines)
+    given = in_named_series(job.gate.reference)
+    if is_served(given):
+        reference = find_server(given, job.patience, is_candidate=False)
+    else:
+        reference = find_checkpoint(given, cache, outlines)
     return Fleet([reference, *with_cache_types(checkpoints, job)], [])
 
 

@@ -11,7 +11,7 @@ from ray_eval.core.errors import InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.engines.gguf_header import parts_of
 from ray_eval.models.file_names import is_state_dict, matches
-from ray_eval.spec.engine_options import is_gguf
+from ray_eval.spec.engine_options import is_gguf, is_server
 from ray_eval.spec.job import Model, name_of
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -44,6 +44,8 @@ _MOVING = re.compile(
 
 def is_glob(source: str) -> bool:
     """A path that exists is no glob, whatever its characters."""
+    if is_server(source):
+        return False
     return bool(_WILDCARD.search(source)) and not Location.parse(source).exists()
 
 

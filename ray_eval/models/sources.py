@@ -66,7 +66,7 @@ Files = HubSource | FolderSource
 
 @dataclass(frozen=True)
 class NoSource:
-    """Stands for the weights of a live module, or of a factory that needs no file."""
+    """Stands for the weights of a live module, of a server, or of a factory that needs no file."""
 
     name: str
     fingerprint = ""

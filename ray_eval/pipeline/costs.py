@@ -29,6 +29,9 @@ class Costs:
         self._timings = groups.agg(pl.sum("worker_seconds", "tokens_fed")).sort(_TIMED_BY)
 
     def of(self, evaluation: Evaluation, tokens_fed: int) -> Row:
+        if evaluation.is_served:  # Nothing is known of its model or its machine.
+            unknown = "workers", "flops", "memory_bytes", "worker_hours", "seconds"
+            return dict.fromkeys(unknown) | {"hardware": "a server"}
         flops = float(tokens_fed * evaluation.flops_per_token)
         hardware = workers = None
         worker_seconds: float | None = 0.0

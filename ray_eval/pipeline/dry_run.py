@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.core.progress import Progress
+from ray_eval.measures.divergence.measure import kept_for
 from ray_eval.pipeline.costs import Costs
 from ray_eval.pipeline.previews import previews
 from ray_eval.pipeline.starting import explain_no_reuse, resolving, started
@@ -43,6 +44,11 @@ def dry_run(job: Job, *, verbose: bool = False) -> list[Row]:
         if failures:
             raise EvaluationError("\n".join(outcomes_of(evaluations, failures, context).messages))
         work = _work({target: target.first_round(context) for target in targets}, context)
+        if job.gate and kept_for(job).tops:
+            progress.note(
+                f"Each server also generates up to {job.gate.max_generated_tokens:,} tokens a "
+                "corpus, which the reference scores with their prompts. That is not counted here."
+            )
         sizes = _sizes(targets, context)
         costs = Costs(context)
         shown = previews(evaluations, context)
@@ -76,10 +82,11 @@ def _work(wanted: Wanted, context: Context) -> Work:
         tokens, fed = _extent(pass_, context)
         first_tokens, first_fed = _extent(counted.get(pass_.id), context)
         more = tokens - first_tokens
+        each = kept_for(context.job).token_bytes(pass_.evaluation.state_bytes)
         work[pass_.evaluation.id].update(
             tokens_to_score=more,
             tokens_fed=fed - first_fed,
-            bytes_to_store=more * pass_.evaluation.state_bytes if pass_.id in references else 0,
+            bytes_to_store=more * each if pass_.id in references else 0,
         )
     return work
 
@@ -103,12 +110,13 @@ def _bytes_to_store(task: Task, heads: set[StoredHead]) -> int:
     states = task.assignment.states
     if not states:
         return 0
-    rows = task.tokens_left
-    if states.head not in heads and not states.head.exists():
-        rows += task.evaluation.checkpoint.vocabulary or 0
+    state_bytes = task.evaluation.state_bytes
+    size = task.tokens_left * states.kept.token_bytes(state_bytes)
+    if states.head not in heads and states.kept.lacks(states.head):
+        size += state_bytes * (task.evaluation.checkpoint.vocabulary or 0)
     heads.add(states.head)
     windows = sum(shard.stop - shard.start for shard in task.left)
-    return rows * task.evaluation.state_bytes + windows * CHECKSUM_BYTES
+    return size + windows * CHECKSUM_BYTES
 
 
 def _sizes(targets: list[Target], context: Context) -> dict[str, tuple[int, int]]:

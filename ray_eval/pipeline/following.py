@@ -16,7 +16,7 @@ from ray_eval.pipeline.conclusion import Conclusion
 from ray_eval.pipeline.run import run_once
 from ray_eval.pipeline.starting import count_models, started
 from ray_eval.report.trackers.tracking import Tracking
-from ray_eval.spec.job import Job
+from ray_eval.spec.job import Job, is_served
 from ray_eval.steps.context import Context
 from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.stored import Stored
@@ -30,6 +30,10 @@ def follow(
     """`tell` gets each run's conclusion, with only the results that are new to it."""
     if job.gate:
         raise InputError("A gate judges a fixed set of candidates. Remove --follow.")
+    if any(map(is_served, job.models)):
+        raise InputError(
+            "--follow watches files, and a server has none. Run its job on a schedule."
+        )
     progress = Progress()
     watcher = Watcher(job.models)
     told: set[tuple[str, str]] = set()

@@ -15,6 +15,7 @@ from ray_eval.core.progress import Progress
 from ray_eval.models.patterns import read_step
 from ray_eval.pipeline.conclusion import Conclusion, conclude
 from ray_eval.pipeline.deciding import samples_to_enlarge
+from ray_eval.pipeline.restarting import score_each_model_whole
 from ray_eval.pipeline.starting import explain_no_reuse, look_ahead, resolving, started
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job, name_of
@@ -22,7 +23,6 @@ from ray_eval.spec.job_file import make_job, read_job
 from ray_eval.steps.context import Context
 from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import distinct
-from ray_eval.steps.loop import score_missing
 from ray_eval.steps.measure_text import measure_text
 from ray_eval.steps.resolve import Resolved
 from ray_eval.steps.run_record import RunRecord
@@ -76,7 +76,9 @@ def run_once(
                 explain_no_reuse(evaluations, context)
                 context.stored.discard_leftovers()
                 checks = partial(samples_to_enlarge, job, store)
-                outcomes = score_missing(evaluations, context, checks)
+                evaluations, outcomes = score_each_model_whole(
+                    resolved.evaluations, evaluations, context, checks
+                )
                 measure_text(outcomes.finished(evaluations), context)
             record.tokens_scored = context.tokens_scored
             evaluations = distinct(evaluations)

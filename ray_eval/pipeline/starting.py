@@ -80,7 +80,7 @@ def look_ahead(evaluations: list[Evaluation], context: Context) -> None:
     elif reused:
         context.progress.note("All results are stored; nothing to score.")
     # A gate's reference that has its result may also have all that its candidates need.
-    missing = context.stored.missing(to_score)
+    missing = [one for one in context.stored.missing(to_score) if not one.is_served]
     executor = context.executor
     first = next(workloads_of(missing, executor.device, executor.threads), None)
     if first:

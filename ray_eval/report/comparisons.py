@@ -27,8 +27,9 @@ from ray_eval.report.findings import comparison_finding, gate_finding
 from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, small
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
 from ray_eval.report.rankings import by_context, ranking_report
+from ray_eval.report.servers import server_tables
 from ray_eval.spec.job import NO_DOMAIN
-from ray_eval.store.records import Comparison, Paired, PairedDomain
+from ray_eval.store.records import UNKNOWN, Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
@@ -79,11 +80,13 @@ def gate_report(
         has_domains = False
         for comparison in group:
             domains = domains_of(comparison.comparison_id, store)
-            has_domains |= len(domains) > 1
+            has_domains |= len(domains) > 1 and not comparison.is_served
             if not comparison.is_noise_floor:
                 details += _candidate(comparison, domains, store)
         rankings += ranking_report(group, store)
-        rankings += _remarks(group, has_domains)
+        on_corpus = [one for one in group if one.has_results]
+        if on_corpus:
+            rankings += _remarks(on_corpus, has_domains)
     verdict = "none, since not all was scored" if has_failures else overall_verdict(comparisons)
     answer: list[Block] = [Heading(f"Verdict: {verdict}"), *filter(None, [choice])]
     return [*answer, *rankings, *details] if verdict_first else [*details, *rankings, *answer]
@@ -94,7 +97,7 @@ def measures_table(comparison: Comparison) -> Table:
     rows: list[list[str | Cell]] = [
         [measure.title, cells.measured(estimates[name], name)]
         for name, measure in MEASURES.items()
-        if estimates[name].value is not None
+        if estimates.get(name, UNKNOWN).value is not None
     ]
     return table(["measure", "estimate (95% interval)"], rows)
 
@@ -141,8 +144,11 @@ def _candidate(
     yield gate_finding(comparison, {})
     yield measures_table(comparison)
     yield from turn_parts_report(comparison)
-    if comparison.is_task:
+    if comparison.is_task and comparison.has_results:
         yield from _flips(comparison, flipped_questions(questions_in(comparison, store)))
+    if comparison.is_served:
+        yield from server_tables(comparison, store)
+        return
     tail = comparison.kld_median, comparison.kld_p99, comparison.kld_p999, comparison.kld_max
     yield table(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *map(small, tail)]])
     if len(domains) > 1:

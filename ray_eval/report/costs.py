@@ -7,6 +7,7 @@ from ray_eval.report.blocks import Block, Heading, Remark, table
 from ray_eval.report.formats import count, short_id, size
 from ray_eval.report.labels import engine_label
 from ray_eval.report.previews import previews_report
+from ray_eval.spec.engine_options import SERVER
 from ray_eval.store.columns import Row
 from ray_eval.store.records import protocol_label
 
@@ -35,9 +36,7 @@ def plan_report(plan: Sequence[Row]) -> Iterator[Block]:
         yield Remark(f"These figures are the most. Sampling may stop after as few as {least:,}.")
     stored = sum(row["bytes_to_store"] for row in plan)
     if stored:
-        yield Remark(
-            f"The reference's hidden states and head will add {size(stored)} to the store."
-        )
+        yield Remark(f"What the reference leaves for its candidates will take {size(stored)}.")
     yield from map(Remark, _time([row for row in plan if row["tokens_fed"]]))
 
 
@@ -56,7 +55,9 @@ def _costs(row: Row) -> list[str]:
     return [row["model"], count(row["tokens_fed"]), _flops(row["flops"]), memory, hours]
 
 
-def _flops(flops: float) -> str:
+def _flops(flops: float | None) -> str:
+    if flops is None:
+        return "–"
     if flops >= 1e15:
         return f"{flops / 1e15:,.1f} PFLOP"
     return size(int(flops)).removesuffix("B") + "FLOP"
@@ -64,7 +65,10 @@ def _flops(flops: float) -> str:
 
 def _time(to_score: Sequence[Row]) -> Iterator[str]:
     untimed = [row for row in to_score if row["worker_hours"] is None]
-    for where in dict.fromkeys(f"{_engine(row)} on {row['hardware']}" for row in untimed):
+    if any(row["engine"] == SERVER for row in untimed):
+        yield "A server's time is not known."
+    loaded = [row for row in untimed if row["engine"] != SERVER]
+    for where in dict.fromkeys(f"{_engine(row)} on {row['hardware']}" for row in loaded):
         yield f"The store has seen nothing scored by {where}, so the time is not known."
     if untimed or not to_score:
         return

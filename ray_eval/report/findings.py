@@ -281,13 +281,16 @@ def gate_finding(comparison: Comparison, stored: ResultsById) -> Finding:
     shown = [check for check in checks if check.domain is None or check.verdict != "pass"]
     reference = short(reference_label(comparison))
     reference = noted(reference, _outdated_mark(comparison.reference_id, stored))
+    sentences = [*_gate_reason(comparison), *comparison.notes]
+    if comparison.template_fault:
+        sentences.append(quote(comparison.template_fault))
     return Finding(
-        [*_gate_reason(comparison), *comparison.notes],
+        sentences,
         verdict=comparison.verdict or "",
         subject=candidate_cell(comparison, stored),
         where=f"against {reference} · {short(comparison_title(comparison))}",
         figures=[checks_table(shown)] if shown else [],
-        link=cells.link_to_pair(comparison),
+        link=cells.link_to_pair(comparison) if comparison.has_results else "",
     )
 
 
@@ -295,7 +298,8 @@ def candidate_cell(comparison: Comparison, stored: ResultsById) -> Cell:
     marks = marks_of(comparison, stored.get(comparison.evaluation_id))
     key = cells.key_of(comparison.evaluation_id, comparison.candidate, comparison.corpus)
     note = listed(marks, candidate_settings(comparison))
-    return cells.name(comparison.candidate, note, link=cells.link_to_result(key))
+    link = cells.link_to_result(key) if comparison.has_results else ""
+    return cells.name(comparison.candidate, note, link=link)
 
 
 def checks_table(checks: Sequence[Check]) -> Table:
@@ -320,22 +324,28 @@ def tokens_needed(comparison: Comparison) -> str:
 
 def _gate_reason(comparison: Comparison) -> list[str]:
     if not comparison.checks:
-        return ["The gate has no limit, so nothing has passed."]
+        return ["No limit could be checked, so nothing has passed."]
     if comparison.verdict == "pass":
         return ["Every interval lies within its limit."]
 
     first, *others = comparison.deciding_checks
     where = f"in {quote(short(first.domain))}" if first.domain else "overall"
     opening = f"The {MEASURES[first.measure].title} {where}, {_estimate(first)},"
-    if comparison.verdict == "fail":
+    if first.value is None:
+        sentences = [f"The {MEASURES[first.measure].title} {where} was not measured."]
+    elif first.measure == "chat_template":
+        sentences = ["The server's chat template does not give the reference's tokens."]
+    elif comparison.verdict == "fail":
         sentences = [f"{opening} lies wholly outside its limit of {_limit(first)}."]
     else:
         sentences = [f"{opening} leaves it open whether the limit of {_limit(first)} is met."]
-    if len(others) == 1:
+    if others and (first.value is None or first.measure == "chat_template"):
+        sentences.append(f"It also does not pass {plural(len(others), 'more check')}.")
+    elif len(others) == 1:
         sentences.append("So does 1 more check.")
     elif others:
         sentences.append(f"So do {len(others):,} more checks.")
-    if comparison.verdict == "inconclusive":
+    if any(check.needs_more_text for check in comparison.deciding_checks):
         sentences.append(tokens_needed(comparison))
     return sentences
 

@@ -83,9 +83,11 @@ MEASURES = {
     "ppl_delta": Measure("ppl change", lambda value: number(value, 3, "+")),
     "bpb_delta": Measure("bits/byte change", lambda value: number(value, 5, "+")),
     "kld": Measure("KLD", small),
+    "sampled_kld": Measure("sampled KLD", small),
     "top1_agreement": Measure("top-1 agreement", percent),
     "rms_dp": Measure("RMS Δp", percent),
     "confident_flip_rate": Measure("flips where 90% sure", percent),
+    "chat_template": Measure("share of chats with other tokens", percent),
 }
 
 
@@ -98,6 +100,10 @@ def short(text: str) -> str:
     line = one_line(text)
     half = _LONGEST_NAME // 2
     return line if len(line) <= _LONGEST_NAME else f"{line[:half]}…{line[-half:]}"
+
+
+def span(first: int, last: int) -> str:
+    return f"{first}–{last}" if last > first else str(first)
 
 
 def short_id(evaluation_id: str) -> str:

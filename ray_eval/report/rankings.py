@@ -1,12 +1,12 @@
 """Sets a gate's candidates side by side: by KLD, by context and by size."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ray_eval.analysis.frontier import counts_cache, frontier
 from ray_eval.report import cells
 from ray_eval.report.blocks import Block, Cell, Heading, Remark, quote, table
-from ray_eval.report.formats import count, joined, listed, noted, number, short, size
+from ray_eval.report.formats import count, joined, listed, noted, number, short, size, span
 from ray_eval.report.labels import (
     SharedParts,
     candidate_settings,
@@ -17,7 +17,13 @@ from ray_eval.report.labels import (
 from ray_eval.store.records import Comparison, Paired
 from ray_eval.store.store import Store
 
-_MEASURES = ("ppl_ratio", "kld", "top1_agreement", "rms_dp")
+_MEASURES = {
+    "ppl_ratio": "ppl ratio",
+    "kld": "KLD",
+    "sampled_kld": "sampled KLD",
+    "top1_agreement": "top-1",
+    "rms_dp": "RMS Δp",
+}
 _MOST_CONTEXTS = 5
 
 
@@ -53,34 +59,49 @@ def ranking_report(group: Sequence[Comparison], store: Store) -> Iterator[Block]
     yield Heading(f"Against {reference_label(largest)} · {comparison_title(largest)}")
     yield from labels.remarks()
     has_choice = len(candidates) > 1
-    yield from _by_kld(group, labels, with_size=not has_choice)
-    yield _about_reference(largest)
+    loaded = [one for one in candidates if not one.is_served]
+    yield from _by_kld(group, labels, with_size=bool(loaded) and not has_choice)
+    if largest.has_results:
+        yield _about_reference(largest)
+    if any(one.sampled.sampled_tokens for one in group):
+        yield Remark(
+            "A sampled KLD is KL(server ‖ reference), estimated from the tokens that the server "
+            "generated. Its interval is clustered by prompt."
+        )
     if any(comparison.tied_with for comparison in group):
         yield Remark("A rank after = is one whose KLD is not significantly different.")
-    if has_choice:
-        yield from _by_contexts(candidates, labels, store)
-        yield from _by_size(candidates, labels)
+    if len(loaded) > 1:
+        yield from _by_contexts(loaded, labels, store)
+        yield from _by_size(loaded, labels)
 
 
 def by_context(comparison: Comparison, store: Store) -> dict[str, Paired]:
     """Returns its measures by how many tokens came before, under labels such as 64–127."""
     rows = store.rows("comparison_positions", comparison.comparison_id)
-    return {_span(row["context_from"], row["context_to"] - 1): Paired.from_row(row) for row in rows}
+    return {span(row["context_from"], row["context_to"] - 1): Paired.from_row(row) for row in rows}
+
+
+def known_measures(measures: Iterable[str], group: Sequence[Comparison]) -> list[str]:
+    """Keeps those that at least one of the comparisons has."""
+    return [
+        name for name in measures if any(one.estimates[name].value is not None for one in group)
+    ]
 
 
 def _by_kld(group: Sequence[Comparison], labels: _Labels, with_size: bool) -> Iterator[Block]:
+    measures = known_measures(_MEASURES, group)
     rows = [
         [
             _rank(one),
             labels.of(one),
             *([size(one.size)] if with_size else []),
-            *(cells.measured(one.estimates[measure], measure).text for measure in _MEASURES),
+            *(cells.measured(one.estimates[measure], measure).text for measure in measures),
             one.verdict or "–",
         ]
         for one in group
     ]
-    measures = ["ppl ratio", "KLD", "top-1", "RMS Δp", "verdict"]
-    headers = ["rank", "candidate", *(["size"] if with_size else []), *measures]
+    titles = [_MEASURES[measure] for measure in measures]
+    headers = ["rank", "candidate", *(["size"] if with_size else []), *titles, "verdict"]
     yield table(headers, rows, names=2, folding=(1,))
 
 
@@ -90,7 +111,7 @@ def _rank(comparison: Comparison) -> str:
     ties = enumerate(comparison.tied_with or ())
     for _, run in itertools.groupby(ties, key=lambda tie: tie[1] - tie[0]):
         ranks = [rank for _, rank in run]
-        words += [_span(ranks[0], ranks[-1])] if len(ranks) > 2 else map(str, ranks)
+        words += [span(ranks[0], ranks[-1])] if len(ranks) > 2 else map(str, ranks)
     return " =".join(words)
 
 
@@ -99,6 +120,8 @@ def _about_reference(largest: Comparison) -> Remark:
     if largest.is_sample:
         text = f"a sample of {text}"
     takes = f"takes {size(largest.reference_size)}"
+    if largest.reference_size is None:
+        takes = "is of unknown size"
     if largest.turn_parts:
         return Remark(
             f"The comparison is on {text} that the assistant emits. The reference {takes}."
@@ -158,7 +181,3 @@ def _in_one_unit(largest: int) -> tuple[str, Callable[[int | None], str]]:
 
 def _brief(kld: float | None) -> str:
     return number(kld, 4) if kld is None or kld >= 0.001 or not kld else f"{kld:.1e}"
-
-
-def _span(first: int, last: int) -> str:
-    return f"{first}–{last}" if last > first else str(first)

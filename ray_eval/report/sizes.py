@@ -30,7 +30,8 @@ def choice_finding(
     finding where there is no choice.
     """
     candidates = candidates_of(comparisons, groups)
-    if not candidates or len(candidates) + len(unscored) < 2:
+    are_servers = all(one.is_served for one in comparisons)  # which have no size to choose by
+    if are_servers or not candidates or len(candidates) + len(unscored) < 2:
         return None
     has_several = max(groups, len(groups_of(comparisons))) > 1
     everywhere = " on every corpus and protocol" if has_several else ""

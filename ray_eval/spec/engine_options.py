@@ -4,11 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+SERVER = "server"
+"""The name of the engine, and of the format, of a model that is a URL."""
+
 # Each engine's name in a job, and the module that has its DECLARATION. `auto` tries them in order.
 CATALOG = {
     "vllm": "ray_eval.engines.vllm",
     "llama-cpp": "ray_eval.engines.llama_cpp",
     "torch": "ray_eval.engines.torch",
+    SERVER: "ray_eval.engines.server",
 }
 
 WIDTHS = ("tensor_parallel_size", "pipeline_parallel_size")
@@ -56,3 +60,7 @@ def stretches_rope(options: Mapping[str, Any]) -> bool:
 
 def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
+
+
+def is_server(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))

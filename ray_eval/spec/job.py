@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
@@ -35,6 +35,7 @@ from ray_eval.spec.values import (
     Strides,
     Temperature,
     Text,
+    Variable,
     as_whole_number,
     is_in_memory,
     is_table,
@@ -74,6 +75,12 @@ SHORT_NAMES = {
     "lambada": {"source": "EleutherAI/lambada_openai", "config": "default", "split": "test"},
     "mmlu": {"source": "cais/mmlu", "config": "all", "split": "test", "domain_field": "subject"},
 }
+SERVER_KEYS = ("served_model", "api_key_env", "concurrency")
+_ANY_MODELS_KEYS = (
+    *("source", "name", "tokenizer", "trust_remote_code"),
+    *("series", "step", "tags", "baseline"),
+)
+_SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[^\s?#]*)?", re.I)
 _BATCH = "max_num_batched_tokens"
 _MODEL_RIVALS = (
     ("factory", "convert", "base"),
@@ -135,7 +142,8 @@ class Model(_Strict):
     _shorthand = "source"
 
     source: Annotated[str, BeforeValidator(path_as_text)] = ""
-    """A hub name with an optional @revision; the path or URL of a folder or file; or a glob."""
+    """A hub name with an optional @revision; the path or URL of a folder or file; a glob; or a
+    server's http:// or https:// URL."""
     name: Text | None = None
     """What the results call it. The default is the source."""
     revision: Text | None = None
@@ -181,6 +189,13 @@ class Model(_Strict):
     context_limit: Annotated[Count, Field(ge=2)] | None = None
     """The most tokens that a factory's module takes."""
 
+    served_model: Text | None = None
+    """Which of a server's models. The default is its only one."""
+    api_key_env: Variable | None = None
+    """The environment variable that holds a server's key."""
+    concurrency: Annotated[Count, Field(le=256)] = 4
+    """The most requests that a server gets at one time."""
+
     @field_validator("engine_options")
     @classmethod
     def _check_options(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
@@ -195,6 +210,7 @@ class Model(_Strict):
         if not (self.source or self.factory):
             raise ValueError("the key 'source' is missing. Add it.")
         _check_rivals(self, _MODEL_RIVALS)
+        _check_server(self)
         if self.context_limit and not self.factory:
             raise ValueError("context_limit goes with a factory. Set the protocol's context.")
         is_on_torch = self.engine in (None, "auto", "torch")
@@ -203,9 +219,33 @@ class Model(_Strict):
         return self
 
 
+def is_served(model: Model) -> bool:
+    return engine_options.is_server(model.source)
+
+
+def _check_server(model: Model) -> None:
+    given = _given_keys(model, Model.model_fields)
+    if not is_served(model):
+        misplaced = [key for key in given if key in SERVER_KEYS]
+        if misplaced:
+            raise ValueError(f"{misplaced[0]} goes with a server's URL. Remove it.")
+        return
+    # The URL is not repeated, since it may hold a password.
+    if not _SERVER_URL.fullmatch(model.source):
+        raise ValueError(
+            "write a server's URL as http://HOST:PORT/v1, without a password or a query. Name the "
+            "variable that holds its key with api_key_env."
+        )
+    misplaced = [key for key in given if key not in (*_ANY_MODELS_KEYS, *SERVER_KEYS)]
+    if misplaced:
+        raise ValueError(f"{misplaced[0]} cannot be set for a server. Remove it.")
+
+
 def name_of(model: Model) -> str:
     if model.name:
         return model.name
+    if model.served_model:
+        return f"{model.source.rstrip('/')}#{model.served_model}"
     source = model.source.rstrip("/") or factory_name(model.factory)
     return f"{source}@{model.revision}" if model.revision else source
 
@@ -214,10 +254,14 @@ def factory_name(factory: object) -> str:
     return factory if isinstance(factory, str) else getattr(factory, "__name__", "factory")
 
 
+def _given_keys(entry: _Strict, keys: Iterable[str]) -> list[str]:
+    """Returns those that have another value than their default."""
+    return [key for key in keys if getattr(entry, key) != type(entry).model_fields[key].default]
+
+
 def _check_rivals(entry: _Strict, groups: tuple[tuple[str, ...], ...]) -> None:
-    fields = type(entry).model_fields
     for rivals in groups:
-        given = [key for key in rivals if getattr(entry, key) != fields[key].default]
+        given = _given_keys(entry, rivals)
         if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} cannot be combined. Give one.")
 
@@ -334,7 +378,7 @@ class Corpus(_Strict):
     precision_per_domain: Precision | None = None
     """Like `precision`, for each domain separately."""
     seed: Seed = 0
-    """The random seed for sampling, a task's examples, and stopping early."""
+    """The random seed for sampling, a task's examples, stopping early and a server's prompts."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -464,12 +508,16 @@ class Gate(Limits):
     """On a task, the accuracy that a candidate may lose: 0.01 is one point."""
     domains: dict[str, Limits] = {}
     """Limits on domains, by name. Those under `*` apply to any domain that has none of its own."""
+    each_domain: bool = False
+    """Applies the overall limits to each domain too, in place of those under `*`."""
     noise_floor: bool = False
     """Also scores the reference again, as a candidate without a verdict."""
     early_stop: bool = False
     """Stops scoring a candidate once its verdict is clear."""
     cache_types: tuple[Text, ...] = ()
     """Tries each GGUF candidate with each of these types of KV cache, such as f16, q8_0, q4_0."""
+    max_generated_tokens: Annotated[Count, Field(le=10**6)] = 8192
+    """The most tokens that a server generates on each corpus, for its sampled KLD."""
 
     @field_validator("cache_types", mode="before")
     @classmethod
@@ -480,6 +528,15 @@ class Gate(Limits):
     @classmethod
     def _each_once(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name.lower() for name in given))
+
+    @model_validator(mode="after")
+    def _limit_each_domain(self) -> Self:
+        """A default stays a default there, since a server's gate passes over some of those."""
+        if self.each_domain:
+            limits = self.model_dump(include=set(Limits.model_fields))
+            asked = self.model_fields_set & limits.keys()
+            self.domains[EACH_DOMAIN] = Limits.model_construct(asked, **limits)
+        return self
 
     @model_validator(mode="after")
     def _check_some_limit(self) -> Self:
@@ -501,17 +558,8 @@ class Watch(_Strict):
     """The name of a model, or the id of a result, with which to compare every new result."""
     fail_on_regression: bool = False
     """Makes a regression end the command with status 3."""
-    webhook_env: Text | None = None
+    webhook_env: Variable | None = None
     """The environment variable that holds the URL to which the summary is posted."""
-
-    @field_validator("webhook_env")
-    @classmethod
-    def _check_is_a_name(cls, given: str | None) -> str | None:
-        if given and not given.isidentifier():
-            raise ValueError(
-                "expected the name of a variable. The URL is a secret, and goes there."
-            )
-        return given
 
 
 class Job(_Strict):
@@ -556,7 +604,7 @@ class Job(_Strict):
     temperatures: Annotated[tuple[Temperature, ...], Field(max_length=32)] = ()
     """Temperatures to try in addition to the defaults. It implies `confidence`."""
     patience: Annotated[float, Field(ge=0), BeforeValidator(no_bool)] = 600
-    """Seconds to wait for Ray to start, for a large enough node, or for the store to work again."""
+    """Seconds to wait for Ray to start, for a large enough node, or for the store or a server."""
     checkpoint_cache_gb: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 200
     """The size limit of each node's cache of downloaded, converted and merged checkpoints."""
 

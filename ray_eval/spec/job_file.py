@@ -59,6 +59,11 @@ def make_job(
     raise InputError(": ".join(part for part in (where, place, message) if part))
 
 
+def gate_as_given(job: Job, mode: str = "python") -> dict[str, Any] | None:
+    """Keeps apart the limits that were asked for and the defaults, even where they are equal."""
+    return job.gate.model_dump(mode=mode, exclude_unset=True) if job.gate else None
+
+
 def anchored(job: Job, folder: Path, *, out: bool = True) -> Job:
     """Returns the same job, with its relative paths taken from `folder`."""
     update: dict[str, Any] = {

@@ -203,3 +203,12 @@ FactoryGiven = Annotated[
     str | Callable[..., Any], PlainValidator(_factory, json_schema_input_type=str), _AS_IT_IS
 ]
 Temperature = Annotated[float, Field(ge=0.05, le=20), BeforeValidator(no_bool)]
+
+
+def _as_variable(given: str) -> str:
+    if not given.isidentifier():
+        raise ValueError("expected the name of a variable. The secret itself goes in there.")
+    return given
+
+
+Variable = Annotated[Text, AfterValidator(_as_variable)]

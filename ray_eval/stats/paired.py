@@ -70,10 +70,10 @@ def paired_measures(spans: pl.DataFrame) -> dict[str, Any]:
     if "kld" not in spans:
         return found
 
-    flips, low, high = _rate(_harm(by("flips"), tokens), tokens)
+    flips, low, high = _rate(positive_harm(by("flips"), tokens), tokens)
     squares = _rate(_positive(paired_mean(by("dp_squared"), tokens)), tokens, 0)
     found |= {
-        **named("kld", _harm(by("kld"), tokens)),
+        **named("kld", positive_harm(by("kld"), tokens)),
         **named("top1_agreement", [None if end is None else 1 - end for end in (flips, high, low)]),
         **named("rms_dp", [end and math.sqrt(end) for end in squares]),
     }
@@ -171,7 +171,7 @@ def _change_in_perplexity(rise: Estimate, level: Estimate) -> Ends:
     return [float(end) if math.isfinite(end) else None for end in (value, low, high)]
 
 
-def _harm(sums: Floats, tokens: Floats) -> Ends:
+def positive_harm(sums: Floats, tokens: Floats) -> Ends:
     """Estimates a positive mean that a gate limits, whose upper end must allow for rare damage."""
     mean = paired_mean(sums, tokens)
     value, low, high = _positive(mean)

@@ -32,5 +32,6 @@ class Context:
     tokenizers: dict[object, Tokenizer | str] = field(default_factory=dict)
     corpora: dict[str, TokenizedCorpus] = field(default_factory=dict)
     plans: dict[object, Plan] = field(default_factory=dict)
+    server_faults: dict[str, str | None] = field(default_factory=dict)
     tokens_scored: Counter[str] = field(default_factory=Counter)
     """By evaluation id."""

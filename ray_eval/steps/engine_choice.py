@@ -17,9 +17,10 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import Source
 from ray_eval.spec import engine_options
-from ray_eval.spec.job import Job, Model, name_of
+from ray_eval.spec.job import Job, Model, is_served, name_of
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.pairs import references_of
 
 Installed = dict[str, Versions]
 
@@ -39,7 +40,9 @@ def check_model(model: Model, job: Job) -> None:
     """Refuses a model that no allowed engine takes, before any of its files are read."""
     engine = model.engine or job.engine
     request = Request(name_of(model), engine, model.engine_options, None, model.dtype or job.dtype)
-    if model.factory:
+    if is_served(model):
+        request = replace(request, format=engine_options.SERVER)
+    elif model.factory:
         request = replace(request, format="module")
     elif engine_options.is_gguf(model.source):
         request = replace(request, format="gguf")
@@ -52,6 +55,11 @@ def asked_engine(checkpoint: Checkpoint, job: Job) -> str:
     request = _request_for(checkpoint, given.engine or job.engine, given.dtype or job.dtype)
     spec = EngineSpec("auto", "", "auto", "auto", 0, options=request.options, own=checkpoint.own)
     return choice.narrow(request, spec, needs_of(job))
+
+
+def asked_dtype(checkpoint: Checkpoint, job: Job) -> str:
+    """The job's dtype is meant for the models that it loads."""
+    return "auto" if checkpoint.server else checkpoint.given.dtype or job.dtype
 
 
 def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Evaluation]:
@@ -68,15 +76,20 @@ def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Eval
     device, installed = _describe_workers(context)
     obstacles = _obstacles(evaluations, device, installed, context)
     needs = needs_of(context.job)
+    references = references_of(context.job, evaluations)
     chosen = []
-    for asked, own_obstacles in zip(evaluations, obstacles, strict=True):
+    for asked, own_obstacles, reference in zip(evaluations, obstacles, references, strict=True):
         evaluation, remark = _with_engine(asked, own_obstacles, device, installed)
         checkpoint = evaluation.checkpoint
-        choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), needs)
-        executor.check_room(engine_options.width(evaluation.options))
+        if not (reference and checkpoint.server):  # which is compared by its log-probs alone
+            choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), needs)
+        if checkpoint.server:
+            where = checkpoint.server.sighting.version
+        else:
+            executor.check_room(engine_options.width(evaluation.options))
+            in_dtype = "" if evaluation.keeps_file_types else f" in {evaluation.dtype}"
+            where = f"{evaluation.engine}{in_dtype} on the {device.kind.upper()}"
         who = checkpoint.given.series or checkpoint.name
-        in_dtype = "" if evaluation.keeps_file_types else f" in {evaluation.dtype}"
-        where = f"{evaluation.engine}{in_dtype} on the {device.kind.upper()}"
         context.progress.note(f"{who}: {where}{remark}.", once=True)
         chosen.append(evaluation)
     return context.stored.answering(chosen)
@@ -183,6 +196,8 @@ def _request_for(checkpoint: Checkpoint, engine: str, dtype: str) -> Request:
 
 
 def _format_of(checkpoint: Checkpoint) -> str:
+    if checkpoint.server:
+        return engine_options.SERVER
     if checkpoint.own:
         return "module"
     return "gguf" if checkpoint.is_gguf else "transformers"

@@ -8,6 +8,7 @@ from typing import Any
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.versions import Versions
+from ray_eval.corpus import shards
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.engines import catalog
 from ray_eval.engines.base import EngineSpec
@@ -64,9 +65,21 @@ class Evaluation:
     """Whether the job asked for no context, so that it has the model's own."""
     tokenized_as: "Evaluation | None" = None
     """A gate's reference, if this one takes the text as that one's tokenizer reads it."""
+    seed: int = 0
+    """The corpus's, with which a server's prompts and tokens are drawn."""
+    begun_as: str | None = None
+    """The fingerprint that its server had in the job that left it unfinished."""
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.begun_as or self.checkpoint.fingerprint
+
+    @property
+    def is_served(self) -> bool:
+        return self.checkpoint.server is not None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -91,7 +104,8 @@ class Evaluation:
 
     @cached_property
     def reading_alone(self) -> "Evaluation":
-        return replace(self, tokenized_as=None) if self.tokenized_as else self
+        has_own = self.tokenized_as and not self.is_served
+        return replace(self, tokenized_as=None) if has_own else self
 
     @property
     def has_llama_cpp_tokenizer(self) -> bool:
@@ -118,7 +132,7 @@ class Evaluation:
     @property
     def model_as_run(self) -> str:
         """A hash of its weights as they are loaded, whatever they score."""
-        model = self.checkpoint.fingerprint, self.checkpoint.given.trust_remote_code
+        model = self.fingerprint, self.checkpoint.given.trust_remote_code
         settings = self.engine, self.dtype, self.significant_options
         return digest([model, settings, self.versions, *self._fixes_to_model])[:16]
 
@@ -146,6 +160,11 @@ class Evaluation:
     def flops_per_token(self) -> int:
         return self.checkpoint.flops_per_token(self.windowing.size)
 
+    def shard_tokens(self, device: str) -> int:
+        if self.is_served:
+            return shards.shard_tokens_of_server(self.windowing)
+        return shards.shard_tokens(self.flops_per_token, device)
+
     @property
     def state_bytes(self) -> int:
         """What a gate's reference stores for a token, and for each row of its head."""
@@ -159,7 +178,7 @@ class Evaluation:
         return digest(
             [
                 IDENTITY_VERSION,
-                [self.checkpoint.fingerprint, self.checkpoint.tokenizer.fingerprint, *corpus],
+                [self.fingerprint, self.checkpoint.tokenizer.fingerprint, *corpus],
                 [cut.protocol, cut.context, cut.stride, cut.max_windows],
                 [self.engine, self.dtype, self.checkpoint.given.trust_remote_code],
                 self.significant_options,
@@ -202,6 +221,7 @@ class Evaluation:
             trust_remote_code=self.checkpoint.given.trust_remote_code,
             options=self.checkpoint.engine_options,
             own=self.checkpoint.own,
+            server=self.checkpoint.server,
             unused_weights=self.checkpoint.unused_weights,
         )
 
@@ -236,7 +256,7 @@ class Evaluation:
             "quantization": self.checkpoint.quantization,
             "engine_options": json.dumps(self.options, sort_keys=True),
             "trust_remote_code": self.checkpoint.given.trust_remote_code,
-            "flops_per_token": self.flops_per_token,
+            "flops_per_token": None if self.is_served else self.flops_per_token,
             "sample_of": self.whole.id if self.sampling else None,
             **{name: sampling.get(name) for name in ("seed", "precision", "precision_per_domain")},
         }

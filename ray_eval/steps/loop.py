@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from ray_eval.core.errors import EvaluationError
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.generating import generate_missing
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
 from ray_eval.steps.rounds import Rates, next_round
@@ -23,8 +25,13 @@ def score_missing(
 ) -> Outcomes:
     """Gives the store every result and comparison of these that it is missing."""
     targets, failures = targets_of(evaluations, context)
+    score_generated = partial(_run, title="Reference", more_follow=True, context=context)
+    failures |= generate_missing(evaluations, failures, score_generated, context)
     undecided = _undecided(evaluations, checks, failures, context)
-    wanted = {target: target.first_round(context) for target in targets} or next(undecided, {})
+    wanted = {
+        target: target.first_round(context) for target in targets if target.id not in failures
+    }
+    wanted = wanted or next(undecided, {})
     numbers = itertools.count(1)
     while wanted:
         stages = plan(wanted, context)
@@ -53,6 +60,8 @@ def _score(stages: list[Stage], wanted: Wanted, number: int, context: Context) -
                 wanted[pass_.target].assignment.shards.note_documents(pass_.documents["document"])
         title = _title(stage, list(tasks), number if is_sampling else None)
         more_follow = context.keeps_workers or is_sampling or stage is not stages[-1]
+        for task in tasks.values():
+            context.tokens_scored[task.evaluation.id] += task.tokens_left
         _run(list(tasks.values()), title, more_follow, context)
         failures |= {pass_.id: task.error for pass_, task in tasks.items() if task.error}
     return failures
@@ -112,8 +121,6 @@ def _run(tasks: list[Task], title: str, more_follow: bool, context: Context) -> 
     if tasks:
         total = sum(task.plan.targets for task in tasks)
         progress.begin(total, total - sum(task.tokens_left for task in tasks), title)
-    for task in tasks:
-        context.tokens_scored[task.evaluation.id] += task.tokens_left
     context.executor.score(tasks, more_follow=more_follow)
     if tasks:
         progress.summarize()

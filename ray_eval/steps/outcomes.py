@@ -25,9 +25,12 @@ class Outcomes:
     """A line for each thing that failed."""
     compared: list[Pair] = field(default_factory=list)
     uncompared: list[Pair] = field(default_factory=list)
+    without_result: set[str] = field(default_factory=set)
+    """The sides of comparisons that rest on generated tokens alone."""
 
     def finished(self, evaluations: list[Evaluation]) -> list[Evaluation]:
-        return [one for one in evaluations if one.id not in self.failures]
+        unlisted = self.failures.keys() | self.without_result
+        return [one for one in evaluations if one.id not in unlisted]
 
 
 def outcomes_of(evaluations: list[Evaluation], failures: Failures, context: Context) -> Outcomes:
@@ -49,10 +52,17 @@ def outcomes_of(evaluations: list[Evaluation], failures: Failures, context: Cont
             reasons.setdefault(pair.candidate.id, reasons[pair.id])
 
     missing = {one.id for one in context.stored.missing(evaluations)}
+    sides = {
+        one.id
+        for pair in pairs
+        if not pair.scores_corpus
+        for one in (pair.reference, pair.candidate)
+    }
     return Outcomes(
         scored=(missing | context.tokens_scored.keys()) - reasons.keys(),
         failures={key: reasons[key] for key in missing & reasons.keys()},
         messages=list(dict.fromkeys(messages)),
         compared=[pair for pair in pairs if pair.id not in reasons],
         uncompared=[pair for pair in pairs if pair.id in reasons],
+        without_result={key for key in sides if not context.store.result(key)},
     )

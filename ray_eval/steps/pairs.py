@@ -28,6 +28,12 @@ class Pair:
     def id(self) -> str:
         return digest(["gate", self.reference.id, self.candidate.id])[:16]
 
+    @property
+    def scores_corpus(self) -> bool:
+        """Is false for a server without prompt log-probs, which needs no result on either side."""
+        server = self.candidate.checkpoint.server
+        return server is None or server.scores_prompts
+
     def record(self) -> Row:
         """Returns the columns of `comparisons` that say what was compared."""
         reference = self.reference.record()
@@ -58,7 +64,7 @@ def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluatio
 
 
 def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
-    """Gives a candidate its reference's tokenizer where only one has llama.cpp's.
+    """Gives its reference's tokenizer to a server, and where only one side has llama.cpp's.
 
     llama.cpp and Transformers differ on a few tokens of most long texts, and KLD needs equal ids.
     """
@@ -67,7 +73,7 @@ def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[
         own = candidate.checkpoint
         names_another = own.given.tokenizer and own.tokenizer != reference.checkpoint.tokenizer
         is_mixed = reference.has_llama_cpp_tokenizer != candidate.has_llama_cpp_tokenizer
-        return is_mixed and not names_another
+        return (is_mixed or candidate.is_served) and not names_another
 
     return [
         replace(one, tokenized_as=reference) if reference and takes_it(reference, one) else one

@@ -145,7 +145,7 @@ def _missing_states(reference: Reference, needed: Documents, context: Context) -
     """Returns those of the needed documents that the reference has to score."""
     states = reference.states
     windowing = reference.evaluation.windowing
-    if not states.head.exists() or why_not_by_document(windowing):
+    if states.kept.lacks(states.head) or why_not_by_document(windowing):
         return needed
     if needed is None and states.set_for(reference.corpus.key, reference.shard_tokens).exists():
         return None  # that pass has only its unfinished or damaged shards left

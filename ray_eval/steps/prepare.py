@@ -18,6 +18,7 @@ from ray_eval.spec.job import Corpus
 from ray_eval.spec.windows import Reading
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.servers import tokenizer_fault
 from ray_eval.steps.tokenizers import tokenizers_of
 from ray_eval.store.corpora import load_corpus, note_progress, part_writer, progress_of, save_corpus
 from ray_eval.store.store import Store
@@ -50,7 +51,12 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
             tokenizers[evaluation_id] = loaded
         else:
             failures[evaluation_id] = f"its tokenizer did not load: {loaded}"
-    usable = [evaluation for evaluation in evaluations if evaluation.id in tokenizers]
+    for evaluation in evaluations:
+        if evaluation.is_served and evaluation.id in tokenizers:
+            fault = _server_fault(evaluation, tokenizers[evaluation.id], context)
+            if fault:
+                failures[evaluation.id] = _unless_alone(fault, context)
+    usable = [evaluation for evaluation in evaluations if evaluation.id not in failures]
     keys = {e.id: _corpus_key(e, tokenizers[e.id]) for e in usable}
 
     # All corpora are started before any is waited for.
@@ -76,10 +82,8 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
         fault = _vocabulary_fault(evaluation, corpus)
         if fault is None:
             corpora[evaluation.id] = corpus
-        elif context.model_count == 1 or context.job.gate:
-            raise BrokenModel(fault)
         else:
-            failures[evaluation.id] = fault
+            failures[evaluation.id] = _unless_alone(fault, context)
     return Prepared(tokenizers, corpora, failures)
 
 
@@ -95,6 +99,20 @@ def batches_of(files: CorpusFiles, reading: Reading, context: Context) -> list[B
         return context.executor.map(partial(_count, corpus, context.store.patience), some)
 
     return selection.coordinate(batches, corpus, count_all)
+
+
+def _unless_alone(fault: str, context: Context) -> str:
+    """Returns a model's fault if others can go on without it, and otherwise refuses the job."""
+    if context.model_count == 1 or context.job.gate:
+        raise BrokenModel(fault)
+    return fault
+
+
+def _server_fault(evaluation: Evaluation, tokenizer: Tokenizer, context: Context) -> str | None:
+    key = evaluation.checkpoint.fingerprint
+    if key not in context.server_faults:
+        context.server_faults[key] = tokenizer_fault(evaluation, tokenizer)
+    return context.server_faults[key]
 
 
 def _corpus_key(evaluation: Evaluation, tokenizer: Tokenizer) -> str:

@@ -18,11 +18,12 @@ from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.fleet import Absent, find_fleet
 from ray_eval.spec.job import Corpus, Job, Protocol, Setting, scores_in_part, settings_of
-from ray_eval.spec.windows import RULES, TASK, Windowing
+from ray_eval.spec.windows import RULES, TASK, Rule, Windowing
 from ray_eval.steps.assignment import why_not_by_document
-from ray_eval.steps.engine_choice import asked_engine, check_model
+from ray_eval.steps.engine_choice import asked_dtype, asked_engine, check_model
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.steps.in_memory import written_out
+from ray_eval.steps.servers import resumed
 from ray_eval.stopping.base import rules_for
 from ray_eval.store.cache import files_index, outline_folder
 from ray_eval.store.index import indexed_results
@@ -48,6 +49,8 @@ def resolve(
         evaluations, absent = expand(written_out(job), cache)
         store = open_store(job.out, job.patience, writes=True, migrates=not is_dry)
     _check_baselines(job, evaluations, absent, store)
+    if not rescore:
+        evaluations = [resumed(evaluation, store) for evaluation in evaluations]
     for model, outcome, reason in absent:
         fate = "is left for the next run" if outcome == "waiting" else "cannot be scored"
         progress.note(f"{model} {fate}: {reason.rstrip('.')}.")
@@ -68,14 +71,14 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
 
     # A gate's models must see the same windows, so the tightest limit holds for all.
-    tightest = min(fleet.checkpoints, key=lambda one: one.context_limit or math.inf, default=None)
+    tightest = min(fleet.checkpoints, key=_tightness, default=None)
     evaluations = []
     absent = list(fleet.absent)
     for checkpoint in fleet.checkpoints:
         limiting = tightest if job.gate and tightest else checkpoint
         try:
             engine = asked_engine(checkpoint, job)
-            dtype = checkpoint.given.dtype or job.dtype
+            dtype = asked_dtype(checkpoint, job)
             for corpus in corpora:  # its own limit holds too, if the tightest has stretched its own
                 windowings_of(job, corpus, checkpoint)
             evaluations += [
@@ -86,9 +89,10 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
                     engine,
                     dtype,
                     sampling=sampling,
+                    seed=given.seed,
                     is_default_context=windowing in default_windowings(job, corpus, checkpoint),
                 )
-                for corpus, sampling in zip(corpora, samplings, strict=True)
+                for given, corpus, sampling in zip(job.corpora, corpora, samplings, strict=True)
                 for windowing in windowings_of(job, corpus, limiting)
             ]
         except InputError as error:
@@ -152,9 +156,10 @@ def windowings_of(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list
     windowings = [_windowing(protocol, setting, checkpoint) for protocol, setting in asked]
     if not corpus.given.task:
         return windowings
-    usual = Windowing(TASK, 0).rule.default_context
+    rule = Windowing(TASK, 0).rule
     named = [setting.context for _, setting in asked if setting.context]
-    context = max(named, default=min(usual, checkpoint.context_limit or usual))
+    context = max(named, default=_default_context(rule, checkpoint))
+    context = min(context, _longest_context(rule, checkpoint) or context)
     return [Windowing(TASK, context)] * len(windowings)
 
 
@@ -199,11 +204,25 @@ def _check_baselines(
         )
 
 
+def _tightness(checkpoint: Checkpoint) -> tuple[float, bool]:
+    return checkpoint.context_limit or math.inf, checkpoint.server is None
+
+
+def _default_context(rule: Rule, checkpoint: Checkpoint) -> int:
+    limits = rule.default_context, checkpoint.context_limit, _longest_context(rule, checkpoint)
+    return min(filter(None, limits))
+
+
+def _longest_context(rule: Rule, checkpoint: Checkpoint) -> int | None:
+    """A server's limit also counts a last token that an engine would not feed."""
+    most = checkpoint.longest_context
+    return most - rule.unfed if most and checkpoint.server else most
+
+
 def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> Windowing:
     rule = RULES[protocol.name]
-    usual = rule.default_context
-    context = setting.context or min(usual, checkpoint.context_limit or usual)
-    most = checkpoint.longest_context
+    context = setting.context or _default_context(rule, checkpoint)
+    most = _longest_context(rule, checkpoint)
     if most and context > most:
         raise InputError(
             f"{checkpoint.name} has a limit of {most} tokens, below the context of {context}. "

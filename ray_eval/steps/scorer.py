@@ -114,7 +114,7 @@ class Scorer:
         self._unused = None
         weights = workload.weights
         installed = catalog.installed().get(workload.spec.engine)
-        if installed != workload.versions:
+        if installed != workload.versions and not workload.spec.server:
             raise EvaluationError(
                 f"one node has {installed} and another {workload.versions}. "
                 "Install the same on all."

@@ -7,10 +7,14 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 from ray_eval.core.fingerprints import digest
-from ray_eval.corpus import shards
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.base import Measure
-from ray_eval.measures.divergence.measure import Divergence, ReferenceStates
+from ray_eval.measures.divergence.measure import (
+    Divergence,
+    ReferenceStates,
+    ServerDivergence,
+    kept_for,
+)
 from ray_eval.measures.loss import KEPT, Loss
 from ray_eval.steps.assignment import Assignment, why_not_by_document
 from ray_eval.steps.comparable import comparable_pairs
@@ -96,13 +100,13 @@ class Target:
         stored = context.stored.comparison(self.pair)
         replaces = stored.created_at if stored else None
         tokenizer = reference.corpus.tokenizer_fingerprint
-        divergence = Divergence(
-            reference.states, tokenizer, self.pair.record() | versions, replaces
-        )
+        kind = ServerDivergence if evaluation.is_served else Divergence
+        divergence = kind(reference.states, tokenizer, self.pair.record() | versions, replaces)
         # With the reference's shards it has the reference's batches, and so rounds alike.
-        plain = _assign(
-            evaluation, corpus, (*measures, divergence), reference.shard_tokens, context
+        size = (
+            _shard_tokens(evaluation, context) if evaluation.is_served else reference.shard_tokens
         )
+        plain = _assign(evaluation, corpus, (*measures, divergence), size, context)
         folder = ShardFolder.of(context.store, self.id, [], replaces, _way_of(plain))
         return replace(plain, shards=folder)
 
@@ -130,12 +134,14 @@ def targets_of(evaluations: list[Evaluation], context: Context) -> tuple[list[Ta
     missing = context.stored.missing(evaluations)
     pairs, unreadable = comparable_pairs(evaluations, prepared, context)
     failures |= unreadable
+    in_use = {pair.reference.id for pair in pairs}
+    pairs = [pair for pair in pairs if pair.scores_corpus]
     needed = {pair.reference.id: pair.reference for pair in pairs}
     references = {key: _reference(one, prepared, context) for key, one in needed.items()}
     if context.job.gate:
         # A candidate's result comes with its comparison, and a reference runs only for one.
         for evaluation in context.stored.missing(references_among(context.job, evaluations)):
-            if evaluation.id not in references:
+            if evaluation.id not in in_use:
                 failures.setdefault(evaluation.id, NO_CANDIDATE)
         missing = [evaluation for evaluation in missing if evaluation.id in references]
     if context.stored.rescore:
@@ -207,8 +213,11 @@ def _head_of(evaluation: Evaluation, context: Context) -> StoredHead:
 
 
 def _reference(evaluation: Evaluation, prepared: Prepared, context: Context) -> Reference:
-    states = StoredStates(_head_of(evaluation, context), evaluation.scoring, evaluation.whole.id)
-    size = min(_shard_tokens(evaluation, context), MAX_STATE_BYTES // evaluation.state_bytes)
+    kept = kept_for(context.job)
+    scoring = digest([evaluation.scoring, kept])[:16] if kept.tops else evaluation.scoring
+    states = StoredStates(_head_of(evaluation, context), scoring, evaluation.whole.id, kept)
+    most = MAX_STATE_BYTES // kept.token_bytes(evaluation.state_bytes)
+    size = min(_shard_tokens(evaluation, context), most)
     return Reference(evaluation, prepared.corpora[evaluation.id], states, size)
 
 
@@ -259,8 +268,7 @@ def _way_of(plain: Assignment) -> str:
 
 
 def _shard_tokens(evaluation: Evaluation, context: Context) -> int:
-    suited = shards.shard_tokens(evaluation.flops_per_token, context.executor.device)
-    return context.shard_tokens or suited
+    return context.shard_tokens or evaluation.shard_tokens(context.executor.device)
 
 
 def _kept_sums(

@@ -141,7 +141,7 @@ def _is_sure(check: Check, harms: Sample) -> bool:
 
 def _is_surely_broken(check: Check) -> bool:
     """Asks for three times the 95% margin, for the early rounds and the whole corpus's interval."""
-    if check.verdict != "fail" or not check.low:
+    if check.verdict != "fail" or not (check.low and check.value):
         return False
     return math.log(check.value / check.limit) > 3 * math.log(check.value / check.low)
 

@@ -10,6 +10,7 @@ import polars as pl
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import release
 from ray_eval.store import layout
+from ray_eval.store.layout import StorePath
 from ray_eval.store.leases import deleting
 from ray_eval.store.store import Store
 
@@ -20,6 +21,7 @@ _CLEANED = {
     "sums": "tokens' losses that were kept for reuse",
     "baselines": "counts for baselines",
     "overlaps": "searches for overlaps",
+    "servers": "servers' unfinished work",
 }
 
 
@@ -53,6 +55,10 @@ def keep_texts(store: Store, key: str, content: bytes) -> Location:
     file = layout.texts(key)
     store.write_once(file, content)
     return store.locate(file)
+
+
+def server_note(key: str) -> StorePath:
+    return layout.cache("servers", f"{key}.json")
 
 
 def outline_folder(root: Location, fingerprint: str) -> Location:

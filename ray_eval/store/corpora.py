@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow as pa
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.inventory import inventory_of
 from ray_eval.corpus.tokens import Outline, Part, TokenizedCorpus
+from ray_eval.engines.base import Window
 from ray_eval.spec.windows import Specials, Windowing
 from ray_eval.store import layout
 from ray_eval.store.cache import Cache
@@ -25,6 +26,7 @@ PARTS_PER_TASK = 64
 _KIND = "tokenized"
 _DESCRIPTION = "corpus.json"
 _PROGRESS = "progress"
+_WINDOWS_PER_PART = 256
 
 
 def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
@@ -47,6 +49,35 @@ def save_corpus(store: Store, corpus: TokenizedCorpus) -> None:
     described = asdict(corpus) | {"checksum": digest(asdict(corpus))}
     store.write(layout.cache(_KIND, corpus.key, _DESCRIPTION), json.dumps(described).encode())
     store.delete(layout.cache(_KIND, corpus.key, _PROGRESS))
+
+
+def corpus_of_windows(store: Store, key: str, windows: Sequence[Window]) -> TokenizedCorpus:
+    """Stores each window as a document. It has no text, so each token counts as one byte."""
+    write = part_writer(store, key, 0)
+    parts = []
+    for first in range(0, len(windows), _WINDOWS_PER_PART):
+        some = windows[first : first + _WINDOWS_PER_PART]
+        lengths = np.array([len(window.ids) for window in some])
+        targets = np.array([window.targets.sum() for window in some])
+        ones = [np.ones(length, np.uint8) for length in lengths]
+        numbers = np.arange(len(some))
+        columns = {
+            **dict.fromkeys(["document_id", "domain"], pa.nulls(len(some), pa.string())),
+            **dict.fromkeys(["text_hash", "tokens_hash"], (first + numbers).astype(np.uint64)),
+            **{"record": numbers, "length": lengths, "targets": targets, "words": targets},
+            "ids": [window.ids for window in some],
+            "scored": [window.targets for window in some],
+            "bytes": ones,
+            "chars": ones,
+        }
+        name, size = write(pa.table(columns))
+        sizes = len(some), len(some), int(lengths.sum()), int(targets.sum())
+        parts.append(Part(name, size, *sizes))
+    return TokenizedCorpus(key, "", Specials(None, None, False), tuple(parts))
+
+
+def discard_corpus(store: Store, corpus: TokenizedCorpus) -> None:
+    Cache(store, _KIND, corpus.key).clear()
 
 
 def note_progress(store: Store, key: str, batch: int, share: float) -> None:

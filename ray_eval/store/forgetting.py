@@ -41,13 +41,21 @@ def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
 def _forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     """A result's row goes last, so that a command that was cut off can be given again."""
     stored = indexed_results(store)
-    is_chosen = _chosen(stored, which)
+    every = store.comparisons()
+    # A server that only generates has comparisons and no result, and so may its reference.
+    named = [
+        one for one in every if not one.has_results and which in (one.candidate, one.reference)
+    ]
+    is_chosen = pl.col("model") == which if named else _chosen(stored, which)
     results = Result.from_frame(stored.filter(is_chosen))
     others = stored.filter(~is_chosen)
     chosen_ids = {result.evaluation_id for result in results}
     ids = chosen_ids - set(others["evaluation_id"])
     whole_ids = {result.whole_id for result in results} - set(others.select(WHOLE_ID).to_series())
-    comparisons = store.comparisons_of(ids)
+    ids |= {one.evaluation_id for one in named}
+    comparisons = [
+        one.comparison_id for one in every if ids & {one.evaluation_id, one.reference_id}
+    ]
 
     paths = [layout.table(name, key) for key in comparisons for name in reversed(COMPARISON_TABLES)]
     paths += _named_after(store, layout.SHARDS, {*ids, *comparisons})

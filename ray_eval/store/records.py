@@ -6,6 +6,7 @@ The fields are the stored columns, in their order. Changing them needs a new for
 from dataclasses import dataclass
 from datetime import datetime
 
+from ray_eval.spec.engine_options import SERVER
 from ray_eval.spec.windows import TASK
 from ray_eval.store.columns import Interval, Record
 
@@ -309,11 +310,35 @@ class Check(Record):
 
     domain: str | None
     measure: str
-    value: float
+    value: float | None
+    """Is None if it could not be measured."""
     low: float | None
     high: float | None
     limit: float
     verdict: str
+
+    @property
+    def needs_more_text(self) -> bool:
+        is_of_corpus = self.value is not None and self.measure != "sampled_kld"
+        return self.verdict == "inconclusive" and is_of_corpus
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampled(Record):
+    """Holds the KLD of what a server generated. They are all None for any other candidate."""
+
+    sampled_kld: Interval = UNKNOWN
+    sampled_tokens: int | None = None
+    sampled_prompts: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateCheck(Record):
+    """Says whether a server's chat template gives the reference's tokens for one chat."""
+
+    document_id: str
+    verdict: str
+    reason: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -365,11 +390,26 @@ class Comparison(Record, Scored):
     candidate_number: int | None = None
     method: str | None = None
     full_context_share: float | None = None
+    sampled: Sampled = Sampled()
+    template_fault: str | None = None
+
+    @property
+    def is_served(self) -> bool:
+        return self.engine == SERVER
+
+    @property
+    def has_results(self) -> bool:
+        """Is false for a server without prompt log-probs, which is judged by what it generates."""
+        return not self.is_served or self.paired.tokens is not None
+
+    @property
+    def either_kld(self) -> Interval:
+        return self.sampled.sampled_kld if self.is_served else self.paired.kld
 
     @property
     def estimates(self) -> dict[str, Interval]:
         """Returns every measure that has an interval, by the name of its column."""
-        return _intervals(self.answers) | _intervals(self.paired)
+        return _intervals(self.answers) | _intervals(self.paired) | _intervals(self.sampled)
 
     @property
     def deciding_p_value(self) -> float | None:

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import polars as pl
 
@@ -24,6 +25,7 @@ from ray_eval.store.store import Store
 _HEAD = "head"
 _MARKERS = "rescoring"
 CHECKSUM_BYTES = 4
+TOPS_BYTES = 12
 INDEX = {
     "window": pl.UInt64(),
     "tokens_hash": pl.UInt64(),
@@ -89,10 +91,25 @@ class StoredHead:
         return layout.inside(self.folder, _MARKERS)
 
 
+class Kept(NamedTuple):
+    """What the row of each token holds, in this order."""
+
+    states: bool
+    tops: bool
+    """Its log-prob and its likeliest token, which are all that a server is compared with."""
+
+    def token_bytes(self, state_bytes: int) -> int:
+        return self.states * state_bytes + self.tops * TOPS_BYTES
+
+    def lacks(self, head: StoredHead) -> bool:
+        return self.states and not head.exists()
+
+
 @dataclass(frozen=True)
 class StateSet:
     head: StoredHead
     path: StorePath
+    kept: Kept
 
     def exists(self) -> bool:
         return bool(self.head.store.entries(self.path))
@@ -125,7 +142,7 @@ class StateSet:
         index = self._index()
         files = set(self.head.store.sizes(self.path)) if index is None else self._intact(index)
         missing = {shard for shard in shards if _file_name(shard) not in files}
-        return missing if self.head.exists() else missing | {shards[0]}
+        return missing | {shards[0]} if self.kept.lacks(self.head) else missing
 
     def windows(self) -> pl.DataFrame:
         """Returns the index, with full paths. A document that has lost some states is left out."""
@@ -165,6 +182,7 @@ class StoredStates:
     """A hash of how it scores a document."""
     owner: str
     """The id of its full result, with which its new sets are forgotten."""
+    kept: Kept
 
     def set_for(self, corpus_key: str, shard_tokens: int) -> StateSet:
         return self._set(f"{self.owner}-{self.scoring}-{digest([corpus_key, shard_tokens])[:16]}")
@@ -198,7 +216,7 @@ class StoredStates:
         ]
 
     def _set(self, name: str) -> StateSet:
-        return StateSet(self.head, layout.inside(self.head.folder, name))
+        return StateSet(self.head, layout.inside(self.head.folder, name), self.kept)
 
 
 @functools.lru_cache(2)

@@ -15,6 +15,7 @@ from ray_eval.store.records import (
     Paired,
     Result,
     Run,
+    TemplateCheck,
 )
 
 
@@ -100,8 +101,16 @@ COMPARISON_TABLES: dict[str, Columns] = {
     | text("text_before token reference_top_token top_token")
     | reals("kld reference_nll nll reference_confidence"),
 }
-
 OF_EVERY_COMPARISON = tuple(COMPARISON_TABLES)[1:]
+
+# Only a server's comparison has these. They are written before its other tables.
+COMPARISON_TABLES |= {
+    "generated_tokens": _COMPARED_DOCUMENT
+    | counts("prompt position context token_id")
+    | text("text_before token")
+    | reals("reference_nll nll sampled_kld"),
+    "template_checks": text("comparison_id") | TemplateCheck.columns(),
+}
 
 RUN_TABLES: dict[str, Columns] = {
     "runs": Run.columns(),

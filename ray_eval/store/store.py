@@ -176,14 +176,8 @@ class Store(StoreFiles):
                 self.delete(file)
         self._drop_damaged("comparisons", key)
 
-    def comparisons_of(self, ids: set[str]) -> list[str]:
-        """Returns the ids of those that have one of these results on either side."""
-        keys = self.keys("comparisons")
-        return [
-            key
-            for key, comparison in zip(keys, self.each(self.comparison, keys), strict=True)
-            if comparison and ids & {comparison.evaluation_id, comparison.reference_id}
-        ]
+    def comparisons(self) -> list[Comparison]:
+        return list(filter(None, self.each(self.comparison, self.keys("comparisons"))))
 
     def row_at(self, file: StorePath) -> Row | None:
         stored = self.read_parquet(file)

@@ -88,6 +88,13 @@ class KeptSums:
             raise LostSums
         return pl.DataFrame(rows)
 
+    def read_set(self, name: str) -> pl.DataFrame:
+        index = self.store.read_parquet(self._file(name, _INDEX))
+        if index is None:
+            raise LostSums
+        files = range(index["last_file"].to_numpy().max() + 1)
+        return pl.concat(self.read(name, number) for number in files)
+
     def mark(self, sets: Iterable[str], user: str) -> None:
         self.store.each(lambda name: self.store.write(self._file(name, _MARK + user), b""), sets)
 

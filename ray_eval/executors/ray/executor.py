@@ -13,6 +13,7 @@ from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.catalog import declaration, import_engine
 from ray_eval.engines.hardware import count_gpus
 from ray_eval.executors.in_process import map_here
+from ray_eval.executors.local import LocalExecutor
 from ray_eval.executors.ray import session
 from ray_eval.executors.ray.actors import start_actor
 from ray_eval.executors.ray.pools import Spare
@@ -33,6 +34,7 @@ U = TypeVar("U")
 
 _RETRIES = 10  # for lost nodes; an exception is not retried
 _ONE_CPU = Needs(cpus=1)
+_ON_CPU = {"device": "cpu"}
 
 
 @contextlib.contextmanager
@@ -86,10 +88,12 @@ class RayExecutor:
         self._landmarks = landmarks
         self._has_little_text = has_little_text
         self._scheduler = Scheduler(job, store, cache, progress, resources, landmarks)
+        self._here = LocalExecutor(job.model_copy(update=_ON_CPU), store, cache, progress, False)
         self._expected: Workload | None = None
 
     def close(self) -> None:
         self._scheduler.close()
+        self._here.close()
 
     def warm_up(self, spec: EngineSpec, prepared: session.RuntimeEnv) -> None:
         """On a private Ray, a worker imports the engine before there is work for it."""
@@ -138,7 +142,11 @@ class RayExecutor:
 
     def score(self, tasks: list[Task], *, more_follow: bool = False) -> None:
         self._expected = None
-        self._scheduler.run(tasks, more_follow)
+        # A server is asked from here alone: its key stays here, and it holds no worker's GPU.
+        served = [task for task in tasks if task.evaluation.is_served]
+        self._scheduler.run([task for task in tasks if task not in served], more_follow)
+        if served:
+            self._here.score(served)
 
     def release_workers(self) -> None:
         self._expected = None

@@ -22,7 +22,8 @@ from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.patching import environment
 from ray_eval.executors.ray.session import own_code
-from ray_eval.spec.job import DEFAULT_OUT, Job, is_on_hub
+from ray_eval.spec.job import DEFAULT_OUT, Job, is_on_hub, is_served
+from ray_eval.spec.job_file import gate_as_given
 
 MAX_SENT_BYTES = 64 * 2**20  # Ray caps an upload at 100 MiB
 _RECONNECTS = 10
@@ -134,11 +135,13 @@ class Head:
 def _pack(job: Job, folder: Path) -> None:
     """Writes the job file, beside copies of the corpus files that are here and are small."""
     described: dict[str, Any] = job.model_dump(mode="json", exclude_defaults=True)
+    if job.gate:
+        described["gate"] = gate_as_given(job, "json")
     described["out"] = Location.parse(job.out).url
     models = [*job.models, job.gate.reference] if job.gate else job.models
     for model in models:
         for source in model.source, model.tokenizer, model.base:
-            if source:
+            if source and not (source == model.source and is_served(model)):
                 Location.parse(source)  # a URL with a password in it must not leave this machine
     room = MAX_SENT_BYTES
     for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):

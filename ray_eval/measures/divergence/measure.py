@@ -11,25 +11,29 @@ from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from ray_eval.corpus.shards import Shard
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.engines.base import Ability, Engine, Scores, Window
+from ray_eval.engines.base import Ability, Engine, Scores, Window, by_window
 from ray_eval.measures.base import Ask, Committed, Measure
 from ray_eval.measures.divergence.reduction import LISTED, PairReduction
 from ray_eval.measures.sums import ScoredShard, Sums, frame_of, tallies_of
-from ray_eval.spec.job import Job
+from ray_eval.measures.tops import TOPS, score_with_tops
+from ray_eval.spec.job import Job, is_served
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.store.columns import Row
 from ray_eval.store.corpora import read_part
-from ray_eval.store.references import INDEX, StateSet, StoredStates
+from ray_eval.store.references import INDEX, TOPS_BYTES, Kept, StateSet, StoredStates
 from ray_eval.store.replacing import replacing
 from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Store
 
 _TOKENS_BEFORE = 24
+
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,22 @@ class ReferenceStates(Measure):
     needs = Ability.STATES
 
     def asker(self, shard: Shard, read: Filled) -> Ask:
-        from ray_eval.measures.divergence import kld
+        kept = self.states.kept
 
-        def ask(engine: Engine, some: slice) -> list[Scores]:
+        def keep_states(engine: Engine, windows: list[Window]) -> list[Scores]:
+            from ray_eval.measures.divergence import kld
+
             head = self.states.head
             is_due = shard.start == 0 and not head.exists()  # not by every worker at once
-            return kld.score_keeping_states(engine, read.windows[some], head if is_due else None)
+            return kld.score_keeping_states(engine, windows, head if is_due else None)
+
+        def ask(engine: Engine, some: slice) -> list[Scores]:
+            wanted = [keep_states] * kept.states + [_keep_tops] * kept.tops
+            passes = [keep(engine, read.windows[some]) for keep in wanted]
+            return [
+                {"logprob": own[0]["logprob"], "state": np.hstack([one["state"] for one in own])}
+                for own in zip(*passes, strict=True)
+            ]
 
         return ask
 
@@ -60,6 +74,21 @@ class ReferenceStates(Measure):
             )
         ]
         return Sums(tallies={"states": self.states.write(scored.shard, windows)})
+
+
+def _keep_tops(engine: Engine, windows: list[Window]) -> list[Scores]:
+    """Float32 holds any id exactly."""
+    kept: list[Scores] = []
+    for scores in score_with_tops(engine, windows):
+        rows = np.stack([scores[name] for name in TOPS], 1).astype(np.float32, order="C")
+        kept.append({"logprob": scores["logprob"], "state": rows.view(np.uint8)})
+    return kept
+
+
+def kept_for(job: Job) -> Kept:
+    """Returns what a gate's reference must leave for its candidates."""
+    served = [is_served(model) for model in job.models]
+    return Kept(states=not all(served) or bool(job.gate and job.gate.noise_floor), tops=any(served))
 
 
 def index_of_states(shards: Committed) -> pl.DataFrame:
@@ -93,11 +122,9 @@ class Divergence(Measure):
 
     @classmethod
     def is_asked_by(cls, job: Job) -> bool:
-        return job.gate is not None
+        return job.gate is not None and kept_for(job).states
 
     def asker(self, shard: Shard, read: Filled) -> Ask:
-        from ray_eval.measures.divergence import kld
-
         windows = read.windows
         content = self.reference.read([_hash_of(window) for window in windows], self.cache_key)
         states = np.frombuffer(content, np.uint8).reshape(shard.targets, -1)
@@ -106,9 +133,15 @@ class Divergence(Measure):
         def ask(engine: Engine, some: slice) -> list[Scores]:
             first, stop, _ = some.indices(len(windows))
             own_states = states[starts[first] : starts[stop]]
-            return kld.score_against(engine, windows[some], self.reference.head, own_states)
+            return self._compare(engine, windows[some], own_states)
 
         return ask
+
+    def _compare(self, engine: Engine, windows: list[Window], rows: Bytes) -> list[Scores]:
+        from ray_eval.measures.divergence import kld
+
+        states = rows[:, :-TOPS_BYTES].copy() if self.reference.kept.tops else rows
+        return kld.score_against(engine, windows, self.reference.head, states)
 
     def sum(self, scored: ScoredShard) -> Sums:
         return Sums(listed=scored.token_lists() | {name: scored.all(name) for name in LISTED})
@@ -130,12 +163,28 @@ class Divergence(Measure):
         key = self.record["comparison_id"]
         with replacing(shards.store, "comparisons", key, OF_EVERY_COMPARISON) as store:
             for name, table in tables.items():
-                store.write_table(name, key, [table])
+                store.write_table(name, key, [table.fill_nan(None)])
             store.write_comparison(self.record | measured | {"created_at": datetime.now(UTC)})
 
     def is_concluded(self, store: Store, evaluation_id: str) -> bool:
         stored = store.comparison(self.record["comparison_id"])
         return stored is not None and stored.created_at != self.replaces
+
+
+class ServerDivergence(Divergence):
+    """A server gives only its likeliest tokens, so it has no exact KLD."""
+
+    def _compare(self, engine: Engine, windows: list[Window], rows: Bytes) -> list[Scores]:
+        logprob, top, top_logprob = rows[:, -TOPS_BYTES:].copy().view(np.float32).T
+        of_reference = by_window(
+            windows,
+            kld=np.full(len(rows), np.nan, np.float32),
+            reference_logprob=logprob,
+            reference_top=top.astype(np.int64),
+            reference_confidence=np.exp(top_logprob),
+        )
+        both = zip(score_with_tops(engine, windows), of_reference, strict=True)
+        return [{**own, **other} for own, other in both]
 
 
 def _hash_of(window: Window) -> int:
@@ -162,7 +211,9 @@ def _with_texts(worst: pl.DataFrame, shards: Committed, tokenizer: Tokenizer) ->
         return tokenizer.decode(ids[max(position - _TOKENS_BEFORE, 0) : position])
 
     def texts(column: str) -> pl.Series:
-        return pl.Series([tokenizer.decode([token]) for token in worst[column]])
+        return pl.Series(
+            [tokenizer.decode([n]) if n >= 0 else None for n in worst[column]], dtype=pl.String
+        )
 
     places = worst.select("document", "position").rows()
     return worst.with_columns(

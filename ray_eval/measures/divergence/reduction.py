@@ -1,6 +1,7 @@
 """Adds a candidate's shards, which list each token's distance from the reference.
 
 Of chats, they hold all that the assistant emits. Only the measures per byte are the text's.
+What a server does not give is NaN in the sums, and so null in every measure.
 """
 
 from collections.abc import Iterator
@@ -24,8 +25,8 @@ WORST_TOKENS = 100
 
 _QUANTILES = {"kld_median": 0.5, "kld_p99": 0.99, "kld_p999": 0.999, "kld_max": 1}
 _PLACE = ["document", "document_id", "domain", "span"]
-_COUNTS = ("tokens", "bytes", "flips", "confident", "confident_flips")
-_REALS = ("nll", "reference_nll", "kld", "dp_squared")
+_COUNTS = ("tokens", "bytes", "confident")
+_REALS = ("nll", "reference_nll", "kld", "dp_squared", "flips", "confident_flips")
 
 
 class PairReduction:
@@ -62,7 +63,7 @@ class PairReduction:
         """Returns the measured columns of `comparisons`, and the other tables."""
         cells = self._weighted_cells()
         spans = _add_runs(cells, ["document", "span"])
-        quantiles = np.quantile(np.concatenate(self._klds), list(_QUANTILES.values())).tolist()
+        quantiles = pl.Series(np.quantile(np.concatenate(self._klds), list(_QUANTILES.values())))
         positions = [
             {"context_from": 1 << bin_, "context_to": 2 << bin_}
             | _measures(cells.filter(context_bin=bin_))
@@ -76,7 +77,7 @@ class PairReduction:
             rms_dp=(pl.col("dp_squared") / each).sqrt(),
         )
         domains = by_domain(_judged_spans(cells))
-        measured = _measures(cells) | dict(zip(_QUANTILES, quantiles, strict=True))
+        measured = _measures(cells) | dict(zip(_QUANTILES, quantiles.fill_nan(None), strict=True))
         if "turn_part" in cells:
             own_cells = cells.partition_by("domain", as_dict=True)
             domains = [row | _of_text(own_cells[row["domain"],]) for row in domains]
@@ -128,7 +129,9 @@ def _turn_parts(cells: pl.DataFrame) -> Iterator[PairedTurnPart]:
 
 def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
     reference_logprob = pl.col("reference_logprob").cast(pl.Float64)
-    flips = pl.col("top") != pl.col("reference_top")
+    are_known = pl.min_horizontal("top", "reference_top") >= 0
+    differ = pl.col("top") != pl.col("reference_top")
+    flips = pl.when(are_known).then(differ.cast(pl.Float64)).otherwise(np.nan)
     confident = pl.col("reference_confidence") >= CONFIDENT
     return tokens.with_columns(
         tokens=1,
@@ -138,14 +141,15 @@ def _measured(tokens: pl.DataFrame) -> pl.DataFrame:
         dp_squared=((-pl.col("nll")).exp() - reference_logprob.exp()) ** 2,
         flips=flips,
         confident=confident,
-        confident_flips=confident & flips,
+        confident_flips=flips * confident,
     ).cast(dict.fromkeys(_COUNTS, pl.Int64))
 
 
 def _worst(tokens: pl.DataFrame) -> pl.DataFrame:
     """A context that recurs, such as the start of every document, is listed once."""
-    alike = pl.struct("context", "top", "reference_top", pl.col("kld").round_sig_figs(3))
-    ordered = tokens.sort("kld", descending=True, maintain_order=True)
+    harm = pl.col("kld").fill_nan((pl.col("nll") - pl.col("reference_nll")).abs())
+    alike = pl.struct("context", "top", "reference_top", harm.round_sig_figs(3))
+    ordered = tokens.sort(harm, descending=True, maintain_order=True)
     return ordered.filter(alike.is_first_distinct())[:WORST_TOKENS]
 
 

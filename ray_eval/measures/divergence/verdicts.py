@@ -14,6 +14,9 @@ from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain, PairedTurnPart
 
+LIMITS = {"max_ppl_ratio": "ppl_ratio", "max_kld": "kld", "min_top1_agreement": "top1_agreement"}
+"""The measure that each key limits."""
+
 _BETTER_WHEN_LARGER = ("top1_agreement", "acc_delta")
 _MOST_GROWTH = 1e6
 
@@ -43,26 +46,33 @@ def judge(
 ) -> Verdict:
     checks = _checks(gate, paired, None)
     if gate.max_acc_drop and acc_delta.value is not None:
-        checks.append(_check(None, "acc_delta", acc_delta, -gate.max_acc_drop))
+        checks.append(check_of(None, "acc_delta", acc_delta, -gate.max_acc_drop))
     for domain in domains:
         name = domain.domain or NO_DOMAIN
         limits = limits_on(name, gate)
         if limits:
             checks += _checks(limits, domain.paired, name)
-    checks += part_checks(gate, turn_parts)
+    return verdict_of(checks + part_checks(gate, turn_parts), paired.tokens)
 
+
+def verdict_of(checks: Sequence[Check], tokens: int | None) -> Verdict:
     verdict = worst([check.verdict for check in checks])
+    undecided = [check for check in checks if check.verdict == verdict and check.needs_more_text]
     tokens_needed = None
-    if verdict == "inconclusive" and paired.tokens is not None:
-        growth = _growth([check for check in checks if check.verdict == verdict])
+    if undecided and tokens is not None:
+        growth = growth_to_decide(undecided)
         if growth < _MOST_GROWTH:
-            tokens_needed = math.ceil(paired.tokens * (growth - 1))
+            tokens_needed = math.ceil(tokens * (growth - 1))
     return Verdict(verdict, tuple(checks), tokens_needed)
 
 
 def judge_spans(gate: Gate, spans: pl.DataFrame) -> Verdict:
+    """Leaves out what a server's spans cannot show, since more of them would not show it either."""
     domains = [PairedDomain.from_row(row) for row in by_domain(spans)] if gate.domains else []
-    return judge(gate, Paired.from_row(paired_measures(spans)), domains)
+    paired = Paired.from_row(paired_measures(spans))
+    unknown = [name for name in ("kld", "top1_agreement") if paired.estimates[name].value is None]
+    checks = judge(gate, paired, domains).checks
+    return verdict_of([check for check in checks if check.measure not in unknown], paired.tokens)
 
 
 def limits_on(domain: str, gate: Gate) -> Limits | None:
@@ -75,8 +85,8 @@ def part_checks(gate: Gate, turn_parts: Sequence[PairedTurnPart]) -> list[Check]
     for measured in turn_parts:
         part = TurnPart[measured.turn_part.upper()]
         limit = GROSS_RATIOS[part] * (gate.max_ppl_ratio or 1)
-        checks.append(_check(PART_DOMAINS[part], "ppl_ratio", measured.ppl_ratio, limit))
-    return [check for check in checks if check.value > check.limit]
+        checks.append(check_of(PART_DOMAINS[part], "ppl_ratio", measured.ppl_ratio, limit))
+    return [check for check in checks if (check.value or 0) > check.limit]
 
 
 def worst(verdicts: Sequence[str | None]) -> str:
@@ -88,15 +98,15 @@ def worst(verdicts: Sequence[str | None]) -> str:
 
 
 def _checks(limits: Limits, paired: Paired, domain: str | None) -> list[Check]:
-    limited = [
-        ("ppl_ratio", paired.ppl_ratio, limits.max_ppl_ratio),
-        ("kld", paired.kld, limits.max_kld),
-        ("top1_agreement", paired.top1_agreement, limits.min_top1_agreement),
+    limited = {measure: getattr(limits, key) for key, measure in LIMITS.items()}
+    return [
+        check_of(domain, measure, paired.estimates[measure], limit)
+        for measure, limit in limited.items()
+        if limit
     ]
-    return [_check(domain, name, found, limit) for name, found, limit in limited if limit]
 
 
-def _check(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
+def check_of(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
     value = math.inf if found.value is None else found.value  # a ratio past the largest float
     check = Check(
         domain=domain,
@@ -116,6 +126,7 @@ def _check(domain: str | None, measure: str, found: Interval, limit: float) -> C
 
 
 def _as_harm(check: Check) -> _Harm:
+    assert check.value is not None
     if check.measure in _BETTER_WHEN_LARGER:
         low = 0 if check.high is None else 1 - check.high
         high = math.inf if check.low is None else 1 - check.low
@@ -124,7 +135,7 @@ def _as_harm(check: Check) -> _Harm:
     return _Harm(check.value, check.low or 0, high, check.limit)
 
 
-def _growth(undecided: list[Check]) -> float:
+def growth_to_decide(undecided: list[Check]) -> float:
     """Returns how many times the text would decide the verdict, if the estimates stayed."""
     to_fail: list[float] = []
     to_pass: list[float] = []

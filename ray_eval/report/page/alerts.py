@@ -25,10 +25,12 @@ from ray_eval.report.findings import (
     regression_finding,
 )
 from ray_eval.report.formats import MEASURES, listed, number, one_line, short
-from ray_eval.report.page.choices import choice_parts, verdict_cell
+from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
 from ray_eval.report.page.gate_runs import GateRun
 from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.report.rankings import known_measures
+from ray_eval.report.servers import server_tables
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
@@ -37,7 +39,7 @@ from ray_eval.store.store import Store
 
 MOST_CASES = 30
 _MOST_DOCUMENTS = 5
-_RANKED_MEASURES = "acc_delta", "ppl_ratio", "kld", "top1_agreement", "rms_dp"
+_RANKED_MEASURES = "acc_delta", "ppl_ratio", "kld", "sampled_kld", "top1_agreement", "rms_dp"
 # What each document adds to the harm that a check measures.
 _HARM = {
     "ppl_ratio": pl.col("nll") - pl.col("reference_nll"),
@@ -172,7 +174,7 @@ def gates_section(
             parts += own
         else:
             of_lone_candidates += own
-    charted = {one for gate in gates if len(gate.comparisons) > 1 for one in gate.comparisons}
+    charted = {one for gate in gates if has_sizes(gate) for one in gate.comparisons}
     for one in ordered[:MOST_CASES]:
         finding = replace(gate_finding(one, selection.by_id), subject=_subject(one, selection))
         parts.append(Case(finding, _gate_evidence(one, selection.store)))
@@ -196,18 +198,32 @@ def _subject(comparison: Comparison, selection: Selection) -> Cell:
 
 def _ranking(group: list[Comparison], selection: Selection) -> Table:
     first = group[0]
-    measures = [one for one in _RANKED_MEASURES if first.estimates[one].value is not None]
+    measures = known_measures(_RANKED_MEASURES, group)
     rows = []
-    for comparison in sorted(group, key=lambda one: one.paired.kld.value or 0):
+    for comparison in sorted(group, key=lambda one: one.either_kld.value or 0):
         figures = [measured(comparison.estimates[measure], measure) for measure in measures]
         rows.append([_subject(comparison, selection), verdict_cell(comparison), *figures])
     headers = ["candidate", "verdict", *(MEASURES[measure].title for measure in measures)]
     title = f"All against {short(first.reference)} · {short(first.corpus)} · {first.protocol_label}"
-    note = "To choose among these by size, run one gate on them all." if len(rows) > 1 else ""
+    have_sizes = sum(not one.is_served for one in group) > 1
+    note = "To choose among these by size, run one gate on them all." if have_sizes else ""
     return table(headers, rows, names=2, title=title, note=note)
 
 
 def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
+    if comparison.is_served:
+        evidence = list(server_tables(comparison, store))
+    else:
+        evidence = _behind_verdict(comparison, store)
+    if comparison.is_task and comparison.has_results:
+        evidence.append(_lost_answers(questions_in(comparison, store)))
+    passed = [one for one in comparison.checks or () if one.domain and one.verdict == "pass"]
+    evidence.append(replace(checks_table(passed[:MOST_ROWS]), title="Domains that passed"))
+    evidence.append(replace(measures_table(comparison), title="Every measure, on all the text"))
+    return [one for one in evidence if one.rows]
+
+
+def _behind_verdict(comparison: Comparison, store: Store) -> list[Table]:
     """Lists the documents and tokens behind the first check that decided the verdict."""
     domain = None
     measure = "kld"
@@ -224,16 +240,10 @@ def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
         tokens = tokens.filter(in_domain)
         where = f" in {short(domain)}"
 
-    evidence = [
+    return [
         _harmful_documents(documents, measure, where),
         replace(worst_tokens_table(tokens), title=f"Tokens{where} with the largest KLD"),
     ]
-    if comparison.is_task:
-        evidence.append(_lost_answers(questions_in(comparison, store)))
-    passed = [one for one in comparison.checks or () if one.domain and one.verdict == "pass"]
-    evidence.append(replace(checks_table(passed[:MOST_ROWS]), title="Domains that passed"))
-    evidence.append(replace(measures_table(comparison), title="Every measure, on all the text"))
-    return [one for one in evidence if one.rows]
 
 
 def _harmful_documents(documents: pl.DataFrame, measure: str, where: str) -> Table:

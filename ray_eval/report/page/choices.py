@@ -16,7 +16,7 @@ from ray_eval.analysis.frontier import (
 from ray_eval.report.blocks import Cell, Finding, Table, table
 from ray_eval.report.cells import measured, name
 from ray_eval.report.findings import candidate_cell
-from ray_eval.report.formats import MEASURES, joined, noted, one_line, short, size
+from ray_eval.report.formats import MEASURES, joined, listed, noted, one_line, short, size
 from ray_eval.report.labels import (
     SharedParts,
     candidate_label,
@@ -27,8 +27,10 @@ from ray_eval.report.labels import (
 from ray_eval.report.page.gate_runs import GateRun
 from ray_eval.report.page.parts import Chart, Choice, Frontier, Level, Line, Mark, Part
 from ray_eval.report.page.selection import Selection, grouped
+from ray_eval.report.rankings import known_measures
+from ray_eval.report.servers import sampled_by_context
 from ray_eval.report.sizes import choice_finding
-from ray_eval.store.records import Comparison
+from ray_eval.store.records import Comparison, Paired
 
 _MOST_LINES = 12
 _COLOURS = 8
@@ -37,6 +39,10 @@ _LONGEST_LABEL = 30
 
 def finding_of(gate: GateRun) -> Finding | None:
     return choice_finding(gate.comparisons, gate.run.unscored or (), gate.run.gate_groups or 0)
+
+
+def has_sizes(gate: GateRun) -> bool:
+    return len(gate.comparisons) > 1 and not all(one.is_served for one in gate.comparisons)
 
 
 def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:
@@ -49,7 +55,7 @@ def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:
         points = frontier(group)
         labels = _labels([point.comparison for point in points])
         title = f"Against {short(reference_label(group[0]))} · {short(comparison_title(group[0]))}"
-        if finding or len(group) > 1:
+        if finding or (len(group) > 1 and has_sizes(gate)):
             drawn = _frontier(points, labels, chosen, is_one_of_several=len(groups) > 1)
             yield Choice(title, finding, drawn, _notes(points), _table(points, chosen, selection))
         yield from _position_charts(points, labels, title, selection)
@@ -82,13 +88,13 @@ def _labels(comparisons: Sequence[Comparison]) -> list[str]:
 
 
 def _limit(comparison: Comparison) -> float | None:
-    checks = comparison.checks or ()
-    return next((one.limit for one in checks if (one.domain, one.measure) == (None, "kld")), None)
+    overall = [check for check in comparison.checks or () if check.domain is None]
+    return next((one.limit for one in overall if one.measure in ("kld", "sampled_kld")), None)
 
 
 def _floor(points: Sequence[Point]) -> float:
     """Returns the least KLD to draw to scale. An exact copy would squeeze the others together."""
-    largest = max(point.comparison.paired.kld.value or 0 for point in points)
+    largest = max(point.comparison.either_kld.value or 0 for point in points)
     limit = _limit(points[0].comparison)
     return float(f"1e{math.floor(math.log10(limit or largest or 1)) - 3}")
 
@@ -149,6 +155,7 @@ def _table(points: Sequence[Point], chosen: Comparison | None, selection: Select
     group = [point.comparison for point in points]
     with_cache = counts_cache(group)
     measures = ["kld", "ppl_ratio", "acc_delta" if group[0].is_task else "top1_agreement"]
+    measures[1:1] = known_measures(["sampled_kld"], group)
     rows = []
     for one, total, is_beaten in points:
         standing = name("beaten", style="faint tight") if is_beaten else name("", style="tight")
@@ -175,7 +182,7 @@ def _position_charts(
     """Gives the candidates with the same weights one colour, so that their caches stand out."""
     floor = _floor(points)
     lines = [
-        (selection.by_id[one.evaluation_id].revision, _line(one, label, floor, selection))
+        (_weights_of(one, selection), _line(one, label, floor, selection))
         for (one, _, _), label in zip(points, labels, strict=True)
     ]
     drawn = [(weights, line) for weights, line in reversed(lines) if len(line.x) > 1]
@@ -211,13 +218,23 @@ def _position_charts(
         )
 
 
+def _weights_of(comparison: Comparison, selection: Selection) -> str:
+    key = comparison.evaluation_id
+    return key if comparison.is_served else selection.by_id[key].revision
+
+
 def _line(comparison: Comparison, label: str, floor: float, selection: Selection) -> Line:
-    rows = selection.rows("comparison_positions", comparison.comparison_id)
+    if comparison.is_served:
+        sampled = sampled_by_context(comparison, selection.store)
+        klds = {context: own.sampled_kld for context, own in sampled.items()}
+    else:
+        rows = selection.rows("comparison_positions", comparison.comparison_id)
+        klds = {row["context_from"]: Paired.from_row(row).kld for row in rows}
     return Line(
-        noted(label, marks_of(comparison)),
-        x=[row["context_from"] for row in rows],
-        y=[row["kld"] if floor <= (row["kld"] or 0) < math.inf else None for row in rows],
+        noted(label, listed(marks_of(comparison), "sampled KLD" if comparison.is_served else "")),
+        x=list(klds),
+        y=[kld.value if floor <= (kld.value or 0) < math.inf else None for kld in klds.values()],
         colour=0,
-        low=[row["kld_low"] for row in rows],
-        high=[row["kld_high"] for row in rows],
+        low=[kld.low for kld in klds.values()],
+        high=[kld.high for kld in klds.values()],
     )

@@ -30,7 +30,8 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
 
 def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool:
     """Says that no result is gone or outdated, and that no name stands for other weights now."""
-    results = [selection.by_id.get(key) for key, _ in sides_of(comparisons)]
+    sides = sides_of(one for one in comparisons if one.has_results)
+    results = [selection.by_id.get(key) for key, _ in sides]
     if any(not one or one.outdated or one.withdrawn or one.is_earlier_text for one in results):
         return False
     return not selection.weights.replaced(comparisons)

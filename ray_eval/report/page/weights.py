@@ -17,12 +17,14 @@ class NewestWeights:
         runs = tables.runs.select("run_id", time="started_at")
         outcomes = tables.outcomes.join(runs, "run_id").collect()
         listed = index.select(*_USE, "revision", time="listed_at")
+        # An earlier release's outcomes have no revision. A failure leaves no result, and nor does a
+        # server that only generates.
         in_runs = outcomes.select(*_USE, "time").join(listed.drop("time"), _USE)
-        # A failure leaves no result, but shows that the name stood for these weights.
-        failed = outcomes.filter(outcome="failed").drop_nulls("revision")
-        uses = pl.concat(one.select(listed.columns) for one in (in_runs, failed, listed))
+        noted = outcomes.drop_nulls("revision")
+        uses = pl.concat(one.select(listed.columns) for one in (in_runs, noted, listed))
         last_uses = uses.sort("time").drop("time").unique(keep="last", maintain_order=True)
-        self._results = results
+        self._revisions = dict(noted.sort("time").select("evaluation_id", "revision").rows())
+        self._revisions |= {key: result.revision for key, result in results.items()}
         self._sources = {
             (name, key): source for name, key, source in index.select(*_USE, "model_source").rows()
         }
@@ -35,9 +37,9 @@ class NewestWeights:
     def replaced(self, comparisons: Iterable[Comparison]) -> set[str]:
         """Returns the names that now stand for none of these weights. Two sides may share one."""
         uses = [
-            (name, alias, self._results[key].revision)
+            (name, alias, self._revisions[key])
             for key, name in sides_of(comparisons)
-            if key in self._results
+            if key in self._revisions
             for alias in self._aliases(name, key)
         ]
         standing = {alias for _, alias, revision in uses if self._newest.get(alias) == revision}

@@ -1,0 +1,62 @@
+"""Runs the loop, and runs it again for each server whose model changed meanwhile."""
+
+from dataclasses import replace
+
+from ray_eval.core.errors import InputError
+from ray_eval.engines.served import CHANGED
+from ray_eval.models.checkpoint import Checkpoint
+from ray_eval.models.servers import find_server
+from ray_eval.steps.context import Context
+from ray_eval.steps.engine_choice import choose_engines
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.loop import Checks, score_missing
+from ray_eval.steps.outcomes import Outcomes
+from ray_eval.steps.pairs import references_among
+from ray_eval.steps.servers import note_begun
+from ray_eval.steps.stored import Stored
+
+MOST_RESTARTS = 2
+
+
+def score_each_model_whole(
+    asked: list[Evaluation], chosen: list[Evaluation], context: Context, checks: Checks
+) -> tuple[list[Evaluation], Outcomes]:
+    """`chosen` are the `asked` with their engines. Returns those that it ended with."""
+    restarts = 0
+    while True:
+        note_begun(context.job, chosen, context.store)
+        outcomes = score_missing(chosen, context, checks)
+        renewed = _renewed(chosen, outcomes, context) if restarts < MOST_RESTARTS else {}
+        if not renewed:
+            return chosen, outcomes
+        restarts += 1
+        asked = [
+            replace(one, checkpoint=renewed[one.checkpoint.fingerprint], begun_as=None)
+            if one.checkpoint.fingerprint in renewed
+            else one
+            for one in asked
+        ]
+        context = replace(context, stored=Stored(context.job, context.store, rescore=False))
+        chosen = choose_engines(asked, context)
+
+
+def _renewed(
+    evaluations: list[Evaluation], outcomes: Outcomes, context: Context
+) -> dict[str, Checkpoint]:
+    """Finds each server that changed again, and returns it by its earlier fingerprint."""
+    job = context.job
+    references = references_among(job, evaluations)
+    renewed = {}
+    for evaluation in evaluations:
+        old = evaluation.checkpoint
+        if outcomes.failures.get(evaluation.id) != CHANGED or old.fingerprint in renewed:
+            continue
+        context.progress.note(f"{old.name}: {CHANGED}, so it is scored afresh.")
+        is_candidate = bool(job.gate) and evaluation not in references
+        try:
+            renewed[old.fingerprint] = find_server(
+                old.given, job.patience, is_candidate=is_candidate
+            )
+        except InputError as error:
+            context.progress.note(str(error))
+    return renewed

@@ -1,0 +1,87 @@
+"""Decides when a server's unfinished work may go on, and confirms its tokenizer.
+
+A server has a new fingerprint in every job, so no result of it is ever reused. An evaluation that
+was cut off goes on under the fingerprint that it was begun with, if the server's probes agree.
+"""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from ray_eval.core.fingerprints import digest
+from ray_eval.corpus.tokenizer import Tokenizer
+from ray_eval.engines.served import ServerError, Sighting
+from ray_eval.spec.job import Job
+from ray_eval.steps.evaluation import Evaluation
+from ray_eval.steps.pairs import pairs_of
+from ray_eval.store import cache
+from ray_eval.store.store import Store
+
+
+def resumed(evaluation: Evaluation, store: Store) -> Evaluation:
+    server = evaluation.checkpoint.server
+    if not server:
+        return evaluation
+    from ray_eval.engines.server.probes import are_alike
+
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # no note, or a damaged one
+        note = json.loads(store.read(cache.server_note(_key(evaluation))) or b"")
+        has_ended = any(store.result(key) or store.comparison(key) for key in note["ends"])
+        if not has_ended and are_alike(Sighting(**note["sighting"]), server.sighting):
+            return replace(evaluation, begun_as=note["fingerprint"])
+    return evaluation
+
+
+def note_begun(job: Job, evaluations: Sequence[Evaluation], store: Store) -> None:
+    """Notes what each server answers now, and the ids whose rows will end its evaluation."""
+    served = [one for one in evaluations if one.is_served]
+    pairs = pairs_of(job, evaluations) if served else []
+    for evaluation in served:
+        assert evaluation.checkpoint.server
+        own = [pair.id for pair in pairs if evaluation in (pair.reference, pair.candidate)]
+        note = {
+            "fingerprint": evaluation.fingerprint,
+            "sighting": asdict(evaluation.checkpoint.server.sighting),
+            "ends": [evaluation.id, *own],
+        }
+        store.write(cache.server_note(_key(evaluation)), json.dumps(note).encode())
+
+
+def _key(evaluation: Evaluation) -> str:
+    assert evaluation.checkpoint.server
+    address = evaluation.checkpoint.server.address
+    text = evaluation.corpus.fingerprint, asdict(evaluation.windowing)
+    return digest([address.url, address.model, evaluation.checkpoint.name, text])[:16]
+
+
+def tokenizer_fault(evaluation: Evaluation, tokenizer: Tokenizer) -> str | None:
+    """Says why the ids of this tokenizer cannot be sent to its server, if so."""
+    from ray_eval.engines.server.contact import TEXT
+    from ray_eval.engines.server.engine import Client
+
+    checkpoint = evaluation.checkpoint
+    assert checkpoint.server
+    own = next(tokenizer.ids_of([TEXT])).tolist()
+    try:
+        with contextlib.closing(Client(checkpoint.server)) as client:
+            ids = client.api.tokenize(TEXT)
+            echoed = client.api.text_of(own) if not ids and checkpoint.server.scores_prompts else ""
+    except ServerError as error:
+        return f"{checkpoint.name}: {error}"
+
+    if ids:  # A tokenizer that the job names may cut the text otherwise, if its ids mean the same.
+        means_the_same = tokenizer.decode(ids).strip() == tokenizer.decode(own).strip()
+        is_confirmed = ids == own or bool(checkpoint.given.tokenizer and means_the_same)
+    elif echoed:
+        is_confirmed = TEXT in echoed
+    elif checkpoint.given.tokenizer or evaluation.tokenized_as:
+        return None
+    else:
+        return f"{checkpoint.name} cannot confirm its token ids. Name a tokenizer with --tokenizer."
+    if is_confirmed:
+        return None
+    return (
+        f"{checkpoint.name} has other token ids than {evaluation.reader.checkpoint.tokenizer}. "
+        "Check which model it serves, and name that one's tokenizer with --tokenizer."
+    )
