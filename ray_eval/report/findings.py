@@ -4,6 +4,7 @@ This is the only place where they are worded. The terminal, Markdown, the webhoo
 draw what it returns.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import polars as pl
@@ -337,6 +338,8 @@ def _gate_reason(comparison: Comparison) -> list[str]:
         sentences = ["The server's chat template does not give the reference's tokens."]
     elif comparison.verdict == "fail":
         sentences = [f"{opening} lies wholly outside its limit of {_limit(first)}."]
+    elif first.measure == "sampled_kld" and (first.high or math.inf) <= first.limit:
+        sentences = [f"{opening} rests on too small a sample to pass."]
     else:
         sentences = [f"{opening} leaves it open whether the limit of {_limit(first)} is met."]
     if others and (first.value is None or first.measure == "chat_template"):

@@ -68,7 +68,9 @@ class Api:
     @reads_answer
     def text_of(self, ids: Ids) -> str:
         """Returns what it takes these ids to mean."""
-        return str(self.complete(ids, echo=True)["choices"][0]["text"])
+        answer = self.complete(ids, echo=True)
+        check_prompt(ids, answer)
+        return str(answer["choices"][0]["text"])
 
     @reads_answer
     def generate(self, prompt: Ids, length: int, seed: int) -> list[Entry]:
@@ -89,10 +91,16 @@ class Api:
 
     @reads_answer
     def tops_after(self, prompt: Ids) -> Mapping[int | str, float]:
-        """Returns the likeliest next tokens, in another way than `generate` where it has one."""
+        """Returns the likeliest next tokens, without generating where it can."""
         if self.server.scores_prompts:
             return checked(self._echo([*prompt, prompt[-1]], logprobs=TOPS)[len(prompt)]).tops
-        return checked(entries_in(self.complete(prompt, logprobs=TOPS)["choices"][0])[0]).tops
+        return self.generated_tops(prompt)
+
+    @reads_answer
+    def generated_tops(self, prompt: Ids) -> Mapping[int | str, float]:
+        """Returns the likeliest next tokens as `generate` would, or none if it gives none."""
+        entries = entries_in(self.complete(prompt, logprobs=TOPS)["choices"][0])
+        return checked(entries[0]).tops if entries else {}
 
     @reads_answer
     def tokenize(self, text: str) -> list[int] | None:

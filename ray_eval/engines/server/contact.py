@@ -41,7 +41,7 @@ def contact(address: Address) -> Server:
         api.server = replace(api.server, scores_full_windows=_scores_any_next(api))
         why_not_sampled = _why_not_sampled(api)
         if why_not_sampled and not api.server.scores_prompts:
-            raise ServerError(f"{why_not_sampled} It returns none of a prompt either.")
+            raise ServerError(f"{why_not_sampled} It also ignores or refuses `echo`.")
         width = api.width(len(ids) + 1)
         with ThreadPool(width) as pool:
             under_load = pool.map(probes.probe, [api] * min(width, 4))
@@ -128,15 +128,15 @@ def _why_not_sampled(api: Api) -> str:
     """Also refuses a server that scores a token otherwise when it generates it."""
     ids = api.server.probe_ids
     try:
-        generated = api.generate(ids, 1, seed=0)
+        tops = api.generated_tops(ids)
+        if tops and probes.distance(tops, api.tops_after(ids)) > probes.MOST_NOISE:
+            raise ServerError(
+                "the server gives a token different log-probs in a prompt and when it generates, "
+                "so it returns processed values, or has several models. Have it return raw ones."
+            )
+        api.generate(ids, 1, seed=0)
     except Refused as error:
         return str(error)
-    tops = generated[0].tops if generated else None
-    if tops and probes.distance(tops, api.tops_after(ids)) > probes.MOST_NOISE:
-        raise ServerError(
-            "the server gives a token different log-probs in a prompt and when it generates, so it "
-            "returns processed values, or has several models. Have it return raw log-probs."
-        )
     return ""
 
 

@@ -29,6 +29,10 @@ class LlamaCppApi(Api):
         return checked(self._next(prompt, TOPS, cache_prompt=False)).tops
 
     @reads_answer
+    def generated_tops(self, prompt: Ids) -> Mapping[int | str, float]:
+        return self.generate(prompt, 1, seed=0)[0].tops
+
+    @reads_answer
     def tokenize(self, text: str, **keys: Any) -> list[int]:
         return [int(one) for one in self._post("../tokenize", {"content": text} | keys)["tokens"]]
 

@@ -142,7 +142,7 @@ def _template_check(templates: Sequence[TemplateCheck]) -> list[Check]:
     if not verdicts:
         return []
     share = verdicts.count("fail") / len(verdicts)
-    check = check_of(None, "chat_template", Interval(share), 0)
+    check = check_of(None, "chat_template", Interval(share), 0.0)
     if "fail" in verdicts:
         return [replace(check, verdict="fail")]
     if "inconclusive" in verdicts:
