@@ -65,6 +65,7 @@ def continuations(
         generated = int(groups[-1]["nll"].list.len().sum())
         left -= generated
         progress.advance(generated)
+        progress.tick()
         _check_draws(pl.concat(groups))
     progress.summarize()
     if left == budget:
