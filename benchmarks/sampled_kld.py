@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.table import Table
-from ray_eval.stats.sampled_kld import LEAST_TOKENS, is_enough, sampled_kld, token_klds
+from ray_eval.stats.sampled_kld import LEAST_TOKENS, is_enough, sampled_kld
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 BITS, GROUP = (4, 6, 8), 32
@@ -71,7 +71,7 @@ def pool_of(bits, data, cache):
     return pool
 
 
-def simulated(klds, tokens, gates):
+def simulated(nll, reference_nll, tokens, gates):
     """Returns each gate's estimate and the ends of its interval."""
     draw = np.random.default_rng(0)
     count = -(-tokens // LENGTH)
@@ -81,8 +81,8 @@ def simulated(klds, tokens, gates):
     estimates = []
     for _ in range(gates):
         rows = draw.integers(PROMPTS, size=count)[prompts]
-        own = klds[rows, positions, draw.integers(DRAWS, size=len(rows))]
-        estimates.append(sampled_kld(prompts, own))
+        drawn = rows, positions, draw.integers(DRAWS, size=len(rows))
+        estimates.append(sampled_kld(prompts, nll[drawn], reference_nll[drawn]))
     return np.array(estimates).T
 
 
@@ -98,7 +98,7 @@ def main():
         exact, nll, reference_nll = pool_of(bits, arguments.data, arguments.cache)
         truth = exact.mean()
         for tokens in LEAST_TOKENS, DEFAULT_TOKENS:
-            value, low, high = simulated(token_klds(nll, reference_nll), tokens, arguments.gates)
+            value, low, high = simulated(nll, reference_nll, tokens, arguments.gates)
             covered, passed = np.mean((low <= truth) & (truth <= high)), np.mean(high <= truth)
             holds = covered >= COVERAGE and passed <= FALSE_PASSES
             table.add(

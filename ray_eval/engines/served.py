@@ -36,7 +36,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Snapshot:
     """What a server answered at one time, by which it is known again."""
 
     version: str
@@ -57,7 +57,7 @@ class Server:
     """The most tokens of a prompt and its continuation."""
     vocabulary: int | None = None
     probe_ids: tuple[int, ...] = ()
-    sighting: Sighting = field(default_factory=lambda: Sighting("", [], 0))
+    snapshot: Snapshot = field(default_factory=lambda: Snapshot("", [], 0))
     scores_prompts: bool = False
     scores_full_windows: bool = False
     """Whether a window may fill its limit, though it must generate a token."""

@@ -33,6 +33,8 @@ def find_server(model: Model, patience: float, *, is_candidate: bool) -> Checkpo
     tokenizer: Source = url
     if model.tokenizer:
         tokenizer = find_tokenizer(model.tokenizer)
+    elif not is_candidate and model.trust_remote_code:
+        raise InputError(f"{name}: a server must not choose what code runs. Give --tokenizer.")
     elif not is_candidate:
         tokenizer = _named_tokenizer(name, server)
     config = {LIMIT: server.longest_window, "vocab_size": server.vocabulary}

@@ -6,11 +6,12 @@ from ray_eval.core.errors import InputError
 from ray_eval.engines.served import CHANGED
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.servers import find_server
+from ray_eval.spec.job import Job
 from ray_eval.steps.context import Context
 from ray_eval.steps.engine_choice import choose_engines
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.loop import Checks, score_missing
-from ray_eval.steps.outcomes import Outcomes
+from ray_eval.steps.loop import Checks, fill_store
+from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.pairs import references_among
 from ray_eval.steps.servers import note_begun
 from ray_eval.steps.stored import Stored
@@ -22,22 +23,32 @@ def score_each_model_whole(
     asked: list[Evaluation], chosen: list[Evaluation], context: Context, checks: Checks
 ) -> tuple[list[Evaluation], Outcomes]:
     """`chosen` are the `asked` with their engines. Returns those that it ended with."""
-    restarts = 0
-    while True:
-        note_begun(context.job, chosen, context.store)
-        outcomes = score_missing(chosen, context, checks)
-        renewed = _renewed(chosen, outcomes, context) if restarts < MOST_RESTARTS else {}
+    job, store = context.job, context.store
+    note_begun(job, chosen, store)
+    failures = fill_store(chosen, context, checks)
+    for _ in range(MOST_RESTARTS):
+        renewed = _renewed(chosen, outcomes_of(chosen, failures, context), context)
         if not renewed:
-            return chosen, outcomes
-        restarts += 1
+            break
         asked = [
             replace(one, checkpoint=renewed[one.checkpoint.fingerprint], begun_as=None)
             if one.checkpoint.fingerprint in renewed
             else one
             for one in asked
         ]
-        context = replace(context, stored=Stored(context.job, context.store, rescore=False))
         chosen = choose_engines(asked, context)
+        again = _concerned(job, chosen, {one.fingerprint for one in renewed.values()})
+        note_begun(job, again, store)
+        failures |= fill_store(again, replace(context, stored=Stored(job, store, False)), checks)
+    return chosen, outcomes_of(chosen, failures, context)
+
+
+def _concerned(job: Job, evaluations: list[Evaluation], fingerprints: set[str]) -> list[Evaluation]:
+    """Returns these servers' evaluations after a gate's reference's, or all if that is one."""
+    references = references_among(job, evaluations)
+    if any(one.fingerprint in fingerprints for one in references):
+        return evaluations
+    return references + [one for one in evaluations if one.fingerprint in fingerprints]
 
 
 def _renewed(

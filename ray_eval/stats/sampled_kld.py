@@ -6,29 +6,43 @@ import numpy as np
 
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
-from ray_eval.stats.paired import Ends, positive_harm
+from ray_eval.stats.paired import Ends, p_value, paired_mean, positive_harm
 
 LEAST_TOKENS = 2000
 LEAST_PROMPTS = 30
 """A smaller sample may fail a limit, but passes none: it has not met the estimator's long tail."""
 
 _LARGEST_LOG_RATIO = 100  # which keeps the sums finite, and is far beyond any limit
+_SURE = 1e-4
 _SURPRISE = 14  # e to the minus this is under one in a million
 
 
 def token_klds(nll: Floats, reference_nll: Floats) -> Floats:
-    """Returns each token's unbiased estimate, which is never negative."""
+    """Returns each token's estimate, which is never negative."""
     log_ratios = np.minimum(nll - reference_nll, _LARGEST_LOG_RATIO)
     return np.asarray(np.expm1(log_ratios) - log_ratios)
 
 
-def sampled_kld(prompts: Ints, klds: Floats) -> Ends:
-    """Returns their mean, with a 95% interval that takes each prompt for one draw."""
+def sampled_kld(prompts: Ints, nll: Floats, reference_nll: Floats) -> Ends:
+    """Returns the estimate, with a 95% interval that takes each prompt for one draw.
+
+    The mean of `token_klds` is precise, but too low by the reference's probability of all that the
+    server never draws. The mean log ratio is noisy, and misses nothing.
+    """
     clusters = np.unique_inverse(prompts)[1]
-    sums, tokens = (np.bincount(clusters, own).astype(float) for own in (klds, None))
-    value, low, high = positive_harm(sums, tokens)
+    tokens, klds, log_ratios = (
+        np.bincount(clusters, values).astype(float)
+        for values in (None, token_klds(nll, reference_nll), reference_nll - nll)
+    )
+    value, low, high = positive_harm(klds, tokens)
+    plain = paired_mean(log_ratios, tokens)
+    if high is None or plain.high is None:
+        return value, None, None
+    never_drawn = paired_mean(log_ratios - klds, tokens)
+    if (never_drawn.value or 0) > 0 and (p_value(never_drawn) or 0) < _SURE:
+        return plain.value, max(plain.low or 0, low or 0), plain.high
     # A sample that lacks the long tail also looks precise, so allow one more prompt like the worst.
-    return value, low, high and high + sums.max() / tokens.sum()
+    return value, low, max(high + klds.max() / tokens.sum(), plain.high)
 
 
 def is_enough(tokens: int, prompts: int) -> bool:

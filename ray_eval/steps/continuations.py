@@ -1,6 +1,5 @@
 """Has a server continue prompts from the corpus, at places that are drawn at random."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,7 +14,6 @@ from ray_eval.stats.sampled_kld import is_beyond_chance
 from ray_eval.steps.context import Context
 from ray_eval.steps.cutting import plans_of
 from ray_eval.steps.pairs import Pair
-from ray_eval.store.cache import Cache
 from ray_eval.store.shard_reader import ShardReader
 
 if TYPE_CHECKING:
@@ -35,16 +33,12 @@ class _Prompt(NamedTuple):
     """The most tokens that may follow."""
 
 
-def cache_of(pair: Pair, context: Context) -> Cache:
-    return Cache(context.store, "servers", pair.id)
-
-
 def continuations(
     pair: Pair, corpus: TokenizedCorpus, client: "Client", context: Context
 ) -> pl.DataFrame:
     """Returns a row for each prompt, with its `ids` and the lists `token_id` and `nll` after it.
 
-    Each group of them is kept in the store, so that a job that is cut off need not ask again.
+    They are not kept for a later job, since no probe shows that its decoding is still the same.
     """
     assert context.job.gate
     budget = context.job.gate.max_generated_tokens
@@ -58,18 +52,17 @@ def continuations(
     groups: list[pl.DataFrame] = []
     left = budget
     while group := _within(left, prompts):
-        name = f"{seed}-{group[0].number}-{sum(prompt.length for prompt in group)}"
-        groups.append(
-            cache_of(pair, context).get(name, functools.partial(_ask, client, group, seed))
-        )
+        groups.append(_ask(client, group, seed))
         generated = int(groups[-1]["nll"].list.len().sum())
         left -= generated
         progress.advance(generated)
         progress.tick()
-        _check_draws(pl.concat(groups))
+        if len(groups).bit_count() == 1:  # which ends a bad sample early, and costs little
+            _check_draws(pl.concat(groups))
     progress.summarize()
     if left == budget:
         raise ServerError("the server generates nothing. Check its log.")
+    _check_draws(pl.concat(groups))
     return pl.concat(groups).filter(pl.col("nll").list.len() > 0)
 
 

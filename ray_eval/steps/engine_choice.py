@@ -8,7 +8,7 @@ from ray_eval.core.errors import InputError
 from ray_eval.core.fingerprints import Memo
 from ray_eval.core.versions import Versions
 from ray_eval.engines import catalog, choice
-from ray_eval.engines.base import EngineSpec
+from ray_eval.engines.base import Ability, EngineSpec
 from ray_eval.engines.choice import Obstacles
 from ray_eval.engines.declaration import Declaration, Request
 from ray_eval.engines.hardware import Device, device_of
@@ -81,10 +81,12 @@ def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Eval
     for asked, own_obstacles, reference in zip(evaluations, obstacles, references, strict=True):
         evaluation, remark = _with_engine(asked, own_obstacles, device, installed)
         checkpoint = evaluation.checkpoint
-        if not (reference and checkpoint.server):  # which is compared by its log-probs alone
-            choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), needs)
+        own_needs = _needs_of_server(needs, context.job, reference) if checkpoint.server else needs
+        choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), own_needs)
         if checkpoint.server:
-            where = checkpoint.server.sighting.version
+            where = checkpoint.server.snapshot.version
+            if reference and checkpoint.server.why_not_sampled:
+                remark = f". It has no sampled KLD: {checkpoint.server.why_not_sampled.rstrip('.')}"
         else:
             executor.check_room(engine_options.width(evaluation.options))
             in_dtype = "" if evaluation.keeps_file_types else f" in {evaluation.dtype}"
@@ -117,6 +119,15 @@ def likely_choices(evaluations: list[Evaluation], device: str) -> list[Evaluatio
         or _with_engine(evaluation, {}, here, installed)[0]
         for evaluation in evaluations
     ]
+
+
+def _needs_of_server(
+    needs: dict[Ability, str], job: Job, reference: Evaluation | None
+) -> dict[Ability, str]:
+    """In a gate its likeliest tokens stand in for logits, and only a reference may need states."""
+    if not job.gate:
+        return needs
+    return {} if reference else {one: needs[one] for one in needs.keys() - {Ability.LOGITS}}
 
 
 def _may_have_moved(asked: Evaluation, remembered: Evaluation) -> bool:

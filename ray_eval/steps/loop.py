@@ -9,7 +9,7 @@ from ray_eval.core.errors import EvaluationError
 from ray_eval.steps.assignment import Task
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
-from ray_eval.steps.generating import generate_missing
+from ray_eval.steps.generating import generate_missing, write_generated
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
 from ray_eval.steps.rounds import Rates, next_round
@@ -23,10 +23,14 @@ Checks = Callable[[list[Evaluation], int], dict[Evaluation, Rates]]
 def score_missing(
     evaluations: list[Evaluation], context: Context, checks: Checks | None = None
 ) -> Outcomes:
+    return outcomes_of(evaluations, fill_store(evaluations, context, checks), context)
+
+
+def fill_store(evaluations: list[Evaluation], context: Context, checks: Checks | None) -> Failures:
     """Gives the store every result and comparison of these that it is missing."""
     targets, failures = targets_of(evaluations, context)
     score_generated = partial(_run, title="Reference", more_follow=True, context=context)
-    failures |= generate_missing(evaluations, failures, score_generated, context)
+    generated = generate_missing(evaluations, failures, score_generated, context)
     undecided = _undecided(evaluations, checks, failures, context)
     wanted = {
         target: target.first_round(context) for target in targets if target.id not in failures
@@ -39,11 +43,12 @@ def score_missing(
         completed = {one.target for stage in stages for one in stage.passes if one.writes_result}
         wanted = {target: wanted[target] for target in wanted if target not in completed}
         wanted = _advance(wanted, failures, context) or next(undecided, {})
+    write_generated(generated, failures, context)
     if context.stored.rescore:
         end_rescoring(targets)
     if not context.keeps_workers:
         context.executor.release_workers()
-    return outcomes_of(evaluations, failures, context)
+    return failures
 
 
 def _score(stages: list[Stage], wanted: Wanted, number: int, context: Context) -> Failures:

@@ -55,7 +55,7 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
         if evaluation.is_served and evaluation.id in tokenizers:
             fault = _server_fault(evaluation, tokenizers[evaluation.id], context)
             if fault:
-                failures[evaluation.id] = _unless_alone(fault, context)
+                failures[evaluation.id] = _fail_or_refuse(fault, context)
     usable = [evaluation for evaluation in evaluations if evaluation.id not in failures]
     keys = {e.id: _corpus_key(e, tokenizers[e.id]) for e in usable}
 
@@ -83,7 +83,7 @@ def prepare(evaluations: list[Evaluation], context: Context) -> Prepared:
         if fault is None:
             corpora[evaluation.id] = corpus
         else:
-            failures[evaluation.id] = _unless_alone(fault, context)
+            failures[evaluation.id] = _fail_or_refuse(fault, context)
     return Prepared(tokenizers, corpora, failures)
 
 
@@ -101,7 +101,7 @@ def batches_of(files: CorpusFiles, reading: Reading, context: Context) -> list[B
     return selection.coordinate(batches, corpus, count_all)
 
 
-def _unless_alone(fault: str, context: Context) -> str:
+def _fail_or_refuse(fault: str, context: Context) -> str:
     """Returns a model's fault if others can go on without it, and otherwise refuses the job."""
     if context.model_count == 1 or context.job.gate:
         raise BrokenModel(fault)

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.engines.served import ServerError, Sighting
+from ray_eval.engines.served import ServerError, Snapshot
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import pairs_of
@@ -28,7 +28,7 @@ def resumed(evaluation: Evaluation, store: Store) -> Evaluation:
     with contextlib.suppress(ValueError, KeyError, TypeError):  # no note, or a damaged one
         note = json.loads(store.read(cache.server_note(_key(evaluation))) or b"")
         has_ended = any(store.result(key) or store.comparison(key) for key in note["ends"])
-        if not has_ended and are_alike(Sighting(**note["sighting"]), server.sighting):
+        if not has_ended and are_alike(Snapshot(**note["snapshot"]), server.snapshot):
             return replace(evaluation, begun_as=note["fingerprint"])
     return evaluation
 
@@ -42,7 +42,7 @@ def note_begun(job: Job, evaluations: Sequence[Evaluation], store: Store) -> Non
         own = [pair.id for pair in pairs if evaluation in (pair.reference, pair.candidate)]
         note = {
             "fingerprint": evaluation.fingerprint,
-            "sighting": asdict(evaluation.checkpoint.server.sighting),
+            "snapshot": asdict(evaluation.checkpoint.server.snapshot),
             "ends": [evaluation.id, *own],
         }
         store.write(cache.server_note(_key(evaluation)), json.dumps(note).encode())

@@ -21,7 +21,7 @@ _CLEANED = {
     "sums": "tokens' losses that were kept for reuse",
     "baselines": "counts for baselines",
     "overlaps": "searches for overlaps",
-    "servers": "servers' unfinished work",
+    "servers": "servers' answers to probes",
 }
 
 

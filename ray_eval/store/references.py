@@ -99,7 +99,7 @@ class Kept(NamedTuple):
     """Its log-prob and its likeliest token, which are all that a server is compared with."""
 
     def token_bytes(self, state_bytes: int) -> int:
-        return self.states * state_bytes + self.tops * TOPS_BYTES
+        return (state_bytes if self.states else 0) + (TOPS_BYTES if self.tops else 0)
 
     def lacks(self, head: StoredHead) -> bool:
         return self.states and not head.exists()

@@ -103,7 +103,7 @@ COMPARISON_TABLES: dict[str, Columns] = {
 }
 OF_EVERY_COMPARISON = tuple(COMPARISON_TABLES)[1:]
 
-# Only a server's comparison has these. They are written before its other tables.
+# Only a server's comparison has these. They are written after its row, and before its verdict.
 COMPARISON_TABLES |= {
     "generated_tokens": _COMPARED_DOCUMENT
     | counts("prompt position context token_id")

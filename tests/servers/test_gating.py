@@ -10,6 +10,7 @@ import pytest
 import ray_eval
 from ray_eval import EvaluationError, InputError
 from ray_eval.cli.flags import job_from_flags
+from ray_eval.measures.divergence import kld
 from ray_eval.stats.sampled_kld import LEAST_TOKENS, sampled_kld
 from tests.servers.conftest import RECORDS, TEXTS
 from tests.support import mock_server, tasks
@@ -159,21 +160,59 @@ def test_a_swap_while_it_generates_starts_afresh(server, bigram, job, gate):
     assert (row["verdict"], by_prompt["sampled_kld"].min() > 1e-6) == ("fail", True)
 
 
-def test_generated_tokens_outlast_an_outage_but_not_the_verdict(server, job, gate):
-    def generations():
-        return sum(bool(request.get("seed")) for request in server.requests)
-
-    server.before = lambda request: Reply(0) if generations() > 34 else without_echo(request)
-    job["patience"] = 0
-    with pytest.raises(EvaluationError, match="does not answer"):
+def test_a_gate_that_failed_leaves_no_generated_token_for_the_next(server, job, gate):
+    server.drawn_from = lambda logprobs: logprobs / 0.5
+    with pytest.raises(EvaluationError, match="does not draw"):
         gate()
+    server.drawn_from = lambda logprobs: logprobs
+    server.before = lambda request: (
+        Reply(400) if request.get("echo") and len(request["prompt"]) > 50 else None
+    )
+    with pytest.raises(EvaluationError, match="status 400"):
+        gate()
+    assert table(job, "generated_tokens").is_empty()
+    server.before = lambda _: None
+    assert gate()[0]["verdict"] == "pass"
+
+
+def test_a_server_that_never_draws_some_tokens_and_says_so_fails(server, bigram, gate):
+    """Every token that it does draw is only a tenth likelier than for the reference."""
+    ordered = np.sort(bigram.table)
+    least = np.where(np.exp(ordered).cumsum(1) > 0.1, ordered, np.inf).min(1, keepdims=True)
+    server.table = mock_server.normalized(np.where(bigram.table >= least, bigram.table, -500))
     server.before = without_echo
-    counts = []
-    for _ in range(2):
-        server.requests.clear()
-        (row,) = gate()
-        counts.append(generations())
-    assert counts == [row["sampled_prompts"] - 32, row["sampled_prompts"]]
+    (row,) = gate()
+    assert (row["verdict"], row["sampled_kld"]) == ("fail", pytest.approx(-math.log(0.9), 0.03))
+
+
+def test_a_restart_hides_no_failure_of_a_rescoring(server, bigram, job, gate, monkeypatch):
+    job["models"] = [server.url, {"source": bigram.folder, "name": "copy"}]
+    gate(max_generated_tokens=64)
+    monkeypatch.setattr(kld, "score_against", lambda *_: [])
+    server.requests.clear()
+    server.before = lambda _: vars(server).update(version="2") if len(server.sent()) > 5 else None
+    with pytest.raises(EvaluationError, match=r"^copy on .* failed") as raised:
+        ray_eval.gate(
+            job | {"gate": {"reference": bigram.folder, "max_generated_tokens": 64}}, rescore=True
+        )
+    assert raised.value.results["candidate"].to_list() == [server.url]
+
+
+def test_a_reference_that_changes_is_scored_afresh(server, bigram, gate):
+    server.before = without_echo
+    with mock_server.listening(
+        mock_server.MockServer(noisy(bigram.table, 1), bigram.folder)
+    ) as old:
+        old.before = lambda _: vars(old).update(table=bigram.table) if len(old.sent()) > 5 else None
+        (row,) = gate(reference=old.url)
+    assert (row["verdict"], row["sampled_kld"] < 1e-8) == ("pass", True)
+
+
+def test_plan_sends_no_text_and_stores_only_the_likeliest_tokens(server, bigram, job):
+    flags = "--reference", bigram.folder, "--candidate", server.url, "--engine", "torch", "--json"
+    rows = json.loads(said(job["out"], "plan", *flags, "--corpus", job["corpora"][0]["source"]))
+    assert rows[0]["bytes_to_store"] == 12 * len(bigram.losses()) + 4 * len(TEXTS)
+    assert not server.sent()
 
 
 def test_files_and_servers_share_a_gate(server, bigram, job, gate, tmp_path):
@@ -256,11 +295,17 @@ def test_forget_leaves_none_of_its_text(server, job, gate, before):
     assert all(table(job, name).is_empty() for name in ("comparisons", "generated_tokens"))
 
 
-def test_the_interval_covers_a_long_tail_and_allows_for_prompts():
+@pytest.mark.parametrize("never_drawn", [0, 0.01])
+def test_the_interval_covers_a_long_tail_and_allows_for_prompts(never_drawn):
+    """Under the server a log ratio is normal, with a variance that each prompt draws."""
     draw = np.random.default_rng(0)
     prompts = np.repeat(np.arange(32), 64)
-    truth = math.exp(0.5**2 / 2 + 1.5**2 / 2)
-    samples = (draw.lognormal(draw.normal(0, 0.5, 32)[prompts], 1.5) for _ in range(600))
-    _, low, high = np.array([sampled_kld(prompts, klds) for klds in samples]).T
+    truth = 0.04 / 2 - math.log(1 - never_drawn)
+    estimates = []
+    for _ in range(400):
+        variance = 0.04 * draw.gamma(4, 1 / 4, 32)[prompts] * draw.gamma(0.3, 1 / 0.3, len(prompts))
+        log_ratios = draw.normal(-variance / 2, variance**0.5) + math.log(1 - never_drawn)
+        estimates.append(sampled_kld(prompts, log_ratios, np.zeros(len(prompts))))
+    _, low, high = np.array(estimates).T
     assert np.mean((low <= truth) & (truth <= high)) >= 0.93
     assert np.mean(high <= truth) <= 0.05

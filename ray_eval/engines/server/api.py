@@ -123,7 +123,7 @@ class Api:
             return None
         return _ids(answer.get("prompt_token_ids"))
 
-    def width(self, longest: int) -> int:
+    def concurrency(self, longest: int) -> int:
         """Returns how many requests of so many tokens may be under way at once."""
         return self.server.address.concurrency
 

@@ -19,24 +19,28 @@ from ray_eval.engines.served import (
     WrongAccess,
 )
 
-_TIMEOUT = urllib3.Timeout(connect=10, read=600)
+_CONNECT_SECONDS = 10
+_FIRST_READ_SECONDS = 15
+_LEAST_READ_SECONDS = 60
 _BUSY, _CRASHED = 429, 500
 _PASSING = (408, _BUSY, _CRASHED, 502, 503, 504)
 _MOST_CRASHES = 3  # of one request, which may be what the server cannot take
-_MOST_TRIES = 300
+_MOST_TRIES = 300  # Each one takes a frame of the stack.
 _TRIES_UNTOLD = 4
 _LONGEST_QUOTE = 300
 
 
 class _Patience(urllib3.Retry):
-    """Gives up after a time, and not after a count."""
+    """Gives up after a time, or at once if the server was down for that long already."""
 
     seconds = 0.0
+    was_down = False
     _since: float | None = None
 
     def new(self, **changes: Any) -> Self:
         retry = super().new(**changes)
         retry.seconds = self.seconds
+        retry.was_down = self.was_down
         retry._since = self._since or time.monotonic()
         if len(retry.history) == _TRIES_UNTOLD:
             print(f"Waiting up to {self.seconds:g} s for a server.", file=sys.stderr)
@@ -44,8 +48,9 @@ class _Patience(urllib3.Retry):
 
     def is_exhausted(self) -> bool:
         crashes = sum(attempt.status == _CRASHED for attempt in self.history)
-        is_late = time.monotonic() - (self._since or 0) > self.seconds and len(self.history) > 1
-        return super().is_exhausted() or is_late or crashes > _MOST_CRASHES
+        is_late = self.was_down or time.monotonic() - (self._since or 0) > self.seconds
+        has_waited = is_late and len(self.history) > 1  # A connection may just have been idle.
+        return super().is_exhausted() or has_waited or crashes > _MOST_CRASHES
 
     def parse_retry_after(self, retry_after: str) -> float:
         try:
@@ -69,35 +74,41 @@ class Connection:
         if self._key:
             self._headers["Authorization"] = f"Bearer {self._key}"
         self._pool = urllib3.connection_from_url(
-            address.url, maxsize=address.concurrency, block=True, timeout=_TIMEOUT
+            address.url, maxsize=address.concurrency, block=True
         )
         self._base = (urllib3.util.parse_url(address.url).path or "").rstrip("/") or "/v1"
         self._patience = address.patience
+        self._is_down = False
+        """Keeps the job's other evaluations from each waiting as long again."""
         self.breaks = 0
         """Counts the requests that were answered only after a failure."""
 
     def close(self) -> None:
         self._pool.close()
 
-    def get(self, path: str, *, is_first: bool = False) -> Any:
-        """The first request does not wait for a port that is closed, which is often a typo."""
-        return self._request(path, None, connect=2 if is_first else None)
+    def get_first(self, path: str) -> Any:
+        """Does not wait long for a port that is closed or silent, which is often a typo."""
+        return self._request(path, None, _FIRST_READ_SECONDS, failures=2)
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         """A path that begins with ../ lies beside the API's /v1."""
-        return self._request(path, json.dumps(body, default=str).encode())
+        seconds = max(self._patience, _LEAST_READ_SECONDS)
+        return self._request(path, json.dumps(body, default=str).encode(), seconds)
 
     def quoted(self, text: object) -> str:
         """Makes a server's words safe to show and to store. Some servers repeat the key."""
         hidden = str(text).replace(self._key, "[key]") if self._key else str(text)
         return printable(textwrap.shorten(hidden, _LONGEST_QUOTE, placeholder=" …"))
 
-    def _request(self, path: str, body: bytes | None, connect: int | None = None) -> Any:
+    def _request(
+        self, path: str, body: bytes | None, seconds: float, failures: int | None = None
+    ) -> Any:
         base = self._base.removesuffix("/v1") if path.startswith("../") else self._base
         target = f"{base}/{path.removeprefix('../')}"
         retries = _Patience(
             total=_MOST_TRIES,
-            connect=connect,
+            connect=failures,
+            read=failures,
             other=0,  # such as a certificate that is not valid
             allowed_methods=None,
             status_forcelist=_PASSING,
@@ -106,18 +117,27 @@ class Connection:
             raise_on_status=False,
         )
         retries.seconds = self._patience
+        retries.was_down = self._is_down
+        timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=seconds)
         try:
             response = self._pool.urlopen(
-                "POST" if body else "GET", target, body, self._headers, retries, redirect=False
+                "POST" if body else "GET",
+                target,
+                body,
+                self._headers,
+                retries,
+                redirect=False,
+                timeout=timeout,
             )
         except HTTPError as error:
-            self._patience = 0  # The job's other evaluations must not each wait as long again.
+            self._is_down = True
             cause = self.quoted(getattr(error, "reason", error)).rpartition(">: ")[2]
             raise ServerError(
                 f"the server does not answer ({cause}). Check the URL, and run the job again."
             ) from None
         if any(one.status != _BUSY for one in (response.retries or retries).history):
             self.breaks += 1
+        self._is_down = response.status in _PASSING and response.status != _CRASHED
         if response.status != 200:
             raise self._error(response.status, target, response.data)
         try:
@@ -141,8 +161,6 @@ class Connection:
             return NotFound(message)
         if status not in _PASSING:
             return Refused(message)
-        if status != _CRASHED:
-            self._patience = 0
         return ServerError(f"{message} Check its log, or lower --concurrency, and run again.")
 
 

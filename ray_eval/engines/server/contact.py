@@ -42,18 +42,18 @@ def contact(address: Address) -> Server:
         why_not_sampled = _why_not_sampled(api)
         if why_not_sampled and not api.server.scores_prompts:
             raise ServerError(f"{why_not_sampled} It also ignores or refuses `echo`.")
-        width = api.width(len(ids) + 1)
-        with ThreadPool(width) as pool:
-            under_load = pool.map(probes.probe, [api] * min(width, 4))
-        sighting = probes.sight(api, under_load)
-        return replace(api.server, sighting=sighting, why_not_sampled=why_not_sampled)
+        threads = api.concurrency(len(ids) + 1)
+        with ThreadPool(threads) as pool:
+            under_load = pool.map(probes.probe, [api] * min(threads, 4))
+        snapshot = probes.take_snapshot(api, under_load)
+        return replace(api.server, snapshot=snapshot, why_not_sampled=why_not_sampled)
 
 
 @reads_answer
 def _listed(address: Address, connection: Connection) -> Server:
     """Chooses among its models. llama-server would answer under any name."""
     try:
-        listed = connection.get("models", is_first=True)["data"]
+        listed = connection.get_first("models")["data"]
     except NotFound:
         return Server(address)
     by_name = {name: one for one in listed for name in (one["id"], *(one.get("aliases") or ()))}
@@ -129,7 +129,9 @@ def _why_not_sampled(api: Api) -> str:
     ids = api.server.probe_ids
     try:
         tops = api.generated_tops(ids)
-        if tops and probes.distance(tops, api.tops_after(ids)) > probes.MOST_NOISE:
+        if len(tops) < 2:  # and so nothing would show whether it draws as it says
+            return "the server does not list the likeliest tokens when it generates."
+        if probes.distance(tops, api.tops_after(ids)) > probes.MOST_NOISE:
             raise ServerError(
                 "the server gives a token different log-probs in a prompt and when it generates, "
                 "so it returns processed values, or has several models. Have it return raw ones."

@@ -39,7 +39,7 @@ class Client:
             left = [(n, self._connection.breaks) for n in range(len(items)) if n not in answers]
             try:
                 # Its threads are daemons, so Ctrl-C does not wait for the server.
-                with ThreadPool(self.api.width(longest)) as pool:
+                with ThreadPool(self.api.concurrency(longest)) as pool:
                     list(pool.imap_unordered(lambda pair: answer(*pair), left))
             except Refused:
                 self._check_model()  # Another model may have another name, or a lower limit.
@@ -49,7 +49,7 @@ class Client:
 
     def _check_model(self) -> None:
         try:
-            has_changed = probes.has_changed(self.api, self.api.server.sighting)
+            has_changed = probes.has_changed(self.api, self.api.server.snapshot)
         except Refused:
             has_changed = True
         if has_changed:
@@ -63,7 +63,7 @@ class ServerEngine:
     def __init__(self, spec: EngineSpec) -> None:
         assert spec.server
         self._client = Client(spec.server)
-        self.method = f"prompt log-probs from {spec.server.sighting.version}"
+        self.method = f"prompt log-probs from {spec.server.snapshot.version}"
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
         longest = max(len(window.ids) for window in windows) + 1

@@ -43,10 +43,10 @@ class LlamaCppApi(Api):
         except NotFound:
             return None
 
-    def width(self, longest: int) -> int:
+    def concurrency(self, longest: int) -> int:
         """By default its slots share one context, and all their requests fail if that overflows."""
         fitting = self.server.limit // longest if self.server.limit else 1
-        return max(min(super().width(longest), fitting), 1)
+        return max(min(super().concurrency(longest), fitting), 1)
 
     def _entry_of(self, token: int, prompt: Ids) -> Entry:
         """Asks again for an entry that was left out. Dropping the token would bias the estimate."""

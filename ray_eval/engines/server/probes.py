@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ray_eval.engines.served import Probe, ServerError, Sighting
+from ray_eval.engines.served import Probe, ServerError, Snapshot
 from ray_eval.engines.server.api import Api, reads_answer
 
 MOST_NOISE = 0.3
@@ -15,7 +15,7 @@ _LEAST_CHANGE = 1e-3
 _REPEATS = 3
 
 
-def sight(api: Api, under_load: Iterable[Probe] = ()) -> Sighting:
+def take_snapshot(api: Api, under_load: Iterable[Probe] = ()) -> Snapshot:
     """`under_load` are answers to requests that were sent together, which may round otherwise."""
     probes = [probe(api) for _ in range(_REPEATS)]
     noise = max(itertools.starmap(distance, itertools.combinations(probes, 2)))
@@ -25,16 +25,16 @@ def sight(api: Api, under_load: Iterable[Probe] = ()) -> Sighting:
             "behind its URL. Give the URL of one of them."
         )
     alike = [one for one in under_load if distance(one, probes[0]) <= MOST_NOISE]
-    return Sighting(version_of(api), probes + alike, noise)
+    return Snapshot(version_of(api), probes + alike, noise)
 
 
-def has_changed(api: Api, then: Sighting) -> bool:
+def has_changed(api: Api, then: Snapshot) -> bool:
     """Asks once if the answer is the same, and otherwise finds out how noisy the server is now."""
-    now = Sighting(version_of(api), [probe(api)], 0)
-    return not are_alike(then, now) and not are_alike(then, sight(api))
+    now = Snapshot(version_of(api), [probe(api)], 0)
+    return not are_alike(then, now) and not are_alike(then, take_snapshot(api))
 
 
-def are_alike(a: Sighting, b: Sighting) -> bool:
+def are_alike(a: Snapshot, b: Snapshot) -> bool:
     nearest = min(itertools.starmap(distance, itertools.product(a.probes, b.probes)))
     return a.version == b.version and nearest <= max(_LEAST_CHANGE, 2 * a.noise, 2 * b.noise)
 

@@ -31,7 +31,7 @@ from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from ray_eval.store.shard_reader import Filled
 from ray_eval.store.store import Store
 
-_TOKENS_BEFORE = 24
+TOKENS_BEFORE = 24
 
 Bytes = NDArray[np.uint8]
 
@@ -54,8 +54,11 @@ class ReferenceStates(Measure):
             return kld.score_keeping_states(engine, windows, head if is_due else None)
 
         def ask(engine: Engine, some: slice) -> list[Scores]:
-            wanted = [keep_states] * kept.states + [_keep_tops] * kept.tops
-            passes = [keep(engine, read.windows[some]) for keep in wanted]
+            passes = []
+            if kept.states:
+                passes.append(keep_states(engine, read.windows[some]))
+            if kept.tops:
+                passes.append(_keep_tops(engine, read.windows[some]))
             return [
                 {"logprob": own[0]["logprob"], "state": np.hstack([one["state"] for one in own])}
                 for own in zip(*passes, strict=True)
@@ -74,6 +77,17 @@ class ReferenceStates(Measure):
             )
         ]
         return Sums(tallies={"states": self.states.write(scored.shard, windows)})
+
+
+class ReferenceTops(Measure):
+    """Says what `ReferenceStates` needs of an engine when it keeps the likeliest tokens."""
+
+    title = "a server's gate"
+    needs = Ability.LOGITS
+
+    @classmethod
+    def is_asked_by(cls, job: Job) -> bool:
+        return job.gate is not None and kept_for(job).tops
 
 
 def _keep_tops(engine: Engine, windows: list[Window]) -> list[Scores]:
@@ -208,7 +222,7 @@ def _with_texts(worst: pl.DataFrame, shards: Committed, tokenizer: Tokenizer) ->
         table = read(part)
         row = np.searchsorted(table["record"].to_numpy(), document - corpus.record_starts[part])
         ids = table["ids"][int(row)].values.to_numpy()
-        return tokenizer.decode(ids[max(position - _TOKENS_BEFORE, 0) : position])
+        return tokenizer.decode(ids[max(position - TOKENS_BEFORE, 0) : position])
 
     def texts(column: str) -> pl.Series:
         return pl.Series(

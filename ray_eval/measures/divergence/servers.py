@@ -25,8 +25,7 @@ _WHY_UNMEASURED = {
     "top1_agreement": "The server does not name its likeliest tokens in a prompt, so it has no "
     "top-1 agreement.",
     "acc_delta": f"{_NO_PROMPTS}, so it has no accuracy.",
-    "sampled_kld": "The server does not give the ids and log-probs of what it generates, so it has "
-    "no sampled KLD.",
+    "sampled_kld": "The server does not say enough of what it generates, so it has no sampled KLD.",
 }
 
 
@@ -34,7 +33,7 @@ def sampled_from(tokens: pl.DataFrame) -> Sampled:
     """Takes rows of `generated_tokens`."""
     if tokens.is_empty():
         return Sampled(sampled_tokens=0, sampled_prompts=0)
-    ends = sampled_kld(tokens["prompt"].to_numpy(), tokens["sampled_kld"].to_numpy())
+    ends = sampled_kld(*(tokens[name].to_numpy() for name in ("prompt", "nll", "reference_nll")))
     return Sampled(
         sampled_kld=Interval(*ends),
         sampled_tokens=len(tokens),
