@@ -72,28 +72,28 @@ def _listed(address: Address, connection: Connection) -> Server:
     meta = own.get("meta") or {}
     return Server(
         replace(address, model=name),
+        is_llama_cpp=own.get("owned_by") == "llamacpp",
         source=connection.quoted(base.get("root") or base["id"]),
         limit=_count(base.get("max_model_len") or meta.get("n_ctx")),
         vocabulary=_count(meta.get("n_vocab")),
     )
 
 
-@reads_answer
 def _with_dialect(api: Api) -> Api:
-    try:
-        answer = api.complete(_PLAIN_IDS)
-    except NotFound as error:
-        raise WrongAccess(
-            f"{error} Check the model's name, and that the URL ends in /v1."
-        ) from None
-    except Refused:  # Some take no key that OpenAI's API lacks.
-        api.server = replace(api.server, takes_extensions=False)
-        answer = api.complete(_PLAIN_IDS)
-    if "timings" in answer:
-        native = LlamaCppApi(replace(api.server, is_llama_cpp=True), api.connection)
+    if api.server.is_llama_cpp:
+        native = LlamaCppApi(api.server, api.connection)
         with contextlib.suppress(NotFound):  # A gateway may pass on only /v1.
             native.tokenize(TEXT)
             return native
+        api.server = replace(api.server, is_llama_cpp=False)
+    try:
+        api.complete(_PLAIN_IDS)
+    except NotFound as error:
+        cure = "Check the model's name, and that the URL ends in /v1."
+        raise WrongAccess(f"{error} {cure}") from None
+    except Refused:  # Some take no key that OpenAI's API lacks.
+        api.server = replace(api.server, takes_extensions=False)
+        api.complete(_PLAIN_IDS)
     return api
 
 

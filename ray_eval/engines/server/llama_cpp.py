@@ -8,10 +8,15 @@ from ray_eval.engines.server.api import NEUTRAL, TOPS, Api, Ids, Json, altered, 
 from ray_eval.engines.server.entries import Entry, checked, entries_from, left_out
 
 _ONLY_TEMPERATURE = {"samplers": ["temperature"], "dynatemp_range": 0, "mirostat": 0}
+# Its usual parser of the output answers with status 500 if the text is not UTF-8. This takes all.
+_NO_PARSER = {"chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'}
 _SEARCHES = (64, 4096, 2**20)  # how many of the likeliest tokens are asked for, in turn
 
 
 class LlamaCppApi(Api):
+    def complete(self, prompt: Ids | str, **keys: Any) -> Json:
+        return super().complete(prompt, **_NO_PARSER | keys)
+
     @reads_answer
     def generate(self, prompt: Ids, length: int, seed: int) -> list[Entry]:
         answer = self._complete(prompt, n_predict=length, n_probs=TOPS, seed=seed)
@@ -63,8 +68,9 @@ class LlamaCppApi(Api):
         return entries_from(answer["completion_probabilities"])[0]
 
     def _complete(self, prompt: Ids, **keys: Any) -> Json:
-        asked = {"prompt": prompt, "return_tokens": True, "post_sampling_probs": False}
-        answer: Json = self._post("../completion", NEUTRAL | _ONLY_TEMPERATURE | asked | keys)
+        asked: Json = {"prompt": prompt, "return_tokens": True, "post_sampling_probs": False}
+        asked |= NEUTRAL | _ONLY_TEMPERATURE | _NO_PARSER
+        answer: Json = self._post("../completion", asked | keys)
         if answer["tokens_evaluated"] != len(prompt):
             raise altered(len(prompt), answer["tokens_evaluated"])
         return answer
