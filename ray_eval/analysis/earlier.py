@@ -16,6 +16,7 @@ from ray_eval.analysis.pairable import (
     unlike_settings,
 )
 from ray_eval.engines import catalog
+from ray_eval.spec.engine_options import SERVER
 from ray_eval.store.identity import (
     STRIDE_COLUMNS,
     default_strides,
@@ -159,7 +160,11 @@ class EarlierResults:
                 return f"It has no step in the series {series}. Give it that 'series' and a 'step'."
         earlier = self._all_before(result)
         if not earlier:
-            return None if result.series else self._why_in_no_series(result.model)
+            return (
+                None
+                if result.series or result.engine == SERVER
+                else self._why_in_no_series(result.model)
+            )
         other = max(reversed(earlier), key=lambda one: are_of_one_corpus(one, result))
         if _obstacles_in_series(other, result) and are_of_one_corpus(other, result):
             return _how_they_differ(other, result)

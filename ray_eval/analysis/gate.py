@@ -107,6 +107,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
     """Returns the stored comparison under this job's names, without an earlier job's verdict."""
     reference = pair.reference
     candidate = pair.candidate
+    server = candidate.checkpoint.server
     stored = store.comparison(pair.id)
     sides = [results[side.id] for side in (reference, candidate) if side.id in results]
     if stored is None or (pair.scores_corpus and len(sides) < 2):
@@ -122,6 +123,7 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
         reference_engine_options=json.dumps(reference.options, sort_keys=True),
         engine_options=json.dumps(candidate.options, sort_keys=True),
         notes=_notes(reference, candidate),
+        probe_noise=server.snapshot.noise if server else None,
         verdict=None,
         checks=None,
         tokens_needed=None,

@@ -10,9 +10,10 @@ from ray_eval.analysis.pairable import (
     unlike_settings,
 )
 from ray_eval.core.errors import InputError, suggest
+from ray_eval.spec.engine_options import SERVER
 from ray_eval.store.identity import selection_of, slot_of
 from ray_eval.store.records import Result, ViewedResult
-from ray_eval.store.views import fullest, with_earlier_text
+from ray_eval.store.views import fullest, latest, with_earlier_text
 
 _Pair = tuple[ViewedResult, ViewedResult]
 
@@ -30,6 +31,8 @@ def named_pairs(a: str, b: str, stored: pl.DataFrame) -> list[_Pair]:
 def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     """Returns the results of the model with this name, or else the one whose id begins so."""
     rows = fullest(stored.filter(model=name))
+    if (rows["engine"] == SERVER).any():  # It has a result for every night, and means the last.
+        rows = latest(stored.filter(model=name))
     is_id = rows.is_empty()
     if is_id and name:
         rows = stored.filter(pl.col("evaluation_id").str.starts_with(name))

@@ -8,6 +8,7 @@ Probe = dict[str, float]
 """A server's log-probs on fixed text, by their place."""
 
 CHANGED = "the server's model or version changed while the job ran"
+_LEAST_NOISE_TOLD = 0.005
 
 
 class ServerError(BadScores):
@@ -43,6 +44,12 @@ class Snapshot:
     probes: list[Probe]
     noise: float
     """How far its answers differed when one request was repeated."""
+
+    @property
+    def description(self) -> str:
+        if self.noise < _LEAST_NOISE_TOLD:
+            return self.version
+        return f"{self.version}, whose answers to one request differ by {self.noise:.2g} nats"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from ray_eval.steps.outcomes import Outcomes, outcomes_of
 from ray_eval.steps.pairs import references_among
 from ray_eval.steps.servers import note_begun
 from ray_eval.steps.stored import Stored
+from ray_eval.store.store import Store
 
 MOST_RESTARTS = 2
 
@@ -30,6 +31,7 @@ def score_each_model_whole(
         renewed = _renewed(chosen, outcomes_of(chosen, failures, context), context)
         if not renewed:
             break
+        _withdraw([one for one in chosen if one.checkpoint.fingerprint in renewed], store)
         asked = [
             replace(one, checkpoint=renewed[one.checkpoint.fingerprint], begun_as=None)
             if one.checkpoint.fingerprint in renewed
@@ -41,6 +43,12 @@ def score_each_model_whole(
         note_begun(job, again, store)
         failures |= fill_store(again, replace(context, stored=Stored(job, store, False)), checks)
     return chosen, outcomes_of(chosen, failures, context)
+
+
+def _withdraw(evaluations: list[Evaluation], store: Store) -> None:
+    """Keeps what the earlier model finished from being taken for last night's results."""
+    for result in filter(None, (store.result(one.id) for one in evaluations)):
+        store.relabel(replace(result, withdrawn=CHANGED))
 
 
 def _concerned(job: Job, evaluations: list[Evaluation], fingerprints: set[str]) -> list[Evaluation]:
@@ -60,7 +68,8 @@ def _renewed(
     renewed = {}
     for evaluation in evaluations:
         old = evaluation.checkpoint
-        if outcomes.failures.get(evaluation.id) != CHANGED or old.fingerprint in renewed:
+        has_changed = outcomes.failures.get(evaluation.id, "").startswith(CHANGED)
+        if not has_changed or old.fingerprint in renewed:
             continue
         context.progress.note(f"{old.name}: {CHANGED}, so it is scored afresh.")
         is_candidate = bool(job.gate) and evaluation not in references

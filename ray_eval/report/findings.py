@@ -339,7 +339,7 @@ def _gate_reason(comparison: Comparison) -> list[str]:
     elif comparison.verdict == "fail":
         sentences = [f"{opening} lies wholly outside its limit of {_limit(first)}."]
     elif first.measure == "sampled_kld" and (first.high or math.inf) <= first.limit:
-        sentences = [f"{opening} rests on too small a sample to pass."]
+        sentences = [f"{opening} is within its limit, but that is not enough to pass."]
     else:
         sentences = [f"{opening} leaves it open whether the limit of {_limit(first)} is met."]
     if others and (first.value is None or first.measure == "chat_template"):

@@ -233,8 +233,8 @@ def _check_server(model: Model) -> None:
     # The URL is not repeated, since it may hold a password.
     if not _SERVER_URL.fullmatch(model.source):
         raise ValueError(
-            "write a server's URL as http://HOST:PORT/v1, without a password or a query. Name the "
-            "variable that holds its key with api_key_env."
+            "write a server's URL as http://HOST:PORT/v1, with no password, ? or #. Name its model "
+            "with served_model, and the variable that holds its key with api_key_env."
         )
     misplaced = [key for key in given if key not in (*_ANY_MODELS_KEYS, *SERVER_KEYS)]
     if misplaced:

@@ -84,7 +84,7 @@ def choose_engines(evaluations: list[Evaluation], context: Context) -> list[Eval
         own_needs = _needs_of_server(needs, context.job, reference) if checkpoint.server else needs
         choice.check_able(checkpoint.name, evaluation.spec(device.kind, 1), own_needs)
         if checkpoint.server:
-            where = checkpoint.server.snapshot.version
+            where = checkpoint.server.snapshot.description
             if reference and checkpoint.server.why_not_sampled:
                 remark = f". It has no sampled KLD: {checkpoint.server.why_not_sampled.rstrip('.')}"
         else:

@@ -199,14 +199,15 @@ def _write_comparison(pair: Pair, context: Context) -> None:
     tables = {name: pl.DataFrame(schema=SCHEMAS[name]) for name in OF_EVERY_COMPARISON}
     for name, rows in (tables | {"comparison_domains": PairedDomain.to_frame(domains)}).items():
         store.write_table(name, pair.id, [rows])
-    assert pair.candidate.checkpoint.server
+    server = pair.candidate.checkpoint.server
+    assert server
     store.write_comparison(
         pair.record()
         | _NO_TEXT.to_row()
         | {
             "versions": json.dumps(pair.candidate.versions),
             "reference_versions": json.dumps(pair.reference.versions),
-            "method": f"generated tokens from {pair.candidate.checkpoint.server.snapshot.version}",
+            "method": f"generated tokens from {server.snapshot.description}",
             "share_scored": 1.0,
             "created_at": datetime.now(UTC),
         }

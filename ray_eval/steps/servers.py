@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.engines.served import ServerError, Snapshot
+from ray_eval.engines.served import Refused, ServerError, Snapshot
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import pairs_of
@@ -66,20 +66,19 @@ def tokenizer_fault(evaluation: Evaluation, tokenizer: Tokenizer) -> str | None:
     try:
         with contextlib.closing(Client(checkpoint.server)) as client:
             ids = client.api.tokenize(TEXT)
-            echoed = client.api.text_of(own) if not ids and checkpoint.server.scores_prompts else ""
+            if ids == own:
+                return None
+            # One that the job names may cut the text otherwise, if the server reads its ids so too.
+            text = client.api.text_of(own) if checkpoint.given.tokenizer or not ids else ""
+    except Refused:
+        text = ""
     except ServerError as error:
         return f"{checkpoint.name}: {error}"
-
-    if ids:  # A tokenizer that the job names may cut the text otherwise, if its ids mean the same.
-        means_the_same = tokenizer.decode(ids).strip() == tokenizer.decode(own).strip()
-        is_confirmed = ids == own or bool(checkpoint.given.tokenizer and means_the_same)
-    elif echoed:
-        is_confirmed = TEXT in echoed
-    elif checkpoint.given.tokenizer or evaluation.tokenized_as:
-        return None
-    else:
-        return f"{checkpoint.name} cannot confirm its token ids. Name a tokenizer with --tokenizer."
-    if is_confirmed:
+    if text is None:
+        is_given = checkpoint.given.tokenizer or evaluation.tokenized_as
+        cure = "Name its tokenizer with --tokenizer."
+        return None if is_given and not ids else f"{checkpoint.name} cannot confirm its ids. {cure}"
+    if TEXT in text:
         return None
     return (
         f"{checkpoint.name} has other token ids than {evaluation.reader.checkpoint.tokenizer}. "

@@ -391,6 +391,7 @@ class Comparison(Record, Scored):
     method: str | None = None
     full_context_share: float | None = None
     sampled: Sampled = Sampled()
+    probe_noise: float | None = None
     template_fault: str | None = None
 
     @property

@@ -23,11 +23,19 @@ def test_it_shows_where_they_part_and_marks_a_pass_that_no_longer_stands(
     text = " ".join(page.each("#gates", "one.textContent"))
     assert f"{row['sampled_kld']:.4g}" in text
     assert all(title in text for title in ("By domain", "By context", "worst generated tokens"))
-    assert "earlier weights" not in text
+    assert "not its last check" not in text
     assert not cut_off(page)
 
     server.before = lambda request: Reply(400) if request.get("seed") else before(request)
     with pytest.raises(ray_eval.EvaluationError):
         ray_eval.gate(job)
     page.open(written(job["out"]))
-    assert "earlier weights" in page.text("#gates")
+    assert "not its last check" in page.text("#gates")
+
+
+def test_a_server_that_stays_regressed_stays_on_the_page(page, server, bigram, job):
+    for noise in 0, 1, 1, 1:
+        server.table = noisy(bigram.table, noise)
+        ray_eval.run(job)
+    page.open(written(job["out"]))
+    assert page.text("#regressions").count("Perplexity rose") == 1

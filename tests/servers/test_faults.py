@@ -101,14 +101,21 @@ def test_values_that_the_request_can_make_raw_are_right(server, bigram, job):
     assert ray_eval.run(job)["nll"].item() == pytest.approx(sum(bigram.losses()))
 
 
-def test_several_models_behind_one_url_are_refused(server, bigram, job):
-    tables = [bigram.table, mock_server.noisy(bigram.table, 1)]
-    server.before = lambda _: vars(server).update(table=tables[len(server.requests) % 2])
-    with pytest.raises(InputError, match="several models"):
+@pytest.mark.parametrize(("noise", "from_prompt"), [(1, 0), (0.2, 0), (0.2, 10)])
+def test_several_models_behind_one_url_get_no_result(server, bigram, job, noise, from_prompt):
+    tables = [bigram.table, mock_server.noisy(bigram.table, noise)]
+
+    def before(_):
+        if len(server.sent()) >= from_prompt:
+            server.table = tables[len(server.requests) % 2]
+
+    server.before = before
+    job["models"] = {"source": server.url, "concurrency": 1}
+    with pytest.raises((InputError, EvaluationError), match=r"several models|changed while"):
         ray_eval.run(job)
 
 
-@pytest.mark.parametrize("status", [0, 500, 502, 503])
+@pytest.mark.parametrize("status", [0, 404, 500, 503, 521])
 def test_an_outage_loses_only_the_requests_in_flight(server, bigram, job, status):
     failed = []
 

@@ -107,9 +107,9 @@ def test_a_limit_stays_asked_for_or_not_through_a_file_and_flags(tmp_path, line)
 @pytest.mark.parametrize(
     ("limits", "verdict"),
     [
-        ({}, "pass"),
-        ({"max_kld": 0.05}, "inconclusive"),
-        ({"min_top1_agreement": 0.5}, "inconclusive"),
+        ({}, "inconclusive"),
+        ({"max_kld": None}, "pass"),
+        ({"max_kld": None, "min_top1_agreement": 0.5}, "inconclusive"),
     ],
 )
 def test_a_server_that_names_no_ids_has_only_a_perplexity_ratio(server, gate, limits, verdict):
@@ -215,6 +215,15 @@ def test_plan_sends_no_text_and_stores_only_the_likeliest_tokens(server, bigram,
     assert not server.sent()
 
 
+def test_replicas_that_differ_a_little_do_not_pass_on_their_mean(server, bigram, job, gate):
+    tables = [bigram.table, noisy(bigram.table, 0.07)]
+    server.before = lambda _: vars(server).update(table=tables[len(server.requests) % 2])
+    job["models"] = {"source": server.url, "concurrency": 1}
+    (row,) = gate(max_kld=0.002, max_generated_tokens=8192)
+    assert (row["verdict"], row["sampled_kld"] < 0.0015) == ("inconclusive", True)
+    assert any("Gate each of its replicas" in note for note in row["notes"])
+
+
 def test_files_and_servers_share_a_gate(server, bigram, job, gate, tmp_path):
     with mock_server.listening(mock_server.MockServer(noisy(bigram.table, 0.5), "")) as other:
         other.before = without_echo
@@ -279,9 +288,12 @@ def test_a_template_that_differs_in_a_rare_kind_of_chat_fails(server, job, gate,
 
 
 @pytest.mark.usefixtures("chats")
-@pytest.mark.parametrize(("status", "verdict"), [(400, "inconclusive"), (404, "pass")])
-def test_a_template_that_cannot_be_checked_is_said_to_be_so(server, gate, status, verdict):
-    server.before = lambda request: Reply(status) if "messages" in request else None
+@pytest.mark.parametrize(
+    ("status", "verdict"), [(400, "inconclusive"), (404, "inconclusive"), (200, "pass")]
+)
+def test_a_template_that_cannot_be_checked_is_said_to_be_so(server, job, gate, status, verdict):
+    server.before = lambda request: Reply(status, {}) if "messages" in request else None
+    job["patience"] = 0
     (row,) = gate()
     assert row["verdict"] == verdict
     assert any("template" in note and "checked" in note for note in row["notes"])

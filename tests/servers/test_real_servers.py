@@ -98,6 +98,13 @@ def test_vllm_with_a_wrong_key_or_name(vllm, job):
 
 
 @needs_vllm
+def test_vllm_refuses_a_tokenizer_whose_ids_it_reads_otherwise(vllm, job, tmp_path):
+    tiny.byte_tokenizer("adds-bos", merges=[("r", "i")]).save_pretrained(tmp_path / "other")
+    with pytest.raises(InputError, match="has other token ids"):
+        ray_eval.run(job | {"models": vllm | {"tokenizer": tmp_path / "other"}})
+
+
+@needs_vllm
 def test_vllm_that_returns_logits_is_refused(folder, job):
     refused = pytest.raises(InputError, match="returns logits")
     with vllm_server(folder, "--logprobs-mode", "raw_logits") as server, refused:
@@ -115,7 +122,10 @@ def gated(job, folder, url, **more):
     return row
 
 
-def test_llama_server_has_a_log_prob_for_every_token_though_half_are_no_utf_8(file, folder, job):
+def test_llama_server_has_a_log_prob_for_every_token_though_half_are_no_utf_8(
+    file, folder, job, tmp_path
+):
+    job["corpora"] = write_jsonl(tmp_path / "zh.jsonl", ["河水上涨了三米" * 9, *TEXTS[:5]])
     with llama_server(PROGRAMS, file, *EXACT, "-c", LIMIT, "--top-k", 3, "--seed", 1) as server:
         row = gated(job, folder, server.url)
         with pytest.raises(InputError, match="ignores or refuses `echo`"):

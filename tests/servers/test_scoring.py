@@ -92,6 +92,20 @@ def test_every_night_is_scored_and_compared_with_the_last(server, bigram, job):
     (change,) = tables.changes.filter(against="previous", is_overall=True).collect().to_dicts()
     assert change["is_regression"]
     assert (tables.results.collect().height, tables.latest.collect().height) == (2, 1)
+    (row,) = ray_eval.compare(change["reference_id"], server.url, job["out"]).to_dicts()
+    assert row["evaluation_id"] == change["evaluation_id"]
+
+
+def test_what_a_swapped_model_finished_is_not_taken_for_last_night(server, bigram, job, tmp_path):
+    job["corpora"].append(write_jsonl(tmp_path / "other.jsonl", [text[::-1] for text in TEXTS]))
+    last_night = ray_eval.run(job)["evaluation_id"]
+    server.requests.clear()
+    swap_after(server, len(TEXTS) + 5, table=noisy(bigram.table, 1))
+    ray_eval.run(job)
+    changes = (
+        ray_eval.open(job["out"]).changes.filter(against="previous", is_overall=True).collect()
+    )
+    assert sorted(changes["reference_id"]) == sorted(last_night)
 
 
 def test_a_corpus_that_finished_is_scored_again_when_another_did_not(server, job, tmp_path):
@@ -125,6 +139,7 @@ def test_a_model_that_is_swapped_meanwhile_is_scored_afresh(server, bigram, job,
 def test_a_swap_to_another_name_is_followed(server, bigram, job):
     other = noisy(bigram.table, 0.5)
     swap_after(server, 10, table=other, models=[server.models[0] | {"id": "next"}])
+    job["patience"] = 0
     assert nll_of(job) == pytest.approx(sum(bigram.losses(other)))
 
 
@@ -226,6 +241,7 @@ def test_the_flags_and_plan(server, bigram, job):
         ({"confidence": True}, "which a server does not give"),
         ({"protocols": {"context": LIMIT + 1}}, f"a limit of {LIMIT} tokens"),
         ({"models": {"source": "http://127.0.0.1:1/v1", "dtype": "float16"}}, "dtype cannot be"),
+        ({"models": "http://127.0.0.1:99999/v1"}, "host or port is not valid"),
         ({"models": {"source": "gpt2", "api_key_env": "KEY"}}, "goes with a server's URL"),
     ],
 )

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from ray_eval.engines.served import NotFound, Refused, Server, ServerError
+from ray_eval.engines.served import Refused, Server, ServerError
 from ray_eval.engines.server.connection import Connection
 from ray_eval.engines.server.entries import Entry, checked, entries_in, left_out
 
@@ -66,9 +66,13 @@ class Api:
         return [checked(entries[place]) for place in places or range(1, len(ids))]
 
     @reads_answer
-    def text_of(self, ids: Ids) -> str:
-        """Returns what it takes these ids to mean."""
-        answer = self.complete(ids, echo=True)
+    def text_of(self, ids: Ids) -> str | None:
+        """Returns what it takes these ids to mean, or None if it does not say."""
+        if not self.server.scores_prompts:
+            return None
+        # vLLM leaves the text out of an answer that has ids.
+        keys = {"return_token_ids": False} if self.server.takes_extensions else {}
+        answer = self.complete(ids, echo=True, **keys)
         check_prompt(ids, answer)
         return str(answer["choices"][0]["text"])
 
@@ -115,12 +119,7 @@ class Api:
         """Returns the ids with which it would prompt its model, or None if it does not say."""
         if not self.server.takes_extensions:
             return None
-        try:
-            answer = self._post(
-                "chat/completions", chat | {"max_tokens": 1, "return_token_ids": True}
-            )
-        except NotFound:
-            return None
+        answer = self._post("chat/completions", chat | {"max_tokens": 1, "return_token_ids": True})
         return _ids(answer.get("prompt_token_ids"))
 
     def concurrency(self, longest: int) -> int:

@@ -22,9 +22,11 @@ from ray_eval.engines.served import (
 _CONNECT_SECONDS = 10
 _FIRST_READ_SECONDS = 15
 _LEAST_READ_SECONDS = 60
-_BUSY, _CRASHED = 429, 500
-_PASSING = (408, _BUSY, _CRASHED, 502, 503, 504)
-_MOST_CRASHES = 3  # of one request, which may be what the server cannot take
+_BUSY = 429
+_PASSING = (408, _BUSY, 502, 503, 504, *range(520, 525))  # The last are Cloudflare's.
+# These may be the request's own fault, and so get only a few seconds.
+_CRASHED, _ABSENT = 500, 404
+_MOST_DOUBTFUL = 5
 _MOST_TRIES = 300  # Each one takes a frame of the stack.
 _TRIES_UNTOLD = 4
 _LONGEST_QUOTE = 300
@@ -47,10 +49,10 @@ class _Patience(urllib3.Retry):
         return retry
 
     def is_exhausted(self) -> bool:
-        crashes = sum(attempt.status == _CRASHED for attempt in self.history)
+        doubtful = sum(attempt.status in (_CRASHED, _ABSENT) for attempt in self.history)
         is_late = self.was_down or time.monotonic() - (self._since or 0) > self.seconds
         has_waited = is_late and len(self.history) > 1  # A connection may just have been idle.
-        return super().is_exhausted() or has_waited or crashes > _MOST_CRASHES
+        return super().is_exhausted() or has_waited or doubtful > _MOST_DOUBTFUL
 
     def parse_retry_after(self, retry_after: str) -> float:
         try:
@@ -73,13 +75,18 @@ class Connection:
         self._headers = {"Content-Type": "application/json"}
         if self._key:
             self._headers["Authorization"] = f"Bearer {self._key}"
-        self._pool = urllib3.connection_from_url(
-            address.url, maxsize=address.concurrency, block=True
-        )
+        try:
+            self._pool = urllib3.connection_from_url(
+                address.url, maxsize=address.concurrency, block=True
+            )
+        except HTTPError:
+            raise WrongAccess("its host or port is not valid. Check the URL.") from None
         self._base = (urllib3.util.parse_url(address.url).path or "").rstrip("/") or "/v1"
         self._patience = address.patience
         self._is_down = False
         """Keeps the job's other evaluations from each waiting as long again."""
+        self.has_answered = False
+        """Once a server is known, a 404 may be its gateway's while it restarts."""
         self.breaks = 0
         """Counts the requests that were answered only after a failure."""
 
@@ -111,7 +118,7 @@ class Connection:
             read=failures,
             other=0,  # such as a certificate that is not valid
             allowed_methods=None,
-            status_forcelist=_PASSING,
+            status_forcelist=[*_PASSING, _CRASHED, *([_ABSENT] if self.has_answered else [])],
             backoff_factor=0.25,
             backoff_max=max(5, self._patience / 100),
             raise_on_status=False,
@@ -137,7 +144,7 @@ class Connection:
             ) from None
         if any(one.status != _BUSY for one in (response.retries or retries).history):
             self.breaks += 1
-        self._is_down = response.status in _PASSING and response.status != _CRASHED
+        self._is_down = response.status in (*_PASSING, _ABSENT)
         if response.status != 200:
             raise self._error(response.status, target, response.data)
         try:
@@ -159,7 +166,7 @@ class Connection:
         message = f"the server answers {target} with status {status} ({said})."
         if status in (404, 405, 501):
             return NotFound(message)
-        if status not in _PASSING:
+        if status not in (*_PASSING, _CRASHED):
             return Refused(message)
         return ServerError(f"{message} Check its log, or lower --concurrency, and run again.")
 

@@ -35,6 +35,7 @@ def contact(address: Address) -> Server:
     with contextlib.closing(Connection(address)) as connection:
         server = _listed(address, connection)
         api = _with_dialect(Api(server, connection))
+        connection.has_answered = True
         ids = tuple(api.tokenize(TEXT) or _PLAIN_IDS)[:_PROBE_TOKENS]
         api.server = replace(api.server, probe_ids=ids)
         api.server = replace(api.server, scores_prompts=_echoes(api))

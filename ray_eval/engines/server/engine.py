@@ -22,6 +22,7 @@ U = TypeVar("U")
 class Client:
     def __init__(self, server: Server) -> None:
         self._connection = Connection(server.address)
+        self._connection.has_answered = True
         self.api = api_of(server, self._connection)
 
     def close(self) -> None:
@@ -50,8 +51,8 @@ class Client:
     def _check_model(self) -> None:
         try:
             has_changed = probes.has_changed(self.api, self.api.server.snapshot)
-        except Refused:
-            has_changed = True
+        except Refused as error:
+            raise ServerError(f"{CHANGED}, or it is down: {error}") from None
         if has_changed:
             raise ServerError(CHANGED)
 
@@ -63,7 +64,7 @@ class ServerEngine:
     def __init__(self, spec: EngineSpec) -> None:
         assert spec.server
         self._client = Client(spec.server)
-        self.method = f"prompt log-probs from {spec.server.snapshot.version}"
+        self.method = f"prompt log-probs from {spec.server.snapshot.description}"
 
     def score(self, windows: Sequence[Window]) -> list[Scores]:
         longest = max(len(window.ids) for window in windows) + 1

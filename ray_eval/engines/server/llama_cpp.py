@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ray_eval.engines.served import NotFound
 from ray_eval.engines.server.api import NEUTRAL, TOPS, Api, Ids, Json, altered, reads_answer
 from ray_eval.engines.server.entries import Entry, checked, entries_from, left_out
 
 _ONLY_TEMPERATURE = {"samplers": ["temperature"], "dynatemp_range": 0, "mirostat": 0}
 # Its usual parser of the output answers with status 500 if the text is not UTF-8. This takes all.
 _NO_PARSER = {"chat_parser": '{"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0}'}
+_PROBED = 20
 _SEARCHES = (64, 4096, 2**20)  # how many of the likeliest tokens are asked for, in turn
 
 
@@ -31,7 +31,7 @@ class LlamaCppApi(Api):
 
     @reads_answer
     def tops_after(self, prompt: Ids) -> Mapping[int | str, float]:
-        return checked(self._next(prompt, TOPS, cache_prompt=False)).tops
+        return checked(self._next(prompt, _PROBED, cache_prompt=False)).tops
 
     @reads_answer
     def generated_tops(self, prompt: Ids) -> Mapping[int | str, float]:
@@ -42,11 +42,12 @@ class LlamaCppApi(Api):
         return [int(one) for one in self._post("../tokenize", {"content": text} | keys)["tokens"]]
 
     @reads_answer
+    def text_of(self, ids: Ids) -> str:
+        return str(self._post("../detokenize", {"tokens": ids})["content"])
+
+    @reads_answer
     def render(self, chat: Json) -> list[int] | None:
-        try:
-            return self.tokenize(self._post("../apply-template", chat)["prompt"], add_special=True)
-        except NotFound:
-            return None
+        return self.tokenize(self._post("../apply-template", chat)["prompt"], add_special=True)
 
     def concurrency(self, longest: int) -> int:
         """By default its slots share one context, and all their requests fail if that overflows."""

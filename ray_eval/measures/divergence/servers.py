@@ -25,8 +25,13 @@ _WHY_UNMEASURED = {
     "top1_agreement": "The server does not name its likeliest tokens in a prompt, so it has no "
     "top-1 agreement.",
     "acc_delta": f"{_NO_PROMPTS}, so it has no accuracy.",
-    "sampled_kld": "The server does not say enough of what it generates, so it has no sampled KLD.",
+    "sampled_kld": "The server does not say enough of what it generates, so it has no sampled KLD. "
+    "To judge it by its perplexity alone, set the gate's max_kld to null.",
 }
+_NOISY = (
+    "Its answers to one request differ by {:.2g} nats, so some may be beyond the limit on KLD. "
+    "Gate each of its replicas, or gate it while it has no traffic."
+)
 
 
 def sampled_from(tokens: pl.DataFrame) -> Sampled:
@@ -48,7 +53,7 @@ def judge_server(
     generated: pl.DataFrame | None,
     templates: Sequence[TemplateCheck] | None,
 ) -> Comparison:
-    """A limit that cannot be measured is left open, unless it is only a default."""
+    """A limit that cannot be measured is left open, but for the default on perplexity."""
     checks: list[Check] = []
     notes: list[str] = []
     scopes: list[tuple[str | None, Limits | None, Paired]] = [(None, gate, comparison.paired)]
@@ -63,10 +68,13 @@ def judge_server(
         for key, check, is_measured in _checks(name, limits, paired, sampled):
             if not is_measured:
                 notes.append(_WHY_UNMEASURED[check.measure])
-            if is_measured or key in limits.model_fields_set:
-                checks.append(check)
             if sampled and (check.measure, check.verdict) == ("sampled_kld", "inconclusive"):
                 needed = max(needed, _growth(check, sampled))
+            elif _may_hide_a_replica(check, comparison.probe_noise or 0):
+                check = replace(check, verdict="inconclusive")
+                notes.append(_NOISY.format(comparison.probe_noise))
+            if is_measured or key != "max_ppl_ratio" or key in limits.model_fields_set:
+                checks.append(check)
 
     if gate.max_acc_drop and comparison.is_task:
         acc_delta = comparison.answers.acc_delta
@@ -118,6 +126,16 @@ def _checks(
 def _measured(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
     check = check_of(domain, measure, found, limit)
     return check if found.value is not None else replace(check, value=None, verdict="inconclusive")
+
+
+def _may_hide_a_replica(check: Check, noise: float) -> bool:
+    """A pass is for the mean over all that answers at the URL, which may be several models.
+
+    A small KLD is half the square of a distance in log-probs, and such distances add up at worst.
+    """
+    if (check.measure, check.verdict) != ("sampled_kld", "pass"):
+        return False
+    return (math.sqrt(2 * (check.high or 0)) + noise) ** 2 / 2 > check.limit
 
 
 def _growth(check: Check, sampled: Sampled) -> float:

@@ -31,11 +31,13 @@ from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
 from ray_eval.report.rankings import known_measures
 from ray_eval.report.servers import server_tables
+from ray_eval.spec.engine_options import SERVER
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Comparison, Outcome, Run
 from ray_eval.store.store import Store
+from ray_eval.store.views import CUT
 
 MOST_CASES = 30
 _MOST_DOCUMENTS = 5
@@ -74,12 +76,21 @@ def standing_regressions(selection: Selection) -> list[list[Change]]:
 
 
 def _reported_before(selection: Selection) -> pl.DataFrame:
-    """Returns the results that hold a last step's regression, since the corpus changed after it."""
+    """Returns the results that hold a last step's regression, which was not reported again.
+
+    They have its weights on an earlier text, or are a server's last night that reported one.
+    """
     regressed = selection.tables.outcomes.filter(verdict=REGRESSED).collect()
     flagged = selection.changes.filter("is_regression")
     newest = selection.newest.join(regressed, RESULT_NAMES, "semi")
     without_rows = newest.join(flagged, RESULT_NAMES, "anti")
-    return selection.index.join(without_rows, ["model", "corpus", "revision"], "semi")
+    same_weights = selection.index.join(without_rows, ["model", "corpus", "revision"], "semi")
+    place = ["model", "corpus", *CUT]
+    nights = selection.index.join(
+        without_rows.filter(engine=SERVER), place, "semi", nulls_equal=True
+    )
+    last = nights.join(flagged, RESULT_NAMES, "semi").sort("listed_at").unique(place, keep="last")
+    return pl.concat([same_weights, last])
 
 
 def undecided_section(selection: Selection) -> Section:
@@ -189,8 +200,9 @@ def gates_section(
 def _subject(comparison: Comparison, selection: Selection) -> Cell:
     cell = candidate_cell(comparison, selection.by_id)
     replaced = selection.weights.replaced([comparison])
+    earlier = "not its last check" if comparison.is_served else "earlier weights"
     marks = [
-        "earlier weights" if comparison.candidate in replaced else "",
+        earlier if comparison.candidate in replaced else "",
         "earlier reference" if comparison.reference in replaced else "",
     ]
     return replace(cell, note=listed(*marks, cell.note))
