@@ -342,7 +342,7 @@ def _gate_reason(comparison: Comparison) -> list[str]:
         sentences = [f"{opening} is within its limit, but that is not enough to pass."]
     else:
         sentences = [f"{opening} leaves it open whether the limit of {_limit(first)} is met."]
-    if others and (first.value is None or first.measure == "chat_template"):
+    if others and comparison.is_served:
         sentences.append(f"It also does not pass {plural(len(others), 'more check')}.")
     elif len(others) == 1:
         sentences.append("So does 1 more check.")

@@ -14,6 +14,7 @@ LEAST_PROMPTS = 30
 
 _LARGEST_LOG_RATIO = 100  # which keeps the sums finite, and is far beyond any limit
 _SURE = 1e-4
+_ROUNDING = 1e-4  # Engines sum a softmax in float32, and so differ by a constant.
 _SURPRISE = 14  # e to the minus this is under one in a million
 
 
@@ -39,7 +40,7 @@ def sampled_kld(prompts: Ints, nll: Floats, reference_nll: Floats) -> Ends:
     if high is None or plain.high is None:
         return value, None, None
     never_drawn = paired_mean(log_ratios - klds, tokens)
-    if (never_drawn.value or 0) > 0 and (p_value(never_drawn) or 0) < _SURE:
+    if (never_drawn.value or 0) > _ROUNDING and (p_value(never_drawn) or 0) < _SURE:
         return plain.value, max(plain.low or 0, low or 0), plain.high
     # A sample that lacks the long tail also looks precise, so allow one more prompt like the worst.
     return value, low, max(high + klds.max() / tokens.sum(), plain.high)

@@ -89,7 +89,7 @@ def test_auto_takes_it_when_no_earlier_engine_will_do(job):
         ({"sides": 1}, {}, "a die needs two sides"),
         ({}, {"confidence": True}, "needs all the model's logits, which this engine does not give"),
         ({}, {"models": "m.gguf"}, "the die engine does not take GGUF files"),
-        ({}, {"engine": "dye"}, "'torch' or 'die'"),
+        ({}, {"engine": "dye"}, "'server' or 'die'"),
     ],
 )
 def test_what_it_does_not_declare_is_refused_before_it_loads(job, options, change, message):

@@ -10,7 +10,7 @@ import ray_eval
 from ray_eval.corpus import pieces, shards
 from ray_eval.executors.ray import session
 from ray_eval.steps import workloads
-from ray_eval.store.schemas import COMPARISON_TABLES, OF_EVERY_SAMPLE, OF_EVERY_TASK, TABLES
+from ray_eval.store.schemas import OF_EVERY_COMPARISON, OF_EVERY_SAMPLE, OF_EVERY_TASK, TABLES
 from tests.executors.conftest import TEXTS
 from tests.support import tasks, tiny, token_files
 from tests.support.corpora import write_jsonl
@@ -95,7 +95,9 @@ def test_every_table_of_a_gate_whose_rounds_share_one_worker(job, llama, tmp_pat
     ray_eval.gate(job | {"executor": "local", "out": tmp_path / "local"})
     monkeypatch.setattr(workloads, "load_engine", script := Script(tmp_path / "log", is_real=True))
     ray_eval.gate(job | {"executor": "ray", "out": tmp_path / "ray"})
-    check_alike(tmp_path / "local", tmp_path / "ray", ["results", *COMPARISON_TABLES])
+    check_alike(
+        tmp_path / "local", tmp_path / "ray", ["results", "comparisons", *OF_EVERY_COMPARISON]
+    )
     first, second = script.events("load")
     assert first["pid"] == second["pid"]
 

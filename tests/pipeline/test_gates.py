@@ -17,7 +17,7 @@ from ray_eval.cli.main import app
 from ray_eval.corpus import shards
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.steps import workloads
-from ray_eval.store.schemas import COMPARISON_TABLES
+from ray_eval.store.schemas import OF_EVERY_COMPARISON
 from tests.conftest import needs_vllm
 from tests.support import tiny, two_models
 from tests.support.corpora import letters, write_jsonl
@@ -81,7 +81,8 @@ def test_candidates_are_measured_ranked_and_judged(gated):
     assert floor["kld"] < 1e-6
 
     out = gated.folder / "out"
-    tables = {name: pl.read_parquet(f"{out}/{name}/**/*.parquet") for name in COMPARISON_TABLES}
+    names = "comparisons", *OF_EVERY_COMPARISON
+    tables = {name: pl.read_parquet(f"{out}/{name}/**/*.parquet") for name in names}
     assert all(table["comparison_id"].n_unique() == 4 for table in tables.values())
     assert not list((out / "shards").rglob("*.parquet"))
     paired = ray_eval.compare(floor["reference"], candidates[2]["candidate"], out).row(

@@ -110,7 +110,7 @@ def test_a_job_past_a_limit_is_refused(tmp_path, text, message):
         ("workers: yes", "line 3: workers: Input should be a valid integer"),
         ("workers: 010", "line 3: workers: Input should be a valid integer"),
         ("workers: 1.5e0", "line 3: workers: Input should be a valid integer"),
-        ("engine: sglang", "'auto', 'vllm', 'llama-cpp' or 'torch'"),
+        ("engine: sglang", "'auto', 'vllm', 'llama-cpp', 'torch' or 'server'"),
         ("models: [n]", "line 3: the key 'models' is given twice"),
         ("protocols:\n\t- hf", "Indent with spaces"),
     ],

@@ -51,7 +51,7 @@ def check_comparison(page, out, a, b, rel=1e-8):
     assert shown == {
         name: [near(row[name + end]) for end in ("", "_low", "_high")]
         for name in MEASURES
-        if row[name] is not None
+        if row.get(name) is not None
     }
 
     domains = {domain["domain"]: domain for domain in row["domains"]}

@@ -37,20 +37,20 @@ class _Patience(urllib3.Retry):
 
     seconds = 0.0
     was_down = False
-    _since: float | None = None
+    since: float | None = None
 
     def new(self, **changes: Any) -> Self:
         retry = super().new(**changes)
         retry.seconds = self.seconds
         retry.was_down = self.was_down
-        retry._since = self._since or time.monotonic()
+        retry.since = self.since or time.monotonic()
         if len(retry.history) == _TRIES_UNTOLD:
             print(f"Waiting up to {self.seconds:g} s for a server.", file=sys.stderr)
         return retry
 
     def is_exhausted(self) -> bool:
         doubtful = sum(attempt.status in (_CRASHED, _ABSENT) for attempt in self.history)
-        is_late = self.was_down or time.monotonic() - (self._since or 0) > self.seconds
+        is_late = self.was_down or time.monotonic() - (self.since or 0) > self.seconds
         has_waited = is_late and len(self.history) > 1  # A connection may just have been idle.
         return super().is_exhausted() or has_waited or doubtful > _MOST_DOUBTFUL
 

@@ -226,7 +226,9 @@ def _weights_of(comparison: Comparison, selection: Selection) -> str:
 def _line(comparison: Comparison, label: str, floor: float, selection: Selection) -> Line:
     if comparison.is_served:
         sampled = sampled_by_context(comparison, selection.store)
-        klds = {context: own.sampled_kld for context, own in sampled.items()}
+        klds = {
+            context: own.sampled_kld for context, own in sampled.items() if own.sampled_kld.high
+        }
     else:
         rows = selection.rows("comparison_positions", comparison.comparison_id)
         klds = {row["context_from"]: Paired.from_row(row).kld for row in rows}
