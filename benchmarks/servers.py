@@ -20,8 +20,8 @@ from benchmarks.table import Table, alternated, check_alike, spread
 from benchmarks.tasks import OFFLINE, write_task
 from benchmarks.validate_llama_cpp import ON_TORCH, ours
 
-CONTEXT, MAX_KLD, ROUNDS = 512, 0.02, 3
-CONCURRENCIES = 1, 4, 16
+CONTEXT, MAX_KLD, ROUNDS = 512, 0.02, 2
+CONCURRENCIES = 4, 16, 64
 SAMPLE = Path(__file__).parent.parent / "jobs/sample.jsonl"
 DEPLOYMENTS = [
     ("F16", "f16", "pass"),

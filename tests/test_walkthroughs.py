@@ -1,5 +1,6 @@
 """Runs the commands of docs/walkthroughs.md, and looks for each line of output that it quotes."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.conftest import REPOSITORY
@@ -33,18 +35,31 @@ def reads_as(printed, quoted, tolerance):
     return words[0] == words[1] and numbers[0] == expected
 
 
+@pytest.fixture
+def _ends_its_servers(tmp_path):
+    yield
+    for file in tmp_path.glob("*.pid"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(file.read_text()))
+            if process.name() == "llama-server":
+                process.kill()
+
+
 @pytest.mark.long
+@pytest.mark.usefixtures("_ends_its_servers")
 @pytest.mark.parametrize(
     ("heading", "tolerance"),
     [
         ("Choose between two models", 0.01),
         ("Watch a training run", 0.2),  # its text comes with Python, and differs by version
         ("Gate a quantized model", 0.01),
+        ("Upgrade a server", 0.5),  # its tokens are drawn at random
     ],
 )
 def test_a_walkthrough_prints_what_it_quotes(heading, tolerance, tmp_path):
     shutil.copytree(REPOSITORY / "jobs", tmp_path / "jobs", ignore=shutil.ignore_patterns("work"))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    programs = Path(sys.executable).parent, os.environ["PATH"], REPOSITORY / ".tools/llama.cpp/bin"
+    path = os.pathsep.join(map(str, programs))
     env, folder = os.environ | {"PATH": path, "COLUMNS": "100"}, tmp_path
     commands = list(commands_under(heading))
     assert any(quoted for _, quoted in commands)

@@ -193,7 +193,7 @@ class Model(_Strict):
     """Which of a server's models. The default is its only one."""
     api_key_env: Variable | None = None
     """The environment variable that holds a server's key."""
-    concurrency: Annotated[Count, Field(le=256)] = 4
+    concurrency: Annotated[Count, Field(le=256)] = 8
     """The most requests that a server gets at one time."""
 
     @field_validator("engine_options")

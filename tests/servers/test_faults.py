@@ -154,7 +154,7 @@ def test_requests_run_side_by_side_up_to_the_limit(server, job, concurrency):
     server.before = lambda _: time.sleep(0.03)
     keys = {"concurrency": concurrency} if concurrency else {}
     ray_eval.run(job | {"models": {"source": server.url, **keys}})
-    assert server.most_at_once == (concurrency or 4)
+    assert server.most_at_once == (concurrency or 8)
 
 
 @pytest.mark.parametrize(
