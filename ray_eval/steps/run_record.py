@@ -33,6 +33,7 @@ class RunRecord:
             host=socket.gethostname(),
             status="unfinished",
             started_at=progress.started_at,
+            min_change=job.watch.min_change,
         )
         self.outcomes = [
             Outcome(model=model, outcome=state, reason=reason, verdict=_if_failed(state))

@@ -23,6 +23,7 @@ _CHANGED = {
     3: ("documents", "spans", "changes", "outcomes", *INTERVALS),
     4: ("results", "comparisons"),
     5: ("comparisons", "runs", "outcomes"),
+    6: ("results", "changes", "runs"),
 }
 
 

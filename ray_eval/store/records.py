@@ -180,6 +180,13 @@ class Result(Record, Scored):
     emitted: Emitted = Emitted()
     format: int | None = None
     outdated: str | None = None
+    recipe: str | None = None
+    parameters: int | None = None
+
+    @property
+    def run(self) -> str:
+        """Names the training run that it comes from."""
+        return self.series if self.series and self.step is not None else self.model
 
     @property
     def scored_tokens(self) -> int:
@@ -449,6 +456,7 @@ class Change(Record, Scored):
     acc_delta: Interval = UNKNOWN
     flips: Flips = Flips()
     min_change: float | None = None
+    suite: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -480,6 +488,7 @@ class Run(Record):
     judged: int | None = None
     gate_groups: int | None = None
     unscored: tuple[UnscoredCandidate, ...] | None = None
+    min_change: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
