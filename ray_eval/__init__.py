@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ray_eval.core.versions import VERSION
 
 if TYPE_CHECKING:
-    from ray_eval.analysis.compare import compare
+    from ray_eval.analysis.compare_names import compare
     from ray_eval.analysis.tables import open
     from ray_eval.core.errors import EvaluationError, InputError
     from ray_eval.pipeline.overlap import overlap
@@ -48,7 +48,7 @@ _HOMES = {
     "Model": "spec.job",
     "Protocol": "spec.job",
     "Watch": "spec.job",
-    "compare": "analysis.compare",
+    "compare": "analysis.compare_names",
     "gate": "pipeline.run",
     "open": "analysis.tables",
     "overlap": "pipeline.overlap",

@@ -75,7 +75,7 @@ class Board:
 def boards_of(index: pl.DataFrame) -> list[Board]:
     """Ranks rows of the index. Boards on current text come first, and among those the largest."""
     ranks = views.leaderboard(index).select(*RESULT_NAMES, "board", "rank", "is_tied")
-    ranked = ranks.join(index.drop("group_nll", "group_bytes"), RESULT_NAMES, maintain_order="left")
+    ranked = ranks.join(index.drop("^group_.*$"), RESULT_NAMES, maintain_order="left")
     boards = [Board(RankedResult.from_frame(rows)) for rows in ranked.partition_by("board")]
     return _told_apart(sorted(boards, key=_importance))
 

@@ -2,13 +2,11 @@
 
 import json
 import math
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import polars as pl
 
-from ray_eval.analysis.matching import named_pairs
 from ray_eval.analysis.pairing import (
     FlippedQuestion,
     are_chats,
@@ -20,18 +18,16 @@ from ray_eval.analysis.pairing import (
     why_partly_compared,
     with_own_levels,
 )
-from ray_eval.analysis.tables import Tables
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.engines import catalog
 from ray_eval.measures.turn_parts import OF_TEXT
-from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.stats.answers import paired_answers
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.stats.withholding import withheld
-from ray_eval.store.columns import Record, Row
-from ray_eval.store.opening import open_store
+from ray_eval.store.columns import Interval, Record, Row
 from ray_eval.store.records import (
+    UNKNOWN,
     Comparison,
     Paired,
     PairedAnswers,
@@ -40,7 +36,6 @@ from ray_eval.store.records import (
     Result,
     ViewedResult,
 )
-from ray_eval.store.scanning import naming_damage
 from ray_eval.store.store import Store
 
 _MOVED_MOST = 10
@@ -67,34 +62,78 @@ class MovedDocument(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RunScore(Record):
+    model: str
+    evaluation_id: str
+    score: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedMember(Record):
+    corpus: str
+    measure: str
+    reference_score: float
+    score: float
+    score_delta: Interval
+    p_value: float | None
+    is_flagged: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compared(Comparison):
     """Holds a row of `compare`, which is not stored."""
 
-    domains: tuple[PairedDomain, ...]
-    moved_most: tuple[MovedDocument, ...]
-    flipped: tuple[FlippedQuestion, ...] | None
+    domains: tuple[PairedDomain, ...] = ()
+    moved_most: tuple[MovedDocument, ...] = ()
+    flipped: tuple[FlippedQuestion, ...] | None = None
     reference_bytes_per_token: float
     bytes_per_token: float
+    is_on_all_parts: bool = False
+
+    reference_step: int | None = None
+    step: int | None = None
+    reference_runs: tuple[RunScore, ...] = ()
+    runs: tuple[RunScore, ...] = ()
+    is_one_model: bool = False
+    is_one_recipe: bool = False
+    seed_noise: float | None = None
+    is_within_seed_noise: bool | None = None
+    run_share: float | None = None
+    runs_needed: int | None = None
+    documents_needed: int | None = None
+    needs_both: bool = False
+
+    suite: str | None = None
+    reference_score: float | None = None
+    score: float | None = None
+    score_delta: Interval = UNKNOWN
+    members: tuple[PairedMember, ...] | None = None
+
+    @property
+    def is_of_recipes(self) -> bool:
+        """Says whether its intervals allow for the luck of a run."""
+        return len(self.reference_runs) + len(self.runs) > 2
+
+    @property
+    def estimates(self) -> dict[str, Interval]:
+        """A suite of texts has its score in `bpb_delta` too, which is the name to show."""
+        return {"score_delta": self.score_delta if self.is_task else UNKNOWN} | super().estimates
+
+    @property
+    def score_measure(self) -> str:
+        """Names the change in the measure that models are ranked by."""
+        if not self.is_task:
+            return "bpb_delta"
+        return "score_delta" if self.suite else "acc_delta"
+
+    @property
+    def deciding_measure(self) -> str:
+        """Names the measure that `deciding_p_value` tests. Only a chat's text has bytes."""
+        is_known = self.estimates[self.score_measure].value is not None
+        return self.score_measure if is_known and not self.is_on_all_parts else "ppl_ratio"
 
 
-def compare(a: str, b: str, out: str | os.PathLike[str] = DEFAULT_OUT) -> pl.DataFrame:
-    """Compares B with A, and returns a row for each text that both scored.
-
-    Each is a model's name or an evaluation's id. The columns are those of `comparisons`, with the
-    lists `domains`, `moved_most` and `flipped`. Raises `InputError` if the two are not comparable.
-    """
-    return Compared.to_frame(compare_names(a, b, open_store(os.fspath(out))))
-
-
-def compare_names(a: str, b: str, store: Store) -> list[Compared]:
-    with naming_damage(store):
-        stored = Tables(store).results.sort("created_at", "evaluation_id").collect()
-    return [compare_results(*pair, store) for pair in named_pairs(a, b, stored)]
-
-
-def compare_results(
-    a: ViewedResult, b: ViewedResult, store: Store, *, is_text_only: bool = False
-) -> Compared:
+def compare_results(a: Result, b: Result, store: Store, *, is_text_only: bool = False) -> Compared:
     """Of chats, it compares all that the assistant emits, unless `is_text_only`."""
     spans, documents, has_same_tokens, share = paired_spans(a, b, store)
     if not has_same_tokens:
@@ -113,11 +152,11 @@ def compare_results(
     if share < 1 and a.text_fingerprint == b.text_fingerprint:
         paired = with_own_levels(paired, a, b)
     domains = tuple(map(PairedDomain.from_row, by_name.values()))
-    moved_most = _moved_most(documents)
+    moved = moved_most(documents)
     if a.is_withheld or b.is_withheld:
-        paired = _without_byte_measures(paired)
-        domains = tuple(map(_without_byte_measures, domains))
-        moved_most = tuple(map(_without_byte_measures, moved_most))
+        paired = without_byte_measures(paired)
+        domains = tuple(map(without_byte_measures, domains))
+        moved = tuple(map(without_byte_measures, moved))
 
     answers = PairedAnswers()
     flipped = None
@@ -126,8 +165,23 @@ def compare_results(
         answers = PairedAnswers.from_row(paired_answers(questions))
         flipped = flipped_questions(questions)
 
-    notes = _notes(a, b, has_same_tokens, len(documents))
+    notes = notes_on(a, b, has_same_tokens, len(documents))
     left_out = why_partly_compared(spans, a, b) if has_same_tokens else None
+    return replace(
+        described(a, b, paired),
+        answers=answers,
+        share_scored=share,
+        notes=(*notes, left_out) if left_out else notes,
+        turn_parts=turn_parts,
+        is_on_all_parts=bool(turn_parts),
+        domains=domains,
+        moved_most=moved,
+        flipped=flipped,
+    )
+
+
+def described(a: Result, b: Result, paired: Paired) -> Compared:
+    """Returns a row with both sides' names and settings."""
     return Compared(
         comparison_id=digest(["compare", a.evaluation_id, b.evaluation_id])[:16],
         corpus=b.corpus,
@@ -154,13 +208,6 @@ def compare_results(
         reference_versions=a.versions,
         reference_bytes_per_token=a.bytes / (a.tokens or 1),
         paired=paired,
-        answers=answers,
-        share_scored=share,
-        notes=(*notes, left_out) if left_out else notes,
-        turn_parts=turn_parts,
-        domains=domains,
-        moved_most=moved_most,
-        flipped=flipped,
     )
 
 
@@ -186,7 +233,7 @@ def _turn_parts(spans: pl.DataFrame) -> tuple[PairedTurnPart, ...]:
     )
 
 
-def _moved_most(documents: pl.DataFrame) -> tuple[MovedDocument, ...]:
+def moved_most(documents: pl.DataFrame) -> tuple[MovedDocument, ...]:
     """Returns the documents that add or save the most bits."""
     bits = pl.col("nll") / math.log(2)
     reference_bits = pl.col("reference_nll") / math.log(2)
@@ -199,13 +246,14 @@ def _moved_most(documents: pl.DataFrame) -> tuple[MovedDocument, ...]:
     return tuple(MovedDocument.from_frame(ordered.head(_MOVED_MOST)))
 
 
-def _without_byte_measures(record: _R) -> _R:
+def without_byte_measures(record: _R) -> _R:
     return type(record).from_row(withheld(record.to_row()))
 
 
-def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool, shared: int) -> tuple[str, ...]:
+def notes_on(a: Result, b: Result, has_same_tokens: bool, shared: int | None) -> tuple[str, ...]:
     notes = []
-    if a.corpus_fingerprint != b.corpus_fingerprint and shared < max(a.documents, b.documents):
+    is_partial = shared is not None and shared < max(a.documents, b.documents)
+    if is_partial and a.corpus_fingerprint != b.corpus_fingerprint:
         notes.append(
             f"They are compared on the {shared:,} documents that they share. {a.model} scored "
             f"{a.documents:,}, and {b.model} {b.documents:,}."
@@ -219,7 +267,7 @@ def _notes(a: ViewedResult, b: ViewedResult, has_same_tokens: bool, shared: int)
         notes += [_DIFFERENT_TOKENS, *_disagreement(a, b)]
         if are_chats(a, b):
             notes.append("That leaves out their tool calls and ends of turn, which have no bytes.")
-    if b.is_earlier_text:
+    if isinstance(b, ViewedResult) and b.is_earlier_text:
         notes.append("This is the corpus's earlier text.")
     for result in a, b:
         if result.outdated:

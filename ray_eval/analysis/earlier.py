@@ -41,7 +41,7 @@ class EarlierResults:
         self._in_job = {(result.model, result.whole_id) for result in results}
         self._corpora = {result.corpus for result in results}
         names = list(set(baselines))
-        series = list({_series_of(result) for result in results})
+        series = list({result.run for result in results})
         usable = index.filter(pl.col("withdrawn").is_null())
 
         self._stepped = index.drop_nulls(["series", "step"])["series"].unique().sort().to_list()
@@ -57,7 +57,7 @@ class EarlierResults:
             self._by_name[stored.evaluation_id] = [stored]
         is_related = pl.coalesce("series", "model").is_in(series) | pl.col("model").is_in(names)
         for stored in Result.from_frame(fullest(usable).filter(is_related)):
-            self._by_series[_series_of(stored)].append(stored)
+            self._by_series[stored.run].append(stored)
             self._by_name[stored.model].append(stored)
             if stored.revision:
                 self._by_weights[stored.revision].append(stored)
@@ -208,7 +208,7 @@ class EarlierResults:
             is_older = other.revision != result.revision and other.listed_at < result.listed_at
             return is_older and not is_current
 
-        return sorted(filter(is_earlier, self._by_series[_series_of(result)]), key=self._position)
+        return sorted(filter(is_earlier, self._by_series[result.run]), key=self._position)
 
     def _series(self, result: Result) -> _ByModel:
         """Returns the results of its series that it may be paired with, in their order."""
@@ -216,10 +216,10 @@ class EarlierResults:
         strides = default_strides(*(getattr(result, name) for name in STRIDE_COLUMNS))
         windows = result.windowing, frozenset(strides), result.full_context_share == 0
         numerics = result.dtype, _rounding(result)
-        key = _series_of(result), result.step is None, numerics, result.outdated, text, windows
+        key = result.run, result.step is None, numerics, result.outdated, text, windows
         if key not in self._pairable:
             by_model = defaultdict(list)
-            for other in self._by_series[_series_of(result)]:
+            for other in self._by_series[result.run]:
                 is_related = _have_like_steps(other, result) and are_of_one_corpus(other, result)
                 if is_related and not _obstacles_in_series(other, result):
                     by_model[other.model].append(other)
@@ -254,10 +254,6 @@ def _how_they_differ(other: Result, result: Result) -> str:
         return outdated
     obstacles = "; ".join(_obstacles_in_series(other, result))
     return f"{other.model} and {result.model} differ in {obstacles}."
-
-
-def _series_of(result: Result) -> str:
-    return result.series or result.model
 
 
 def _have_like_steps(other: Result, result: Result) -> bool:

@@ -13,22 +13,42 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.spec.engine_options import SERVER
 from ray_eval.store.identity import selection_of, slot_of
 from ray_eval.store.records import Result, ViewedResult
-from ray_eval.store.views import fullest, latest, with_earlier_text
+from ray_eval.store.views import fullest, latest
 
 _Pair = tuple[ViewedResult, ViewedResult]
 
 
 def named_pairs(a: str, b: str, stored: pl.DataFrame) -> list[_Pair]:
     """Each name is a model's, or the start of an evaluation's id. `stored` has the oldest first."""
-    stored = with_earlier_text(stored)
-    references = _find(a, stored)
-    candidates = _find(b, stored)
+    references = results_named(a, stored)
+    candidates = results_named(b, stored)
     if a == b and len(references) > 1:
         raise _ambiguous(references)
     return _match(references, candidates)
 
 
-def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
+def recipe_named(name: str, stored: pl.DataFrame) -> str | None:
+    """Returns the recipe that has this name, or these folders in it, unless a model has it."""
+    if name in stored["model"]:
+        return None
+    recipes = set(stored["recipe"].drop_nulls())
+    if name in recipes:
+        return name
+    folders = f"/{name.strip('/')}/"
+    found = sorted(one for one in _of_runs(stored) if folders in f"/{one}/") if name else []
+    # Final checkpoints without a step, saved beside a series, are a recipe of their own.
+    found = [recipe for recipe in found if "*" in recipe] or found
+    if len(found) > 1:
+        raise InputError(f"Several recipes match {name!r}. Give one of: {', '.join(found)}.")
+    return found[0] if found else None
+
+
+def _of_runs(stored: pl.DataFrame) -> set[str]:
+    """Returns the recipes, but for those that are only a model's own name."""
+    return set(stored.filter(pl.col("recipe") != pl.col("model"))["recipe"])
+
+
+def results_named(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     """Returns the results of the model with this name, or else the one whose id begins so."""
     rows = fullest(stored.filter(model=name))
     if (rows["engine"] == SERVER).any():  # It has a result for every night, and means the last.
@@ -37,8 +57,11 @@ def _find(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     if is_id and name:
         rows = stored.filter(pl.col("evaluation_id").str.starts_with(name))
     if rows.is_empty():
-        cure = suggest(name, set(stored["model"])) if len(stored) else "It is empty."
-        raise InputError(f"The store has no evaluation or model {name!r}. {cure}")
+        known = {*stored["model"], *_of_runs(stored)}
+        cure = suggest(name, known) if known else "It is empty."
+        raise InputError(
+            f"The store has no evaluation or model {name!r}, and no such recipe. {cure}"
+        )
     by_id = {result.evaluation_id: result for result in ViewedResult.from_frame(rows)}
     results = list(by_id.values())
     if is_id and len(results) > 1:

@@ -16,7 +16,7 @@ WINDOWS = ("protocol", "context", "stride")
 
 _SIZES = ["document_id", "bytes", "chars", "words"]
 _LEAST_AGREEING = 0.9
-_FEWEST_SAMPLED = 30
+FEWEST_SAMPLED = 30
 
 
 def unlike_settings(a: Result, b: Result) -> list[str]:
@@ -61,7 +61,7 @@ def shared_documents(a: Result, b: Result, store: Store) -> pl.DataFrame:
             f"{_both(a, b)} have their documents in different orders, and {b.protocol} joins "
             "them. Score both on one corpus."
         )
-    if (a.is_sample or b.is_sample) and len(shared) < _FEWEST_SAMPLED:
+    if (a.is_sample or b.is_sample) and len(shared) < FEWEST_SAMPLED:
         raise InputError(
             f"The samples of {a.model} and {b.model} share only {len(shared)} documents. "
             "Score both with one seed."

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
@@ -19,6 +19,8 @@ from ray_eval.analysis.pairing import (
     why_partly_compared,
 )
 from ray_eval.analysis.references import MOST, OVERALL, References, Scope, by_scope
+from ray_eval.analysis.scores import complete_scores
+from ray_eval.analysis.suite_changes import best_of, references_of, scores_before, suite_change
 from ray_eval.analysis.verdicts import (
     FIRST,
     NO_WORSE,
@@ -39,6 +41,7 @@ from ray_eval.store.files import StoreError
 from ray_eval.store.identity import selection_of, source_of
 from ray_eval.store.records import Change, Result
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite
 
 
 @dataclass
@@ -66,13 +69,14 @@ class ChangeFinder:
         self._references = References(store)
         # By the ids of a result and its reference: when the result that was compared was listed.
         self._compared: dict[str, dict[str, datetime]] = {}
-        self._runs_of: dict[str, set[str]] = defaultdict(set)
+        self._runs_of: dict[object, set[str]] = defaultdict(set)  # by id, or by model and suite
         self._changes_in = functools.lru_cache(8)(functools.partial(store.read_table, "changes"))
         run_ids = sorted(store.keys("changes") if run_ids is None else run_ids)
         for run_id, pairs in zip(run_ids, store.each(self._read_pairs, run_ids), strict=True):
-            for result_id, reference_id, listed_at in pairs:
+            for result_id, reference_id, listed_at, model, suite in pairs:
                 self._compared.setdefault(result_id, {})[reference_id] = listed_at
                 self._runs_of[result_id].add(run_id)
+                self._runs_of[model, suite].add(run_id)
         self._reference_ids = {key for references in self._compared.values() for key in references}
 
     def review(
@@ -81,6 +85,7 @@ class ChangeFinder:
         baselines: Sequence[str | None],
         min_change: float,
         alpha: float = ALPHA,
+        suites: Sequence[ResolvedSuite] = (),
     ) -> list[Review]:
         """Checks each result, which may have a baseline. `alpha` is the chance of a false alarm."""
         earlier = EarlierResults(self._index, results, filter(None, baselines))
@@ -91,9 +96,11 @@ class ChangeFinder:
         for review, baseline in itertools.zip_longest(reviews, baselines):
             try:
                 self._check(review, baseline, earlier, alpha)
-                self._drop_repeats(review, earlier)
+                if review.changes:
+                    _drop_repeats(review, self._reported(review.result, earlier))
             except StoreError as error:
                 self._give_up(review, f"{review.result.model} was not compared: {error}")
+        reviews += self._review_suites(reviews, suites, earlier)
         # The step before is often the best so far too, and that is one statistical test.
         tests = {_test_key(one): one.to_row() for review in reviews for one in review.changes}
         are_regressions = stats.regressions(list(tests.values()), min_change, alpha)
@@ -126,7 +133,9 @@ class ChangeFinder:
         if changes:
             self._store.write_table("changes", run_id, [Change.to_frame(changes)])
 
-    def references_after(self, results: list[Result], baseline: str | None) -> list[Result] | None:
+    def references_after(
+        self, results: list[Result], baseline: str | None, suites: Sequence[ResolvedSuite]
+    ) -> list[Result] | None:
         """Returns all that their series' next step can be compared with, if they are its newest."""
         earlier = EarlierResults(self._index, results, [baseline] if baseline else [])
         references = []
@@ -143,7 +152,43 @@ class ChangeFinder:
             except StoreError:
                 return None
             references += [result, pinned] if pinned else [result]
+        for score in complete_scores(results, suites):
+            ids = [
+                one.evaluation_id
+                for one in best_of([*scores_before(score, earlier), score]).results
+            ]
+            references += Result.from_frame(self._index.filter(pl.col("evaluation_id").is_in(ids)))
         return references
+
+    def _review_suites(
+        self, reviews: list[Review], suites: Sequence[ResolvedSuite], earlier: EarlierResults
+    ) -> Iterator[Review]:
+        """Checks a suite whenever one of its members has just been checked."""
+        review_of = {review.result: review for review in reviews if suites}
+        for score in complete_scores(list(review_of), suites):
+            members = [review_of[result] for result in score.results]
+            changes = changes_in(members)
+            review = Review(score.as_result(), members[0].min_change, members[0].is_in_job)
+            before = scores_before(score, earlier)
+            baseline = next((one.reference for one in changes if one.against == "baseline"), None)
+            if not any(change.against != "baseline" for change in changes):
+                before = []
+            try:
+                for against, reference in references_of(score, before, baseline, earlier):
+                    if reference.id != score.id:
+                        review.changes.append(suite_change(reference, score, against, self._store))
+                renewed_at = earlier.renewed_at(score.first)
+                reported = self._suite_regressions(score.first.model, score.name)
+                _drop_repeats(review, [one for one in reported if one.listed_at > renewed_at])
+            except (InputError, StoreError) as error:
+                review.remarks.append(Verdict(NOT_COMPARED, str(error)))
+            if review.changes or review.remarks or score.id in self._runs_of:
+                yield review
+
+    def _suite_regressions(self, model: str, suite: str) -> list[Change]:
+        tables = map(self._changes_in, sorted(self._runs_of.get((model, suite), ())))
+        own = (rows.filter("is_regression", model=model, suite=suite) for rows in tables)
+        return [change for rows in own for change in Change.from_frame(rows)]
 
     def _check(
         self, review: Review, baseline: str | None, earlier: EarlierResults, alpha: float
@@ -210,18 +255,6 @@ class ChangeFinder:
                     domain = scope.domain or NO_DOMAIN
                     reason = f"It shares no document in {domain} with {reference.model}."
                     review.remarks.append(Verdict(UNDECIDED, reason))
-
-    def _drop_repeats(self, review: Review, earlier: EarlierResults) -> None:
-        """Drops the rises that have been reported already."""
-        reported = self._reported(review.result, earlier) if review.changes else []
-        kept = [
-            change
-            for change in review.changes
-            if not any(_repeats(change, old, review.min_change) for old in reported)
-        ]
-        if len(kept) < len(review.changes):
-            review.remarks.append(Verdict(REGRESSED, "That was reported before."))
-            review.changes = kept
 
     def _reported(self, result: Result, earlier: EarlierResults) -> list[Change]:
         """Returns the regressions of its weights on much the same text."""
@@ -334,8 +367,8 @@ class ChangeFinder:
     def _stored_regressions(self, result: Result) -> list[Change]:
         return [one for one in self._stored_changes(result) if one.is_regression]
 
-    def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime]]:
-        columns = ["evaluation_id", "reference_id", "listed_at"]
+    def _read_pairs(self, run_id: str) -> list[tuple[str, str, datetime, str, str | None]]:
+        columns = ["evaluation_id", "reference_id", "listed_at", "model", "suite"]
         try:
             return self._store.read_table("changes", run_id, columns).unique().rows()
         except StoreError:
@@ -370,6 +403,18 @@ def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
 
 def _share_sampled(spans: pl.DataFrame) -> float:
     return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
+
+
+def _drop_repeats(review: Review, reported: Sequence[Change]) -> None:
+    """Drops the rises that have been reported already."""
+    kept = [
+        change
+        for change in review.changes
+        if not any(_repeats(change, old, review.min_change) for old in reported)
+    ]
+    if len(kept) < len(review.changes):
+        review.remarks.append(Verdict(REGRESSED, "That was reported before."))
+        review.changes = kept
 
 
 def _repeats(new: Change, old: Change, min_change: float) -> bool:

@@ -5,18 +5,21 @@ import os
 import polars as pl
 
 from ray_eval.analysis.held_out import without_overlaps
+from ray_eval.analysis.standings import suite_boards, suites_view
 from ray_eval.core.errors import visible
 from ray_eval.corpus.pretokenized import token_bytes
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
+from ray_eval.store.recipes import with_recipes
 from ray_eval.store.records import ViewedResult
 from ray_eval.store.scanning import scan
 from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS, WITHOUT_OVERLAPS
 from ray_eval.store.store import Store
+from ray_eval.store.suites import stored_suites
 
-VIEWS = ("leaderboard", "latest", "history", "without_overlaps", "token_texts")
+VIEWS = ("leaderboard", "latest", "history", "suites", "without_overlaps", "token_texts")
 
 
 class Tables:
@@ -139,23 +142,32 @@ class Tables:
         return scan(self._store, "changes")
 
     @property
+    def suite_members(self) -> pl.LazyFrame:
+        return scan(self._store, "suite_members")
+
+    @property
     def overlaps(self) -> pl.LazyFrame:
         return scan(self._store, "overlaps")
 
     @property
     def leaderboard(self) -> pl.LazyFrame:
         """Ranks the latest results by bits per byte. Those that are tied share a rank."""
-        return views.leaderboard(indexed_results(self._store)).lazy()
+        return views.leaderboard(self._index()).lazy()
 
     @property
     def latest(self) -> pl.LazyFrame:
         """Returns the result of the weights that each model's name now stands for."""
-        return views.latest(indexed_results(self._store)).select(*RESULTS_VIEW).lazy()
+        return views.latest(self._index()).select(*RESULTS_VIEW).lazy()
 
     @property
     def history(self) -> pl.LazyFrame:
         """Returns every result, by series, corpus and step."""
-        return views.history(indexed_results(self._store)).lazy()
+        return views.history(self._index()).lazy()
+
+    @property
+    def suites(self) -> pl.LazyFrame:
+        """Ranks the models on each suite. One that lacks a member has no score."""
+        return suites_view(suite_boards(self._index(), stored_suites(self._store))).lazy()
 
     @property
     def without_overlaps(self) -> pl.LazyFrame:
@@ -179,6 +191,9 @@ class Tables:
             )
             .drop("tokenizer_fingerprint")
         )
+
+    def _index(self) -> pl.DataFrame:
+        return with_recipes(indexed_results(self._store))
 
 
 def table_names(store: Store) -> list[str]:

@@ -40,7 +40,10 @@ def verdict_on(change: Change, min_change: float) -> Verdict:
         return Verdict(UNDECIDED, f"Perplexity may have risen by {high - 1:.1%} {check}.")
     low = change.acc_delta.low
     if low is not None and low <= -min_change:
-        return Verdict(UNDECIDED, f"Accuracy may have fallen by {-100 * low:.1f} points {check}.")
+        fell = f"Accuracy may have fallen by {-100 * low:.1f} points"
+        if change.suite:
+            fell = f"The score may have fallen by {-low:.3f}"
+        return Verdict(UNDECIDED, f"{fell} {check}.")
     if is_thin(change.clusters, change.share_scored):
         return Verdict(UNDECIDED, f"The sample has only {change.clusters:,} documents {check}.")
     return Verdict(NO_WORSE)

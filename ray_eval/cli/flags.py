@@ -227,6 +227,8 @@ def job_from_flags(job_file: Path | str | None = None, **flags: Any) -> "Job":
         models = "--candidate" if flags.keys() & {"reference", "candidate"} else "--model"
         raise InputError(f"Give a job file, or both {models} and --corpus.")
     job |= lists | _pick(flags, _flags_of("Job"))
+    if "corpora" in lists:
+        job["suites"] = _suites_within(job.get("suites", {}), flags["corpus"])
     job["watch"] |= _pick(flags, _flags_of("Watch"))
     job["gate"] = _gate(job["gate"] or {}, flags)
     _override_models(job, flags)
@@ -247,6 +249,18 @@ def _lists(flags: dict[str, Any]) -> dict[str, Any]:
         "protocols": [{"name": name} for name in flags.get("protocol", ())],
     }
     return {key: entries for key, entries in lists.items() if entries}
+
+
+def _suites_within(suites: dict[str, Any], sources: list[str]) -> dict[str, Any]:
+    """Leaves out a job file's suites whose corpora --corpus has replaced."""
+    from ray_eval.spec.job import Corpus, goes_by
+
+    corpora = [Corpus(source=source) for source in sources if source]
+    return {
+        name: suite
+        for name, suite in suites.items()
+        if all(any(goes_by(one, member) for one in corpora) for member in suite["corpora"])
+    }
 
 
 def _gate(in_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any] | None:

@@ -142,19 +142,25 @@ def gate(
 
 @_command
 def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help="A model's name or an evaluation's id.")],
+    a: Annotated[
+        str, typer.Argument(metavar="A", help="A model's name, an evaluation's id, or a recipe.")
+    ],
     b: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
+    step: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Where to compare recipes. Default: the last common step."),
+    ] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two stored evaluations, paired by document. Nothing is scored."""
-    from ray_eval.analysis.compare import compare_names
+    """Compare two stored models, or two recipes over their runs. Nothing is scored."""
+    from ray_eval.analysis.compare_names import compare_names
     from ray_eval.cli.printing import print_json
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.comparisons import compare_report
 
     with _reading(out) as store:
-        comparisons = compare_names(a, b, store)
+        comparisons = compare_names(a, b, store, step)
         if as_json:
             print_json(comparisons)
         else:

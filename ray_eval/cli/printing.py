@@ -15,8 +15,8 @@ from ray_eval.core.files import Location
 from ray_eval.pipeline.conclusion import Conclusion
 from ray_eval.report.blocks import Block, Remark, as_markdown, print_blocks
 from ray_eval.report.comparisons import gate_report
-from ray_eval.report.findings import leaderboard_findings
 from ray_eval.report.formats import one_line
+from ray_eval.report.headlines import headlines, last_min_change
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
 from ray_eval.report.results import brief_report, results_report
@@ -26,6 +26,7 @@ from ray_eval.store.columns import Record, Row
 from ray_eval.store.index import indexed_results
 from ray_eval.store.records import Result, ViewedResult
 from ray_eval.store.store import Store
+from ray_eval.store.suites import stored_suites
 
 _NEWEST_STEPS = 10
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
@@ -40,7 +41,8 @@ def print_json(rows: Iterable[Row | Record]) -> None:
 def print_results(results: Sequence[Result], store: Store, whole: bool) -> None:
     blocks: list[Block] = []
     if not whole:
-        blocks += leaderboard_findings(results, indexed_results(store), store)
+        index = indexed_results(store)
+        blocks += headlines(results, index, stored_suites(store), last_min_change(store), store)
     blocks += results_report(results, store.rows, whole)
     blocks += held_out_report(without_overlaps(store, results))
     print_blocks(blocks)

@@ -24,18 +24,26 @@ _WEIGHTS = NoSource(LIVE_MODULE)
 class Series:
     """Names the checkpoints that one evaluator is shown."""
 
-    name: str
+    labels: Model
+    """Has the series, the recipe and the tags."""
     tokenizer: Source | CharacterTable | HeldTokenizer
 
     def at(self, step: int | None, config: dict[str, Any], fingerprint: str = "") -> Checkpoint:
-        given = live_model(self.name, step)
+        given = live_model(self.labels, self.labels.series or "", step)
         name = name_of(given)
         return Checkpoint(name, given, fingerprint, _WEIGHTS, self.tokenizer, _WEIGHTS, config)
 
 
-def live_model(series: str, step: int | None) -> Model:
+def live_model(labels: Model, series: str, step: int | None) -> Model:
     name = series if step is None else f"{series}/step-{step}"
-    return Model(source=LIVE_MODULE, name=name, series=series, step=step)
+    return Model(
+        source=LIVE_MODULE,
+        name=name,
+        series=series,
+        step=step,
+        recipe=labels.recipe,
+        tags=labels.tags,
+    )
 
 
 def given_tokenizer(given: Any) -> Source | CharacterTable | HeldTokenizer:

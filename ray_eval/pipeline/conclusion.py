@@ -8,11 +8,13 @@ import polars as pl
 
 from ray_eval.analysis.gate import judge_pairs, weight_size
 from ray_eval.analysis.regressions import ChangeFinder, by_result, changes_in, worst_regressions
+from ray_eval.analysis.scores import complete_scores
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.blocks import as_markdown, as_text
-from ray_eval.report.findings import gate_finding, leaderboard_findings, regression_finding
+from ray_eval.report.findings import gate_finding, regression_finding
 from ray_eval.report.formats import noted
+from ray_eval.report.headlines import headlines
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
@@ -24,6 +26,7 @@ from ray_eval.steps.run_record import RunRecord
 from ray_eval.store.index import outdate
 from ray_eval.store.records import Change, Comparison, Outcome, Result, UnscoredCandidate
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite, write_suites
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ def conclude(
     progress: Progress,
     known: pl.DataFrame | None = None,
     carried: Sequence[Change] = (),
+    suites: Sequence[ResolvedSuite] = (),
 ) -> Conclusion:
     """A caller with only new results may give the `known` rows of the index that they need.
 
@@ -60,6 +64,7 @@ def conclude(
     fixes = [fix for evaluation in finished for fix in evaluation.fixes]
     outdate(store, fixes, spared=[evaluation.id for evaluation in finished])
     results, index = publish(finished, store, known)
+    write_suites(store, suites if results else ())
     record.count_reused(results)
     for warning in warnings_about(results):
         progress.note(warning)
@@ -75,8 +80,14 @@ def conclude(
 
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
-    reviews = finder.review(results, baselines_of(finished, job), job.watch.min_change)
+    min_change = job.watch.min_change
+    reviews = finder.review(results, baselines_of(finished, job), min_change, suites=suites)
     new = outcomes.scored | {change.evaluation_id for change in carried}
+    new |= {
+        score.id
+        for score in complete_scores(results, suites)
+        if any(result.evaluation_id in new for result in score.results)
+    }
     for review in reviews:
         verdict = finder.verdict(review, review.result.evaluation_id in new)
         if verdict:
@@ -95,7 +106,7 @@ def conclude(
     findings = Findings(
         [regression_finding(group, len(changes), references) for group in by_result(regressions)],
         [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
-        [] if job.gate else leaderboard_findings(results, index, store),
+        [] if job.gate else headlines(results, index, suites, min_change, store),
         choice,
     )
     blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))

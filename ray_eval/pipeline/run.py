@@ -9,6 +9,7 @@ from typing import Any
 
 import polars as pl
 
+from ray_eval.analysis.scores import with_suites
 from ray_eval.core.errors import EvaluationError, InputError
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.progress import Progress
@@ -91,9 +92,10 @@ def run_once(
                 store,
                 progress,
                 carried=carried,
+                suites=resolved.suites,
             )
         note_change(store)
-        tracking.log(ended.results, store)
+        tracking.log(with_suites(ended.results, resolved.suites), store)
     return ended
 
 

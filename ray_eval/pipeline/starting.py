@@ -51,7 +51,7 @@ def started(
     goes_on: bool = False,
 ) -> Iterator[Context]:
     """If the job `goes_on`, more models like these will come, though these may all be stored."""
-    evaluations, _, store, cache = resolved
+    evaluations, _, store, cache, _ = resolved
     stored = Stored(job, store, rescore)
     if joins_cluster(job):  # only its nodes can choose the engines, and so tell what is stored
         work = Work(text_bytes=_text_bytes(evaluations))

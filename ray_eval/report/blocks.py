@@ -12,6 +12,7 @@ import rich.box
 import rich.console
 import rich.table
 import rich.text
+from rich.cells import cell_len
 
 from ray_eval.report.formats import noted, one_line
 
@@ -51,9 +52,10 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
-    headers: Sequence[Cell]
+    headers: Sequence[Cell]  # any user's text in them is marked by `quote`
     rows: Sequence[Sequence[Cell]]
     folding: tuple[int, ...] = (0,)  # the columns that wrap in a narrow terminal
+    repeated: int = 0  # so many columns stand in each part, if a terminal must split it
     # Only the page uses the rest.
     title: str = ""
     note: str = ""
@@ -103,14 +105,14 @@ def table(
             for column, one in enumerate(row)
         ]
 
-    return Table(cells(headers), [cells(row) for row in rows], folding, title, note)
+    return Table(cells(headers), [cells(row) for row in rows], folding, title=title, note=note)
 
 
 def shortened(whole: Table, most: int | None = MOST_ROWS) -> Table:
     """Keeps the first rows, and adds one that counts the rest."""
     if most is None or len(whole.rows) <= most:
         return whole
-    more = [Cell(f"and {len(whole.rows) - most:,} more")]
+    more = [Cell()] * max(whole.repeated - 1, 0) + [Cell(f"and {len(whole.rows) - most:,} more")]
     return replace(whole, rows=[*whole.rows[:most], more])
 
 
@@ -118,7 +120,7 @@ def print_blocks(blocks: Iterable[Block]) -> None:
     console = rich.console.Console(highlight=False)
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     previous = None
-    for block in _expand_findings(blocks):
+    for block in _split_to_fit(_expand_findings(blocks), console.width):
         if isinstance(previous, Table) or (previous and isinstance(block, Heading)):
             console.print()
         if isinstance(block, Table):
@@ -137,7 +139,7 @@ def as_markdown(blocks: Iterable[Block]) -> str:
         elif isinstance(block, Heading):
             parts.append(f"### {_code(block.text)}")
         else:
-            parts.append(_QUOTED.sub(lambda quoted: _code(quoted[1]), block.text))
+            parts.append(_marked_up(block.text))
     return "\n\n".join(parts) + "\n"
 
 
@@ -166,6 +168,30 @@ def _expand_findings(blocks: Iterable[Block]) -> Iterator[Heading | Remark | Tab
         yield from map(shortened, block.figures)
 
 
+def _split_to_fit(
+    blocks: Iterable[Heading | Remark | Table], width: int
+) -> Iterator[Heading | Remark | Table]:
+    for block in blocks:
+        if not isinstance(block, Table) or not block.repeated:
+            yield block
+            continue
+        lines = [block.headers, *block.rows]
+        widths = [
+            2 + max(cell_len(unquoted(str(line[n]))) for line in lines if n < len(line))
+            for n in range(len(block.headers))
+        ]
+        room = max(width - sum(widths[: block.repeated]), width // 2)
+        parts: list[list[int]] = [[]]
+        for column in range(block.repeated, len(widths)):
+            if parts[-1] and sum(widths[n] for n in (*parts[-1], column)) > room:
+                parts.append([])
+            parts[-1].append(column)
+        for part in parts:
+            columns = [*range(block.repeated), *part]
+            headers, *rows = ([line[n] for n in columns if n < len(line)] for line in lines)
+            yield replace(block, headers=headers, rows=rows)
+
+
 def _plain_text(block: Heading | Remark) -> str:
     return one_line(unquoted(block.text) if isinstance(block, Remark) else block.text)
 
@@ -180,7 +206,7 @@ def _rich_table(source: Table) -> rich.table.Table:
     )
     for column, header in enumerate(source.headers):
         drawn.add_column(
-            header.text,
+            rich.text.Text(unquoted(header.text)),
             justify="left" if header.is_name else "right",
             no_wrap=column not in source.folding,
             overflow="fold",
@@ -199,13 +225,17 @@ def _rich_text(cell: Cell) -> rich.text.Text:
 
 def _markdown_table(source: Table) -> str:
     lines = [
-        [header.text for header in source.headers],
+        [_marked_up(header.text).replace("|", r"\|") for header in source.headers],
         [":--" if header.is_name else "--:" for header in source.headers],
     ]
     for row in source.rows:
         texts = [_code(str(cell)) if cell.is_name else str(cell) for cell in row]
         lines.append([text.replace("|", r"\|") for text in texts])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _marked_up(sentence: str) -> str:
+    return _QUOTED.sub(lambda quoted: _code(quoted[1]), sentence)
 
 
 def _code(text: str) -> str:

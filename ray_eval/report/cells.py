@@ -59,6 +59,9 @@ def link_to_result(key: str) -> str:
 
 
 def link_to_pair(pair: Change | Comparison) -> str:
+    """Returns none for a suite, since the page compares results on one corpus."""
+    if isinstance(pair, Change) and pair.suite:
+        return ""
     candidate = pair.model if isinstance(pair, Change) else pair.candidate
     return link(
         view="compare",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-from ray_eval.analysis.compare import Compared, MovedDocument
+from ray_eval.analysis.compare import Compared, MovedDocument, PairedMember
 from ray_eval.analysis.frontier import groups_of
 from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
 from ray_eval.analysis.pairing import FlippedQuestion, flipped_questions
@@ -27,6 +27,7 @@ from ray_eval.report.findings import comparison_finding, gate_finding
 from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, small
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
 from ray_eval.report.rankings import by_context, ranking_report
+from ray_eval.report.seeds import runs_table
 from ray_eval.report.servers import server_tables
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import UNKNOWN, Comparison, Paired, PairedDomain
@@ -47,9 +48,21 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         label = candidate_label(comparison)
         candidate = noted(label, marks_of(comparison))
         reference = reference_label(comparison)
-        yield Heading(f"{candidate} against {reference} · {comparison_title(comparison)}")
+        title = comparison_title(comparison)
+        if comparison.suite:
+            title = f"the suite {title}"
+        if comparison.is_of_recipes and comparison.step == comparison.reference_step is not None:
+            title += f" · step {comparison.step:,}"
+        yield Heading(f"{candidate} against {reference} · {title}")
         yield comparison_finding(comparison, reference, label)
-        yield _levels(comparison)
+        if comparison.is_of_recipes:
+            yield runs_table(comparison)
+        if comparison.members:
+            yield from _members(comparison, comparison.members)
+            yield from (Remark(quote(note)) for note in comparison.notes)
+            continue
+        if not comparison.is_of_recipes:
+            yield _levels(comparison)
         yield measures_table(comparison)
         yield from turn_parts_report(comparison)
         if comparison.flipped is not None:
@@ -61,7 +74,7 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         if comparison.moved_most and not comparison.is_task:
             yield _moved(comparison.moved_most)
             yield from _gains(comparison, store)
-        yield from _remarks([comparison], has_domains)
+        yield from _remarks([comparison], has_domains, comparison.is_of_recipes)
         for note in comparison.notes:
             yield Remark(quote(note))
 
@@ -136,6 +149,24 @@ def _levels(comparison: Compared) -> Table:
     ]
     headers = "model", "id", "perplexity", "bits/byte", "bytes/token"
     return table(headers, [reference, candidate], names=2)
+
+
+def _members(comparison: Compared, members: Sequence[PairedMember]) -> Iterator[Block]:
+    def row(name: str, scored: Compared | PairedMember) -> list[str | Cell]:
+        levels = [number(score, 4) for score in (scored.reference_score, scored.score)]
+        return [name, *levels, cells.measured(scored.score_delta, comparison.score_measure)]
+
+    rows = []
+    for member in members:
+        name = noted(member.corpus, "norm" if member.measure == "acc_norm" else "")
+        rows.append(row(f"{name} *" if member.is_flagged else name, member))
+    title = "score" if comparison.is_task else "bits/byte"
+    headers = "member", f"{title} of A", "of B", "change (95% interval)"
+    yield table(headers, [*rows, row("mean", comparison)])
+    remark = "A * marks a member that changed significantly, after Holm's correction."
+    if comparison.is_task:
+        remark = f"A score is (accuracy − chance) / (1 − chance). {remark}"
+    yield Remark(remark)
 
 
 def _candidate(
@@ -242,7 +273,9 @@ def _gain(passage: Passage) -> list[str]:
     return [passage.document_id, "".join(texts), number(before, 1), number(now, 1)]
 
 
-def _remarks(comparisons: Sequence[Comparison], has_domains: bool) -> Iterator[Remark]:
+def _remarks(
+    comparisons: Sequence[Comparison], has_domains: bool, are_recipes: bool = False
+) -> Iterator[Remark]:
     paired = comparisons[0].paired
     if paired.p_value is None and paired.ppl_ratio.low is None:
         yield Remark("There is too little text for an interval.")
@@ -255,6 +288,8 @@ def _remarks(comparisons: Sequence[Comparison], has_domains: bool) -> Iterator[R
         yield Remark(f"Intervals are paired by document ({paired.clusters:,}).")
     else:
         yield Remark(f"Intervals are paired over {paired.clusters} blocks of this text alone.")
+    if are_recipes:
+        yield Remark("They also allow for the luck of the runs.")
     if has_domains:
         yield Remark(
             "A * marks a domain whose loss changed significantly, after Holm's correction."

@@ -1,16 +1,13 @@
 """Makes the findings of leaderboards, regressions, gates and comparisons.
 
-This is the only place where they are worded. The terminal, Markdown, the webhook and the page each
-draw what it returns.
+Each is worded once. The terminal, Markdown, the webhook and the page all draw what this returns.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 
-import polars as pl
-
-from ray_eval.analysis.boards import RESULT_NAMES, Board, RankedResult, boards_of
-from ray_eval.analysis.compare import compare_results
+from ray_eval.analysis.boards import Board
+from ray_eval.analysis.compare import Compared, compare_results
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
 from ray_eval.core.errors import InputError
 from ray_eval.measures.turn_parts import is_part
@@ -24,6 +21,7 @@ from ray_eval.report.labels import (
     marks_of,
     reference_label,
 )
+from ray_eval.report.seeds import scope_of
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval
@@ -31,30 +29,23 @@ from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Check, Comparison, Outcome, Result
 from ray_eval.store.store import Store
 
-MOST_LEADERBOARDS = 12
 WORST_FIRST = ("fail", "inconclusive", "pass")
 AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
 
 ResultsById = Mapping[str, Result]
 
 
-def leaderboard_findings(
-    results: Sequence[Result], index: pl.DataFrame, store: Store
-) -> list[Finding]:
-    """Ranks these results alone. Reports the first board, and others that have several models."""
-    names = [(result.evaluation_id, result.model, result.corpus) for result in results]
-    wanted = pl.DataFrame(names, dict.fromkeys(RESULT_NAMES, pl.String), orient="row")
-    boards = boards_of(index.join(wanted, RESULT_NAMES, "semi", maintain_order="left"))
-    shown = boards[:1] + [board for board in boards[1:] if len(board.results) > 1]
-    return [leaderboard_finding(board, boards, store) for board in shown[:MOST_LEADERBOARDS]]
+def place_of(board: Board, boards: Sequence[Board]) -> str:
+    """Names its corpus within a sentence, and its windows if other boards have other ones."""
+    corpus = board.best.corpus
+    has_others = len({other.protocol_label for other in boards if other.best.corpus == corpus}) > 1
+    return noted(quote(corpus), board.protocol_label if has_others else "")
 
 
 def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> Finding:
     """Says which model is best, by how much, and whether that is beyond chance."""
     best = board.best
-    opening = f"On {quote(best.corpus)}"
-    if len({other.protocol_label for other in boards if other.best.corpus == best.corpus}) > 1:
-        opening += f" ({board.protocol_label})"
+    opening = f"On {place_of(board, boards)}"
     ranked = [result for result in board.contenders if result.rank]
     if not ranked:
         return Finding([f"{opening}, no model has a score that can be ranked."])
@@ -68,10 +59,15 @@ def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> 
     except (InputError, StoreError) as error:
         return Finding([f"{opening} ranks first, with {_score(best)}.", quote(str(error))])
 
-    standing = "is best" if _is_significant(comparison) and second.rank != 1 else "ranks first"
-    lead = _lead(comparison, second, board)
+    standing = "is best" if is_significant(comparison) and second.rank != 1 else "ranks first"
+    is_of_series = len(board.series) > 1 and len(board.series[0]) > 1
+    which = ", the best outside its series" if is_of_series else ""
+    lead = lead_over(comparison, marked(second), which)
+    among = plural(sum(result.rank is not None for result in board.results), "model")
     sentences = [f"{opening} {standing}, with {_score(best)}: {lead}."]
-    sentences.append(_chance(comparison, second, board))
+    sentences.append(chance_of_lead(comparison, second.rank == 1, among))
+    if best.series and second.series and best.series != second.series:
+        sentences += scope_of(comparison)
     if best.context != second.context:
         sentences.append(
             f"Each had its own context: {best.context:,} tokens for {quote(best.model)}, and "
@@ -95,18 +91,27 @@ def _own_interval(result: Result) -> str:
     return f" (95% interval {number(result.bpb.low, 4)} to {number(result.bpb.high, 4)})"
 
 
-def _lead(comparison: Comparison, second: Result, board: Board) -> str:
-    if comparison.is_task:
-        value, low, high = (_scaled(end, 100, 2) for end in comparison.answers.acc_delta)
-        lead = f"{value} points higher than {quote(marked(second))}"
+def lead_over(comparison: Compared, second: str, which: str = "") -> str:
+    """Says how far the candidate, which ranks first, is ahead of the reference."""
+    change = comparison.estimates[comparison.score_measure]
+    if not comparison.is_task:
+        value, high, low = (_scaled(end, -1, 4) for end in change)
+        lead = f"{value} lower"
+    elif comparison.suite:
+        value, low, high = (_scaled(end, 1, 4) for end in change)
+        lead = f"{value} higher"
     else:
-        value, high, low = (_scaled(end, -1, 4) for end in comparison.paired.bpb_delta)
-        lead = f"{value} lower than {quote(marked(second))}"
-    if len(board.series) > 1 and len(board.series[0]) > 1:
-        lead += ", the best outside its series"
-    if "–" in (low, high):
-        return lead
-    return f"{lead} (95% paired interval {low} to {high})"
+        value, low, high = (_scaled(end, 100, 2) for end in change)
+        lead = f"{value} points higher"
+    lead += f" than {quote(second)}{which}"
+    return lead if "–" in (low, high) else f"{lead} ({_interval(comparison, low, high)})"
+
+
+def _interval(comparison: Compared, low: str, high: str) -> str:
+    if comparison.is_of_recipes:
+        documents = "questions" if comparison.is_task else "documents"
+        return f"95% interval {low} to {high}, allowing for runs and {documents}"
+    return f"95% paired interval {low} to {high}"
 
 
 def _scaled(value: float | None, factor: int, digits: int) -> str:
@@ -115,55 +120,54 @@ def _scaled(value: float | None, factor: int, digits: int) -> str:
     return number(factor * value + 0, digits)  # adding 0 turns -0.0 into 0.0
 
 
-def _chance(comparison: Comparison, second: RankedResult, board: Board) -> str:
+def chance_of_lead(comparison: Comparison, is_tied: bool, among: str) -> str:
+    """`among` counts all that were ranked, such as "5 models"."""
     if comparison.deciding_p_value is None:
         return "There is too little text to tell whether that is chance."
-    if not _is_significant(comparison):
+    if not is_significant(comparison):
         return "That is within chance."
-    if second.rank != 1:
+    if not is_tied:
         return "That is beyond chance."
-    ranked = sum(result.rank is not None for result in board.results)
-    return (
-        "That is beyond chance for this pair alone, but a tie after correcting for all "
-        f"{ranked:,} models."
-    )
+    return f"That is beyond chance for this pair alone, but a tie after correcting for all {among}."
 
 
-def _is_significant(comparison: Comparison) -> bool:
+def is_significant(comparison: Comparison) -> bool:
     return comparison.deciding_p_value is not None and comparison.deciding_p_value < ALPHA
 
 
-def comparison_finding(comparison: Comparison, reference: str, candidate: str) -> Finding:
+def comparison_finding(comparison: Compared, reference: str, candidate: str) -> Finding:
     """Says whether the candidate is better. scripts/comparison.js says the same in the page."""
-    # Each measure has the value that means no change, and says whether more is better.
-    measures = [("acc_delta", 0, True), ("bpb_delta", 0, False), ("ppl_ratio", 1, False)]
-    if comparison.turn_parts:  # bits per byte leave out all but the text
-        measures = measures[-1:]
-    for measure, no_change, is_more_better in measures:
-        value, low, high = comparison.estimates[measure]
-        if value is not None:
-            is_better = value > no_change if is_more_better else value < no_change
-            break
-    else:
+    measure = comparison.deciding_measure
+    value, low, high = comparison.estimates[measure]
+    if value is None:
         return Finding(["The difference is too large to give as a number."])
-
-    if not _is_significant(comparison):
-        relation, chance = "cannot be told from", "That is within chance."
-    elif is_better:
-        relation, chance = "is better than", "That is beyond chance."
-    else:
-        relation, chance = "is worse than", "That is beyond chance."
-    if comparison.deciding_p_value is None:
-        chance = "There is too little text for an interval."
-
     title, write = MEASURES[measure]
-    sentence = f"{quote(candidate)} {relation} {quote(reference)}"
-    if comparison.is_task:
-        sentence += " by accuracy"
-    sentence += f": the {title} is {write(value)}"
+    change = f"the {title} is {write(value)}"
     if low is not None and high is not None:
-        sentence += f" (95% paired interval {write(low)} to {write(high)})"
-    return Finding([f"{sentence}.", chance])
+        change += f" ({_interval(comparison, write(low), write(high))})"
+    if comparison.is_one_recipe:
+        opening = f"{quote(candidate)} and {quote(reference)} are from two runs of one recipe"
+        return Finding([f"{opening}: {change}.", "Neither seed is better than the other."])
+
+    if measure == "ppl_ratio":
+        is_better = value < 1
+    else:
+        is_better = value > 0 if comparison.is_task else value < 0
+    if not is_significant(comparison):
+        relation, chance = "cannot be told from", "That is within chance"
+    elif is_better:
+        relation, chance = "is better than", "That is beyond chance"
+    else:
+        relation, chance = "is worse than", "That is beyond chance"
+    if comparison.deciding_p_value is None:
+        chance = "There is too little text for an interval"
+    elif comparison.is_of_recipes:
+        p = comparison.deciding_p_value
+        chance += " (p < 0.001)" if p < 0.001 else f" (p = {p:.2g})"
+
+    by = " by accuracy" if measure == "acc_delta" else ""
+    sentence = f"{quote(candidate)} {relation} {quote(reference)}{by}: {change}."
+    return Finding([sentence, f"{chance}.", *scope_of(comparison)])
 
 
 def regression_finding(changes: Sequence[Change], compared: int, stored: ResultsById) -> Finding:
@@ -171,7 +175,7 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
     first = changes[0]
     places = []
     if first.is_overall:
-        places.append("overall")
+        places.append("on average over the suite" if first.suite else "overall")
     parts = sum(is_part(change.domain) for change in changes)
     domains = sum(not change.is_overall for change in changes) - parts
     if domains:
@@ -183,7 +187,10 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
     moved = f"Perplexity rose by more than {limit}"
     figures = [_perplexity_table(changes, stored)]
     if first.is_task:
-        moved += f" on the right answers, or accuracy fell by more than {limit} of the questions,"
+        fell = f"accuracy fell by more than {limit} of the questions"
+        if first.suite:
+            fell = f"the score fell by more than {limit} of its range"
+        moved += f" on the right answers, or {fell},"
         figures.append(_accuracy_table(changes, stored))
     # A retry reports what an earlier attempt found, among comparisons that it does not repeat.
     comparisons = plural(compared, "comparison") if compared else "comparisons"
@@ -193,12 +200,13 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
     ]
 
     key = cells.key_of(first.evaluation_id, first.model, first.corpus)
+    link = "" if first.suite else cells.link_to_result(key)
     marks = marks_of(first, stored.get(first.evaluation_id))
     return Finding(
         sentences,
         verdict="regression",
-        subject=cells.name(first.model, marks, link=cells.link_to_result(key)),
-        where=f"{short(first.corpus)} · {first.protocol_label}",
+        subject=cells.name(first.model, marks, link=link),
+        where=f"{short(_corpus(first))} · {first.protocol_label}",
         figures=figures,
         link=cells.link_to_pair(first),
     )
@@ -209,11 +217,14 @@ def regression_notes(regressions: Sequence[Change]) -> list[str]:
     notes = []
     for change in regressions:
         value, low, high = map(rise, change.ppl_ratio)
-        notes.append(
+        note = (
             f"Regression: the perplexity of {noted(change.model, marks_of(change))} on "
-            f"{change.corpus} ({_where(change)}) is {value} ({low} to {high}) against "
+            f"{_corpus(change)} ({_where(change)}) is {value} ({low} to {high}) against "
             f"{change.reference} ({AGAINST[change.against]})."
         )
+        if change.suite and change.is_task:
+            note += f" Its score changed by {cells.measured(change.acc_delta, 'score_delta')}."
+        notes.append(note)
     return notes
 
 
@@ -224,6 +235,10 @@ def verdict_notes(outcomes: Sequence[Outcome]) -> list[str]:
         for one in outcomes
         if one.verdict in (NOT_COMPARED, UNDECIDED)
     ]
+
+
+def _corpus(change: Change) -> str:
+    return f"the suite {change.suite}" if change.suite else change.corpus
 
 
 def _where(change: Change) -> str:
@@ -244,6 +259,16 @@ def _perplexity_table(changes: Sequence[Change], stored: ResultsById) -> Table:
 
 
 def _accuracy_table(changes: Sequence[Change], stored: ResultsById) -> Table:
+    if changes[0].suite:
+        rows = [
+            [
+                *_sides(change, stored),
+                cells.measured(change.acc_delta, "score_delta"),
+                _p_value(change.flips.acc_p_value),
+            ]
+            for change in changes
+        ]
+        return table(["where", "against", "score", "p, two-sided"], rows, names=2, folding=(0, 1))
     rows = [
         [
             *_sides(change, stored),

@@ -37,6 +37,11 @@ def percent(share: float | None) -> str:
     return f"{number(100 * share, 2)}%"
 
 
+def score_text(value: float | None, is_accuracy: bool) -> str:
+    """Writes an accuracy, or else bits per byte or a suite's score."""
+    return percent(value) if is_accuracy else number(value, 4)
+
+
 def points(change: float) -> str:
     return f"{100 * change:+.2f} points"
 
@@ -76,6 +81,7 @@ class Measure(NamedTuple):
 
 # The measures of a comparison, by their columns. scripts/figures.js writes them alike.
 MEASURES = {
+    "score_delta": Measure("score change", lambda value: number(value, 4, "+")),
     "acc_delta": Measure("accuracy change", points),
     "acc_norm_delta": Measure("normalized accuracy change", points),
     "answer_share_delta": Measure("answer share change", points),

@@ -78,7 +78,7 @@ SHORT_NAMES = {
 SERVER_KEYS = ("served_model", "api_key_env", "concurrency")
 _ANY_MODELS_KEYS = (
     *("source", "name", "tokenizer", "trust_remote_code"),
-    *("series", "step", "tags", "baseline"),
+    *("series", "step", "recipe", "tags", "baseline"),
 )
 _SERVER_URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[^\s?#]*)?", re.I)
 _BATCH = "max_num_batched_tokens"
@@ -171,6 +171,8 @@ class Model(_Strict):
     """The training run that it belongs to. A glob's default is the name with * for the step."""
     step: Step | None = None
     """Its place in the series. The default comes from its name."""
+    recipe: Text | None = None
+    """Runs of one recipe differ only in their seeds. The default is the series without its seed."""
     tags: tuple[Text, ...] = ()
     """Labels of your choice, stored in `results`."""
     baseline: Text | None = None
@@ -405,6 +407,13 @@ def has_domains(corpus: Corpus) -> bool:
     return bool(is_named or "domain_field" in short)
 
 
+def goes_by(corpus: Corpus, name: str) -> bool:
+    """Says whether a suite may list it so: by its name, its task or the end of its source."""
+    source = corpus.source.rstrip("/") if isinstance(corpus.source, str) else ""
+    ending = name.removeprefix("./").rstrip("/")
+    return name in (corpus.name, corpus.task) or f"/{source}".endswith(f"/{ending}")
+
+
 def scores_in_part(corpus: Corpus) -> bool:
     return bool(corpus.completion_field or corpus.messages_field)
 
@@ -434,6 +443,32 @@ def spelled_out(corpus: Corpus) -> Corpus:
     if corpus.domain_from:
         unset.pop("domain_field", None)
     return corpus.model_copy(update=unset | {"source": HUB_SCHEME + short["source"], "name": name})
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+class Suite(_Strict):
+    """Several of the job's corpora with one score: all tasks, or all text."""
+
+    corpora: Annotated[tuple[Text, ...], Field(min_length=1)]
+    """Their names."""
+    acc_norm: Annotated[bool | tuple[Text, ...], BeforeValidator(_as_list)] = False
+    """Counts tasks by `acc_norm` in place of `acc`: all of them, or those listed."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        listed = self.acc_norm if isinstance(self.acc_norm, tuple) else ()
+        unknown = [name for name in listed if name not in self.corpora]
+        if unknown:
+            cure = suggest(unknown[0], self.corpora)
+            raise ValueError(f"acc_norm lists {unknown[0]!r}, which is not in the suite. {cure}")
+        return self
+
+
+def _as_suite(given: Any) -> Any:
+    return {"corpora": _as_list(given)} if isinstance(given, str | list | tuple) else given
 
 
 class Protocol(_Strict):
@@ -514,15 +549,10 @@ class Gate(Limits):
     """Also scores the reference again, as a candidate without a verdict."""
     early_stop: bool = False
     """Stops scoring a candidate once its verdict is clear."""
-    cache_types: tuple[Text, ...] = ()
+    cache_types: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
     """Tries each GGUF candidate with each of these types of KV cache, such as f16, q8_0, q4_0."""
     max_generated_tokens: Annotated[Count, Field(le=10**6)] = 8192
     """The most tokens that a server generates on each corpus, for its sampled KLD."""
-
-    @field_validator("cache_types", mode="before")
-    @classmethod
-    def _one_is_a_list_of_one(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
 
     @field_validator("cache_types")
     @classmethod
@@ -571,6 +601,8 @@ class Job(_Strict):
     """The text to score them on."""
     protocols: Annotated[tuple[Protocol, ...], Field(min_length=1)] = (Protocol(),)
     """The ways to cut it into windows."""
+    suites: dict[Text, Annotated[Suite, BeforeValidator(_as_suite, Suite | list[str])]] = {}
+    """Sets of its corpora, by name, that get one score each."""
     gate: Gate | None = None
     """Makes the models candidates, and gives each a verdict."""
     watch: Watch = Watch()

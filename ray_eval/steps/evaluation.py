@@ -232,6 +232,7 @@ class Evaluation:
             "corpus": self.corpus.name,
             "series": self.checkpoint.given.series,
             "step": self.checkpoint.given.step,
+            "recipe": self.checkpoint.given.recipe,
             "tags": list(self.checkpoint.given.tags),
             "model_source": str(self.checkpoint.weights),
             "tokenizer": str(self.reader.checkpoint.tokenizer),

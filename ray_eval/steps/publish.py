@@ -50,6 +50,8 @@ def _list(evaluation: Evaluation, store: Store) -> Result:
     result = listed
     if given.series and not result.series:
         result = replace(result, series=given.series, step=given.step)
+    if given.recipe:
+        result = replace(result, recipe=given.recipe)
     if evaluation.is_default_context:
         result = replace(result, is_default_context=True)
     return result if result == listed else store.relabel(result)

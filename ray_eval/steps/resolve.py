@@ -24,11 +24,13 @@ from ray_eval.steps.engine_choice import asked_dtype, asked_engine, check_model
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.steps.in_memory import written_out
 from ray_eval.steps.servers import resumed
+from ray_eval.steps.suites import suites_of
 from ray_eval.stopping.base import rules_for
 from ray_eval.store.cache import files_index, outline_folder
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite
 
 
 class Resolved(NamedTuple):
@@ -36,6 +38,7 @@ class Resolved(NamedTuple):
     absent: list[Absent]
     store: Store
     cache: CheckpointCache
+    suites: list[ResolvedSuite]
 
 
 def resolve(
@@ -46,7 +49,7 @@ def resolve(
     occasion = uuid.uuid4().hex if rescore else ""
     cache = CheckpointCache(job.checkpoint_cache_gb, job.patience, occasion)
     with sharing_memory(files_index(Location.parse(job.out)), afresh=rescore):
-        evaluations, absent = expand(written_out(job), cache)
+        evaluations, absent, suites = expand(written_out(job), cache)
         store = open_store(job.out, job.patience, writes=True, migrates=not is_dry)
     _check_baselines(job, evaluations, absent, store)
     if not rescore:
@@ -54,13 +57,15 @@ def resolve(
     for model, outcome, reason in absent:
         fate = "is left for the next run" if outcome == "waiting" else "cannot be scored"
         progress.note(f"{model} {fate}: {reason.rstrip('.')}.")
-    return Resolved(evaluations, absent, store, cache)
+    return Resolved(evaluations, absent, store, cache, suites)
 
 
-def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Absent]]:
+def expand(
+    job: Job, cache: CheckpointCache
+) -> tuple[list[Evaluation], list[Absent], list[ResolvedSuite]]:
     """Returns every combination in the job, by model and with a gate's reference first.
 
-    It also returns the models that cannot be scored now.
+    It also returns the models that cannot be scored now, and the suites.
     """
     models = (job.gate.reference, *job.models) if job.gate else job.models
     for model in models:
@@ -68,6 +73,7 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
     samplings = [sampling_of(corpus, job) for corpus in job.corpora]
     with refusing_unreadable():
         corpora = checked_corpora(job, [_find_whole(corpus, job) for corpus in job.corpora])
+        suites = suites_of(job, corpora)
         fleet = find_fleet(job, cache, partial(outline_folder, Location.parse(job.out)))
 
     # A gate's models must see the same windows, so the tightest limit holds for all.
@@ -99,7 +105,7 @@ def expand(job: Job, cache: CheckpointCache) -> tuple[list[Evaluation], list[Abs
             if job.gate or not checkpoint.is_match:
                 raise
             absent.append(Absent(checkpoint.name, "failed", str(error)))
-    return evaluations, absent
+    return evaluations, absent, suites
 
 
 def sampling_of(corpus: Corpus, job: Job) -> Sampling | None:

@@ -16,7 +16,7 @@ from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Outcome, Result, Run
+from ray_eval.store.records import Outcome, Result, Run, SuiteResult
 from ray_eval.store.store import Store
 
 
@@ -84,7 +84,11 @@ class RunRecord:
             self.outcomes.append(outcome)
 
     def judge(self, result: Result, verdict: str, reason: str | None) -> None:
-        """Notes what the result's regression checks came to."""
+        """Notes what the result's regression checks came to. A suite gets a row only for that."""
+        if isinstance(result, SuiteResult):
+            own = {"outcome": "combined", "verdict": verdict, "reason": reason, "revision": None}
+            self.outcomes.append(Outcome.from_row(result.to_row() | own))
+            return
         row = self._rows[result.evaluation_id, result.model, result.corpus]
         self.outcomes[row] = replace(self.outcomes[row], verdict=verdict, reason=reason)
 

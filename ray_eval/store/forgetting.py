@@ -13,6 +13,7 @@ from ray_eval.store.layout import StorePath
 from ray_eval.store.leases import deleting
 from ray_eval.store.records import Result
 from ray_eval.store.references import StoredHead
+from ray_eval.store.scanning import naming_damage, scan
 from ray_eval.store.schemas import COMPARISON_TABLES
 from ray_eval.store.store import Store
 from ray_eval.store.sums import released
@@ -71,6 +72,7 @@ def _forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     ]
     size = sum(store.each(lambda path: _size(store, path), paths))
 
+    ids |= _suite_scores_of(store, results)
     changes = _drop_rows(store, "changes", ids, dry_run)
     _drop_rows(store, "outcomes", ids, dry_run)
     if not dry_run:
@@ -94,6 +96,21 @@ def _chosen(stored: pl.DataFrame, which: str) -> pl.Expr:
     if len(ids) > 1:
         raise InputError(f"Several ids begin with {which}: {', '.join(ids)}. Give one.")
     return pl.col("evaluation_id").is_in(ids)
+
+
+def _suite_scores_of(store: Store, results: list[Result]) -> set[str]:
+    """Returns the ids under which `changes` has these models' scores on suites of these corpora."""
+    members = scan(store, "suite_members").select("suite", "corpus")
+    if members.collect().is_empty():
+        return set()
+    names = Result.to_frame(results).lazy().select("model", "corpus").join(members, "corpus")
+    changes = scan(store, "changes")
+    sides = pl.concat(
+        changes.select("suite", model=name, id=key)
+        for name, key in (("model", "evaluation_id"), ("reference", "reference_id"))
+    )
+    with naming_damage(store):
+        return set(sides.join(names, ["model", "suite"], "semi").collect()["id"])
 
 
 def _drop_rows(store: Store, table: str, ids: set[str], dry_run: bool) -> int:

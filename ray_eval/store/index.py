@@ -23,7 +23,8 @@ from ray_eval.store.store import Store
 from ray_eval.store.views import with_earlier_text
 
 _RESULTS = layout.table("results")
-_SUMS = {"group_nll": pl.List(pl.Float64()), "group_bytes": pl.List(pl.Float64())}
+# Of a task, these hold its mistakes, its questions, and its mistakes by `acc_norm`.
+_SUMS = dict.fromkeys(["group_nll", "group_bytes", "group_norm"], pl.List(pl.Float64()))
 _STAMPED = {"file": pl.String(), "stamp": pl.String()}
 _COLUMNS = SCHEMAS["results"] | _SUMS | _STAMPED
 
@@ -105,10 +106,12 @@ def _grouped_sums(store: Store, result: Result) -> Row:
     key = result.evaluation_id
     try:
         if result.is_task:
-            choices = store.read_table("choices", key, ["document", "is_answer", "is_picked"])
-            questions = choices.filter("is_answer").rename({"is_picked": "acc"})
+            picks = ["is_picked", "is_picked_norm"]
+            choices = store.read_table("choices", key, ["document", "is_answer", *picks])
             weights = store.read_table("samples", key)["weight"] if result.is_sample else 1.0
-            sums = grouped_mistakes(questions.with_columns(weight=weights))
+            questions = choices.filter("is_answer").with_columns(weight=weights)
+            plain, normalized = (grouped_mistakes(questions.rename({n: "acc"})) for n in picks)
+            sums = [*plain, normalized[0]]
         elif result.is_sample:
             sums = [
                 one.to_list() for one in store.read_table("sample_groups", key, ["nll", "bytes"])
@@ -117,4 +120,4 @@ def _grouped_sums(store: Store, result: Result) -> Row:
             sums = grouped_sums(store.read_table("spans", key, ["document", "nll", "bytes"]))
     except StoreError:  # it is then ranked without ties
         return {}
-    return dict(zip(_SUMS, sums, strict=True))
+    return dict(zip(_SUMS, sums, strict=False))

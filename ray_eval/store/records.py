@@ -186,7 +186,7 @@ class Result(Record, Scored):
     @property
     def run(self) -> str:
         """Names the training run that it comes from."""
-        return self.series if self.series and self.step is not None else self.model
+        return self.series or self.model
 
     @property
     def scored_tokens(self) -> int:
@@ -229,6 +229,22 @@ class ViewedResult(Result):
     """Adds what the views know of a result from the others in its store."""
 
     is_earlier_text: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteResult(Result):
+    """Holds a model's score on a suite, which has the place of the corpus. It is not stored."""
+
+    score: Interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member(Record):
+    """Names a corpus of a suite, and the column of `results` that it counts by."""
+
+    corpus: str
+    corpus_fingerprint: str
+    measure: str
 
 
 @dataclass(frozen=True, kw_only=True)

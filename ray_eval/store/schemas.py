@@ -11,6 +11,7 @@ from ray_eval.store.records import (
     Change,
     Comparison,
     Emitted,
+    Member,
     Outcome,
     Paired,
     Result,
@@ -116,6 +117,7 @@ RUN_TABLES: dict[str, Columns] = {
     "runs": Run.columns(),
     "outcomes": Outcome.columns(),
     "changes": Change.columns(),
+    "suite_members": text("suite_id suite") | Member.columns(),
     "overlaps": text("overlap_id corpus text_fingerprint train")
     | counts("ngram document")
     | text("document_id")
@@ -138,7 +140,16 @@ LEADERBOARD = (
     | _of_results("series step tags evaluation_id share_scored")
     | EARLIER
     | _of_results("acc acc_low acc_high acc_norm answer_share chance outdated")
-    | _of_results("corpus_source max_documents corpus_options engine_options")
+    | _of_results("corpus_source max_documents corpus_options engine_options recipe parameters")
+)
+SUITES = (
+    counts("board rank")
+    | flags("is_tied")
+    | text("model suite")
+    | intervals("score")
+    | dict.fromkeys(["members", "missing", "member_ids"], pl.List(pl.String()))
+    | _of_results("recipe series step tags parameters protocol context stride engine dtype")
+    | _of_results("evaluation_id share_scored")
 )
 WITHOUT_OVERLAPS = (
     _of_results("evaluation_id model corpus protocol context stride documents tokens")

@@ -26,7 +26,16 @@ from ray_eval.store.schemas import (
 )
 
 _LABELS = ("series", "step", "tags")
-_NAMES = ("model", "corpus", "model_source", "tokenizer", "corpus_source", "listed_at", *_LABELS)
+_NAMES = (
+    "model",
+    "corpus",
+    "model_source",
+    "tokenizer",
+    "corpus_source",
+    "listed_at",
+    "recipe",
+    *_LABELS,
+)
 
 
 class Store(StoreFiles):

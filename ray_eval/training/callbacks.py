@@ -1,16 +1,19 @@
 """What the trainers' callbacks share."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Protocol
 
 import polars as pl
 from torch import nn
 
+from ray_eval.analysis.scores import with_suites
 from ray_eval.core.errors import BadScores
 from ray_eval.report.trackers.points import curve_of, values_of
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import kind_of
 from ray_eval.store.records import Result
+from ray_eval.store.suites import ResolvedSuite
 
 
 class Evaluate(Protocol):
@@ -24,7 +27,8 @@ class Evaluate(Protocol):
 class Schedule:
     """Scores the first step, every so many, and the last, each once."""
 
-    def __init__(self, evaluator: Evaluate, every: int) -> None:
+    def __init__(self, evaluator: Evaluate, every: int, suites: Sequence[ResolvedSuite]) -> None:
+        self._suites = suites
         self._evaluator = evaluator
         self._every = every
         self._done: int | None = None
@@ -56,7 +60,7 @@ class Schedule:
             warnings.warn(f"Step {step} has no result: {error}", stacklevel=1)
             return {}
         values: dict[str, float] = {}
-        for row in rows:
+        for row in with_suites(rows, self._suites):
             owner = self._owners.setdefault(curve_of(row), kind_of(row))
             values |= values_of(row, curve_of(row, owner))
         return values

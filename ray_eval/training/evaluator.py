@@ -23,6 +23,7 @@ from ray_eval.spec.job import Watch
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
+from ray_eval.training.callbacks import Schedule
 from ray_eval.training.live_job import LiveJob, LiveResult
 from ray_eval.training.series import DEFAULT_SERIES
 from ray_eval.training.writing import Writer
@@ -36,11 +37,11 @@ _PATIENCE = 10  # seconds for the store, for which every rank waits
 class Evaluator:
     """Prepares corpora once, and then scores a live model on them whenever it is called.
 
-    `corpora`, `protocols`, `out`, `track`, `watch`, `confidence` and `keep_tokens` are a job's
-    keys, but without `out` nothing is stored. `tokenizer` is one of Transformers, the name or
-    folder of one, or a list of characters. Results are called `SERIES/step-N`. Under the default
-    `series`, runs that start over become `training-2` and so on. `batch_tokens` bounds one forward
-    pass.
+    `corpora`, `protocols`, `suites`, `out`, `track`, `watch`, `confidence` and `keep_tokens` are a
+    job's keys, but without `out` nothing is stored. `series`, `recipe` and `tags` are a model's.
+    `tokenizer` is one of Transformers, the name or folder of one, or a list of characters. Results
+    are called `SERIES/step-N`. Under the default `series`, runs that start over become `training-2`
+    and so on. `batch_tokens` bounds one forward pass.
     """
 
     def __init__(
@@ -51,6 +52,9 @@ class Evaluator:
         *,
         out: str | os.PathLike[str] | None = None,
         series: str = DEFAULT_SERIES,
+        recipe: str | None = None,
+        tags: str | Sequence[str] = (),
+        suites: Mapping[str, Any] | None = None,
         track: str | Sequence[str] = (),
         watch: Watch | Mapping[str, Any] | None = None,
         confidence: bool = False,
@@ -62,14 +66,21 @@ class Evaluator:
             raise InputError("track, watch and keep_tokens need a store. Give the evaluator `out`.")
         options = {} if batch_tokens is None else {"max_num_batched_tokens": batch_tokens}
         model = {"source": "live", "series": series, "engine_options": options}
-        keys = {"models": model, "corpora": corpora, "protocols": protocols, "name": series}
+        labels = {"recipe": recipe, "tags": [tags] if isinstance(tags, str) else tags}
+        keys = {
+            "models": model | labels,
+            "corpora": corpora,
+            "protocols": protocols,
+            "name": series,
+        }
+        keys["suites"] = suites or {}
         more = {"track": track, "confidence": confidence, "keep_tokens": keep_tokens}
         stored = {} if out is None else {"out": out, "watch": watch or {}, "patience": _PATIENCE}
         job = make_job(keys | more | stored)
         self._progress = QuietProgress()
         self._fails_on_regression = job.watch.fail_on_regression
         with keeping_random_state(()):
-            named = Series(series, given_tokenizer(tokenizer))
+            named = Series(job.models[0], given_tokenizer(tokenizer))
             self._job = LiveJob(job, named, self._progress, batch_tokens)
         self._writer = None
         if out is not None:
@@ -77,7 +88,7 @@ class Evaluator:
             job = job.model_copy(update={"out": Location.parse(job.out).url})
             if is_first_process():
                 open_store(job.out, writes=True)  # so that a bad path shows before training
-            self._writer = Writer(job, series, self._progress)
+            self._writer = Writer(job, self._job.suites, self._progress)
             weakref.finalize(self, _flush_or_warn, self._writer, self._progress)
 
     def __call__(
@@ -128,17 +139,20 @@ class Evaluator:
         """A callback for the Trainer. With `log=trainer.log`, its own loggers get the figures."""
         from ray_eval.training.transformers import EvaluatorCallback
 
-        return EvaluatorCallback(self, _period(every), log)
+        return EvaluatorCallback(self._schedule(every), log)
 
     def for_lightning(self, every: int, *, attribute: str | None = None) -> Any:
         """A callback for Lightning. `attribute` names the part of the module that gives logits."""
         from ray_eval.training.lightning import EvaluatorCallback
 
-        return EvaluatorCallback(self, _period(every), attribute)
+        return EvaluatorCallback(self._schedule(every), attribute)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A trainer that spawns its ranks pickles its callbacks. Each rank then prepares anew."""
         return partial(Evaluator, **self._arguments), ()
+
+    def _schedule(self, every: int) -> Schedule:
+        return Schedule(self, _period(every), self._job.suites)
 
     def _score(self, module: nn.Module, step: int | None, ranks: Ranks) -> list[LiveResult]:
         try:

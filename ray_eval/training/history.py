@@ -11,6 +11,7 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store.index import last_change
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,13 @@ class History:
         evaluations: list[Evaluation],
         ended: Conclusion,
         baseline: str | None,
+        suites: list[ResolvedSuite],
         store: Store,
     ) -> Self | None:
         """Returns None if a later step's references cannot be told from this call's."""
         step = evaluations[0].checkpoint.given.step
         finder = ChangeFinder(store, ended.index, run_ids=[])
-        references = finder.references_after(ended.results, baseline)
+        references = finder.references_after(ended.results, baseline, suites)
         if step is None or references is None:
             return None
         listings = ["evaluation_id", "model", "corpus"]

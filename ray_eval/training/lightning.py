@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ray_eval.core.errors import BrokenModel, InputError
 from ray_eval.engines.live.wrappers import callable_part
-from ray_eval.training.callbacks import Evaluate, Schedule
+from ray_eval.training.callbacks import Schedule
 
 # It goes by two names, whose classes do not mix.
 if not TYPE_CHECKING and "pytorch_lightning" in sys.modules and "lightning" not in sys.modules:
@@ -19,8 +19,8 @@ else:
 
 
 class EvaluatorCallback(Callback):  # type: ignore[misc]
-    def __init__(self, evaluator: Evaluate, every: int, attribute: str | None) -> None:
-        self._schedule = Schedule(evaluator, every)
+    def __init__(self, schedule: Schedule, attribute: str | None) -> None:
+        self._schedule = schedule
         self._attribute = attribute
 
     def on_train_start(self, trainer: Any, module: Any) -> None:

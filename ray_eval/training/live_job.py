@@ -39,6 +39,7 @@ from ray_eval.steps.resolve import (
 )
 from ray_eval.steps.scorer import Scorer
 from ray_eval.steps.stored import Stored
+from ray_eval.steps.suites import suites_of
 from ray_eval.steps.workloads import Workload
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
@@ -60,7 +61,7 @@ class LiveResult:
 
     def in_series(self, series: str) -> "LiveResult":
         checkpoint = self.evaluation.checkpoint
-        given = live_model(series, checkpoint.given.step)
+        given = live_model(checkpoint.given, series, checkpoint.given.step)
         named = replace(checkpoint, name=name_of(given), given=given)
         return replace(self, evaluation=replace(self.evaluation, checkpoint=named))
 
@@ -96,6 +97,7 @@ class LiveJob:
         with refusing_unreadable():
             found = [find_corpus(*written_to(store, whole_of(one, job))) for one in job.corpora]
         self._corpora = checked_corpora(job, found)
+        self.suites = suites_of(job, self._corpora)
 
         prepared = prepare(self._evaluations(series.at(None, {})), self._context)
         if prepared.failures:

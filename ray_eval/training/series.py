@@ -9,15 +9,19 @@ from datetime import UTC, datetime
 import polars as pl
 
 from ray_eval.analysis.pairable import unlike_settings
+from ray_eval.analysis.scores import with_suites
 from ray_eval.core.progress import Progress
 from ray_eval.models.live import LIVE_MODULE
 from ray_eval.report.trackers.tracking import Tracking
+from ray_eval.spec.job import Model
 from ray_eval.store.claims import claim_series, release_series
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import selection_of, source_of
 from ray_eval.store.index import indexed_results, last_change, note_change
+from ray_eval.store.recipes import ABANDONED
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite
 from ray_eval.training.live_job import LiveResult
 
 DEFAULT_SERIES = "training"
@@ -26,10 +30,14 @@ DEFAULT_SERIES = "training"
 class TrainingRun:
     """Follows one evaluator's steps. It reads the index only where a run starts or goes back."""
 
-    def __init__(self, series: str, progress: Progress, tracking: Tracking) -> None:
-        self.series = series
+    def __init__(
+        self, labels: Model, suites: list[ResolvedSuite], progress: Progress, tracking: Tracking
+    ) -> None:
+        self.series = labels.series or DEFAULT_SERIES
+        self._recipe = labels.recipe
+        self._suites = suites
         self._tracking = tracking
-        self._is_default = series == DEFAULT_SERIES
+        self._is_default = self.series == DEFAULT_SERIES
         self._progress = progress
         self._revisions: dict[int, str] = {}  # by step
         self._previous: int | None = None
@@ -88,7 +96,7 @@ class TrainingRun:
             if own:
                 back = store.each(store.relabel, [replace(one, series=self.series) for one in own])
                 note_change(store, self.series)
-                self._tracking.log(back, store)
+                self._tracking.log(with_suites(back, self._suites), store)
         self._last_abandoning = mark
 
     def _begin(self, call: list[LiveResult], step: int, start: int | None, store: Store) -> None:
@@ -130,6 +138,8 @@ class TrainingRun:
         is_candidate = series == self.series
         if self._is_default:
             is_candidate = series.str.contains(rf"^{DEFAULT_SERIES}(-\d+)?$")
+            if self._recipe:  # it cannot be going on from another recipe's run
+                is_candidate &= pl.col("recipe").fill_null(self._recipe) == self._recipe
         index = indexed_results(store).filter(is_candidate, model_source=LIVE_MODULE)
         runs = defaultdict(list)
         for result in Result.from_frame(index.drop_nulls("step")):
@@ -179,7 +189,7 @@ class TrainingRun:
         store.each(store.relabel, [replace(one, series=aside) for one in abandoned])
         note_change(store, self.series)
         note_change(store, _abandoned(self.series))
-        self._tracking.withdraw(abandoned)
+        self._tracking.withdraw(with_suites(abandoned, self._suites))
         self._progress.note(
             f"The run goes back to step {first} of {self.series}. The earlier results from there "
             f"on are now in the series '{aside}'."
@@ -188,7 +198,7 @@ class TrainingRun:
 
 def _abandoned(series: str) -> str:
     """Returns how the names of the series with its abandoned steps begin."""
-    return f"{series} (abandoned from step"
+    return series + ABANDONED
 
 
 def _continues(earlier: list[Result], results: list[Result], start: int | None) -> bool:

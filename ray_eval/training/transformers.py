@@ -5,14 +5,12 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from ray_eval.training.callbacks import Evaluate, Schedule
+from ray_eval.training.callbacks import Schedule
 
 
 class EvaluatorCallback(TrainerCallback):  # type: ignore[misc]
-    def __init__(
-        self, evaluator: Evaluate, every: int, log: Callable[[dict[str, float]], None] | None
-    ) -> None:
-        self._schedule = Schedule(evaluator, every)
+    def __init__(self, schedule: Schedule, log: Callable[[dict[str, float]], None] | None) -> None:
+        self._schedule = schedule
         self._log = log
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **held: Any) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ray_eval.analysis.scores import with_suites
 from ray_eval.analysis.verdicts import REGRESSED
 from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.progress import Progress
@@ -27,6 +28,7 @@ from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
 from ray_eval.store.replacing import copy_result
 from ray_eval.store.store import Store
+from ray_eval.store.suites import ResolvedSuite
 from ray_eval.training.history import History
 from ray_eval.training.live_job import LiveResult
 from ray_eval.training.series import TrainingRun
@@ -41,11 +43,12 @@ class _Call(NamedTuple):
 
 
 class Writer:
-    def __init__(self, job: Job, series: str, progress: Progress) -> None:
+    def __init__(self, job: Job, suites: list[ResolvedSuite], progress: Progress) -> None:
         self._job = job
+        self._suites = suites
         self._progress = progress
         self._tracking = Tracking(job.track, progress)
-        self._run = TrainingRun(series, progress, self._tracking)
+        self._run = TrainingRun(job.models[0], suites, progress, self._tracking)
         self._start: int | None = None
         self._waiting: deque[_Call] = deque()
         self._regressions: list[str] = []
@@ -70,7 +73,8 @@ class Writer:
     def write_failure(self, step: int | None, error: EvaluationError) -> None:
         """Records a call that gave no result, if the store can be reached."""
         job = self._current_job()
-        absent = [Absent(name_of(live_model(self._run.series, step)), "failed", summarize(error))]
+        model = live_model(job.models[0], self._run.series, step)
+        absent = [Absent(name_of(model), "failed", summarize(error))]
         with contextlib.suppress(InputError, EvaluationError, OSError):
             store = open_store(job.out, job.patience, writes=True)
             with RunRecord(job, store, self._progress, absent) as record:
@@ -129,7 +133,17 @@ class Writer:
                 if stored.is_missing(evaluation):
                     copy_result(live.store, live.provisional_id, store, result)
             outcomes = Outcomes({evaluation.id for evaluation in evaluations})
-            ended = conclude(job, evaluations, [], outcomes, record, store, self._progress, known)
+            ended = conclude(
+                job,
+                evaluations,
+                [],
+                outcomes,
+                record,
+                store,
+                self._progress,
+                known,
+                suites=self._suites,
+            )
             # At once, since the store may yet fail, and training must not go on until it is back.
             for note in () if waiting.is_reported else _regressions_in(ended):
                 self._progress.note(note)
@@ -139,8 +153,8 @@ class Writer:
                 self._progress.note(note)
         self._run.stored(ended.results, store)
         note_change(store, ended.results[0].series or "")
-        self._history = History.after(evaluations, ended, job.watch.baseline, store)
-        self._tracking.log(ended.results, store)
+        self._history = History.after(evaluations, ended, job.watch.baseline, self._suites, store)
+        self._tracking.log(with_suites(ended.results, self._suites), store)
         return ended.results
 
     def _known_for(

@@ -11,6 +11,7 @@ from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.gate import questions_in
 from ray_eval.analysis.pairing import as_judged, flipped_questions, paired_questions, paired_spans
 from ray_eval.analysis.regressions import by_result, worst_regressions
+from ray_eval.analysis.scores import complete_scores
 from ray_eval.analysis.verdicts import NOT_COMPARED, REGRESSED, UNDECIDED
 from ray_eval.core.errors import InputError
 from ray_eval.measures.turn_parts import is_part
@@ -35,12 +36,13 @@ from ray_eval.spec.engine_options import SERVER
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Change, Comparison, Outcome, Run
+from ray_eval.store.records import Change, Comparison, Outcome, Result, Run
 from ray_eval.store.store import Store
 from ray_eval.store.views import CUT
 
 MOST_CASES = 30
 _MOST_DOCUMENTS = 5
+_SUITE_NAMES = {"evaluation_id": pl.String, "model": pl.String}
 _RANKED_MEASURES = "acc_delta", "ppl_ratio", "kld", "sampled_kld", "top1_agreement", "rms_dp"
 # What each document adds to the harm that a check measures.
 _HARM = {
@@ -71,8 +73,16 @@ def standing_regressions(selection: Selection) -> list[list[Change]]:
     current = changes.filter(pl.col("listed_at") == last_listing)
     of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
     of_earlier_text = current.join(_reported_before(selection), RESULT_NAMES, "semi")
-    flagged = pl.concat([of_last_runs, of_newest, of_earlier_text]).filter("is_regression")
+    flagged = pl.concat([of_last_runs, of_newest, of_earlier_text, _of_suites(changes, selection)])
+    flagged = flagged.filter("is_regression")
     return by_result(worst_regressions(Change.from_frame(flagged)))
+
+
+def _of_suites(changes: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    """Returns the changes in the suites' scores of each series' last step."""
+    scores = complete_scores(Result.from_frame(selection.newest), selection.suites)
+    names = pl.DataFrame([(one.id, one.first.model) for one in scores], _SUITE_NAMES, orient="row")
+    return changes.join(names, list(_SUITE_NAMES), "semi")
 
 
 def _reported_before(selection: Selection) -> pl.DataFrame:
@@ -128,6 +138,8 @@ def regressions_section(regressions: list[list[Change]], selection: Selection) -
 def _regression_evidence(changes: list[Change], selection: Selection) -> list[Table]:
     """Lists what lost most against the first change's reference, where that change lies."""
     first = changes[0]
+    if first.suite:
+        return []
     try:
         reference = selection.by_id[first.reference_id]
         result = selection.by_id[first.evaluation_id]

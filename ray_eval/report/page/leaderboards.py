@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_eval.analysis.boards import Board, RankedResult
 from ray_eval.analysis.compare import compare_results
 from ray_eval.core.errors import InputError
-from ray_eval.report.blocks import Cell, Table
+from ray_eval.report.blocks import Cell, Finding, Table
 from ray_eval.report.cells import (
     counted,
     figure,
@@ -16,11 +16,11 @@ from ray_eval.report.cells import (
     model,
     with_interval,
 )
-from ray_eval.report.findings import leaderboard_finding
 from ray_eval.report.formats import listed, noted, number, percent, plural, short
+from ray_eval.report.headlines import headlines_of, last_min_change
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Leaderboard, Section
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.page.selection import MOST_ROWS, Selection
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
@@ -42,14 +42,32 @@ def leaderboards_section(selection: Selection) -> Section:
     hidden = len(selection.every_board) - len(selection.boards)
     if hidden:
         lead += f" Models has {plural(hidden, 'more leaderboard')}."
-    boards = [
-        Leaderboard(
-            leaderboard_finding(board, selection.every_board, selection.store),
-            _table(board, selection.store),
-        )
-        for board in selection.boards
-    ]
-    return Section("leaderboard", "Leaderboards", lead, boards)
+    store = selection.store
+    found = headlines_of(
+        selection.boards,
+        selection.every_board,
+        selection.index,
+        selection.suites,
+        last_min_change(store),
+        store,
+    )
+    return Section("leaderboard", "Leaderboards", lead, [_part(*one, store) for one in found])
+
+
+def _part(finding: Finding, board: Board | None, store: Store) -> Leaderboard:
+    """Shows the finding's own table if it has one, and else the board's models."""
+    if board and not finding.figures:
+        return Leaderboard(finding, _table(board, store))
+    (own,) = finding.figures
+    own = replace(own, rows=own.rows[:MOST_ROWS], link=_link_to_all(board) if board else None)
+    if len(own.rows) < len(finding.figures[0].rows):
+        own = replace(own, note=f"{own.note} These are the first {MOST_ROWS}.")
+    return Leaderboard(finding, own)
+
+
+def _link_to_all(board: Board) -> Cell:
+    target = link(view="models", board=board.best.board)
+    return Cell(f"All {len(board.results):,} models", link=target)
 
 
 def _table(board: Board, store: Store) -> Table:
@@ -67,10 +85,7 @@ def _table(board: Board, store: Store) -> Table:
         Cell(title, is_name=cells[0].is_name, style=cells[0].style)
         for title, cells in columns.items()
     ]
-    to_all = None
-    if len(board.results) > len(shown):
-        target = link(view="models", board=board.best.board)
-        to_all = Cell(f"All {len(board.results):,} models", link=target)
+    to_all = _link_to_all(board) if len(board.results) > len(shown) else None
     rows = list(zip(*columns.values(), strict=True))
     return Table(headers, rows, title=short(board.title), note=_note(board, shown), link=to_all)
 

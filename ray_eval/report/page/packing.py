@@ -15,6 +15,8 @@ import polars as pl
 from pydantic_core import to_json
 
 from ray_eval.analysis.boards import RankedResult
+from ray_eval.analysis.recipes import has_seeds, recipes_in, seed_variances
+from ray_eval.analysis.scores import Score
 from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
@@ -42,7 +44,7 @@ engine_options trust_remote_code versions hardware tokens bytes share_scored pre
 precision_per_domain seed ppl_corpus_low ppl_corpus_high created_at""".split()  # noqa: SIM905
 _SCORES = ["documents", "tokens", "questions", "chance"]
 _SCORES += intervals("bpb ppl acc acc_norm answer_share answer_bpb")
-_OTHERS = """model corpus series step tags word_ppl tokenizer_fingerprint full_context_share
+_OTHERS = """model corpus series step recipe tags word_ppl tokenizer_fingerprint full_context_share
 withdrawn has_tokens is_earlier_text board rank is_tied emitted_tokens""".split()  # noqa: SIM905
 _ANSWERS = "acc", "acc_norm", "answer_share"
 _OTHER_PARTS = [part.label for part in EMITTED_PARTS if not part.is_text]
@@ -119,8 +121,11 @@ def _index(selection: Selection) -> dict[str, Any]:
     for result in *ranked, *reversed(selection.results):
         results.setdefault(_key(result), result)
     regressed = set(selection.changes.filter("is_regression")["evaluation_id", "model"].rows())
+    variances = _seed_variances(selection)
     rows = [
-        _describe(result) | {"has_regressed": (result.evaluation_id, result.model) in regressed}
+        _describe(result)
+        | {"has_regressed": (result.evaluation_id, result.model) in regressed}
+        | {"seed_variance": variances.get(_key(result))}
         for result in results.values()
     ]
     names = rows[0] if rows else ["evaluation_id"]
@@ -135,6 +140,19 @@ def _index(selection: Selection) -> dict[str, Any]:
         "answers": _ANSWERS,
         "other_parts": _OTHER_PARTS,
     }
+
+
+def _seed_variances(selection: Selection) -> dict[str, list[float]]:
+    """Returns, by a result's key, that of its recipe at its step, with the degrees of freedom."""
+    variances: dict[str, list[float]] = {}
+    for board in selection.every_board:
+        recipes = recipes_in(Score((result,)) for result in board.results if result.rank)
+        if has_seeds(recipes):
+            steps = {result.step for result in board.results}
+            by_step = {step: seed_variances(recipes, step) for step in steps}
+            own = {_key(one): by_step[one.step].get(one.recipe or "") for one in board.results}
+            variances |= {key: list(variance) for key, variance in own.items() if variance}
+    return variances
 
 
 def _describe(result: Result) -> Row:

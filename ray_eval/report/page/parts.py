@@ -19,6 +19,7 @@ class Line:
     dash: int = 0  # the number of a pattern, of which 0 is solid
     low: Sequence[float | None] | None = None
     high: Sequence[float | None] | None = None
+    names: Sequence[str] | None = None  # of the points, where each is a model
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Chart:
     title: str
     lines: Sequence[Line]
     x_title: str
-    x_scale: Literal["linear", "doubling"]
+    x_scale: Literal["linear", "doubling", "log"]
     y_title: str
     y_scale: Literal["linear", "log"] = "linear"
     note: str = ""

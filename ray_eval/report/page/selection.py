@@ -9,12 +9,14 @@ import polars as pl
 
 from ray_eval.analysis.boards import Board, boards_of
 from ray_eval.analysis.tables import Tables
-from ray_eval.report.findings import MOST_LEADERBOARDS
+from ray_eval.report.headlines import MOST_LEADERBOARDS
 from ray_eval.report.page.weights import NewestWeights
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
+from ray_eval.store.recipes import with_recipes
 from ray_eval.store.records import ViewedResult
 from ray_eval.store.store import Store
+from ray_eval.store.suites import stored_suites
 
 MOST_ROWS = 200
 
@@ -26,10 +28,11 @@ class Selection:
         self.store = store
         self.tables = Tables(store)
         self.rows = functools.cache(store.rows)
-        self.index = indexed_results(store)
-        self.results = ViewedResult.from_frame(self.index.drop("group_nll", "group_bytes"))
+        self.index = with_recipes(indexed_results(store))
+        self.results = ViewedResult.from_frame(self.index.drop("^group_.*$"))
         self.by_id = {result.evaluation_id: result for result in self.results}
         self.every_board = boards_of(self.index)
+        self.suites = stored_suites(store)
         self.changes = self.tables.changes.collect()
 
     @functools.cached_property

@@ -18,6 +18,7 @@ from ray_eval.report.cells import link
 from ray_eval.report.page import alerts, choices, details, packing, passages
 from ray_eval.report.page.gate_runs import gate_runs
 from ray_eval.report.page.leaderboards import leaderboards_section
+from ray_eval.report.page.scaling import sizes_section
 from ray_eval.report.page.selection import Selection
 from ray_eval.store.records import Change, Comparison
 from ray_eval.store.store import Store
@@ -41,6 +42,7 @@ def page_of(store: Store) -> str:
         alerts.failures_section(unscored),
         alerts.undecided_section(selection),
         leaderboards,
+        sizes_section(selection),
     ]
     detail_sections = [
         details.domains(selection),

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from ray_eval.core.fingerprints import digest
 from ray_eval.store.columns import Interval
 from ray_eval.store.identity import kind_of
-from ray_eval.store.records import Domain, Result
+from ray_eval.store.records import Domain, Result, SuiteResult
 
 _LONGEST_NAME = 80
 
@@ -51,6 +51,8 @@ def curve_of(result: Result, owner: str | None = None) -> str:
 
 def values_of(result: Result, curve: str, domains: Sequence[Domain] = ()) -> dict[str, float]:
     """Returns the values by their names, which start with `curve`."""
+    if isinstance(result, SuiteResult):
+        return _flatten(curve, {"score": result.score})
     measures: dict[str, Interval | float | None] = {
         "ppl": result.ppl,
         "bpb": result.bpb,

@@ -6,6 +6,9 @@ import { recall, remember } from "link";
 const DASHES = [[], [5, 4], [1.5, 3], [10, 3, 2, 3], [12, 6]];
 const MOST_DOTS = 30;
 const MARGIN = 0.08; // of the curves' range, above and below
+// uPlot's own log scale has no ticks between one whole number and the next.
+const LOG = { distr: 100, fwd: Math.log, bwd: Math.exp };
+const LOG_TICKS = { splits: (_, __, low, high) => logSplits(low, high), filter: (_, all) => all };
 
 const styled = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const dashOf = (line) => DASHES[(line.dash ?? 0) % DASHES.length];
@@ -76,6 +79,45 @@ function drawBars(plot, lows, highs, colours) {
   ctx.restore();
 }
 
+/** Draws a recipe's band, and a thin line for each of its runs. */
+function drawRuns(plot, lines, colours) {
+  const { ctx, bbox, series } = plot;
+  const trace = (xs, ys) => {
+    for (const [n, x] of xs.entries()) {
+      if (ys[n] !== null) ctx.lineTo(plot.valToPos(x, "x", true), plot.valToPos(ys[n], "y", true));
+    }
+  };
+  ctx.save();
+  ctx.beginPath();
+  ctx.rect(bbox.left, bbox.top, bbox.width, bbox.height);
+  ctx.clip();
+  ctx.lineWidth = devicePixelRatio;
+  ctx.setLineDash([]);
+  for (const [n, { x, low, high, runs }] of lines.entries()) {
+    if (!runs || !series[n + 1].show) continue;
+    ctx.fillStyle = ctx.strokeStyle = colours[n];
+    ctx.globalAlpha = 0.15 * series[n + 1].alpha;
+    ctx.beginPath();
+    trace([...x, ...x.toReversed()], [...low, ...high.toReversed()]);
+    ctx.fill();
+    ctx.globalAlpha *= 3;
+    for (const run of runs) {
+      ctx.beginPath();
+      trace(run.x, run.y);
+      ctx.stroke();
+    }
+  }
+  ctx.restore();
+}
+
+/** Returns the edges of the recipes' bands, at the steps in view. */
+function edgesInView({ scales: { x }, series }, lines) {
+  const isShown = (step) => !(step < x.min || step > x.max);
+  return lines
+    .filter((line, n) => line.runs && series[n + 1].show)
+    .flatMap((line) => line.x.flatMap((at, n) => (isShown(at) ? [line.low[n], line.high[n]] : [])));
+}
+
 const isInView = (plot, level) => plot.scales.y.min <= level.y && level.y <= plot.scales.y.max;
 
 function optionsOf(chart, colours, hasBand) {
@@ -87,9 +129,12 @@ function optionsOf(chart, colours, hasBand) {
     [1, 2, 5].map((m) => m * 10 ** n),
   );
   const edge = { stroke: "transparent", auto: false, spanGaps: true, points: { show: false } };
-  const rangeWithLevels = (_, low, high) => {
-    const ys = [low, high, ...chart.levels.filter((one) => one.is_kept).map((one) => one.y)];
-    return low == null ? rangeOf() : rangeOf(Math.min(...ys), Math.max(...ys), isLog);
+  const rangeWithLevels = (plot, low, high) => {
+    const ys = [low, high, ...edgesInView(plot, chart.lines)].filter((y) => y != null);
+    if (!ys.length) return rangeOf();
+    ys.push(...chart.levels.filter((one) => one.is_kept).map((one) => one.y));
+    const [least, most] = [Math.min, Math.max].map((pick) => ys.reduce((p, q) => pick(p, q)));
+    return rangeOf(least, most, isLog);
   };
   return {
     padding: [12, 16, 0, 0],
@@ -104,9 +149,9 @@ function optionsOf(chart, colours, hasBand) {
           log: 2,
           range: (_, ...ends) => ends.slice(0, 2),
         }),
+        ...(chart.x_scale === "log" && { ...LOG, range: (_, low, high) => rangeOf(low, high, true) }),
       },
-      // Its own log scale has no ticks between one whole number and the next.
-      y: { range: rangeWithLevels, ...(isLog && { distr: 100, fwd: Math.log, bwd: Math.exp }) },
+      y: { range: rangeWithLevels, ...(isLog && LOG) },
     },
     axes: [
       {
@@ -118,6 +163,7 @@ function optionsOf(chart, colours, hasBand) {
         values: values(brief),
         ...(chart.has_bars && { splits: ownSplits, filter: (_, all) => all }),
         ...(chart.x_scale === "whole" && { incrs: steps }),
+        ...(chart.x_scale === "log" && LOG_TICKS),
       },
       {
         ...axis,
@@ -125,10 +171,7 @@ function optionsOf(chart, colours, hasBand) {
         gap: chart.has_bars ? 14 : 5,
         grid: { stroke: styled("line"), width: 1 },
         values: values((at) => (chart.is_share ? `${brief(100 * at)}%` : brief(at))),
-        ...(isLog && {
-          splits: (_, __, low, high) => logSplits(low, high),
-          filter: (_, all) => all,
-        }),
+        ...(isLog && LOG_TICKS),
       },
     ],
     series: [
@@ -138,7 +181,7 @@ function optionsOf(chart, colours, hasBand) {
         width: 2,
         dash: dashOf(line).map((length) => length * devicePixelRatio),
         spanGaps: true,
-        points: { show: line.x.length <= MOST_DOTS, size: 5, fill: colours[n] },
+        points: { show: line.x.length <= MOST_DOTS, size: line.names ? 9 : 5, fill: colours[n] },
       })),
       ...(hasBand ? [{ ...edge }, { ...edge }] : []),
     ],
@@ -178,11 +221,11 @@ export function chart(id, given) {
     const values = new Map(line.x.map((x, n) => [x, line[name]?.[n]]));
     return xs.map((x) => values.get(x) ?? null);
   };
-  const [ys, lows, highs] = ["y", "low", "high"].map((name) =>
+  const [ys, lows, highs, names] = ["y", "low", "high", "names"].map((name) =>
     lines.map((one) => along(one, name)),
   );
   // Bands that overlap would read as a tie, which only a paired comparison can tell.
-  const hasBand = lines.length === 1 && Boolean(lines[0].low) && !chart.has_bars;
+  const hasBand = lines.length === 1 && Boolean(lines[0].low) && !lines[0].runs && !chart.has_bars;
   const colours = lines.map((line, n) => styled(`series-${line.colour ?? n}`));
   const figure = chart.format ?? precise;
   const hidden = new Set(recall(`${id}.hide`)?.split(",").map(Number));
@@ -196,7 +239,7 @@ export function chart(id, given) {
     for (const [n, reading] of readings.entries()) {
       const [y, low, high] = [ys, lows, highs].map((all) => all[n][index]);
       const ends = low == null || high == null ? "" : ` (${figure(low)} to ${figure(high)})`;
-      reading.textContent = y == null ? "" : figure(y) + ends;
+      reading.textContent = y == null ? "" : [names[n][index], figure(y) + ends].join(" ").trim();
     }
   }
   function toggle({ currentTarget: button }, n) {
@@ -264,6 +307,7 @@ export function chart(id, given) {
     const [min, max] = recall(`${id}.zoom`)?.split("~").map(Number) ?? [];
     if (min < max) Object.assign(options.scales.x, { min, max });
     const hooks = {
+      drawAxes: [(drawn) => drawRuns(drawn, lines, colours)],
       draw: [() => mark(plot, chart), () => chart.has_bars && drawBars(plot, lows, highs, colours)],
       setScale: [noteScales],
       setCursor: [() => read(plot.cursor.idx)],

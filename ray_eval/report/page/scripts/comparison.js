@@ -17,6 +17,7 @@ import {
 import { recall, remember } from "link";
 import { Refusal, compare } from "pairing";
 import { controlPassage } from "passages";
+import { areSeeds, scopeOf } from "seeds";
 import { ALPHA, groupBy } from "statistics";
 import { boards, isTask, resultOf, results } from "store";
 import { table } from "tables";
@@ -51,8 +52,13 @@ function finding(a, b, found) {
       ? "There is too little text for an interval."
       : `That is ${isSure ? "beyond" : "within"} chance.`;
   const paired = ends && ` (95% paired interval ${ends})`;
+  if (areSeeds(a, b)) {
+    const opening = `${marked(b)} and ${marked(a)} are from two runs of one recipe`;
+    return `${opening}: the ${change}${paired}. Neither seed is better than the other.`;
+  }
   const by = isTask(b) ? " by accuracy" : "";
-  return `${marked(b)} ${relation} ${marked(a)}${by}: the ${change}${paired}. ${sureness}`;
+  const verdict = `${marked(b)} ${relation} ${marked(a)}${by}: the ${change}${paired}.`;
+  return [verdict, sureness, ...scopeOf(a, b, found)].join(" ");
 }
 
 function warningsOn(a, b, found) {
@@ -125,14 +131,14 @@ function overall(found) {
   return table("overall", "B against A", columns, rows, { note, isHalf: true });
 }
 
-function domains({ domains: rows, hasSameTokens, isOnAllParts }, title) {
+function domains({ domains: rows, hasSameTokens, isOnAllParts }, title, [lower, higher]) {
   const ends = (row) =>
     ["_low", "", "_high"].map((end) => row[`bpb_delta${end}`] ?? row.bpb_delta ?? 0);
   const all = rows.flatMap(ends);
   const [least, most] = [Math.min, Math.max].map((pick) => all.reduce((p, q) => pick(p, q), 0));
   const share = (value) => (value - least) / (most - least || 1);
   const rise = (row) => (isOnAllParts ? null : row.bpb_delta) ?? row.ppl_ratio - 1;
-  const verdict = (row) => (!row.is_flagged ? "" : rise(row) < 0 ? "better" : "worse");
+  const verdict = (row) => (!row.is_flagged ? "" : rise(row) < 0 ? lower : higher);
   const bar = (row) => {
     const [low, at, high] = ends(row).map(share);
     return {
@@ -153,7 +159,7 @@ function domains({ domains: rows, hasSameTokens, isOnAllParts }, title) {
     { title: "", style: "bar", cell: bar },
   ];
   const ordered = rows.toSorted((p, q) => q.is_flagged - p.is_flagged || q.bytes - p.bytes);
-  const note = "Better and worse are significant after correcting for the number of domains.";
+  const note = `What is ${lower} or ${higher} is so after correcting for the number of domains.`;
   return rows.length > 1 && table("by-domain", title, columns.filter(Boolean), ordered, { note });
 }
 
@@ -235,7 +241,11 @@ async function partsOf(a, b) {
     warnings,
     sides(a, b),
     overall(found),
-    domains(found, isTask(b) ? "The loss on the right answers, by domain" : "By domain"),
+    domains(
+      found,
+      isTask(b) ? "The loss on the right answers, by domain" : "By domain",
+      areSeeds(a, b) ? ["lower", "higher"] : ["better", "worse"],
+    ),
     isTask(b) ? flipped(found) : moved(found),
     gains(a, b, command),
     note("The same in the terminal: ", command),

@@ -101,6 +101,7 @@ export async function modelView() {
     result.cut,
     result.rank && `rank ${result.rank}${result.is_tied ? " (tied)" : ""}`,
     result.series && `series ${result.series}`,
+    ![null, result.series, result.model].includes(result.recipe) && `recipe ${result.recipe}`,
     ...result.tags,
   ];
   const command = h("code", {}, `ray-eval show ${result.evaluation_id}`);

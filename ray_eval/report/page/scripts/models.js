@@ -8,8 +8,9 @@ import { table } from "tables";
 
 const SHORTEST_ID = 6; // a shorter word would be found in ids by accident
 
-function searched({ model, series, tags, corpus, marks, evaluation_id: id }, word) {
-  return [model, series, ...tags, corpus, marks, word.length < SHORTEST_ID ? "" : id].join(" ");
+function searched({ model, series, recipe, tags, corpus, marks, evaluation_id: id }, word) {
+  const names = [model, series, recipe, ...tags, corpus, marks];
+  return [...names, word.length < SHORTEST_ID ? "" : id].join(" ");
 }
 
 export function modelsView() {

@@ -1,13 +1,14 @@
-// Draws training curves: a chart for each text, with a line for each series.
+// Draws training curves: a chart for each text, with a line for each series or recipe.
 
 import { chart } from "charts";
 import { chooser, h, section } from "elements";
 import { MEASURES, written } from "figures";
-import { groupBy } from "statistics";
+import { groupBy, sum } from "statistics";
 import { boards, isTask, results } from "store";
 
 const MOST_LINES = 8;
 const MOST_BOARDS = 12;
+const SETTINGS = ["cut", "dtype", "engine", "options", "tokenizer_fingerprint"];
 // The first two move long before accuracy does.
 const OF_TASKS = ["answer_bpb", "answer_share", "acc"];
 
@@ -15,15 +16,44 @@ const isStep = (result) => result.board && result.series && result.step !== null
 
 /** A line joins only results that were scored alike. Those with a regression come first. */
 function curvesOf(steps) {
-  const settings = ["series", "cut", "dtype", "engine", "options", "tokenizer_fingerprint"];
-  const alike = (one) => settings.map((name) => one[name]).join("\n");
+  const alike = (one) => ["series", ...SETTINGS].map((name) => one[name]).join("\n");
   const curves = [...groupBy(steps, alike).values()].filter((curve) => curve.length > 1);
   const hasRegressed = (curve) => curve.some((one) => one.has_regressed);
   curves.sort((a, b) => hasRegressed(b) - hasRegressed(a));
   return curves.map((curve) => curve.sort((a, b) => a.step - b.step));
 }
 
-function notesOn(curves, drawn, measure) {
+/** Groups the runs of each recipe. Any other curve is a group of its own. */
+function recipesOf(curves) {
+  const alike = ([one]) => [one.recipe ?? one.series, ...SETTINGS.map((name) => one[name])].join("\n");
+  return [...groupBy(curves, alike).values()];
+}
+
+/** Gives a recipe its runs' mean, in a band from the lowest run to the highest. */
+function lineOf(runs, measure) {
+  const of = (curve, name) => curve.map((one) => one[name]);
+  if (runs.length === 1) {
+    const names = ["step", measure, `${measure}_low`, `${measure}_high`];
+    const [x, y, low, high] = names.map((name) => of(runs[0], name));
+    return { x, y, low, high };
+  }
+  const known = runs.flat().filter((one) => one[measure] !== null);
+  const steps = [...groupBy(known, (one) => one.step)].sort(([a], [b]) => a - b);
+  const each = (pick) => steps.map(([, own]) => pick(of(own, measure)));
+  // Where a run is missing, the mean would jump by that run's luck.
+  const mean = (values) => (values.length < runs.length ? null : sum(values) / values.length);
+  return {
+    x: steps.map(([step]) => step),
+    y: each(mean),
+    low: each((values) => Math.min(...values)),
+    high: each((values) => Math.max(...values)),
+    runs: runs.map((curve) => ({ x: of(curve, "step"), y: of(curve, measure) })),
+  };
+}
+
+function notesOn(recipes, shown, measure) {
+  const drawn = shown.flat();
+  const hasBands = drawn.length > shown.length;
   const steps = (is) => [
     ...new Set(
       drawn
@@ -36,6 +66,7 @@ function notesOn(curves, drawn, measure) {
     some.length > 0 && `${words} at step ${some.slice(0, 10).join(", ")}${some[10] ? ", …" : "."}`;
   const tokenizers = new Set(drawn.map(([first]) => first.tokenizer_fingerprint));
   return [
+    hasBands && "A recipe's line is the mean of its runs, and its band reaches across them.",
     measure === "ppl" && tokenizers.size > 1 && "Perplexities compare only within one tokenizer.",
     at(
       "No value to draw",
@@ -45,17 +76,26 @@ function notesOn(curves, drawn, measure) {
       "Estimated from a sample",
       steps((one) => one.share_scored < 1),
     ),
-    curves.length > drawn.length &&
-      `${drawn.length} of ${curves.length} series are drawn. Open a model to see its own.`,
+    recipes.length > shown.length &&
+      `${shown.length} of ${recipes.length} ${hasBands ? "recipes" : "series"} are drawn. ` +
+        "Open a model to see its own.",
   ];
 }
 
 function chartOf(curves, measure, levels = []) {
-  const drawn = curves.slice(0, MOST_LINES);
+  const recipes = recipesOf(curves);
+  const shown = recipes.slice(0, MOST_LINES);
+  const drawn = shown.flat();
   const [[first]] = drawn;
-  const lines = drawn.map((curve) => {
-    const [{ series, dtype, engine }] = curve;
-    const isShared = drawn.some((other) => other !== curve && other[0].series === series);
+  const nameOf = (runs) =>
+    runs.length > 1 ? `${runs[0][0].recipe} (${runs.length} runs)` : runs[0][0].series;
+  const lines = shown.map((runs) => {
+    const [[{ dtype, engine }]] = runs;
+    const isShared = shown.some((other) => other !== runs && nameOf(other) === nameOf(runs));
+    const label = nameOf(runs) + (isShared ? ` (${engine} ${dtype})` : "");
+    return { label, ...lineOf(runs, measure) };
+  });
+  const isShared = drawn.some((other) => other !== curve && other[0].series === series);
     const of = (name) => curve.map((one) => one[name]);
     const label = isShared ? `${series} (${engine} ${dtype})` : series;
     const [x, y, low, high] = ["step", measure, `${measure}_low`, `${measure}_high`].map(of);
@@ -75,7 +115,7 @@ function chartOf(curves, measure, levels = []) {
     lines,
     levels: measure === "acc" && first.chance ? [chance] : levels,
     alarms: flagged.map((one) => [one.step, one[measure]]),
-    note: notesOn(curves, drawn, measure).filter(Boolean).join(" "),
+    note: notesOn(recipes, shown, measure).filter(Boolean).join(" "),
   });
 }
 

@@ -1,0 +1,196 @@
+"""A model's score on a corpus or on a suite, so that both are ranked and compared alike."""
+
+import functools
+import json
+import math
+import statistics
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from ray_eval.analysis.pairable import unlike_settings
+from ray_eval.core.fingerprints import digest
+from ray_eval.stats.runs import by_text
+from ray_eval.store.columns import Interval
+from ray_eval.store.identity import scorer_of, selection_of, source_of
+from ray_eval.store.records import UNKNOWN, Answers, Emitted, Result, SuiteResult
+from ray_eval.store.suites import ResolvedSuite
+
+
+@dataclass(frozen=True, eq=False)
+class Score:
+    """Is bits per byte, a task's accuracy, or the mean over a suite's members."""
+
+    results: tuple[Result, ...]
+    """One set of weights' result on the corpus, or on each member that it has."""
+    suite: ResolvedSuite | None = None
+
+    @property
+    def first(self) -> Result:
+        """Returns a result that has the model's names and labels."""
+        return self.results[0]
+
+    @property
+    def id(self) -> str:
+        if not self.suite:
+            return self.first.evaluation_id
+        ids = sorted(zip((one.evaluation_id for one in self.results), self.measures, strict=True))
+        return digest([self.suite.name, ids])[:16]
+
+    @property
+    def name(self) -> str:
+        return self.suite.name if self.suite else self.first.corpus
+
+    @property
+    def measures(self) -> list[str]:
+        """Names the column that each result is scored by."""
+        if not self.suite:
+            return ["acc" if self.first.is_task else "bpb"]
+        by_corpus = {member.corpus: member.measure for member in self.suite.members}
+        return [by_corpus[result.corpus] for result in self.results]
+
+    @property
+    def missing(self) -> list[str]:
+        """Names the members on which it has no result, or one without the measure."""
+        parts = zip(self.results, self.parts, strict=True)
+        present = {result.corpus for result, part in parts if part.value is not None}
+        members = self.suite.members if self.suite else ()
+        return [member.corpus for member in members if member.corpus not in present]
+
+    @property
+    def texts(self) -> list[Hashable]:
+        """Tells which results are on the same documents, as a task with and without shots is."""
+        options = [json.loads(result.corpus_options or "{}") for result in self.results]
+        return [
+            (result.corpus_source, own.get("config"), own.get("split"))
+            for result, own in zip(self.results, options, strict=True)
+        ]
+
+    @functools.cached_property
+    def parts(self) -> list[Interval]:
+        """Returns each result's bits per byte or accuracy."""
+        return [
+            getattr(result.answers if result.is_task else result, measure)
+            for result, measure in zip(self.results, self.measures, strict=True)
+        ]
+
+    @functools.cached_property
+    def interval(self) -> Interval:
+        if not self.suite:
+            return self.parts[0]
+        if self.missing:
+            return UNKNOWN
+        return _mean(list(map(_above_chance, self.parts, self.results)), self.texts)
+
+    @property
+    def value(self) -> float:
+        """Is NaN if there is no score."""
+        return math.nan if self.interval.value is None else self.interval.value
+
+    @property
+    def worseness(self) -> float:
+        return -self.value if self.first.is_task else self.value
+
+    def as_result(self) -> SuiteResult:
+        """Returns a suite's score in the form that trackers and regression checks take."""
+        results = self.results
+        texts = sorted(zip((one.corpus_fingerprint for one in results), self.measures, strict=True))
+        is_sample = any(one.sample_of for one in results)
+        own = {
+            "evaluation_id": self.id,
+            "corpus": self.name,
+            "corpus_fingerprint": digest(texts),
+            "listed_at": max(one.listed_at for one in results),
+            "share_scored": min(one.share_scored for one in results),
+            "sample_of": self.id if is_sample else None,
+        }
+        result = SuiteResult.from_row(self.first.to_row() | own)
+        return replace(
+            result,
+            score=self.interval,
+            ppl=UNKNOWN,
+            bpb=UNKNOWN,
+            answers=Answers(),
+            emitted=Emitted(),
+        )
+
+
+def suite_scores(results: Iterable[Result], suite: ResolvedSuite) -> list[Score]:
+    """Gathers each model's results on the members. Takes the current ones, oldest first."""
+    members = {(member.corpus, member.corpus_fingerprint) for member in suite.members}
+    by_model: dict[Hashable, list[Result]] = {}
+    for result in results:
+        if (result.corpus, result.corpus_fingerprint) in members and not result.withdrawn:
+            _, dtype, options = scorer_of(result)
+            windows = None if result.is_task else result.windowing
+            key = result.model, result.revision, dtype, options, windows
+            by_model.setdefault(key, []).append(result)
+
+    def score_of(own: Iterable[Result]) -> Score:
+        last = {result.corpus: result for result in own}
+        return Score(tuple(last[one.corpus] for one in suite.members if one.corpus in last), suite)
+
+    scores = []
+    for own in by_model.values():
+        engines = dict.fromkeys(result.engine for result in own)
+        by_engine = [score_of(one for one in own if one.engine == engine) for engine in engines]
+        # `auto` may choose another engine for each corpus.
+        scores += [score for score in by_engine if not score.missing] or [score_of(own)]
+    return scores
+
+
+def complete_scores(results: Sequence[Result], suites: Iterable[ResolvedSuite]) -> list[Score]:
+    """Returns the score of each model that has all of a suite's members among the results."""
+    scores = (score for suite in suites for score in suite_scores(results, suite))
+    return [score for score in scores if not score.missing]
+
+
+def with_suites(results: Sequence[Result], suites: Iterable[ResolvedSuite]) -> list[Result]:
+    return [*results, *(score.as_result() for score in complete_scores(results, suites))]
+
+
+def are_comparable(a: Score, b: Score) -> bool:
+    """Says whether they are on versions of one text, with settings that score it alike."""
+    return a.name == b.name and all(map(_are_comparable, a.results, b.results))
+
+
+def comparable_groups(scores: Iterable[Score]) -> list[list[Score]]:
+    """Groups those that have a value. A model's own context goes with any other model's own."""
+    known = [score for score in scores if score.interval.value is not None]
+    groups: list[list[Score]] = []
+    for score in sorted(known, key=lambda one: not one.first.is_default_context):
+        group = next((own for own in groups if are_comparable(own[0], score)), None)
+        if group:
+            group.append(score)
+        else:
+            groups.append([score])
+    return groups
+
+
+def _are_comparable(a: Result, b: Result) -> bool:
+    is_one_text = a.corpus_fingerprint == b.corpus_fingerprint or (
+        (source_of(a), selection_of(a)) == (source_of(b), selection_of(b))
+    )
+    # Where tokens are left out, unlike tokenizers leave out different text.
+    is_partial = any(one.tokens_left_out > one.documents for one in (a, b))
+    is_read_alike = not is_partial or a.tokenizer_fingerprint == b.tokenizer_fingerprint
+    return is_one_text and is_read_alike and not unlike_settings(a, b)
+
+
+def _above_chance(part: Interval, result: Result) -> Interval:
+    chance = result.answers.chance or 0
+    return Interval(*(None if end is None else (end - chance) / (1 - chance) for end in part))
+
+
+def _mean(parts: Sequence[Interval], texts: Sequence[Hashable]) -> Interval:
+    """Adds the distances to each end in quadrature, so that a lopsided interval stays so."""
+    values = [part.value or 0 for part in parts]
+    mean = statistics.fmean(values)
+
+    def margin(ends: list[float | None]) -> float:
+        distances = [abs((end or 0) - value) for end, value in zip(ends, values, strict=True)]
+        return math.hypot(*(sum(distances[n] for n in own) for own in by_text(texts))) / len(parts)
+
+    if any(None in part for part in parts):
+        return Interval(mean)
+    below = margin([part.low for part in parts])
+    return Interval(mean, mean - below, mean + margin([part.high for part in parts]))

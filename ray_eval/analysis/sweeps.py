@@ -1,0 +1,55 @@
+"""Finds one model's results at several contexts, and what each longer context gains."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ray_eval.analysis.compare import Compared, compare_results
+from ray_eval.store.identity import scorer_of
+from ray_eval.store.records import Result
+from ray_eval.store.store import Store
+
+
+@dataclass(frozen=True)
+class Sweep:
+    results: list[Result]  # the shortest context comes first
+    steps: list[Compared]
+    """Each context against the one before."""
+    enough: Result | None
+    """The shortest context from which every longer one surely gains less than `min_change`."""
+
+
+def sweeps_in(results: Iterable[Result]) -> list[list[Result]]:
+    """Groups the results that differ only in context. Of a series, it keeps the last step."""
+    groups: dict[object, dict[int, Result]] = {}
+    for one in results:
+        if not (one.is_task or one.withdrawn):
+            model = one.model, one.revision, scorer_of(one), one.tokenizer_fingerprint
+            text = one.corpus, one.corpus_fingerprint, one.protocol, one.max_windows
+            # A sweep's strides are all the same, or all the default.
+            for stride in {one.stride, None if one.stride == one.context // 2 else one.stride}:
+                groups.setdefault((model, text, stride), {})[one.context] = one
+    sweeps = [[own[context] for context in sorted(own)] for own in groups.values() if len(own) > 1]
+
+    last: dict[tuple[str, str], int] = {}
+    for first, *_ in sweeps:
+        last[first.run, first.corpus] = max(last.get((first.run, first.corpus), 0), first.step or 0)
+    return [own for own in sweeps if (own[0].step or 0) == last[own[0].run, own[0].corpus]]
+
+
+def measure_sweep(results: list[Result], min_change: float, store: Store) -> Sweep:
+    """Raises `InputError` if the contexts did not score the same text."""
+
+    @functools.cache
+    def compared(shorter: int, longer: int) -> Compared:
+        return compare_results(results[shorter], results[longer], store)
+
+    def is_enough(shorter: int) -> bool:
+        """Holds it against every longer context, since small gains add up."""
+        ratios = (compared(shorter, n).paired.ppl_ratio for n in range(shorter + 1, len(results)))
+        return all((ratio.low or 0) > 1 - min_change for ratio in ratios)
+
+    steps = list(itertools.starmap(compared, itertools.pairwise(range(len(results)))))
+    enough = next(filter(is_enough, range(len(results) - 1)), None)
+    return Sweep(results, steps, None if enough is None else results[enough])

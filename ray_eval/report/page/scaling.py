@@ -1,0 +1,48 @@
+"""Builds the charts of loss against the number of parameters."""
+
+import re
+from collections.abc import Sequence
+
+from ray_eval.analysis.boards import Board
+from ray_eval.report.formats import noted, short
+from ray_eval.report.labels import marks_of
+from ray_eval.report.page.parts import Chart, Line, Section
+from ray_eval.report.page.selection import Selection, grouped
+from ray_eval.store.records import Result
+
+_MOST_CHARTS = 6
+_MOST_LINES = 8
+_SIZE = re.compile(r"(?<![a-z\d])\d+(\.\d+)?[kmb](?![a-z\d])", re.I)
+
+
+def sizes_section(selection: Selection) -> Section:
+    charts = list(filter(None, map(_chart, selection.boards)))[:_MOST_CHARTS]
+    lead = "A line joins models whose names differ only in their size. Nothing is fitted."
+    return Section("sizes", "Loss against size", lead, charts)
+
+
+def _chart(board: Board) -> Chart | None:
+    sized = [one for one in board.contenders if one.parameters and one.rank and one.bpb.value]
+    if len({result.parameters for result in sized}) < 2:
+        return None
+    families = grouped(sized, lambda result: _SIZE.sub("*", result.run))
+    families.sort(key=len, reverse=True)
+    lines = [_line(family, colour) for colour, family in enumerate(families[:_MOST_LINES])]
+    notes = []
+    if len(board.contenders) < len(board.results):
+        notes.append("Each series is shown by its best checkpoint.")
+    drawn = sum(len(line.x) for line in lines)
+    if drawn < len(board.contenders):
+        notes.append(f"{drawn:,} of {len(board.contenders):,} models are drawn.")
+    y_title = "bits/byte of the right answers" if board.best.is_task else "bits/byte"
+    return Chart(short(board.title), lines, "parameters", "log", y_title, note=" ".join(notes))
+
+
+def _line(family: Sequence[Result], colour: int) -> Line:
+    """Takes the best first, and keeps that one of several with one size."""
+    by_size = {result.parameters or 0: result for result in reversed(family)}
+    results = [by_size[size] for size in sorted(by_size)]
+    names = [noted(short(result.model), marks_of(result)) for result in results]
+    label = names[0] if len(results) == 1 else short(_SIZE.sub("*", results[0].run))
+    losses = [result.bpb.value for result in results]
+    return Line(label, sorted(by_size), losses, colour, names=names if names[1:] else [""])

@@ -1,0 +1,63 @@
+"""Finds the members of a job's suites among its corpora."""
+
+from collections.abc import Sequence
+
+from ray_eval.core.errors import InputError, suggest
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.spec.job import Job, Suite, goes_by
+from ray_eval.store.records import Member
+from ray_eval.store.suites import ResolvedSuite
+
+
+def suites_of(job: Job, corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
+    """Takes the job's corpora in its order. Several tasks are a suite even if it names none."""
+    suites = [_resolved(name, suite, job, corpora) for name, suite in job.suites.items()]
+    tasks = tuple(dict.fromkeys(_member(one) for one in corpora if one.given.task))
+    is_named = any(_names(suite.members) == _names(tasks) for suite in suites)
+    if len(tasks) > 1 and not is_named:
+        taken = {*job.suites, *(corpus.name for corpus in corpora)}
+        suites.append(ResolvedSuite("all tasks" if "tasks" in taken else "tasks", tasks))
+    return suites
+
+
+def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles]) -> ResolvedSuite:
+    def find(member: str) -> CorpusFiles:
+        found = [one for one in corpora if one.name == member] or [
+            one for one, given in zip(corpora, job.corpora, strict=True) if goes_by(given, member)
+        ]
+        if not found:
+            cure = suggest(member, {corpus.name for corpus in corpora})
+            raise InputError(f"The suite {name!r} has {member!r}, which the job lacks. {cure}")
+        if len(set(map(_member, found))) > 1:
+            raise InputError(
+                f"The suite {name!r} has {member!r}, which could be several of the job's corpora. "
+                "Give each its own 'name', and list that."
+            )
+        return found[0]
+
+    if any(corpus.name == name for corpus in corpora):
+        raise InputError(f"{name!r} is both a suite and a corpus. Give the suite another name.")
+    members = [find(member) for member in suite.corpora]
+    tasks = [one for one in members if one.given.task]
+    texts = [one for one in members if not one.given.task]
+    if tasks and texts:
+        raise InputError(
+            f"The suite {name!r} mixes the task {tasks[0].name} with the text {texts[0].name}, and "
+            "their scores have no mean. Make a suite of each kind."
+        )
+    if texts and suite.acc_norm:
+        raise InputError(f"The suite {name!r} holds text, which has no acc_norm. Remove that key.")
+    if len({one.fingerprint for one in members}) < len(members):
+        raise InputError(f"The suite {name!r} has one corpus twice. List each once.")
+    normalized = suite.corpora if suite.acc_norm is True else suite.acc_norm or ()
+    listed = zip(members, suite.corpora, strict=True)
+    return ResolvedSuite(name, tuple(_member(one, given in normalized) for one, given in listed))
+
+
+def _member(corpus: CorpusFiles, is_normalized: bool = False) -> Member:
+    measure = "acc_norm" if is_normalized else "acc" if corpus.given.task else "bpb"
+    return Member(corpus=corpus.name, corpus_fingerprint=corpus.fingerprint, measure=measure)
+
+
+def _names(members: Sequence[Member]) -> set[str]:
+    return {member.corpus for member in members}
