@@ -1,9 +1,10 @@
-"""Times what a fleet does besides scoring: finding, ranking, reporting, and looking for overlaps.
+"""Times what a fleet does besides scoring: finding, ranking, comparing, reporting and overlaps.
 
 python -m benchmarks.fleets DATA [--evaluations N] [--checkpoints N]
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -18,6 +19,7 @@ import numpy as np
 import psutil
 
 import ray_eval
+from benchmarks.table import alternated
 from ray_eval.core.files import SETTLING_SECONDS
 from ray_eval.executors.ray import session
 from ray_eval.store.opening import open_store
@@ -74,6 +76,28 @@ def leaderboard(folder, evaluations):
     yield "writing their report", command("report", "--out", store.root), "s", None
     size = (folder / "report.html").stat().st_size / 1e6
     yield "that report", size, "MB", size < 15
+
+
+def recipes(folder, count):
+    """Of five seeds and 20 steps each. Every result has 200 documents in 20 domains."""
+    draw = np.random.default_rng(0)
+    base = draw.normal(3, 0.5, 200)
+    for recipe, seed, step in itertools.product(range(count), range(5), range(1, 21)):
+        losses = base + draw.normal(1 / step + draw.normal(0, 0.01), 0.02, len(base))
+        series = f"recipe{recipe}-seed{seed}"
+        add_result(folder, f"{series}/step-{step}", losses, 20, series=series, step=step)
+    sides = {
+        "checkpoints": ("recipe0-seed0/step-20", "recipe1-seed0/step-20"),
+        "recipes": ("recipe0", "recipe1"),
+    }
+    seconds = {kind: [] for kind in sides}
+    for number in range(5):
+        for kind in alternated(number, *sides):
+            seconds[kind].append(command("compare", *sides[kind], "--out", folder))
+    for kind, own in seconds.items():
+        yield f"`compare` of two {kind}, among {100 * count:,} results", np.median(own), "s", None
+    ratio = np.median(np.divide(seconds["recipes"], seconds["checkpoints"]))
+    yield "the recipes' time over the checkpoints'", ratio, "times", ratio < 1.25
 
 
 def finding(folder, checkpoints):
@@ -143,12 +167,13 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--evaluations", type=int, default=10_000)
     parser.add_argument("--checkpoints", type=int, default=500)
-    parser.add_argument("--only", choices=["overlaps", "finding", "leaderboard"])
+    parser.add_argument("--only", choices=["overlaps", "finding", "leaderboard", "recipes"])
     given, misses = parser.parse_args(), 0
     for part, size in (
         (overlaps, given.data),
         (finding, given.checkpoints),
         (leaderboard, given.evaluations),
+        (recipes, 20),
     ):
         with tempfile.TemporaryDirectory() as folder:
             for what, value, unit, holds in (

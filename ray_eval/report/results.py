@@ -1,6 +1,7 @@
 """Reports results in tables that fit 100 columns."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -88,7 +89,8 @@ def _groups(results: Sequence[Result], whole: bool) -> list[_Group]:
     """Groups the models under each protocol or, in a sweep, the protocols of each model."""
     models = {result.model for result in results}
     protocols = {result.protocol_label for result in results}
-    is_sweep = not whole and len(models) < len(protocols)
+    ways = Counter((result.model, result.corpus) for result in results)
+    is_sweep = not whole and len(models) < len(protocols) and max(ways.values()) > 1
     groups: dict[tuple[str, str], _Group] = {}
     for result in results:
         if is_sweep:

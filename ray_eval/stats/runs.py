@@ -113,11 +113,15 @@ class Contrast:
         )
 
     def of_answers(self, questions: int) -> Self:
-        """Allows two checkpoints one more flip each way, so that a few flips decide nothing."""
-        if len(self.reference) + len(self.candidate) > 2:
-            return self
+        """Allows for one more flipped answer each way, so that a few flips decide nothing.
+
+        Several runs have their own spread besides, and get that only as the least variance.
+        """
         variance, freedom = self.of_documents
-        return replace(self, of_documents=Variance(variance + 2 / questions**2, freedom))
+        flips = 2 / questions**2
+        are_single = len(self.reference) + len(self.candidate) == 2
+        variance = variance + flips if are_single else max(variance, flips)
+        return replace(self, of_documents=Variance(variance, freedom))
 
     @property
     def value(self) -> float:

@@ -10,7 +10,7 @@ ABANDONED = " (abandoned from step"
 
 _SEED = r"(?:(?<![A-Za-z])(?i:seeds?)|(?<=[a-z])Seed)[-_=/ ]?\d+(?![A-Za-z\d]|\.\d+[bBmM])"
 # It goes with the sign before it or, at the start of a folder's name, with the one after it.
-_SEED_AND_SIGN = re.compile(rf"[-_., ]{_SEED}|/{_SEED}$|{_SEED}[-_., /]?")
+_SEED_AND_SIGN = re.compile(rf"[-_., ]{_SEED}|/{_SEED}$|{_SEED}[-_, /]?")
 
 
 def without_seed(run: str) -> str:

@@ -15,7 +15,7 @@ def find_checkpoint(model):
 
 
 def expand(job):
-    return resolve.expand(job, CheckpointCache(1))
+    return resolve.expand(job, CheckpointCache(1))[:2]
 
 
 def find_fleet(job):

@@ -4,11 +4,12 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
+from ray_eval.analysis.compare import Compared
 from ray_eval.cli.main import app
 from ray_eval.report.findings import comparison_finding
 from ray_eval.report.formats import MEASURES
 from ray_eval.report.labels import marked
-from ray_eval.store.records import Comparison, ViewedResult
+from ray_eval.store.records import ViewedResult
 
 _MEASURES = {title: name for name, (title, _) in MEASURES.items()}
 
@@ -39,7 +40,7 @@ def check_comparison(page, out, a, b, rel=1e-8):
     (row,) = ray_eval.compare(*ids, out).to_dicts()
     page.open(out / "report.html", view="compare", a=ids[0], b=ids[1])
     names = [marked(ViewedResult.from_row(result)) for result in (a, b)]
-    assert page.text(".finding") == comparison_finding(Comparison.from_row(row), *names).statement
+    assert page.text(".finding") == comparison_finding(Compared.from_row(row), *names).statement
 
     def near(value):
         return None if value is None else pytest.approx(value, rel=rel)

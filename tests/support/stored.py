@@ -51,6 +51,7 @@ def add_result(out, model, losses, domains=1, tokens=TOKENS, texts=None, **colum
             "tokenizer_fingerprint": str(tokens),
             "model_source": model,
             "tokenizer": model,
+            "revision": key,
             "tokens_left_out": 0,
             "tags": [],
             "join": "none",

@@ -95,12 +95,6 @@ function chartOf(curves, measure, levels = []) {
     const label = nameOf(runs) + (isShared ? ` (${engine} ${dtype})` : "");
     return { label, ...lineOf(runs, measure) };
   });
-  const isShared = drawn.some((other) => other !== curve && other[0].series === series);
-    const of = (name) => curve.map((one) => one[name]);
-    const label = isShared ? `${series} (${engine} ${dtype})` : series;
-    const [x, y, low, high] = ["step", measure, `${measure}_low`, `${measure}_high`].map(of);
-    return { label, x, y, low, high };
-  });
   const isShare = ["acc", "answer_share"].includes(measure);
   const chance = { label: "chance", y: first.chance, is_kept: true };
   const flagged = drawn.flat().filter((one) => one.has_regressed && one[measure] !== null);

@@ -1,0 +1,188 @@
+import json
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import ray_eval
+from ray_eval.store.recipes import without_seed
+from tests.support.pages import said
+from tests.support.recipes import DIFFICULTY, DOCUMENTS, add_runs, by_hand, check_estimate
+from tests.support.stored import add_result
+
+BITS = 1 / 4 / math.log(2)  # per byte, for each nat per token
+LUCKS = [-0.03, 0.0, 0.04]
+
+
+def compared(out, a, b, **keys):
+    (row,) = ray_eval.compare(a, b, out, **keys).to_dicts()
+    return row
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    out = tmp_path_factory.mktemp("recipes")
+    adam = add_runs(out, "adam", LUCKS)
+    muon = add_runs(out, "muon", [0.03, -0.02, 0.05], change=np.linspace(-0.03, 0.03, DOCUMENTS))
+    add_runs(out, "soap", [0.01, -0.01], change=-0.5)
+    lone = add_runs(out, "lone", [0.06])
+    return out, adam, muon, lone
+
+
+@pytest.mark.parametrize(
+    ("run", "recipe"),
+    [
+        ("runs/muon-seed1/step-*", "runs/muon/step-*"),
+        ("runs/muon/seed_12/checkpoint-*", "runs/muon/checkpoint-*"),
+        ("runs/muon/seeds/2", "runs/muon"),
+        ("runs/seed=3-muon", "runs/muon"),
+        ("muon_Seed3_lr1e-3", "muon_lr1e-3"),
+        ("muonSeed3.pt", "muon.pt"),
+        ("EleutherAI/pythia-160m-seed1@step*", "EleutherAI/pythia-160m@step*"),
+        ("seed7", "seed*"),
+        *((name, name) for name in ("org/Seed-7B", "org/Seed-1.5B", "flaxseed2", "training-2")),
+    ],
+)
+def test_the_default_recipe_is_the_run_without_its_seed(run, recipe):
+    assert without_seed(run) == recipe
+
+
+def test_the_interval_allows_for_runs_and_documents(store):
+    out, adam, muon, _ = store
+    row = compared(out, "runs/adam/step-*", "muon")
+    ends, p, run_share = by_hand((adam, muon))
+    check_estimate(row, "bpb_delta", ends * BITS)
+    check_estimate(row, "ppl_ratio", np.exp(ends))
+    assert (row["p_value"], row["run_share"]) == pytest.approx((p, run_share))
+    assert (row["reference_bpb"], row["ppl"]) == pytest.approx(
+        (adam.mean() * BITS, math.exp(muon.mean()))
+    )
+    assert [run["score"] for run in row["runs"]] == pytest.approx(muon.mean(1) * BITS)
+    assert (row["candidate"], row["step"], row["notes"]) == ("runs/muon/step-*", 200, [])
+    for domain, half in zip(row["domains"], np.split(np.arange(DOCUMENTS), 2), strict=True):
+        check_estimate(domain, "bpb_delta", by_hand((adam[:, half], muon[:, half]))[0] * BITS)
+
+    assert json.loads(said(out, "compare", "adam", "muon", "--json")) == [row]
+    printed = said(out, "compare", "adam", "muon")
+    assert "runs/muon/step-* cannot be told from runs/adam/step-*" in printed
+    assert f"{run_share:.0%} is from the runs" in printed
+    assert f"about {row['runs_needed']} more runs of each would decide it" in printed
+    assert "is better than" in said(out, "compare", "adam", "soap")
+
+
+def test_a_step_is_chosen_and_a_wrong_one_is_refused(store):
+    out = store[0]
+    assert "· step 100" in said(out, "compare", "adam", "muon", "--step", 100)
+    for a, b, step, message in [
+        ("adam", "muon", 150, "do not both have step 150 on c: .* has the steps 100, 200"),
+        ("adam", "runs/adam", None, "Both names mean the recipe"),
+        ("adam", "runs/adam-seed1/step-200", None, "is on both sides"),
+        ("runs", "muon", None, "Several recipes match"),
+        ("runs/adam-seed1/step-100", "runs/adam-seed1/step-200", 100, "A step goes with recipes"),
+        ("runs/adm/step-*", "muon", None, r"Did you mean 'runs/adam/step-\*'"),
+    ]:
+        with pytest.raises(ray_eval.InputError, match=message):
+            ray_eval.compare(a, b, out, step=step)
+
+
+def test_no_seed_is_called_better_than_another(store):
+    names = "runs/adam-seed3/step-200", "runs/adam-seed1/step-200"
+    assert compared(store[0], *names)["p_value"] < 1e-9
+    printed = said(store[0], "compare", *names)
+    assert "two runs of one recipe" in printed
+    assert not any(words in printed for words in ("is better than runs", "is worse", "chance"))
+
+
+def test_two_checkpoints_are_set_against_the_seed_noise(store):
+    out, adam, muon, _ = store
+    pooled = np.mean([runs.mean(1).var(ddof=1) for runs in (adam, muon)])
+    names = "runs/muon-seed3/step-200", "runs/adam-seed1/step-200"
+    row = compared(out, *names)
+    assert row["seed_noise"] == pytest.approx(stats.t.ppf(0.975, 4) * (2 * pooled) ** 0.5 * BITS)
+    printed = said(out, "compare", *names)
+    assert "It speaks of these two checkpoints" in printed
+    assert "is within the seed noise" in printed
+    assert "beyond the seed noise" in said(out, "compare", names[0], "runs/soap-seed1/step-200")
+    assert compared(out, names[0], "runs/adam-seed1/step-100")["seed_noise"] is None
+
+
+@pytest.mark.parametrize("name", ["lone", "runs/lone-seed1/step-200"])
+def test_one_run_takes_its_luck_from_the_other_recipe(store, name):
+    out, adam, _, lone = store
+    row = compared(out, "adam", name)
+    low, high = stats.ttest_ind(lone.mean(1), adam.mean(1)).confidence_interval()
+    assert row["seed_noise"] == pytest.approx((high - low) / 2 * BITS)
+    assert row["bpb_delta_low"] == pytest.approx(low * BITS, rel=0.01)
+    printed = said(out, "compare", "adam", name)
+    assert "has one run, so this speaks of that checkpoint" in printed
+    assert "is within the seed noise" in printed
+
+
+def test_the_finding_ranks_recipes(store):
+    printed = said(store[0], "show")
+    assert printed.startswith("On c at step 200, the recipe runs/soap/step-* is best")
+    assert "2= runs/adam/step-*" in printed
+    assert "2= runs/lone/step-*" in printed
+
+
+def test_the_seeds_of_a_lone_recipe_have_no_winner(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    finding = said(tmp_path, "show").partition(" rank ")[0]
+    assert "over 3 runs, which range from" in finding
+    assert "seed1" not in finding
+
+
+def test_a_run_that_stopped_early_is_never_dropped_unsaid(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS, (0, 100, 200))
+    add_runs(tmp_path, "muon", LUCKS[:2], (0, 100, 200))
+    add_runs(tmp_path, "muon", [1], (0, 100), first_seed=3)
+    row = compared(tmp_path, "adam", "muon")
+    assert (row["step"], len(row["runs"])) == (100, 3)
+    assert "not in runs/muon-seed3/step-*" in row["notes"][0]
+    row = compared(tmp_path, "adam", "muon", step=200)
+    assert len(row["runs"]) == 2
+    assert row["notes"][0].endswith("runs/muon-seed3/step-*.")
+
+    add_runs(tmp_path, "other", LUCKS, (0, 50))
+    with pytest.raises(ray_eval.InputError, match="no step in common"):
+        compared(tmp_path, "adam", "other")
+    printed = said(tmp_path, "show")
+    assert printed.startswith("On c at step 100")
+    assert "Not ranked, for having no result there: runs/other/step-*" in printed
+
+
+def test_a_run_counts_once(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    muon = add_runs(tmp_path, "muon", LUCKS, recipe="muon")
+    series = "runs/muon-seed1/step-*"
+    extra = {"recipe": "muon", "step": 200}
+    add_result(tmp_path, "runs/muon-seed1/final", muon[0], 2, recipe="muon")
+    add_result(
+        tmp_path, "aside", muon[0] + 1, 2, series=f"{series} (abandoned from step 9)", **extra
+    )
+    add_result(tmp_path, series[:-1] + "200", muon[0] + 1, 2, series=series, dtype="x", **extra)
+    row = compared(tmp_path, "adam", "muon")
+    assert [run["score"] for run in row["runs"]] == pytest.approx(muon.mean(1) * BITS)
+    assert row["notes"] == []
+
+
+def test_a_name_means_the_model_before_the_recipe(tmp_path):
+    for name, luck in ("m", 0), ("m-seed1", 0.1), ("n-seed1", 0.2), ("n-seed2", 0.3):
+        add_result(tmp_path, name, DIFFICULTY + luck)
+    row = compared(tmp_path, "m", "n")
+    assert (len(row["reference_runs"]), len(row["runs"]), row["step"]) == (1, 2, None)
+    assert row["bpb_delta"] == pytest.approx(0.25 * BITS)
+    assert set(ray_eval.open(tmp_path).latest.collect()["recipe"]) == {"m", "n"}
+
+
+def test_runs_are_compared_on_the_documents_that_all_scored(tmp_path):
+    losses = DIFFICULTY + np.random.default_rng(1).normal(0, 0.1, (4, DOCUMENTS))
+    for name, own, first in zip(
+        ["a-seed1", "a-seed2", "b-seed1", "b-seed2"], losses, [0, 5, 0, 2], strict=True
+    ):
+        text = {"corpus_fingerprint": str(first), "texts": np.arange(first, DOCUMENTS)}
+        add_result(tmp_path, name, own[first:], **text)
+    row = compared(tmp_path, "a", "b")
+    check_estimate(row, "bpb_delta", by_hand((losses[:2, 5:], losses[2:, 5:]))[0] * BITS)
+    assert any("on the 35 documents" in note for note in row["notes"])
