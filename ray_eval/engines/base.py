@@ -130,6 +130,11 @@ def score_sharing(engine: Engine, windows: Sequence[Window]) -> list[Scores]:
     return list(score(windows))
 
 
+def parameter_count(engine: Engine) -> int | None:
+    """Returns the size of its model. An engine that knows it has the attribute `parameters`."""
+    return getattr(engine, "parameters", None)
+
+
 def by_window(windows: Sequence[Window], **arrays: NDArray[Any]) -> list[Scores]:
     """Splits arrays that have an entry for every target into the scores of each window."""
     ends = np.cumsum([np.count_nonzero(window.targets) for window in windows])

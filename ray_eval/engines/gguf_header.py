@@ -21,6 +21,7 @@ _VERSIONS = [struct.pack("<I", version) for version in (2, 3)]
 _LONGEST_STRING = 2**26
 _USUAL_ALIGNMENT = 32
 
+ROPE_FACTORS = "rope_freqs.weight"
 LONG_ROPE_FACTORS = {"rope_factors_long.weight", "rope_factors_short.weight"}
 
 

@@ -43,7 +43,12 @@ _PLACE = (
     "span",
 )
 _BINNED = ("context_bin", "context_bin_tokens", "context_bin_sums", "loss_bin", "loss_bin_tokens")
-_FACTS = {"hardware": pa.string(), "method": pa.string(), "weight_bytes": pa.int64()}
+_FACTS = {
+    "hardware": pa.string(),
+    "method": pa.string(),
+    "weight_bytes": pa.int64(),
+    "parameters": pa.int64(),
+}
 _KEPT_PLACE = ("tokens_hash", "document", "span", "turn_part")
 KEPT = (*_KEPT_PLACE, *_SUMS, "context_bins", *_BINNED, "seconds", *_FACTS)
 """The columns of a shard from which, with the corpus, the loss can be added up again."""
@@ -113,6 +118,7 @@ class _Reduction:
         self._facts: dict[str, set[str]] = {"hardware": set(), "method": set()}
         self._seconds = 0.0
         self._weight_bytes: int | None = None
+        self._parameters: int | None = None
 
     def add(self, shards: list[pa.Table]) -> None:
         binned = text_frame_of(shards, list(_BINNED))
@@ -120,11 +126,12 @@ class _Reduction:
             bins = binned[name.rpartition("_")[0]].explode().to_numpy()
             values = binned[name].explode().to_numpy()
             total += np.bincount(bins, values, len(total)).astype(total.dtype)
-        rows = frame_of(shards, [*_FACTS, "seconds"])
+        rows = frame_of(shards, [*self._facts, "weight_bytes", "seconds"])
         for name, seen in self._facts.items():
             seen.update(rows[name].unique())
         self._seconds += math.fsum(rows["seconds"].to_numpy())
         self._weight_bytes = rows["weight_bytes"][-1]
+        self._parameters = self._parameters or _parameters_in(shards)
         columns = [*_PLACE, *_SUMS, "context_bins"]
         if is_of_chats(shards[0]):
             self._spans.append(emitted.with_sums_by_part(frame_of(shards, [*columns, "turn_part"])))
@@ -161,6 +168,7 @@ class _Reduction:
             **{name: "; ".join(sorted(seen)) for name, seen in self._facts.items()},
             "compressed_bytes": compressed,
             "weight_bytes": weight_bytes,
+            "parameters": self._parameters,
             "description_bytes": None if weight_bytes is None else compressed + weight_bytes,
         }
         of_sample = {}
@@ -193,6 +201,12 @@ class _Reduction:
         edges = (np.arange(LOSS_BINS) * LOSS_BIN_NATS).tolist()
         tokens = self._by_bin["loss_bin_tokens"]
         return pl.DataFrame({"nll_from": edges, "nll_to": [*edges[1:], None], "tokens": tokens})
+
+
+def _parameters_in(shards: list[pa.Table]) -> int | None:
+    """Shards and sums from before format 6 lack the column, or have nulls beside newer rows."""
+    counts = (pl.Series(one["parameters"]) for one in shards if "parameters" in one.column_names)
+    return next((count for column in counts for count in column.drop_nulls()), None)
 
 
 def _token_rows(shards: list[pa.Table]) -> pl.DataFrame:

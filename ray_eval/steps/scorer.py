@@ -14,7 +14,7 @@ from ray_eval.core.files import Location
 from ray_eval.corpus.shards import Shard
 from ray_eval.corpus.tokens import Tokens
 from ray_eval.engines import catalog
-from ray_eval.engines.base import Engine, NoHead, Scores
+from ray_eval.engines.base import Engine, NoHead, Scores, parameter_count
 from ray_eval.measures.base import Ask, Measure
 from ray_eval.measures.sums import ScoredShard, shard_table
 from ray_eval.models.cache import CheckpointCache
@@ -99,6 +99,7 @@ class Scorer:
             "method": engine.method,
             "seconds": seconds,
             "weight_bytes": self._weight_bytes,
+            "parameters": parameter_count(engine),
         }
         last = answers[max(answers)]
         scored = ScoredShard(shard, tokens, windows, last, *_losses(filled, last), facts)

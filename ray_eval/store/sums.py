@@ -56,9 +56,8 @@ class KeptSums:
         self.mark([name], user)
         held = []
         for number, shards in enumerate(groups):
-            names = shards[0].column_names
-            kept = [name for name in self.columns or names if name in names]
-            rows = pa.concat_tables(one.select(kept) for one in shards)
+            # A pass that an earlier format began has shards with fewer columns.
+            rows = pa.concat_tables(map(self._kept, shards), promote_options="default")
             self.store.write_parquet(self._file(name, f"{number:06}.parquet"), rows)
             sums = pl.DataFrame(rows.select(["tokens_hash", "document", "nll"]))
             held.append(sums.with_columns(file=pl.lit(number, pl.Int64)))
@@ -93,7 +92,7 @@ class KeptSums:
         if index is None:
             raise LostSums
         files = range(index["last_file"].to_numpy().max() + 1)
-        return pl.concat(self.read(name, number) for number in files)
+        return pl.concat((self.read(name, number) for number in files), how="diagonal")
 
     def mark(self, sets: Iterable[str], user: str) -> None:
         self.store.each(lambda name: self.store.write(self._file(name, _MARK + user), b""), sets)
@@ -103,6 +102,10 @@ class KeptSums:
         for path in released(self.store, self.path, {user}):
             if not f"{path}/".startswith(spared):
                 self.store.delete(path)
+
+    def _kept(self, shard: pa.Table) -> pa.Table:
+        names = shard.column_names
+        return shard.select([name for name in self.columns or names if name in names])
 
     def _file(self, name: str, file: str) -> StorePath:
         return layout.inside(self.path, f"{name}/{file}")

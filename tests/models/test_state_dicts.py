@@ -96,6 +96,7 @@ def test_every_form_gives_the_loss_of_the_model_that_was_saved(tmp_path):
     assert results["nll"].to_list() == pytest.approx(expected, rel=1e-6)
     assert not (tmp_path / "ran").exists()
     assert all(0 < size < 500_000 for size in results["weight_bytes"])
+    assert set(results["parameters"]) == {model.num_parameters()}
 
 
 @pytest.mark.parametrize(

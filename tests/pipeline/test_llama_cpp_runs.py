@@ -49,6 +49,7 @@ def test_auto_takes_it_for_every_protocol_and_records_the_build(job):
     assert "llama-cpp-python" in json.loads(row["versions"])
     assert row["method"].startswith("llama.cpp ")
     assert " for CPU" in row["method"]
+    assert row["parameters"] == model.num_parameters()
 
     entropies = []
     with torch.no_grad():

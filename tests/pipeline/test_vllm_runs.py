@@ -46,6 +46,8 @@ def test_full_length_windows_under_every_protocol_and_one_engine_for_all_checkpo
         expected = reference.evaluate(row["model"], row["protocol"], TEXTS, tiny.LIMIT)
         assert token_losses(job, row) == pytest.approx(expected, abs=1e-3)
         assert row["nll"] == pytest.approx(sum(expected), rel=1e-4)
+        plain = AutoModelForCausalLM.from_pretrained(row["model"])
+        assert row["parameters"] == plain.num_parameters()
 
     described = ray_eval.Job(**job)
     without_ray = choose_from_memory(expand(described)[0], device_here(described))

@@ -57,6 +57,7 @@ def test_every_rank_gets_the_same_row_in_which_each_token_counts_once(seen, wrap
         assert row["nll"] == pytest.approx(expected_nll(with_dropout(), TOKENIZER, texts), rel=1e-6)
     assert seen[wrapper][0][0]["nll"] == seen["alone"][0][0]["nll"]
     assert seen[f"{wrapper}/same bits"] == [True] * 3
+    assert row["parameters"] == (None if wrapper == "fsdp1" else with_dropout().num_parameters())
 
 
 def check_lightning(of_ranks):

@@ -22,6 +22,7 @@ from ray_eval.engines.live.forward import (
     needs_whole_windows,
 )
 from ray_eval.engines.live.ranks import Ranks
+from ray_eval.engines.live.wrappers import count_whole
 from ray_eval.engines.torch.trees import TreeScorer, longest_row
 
 # These are small enough to fit beside an optimizer's state, and to give many ranks a batch each.
@@ -47,6 +48,7 @@ class LiveEngine:
         self._highest_id = highest_id
         weights = list(module.parameters())
         self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+        self.parameters = count_whole(module)
         device = weights[0].device if weights else torch.device("cpu")
 
         with usual_defaults():

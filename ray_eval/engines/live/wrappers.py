@@ -9,12 +9,20 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
 from ray_eval.core.patching import replaced
 from ray_eval.engines import torch_private
+from ray_eval.engines.parameters import count_in_module
 
 
 def callable_part(root: nn.Module, part: nn.Module) -> nn.Module:
     """Returns a module that runs one part of `root`, even if `root` has sharded its weights."""
     is_sharded = isinstance(root, FullyShardedDataParallel | FSDPModule)
     return _ThroughRoot(root, part) if is_sharded else part
+
+
+def count_whole(module: nn.Module) -> int | None:
+    """Counts the whole model's parameters. FSDP's first version shows only a rank's share."""
+    if any(isinstance(layer, FullyShardedDataParallel) for layer in module.modules()):
+        return None
+    return count_in_module(module.part if isinstance(module, _ThroughRoot) else module)
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, inspect.Parameter]:

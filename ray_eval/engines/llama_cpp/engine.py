@@ -13,6 +13,7 @@ from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, reduce_tiled, sent_to, target_logprobs
 from ray_eval.engines.llama_cpp.file_head import FileHead, Reading
 from ray_eval.engines.llama_cpp.process import Feed, shared_file, start_decoder
+from ray_eval.engines.parameters import count_in_gguf
 from ray_eval.engines.prefixes import Branch, as_given, in_order
 
 _SAMPLE_TOKENS = 32
@@ -63,6 +64,7 @@ class LlamaCppEngine:
             self._logits, self._states = map(torch.from_numpy, layout.mapped(shared.fileno()))
         logging.getLogger(__name__).warning(self._decoder.log())  # which --verbose shows
         self.hardware = describe_hardware(spec.device, spec.threads)
+        self.parameters = count_in_gguf(spec.model)
         self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
         self._longest_window = spec.longest_window
         self._file_head = file_head

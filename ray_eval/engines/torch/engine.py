@@ -12,6 +12,7 @@ from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_wind
 from ray_eval.engines.batches import Batcher, check_causal, sample_of, without_cudnn_attention
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Head, Reducer, agree, reduce_at, target_logprobs
+from ray_eval.engines.torch.counting import count_parameters
 from ray_eval.engines.torch.loading import load_model
 from ray_eval.engines.torch.model import (
     final_states,
@@ -86,6 +87,7 @@ class TorchEngine:
         """Takes each fast path that gives what the ordinary forward pass gives on a sample."""
         cpu.set_up(spec.threads)
         self._model = load_model(spec)
+        self.parameters = count_parameters(spec)
         self.hardware = describe_hardware(
             spec.device, torch.get_num_threads(), engine_options.width(spec.options)
         )

@@ -8,11 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from ray_eval.core.patching import replaced
-from ray_eval.engines.gguf_header import LONG_ROPE_FACTORS, Header, parts_of, read_header
+from ray_eval.engines.gguf_header import (
+    LONG_ROPE_FACTORS,
+    ROPE_FACTORS,
+    Header,
+    parts_of,
+    read_header,
+)
 
 _OF_THE_FILE = ("GGUF.", "split.", "general.architecture", "general.alignment")
 
-_ROPE_FACTORS = "rope_freqs.weight"
 _GEMMA_27B = {("gemma2", 46), ("gemma3", 62)}  # by their layers; they scale attention their own way
 # Where a file does not say, llama.cpp adds BOS for these kinds of tokenizers.
 _ADDING_BOS = {"llama", "llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"}
@@ -88,7 +93,7 @@ class GgufModel:
         import torch
 
         tensors = {t.name: t for t in self._reader.tensors if t.name not in LONG_ROPE_FACTORS}
-        factors = tensors.pop(_ROPE_FACTORS, None)
+        factors = tensors.pop(ROPE_FACTORS, None)
         if factors is not None and "rope_parameters" not in overrides:
             for name, frequencies in model.named_buffers():
                 if name.endswith("inv_freq"):

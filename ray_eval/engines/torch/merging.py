@@ -10,6 +10,7 @@ from peft import PeftConfig, PeftModel
 
 from ray_eval.engines.base import EngineSpec
 from ray_eval.engines.head import agree
+from ray_eval.engines.torch.counting import WAS_TIED
 from ray_eval.engines.torch.loading import load_model, without_progress_bars
 from ray_eval.engines.torch.model import logits
 
@@ -67,5 +68,6 @@ def _untie(model: Any) -> None:
             if weight in seen:
                 setattr(layer, name, torch.nn.Parameter(weight.clone()))
             seen.add(weight)
+    setattr(model.config, WAS_TIED, getattr(model.config, "tie_word_embeddings", False))
     model.config.tie_word_embeddings = False
     model.config.get_text_config().tie_word_embeddings = False

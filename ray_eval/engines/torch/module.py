@@ -25,6 +25,7 @@ from ray_eval.engines.factories import Factory, OwnModel
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.engines.head import Gather, Head, Reducer, Tiles, reduce_whole, target_logprobs
 from ray_eval.engines.isolation import isolated
+from ray_eval.engines.parameters import count_in_module
 
 _LOGITS_AT_ONCE = 2**26
 _BATCH_TOKENS = 16384
@@ -64,6 +65,7 @@ class ModuleEngine:
                 "whatever it draws, and leave no buffer uninitialized. If a file that it reads has "
                 "changed, use --rescore."
             )
+        self.parameters = count_in_module(module)
         self._device = torch.device("cuda" if spec.device == "gpu" else "cpu")
         self._dtype = getattr(torch, spec.dtype)
         self._vocabulary = spec.own.vocabulary

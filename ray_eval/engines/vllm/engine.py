@@ -21,6 +21,7 @@ from ray_eval.engines import cpu
 from ray_eval.engines.base import EngineSpec, NoHead, Scores, T, Window, by_window
 from ray_eval.engines.head import Head, Reducer, agree, target_logprobs
 from ray_eval.engines.prefixes import Branch, as_given, in_order, in_trees, shares_correctly
+from ray_eval.engines.torch.counting import count_parameters
 from ray_eval.engines.unused_weights import check_files, names_in
 from ray_eval.engines.vllm import private, rows, settings
 from ray_eval.engines.vllm.rows import Wanted
@@ -47,6 +48,7 @@ class VllmEngine:
         self._ask_ranks("widen_logits")
         self._cache = self._llm.llm_engine.vllm_config.cache_config
         self._take_fast_paths()
+        self.parameters = count_parameters(spec)
 
     def swap(self, spec: EngineSpec) -> None:
         _check_threads(spec)
@@ -54,6 +56,7 @@ class VllmEngine:
         self._ask_ranks("swap", spec.model, spec.revision)
         _check_files(spec, self._unbiased)
         self._take_fast_paths()
+        self.parameters = count_parameters(spec)
 
     def close(self) -> None:
         private.shut_down(self._llm)
