@@ -18,7 +18,7 @@ TOKENIZER = tiny.byte_tokenizer("eos")
 QUIZZES = {
     # Choices of about one length, or every random model would pick the shortest.
     name: [one | {"choices": choices} for one in tasks.quiz(count, len(choices), seed=count)]
-    for name, count, choices in [("two", 24, ["ab", "cd"]), ("four", 16, ["a", "b", "c", "de"])]
+    for name, count, choices in [("two", 24, ["ab", "cd"]), ("four", 16, ["a", "b", "cd", "ef"])]
 }
 TEXTS = {
     name: [letters(40)[n : n + length] for n in range(10)]
