@@ -52,6 +52,7 @@ def _ends_its_servers(tmp_path):
     [
         ("Choose between two models", 0.01),
         ("Watch a training run", 0.2),  # its text comes with Python, and differs by version
+        ("Decide between recipes", 0.2),
         ("Gate a quantized model", 0.01),
         ("Upgrade a server", 0.5),  # its tokens are drawn at random
     ],

@@ -25,6 +25,9 @@ protocols:
     context: 1024
     stride: 512
 
+# One score for several corpora, all tasks or all text:
+# suites: {core: [arc-easy, piqa, lambada]}
+
 # A folder, or an s3:// or gs:// URL.
 out: ray-eval-out
 
