@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -94,6 +95,9 @@ class Compared(Comparison):
     step: int | None = None
     reference_runs: tuple[RunScore, ...] = ()
     runs: tuple[RunScore, ...] = ()
+    runs_left_out: tuple[str, ...] = ()
+    later_step: int | None = None
+    runs_behind: tuple[str, ...] = ()
     is_one_model: bool = False
     is_one_recipe: bool = False
     seed_noise: float | None = None
@@ -168,7 +172,7 @@ def compare_results(a: Result, b: Result, store: Store, *, is_text_only: bool = 
     notes = notes_on(a, b, has_same_tokens, len(documents))
     left_out = why_partly_compared(spans, a, b) if has_same_tokens else None
     return replace(
-        described(a, b, paired),
+        with_names_and_settings(a, b, paired),
         answers=answers,
         share_scored=share,
         notes=(*notes, left_out) if left_out else notes,
@@ -180,7 +184,7 @@ def compare_results(a: Result, b: Result, store: Store, *, is_text_only: bool = 
     )
 
 
-def described(a: Result, b: Result, paired: Paired) -> Compared:
+def with_names_and_settings(a: Result, b: Result, paired: Paired) -> Compared:
     """Returns a row with both sides' names and settings."""
     return Compared(
         comparison_id=digest(["compare", a.evaluation_id, b.evaluation_id])[:16],
@@ -269,9 +273,7 @@ def notes_on(a: Result, b: Result, has_same_tokens: bool, shared: int | None) ->
             notes.append("That leaves out their tool calls and ends of turn, which have no bytes.")
     if isinstance(b, ViewedResult) and b.is_earlier_text:
         notes.append("This is the corpus's earlier text.")
-    for result in a, b:
-        if result.outdated:
-            notes.append(f"The result of {result.model} is outdated: {result.outdated}.")
+    notes += outdated_among([a, b])
     notes += quantization_notes((a.engine, a.quantization), (b.engine, b.quantization))
 
     versions = json.loads(b.versions)
@@ -283,6 +285,12 @@ def notes_on(a: Result, b: Result, has_same_tokens: bool, shared: int | None) ->
     if changed:
         notes.append(f"They were scored with different versions: {', '.join(changed)}.")
     return tuple(notes)
+
+
+def outdated_among(results: Iterable[Result]) -> list[str]:
+    return [
+        f"The result of {one.model} is outdated: {one.outdated}." for one in results if one.outdated
+    ]
 
 
 def _disagreement(a: Result, b: Result) -> list[str]:

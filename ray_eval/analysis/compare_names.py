@@ -1,28 +1,35 @@
-"""Compares what two names stand for: models, results or recipes. Nothing is scored."""
+"""Compares what two names stand for: models, results, runs or recipes. Nothing is scored."""
 
 import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import polars as pl
 
 from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.compare_runs import compare_runs
-from ray_eval.analysis.matching import named_pairs, recipe_named, results_named
-from ray_eval.analysis.recipes import Recipe, Runs, Step, last_common_step, recipes_in
+from ray_eval.analysis.matching import named_pairs, results_named, runs_named
+from ray_eval.analysis.recipes import (
+    Recipe,
+    Side,
+    Step,
+    last_common_step,
+    recipes_in,
+    shared_steps,
+)
 from ray_eval.analysis.scores import Score, are_comparable, comparable_groups, complete_scores
 from ray_eval.core.errors import InputError
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
+from ray_eval.store.identity import selection_of, with_identity
 from ray_eval.store.opening import open_store
 from ray_eval.store.recipes import RUN, with_recipes
-from ray_eval.store.records import Result, ViewedResult
+from ray_eval.store.records import Member, Result, ViewedResult
 from ray_eval.store.scanning import naming_damage, scan
 from ray_eval.store.store import Store
-from ray_eval.store.suites import stored_suites
-
-_MOST_NAMED = 3
+from ray_eval.store.suites import ResolvedSuite, stored_suites
 
 
 def compare(
@@ -30,8 +37,8 @@ def compare(
 ) -> pl.DataFrame:
     """Compares B with A, and returns a row for each text that both scored, and for each suite.
 
-    Each is a model's name, an evaluation's id or a recipe. Recipes are compared at `step`, by
-    default their last common one. The columns are those of `comparisons`, and more that
+    Each is a model's name, an evaluation's id, a series or a recipe. The last two are compared at
+    `step`, by default their last common one. The columns are those of `comparisons`, and more that
     docs/tables.md lists. Raises `InputError` if the two are not comparable.
     """
     return Compared.to_frame(compare_names(a, b, open_store(os.fspath(out)), step))
@@ -39,93 +46,99 @@ def compare(
 
 def compare_names(a: str, b: str, store: Store, step: int | None = None) -> list[Compared]:
     comparer = _Comparer(store)
-    recipes = [recipe_named(name, comparer.stored) for name in (a, b)]
-    if any(recipes):
-        return comparer.recipes([a, b], recipes, step)
+    reference, candidate = comparer.find(a), comparer.find(b)
+    if not (reference.is_model and candidate.is_model):
+        return comparer.recipes(reference, candidate, step)
     if step is not None:
         raise InputError(f"A step goes with recipes, and {a} and {b} are none. Leave it out.")
     return comparer.models(a, b)
 
 
+class _Named(NamedTuple):
+    name: str
+    results: list[ViewedResult]
+    is_model: bool
+
+    @property
+    def runs(self) -> set[str]:
+        return {result.run for result in self.results}
+
+    def at(self, step: Step, own: Recipe) -> Side | None:
+        """A model is at its own step, whichever the recipe is asked for at."""
+        return own.at(max(own.counts, default=None) if self.is_model else step)
+
+
 class _Comparer:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._suites = stored_suites(store)
         with naming_damage(store):
             stored = scan(store, "results").sort("created_at", "evaluation_id").collect()
-        self.stored = with_recipes(views.with_earlier_text(stored))
+        self._stored = with_recipes(views.with_earlier_text(stored))
+        self._suites = [_on_any_version(suite, stored) for suite in stored_suites(store)]
         self._with_seeds = functools.cache(self._read_with_seeds)
 
+    def find(self, name: str) -> _Named:
+        runs = runs_named(name, self._stored)
+        if runs:
+            return _Named(runs[0], _current(runs[1]), is_model=False)
+        results = results_named(name, self._stored)
+        return _Named(results[0].model, results, is_model=True)
+
     def models(self, a: str, b: str) -> list[Compared]:
-        pairs = named_pairs(a, b, self.stored)
+        pairs = named_pairs(a, b, self._stored)
         scores = [(Score((one,)), Score((other,))) for one, other in pairs]
-        ids = {(one.evaluation_id, other.evaluation_id) for one, other in pairs}
-        references, candidates = map(self._on_suites, zip(*pairs, strict=True))
+        references, candidates = (
+            complete_scores(results, self._suites) for results in zip(*pairs, strict=True)
+        )
         scores += [
             (one, other)
             for one in references
             for other in candidates
-            if one.suite == other.suite and ids.issuperset(zip(_ids(one), _ids(other), strict=True))
+            if one.suite == other.suite
+            and all(pair in pairs for pair in zip(one.results, other.results, strict=True))
         ]
-        return [self._compare(_alone(one), _alone(other)) for one, other in scores]
+        return [self._compare(Side.alone(one), Side.alone(other)) for one, other in scores]
 
-    def recipes(self, names: list[str], recipes: list[str | None], step: Step) -> list[Compared]:
-        """One of the names may be a model's, which then has no recipe here."""
-        sides = list(map(self._results_of, names, recipes))
-        titles = [recipe or own[0].model for recipe, own in zip(recipes, sides, strict=True)]
-        _check_apart(titles, sides)
-        references, candidates = (self._scores(own) for own in sides)
-        of_reference = set(references)
+    def recipes(self, a: _Named, b: _Named, step: Step) -> list[Compared]:
+        """One of the two may be a model."""
+        _check_apart(a, b)
         compared = []
         obstacle = (
-            f"{titles[0]} and {titles[1]} were not scored on one text with the same settings."
+            f"{a.name} and {b.name} were not scored on one text with the same settings. Score both "
+            "in one job."
         )
-        obstacle += " Score both in one job."
-        groups = comparable_groups([*references, *candidates])
-        for group in sorted(groups, key=lambda own: own[0].suite is not None):
-            halves = [[one for one in group if (one in of_reference) == s] for s in (True, False)]
-            if not all(halves):
+        for of_a, of_b in _shared_texts(self._scores(a.results), self._scores(b.results)):
+            recipes = Recipe(a.name, of_a, of_a + of_b), Recipe(b.name, of_b, of_a + of_b)
+            at = last_common_step(recipes) if step is None else step
+            reference, candidate = a.at(at, recipes[0]), b.at(at, recipes[1])
+            if not (reference and candidate) or step not in (None, reference.step, candidate.step):
+                obstacle = _why_no_step(recipes, step, of_b[0].name)
                 continue
-            both = list(map(Recipe, titles, halves))
-            at = last_common_step(both) if step is None else step
-            # A model is at its own step, whichever the recipe is asked for at.
-            a, b = (
-                own.at(at if recipe else max(own.steps, default=None))
-                for own, recipe in zip(both, recipes, strict=True)
+            found = replace(
+                self._compare(reference, candidate),
+                runs_left_out=(
+                    *_absent(a, recipes[0], reference),
+                    *_absent(b, recipes[1], candidate),
+                ),
             )
-            if not (a and b) or (step is not None and step not in (a.step, b.step)):
-                obstacle = _why_no_step(both, step, group[0].name)
-                continue
-            notes = [*_left_out(a, sides[0]), *_left_out(b, sides[1])]
-            if step is None:
-                notes += _held_back(both, at)
-            found = self._compare(a, b)
-            compared.append(replace(found, notes=(*notes, *found.notes)))
+            found = _noting_copies(found, recipes)
+            compared.append(found if step is not None else _noting_later_step(found, recipes, at))
         if not compared:
             raise InputError(obstacle)
         return compared
 
-    def _results_of(self, name: str, recipe: str | None) -> list[ViewedResult]:
-        if recipe:
-            return _current(self.stored.filter(recipe=recipe))
-        return results_named(name, self.stored)
-
-    def _compare(self, a: Runs, b: Runs) -> Compared:
-        score = b.scores[0]
-        peers = self._with_seeds(b.step) if len(a.scores) + len(b.scores) == 2 else []
-        on_its_text = (one for one in peers if are_comparable(one, score))
+    def _compare(self, a: Side, b: Side) -> Compared:
+        peers = self._with_seeds(b.step) if len(a.scores) == len(b.scores) == 1 else []
+        on_its_text = (one for one in peers if are_comparable(one, b.scores[0]))
         return compare_runs(a, b, recipes_in(on_its_text), self._store)
 
     def _read_with_seeds(self, step: Step) -> list[Score]:
         """Returns the scores at this step of the recipes that have several runs there."""
-        rows = self.stored.filter(pl.col("step").eq_missing(step))
+        rows = self._stored.filter(pl.col("step").eq_missing(step))
         return self._scores(_current(rows.filter(RUN.n_unique().over("recipe") > 1)))
 
     def _scores(self, results: Sequence[Result]) -> list[Score]:
-        return [*(Score((result,)) for result in results), *self._on_suites(results)]
-
-    def _on_suites(self, results: Sequence[Result]) -> list[Score]:
-        return complete_scores(results, self._suites)
+        return [*(Score((one,)) for one in results), *complete_scores(results, self._suites)]
 
 
 def _current(rows: pl.DataFrame) -> list[ViewedResult]:
@@ -133,28 +146,54 @@ def _current(rows: pl.DataFrame) -> list[ViewedResult]:
     return ViewedResult.from_frame(current.filter(pl.col("withdrawn").is_null()))
 
 
-def _alone(score: Score) -> Runs:
-    return Runs(score.first.model, [score])
+def _on_any_version(suite: ResolvedSuite, stored: pl.DataFrame) -> ResolvedSuite:
+    """Lets it have its members from before an edit, since a comparison takes shared documents."""
+    text = ["corpus", "corpus_fingerprint"]
+    file = ["corpus", "source", "selection"]
+    versions = with_identity(stored).select(*file, "corpus_fingerprint").unique()
+    members = versions.join(Member.to_frame(suite.members), text, "semi")
+    edited = versions.join(members, file, "semi")
+    return replace(suite, other_texts=frozenset(edited.select(text).rows()))
 
 
-def _ids(score: Score) -> list[str]:
-    return [result.evaluation_id for result in score.results]
+def _shared_texts(a: list[Score], b: list[Score]) -> list[tuple[list[Score], list[Score]]]:
+    """Returns each side's scores on each text that both have, with suites and trials last.
+
+    Where they have a text at one context, it leaves out that text at each model's own.
+    """
+
+    def text_of(score: Score) -> object:
+        return score.name, score.first.protocol, selection_of(score.first)
+
+    def has_one_context(group: list[Score]) -> bool:
+        return len({score.first.context for score in group}) == 1
+
+    of_a = set(a)
+    groups = [
+        own for own in comparable_groups([*a, *b]) if 0 < len(of_a.intersection(own)) < len(own)
+    ]
+    alike = {text_of(group[0]) for group in groups if has_one_context(group)}
+    kept = [group for group in groups if has_one_context(group) or text_of(group[0]) not in alike]
+    kept.sort(key=lambda own: (bool(own[0].suite), bool(own[0].first.max_documents)))
+    return [
+        ([one for one in group if one in of_a], [one for one in group if one not in of_a])
+        for group in kept
+    ]
 
 
-def _check_apart(titles: Sequence[str], sides: Sequence[Sequence[Result]]) -> None:
-    if titles[0] == titles[1]:
-        raise InputError(f"Both names mean the recipe {titles[0]}. Give two recipes.")
-    shared = {one.run for one in sides[0]} & {one.run for one in sides[1]}
-    if shared:
+def _check_apart(a: _Named, b: _Named) -> None:
+    if a.name == b.name:
+        raise InputError(f"Both names mean {a.name}. Give two recipes.")
+    if a.runs & b.runs:
         raise InputError(
-            f"The run {min(shared)} is on both sides, so {titles[1]} cannot be compared with "
-            f"{titles[0]}. Give two recipes that share no run, or two checkpoints."
+            f"The run {min(a.runs & b.runs)} is on both sides, so {b.name} cannot be compared with "
+            f"{a.name}. Give two recipes that share no run, or two checkpoints."
         )
 
 
 def _why_no_step(recipes: Sequence[Recipe], step: Step, text: str) -> str:
     def steps(recipe: Recipe) -> str:
-        numbers = list(map(str, recipe.steps))
+        numbers = list(map(str, sorted(recipe.counts)))
         if len(numbers) > 8:
             numbers[3:-3] = ["…"]
         return f"{recipe.name} has {'the steps ' + ', '.join(numbers) if numbers else 'no steps'}"
@@ -166,30 +205,26 @@ def _why_no_step(recipes: Sequence[Recipe], step: Step, text: str) -> str:
     )
 
 
-def _left_out(runs: Runs, results: Iterable[Result]) -> Iterator[str]:
-    """Names the recipe's runs that do not count."""
-    every = {one.run for one in results if (one.step is None) == (runs.step is None)}
-    absent = sorted(every - {score.first.run for score in runs.scores})
-    if absent:
-        at = "" if runs.step is None else f" at step {runs.step:,}"
-        yield (
-            f"Left out of {runs.name}, for having no result here{at} or the same weights as "
-            f"another run: {_some(absent)}."
-        )
+def _absent(named: _Named, recipe: Recipe, side: Side) -> list[str]:
+    """Returns its runs that have no result on this text, or none at this step."""
+    runs = {one.run for one in named.results if (one.step is None) == (side.step is None)}
+    return sorted(runs.difference(recipe.runs, recipe.copies).union(recipe.runs_without(side.step)))
 
 
-def _held_back(recipes: Sequence[Recipe], step: Step) -> Iterator[str]:
-    """Names the runs that end at the step, if both recipes have a later one."""
-    later = set(recipes[0].steps).intersection(recipes[1].steps)
-    if step is not None and max(later, default=step) > step:
-        last = max(later)
-        behind = [run for one in recipes for run in one.runs_without(last)]
-        yield (
-            f"Both recipes reach step {last:,}, but not in {_some(behind)}. To compare them there "
-            f"without those runs, give --step {last}."
-        )
+def _noting_copies(compared: Compared, recipes: Sequence[Recipe]) -> Compared:
+    copies = [run for recipe in recipes for run in recipe.copies]
+    if not copies:
+        return compared
+    note = (
+        "These are not counted, since each is a copy of another run or may be the same run, scored "
+        f"live and from its files: {', '.join(copies)}."
+    )
+    return replace(compared, notes=(note, *compared.notes))
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+def _noting_later_step(compared: Compared, recipes: Sequence[Recipe], step: Step) -> Compared:
+    last = max(shared_steps(recipes), default=step)
+    if last == step:
+        return compared
+    behind = tuple(run for recipe in recipes for run in recipe.runs_without(last))
+    return replace(compared, later_step=last, runs_behind=behind)

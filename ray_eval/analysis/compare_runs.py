@@ -9,12 +9,13 @@ from ray_eval.analysis.compare import (
     PairedMember,
     RunScore,
     compare_results,
-    described,
     moved_most,
     notes_on,
+    outdated_among,
+    with_names_and_settings,
     without_byte_measures,
 )
-from ray_eval.analysis.recipes import Recipe, Runs, seed_variances
+from ray_eval.analysis.recipes import Recipe, Side, seed_variances
 from ray_eval.analysis.run_sums import RunSums, members_of
 from ray_eval.core.fingerprints import digest
 from ray_eval.stats.intervals import exp
@@ -22,18 +23,22 @@ from ray_eval.stats.paired import holm
 from ray_eval.stats.runs import Contrast, pooled, seed_noise
 from ray_eval.store.columns import Interval
 from ray_eval.store.identity import scorer_of
-from ray_eval.store.records import UNKNOWN, Flips, Paired, PairedAnswers, PairedDomain
+from ray_eval.store.records import Flips, Paired, PairedAnswers, PairedDomain
 from ray_eval.store.store import Store
 
 
-def compare_runs(a: Runs, b: Runs, peers: Iterable[Recipe], store: Store) -> Compared:
+def compare_runs(
+    a: Side, b: Side, peers: Iterable[Recipe], store: Store, *, is_text_only: bool = False
+) -> Compared:
     """The `peers` are recipes on the same text, which may show how far seeds move a score."""
     score = b.scores[-1]
-    if len(a.scores) + len(b.scores) == 2 and not score.suite:
-        compared = compare_results(a.scores[0].first, score.first, store)
-        return with_seed_noise(compared, a, b, peers)
+    are_checkpoints = len(a.scores) == len(b.scores) == 1
+    if are_checkpoints and not score.suite:
+        compared = compare_results(a.scores[0].first, score.first, store, is_text_only=is_text_only)
+        return _with_seed_noise(compared, a, b, peers)
 
-    members = members_of(a.scores, b.scores, store)
+    # A suite's score is of a chat's text alone.
+    members = members_of(a.scores, b.scores, store, is_text_only or bool(score.suite))
     if score.suite:
         compared, deciding = _on_suite(members, b)
     else:
@@ -47,8 +52,8 @@ def compare_runs(a: Runs, b: Runs, peers: Iterable[Recipe], store: Store) -> Com
         evaluation_id=_id_of(b),
         notes=tuple(dict.fromkeys(note for sums in members for note in _notes(sums))),
     )
-    if len(a.scores) + len(b.scores) == 2:
-        return with_seed_noise(compared, a, b, peers)
+    if are_checkpoints:
+        return _with_seed_noise(compared, a, b, peers)
 
     needed = deciding.needed(compared.paired.documents)
     noise = deciding.seed_noise
@@ -63,31 +68,41 @@ def compare_runs(a: Runs, b: Runs, peers: Iterable[Recipe], store: Store) -> Com
     )
 
 
-def with_seed_noise(compared: Compared, a: Runs, b: Runs, peers: Iterable[Recipe]) -> Compared:
+def _with_seed_noise(compared: Compared, a: Side, b: Side, peers: Iterable[Recipe]) -> Compared:
     """Sets the difference of two checkpoints against that between the runs of one recipe.
 
     It takes their own recipes if either has several runs at their step, and else all that have.
     """
     first, second = a.scores[0].first, b.scores[0].first
-    compared = _with_runs(compared, a, b)
-    if first.run == second.run or first.revision == second.revision:
-        return replace(compared, is_one_model=first.revision == second.revision)
-    compared = replace(compared, is_one_recipe=bool(first.recipe and first.recipe == second.recipe))
-    variances = seed_variances(peers, second.step) if first.step == second.step else {}
+    compared = replace(_with_runs(compared, a, b), is_one_model=first.revision == second.revision)
+    if first.run == second.run or compared.is_one_model:
+        return compared
+    if first.recipe and first.recipe == second.recipe:
+        # One without a step, such as checkpoint-final, may be at the other's.
+        is_one_step = None in (first.step, second.step) or first.step == second.step
+        compared = replace(compared, is_one_recipe=is_one_step)
+    if first.step != second.step:
+        return compared
+
+    per_token = compared.deciding_measure == "ppl_ratio"
+    variances = seed_variances(peers, second.step, per_token)
     own = [variances[name] for name in {first.recipe, second.recipe} if name in variances]
-    variance = pooled(own or variances.values())
-    difference = compared.estimates[compared.score_measure].value
+    others = variances.values() if a.is_of_training and b.is_of_training else ()
+    variance = pooled(own or others)
+    difference = compared.estimates[compared.deciding_measure].value
+    if per_token and difference:
+        difference = math.log(difference)
     if variance is None or difference is None:
         return compared
     noise = seed_noise(variance)
     return replace(compared, seed_noise=noise, is_within_seed_noise=abs(difference) <= noise)
 
 
-def _with_runs(compared: Compared, a: Runs, b: Runs) -> Compared:
-    def listed(runs: Runs) -> tuple[RunScore, ...]:
+def _with_runs(compared: Compared, a: Side, b: Side) -> Compared:
+    def listed(side: Side) -> tuple[RunScore, ...]:
         return tuple(
             RunScore(model=one.first.model, evaluation_id=one.id, score=one.interval.value)
-            for one in runs.scores
+            for one in side.scores
         )
 
     return replace(
@@ -95,8 +110,8 @@ def _with_runs(compared: Compared, a: Runs, b: Runs) -> Compared:
     )
 
 
-def _id_of(runs: Runs) -> str:
-    ids = [score.id for score in runs.scores]
+def _id_of(side: Side) -> str:
+    ids = [score.id for score in side.scores]
     return ids[0] if len(ids) == 1 else digest(sorted(ids))[:16]
 
 
@@ -113,7 +128,7 @@ def _on_corpus(sums: RunSums) -> tuple[Compared, Contrast]:
     if _is_withheld(sums):
         moved = tuple(map(without_byte_measures, moved))
     compared = replace(
-        described(sums.results[0], sums.last, paired),
+        with_names_and_settings(sums.results[0], sums.last, paired),
         domains=domains,
         moved_most=moved,
         share_scored=sums.share_scored,
@@ -134,9 +149,9 @@ def _on_corpus(sums: RunSums) -> tuple[Compared, Contrast]:
     return replace(compared, answers=answers), accuracy
 
 
-def _on_suite(members: Sequence[RunSums], b: Runs) -> tuple[Compared, Contrast]:
+def _on_suite(members: Sequence[RunSums], b: Side) -> tuple[Compared, Contrast]:
     score = b.scores[-1]
-    contrasts = list(map(RunSums.in_suite, members, score.measures))
+    contrasts = list(map(RunSums.as_member, members, score.measures))
     flags = holm([contrast.p_value for contrast in contrasts])
     listed = tuple(
         PairedMember(
@@ -152,11 +167,11 @@ def _on_suite(members: Sequence[RunSums], b: Runs) -> tuple[Compared, Contrast]:
             members, score.measures, contrasts, flags, strict=True
         )
     )
-    mean = Contrast.mean(contrasts, score.texts)
-    paired = replace(_paired(members, score.texts)[0], p_value=mean.p_value)
+    mean = Contrast.mean(contrasts, score.sources)
+    paired = replace(_paired(members, score.sources)[0], p_value=mean.p_value)
     first = members[0]
     compared = replace(
-        described(first.results[0], first.last, paired),
+        with_names_and_settings(first.results[0], first.last, paired),
         corpus=score.name,
         suite=score.name,
         reference_score=float(mean.reference.mean()),
@@ -171,9 +186,9 @@ def _on_suite(members: Sequence[RunSums], b: Runs) -> tuple[Compared, Contrast]:
     return compared, mean
 
 
-def _paired(members: Sequence[RunSums], texts: Sequence[object]) -> tuple[Paired, Contrast]:
+def _paired(members: Sequence[RunSums], sources: Sequence[object]) -> tuple[Paired, Contrast]:
     """Measures the loss as the mean over the members, and returns the measure that it tests."""
-    bits = Contrast.mean([sums.bits_per_byte() for sums in members], texts)
+    bits = Contrast.mean([sums.bits_per_byte() for sums in members], sources)
     clusters = [sums.clusters for sums in members]
     paired = Paired(
         documents=sum(sums.documents for sums in members),
@@ -191,7 +206,7 @@ def _paired(members: Sequence[RunSums], texts: Sequence[object]) -> tuple[Paired
         )
     tested = bits
     if all(sums.has_same_tokens for sums in members):
-        nats = Contrast.mean([sums.nats_per_token() for sums in members], texts)
+        nats = Contrast.mean([sums.nats_per_token() for sums in members], sources)
         level = exp(float(nats.reference.mean()))
         ratio = Interval(*map(exp, nats.estimate().ends))
         paired = replace(
@@ -200,11 +215,15 @@ def _paired(members: Sequence[RunSums], texts: Sequence[object]) -> tuple[Paired
             reference_ppl=level,
             ppl=exp(float(nats.candidate.mean())),
             ppl_ratio=ratio,
-            ppl_delta=Interval(*(end and level * (end - 1) for end in ratio)) if level else UNKNOWN,
+            ppl_delta=Interval(*(_change_from(level, end) for end in ratio)),
         )
         if not has_bits or members[0].is_on_all_parts:
             tested = nats
     return replace(paired, p_value=tested.p_value), tested
+
+
+def _change_from(perplexity: float | None, ratio: float | None) -> float | None:
+    return None if perplexity is None or ratio is None else perplexity * (ratio - 1)
 
 
 def _interval(contrast: Contrast) -> Interval:
@@ -223,16 +242,14 @@ def _notes(sums: RunSums) -> list[str]:
             f"They are compared on the {sums.documents:,} documents of {sums.last.corpus} that all "
             f"scored, out of {scored:,}."
         )
-    notes += [
-        f"The result of {result.model} is outdated: {result.outdated}."
-        for result in sums.results
-        if result.outdated
-    ]
+    notes += outdated_among(sums.results[1:-1])
+    if sums.last.max_documents:
+        notes.append(f"{sums.last.corpus} was cut to {sums.last.max_documents:,} documents.")
     if len(sums.results) > 2 and len(set(map(scorer_of, sums.results))) > 1:
         notes.append(
             "The runs were not all scored with one engine, dtype and options, which also moves "
             "their scores."
         )
     if sums.last.emitted.emitted_tokens and sums.has_same_tokens and not sums.is_on_all_parts:
-        notes.append("Only the text is compared, since their tool calls or ends of turn differ.")
+        notes.append(f"This leaves out the tool calls and ends of turn of {sums.last.corpus}.")
     return notes

@@ -27,25 +27,29 @@ def named_pairs(a: str, b: str, stored: pl.DataFrame) -> list[_Pair]:
     return _match(references, candidates)
 
 
-def recipe_named(name: str, stored: pl.DataFrame) -> str | None:
-    """Returns the recipe that has this name, or these folders in it, unless a model has it."""
-    if name in stored["model"]:
+def runs_named(name: str, stored: pl.DataFrame) -> tuple[str, pl.DataFrame] | None:
+    """Returns the whole name and the rows of a recipe or else a series, unless a model is meant.
+
+    The name may be just some of its folders.
+    """
+    if not name or name in stored["model"]:
         return None
-    recipes = set(stored["recipe"].drop_nulls())
-    if name in recipes:
-        return name
-    folders = f"/{name.strip('/')}/"
-    found = sorted(one for one in _of_runs(stored) if folders in f"/{one}/") if name else []
-    # Final checkpoints without a step, saved beside a series, are a recipe of their own.
-    found = [recipe for recipe in found if "*" in recipe] or found
-    if len(found) > 1:
-        raise InputError(f"Several recipes match {name!r}. Give one of: {', '.join(found)}.")
-    return found[0] if found else None
+    known = {column: _names_in(stored, column) for column in ("recipe", "series")}
+    for column, names in known.items():
+        if name in names:
+            return name, stored.filter(pl.col(column) == name)
+    for column, names in known.items():
+        found = sorted(one for one in names if f"/{name.strip('/')}/" in f"/{one}/")
+        if len(found) > 1:
+            raise InputError(f"Several runs match {name!r}. Give one of: {', '.join(found)}.")
+        if found:
+            return found[0], stored.filter(pl.col(column) == found[0])
+    return None
 
 
-def _of_runs(stored: pl.DataFrame) -> set[str]:
-    """Returns the recipes, but for those that are only a model's own name."""
-    return set(stored.filter(pl.col("recipe") != pl.col("model"))["recipe"])
+def _names_in(stored: pl.DataFrame, column: str) -> set[str]:
+    """Leaves out those that are only a model's own name, and abandoned steps."""
+    return set(stored.drop_nulls("recipe").filter(pl.col(column) != pl.col("model"))[column])
 
 
 def results_named(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
@@ -57,7 +61,7 @@ def results_named(name: str, stored: pl.DataFrame) -> list[ViewedResult]:
     if is_id and name:
         rows = stored.filter(pl.col("evaluation_id").str.starts_with(name))
     if rows.is_empty():
-        known = {*stored["model"], *_of_runs(stored)}
+        known = {*stored["model"], *_names_in(stored, "recipe")}
         cure = suggest(name, known) if known else "It is empty."
         raise InputError(
             f"The store has no evaluation or model {name!r}, and no such recipe. {cure}"

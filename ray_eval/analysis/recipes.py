@@ -4,8 +4,10 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from ray_eval.analysis.scores import Score
+from ray_eval.models.live import LIVE_MODULE
 from ray_eval.stats.runs import Variance, seed_variance
 from ray_eval.store.identity import scorer_of
 
@@ -13,15 +15,25 @@ Step = int | None
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Holds a recipe's scores at one step, one for each run. A lone model is a recipe of one."""
+class Side:
+    """Holds a recipe's scores at one step, one for each run, or else one model's score."""
 
     name: str
     scores: Sequence[Score]
 
+    @classmethod
+    def alone(cls, score: Score) -> Self:
+        return cls(score.first.model, [score])
+
     @property
     def step(self) -> Step:
         return self.scores[0].first.step
+
+    @property
+    def is_of_training(self) -> bool:
+        """Is false for a model that has no step, no seed and no given recipe, and so no luck."""
+        result = self.scores[0].first
+        return result.step is not None or result.recipe != result.run
 
     @property
     def values(self) -> list[float]:
@@ -37,37 +49,35 @@ class Runs:
 
 
 class Recipe:
-    """Holds a recipe's scores on one text."""
+    """Holds a recipe's scores on one text, with each run counted once."""
 
-    def __init__(self, name: str, scores: Sequence[Score]) -> None:
+    def __init__(self, name: str, scores: Sequence[Score], like: Sequence[Score] = ()) -> None:
+        """Of a run's scores at one step, it keeps the one made as most of `like` were."""
         self.name = name
         # Beside numbered checkpoints, one such as checkpoint-final would count its run twice.
         scores = [score for score in scores if score.first.step is not None] or scores
-        uses = Counter(map(_settings, scores))
-        # A run that was scored in several ways counts once, in the way that most were.
-        ordered = sorted(scores, key=lambda one: (uses[_settings(one)], one.first.listed_at))
-        self._by_step: dict[Step, dict[str, Score]] = {}
-        for score in ordered:
-            self._by_step.setdefault(score.first.step, {})[score.first.run] = score
-        self.runs = sorted({score.first.run for score in scores})
+        uses = Counter(map(_settings, like or scores))
+        by_run: dict[str, dict[Step, Score]] = {}
+        for score in sorted(scores, key=lambda one: (uses[_settings(one)], one.first.listed_at)):
+            by_run.setdefault(score.first.run, {})[score.first.step] = score
+        self._by_run = _without_copies(_live_or_saved(by_run))
+        self.runs = sorted(self._by_run)
+        self.copies = sorted(by_run.keys() - self._by_run.keys())
+        self.counts = Counter(
+            step for own in self._by_run.values() for step in own if step is not None
+        )
+        """The number of runs at each step."""
 
-    @property
-    def steps(self) -> list[int]:
-        return sorted(step for step in self._by_step if step is not None)
+    def runs_without(self, step: Step) -> list[str]:
+        return [run for run in self.runs if self.counts and step not in self._by_run[run]]
 
-    def count_at(self, step: int) -> int:
-        return len(self._by_step.get(step, ()))
-
-    def runs_without(self, step: int) -> list[str]:
-        return [run for run in self.runs if run not in self._by_step.get(step, ())]
-
-    def at(self, step: Step) -> Runs | None:
-        """A recipe without steps has its scores at any. Copies of one checkpoint count once."""
-        by_run = self._by_step.get(step if self.steps else None)
-        if not by_run:
-            return None
-        distinct = {by_run[run].id: by_run[run] for run in sorted(by_run, reverse=True)}
-        return Runs(self.name, sorted(distinct.values(), key=lambda score: score.first.run))
+    def at(self, step: Step) -> Side | None:
+        """A recipe without steps has its scores at any."""
+        step = step if self.counts else None
+        scores = [self._by_run[run][step] for run in self.runs if step in self._by_run[run]]
+        # Runs that branch from one checkpoint are one run until then.
+        distinct = {score.first.revision: score for score in scores}
+        return Side(self.name, list(distinct.values())) if scores else None
 
 
 def recipes_in(scores: Iterable[Score]) -> list[Recipe]:
@@ -83,47 +93,87 @@ def has_seeds(recipes: Iterable[Recipe]) -> bool:
     return any(len(recipe.runs) > 1 for recipe in recipes)
 
 
+def shared_steps(recipes: Sequence[Recipe]) -> list[int]:
+    """Returns, in order, the steps at which each recipe that has steps has some run."""
+    stepped = [recipe for recipe in recipes if recipe.counts]
+    return [step for step in _trained_steps(stepped) if all(step in one.counts for one in stepped)]
+
+
 def last_common_step(recipes: Sequence[Recipe]) -> Step:
     """Returns the last step that all of their runs have or, failing that, that most have.
 
     Leaving out a run that stopped early would flatter a recipe that sometimes diverges.
     """
-    stepped = [recipe for recipe in recipes if recipe.steps]
-    shared = [step for step in _trained_steps(stepped) if all(r.count_at(step) for r in stepped)]
-    return max(
-        shared, key=lambda step: (sum(r.count_at(step) for r in stepped), step), default=None
-    )
+
+    def runs_at(step: int) -> int:
+        return sum(recipe.counts[step] for recipe in recipes)
+
+    return max(reversed(shared_steps(recipes)), key=runs_at, default=None)
 
 
 def step_to_rank_at(recipes: Sequence[Recipe]) -> Step:
-    """Returns the last step that most recipes have in all their runs.
+    """Returns the last step that most recipes have in at least half of their runs.
 
-    So one recipe that has only begun does not hold the others back.
+    So neither a recipe nor a run that has only begun takes the ranking back to its start.
     """
-    stepped = [recipe for recipe in recipes if recipe.steps]
+    stepped = [recipe for recipe in recipes if recipe.counts]
     most = len(stepped) // 2 + 1
 
-    def merit(step: int) -> tuple[int, int, int]:
-        present = sum(recipe.count_at(step) > 0 for recipe in stepped)
-        whole = sum(recipe.count_at(step) == len(recipe.runs) for recipe in stepped)
-        return min(present, most), min(whole, most), step
+    def merit(step: int) -> tuple[int, int]:
+        present = sum(step in recipe.counts for recipe in stepped)
+        reached = sum(2 * recipe.counts[step] >= len(recipe.runs) for recipe in stepped)
+        return min(present, most), min(reached, most)
 
-    return max(_trained_steps(stepped), key=merit, default=None)
+    return max(reversed(_trained_steps(stepped)), key=merit, default=None)
 
 
-def seed_variances(recipes: Iterable[Recipe], step: Step) -> dict[str, Variance]:
-    """Returns the variance between the runs of each recipe that has several at just this step."""
-    at_step = (recipe.at(step) for recipe in recipes)
-    variances = {
-        one.name: seed_variance([one.values]) for one in at_step if one and one.step == step
-    }
+def seed_variances(recipes: Iterable[Recipe], step: Step, per_token: bool) -> dict[str, Variance]:
+    """Returns the variance between the runs of each recipe that has several at just this step.
+
+    It is that of their scores, or of their losses in nats per token.
+    """
+    variances = {}
+    for recipe in recipes:
+        side = recipe.at(step)
+        if side and side.step == step:
+            values = [one.first.mean_loss for one in side.scores] if per_token else side.values
+            variances[recipe.name] = seed_variance([values])
     return {name: variance for name, variance in variances.items() if variance}
 
 
-def _trained_steps(recipes: Sequence[Recipe]) -> set[int]:
+_Runs = dict[str, dict[Step, Score]]
+
+
+def _live_or_saved(runs: _Runs) -> _Runs:
+    """Keeps the more numerous kind, since nothing tells a live run from its own saved files."""
+    live = {
+        name: own
+        for name, own in runs.items()
+        if all(score.first.model_source == LIVE_MODULE for score in own.values())
+    }
+    saved = {name: own for name, own in runs.items() if name not in live}
+    return max(saved, live, key=len)
+
+
+def _without_copies(runs: _Runs) -> _Runs:
+    """Drops a run whose last weights another run has too, as after its folder was moved."""
+
+    def last(name: str) -> Score:
+        return max(runs[name].values(), key=lambda score: score.first.step or 0)
+
+    kept = {}
+    seen: set[str] = set()
+    for name in sorted(runs, key=lambda name: -(last(name).first.step or 0)):
+        if last(name).first.revision not in seen:
+            kept[name] = runs[name]
+            seen |= {score.first.revision for score in runs[name].values()}
+    return kept
+
+
+def _trained_steps(recipes: Sequence[Recipe]) -> list[int]:
     """Leaves out step 0 unless there is no other, since it says nothing about training."""
-    steps = {step for recipe in recipes for step in recipe.steps}
-    return steps - {0} or steps
+    steps = {step for recipe in recipes for step in recipe.counts}
+    return sorted(steps - {0} or steps)
 
 
 def _settings(score: Score) -> object:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import datetime
 
 import polars as pl
@@ -19,13 +19,13 @@ from ray_eval.analysis.pairing import (
     why_partly_compared,
 )
 from ray_eval.analysis.references import MOST, OVERALL, References, Scope, by_scope
-from ray_eval.analysis.scores import complete_scores
-from ray_eval.analysis.suite_changes import best_of, references_of, scores_before, suite_change
+from ray_eval.analysis.reviews import Review
+from ray_eval.analysis.scores import Score, complete_scores
+from ray_eval.analysis.suite_changes import best_so_far, review_suite
 from ray_eval.analysis.verdicts import (
     FIRST,
     NO_WORSE,
     NOT_COMPARED,
-    REGRESSED,
     UNDECIDED,
     Verdict,
     verdict_on,
@@ -44,20 +44,6 @@ from ray_eval.store.store import Store
 from ray_eval.store.suites import ResolvedSuite
 
 
-@dataclass
-class Review:
-    """Holds what a run finds out about one result."""
-
-    result: Result
-    min_change: float
-    is_in_job: bool = True
-    """Is false for the stored step after one that the job has scored late."""
-    changes: list[Change] = field(default_factory=list)
-    """Those that no earlier run has stored."""
-    remarks: list[Verdict] = field(default_factory=list)
-    """What its changes do not show, such as a reference that could not be paired."""
-
-
 class ChangeFinder:
     """Counts a pair as new until its changes are stored, so an interrupted run loses none."""
 
@@ -69,14 +55,16 @@ class ChangeFinder:
         self._references = References(store)
         # By the ids of a result and its reference: when the result that was compared was listed.
         self._compared: dict[str, dict[str, datetime]] = {}
-        self._runs_of: dict[object, set[str]] = defaultdict(set)  # by id, or by model and suite
+        self._runs_of: dict[str, set[str]] = defaultdict(set)
+        self._runs_of_suite: dict[tuple[str, str], set[str]] = defaultdict(set)  # and of a model
         self._changes_in = functools.lru_cache(8)(functools.partial(store.read_table, "changes"))
         run_ids = sorted(store.keys("changes") if run_ids is None else run_ids)
         for run_id, pairs in zip(run_ids, store.each(self._read_pairs, run_ids), strict=True):
             for result_id, reference_id, listed_at, model, suite in pairs:
                 self._compared.setdefault(result_id, {})[reference_id] = listed_at
                 self._runs_of[result_id].add(run_id)
-                self._runs_of[model, suite].add(run_id)
+                if suite:
+                    self._runs_of_suite[suite, model].add(run_id)
         self._reference_ids = {key for references in self._compared.values() for key in references}
 
     def review(
@@ -97,7 +85,7 @@ class ChangeFinder:
             try:
                 self._check(review, baseline, earlier, alpha)
                 if review.changes:
-                    _drop_repeats(review, self._reported(review.result, earlier))
+                    review.drop_repeats(self._reported(review.result, earlier))
             except StoreError as error:
                 self._give_up(review, f"{review.result.model} was not compared: {error}")
         reviews += self._review_suites(reviews, suites, earlier)
@@ -153,42 +141,32 @@ class ChangeFinder:
                 return None
             references += [result, pinned] if pinned else [result]
         for score in complete_scores(results, suites):
-            ids = [
-                one.evaluation_id
-                for one in best_of([*scores_before(score, earlier), score]).results
-            ]
+            ids = [one.evaluation_id for one in best_so_far(score, earlier).results]
             references += Result.from_frame(self._index.filter(pl.col("evaluation_id").is_in(ids)))
         return references
 
     def _review_suites(
         self, reviews: list[Review], suites: Sequence[ResolvedSuite], earlier: EarlierResults
     ) -> Iterator[Review]:
-        """Checks a suite whenever one of its members has just been checked."""
         review_of = {review.result: review for review in reviews if suites}
         for score in complete_scores(list(review_of), suites):
             members = [review_of[result] for result in score.results]
-            changes = changes_in(members)
-            review = Review(score.as_result(), members[0].min_change, members[0].is_in_job)
-            before = scores_before(score, earlier)
-            baseline = next((one.reference for one in changes if one.against == "baseline"), None)
-            if not any(change.against != "baseline" for change in changes):
-                before = []
-            try:
-                for against, reference in references_of(score, before, baseline, earlier):
-                    if reference.id != score.id:
-                        review.changes.append(suite_change(reference, score, against, self._store))
-                renewed_at = earlier.renewed_at(score.first)
-                reported = self._suite_regressions(score.first.model, score.name)
-                _drop_repeats(review, [one for one in reported if one.listed_at > renewed_at])
-            except (InputError, StoreError) as error:
-                review.remarks.append(Verdict(NOT_COMPARED, str(error)))
-            if review.changes or review.remarks or score.id in self._runs_of:
+            review = review_suite(score, members, earlier, self._store)
+            if review.changes:
+                review.drop_repeats(self._reported_of_suite(score, earlier))
+            is_first = all(not earlier.before(result) for result in score.results)
+            # Members that were checked before they had this suite give it no verdict.
+            if review.changes or review.remarks or is_first or not self._is_new(review.result):
                 yield review
 
-    def _suite_regressions(self, model: str, suite: str) -> list[Change]:
-        tables = map(self._changes_in, sorted(self._runs_of.get((model, suite), ())))
-        own = (rows.filter("is_regression", model=model, suite=suite) for rows in tables)
-        return [change for rows in own for change in Change.from_frame(rows)]
+    def _reported_of_suite(self, score: Score, earlier: EarlierResults) -> list[Change]:
+        names = {"suite": score.name, "model": score.first.model}
+        run_ids = sorted(self._runs_of_suite.get((score.name, score.first.model), ()))
+        is_news = pl.col("listed_at") > earlier.renewed_at(score.first)
+        tables = (
+            self._changes_in(one).filter("is_regression", is_news, **names) for one in run_ids
+        )
+        return [change for rows in tables for change in Change.from_frame(rows)]
 
     def _check(
         self, review: Review, baseline: str | None, earlier: EarlierResults, alpha: float
@@ -378,10 +356,6 @@ class ChangeFinder:
             return []
 
 
-def changes_in(reviews: Iterable[Review]) -> list[Change]:
-    return [change for review in reviews for change in review.changes]
-
-
 def worst_regressions(changes: Iterable[Change]) -> list[Change]:
     """Keeps one regression for each result and domain, however many references show it."""
     regressions = [change for change in changes if change.is_regression]
@@ -403,38 +377,6 @@ def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
 
 def _share_sampled(spans: pl.DataFrame) -> float:
     return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
-
-
-def _drop_repeats(review: Review, reported: Sequence[Change]) -> None:
-    """Drops the rises that have been reported already."""
-    kept = [
-        change
-        for change in review.changes
-        if not any(_repeats(change, old, review.min_change) for old in reported)
-    ]
-    if len(kept) < len(review.changes):
-        review.remarks.append(Verdict(REGRESSED, "That was reported before."))
-        review.changes = kept
-
-
-def _repeats(new: Change, old: Change, min_change: float) -> bool:
-    """Says whether `new` shows the harm that `old` reported, and none that is clearly greater."""
-    if (new.is_overall, new.domain) != (old.is_overall, old.domain):
-        return False
-    if new.against == "baseline" and not _have_one_baseline(new, old):
-        return False
-    rise = (new.ppl_ratio.value or math.inf) - 1
-    drop = -(new.acc_delta.value or 0)
-    further_rise = (new.ppl_ratio.low or 0) / (old.ppl_ratio.high or math.inf) - 1
-    further_drop = (old.acc_delta.low or 0) - (new.acc_delta.high or 0)
-    return max(rise, drop) > min_change >= max(further_rise, further_drop)
-
-
-def _have_one_baseline(new: Change, old: Change) -> bool:
-    """If one result has two ratios against a name, that name has passed to other weights."""
-    ratios = (one.ppl_ratio.value or math.inf for one in (new, old))
-    is_renewed = new.evaluation_id == old.evaluation_id and not math.isclose(*ratios, rel_tol=1e-6)
-    return new.reference == old.reference and not is_renewed
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

@@ -9,7 +9,13 @@ import numpy as np
 import polars as pl
 
 from ray_eval.analysis.pairable import FEWEST_SAMPLED
-from ray_eval.analysis.pairing import are_chats, as_judged, paired_spans, why_partly_compared
+from ray_eval.analysis.pairing import (
+    PairedSums,
+    are_chats,
+    as_judged,
+    paired_spans,
+    why_partly_compared,
+)
 from ray_eval.analysis.scores import Score
 from ray_eval.core.errors import InputError
 from ray_eval.stats.answers import questions_of
@@ -36,55 +42,46 @@ class RunSums:
     share_scored: float
 
     @classmethod
-    def read(cls, references: Sequence[Result], candidates: Sequence[Result], store: Store) -> Self:
+    def read(
+        cls,
+        references: Sequence[Result],
+        candidates: Sequence[Result],
+        store: Store,
+        is_text_only: bool,
+    ) -> Self:
         """Pairs every run with the last, whose numbers, ids and domains the documents get."""
         results = [*references, *candidates]
         *others, last = results
-        if len({one.seed for one in results if one.is_sample}) > 1 and len(others) > 1:
-            raise InputError(
-                f"The runs' samples of {last.corpus} were drawn with different seeds. Score them "
-                "all with one."
-            )
         pairs = [paired_spans(other, last, store) for other in others]
+        documents = _shared_by_all(results, pairs)
         has_same_tokens = all(pair.has_same_tokens for pair in pairs)
-        is_on_all_parts = has_same_tokens and all(
-            are_chats(other, last) and not why_partly_compared(pair.spans, other, last)
-            for other, pair in zip(others, pairs, strict=True)
-        )
-
-        listed = pl.concat(
-            pair.documents["document", "document_id", "domain", "weight"] for pair in pairs
-        )
-        documents = (
-            listed.filter(pl.len().over("document") == len(pairs))
-            .group_by("document")
-            .agg(pl.first("document_id", "domain"), pl.max("weight"))
-        )
-        if len(documents) < (FEWEST_SAMPLED if any(one.is_sample for one in results) else 1):
-            raise InputError(
-                f"The runs share only {len(documents)} documents of {last.corpus}. Score them all "
-                "in one job."
+        is_on_all_parts = (
+            has_same_tokens
+            and not is_text_only
+            and all(
+                are_chats(other, last) and not why_partly_compared(pair.spans, other, last)
+                for other, pair in zip(others, pairs, strict=True)
             )
+        )
 
         spans = pairs[0].spans.select(_KEYS)
-        questions = documents.sort("document") if last.is_task else None
-        sides = [*((pair, "reference_") for pair in pairs), (pairs[-1], "")]
-        for number, (pair, side) in enumerate(sides):
+        questions = documents if last.is_task else None
+        # Each run's pair, and how its columns begin there.
+        places = [*((pair, "reference_") for pair in pairs), (pairs[-1], "")]
+        for number, (pair, prefix) in enumerate(places):
             judged = as_judged(pair.spans, others[0], last) if is_on_all_parts else pair.spans
             own = {
-                f"nll {number}": pair.spans[f"{side}nll"],
-                f"bytes {number}": pair.spans[f"{side}bytes"],
-                f"judged {number}": judged[f"{side}nll"],
-                f"tokens {number}": judged["tokens" if is_on_all_parts else f"{side}tokens"],
+                f"nll {number}": pair.spans[f"{prefix}nll"],
+                f"bytes {number}": pair.spans[f"{prefix}bytes"],
+                f"judged {number}": judged[f"{prefix}nll"],
+                f"tokens {number}": judged["tokens"],
             }
             spans = spans.join(pair.spans.select(*_KEYS, **own), _KEYS, "full", coalesce=True)
             if questions is not None:
-                answers = questions_of(store.read_table("choices", results[number].evaluation_id))
-                answers = answers.select(
-                    pl.col("document").alias("own"), pl.col(_ANSWERS).name.suffix(f" {number}")
+                numbers = pair.documents.select("document", own=f"{prefix}document")
+                questions = questions.join(
+                    _answers(results[number], numbers, number, store), "document"
                 )
-                numbers = pair.documents.select("document", own=f"{side}document")
-                questions = questions.join(numbers.join(answers, "own").drop("own"), "document")
         spans = spans.fill_null(0).join(documents, "document").sort(_KEYS)
         spans = spans.with_columns(bytes=f"bytes {len(others)}")
         share = min(pair.share_scored for pair in pairs)
@@ -134,7 +131,7 @@ class RunSums:
         contrast = self._contrast(values * weights, np.broadcast_to(weights, values.shape))
         return contrast.of_answers(len(weights))
 
-    def in_suite(self, measure: str) -> Contrast:
+    def as_member(self, measure: str) -> Contrast:
         """Returns the scores that count towards a suite's."""
         if measure == "bpb":
             return self.bits_per_byte()
@@ -162,9 +159,39 @@ class RunSums:
         return Contrast.of(Sums(totals[:count], sizes[:count]), Sums(totals[count:], sizes[count:]))
 
 
-def members_of(a: Sequence[Score], b: Sequence[Score], store: Store) -> list[RunSums]:
+def members_of(
+    a: Sequence[Score], b: Sequence[Score], store: Store, is_text_only: bool = False
+) -> list[RunSums]:
     """Returns the sums on each member of their suite, or on their one corpus."""
     return [
-        RunSums.read([one.results[n] for one in a], [one.results[n] for one in b], store)
+        RunSums.read(
+            [one.results[n] for one in a], [one.results[n] for one in b], store, is_text_only
+        )
         for n in range(len(b[0].results))
     ]
+
+
+def _shared_by_all(results: Sequence[Result], pairs: Sequence[PairedSums]) -> pl.DataFrame:
+    """Returns the documents that are in every pair, with the weights that allow for sampling."""
+    corpus = results[-1].corpus
+    samples = [result for result in results if result.is_sample]
+    if len({sample.seed for sample in samples}) > 1 and len(pairs) > 1:
+        raise InputError(
+            f"The runs' samples of {corpus} were drawn with different seeds. Use one for all."
+        )
+    columns = ["document", "document_id", "domain", "weight"]
+    listed = pl.concat(pair.documents.select(columns) for pair in pairs)
+    shared = listed.filter(pl.len().over("document") == len(pairs)).group_by("document")
+    documents = shared.agg(pl.first("document_id", "domain"), pl.max("weight")).sort("document")
+    if len(documents) < (FEWEST_SAMPLED if samples else 1):
+        raise InputError(
+            f"The runs share only {len(documents)} documents of {corpus}. Score them in one job."
+        )
+    return documents
+
+
+def _answers(result: Result, numbers: pl.DataFrame, run: int, store: Store) -> pl.DataFrame:
+    """`numbers` has each shared question's `document`, and its `own` number in this result."""
+    questions = questions_of(store.read_table("choices", result.evaluation_id))
+    shared = numbers.join(questions, left_on="own", right_on="document")
+    return shared.select("document", pl.col(_ANSWERS).name.suffix(f" {run}"))

@@ -7,11 +7,16 @@ import statistics
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from ray_eval.analysis.pairable import unlike_settings
 from ray_eval.core.fingerprints import digest
-from ray_eval.stats.runs import by_text
+from ray_eval.stats.runs import by_source
 from ray_eval.store.columns import Interval
-from ray_eval.store.identity import scorer_of, selection_of, source_of
+from ray_eval.store.identity import (
+    STRIDE_COLUMNS,
+    default_strides,
+    scorer_of,
+    selection_of,
+    source_of,
+)
 from ray_eval.store.records import UNKNOWN, Answers, Emitted, Result, SuiteResult
 from ray_eval.store.suites import ResolvedSuite
 
@@ -57,7 +62,7 @@ class Score:
         return [member.corpus for member in members if member.corpus not in present]
 
     @property
-    def texts(self) -> list[Hashable]:
+    def sources(self) -> list[Hashable]:
         """Tells which results are on the same documents, as a task with and without shots is."""
         options = [json.loads(result.corpus_options or "{}") for result in self.results]
         return [
@@ -79,7 +84,7 @@ class Score:
             return self.parts[0]
         if self.missing:
             return UNKNOWN
-        return _mean(list(map(_above_chance, self.parts, self.results)), self.texts)
+        return _mean(list(map(_above_chance, self.parts, self.results)), self.sources)
 
     @property
     def value(self) -> float:
@@ -116,7 +121,7 @@ class Score:
 
 def suite_scores(results: Iterable[Result], suite: ResolvedSuite) -> list[Score]:
     """Gathers each model's results on the members. Takes the current ones, oldest first."""
-    members = {(member.corpus, member.corpus_fingerprint) for member in suite.members}
+    members = suite.texts
     by_model: dict[Hashable, list[Result]] = {}
     for result in results:
         if (result.corpus, result.corpus_fingerprint) in members and not result.withdrawn:
@@ -150,30 +155,57 @@ def with_suites(results: Sequence[Result], suites: Iterable[ResolvedSuite]) -> l
 
 def are_comparable(a: Score, b: Score) -> bool:
     """Says whether they are on versions of one text, with settings that score it alike."""
-    return a.name == b.name and all(map(_are_comparable, a.results, b.results))
+    return _are_of_one_text(a, b) and not _windows_of(a).isdisjoint(_windows_of(b))
 
 
 def comparable_groups(scores: Iterable[Score]) -> list[list[Score]]:
-    """Groups those that have a value. A model's own context goes with any other model's own."""
-    known = [score for score in scores if score.interval.value is not None]
-    groups: list[list[Score]] = []
-    for score in sorted(known, key=lambda one: not one.first.is_default_context):
-        group = next((own for own in groups if are_comparable(own[0], score)), None)
-        if group:
-            group.append(score)
+    """Groups those that have a value, as leaderboards are. So a score may be in two groups."""
+    by_text: list[list[Score]] = []
+    for score in scores:
+        if score.interval.value is None:
+            continue
+        alike = next((own for own in by_text if _are_of_one_text(own[0], score)), None)
+        if alike:
+            alike.append(score)
         else:
-            groups.append([score])
+            by_text.append([score])
+
+    groups: list[list[Score]] = []
+    for own in by_text:
+        by_windows: dict[object, list[Score]] = {}
+        for score in own:
+            for windows in sorted(_windows_of(score), key=repr):
+                by_windows.setdefault(windows, []).append(score)
+        distinct = {frozenset(group): group for group in by_windows.values()}
+        groups += [group for key, group in distinct.items() if not any(key < k for k in distinct)]
     return groups
 
 
-def _are_comparable(a: Result, b: Result) -> bool:
-    is_one_text = a.corpus_fingerprint == b.corpus_fingerprint or (
-        (source_of(a), selection_of(a)) == (source_of(b), selection_of(b))
-    )
-    # Where tokens are left out, unlike tokenizers leave out different text.
-    is_partial = any(one.tokens_left_out > one.documents for one in (a, b))
-    is_read_alike = not is_partial or a.tokenizer_fingerprint == b.tokenizer_fingerprint
-    return is_one_text and is_read_alike and not unlike_settings(a, b)
+def _are_of_one_text(a: Score, b: Score) -> bool:
+    def are_versions(one: Result, other: Result) -> bool:
+        if one.corpus_fingerprint == other.corpus_fingerprint:
+            return True
+        keys = [(own.corpus, source_of(own), selection_of(own)) for own in (one, other)]
+        return keys[0] == keys[1]
+
+    return a.suite == b.suite and all(map(are_versions, a.results, b.results))
+
+
+def _windows_of(score: Score) -> set[object]:
+    """Returns keys for how its text was cut. Two scores that share one cut it alike."""
+
+    def keys(result: Result) -> set[object]:
+        strides = default_strides(*(getattr(result, name) for name in STRIDE_COLUMNS))
+        windows: set[object] = {(result.context, result.stride)}
+        windows |= {("its own context", stride) for stride in strides}
+        if result.full_context_share == 0:
+            windows.add("one window a document")
+        # Where tokens are left out, unlike tokenizers leave out different text.
+        is_partial = result.tokens_left_out > result.documents
+        tokenizer = result.tokenizer_fingerprint if is_partial else None
+        return {(result.protocol, result.max_windows, tokenizer, one) for one in windows}
+
+    return set.intersection(*map(keys, score.results))
 
 
 def _above_chance(part: Interval, result: Result) -> Interval:
@@ -181,14 +213,16 @@ def _above_chance(part: Interval, result: Result) -> Interval:
     return Interval(*(None if end is None else (end - chance) / (1 - chance) for end in part))
 
 
-def _mean(parts: Sequence[Interval], texts: Sequence[Hashable]) -> Interval:
+def _mean(parts: Sequence[Interval], sources: Sequence[Hashable]) -> Interval:
     """Adds the distances to each end in quadrature, so that a lopsided interval stays so."""
     values = [part.value or 0 for part in parts]
     mean = statistics.fmean(values)
 
     def margin(ends: list[float | None]) -> float:
         distances = [abs((end or 0) - value) for end, value in zip(ends, values, strict=True)]
-        return math.hypot(*(sum(distances[n] for n in own) for own in by_text(texts))) / len(parts)
+        return math.hypot(*(sum(distances[n] for n in own) for own in by_source(sources))) / len(
+            parts
+        )
 
     if any(None in part for part in parts):
         return Interval(mean)

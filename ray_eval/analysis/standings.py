@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ray_eval.analysis.recipes import Recipe, Runs, Step, recipes_in, step_to_rank_at
+from ray_eval.analysis.recipes import Recipe, Side, Step, recipes_in, step_to_rank_at
 from ray_eval.analysis.scores import Score, comparable_groups, suite_scores
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.paired import ALPHA
@@ -23,7 +23,7 @@ _GROUPED = {"bpb": "group_nll", "acc": "group_nll", "acc_norm": "group_norm"}
 
 
 class Standing(NamedTuple):
-    runs: Runs
+    side: Side
     rank: int
     is_tied: bool
 
@@ -44,29 +44,31 @@ class Ranker:
     def recipes(self, scores: Sequence[Score]) -> RecipeRanking:
         recipes = recipes_in(scores)
         step = step_to_rank_at(recipes)
-        at_step = [runs for runs in (recipe.at(step) for recipe in recipes) if runs]
+        at_step = list(filter(None, (recipe.at(step) for recipe in recipes)))
         return RecipeRanking(step, self.standings(at_step), recipes)
 
-    def standings(self, contenders: Sequence[Runs]) -> list[Standing]:
+    def standings(self, contenders: Sequence[Side]) -> list[Standing]:
         """Each shares the rank of the last that began one, unless it is significantly worse."""
         ordered = sorted(contenders, key=lambda one: (one.worseness, one.name))
         pairs = len(ordered) * (len(ordered) - 1) // 2
         of_a_run = seed_variance(one.values for one in ordered)
         ranks = [1]
-        for number, runs in enumerate(ordered[1:], 2):
+        for number, side in enumerate(ordered[1:], 2):
             best = ordered[ranks[-1] - 1]
-            is_tied = self._are_tied(best, runs, of_a_run, ALPHA / pairs)
+            is_tied = self._are_tied(best, side, of_a_run, ALPHA / pairs)
             ranks.append(ranks[-1] if is_tied else number)
         shared = {rank for number, rank in enumerate(ranks, 1) if rank != number}
         return [Standing(one, n, n in shared) for one, n in zip(ordered, ranks, strict=False)]
 
-    def _are_tied(self, a: Runs, b: Runs, of_a_run: Variance | None, alpha: float) -> bool:
+    def _are_tied(self, a: Side, b: Side, of_a_run: Variance | None, alpha: float) -> bool:
         """Where nothing can be tested, only equal values tie."""
         contrast = self._contrast(a, b)
+        if not (a.is_of_training and b.is_of_training):
+            of_a_run = None
         p = replace(contrast, of_other_runs=of_a_run).p_value if contrast else None
         return a.value == b.value if p is None else p >= alpha
 
-    def _contrast(self, a: Runs, b: Runs) -> Contrast | None:
+    def _contrast(self, a: Side, b: Side) -> Contrast | None:
         """Returns None if the sums of a result are damaged."""
         score = b.scores[0]
         members = []
@@ -81,10 +83,9 @@ class Ranker:
             if not result.is_task:
                 members.append(contrast.rescaled(0, np.log(2)))
                 continue
-            chance = result.answers.chance or 0 if score.suite else 0
-            # The sums count mistakes.
-            members.append(contrast.of_answers(result.documents).rescaled(1 - chance, 0))
-        return Contrast.mean(members, score.texts)
+            mistakes_by_chance = 1 - (result.answers.chance or 0)
+            members.append(contrast.of_answers(result.documents).rescaled(mistakes_by_chance, 0))
+        return Contrast.mean(members, score.sources)
 
     def _read_sums(self, evaluation_id: str, measure: str) -> Floats:
         """Returns the totals and the sizes, with a 0 for each group that is empty."""
@@ -106,7 +107,7 @@ class SuiteBoard:
 
     @property
     def scores(self) -> list[Score]:
-        return [standing.runs.scores[0] for standing in self.standings]
+        return [standing.side.scores[0] for standing in self.standings]
 
     @property
     def contenders(self) -> list[Standing]:
@@ -130,8 +131,10 @@ def suite_boards(index: pl.DataFrame, suites: Sequence[ResolvedSuite]) -> list[S
         scores = suite_scores(results, suite)
         unscored = [score for score in scores if score.missing]
         groups = sorted(comparable_groups(scores), key=len, reverse=True)
-        for group in groups or [[]] * bool(unscored):
-            alone = [Runs(score.first.model, [score]) for score in group]
+        if unscored and not groups:
+            groups = [[]]
+        for group in groups:
+            alone = [Side.alone(score) for score in group]
             boards.append(SuiteBoard(suite, ranker.standings(alone), unscored))
             unscored = []
     return boards

@@ -21,21 +21,33 @@ class Sweep:
 
 
 def sweeps_in(results: Iterable[Result]) -> list[list[Result]]:
-    """Groups the results that differ only in context. Of a series, it keeps the last step."""
-    groups: dict[object, dict[int, Result]] = {}
+    """Groups the results that differ only in context. Of a recipe, it keeps one last checkpoint."""
+    fixed: dict[object, dict[int, Result]] = {}
+    growing: dict[object, dict[int, Result]] = {}  # whose stride is a share of the context
     for one in results:
         if not (one.is_task or one.withdrawn):
             model = one.model, one.revision, scorer_of(one), one.tokenizer_fingerprint
             text = one.corpus, one.corpus_fingerprint, one.protocol, one.max_windows
-            # A sweep's strides are all the same, or all the default.
-            for stride in {one.stride, None if one.stride == one.context // 2 else one.stride}:
-                groups.setdefault((model, text, stride), {})[one.context] = one
-    sweeps = [[own[context] for context in sorted(own)] for own in groups.values() if len(own) > 1]
+            fixed.setdefault((model, text, one.stride), {})[one.context] = one
+            if one.stride:
+                share = round(one.stride / one.context, 2)
+                growing.setdefault((model, text, share), {})[one.context] = one
 
-    last: dict[tuple[str, str], int] = {}
-    for first, *_ in sweeps:
-        last[first.run, first.corpus] = max(last.get((first.run, first.corpus), 0), first.step or 0)
-    return [own for own in sweeps if (own[0].step or 0) == last[own[0].run, own[0].corpus]]
+    sweeps = [own for own in fixed.values() if len(own) > 1]
+    swept = {one.evaluation_id for own in sweeps for one in own.values()}
+    sweeps += [
+        own
+        for own in growing.values()
+        if len(own) > 1 and not swept.issuperset(one.evaluation_id for one in own.values())
+    ]
+    ordered = [[own[context] for context in sorted(own)] for own in sweeps]
+
+    def place(result: Result) -> object:
+        return result.recipe or result.run, result.corpus
+
+    firsts = sorted((own[0] for own in ordered), key=lambda one: (one.step or 0, one.model))
+    last = {place(one): one.model for one in firsts}
+    return [own for own in ordered if own[0].model == last[place(own[0])]]
 
 
 def measure_sweep(results: list[Result], min_change: float, store: Store) -> Sweep:

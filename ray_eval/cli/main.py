@@ -143,7 +143,8 @@ def gate(
 @_command
 def compare(
     a: Annotated[
-        str, typer.Argument(metavar="A", help="A model's name, an evaluation's id, or a recipe.")
+        str,
+        typer.Argument(metavar="A", help="A model's name, an evaluation's id, a run or a recipe."),
     ],
     b: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
     step: Annotated[
@@ -316,7 +317,7 @@ def clean(
 @_command
 def forget(
     which: Annotated[
-        str, typer.Argument(metavar="ID_OR_MODEL", help="A model's name or an evaluation's id.")
+        str, typer.Argument(metavar="ID_OR_MODEL", help="A model, an evaluation's id or a suite.")
     ],
     out: Out = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
@@ -324,10 +325,14 @@ def forget(
     """Remove results and everything derived from them."""
     from ray_eval.report.blocks import print_blocks
     from ray_eval.report.results import forgotten_report
-    from ray_eval.store.forgetting import forget
+    from ray_eval.store.forgetting import forget, forget_suite
 
-    forgotten = forget(_open(out), which, dry_run)
-    print_blocks(forgotten_report(forgotten, dry_run))
+    store = _open(out)
+    if forget_suite(store, which, dry_run):
+        verb = "Would remove" if dry_run else "Removed"
+        print(f"{verb} the suite {printable(which)}. Its members' results stay.")
+    else:
+        print_blocks(forgotten_report(forget(store, which, dry_run), dry_run))
 
 
 @_command

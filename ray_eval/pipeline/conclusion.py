@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 
 from ray_eval.analysis.gate import judge_pairs, weight_size
-from ray_eval.analysis.regressions import ChangeFinder, by_result, changes_in, worst_regressions
+from ray_eval.analysis.regressions import ChangeFinder, by_result, worst_regressions
+from ray_eval.analysis.reviews import changes_in
 from ray_eval.analysis.scores import complete_scores
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.blocks import as_markdown, as_text
 from ray_eval.report.findings import gate_finding, regression_finding
 from ray_eval.report.formats import noted
-from ray_eval.report.headlines import headlines
+from ray_eval.report.headlines import findings_on
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
 from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
@@ -106,7 +107,7 @@ def conclude(
     findings = Findings(
         [regression_finding(group, len(changes), references) for group in by_result(regressions)],
         [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
-        [] if job.gate else headlines(results, index, suites, min_change, store),
+        [] if job.gate else findings_on(results, index, suites, min_change, store),
         choice,
     )
     blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ray_eval.analysis.regressions import ChangeFinder, changes_in
+from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.reviews import changes_in
 from ray_eval.analysis.verdicts import is_decided, is_thin
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.pipeline.conclusion import baselines_of

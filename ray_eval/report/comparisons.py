@@ -24,7 +24,16 @@ from ray_eval.report.blocks import (
 )
 from ray_eval.report.explanations import turn_parts_report
 from ray_eval.report.findings import comparison_finding, gate_finding
-from ray_eval.report.formats import MEASURES, count, noted, number, percent, short_id, small
+from ray_eval.report.formats import (
+    MEASURES,
+    count,
+    noted,
+    number,
+    percent,
+    score_text,
+    short_id,
+    small,
+)
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
 from ray_eval.report.rankings import by_context, ranking_report
 from ray_eval.report.seeds import runs_table
@@ -153,7 +162,7 @@ def _levels(comparison: Compared) -> Table:
 
 def _members(comparison: Compared, members: Sequence[PairedMember]) -> Iterator[Block]:
     def row(name: str, scored: Compared | PairedMember) -> list[str | Cell]:
-        levels = [number(score, 4) for score in (scored.reference_score, scored.score)]
+        levels = [score_text(score, False) for score in (scored.reference_score, scored.score)]
         return [name, *levels, cells.measured(scored.score_delta, comparison.score_measure)]
 
     rows = []

@@ -68,12 +68,17 @@ def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> 
     sentences.append(chance_of_lead(comparison, second.rank == 1, among))
     if best.series and second.series and best.series != second.series:
         sentences += scope_of(comparison)
-    if best.context != second.context:
-        sentences.append(
-            f"Each had its own context: {best.context:,} tokens for {quote(best.model)}, and "
-            f"{second.context:,} for {quote(second.model)}."
-        )
-    return Finding(sentences)
+    return Finding(sentences + own_contexts(comparison))
+
+
+def own_contexts(comparison: Comparison) -> list[str]:
+    if comparison.context == comparison.reference_context:
+        return []
+    return [
+        f"Each had its own context: {comparison.context:,} tokens for "
+        f"{quote(comparison.candidate)}, and {comparison.reference_context:,} for "
+        f"{quote(comparison.reference)}."
+    ]
 
 
 def _score(result: Result) -> str:
@@ -147,7 +152,13 @@ def comparison_finding(comparison: Compared, reference: str, candidate: str) -> 
         change += f" ({_interval(comparison, write(low), write(high))})"
     if comparison.is_one_recipe:
         opening = f"{quote(candidate)} and {quote(reference)} are from two runs of one recipe"
-        return Finding([f"{opening}: {change}.", "Neither seed is better than the other."])
+        return Finding(
+            [
+                f"{opening}: {change}.",
+                "Neither seed is better than the other.",
+                *scope_of(comparison),
+            ]
+        )
 
     if measure == "ppl_ratio":
         is_better = value < 1

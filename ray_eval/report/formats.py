@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # `ray-eval check` runs without polars
     from ray_eval.store.columns import Interval
 
 _LONGEST_NAME = 120
+_MOST_NAMES = 3
 
 
 def number(value: float | None, digits: int, sign: str = "") -> str:
@@ -38,8 +39,8 @@ def percent(share: float | None) -> str:
 
 
 def score_text(value: float | None, is_accuracy: bool) -> str:
-    """Writes an accuracy, or else bits per byte or a suite's score."""
-    return percent(value) if is_accuracy else number(value, 4)
+    """Writes an accuracy, or else bits per byte or a suite's score, which may be exactly 0."""
+    return percent(value) if is_accuracy else number(value and round(value, 12) + 0, 4)
 
 
 def points(change: float) -> str:
@@ -81,7 +82,7 @@ class Measure(NamedTuple):
 
 # The measures of a comparison, by their columns. scripts/figures.js writes them alike.
 MEASURES = {
-    "score_delta": Measure("score change", lambda value: number(value, 4, "+")),
+    "score_delta": Measure("score change", lambda value: number(round(value, 12) + 0, 4, "+")),
     "acc_delta": Measure("accuracy change", points),
     "acc_norm_delta": Measure("normalized accuracy change", points),
     "answer_share_delta": Measure("answer share change", points),
@@ -124,6 +125,14 @@ def listed(*words: str) -> str:
 def joined(words: Sequence[str]) -> str:
     """Returns a text such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def some(names: Sequence[str]) -> str:
+    """Joins the first few, and counts the rest."""
+    shown = list(names)
+    if len(names) > _MOST_NAMES + 1:
+        shown[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES:,} more"]
+    return joined(shown)
 
 
 def noted(text: str, note: str) -> str:

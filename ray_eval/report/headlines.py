@@ -10,22 +10,20 @@ from ray_eval.analysis.boards import RESULT_NAMES, Board, boards_of
 from ray_eval.analysis.recipes import has_seeds, recipes_in
 from ray_eval.analysis.scores import Score
 from ray_eval.analysis.standings import Ranker, suite_boards
-from ray_eval.analysis.sweeps import measure_sweep, sweeps_in
-from ray_eval.core.errors import InputError
+from ray_eval.analysis.sweeps import sweeps_in
 from ray_eval.report.blocks import Finding, quote
 from ray_eval.report.findings import leaderboard_finding, place_of
+from ray_eval.report.formats import plural
 from ray_eval.report.standings import no_score, recipes_finding, suite_finding
 from ray_eval.report.sweeps import sweep_finding
 from ray_eval.spec.job import Watch
-from ray_eval.store.files import StoreError
-from ray_eval.store.recipes import with_recipes
+from ray_eval.store.recipes import IS_OF_TRAINING, RUN, with_recipes
 from ray_eval.store.records import Result
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Store
 from ray_eval.store.suites import ResolvedSuite
 
 MOST_LEADERBOARDS = 12
-_MOST_SWEEPS = 4
 
 
 class Headline(NamedTuple):
@@ -33,18 +31,23 @@ class Headline(NamedTuple):
     board: Board | None = None
 
 
-def headlines(
+def findings_on(
     results: Sequence[Result],
     index: pl.DataFrame,
     suites: Sequence[ResolvedSuite],
     min_change: float,
     store: Store,
 ) -> list[Finding]:
-    """Ranks these results alone. Reports the first board, and others that have several models."""
+    """Ranks these results. Reports the first board, and others that have several models."""
     names = [(result.evaluation_id, result.model, result.corpus) for result in results]
     wanted = pl.DataFrame(names, dict.fromkeys(RESULT_NAMES, pl.String), orient="row")
-    rows = with_recipes(index).join(wanted, RESULT_NAMES, "semi", maintain_order="left")
-    boards = boards_of(rows)
+    rows = _with_other_recipes(with_recipes(index), wanted)
+    own = set(names)
+    boards = [
+        board
+        for board in boards_of(rows)
+        if any((one.evaluation_id, one.model, one.corpus) in own for one in board.results)
+    ]
     shown = boards[:1] + [board for board in boards[1:] if len(board.results) > 1]
     found = headlines_of(shown[:MOST_LEADERBOARDS], boards, rows, suites, min_change, store)
     return [headline.finding for headline in found]
@@ -60,15 +63,18 @@ def headlines_of(
 ) -> list[Headline]:
     """Takes the boards to report, and all that these rows of the index make."""
     ranker = Ranker(index)
-    sweeps, swept = _of_sweeps(boards, min_change, store)
+    sweeps = sweeps_in(result for board in boards for result in board.results)
+    swept = {result.evaluation_id for results in sweeps for result in results}
+    of_sweeps = list(map(Headline, _of_sweeps(sweeps, min_change, store)))
     of_boards = [
         Headline(_of_board(board, boards, ranker, store), board)
         for board in shown
         if len(board.results) > 1 or board.best.evaluation_id not in swept
     ]
     # A sweep leads unless it is of only some of the first board's models.
-    is_sweep = all(one.model in swept.values() for board in shown[:1] for one in board.contenders)
-    of_corpora = [*sweeps, *of_boards] if is_sweep else [*of_boards, *sweeps]
+    recipes = {results[0].recipe for results in sweeps}
+    is_sweep = all(one.recipe in recipes for board in shown[:1] for one in board.results)
+    of_corpora = [*of_sweeps, *of_boards] if is_sweep else [*of_boards, *of_sweeps]
     return [*map(Headline, _of_suites(index, suites, ranker, store)), *of_corpora]
 
 
@@ -76,6 +82,17 @@ def last_min_change(store: Store) -> float:
     """Returns that of the store's last run, for a reader that has no job."""
     runs = scan(store, "runs").drop_nulls("min_change").sort("started_at").collect()
     return float(runs["min_change"][-1]) if len(runs) else Watch().min_change
+
+
+def _with_other_recipes(index: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
+    """Returns the wanted rows. Where the store has seeds, training runs get its other runs too."""
+    index = index.with_row_index("row")
+    own = index.join(wanted, RESULT_NAMES, "semi")
+    text = ["corpus", "corpus_fingerprint"]
+    runs = index.filter(IS_OF_TRAINING).join(own.filter(IS_OF_TRAINING), text, "semi")
+    seeded = runs.filter(RUN.n_unique().over("recipe", "step", *text) > 1)
+    rows = pl.concat([own, runs.join(seeded, text, "semi")])
+    return rows.unique("row").sort("row").drop("row")
 
 
 def _of_board(board: Board, boards: Sequence[Board], ranker: Ranker, store: Store) -> Finding:
@@ -104,18 +121,10 @@ def _of_suites(
         yield replace(finding, sentences=[*finding.sentences, *unscored])
 
 
-def _of_sweeps(
-    boards: Sequence[Board], min_change: float, store: Store
-) -> tuple[list[Headline], dict[str, str]]:
-    """Also returns the model of each result that is in a sweep, by its id."""
-    found: list[Headline] = []
-    swept: dict[str, str] = {}
-    for results in sweeps_in(result for board in boards for result in board.results):
-        try:
-            if len(found) < _MOST_SWEEPS:
-                sweep = measure_sweep(results, min_change, store)
-                found.append(Headline(sweep_finding(sweep, min_change)))
-        except (InputError, StoreError):  # each context then has a leaderboard's finding
-            continue
-        swept |= {result.evaluation_id: result.model for result in results}
-    return found, swept
+def _of_sweeps(sweeps: Sequence[list[Result]], min_change: float, store: Store) -> list[Finding]:
+    findings = [sweep_finding(one, min_change, store) for one in sweeps[:MOST_LEADERBOARDS]]
+    rest = len(sweeps) - len(findings)
+    if rest:
+        more = f"{plural(rest, 'more sweep')} not shown."
+        findings[-1] = replace(findings[-1], sentences=[*findings[-1].sentences, more])
+    return findings

@@ -5,24 +5,26 @@ from collections.abc import Sequence
 
 from ray_eval.analysis.compare import Compared, RunScore
 from ray_eval.report.blocks import Table, quote, table
-from ray_eval.report.formats import number, percent, plural, score_text
+from ray_eval.report.formats import number, percent, plural, score_text, short, some
+from ray_eval.stats.intervals import exp
 from ray_eval.stats.paired import ALPHA
 from ray_eval.stats.runs import MOST_MORE_RUNS
 
 
 def scope_of(compared: Compared) -> list[str]:
     """Returns the sentences that follow its verdict. scripts/seeds.js has those of checkpoints."""
+    sentences = _of_runs(compared)
     if compared.is_one_model or compared.is_one_recipe:
-        return []
+        return sentences
     if not compared.is_of_recipes:
-        return ["It speaks of these two checkpoints, not of their recipes.", *_seed_noise(compared)]
-    sentences = []
+        scope = "It speaks of these two checkpoints, not of how they were trained."
+        return [*sentences, scope, *_seed_noise(compared)]
     sides = (compared.reference, compared.reference_runs), (compared.candidate, compared.runs)
     (lone, own), (other, _) = sorted(sides, key=lambda side: len(side[1]))
     if len(own) == 1:
         sentences.append(
-            f"{quote(lone)} has one run, so this speaks of that checkpoint, and takes its luck "
-            f"from the runs of {quote(other)}."
+            f"{quote(lone)} has one run here, so this speaks of that checkpoint, and takes its "
+            f"luck from the runs of {quote(other)}."
         )
         sentences += _seed_noise(compared)
     if compared.run_share is not None:
@@ -34,6 +36,10 @@ def scope_of(compared: Compared) -> list[str]:
     if compared.deciding_p_value is not None and compared.deciding_p_value >= ALPHA:
         sentences.append(_needed(compared))
     return sentences
+
+
+def names_of(runs: Sequence[str]) -> str:
+    return some([quote(short(run)) for run in runs])
 
 
 def runs_table(compared: Compared) -> Table:
@@ -57,10 +63,32 @@ def runs_table(compared: Compared) -> Table:
     return table([*headers, "SD of runs", "lowest", "highest"], rows)
 
 
+def _of_runs(compared: Compared) -> list[str]:
+    """Says which steps and runs the verdict leaves out."""
+    sentences = []
+    steps = compared.reference_step, compared.step
+    if compared.is_of_recipes and None not in steps and steps[0] != steps[1]:
+        sentences.append(f"They are at different steps: {steps[1]:,} against {steps[0]:,}.")
+    if compared.later_step:
+        behind = names_of(compared.runs_behind)
+        sentences.append(
+            f"Other runs reach step {compared.later_step:,}, but not {behind}. "
+            f"To compare there, give --step {compared.later_step}."
+        )
+    if compared.runs_left_out:
+        sentences.append(
+            f"This leaves out {names_of(compared.runs_left_out)}, for having no result here. A run "
+            "that diverged would count against its recipe."
+        )
+    return sentences
+
+
 def _seed_noise(compared: Compared) -> list[str]:
     if compared.seed_noise is None:
         return []
-    if not compared.is_task:
+    if compared.deciding_measure == "ppl_ratio":
+        noise = f"a ratio of {number(exp(compared.seed_noise), 4)}"
+    elif not compared.is_task:
         noise = f"{number(compared.seed_noise, 5)} bits per byte"
     elif compared.suite:
         noise = number(compared.seed_noise, 4)

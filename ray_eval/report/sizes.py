@@ -13,12 +13,10 @@ from ray_eval.analysis.frontier import (
     smallest_passing,
 )
 from ray_eval.report.blocks import Finding, quote
-from ray_eval.report.formats import joined, size
+from ray_eval.report.formats import size, some
 from ray_eval.report.labels import candidate_label
 from ray_eval.report.warnings import FEW_DOCUMENTS
 from ray_eval.store.records import Comparison, UnscoredCandidate
-
-_MOST_NAMES = 3
 
 
 def choice_finding(
@@ -115,7 +113,4 @@ def _about(names: Sequence[str], of_one: str, of_several: str = "") -> list[str]
     """Returns a sentence about a few of the names, or none if there are none."""
     if not names:
         return []
-    shown = list(names)
-    if len(names) > _MOST_NAMES + 1:
-        shown[_MOST_NAMES:] = [f"{len(names) - _MOST_NAMES:,} more"]
-    return [f"{joined(shown)} {of_several if len(names) > 1 and of_several else of_one}."]
+    return [f"{some(names)} {of_several if len(names) > 1 and of_several else of_one}."]

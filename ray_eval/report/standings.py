@@ -4,17 +4,16 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.compare_runs import compare_runs
-from ray_eval.analysis.recipes import Recipe, Runs
+from ray_eval.analysis.recipes import Recipe, Side, shared_steps
 from ray_eval.analysis.scores import Score
 from ray_eval.analysis.standings import RecipeRanking, Standing, SuiteBoard
 from ray_eval.core.errors import InputError
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
-from ray_eval.report.findings import chance_of_lead, is_significant, lead_over
+from ray_eval.report.findings import chance_of_lead, is_significant, lead_over, own_contexts
 from ray_eval.report.formats import (
-    joined,
+    listed,
     noted,
     percent,
     plural,
@@ -22,27 +21,40 @@ from ray_eval.report.formats import (
     short,
 )
 from ray_eval.report.labels import marks_of
-from ray_eval.report.seeds import scope_of
+from ray_eval.report.seeds import names_of, scope_of
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
-
-_MOST_NAMED = 3
 
 
 def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store) -> Finding:
     """`place` names the corpus or the suite, within a sentence."""
-    standings = ranking.standings
-    at = "" if ranking.step is None else f" at step {ranking.step:,}"
-    sentences = _leader(f"On {place}{at}, the recipe", standings, ranking.recipes, store)
-    counted = {one.runs.name: len(one.runs.scores) for one in standings}
-    absent = [recipe.name for recipe in ranking.recipes if recipe.name not in counted]
+    step, standings, recipes = ranking
+    at = "" if step is None else f" at step {step:,}"
+    best = standings[0].side
+    opening = (
+        f"On {place}{at}, {'the recipe ' if best.is_of_training else ''}{quote(_marked(best))}"
+    )
+    ranked = {one.side.name for one in standings}
+    behind = {one.name: one.runs_without(step) for one in recipes if one.name in ranked}
+    lacking = behind.pop(best.name)
+    if lacking:
+        sentences = [
+            f"{opening} ranks first, with {_score(best)}.",
+            f"That is no verdict on it, since it leaves out {names_of(lacking)}, which may have "
+            "diverged or may still be training.",
+        ]
+    else:
+        sentences = _leader(opening, standings, plural(len(standings), "recipe"), recipes, store)
+
+    absent = [recipe.name for recipe in recipes if recipe.name not in ranked]
     if absent:
-        sentences.append(f"Not ranked, for having no result there: {_some(absent)}.")
-    if ranking.step is not None:
-        ranked = [recipe for recipe in ranking.recipes if recipe.name in counted and recipe.steps]
-        behind = [run for recipe in ranked for run in recipe.runs_without(ranking.step)]
-        if behind:
-            sentences.append(f"Left out, for having no result there: {_some(behind)}.")
+        sentences.append(f"Not ranked, for having no result there: {names_of(absent)}.")
+    left_out = [run for runs in behind.values() for run in runs]
+    if left_out:
+        sentences.append(f"Left out, for having no result there: {names_of(left_out)}.")
+    last = max(shared_steps([one for one in recipes if one.name in ranked]), default=0)
+    if last > (step or 0):
+        sentences.append(f"Some runs of each reach step {last:,}, but too few to rank there.")
     note = (
         "Each recipe has the mean of its runs. A tie (=) means that it cannot be told from the "
         "first of its rank, allowing for the runs, the documents and the number of recipes."
@@ -54,7 +66,9 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
 def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Finding:
     """Says which model is best on a suite, above a table of the models by its members."""
     if board.standings:
-        sentences = _leader(f"On {place},", board.contenders, (), store, len(board.standings))
+        opening = f"On {place}, {quote(_marked(board.standings[0].side))}"
+        among = plural(len(board.standings), "model")
+        sentences = _leader(opening, board.contenders, among, (), store)
     else:
         sentences = [f"On {place}, no model has every member."]
     if board.unscored:
@@ -70,45 +84,37 @@ def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Fi
 
 def no_score(scores: Sequence[Score]) -> str:
     names = list(dict.fromkeys(score.first.model for score in scores))
-    return f"No score, for lack of a member: {_some(names)}."
+    return f"No score, for lack of a member: {names_of(names)}."
 
 
 def _leader(
-    opening: str,
-    standings: Sequence[Standing],
-    recipes: Sequence[Recipe],
-    store: Store,
-    ranked: int = 0,
+    opening: str, standings: Sequence[Standing], among: str, peers: Sequence[Recipe], store: Store
 ) -> list[str]:
-    best = standings[0].runs
-    opening += f" {quote(_marked(best))}"
+    """`opening` ends in the name of the first, and `among` counts all that were ranked."""
+    best = standings[0].side
     if len(standings) == 1:
         return [f"{opening} has {_score(best)}{_own_spread(best)}."]
-    second = standings[1]
+    second = standings[1].side
     try:
-        compared = compare_runs(second.runs, best, recipes, store)
+        compared = compare_runs(second, best, peers, store, is_text_only=True)
     except (InputError, StoreError) as error:
         return [f"{opening} ranks first, with {_score(best)}.", quote(str(error))]
 
-    is_tied = second.rank == 1
+    is_tied = standings[1].rank == 1
     standing = "is best" if is_significant(compared) and not is_tied else "ranks first"
-    among = plural(ranked or len(standings), "recipe" if recipes else "model")
-    if recipes and not compared.is_of_recipes:
+    if compared.seed_noise and not compared.is_of_recipes:
         among += " and the luck of a run"
+    has_luck = compared.is_of_recipes or (best.is_of_training and second.is_of_training)
     return [
-        f"{opening} {standing}, with {_score(best)}: {lead_over(compared, _marked(second.runs))}.",
+        f"{opening} {standing}, with {_score(best)}: {lead_over(compared, _marked(second))}.",
         chance_of_lead(compared, is_tied, among),
-        *_scope(compared, recipes),
+        *(scope_of(compared) if has_luck else ()),
+        *([] if compared.is_task else own_contexts(compared)),
     ]
 
 
-def _scope(compared: Compared, recipes: Sequence[Recipe]) -> list[str]:
-    are_runs = compared.step is not None and compared.reference_step is not None
-    return scope_of(compared) if recipes or are_runs else []
-
-
-def _marked(runs: Runs) -> str:
-    return noted(runs.name, _marks(runs.scores))
+def _marked(side: Side) -> str:
+    return noted(side.name, _marks(side.scores))
 
 
 def _marks(scores: Sequence[Score]) -> str:
@@ -121,20 +127,20 @@ def _write(value: float | None, score: Score) -> str:
     return score_text(value, score.first.is_task and not score.suite)
 
 
-def _score(runs: Runs) -> str:
-    score = runs.scores[0]
-    value = _write(runs.value, score)
+def _score(side: Side) -> str:
+    score = side.scores[0]
+    value = _write(side.value, score)
     if not score.first.is_task:
         text = f"{value} bits per byte"
     else:
         text = f"a score of {value}" if score.suite else f"an accuracy of {value}"
-    return f"{text} over {len(runs.scores)} runs" if len(runs.scores) > 1 else text
+    return f"{text} over {len(side.scores)} runs" if len(side.scores) > 1 else text
 
 
-def _own_spread(runs: Runs) -> str:
-    score = runs.scores[0]
-    if len(runs.scores) > 1:
-        low, high = (_write(pick(runs.values), score) for pick in (min, max))
+def _own_spread(side: Side) -> str:
+    score = side.scores[0]
+    if len(side.scores) > 1:
+        low, high = (_write(pick(side.values), score) for pick in (min, max))
         return f", which range from {low} to {high} by the luck of their seeds"
     if score.interval.low is None:
         return ""
@@ -144,18 +150,18 @@ def _own_spread(runs: Runs) -> str:
 
 def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) -> Table:
     """Gives recipes their runs' spread, models their intervals, and a suite its members."""
-    ranked = [(one.runs, f"{one.rank}=" if one.is_tied else str(one.rank)) for one in standings]
-    ranked += [(Runs(score.first.model, [score]), "–") for score in unscored]
+    ranked = [(one.side, f"{one.rank}=" if one.is_tied else str(one.rank)) for one in standings]
+    ranked += [(Side.alone(score), "–") for score in unscored]
     example = ranked[0][0].scores[0]
     members = example.suite.members if example.suite else ()
 
     def figure(value: float | None, style: str = "") -> Cell:
         return Cell(_write(value, example), style=style, value=value)
 
-    def of_member(runs: Runs, corpus: str) -> Cell:
+    def of_member(side: Side, corpus: str) -> Cell:
         values = [
             part.value
-            for score in runs.scores
+            for score in side.scores
             for result, part in zip(score.results, score.parts, strict=True)
             if result.corpus == corpus and part.value is not None
         ]
@@ -163,15 +169,15 @@ def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) 
         return Cell(percent(mean) if example.first.is_task else _write(mean, example), value=mean)
 
     rows = []
-    for runs, rank in ranked:
-        row = [Cell(rank, style="rank"), cells.name(runs.name, _marks(runs.scores))]
+    for side, rank in ranked:
+        row = [Cell(rank, style="rank"), cells.name(side.name, _marks(side.scores))]
         if kind == "recipe":
-            spread = statistics.stdev(runs.values) if len(runs.scores) > 1 else None
-            row += [figure(runs.value, "strong"), cells.counted(len(runs.scores)), figure(spread)]
+            spread = statistics.stdev(side.values) if len(side.scores) > 1 else None
+            row += [figure(side.value, "strong"), cells.counted(len(side.scores)), figure(spread)]
         else:
-            interval = runs.scores[0].interval
+            interval = side.scores[0].interval
             row.append(cells.with_interval(interval, lambda end: _write(end, example), "strong"))
-        rows.append([*row, *(of_member(runs, member.corpus) for member in members)])
+        rows.append([*row, *(of_member(side, member.corpus) for member in members)])
 
     measure = "score" if example.suite else "accuracy"
     headers: list[str | Cell] = [Cell("rank", style="rank"), kind]
@@ -179,13 +185,11 @@ def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) 
     if kind == "recipe":
         headers += ["runs", "SD of runs"]
     for member in members:
-        normalized = "norm" if member.measure == "acc_norm" else ""
-        headers.append(Cell(noted(quote(short(member.corpus)), normalized)))
+        marks = ["norm"] if member.measure == "acc_norm" else []
+        marks += {
+            f"first {result.max_documents:,}"
+            for result in example.results
+            if result.corpus == member.corpus and result.max_documents
+        }
+        headers.append(Cell(noted(quote(short(member.corpus)), listed(*marks))))
     return replace(table(headers, rows, names=2, folding=(1,)), repeated=2)
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = [quote(short(name)) for name in names]
-    if len(names) > _MOST_NAMED + 1:
-        shown[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED:,} more"]
-    return joined(shown)

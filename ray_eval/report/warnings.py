@@ -88,6 +88,17 @@ def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
         if result.step is None and result.series in models_at:
             yield f"{result.model} has no step in the series {result.series}. Give it a 'step'."
 
+    runs_of: dict[str, set[str]] = defaultdict(set)
+    for result in results:
+        if result.recipe:
+            runs_of[result.recipe].add(result.run)
+    for recipe, (run, *others) in runs_of.items():
+        if not others and run.rpartition("/")[2] == "*" and len(models_at.get(run, ())) > 1:
+            yield (
+                f"The recipe {recipe} has one run, whose folders {run} are read as steps. If they "
+                "are seeds, name them as in seed42."
+            )
+
     steps_by_prefix: dict[str, list[set[int]]] = defaultdict(list)
     for series, by_step in models_at.items():
         if "*" in series:

@@ -87,15 +87,15 @@ class Contrast:
             return cls(reference.scores, candidate.scores, of_documents)
 
     @classmethod
-    def mean(cls, members: Sequence[Self], texts: Sequence[object]) -> Self:
-        """Averages the members of a suite, each of which is on one of the `texts`."""
+    def mean(cls, members: Sequence[Self], sources: Sequence[object]) -> Self:
+        """Averages the members of a suite, each of which has one of the `sources`."""
         errors = [math.sqrt(member.of_documents.value) for member in members]
         variances = [
             Variance(
                 (sum(errors[n] for n in own) / len(members)) ** 2,
                 min(members[n].of_documents.freedom for n in own),
             )
-            for own in by_text(texts)
+            for own in by_source(sources)
         ]
         return cls(
             np.mean([member.reference for member in members], 0),
@@ -150,7 +150,7 @@ class Contrast:
     @property
     def seed_noise(self) -> float | None:
         """Returns the difference that the runs' luck alone stays within, 95 times in 100."""
-        margin = _margin(replace(self, of_documents=Variance(0, 1))._variance())
+        margin = _margin(self._variance(growth=math.inf))
         return margin if math.isfinite(margin) else None
 
     def needed(self, documents: int) -> Needed:
@@ -161,6 +161,7 @@ class Contrast:
 
         if self.p_value is None or is_decided(0, 1):
             return Needed()
+        # Each search finds the first value that decides it, or else the end of its range.
         counts = range(MOST_MORE_RUNS + 1)
         sizes = range(_MOST_TIMES_THE_DOCUMENTS * documents)
         runs = bisect.bisect(counts, False, key=lambda more: is_decided(more, 1))
@@ -196,10 +197,10 @@ class Contrast:
         return max((_added([*of_runs, of_documents]) for of_runs in options), key=_margin)
 
 
-def by_text(texts: Sequence[object]) -> list[list[int]]:
-    """Groups a suite's members by their text. Those on one text err together, and others apart."""
+def by_source(sources: Sequence[object]) -> list[list[int]]:
+    """Groups a suite's members by their source. Those from one err together, and others apart."""
     groups: dict[object, list[int]] = {}
-    for number, text in enumerate(texts):
+    for number, text in enumerate(sources):
         groups.setdefault(text, []).append(number)
     return list(groups.values())
 

@@ -8,6 +8,7 @@ from ray_eval.models.patterns import place_of_series, read_step
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results, with_results
+from ray_eval.store.recipes import RUN
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -36,7 +37,11 @@ def publish(
     respelled = _in_first_spelling(results, index)
     store.each(store.relabel, respelled.values())
     results = [respelled.get(number, result) for number, result in enumerate(results)]
-    return results, indexed_results(store) if displaced or joining or respelled else index
+    if displaced or joining or respelled:
+        index = indexed_results(store)
+    moved = _in_another_recipe(finished, results, index)
+    store.each(store.relabel, moved)
+    return results, indexed_results(store) if moved else index
 
 
 def _list(evaluation: Evaluation, store: Store) -> Result:
@@ -95,6 +100,20 @@ def _in_first_spelling(results: list[Result], index: pl.DataFrame) -> dict[int, 
         if place and first.get(place, result.series) != result.series:
             respelled[number] = replace(result, series=first[place])
     return respelled
+
+
+def _in_another_recipe(
+    finished: list[Evaluation], results: list[Result], index: pl.DataFrame
+) -> list[Result]:
+    """Returns, with the recipe that the job gives their run, its results that have another."""
+    given = {
+        result.run: result.recipe
+        for result, evaluation in zip(results, finished, strict=True)
+        if evaluation.checkpoint.given.recipe
+    }
+    wanted = RUN.replace_strict(given, default=None, return_dtype=pl.String)
+    moved = index.filter(pl.col("recipe") != wanted).with_columns(recipe=wanted)
+    return Result.from_frame(moved)
 
 
 def _listing(result: Result) -> _Listing:

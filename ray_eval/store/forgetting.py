@@ -16,6 +16,7 @@ from ray_eval.store.references import StoredHead
 from ray_eval.store.scanning import naming_damage, scan
 from ray_eval.store.schemas import COMPARISON_TABLES
 from ray_eval.store.store import Store
+from ray_eval.store.suites import delete_suite, stored_suites
 from ray_eval.store.sums import released
 from ray_eval.store.views import WHOLE_ID
 
@@ -37,6 +38,22 @@ class Forgotten:
 def forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     with nullcontext() if dry_run else deleting(store):
         return _forget(store, which, dry_run)
+
+
+def forget_suite(store: Store, name: str, dry_run: bool) -> bool:
+    """Removes a suite but not its members' results. Returns False if the name is no suite's."""
+    is_suite = any(suite.name == name for suite in stored_suites(store))
+    if not is_suite or name in indexed_results(store)["model"]:
+        return False
+    if not dry_run:
+        with deleting(store):
+            ids = scan(store, "changes").filter(suite=name).select("evaluation_id", "reference_id")
+            with naming_damage(store):
+                scores = set(ids.collect().unpivot()["value"])
+            for table in _IDS_IN:
+                _drop_rows(store, table, scores, dry_run)
+            delete_suite(store, name)
+    return True
 
 
 def _forget(store: Store, which: str, dry_run: bool) -> Forgotten:

@@ -1,11 +1,12 @@
 """Keeps the members of each suite, as the last job that named it gave them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
 from ray_eval.core.fingerprints import digest
+from ray_eval.store import layout
 from ray_eval.store.records import Member
 from ray_eval.store.scanning import naming_damage, scan
 from ray_eval.store.store import Store
@@ -17,16 +18,34 @@ _TABLE = "suite_members"
 class ResolvedSuite:
     name: str
     members: tuple[Member, ...]
+    other_texts: frozenset[tuple[str, str]] = frozenset()
+    """The names and fingerprints of corpora that may stand for its members too."""
+
+    @property
+    def texts(self) -> set[tuple[str, str]]:
+        return {(one.corpus, one.corpus_fingerprint) for one in self.members} | self.other_texts
 
     @property
     def is_of_tasks(self) -> bool:
         return self.members[0].measure != "bpb"
 
 
-def write_suites(store: Store, suites: Iterable[ResolvedSuite]) -> None:
+def write_suites(store: Store, suites: Sequence[ResolvedSuite]) -> None:
+    """A stored suite that has the members of one of these has been renamed, and goes."""
+    if not suites:
+        return
+    names = {suite.name for suite in suites}
+    for stored in stored_suites(store):
+        is_renamed = any(set(stored.members) == set(suite.members) for suite in suites)
+        if is_renamed and stored.name not in names:
+            delete_suite(store, stored.name)
     for suite in suites:
         rows = Member.to_frame(suite.members).with_columns(suite=pl.lit(suite.name))
-        store.write_table(_TABLE, digest(suite.name)[:16], [rows])
+        store.write_table(_TABLE, _key(suite.name), [rows])
+
+
+def delete_suite(store: Store, name: str) -> None:
+    store.delete(layout.table(_TABLE, _key(name)))
 
 
 def stored_suites(store: Store) -> list[ResolvedSuite]:
@@ -36,3 +55,7 @@ def stored_suites(store: Store) -> list[ResolvedSuite]:
         ResolvedSuite(own["suite"][0], tuple(Member.from_frame(own)))
         for own in rows.partition_by("suite")
     ]
+
+
+def _key(name: str) -> str:
+    return digest(name)[:16]

@@ -40,8 +40,18 @@ def store(tmp_path_factory):
         ("muon_Seed3_lr1e-3", "muon_lr1e-3"),
         ("muonSeed3.pt", "muon.pt"),
         ("EleutherAI/pythia-160m-seed1@step*", "EleutherAI/pythia-160m@step*"),
+        ("muon/seed_42.pt", "muon.pt"),
         ("seed7", "seed*"),
-        *((name, name) for name in ("org/Seed-7B", "org/Seed-1.5B", "flaxseed2", "training-2")),
+        *(
+            (name, name)
+            for name in (
+                "org/Seed-7B",
+                "org/Seed-1.5B",
+                "doubao-seed-1.6",
+                "flaxseed2",
+                "training-2",
+            )
+        ),
     ],
 )
 def test_the_default_recipe_is_the_run_without_its_seed(run, recipe):
@@ -76,9 +86,9 @@ def test_a_step_is_chosen_and_a_wrong_one_is_refused(store):
     assert "· step 100" in said(out, "compare", "adam", "muon", "--step", 100)
     for a, b, step, message in [
         ("adam", "muon", 150, "do not both have step 150 on c: .* has the steps 100, 200"),
-        ("adam", "runs/adam", None, "Both names mean the recipe"),
+        ("adam", "runs/adam", None, "Both names mean runs/adam/step"),
         ("adam", "runs/adam-seed1/step-200", None, "is on both sides"),
-        ("runs", "muon", None, "Several recipes match"),
+        ("runs", "muon", None, "Several runs match"),
         ("runs/adam-seed1/step-100", "runs/adam-seed1/step-200", 100, "A step goes with recipes"),
         ("runs/adm/step-*", "muon", None, r"Did you mean 'runs/adam/step-\*'"),
     ]:
@@ -92,6 +102,8 @@ def test_no_seed_is_called_better_than_another(store):
     printed = said(store[0], "compare", *names)
     assert "two runs of one recipe" in printed
     assert not any(words in printed for words in ("is better than runs", "is worse", "chance"))
+    assert "two runs of one recipe" in said(store[0], "compare", "adam-seed1", "adam-seed3")
+    assert "is worse than" in said(store[0], "compare", names[1], "runs/adam-seed3/step-100")
 
 
 def test_two_checkpoints_are_set_against_the_seed_noise(store):
@@ -115,7 +127,7 @@ def test_one_run_takes_its_luck_from_the_other_recipe(store, name):
     assert row["seed_noise"] == pytest.approx((high - low) / 2 * BITS)
     assert row["bpb_delta_low"] == pytest.approx(low * BITS, rel=0.01)
     printed = said(out, "compare", "adam", name)
-    assert "has one run, so this speaks of that checkpoint" in printed
+    assert "has one run here, so this speaks of that checkpoint" in printed
     assert "is within the seed noise" in printed
 
 
@@ -139,16 +151,18 @@ def test_a_run_that_stopped_early_is_never_dropped_unsaid(tmp_path):
     add_runs(tmp_path, "muon", [1], (0, 100), first_seed=3)
     row = compared(tmp_path, "adam", "muon")
     assert (row["step"], len(row["runs"])) == (100, 3)
-    assert "not in runs/muon-seed3/step-*" in row["notes"][0]
+    assert (row["later_step"], row["runs_behind"]) == (200, ["runs/muon-seed3/step-*"])
+    assert "Other runs reach step 200, but not runs/muon-seed3" in said(
+        tmp_path, "compare", "adam", "muon"
+    )
     row = compared(tmp_path, "adam", "muon", step=200)
-    assert len(row["runs"]) == 2
-    assert row["notes"][0].endswith("runs/muon-seed3/step-*.")
+    assert (len(row["runs"]), row["runs_left_out"]) == (2, ["runs/muon-seed3/step-*"])
 
     add_runs(tmp_path, "other", LUCKS, (0, 50))
     with pytest.raises(ray_eval.InputError, match="no step in common"):
         compared(tmp_path, "adam", "other")
     printed = said(tmp_path, "show")
-    assert printed.startswith("On c at step 100")
+    assert printed.startswith("On c at step 200")
     assert "Not ranked, for having no result there: runs/other/step-*" in printed
 
 
@@ -186,3 +200,74 @@ def test_runs_are_compared_on_the_documents_that_all_scored(tmp_path):
     row = compared(tmp_path, "a", "b")
     check_estimate(row, "bpb_delta", by_hand((losses[:2, 5:], losses[2:, 5:]))[0] * BITS)
     assert any("on the 35 documents" in note for note in row["notes"])
+
+
+def test_the_survivor_of_a_recipe_that_diverges_is_not_called_best(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_runs(tmp_path, "soap", LUCKS, change=0.1)
+    add_runs(tmp_path, "muon", [-0.5, -0.51])
+    add_runs(tmp_path, "muon", [2], (100,), first_seed=3)
+    finding = said(tmp_path, "show").partition(" rank recipe")[0]
+    assert "runs/muon/step-* ranks first" in finding
+    assert "no verdict on it, since it leaves out runs/muon-seed3/step-*" in finding
+    assert "chance" not in finding
+
+
+def test_a_run_that_has_just_begun_leaves_the_finding_as_it_was(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_runs(tmp_path, "muon", LUCKS, change=0.5)
+    before = said(tmp_path, "show").partition(" rank recipe")[0]
+    add_runs(tmp_path, "muon", [0], (100,), first_seed=4)
+    assert said(tmp_path, "show").startswith(
+        f"{before} Left out, for having no result there: runs/"
+    )
+
+
+@pytest.mark.parametrize("final", ["runs/{}/checkpoint-final", "runs/{}"])
+def test_a_final_checkpoint_is_no_rival_of_its_own_run(final, tmp_path):
+    for name in "adam", "muon":
+        for seed, losses in enumerate(add_runs(tmp_path, name, LUCKS), 1):
+            add_result(tmp_path, final.format(f"{name}-seed{seed}"), losses - 0.01)
+    assert ray_eval.open(tmp_path).latest.collect()["recipe"].n_unique() == 2
+    assert len(compared(tmp_path, "adam", "muon")["runs"]) == 3
+    names = final.format("adam-seed1"), "runs/adam-seed2/step-200"
+    assert compared(tmp_path, *names)["is_one_recipe"]
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_runs_that_were_moved_or_also_scored_live_count_once(is_live, tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    muon = add_runs(tmp_path, "muon", LUCKS, (200,), recipe="muon")
+    before = compared(tmp_path, "adam", "muon")
+    for number, (run, losses) in enumerate(zip(before["runs"], muon, strict=True)):
+        copy = {"model_source": "a live module"} if is_live else {"revision": run["evaluation_id"]}
+        labels = {"series": f"z{number}", "step": 200, "recipe": "muon"}
+        add_result(tmp_path, f"z{number}/step-200", losses, 2, **copy, **labels)
+    after = compared(tmp_path, "adam", "muon")
+    assert (len(after["runs"]), after["p_value"]) == (3, pytest.approx(before["p_value"]))
+    assert "not counted" in after["notes"][0]
+
+
+def test_equal_contexts_are_preferred_to_each_models_own(tmp_path):
+    own = {"is_default_context": True, "full_context_share": 1.0}
+    add_runs(tmp_path, "long", LUCKS, change=-0.5, context=16, stride=8, **own)
+    short = add_runs(tmp_path, "short", LUCKS, **own)
+    assert compared(tmp_path, "long", "short")["reference_context"] == 16
+    assert "Each had its own context" in said(tmp_path, "show")
+    long = add_runs(tmp_path, "long", LUCKS, full_context_share=1.0)
+    check_estimate(
+        compared(tmp_path, "long", "short"), "bpb_delta", by_hand((long, short))[0] * BITS
+    )
+
+
+def test_one_text_may_have_two_names(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_runs(tmp_path, "muon", LUCKS, corpus="copy")
+    assert len(compared(tmp_path, "adam", "muon")["runs"]) == 3
+
+
+def test_models_that_are_no_training_runs_borrow_no_luck(tmp_path):
+    for name, luck in ("m-seed1", 1), ("m-seed2", 1.5), ("big", 0), ("big-q8", 0.01):
+        add_result(tmp_path, name, DIFFICULTY + luck)
+    assert compared(tmp_path, "big", "big-q8")["seed_noise"] is None
+    assert said(tmp_path, "show").startswith("On c, big is best")

@@ -1,17 +1,21 @@
 """Suites and recipes through whole jobs and the Evaluator, on tiny models."""
 
+import json
 import math
+import shutil
 
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from scipy import stats
 
 import ray_eval
+from ray_eval.cli.flags import job_from_flags
 from tests.report.test_trackers import in_tensorboard
 from tests.support import reference, tasks, tiny
 from tests.support.corpora import letters, write_jsonl
-from tests.support.pages import said
+from tests.support.pages import said, written
 from tests.support.recipes import by_hand, check_estimate
 
 TOKENIZER = tiny.byte_tokenizer("eos")
@@ -20,6 +24,7 @@ QUIZZES = {
     name: [one | {"choices": choices} for one in tasks.quiz(count, len(choices), seed=count)]
     for name, count, choices in [("two", 24, ["ab", "cd"]), ("four", 16, ["a", "b", "cd", "ef"])]
 }
+FLIPS = [1 / 24 / 0.5, 1 / 16 / 0.75]  # what one answer adds to each one's score
 TEXTS = {
     name: [letters(40)[n : n + length] for n in range(10)]
     for name, length in {"short": 12, "long": 25}.items()
@@ -100,14 +105,14 @@ def test_recipes_are_compared_on_tasks_and_suites(out):
         return scores[:2], scores[2:]
 
     on_tasks = [sides(lambda seed, name=name: above_chance(seed, name)) for name in QUIZZES]
-    ends, p, run_share = by_hand(*on_tasks)
+    ends, p, run_share = by_hand(*on_tasks, flips=FLIPS)
     check_estimate(rows["tasks"], "score_delta", ends)
     assert (rows["tasks"]["p_value"], rows["tasks"]["run_share"]) == pytest.approx((p, run_share))
-    ends, p, _ = by_hand(on_tasks[0])
+    ends, p, _ = by_hand(on_tasks[0], flips=FLIPS[:1])
     check_estimate(rows["two.jsonl"], "acc_delta", ends / 2)
     assert rows["two.jsonl"]["acc_p_value"] == pytest.approx(p)
     normalized = sides(lambda seed: above_chance(seed, "four", is_normalized=True))
-    check_estimate(rows["norm"], "score_delta", by_hand(normalized)[0])
+    check_estimate(rows["norm"], "score_delta", by_hand(normalized, flips=FLIPS[1:])[0])
     on_text = [sides(lambda s, n=name: bits_per_byte(tiny.model("llama", s), n)) for name in TEXTS]
     check_estimate(rows["prose"], "score_delta", by_hand(*on_text)[0], 1e-4)
 
@@ -116,7 +121,11 @@ def test_two_models_are_compared_on_the_suites_that_both_have(out):
     row = ray_eval.compare("a-seed1", "b-seed1", out).filter(suite="tasks").row(0, named=True)
     changes = [above_chance(3, name) - above_chance(1, name) for name in QUIZZES]
     assert row["score_delta"] == pytest.approx(np.mean([one.mean() for one in changes]))
-    assert row["score_delta_low"] < row["score_delta"] < row["score_delta_high"]
+    # Each task gets one more flip each way.
+    variances = (np.square([stats.sem(one) for one in changes]) + 2 * np.square(FLIPS)) / 4
+    freedom = variances.sum() ** 2 / (variances**2 / [len(one) - 1 for one in changes]).sum()
+    margin = stats.t.ppf(0.975, freedom) * variances.sum() ** 0.5
+    assert row["score_delta_high"] - row["score_delta"] == pytest.approx(margin)
     assert "It speaks of these two checkpoints" in said(out, "compare", "a-seed1", "b-seed1")
     assert ray_eval.compare("a-seed1", "partial", out)["corpus"].to_list() == ["two.jsonl"]
 
@@ -177,7 +186,11 @@ def test_a_suite_is_watched_and_tracked(tmp_path):
     ratio = changes.filter(step=2, against="best")["ppl_ratio"].item()
     assert ratio == pytest.approx(2 ** (scores[2] - scores[0]), rel=1e-4)
     verdicts = store.outcomes.filter(corpus="prose").sort("model").collect()
-    assert verdicts["model", "verdict"].rows() == [(f"run/step-{n}", "regressed") for n in (1, 2)]
+    assert verdicts["model", "verdict"].rows() == [
+        ("run/step-0", "first of its series"),
+        ("run/step-1", "regressed"),
+        ("run/step-2", "regressed"),
+    ]
     curve = in_tensorboard(tmp_path)["run/step-*"]["prose/sliding-32-16/score"]
     assert [value for _, value in curve] == pytest.approx(scores, rel=1e-4)
 
@@ -190,8 +203,84 @@ def test_a_suite_is_watched_and_tracked(tmp_path):
     assert store.changes.filter("is_regression", suite="prose").collect().height == 3
     assert set(store.latest.collect()["recipe"]) == {"mine"}
 
+    # A recipe that is corrected takes along the steps that have been deleted since.
+    shutil.rmtree(tmp_path / "step-0")
+    write_jsonl(tmp_path / "long.jsonl", [*TEXTS["long"], letters(20), letters(21)])
+    ray_eval.run(job | {"models": job["models"] | {"recipe": "ours"}})
+    assert set(ray_eval.open(out).latest.collect()["recipe"]) == {"ours"}
+    assert ray_eval.compare("run/step-0", "run/step-1", out)["suite"].to_list()[-1] == "prose"
+
     said(out, "forget", "run/step-0")
     assert "run/step-0" not in ray_eval.open(out).changes.collect()["reference"]
+    ray_eval.run(job | {"suites": {"renamed": job["suites"]["prose"]}})
+    assert set(ray_eval.open(out).suites.collect()["suite"]) == {"renamed"}
+    assert said(out, "forget", "renamed").startswith("Removed the suite")
+    assert ray_eval.open(out).suites.collect().is_empty()
+
+
+class Knowing(torch.nn.Module):
+    """Is sure of " y" after any question that begins with a letter before this one."""
+
+    def __init__(self, before):
+        super().__init__()
+        self.before = before
+
+    def forward(self, ids):
+        letter = torch.where((ids >= 97) & (ids < 120), ids, 0).cummax(1).values
+        logits = torch.zeros(*ids.shape, 257)
+        logits[..., ord("y")] = torch.where(letter < ord(self.before), 1e-3, -1e-3)
+        return logits
+
+
+def test_a_drop_that_no_task_shows_alone_is_a_regression_of_their_suite(tmp_path):
+    def quiz(name):
+        questions = [
+            {"context": f"{c}{name}", "choices": ["y", "z"], "answer": 0} for c in "abcdefghij"
+        ]
+        return write_jsonl(tmp_path / f"{name}.jsonl", questions)
+
+    watch = {"fail_on_regression": True, "baseline": "training/step-0"}
+    protocol = {"name": "sliding", "context": 8}
+    corpora = [quiz(name) for name in "1234"]
+    evaluator = ray_eval.Evaluator(corpora, TOKENIZER, protocol, out=tmp_path / "out", watch=watch)
+    evaluator(Knowing("k"), 0)
+    with pytest.raises(
+        ray_eval.EvaluationError, match=r"the suite tasks.* score changed by -0.8000"
+    ):
+        evaluator(Knowing("g"), 1)
+    regressions = ray_eval.open(tmp_path / "out").changes.filter("is_regression").collect()
+    assert set(regressions["suite", "against"].rows()) == {
+        ("tasks", against) for against in ("previous", "best", "baseline")
+    }
+    assert "the suite tasks · task" in written(tmp_path / "out").read_text()
+
+
+def test_a_suite_whose_baseline_lacks_a_member_is_not_compared(tmp_path, llama, gpt2):
+    job = HOW | {"out": tmp_path / "out", "protocols": {"context": 16}}
+    base = {"source": gpt2, "name": "base"}
+    ray_eval.run(job | {"models": base, "corpora": corpora_in(tmp_path, "short")})
+    job |= {"models": llama, "corpora": corpora_in(tmp_path, *TEXTS), "watch": {"baseline": "base"}}
+    ray_eval.run(job | {"suites": {"prose": ["short.jsonl", "long.jsonl"]}})
+    outcomes = ray_eval.open(tmp_path / "out").outcomes.filter(corpus="prose").collect()
+    assert outcomes["verdict"].to_list() == ["not compared"]
+
+
+def test_a_job_of_one_run_is_ranked_among_the_stores_recipes(out, tmp_path):
+    copy = shutil.copytree(out, tmp_path / "out")
+    models = {"source": out.parent / "a-seed1", "name": "a-seed1"}
+    ray_eval.run(HOW | {"out": copy, "models": models, "corpora": corpora_in(out.parent, "long")})
+    assert "over 2 runs" in (copy / "summary.md").read_text()
+
+
+def test_the_flag_for_corpora_keeps_only_the_suites_that_it_can(tmp_path):
+    job = {
+        "models": "m",
+        "corpora": ["a", "b", "c"],
+        "suites": {"ab": ["a", "b"], "bc": ["b", "c"]},
+    }
+    (tmp_path / "job.yaml").write_text(json.dumps(job))
+    assert list(job_from_flags(tmp_path / "job.yaml").suites) == ["ab", "bc"]
+    assert list(job_from_flags(tmp_path / "job.yaml", corpus=["a", "data/b"]).suites) == ["ab"]
 
 
 def test_the_evaluator_takes_a_recipe_tags_and_suites(tmp_path):

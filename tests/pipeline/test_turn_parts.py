@@ -13,6 +13,7 @@ from tests.support import chat_templates, runs
 from tests.support.chat_templates import CHATML, QWEN_3, assistant, user
 from tests.support.corpora import letters
 from tests.support.engines import Formula
+from tests.support.pages import said
 
 OPENS_CALL = TOKENIZER.convert_tokens_to_ids("<tool_call>")
 
@@ -119,4 +120,26 @@ def test_compare_covers_all_that_is_emitted_and_bits_per_byte_the_text(tmp_path)
     ratios = {part["turn_part"]: part["ppl_ratio"] for part in row["turn_parts"]}
     assert ratios == pytest.approx(
         {"content": 1, "tool_call": 1, "end_of_turn": math.exp(17), "markup": 1}
+    )
+
+
+def test_recipes_are_ranked_by_their_text_and_compared_on_all_parts(tmp_path):
+    job = runs.job_in(tmp_path, chats(50), context=64)
+    costs = {
+        "a-seed1": (2, 0.1),
+        "a-seed2": (2.02, 0.1),
+        "b-seed1": (1.99, 9),
+        "b-seed2": (2.01, 9),
+    }
+    for name, (text, end) in costs.items():
+        model = runs.without_weights(tmp_path / name, TOKENIZER, name=name)
+        with runs.using(costing(text, end)):
+            ray_eval.run(job | {"models": {"source": model, "name": name}})
+    out = job["out"]
+    finding = said(out, "show").partition(" rank recipe")[0]
+    assert "the recipe b ranks first" in finding
+    assert "That is within chance." in finding
+    assert "b is worse than a: the ppl ratio" in said(out, "compare", "a", "b")
+    assert "beyond the seed noise, which is up to a ratio of" in said(
+        out, "compare", "a-seed1", "b-seed1"
     )

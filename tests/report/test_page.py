@@ -57,7 +57,8 @@ def test_it_opens_with_the_best_checkpoint_and_its_paired_lead(page, fleet):
     sentence = (
         f"On c, fast/step-1100 is best, with {rows['fast/step-1100']['bpb']:.4f} bits per byte: "
         f"{value:.4f} lower than mid/step-1200, the best outside its series (95% paired interval "
-        f"{low:.4f} to {high:.4f}). That is beyond chance."
+        f"{low:.4f} to {high:.4f}). That is beyond chance. It speaks of these two checkpoints, not "
+        "of how they were trained."
     )
     page.open(file)
     assert page.text(".finding") == sentence

@@ -151,10 +151,12 @@ def test_a_wait_beyond_the_jobs_patience_is_not_begun(server, job):
 
 @pytest.mark.parametrize("concurrency", [None, 2])
 def test_requests_run_side_by_side_up_to_the_limit(server, job, concurrency):
-    server.before = lambda _: time.sleep(0.03)
+    limit = concurrency or 8
+    # Longer at first, so that they overlap on a busy machine too.
+    server.before = lambda _: time.sleep(0.03 if server.most_at_once >= limit else 0.3)
     keys = {"concurrency": concurrency} if concurrency else {}
     ray_eval.run(job | {"models": {"source": server.url, **keys}})
-    assert server.most_at_once == (concurrency or 8)
+    assert server.most_at_once == limit
 
 
 @pytest.mark.parametrize(

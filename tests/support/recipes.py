@@ -24,13 +24,17 @@ def add_runs(out, name, lucks, steps=(100, 200), change=0, first_seed=1, **colum
     return np.array(last)
 
 
-def by_hand(*members):
-    """Each member has both recipes' scores by run and document. Documents are of one length."""
+def by_hand(*members, flips=None):
+    """Each member has both recipes' scores by run and document. Documents are of one length.
+
+    `flips` has, for each task, the change in score that one flipped answer makes.
+    """
     a, b = (np.mean([member[side].mean(1) for member in members], 0) for side in (0, 1))
     terms = [(own.var(ddof=1) / len(own), len(own) - 1) for own in (a, b)]
-    for of_a, of_b in members:
+    for (of_a, of_b), flip in zip(members, flips or [0] * len(members), strict=True):
         changes = (of_b.mean(0) - of_a.mean(0)) / len(members)
-        terms.append((changes.var(ddof=1) / len(changes), len(changes) - 1))
+        least = 2 * (flip / len(members)) ** 2
+        terms.append((max(changes.var(ddof=1) / len(changes), least), len(changes) - 1))
     variances, degrees = np.array(terms).T
     t = stats.t(variances.sum() ** 2 / (variances**2 / degrees).sum(), 0, variances.sum() ** 0.5)
     value = b.mean() - a.mean()

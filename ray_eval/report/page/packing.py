@@ -121,11 +121,12 @@ def _index(selection: Selection) -> dict[str, Any]:
     for result in *ranked, *reversed(selection.results):
         results.setdefault(_key(result), result)
     regressed = set(selection.changes.filter("is_regression")["evaluation_id", "model"].rows())
-    variances = _seed_variances(selection)
+    of_scores, per_token = (_seed_variances(selection, per_token) for per_token in (False, True))
     rows = [
         _describe(result)
         | {"has_regressed": (result.evaluation_id, result.model) in regressed}
-        | {"seed_variance": variances.get(_key(result))}
+        | {"seed_variance": of_scores.get(_key(result))}
+        | {"seed_variance_per_token": per_token.get(_key(result))}
         for result in results.values()
     ]
     names = rows[0] if rows else ["evaluation_id"]
@@ -142,14 +143,14 @@ def _index(selection: Selection) -> dict[str, Any]:
     }
 
 
-def _seed_variances(selection: Selection) -> dict[str, list[float]]:
+def _seed_variances(selection: Selection, per_token: bool) -> dict[str, list[float]]:
     """Returns, by a result's key, that of its recipe at its step, with the degrees of freedom."""
     variances: dict[str, list[float]] = {}
     for board in selection.every_board:
         recipes = recipes_in(Score((result,)) for result in board.results if result.rank)
         if has_seeds(recipes):
             steps = {result.step for result in board.results}
-            by_step = {step: seed_variances(recipes, step) for step in steps}
+            by_step = {step: seed_variances(recipes, step, per_token) for step in steps}
             own = {_key(one): by_step[one.step].get(one.recipe or "") for one in board.results}
             variances |= {key: list(variance) for key, variance in own.items() if variance}
     return variances

@@ -43,6 +43,7 @@ def _line(family: Sequence[Result], colour: int) -> Line:
     by_size = {result.parameters or 0: result for result in reversed(family)}
     results = [by_size[size] for size in sorted(by_size)]
     names = [noted(short(result.model), marks_of(result)) for result in results]
-    label = names[0] if len(results) == 1 else short(_SIZE.sub("*", results[0].run))
     losses = [result.bpb.value for result in results]
-    return Line(label, sorted(by_size), losses, colour, names=names if names[1:] else [""])
+    if len(results) == 1:
+        return Line(names[0], list(by_size), losses, colour, names=[""])
+    return Line(short(_SIZE.sub("*", results[0].run)), sorted(by_size), losses, colour, names=names)

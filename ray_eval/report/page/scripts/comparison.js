@@ -58,7 +58,7 @@ function finding(a, b, found) {
   }
   const by = isTask(b) ? " by accuracy" : "";
   const verdict = `${marked(b)} ${relation} ${marked(a)}${by}: the ${change}${paired}.`;
-  return [verdict, sureness, ...scopeOf(a, b, found)].join(" ");
+  return [verdict, sureness, ...scopeOf(a, b, measure, found[measure])].join(" ");
 }
 
 function warningsOn(a, b, found) {
