@@ -10,6 +10,7 @@ from ray_eval.analysis.scores import Score
 from ray_eval.models.live import LIVE_MODULE
 from ray_eval.stats.runs import Variance, seed_variance
 from ray_eval.store.identity import scorer_of
+from ray_eval.store.records import Result
 
 Step = int | None
 
@@ -158,13 +159,14 @@ def _live_or_saved(runs: _Runs) -> _Runs:
 def _without_copies(runs: _Runs) -> _Runs:
     """Drops a run whose last weights another run has too, as after its folder was moved."""
 
-    def last(name: str) -> Score:
-        return max(runs[name].values(), key=lambda score: score.first.step or 0)
+    def last(name: str) -> Result:
+        return max((score.first for score in runs[name].values()), key=lambda one: one.step or 0)
 
     kept = {}
     seen: set[str] = set()
-    for name in sorted(runs, key=lambda name: -(last(name).first.step or 0)):
-        if last(name).first.revision not in seen:
+    newest_last = sorted(runs, key=lambda name: (last(name).step or 0, last(name).listed_at))
+    for name in reversed(newest_last):
+        if last(name).revision not in seen:
             kept[name] = runs[name]
             seen |= {score.first.revision for score in runs[name].values()}
     return kept

@@ -185,8 +185,8 @@ def _are_of_one_text(a: Score, b: Score) -> bool:
     def are_versions(one: Result, other: Result) -> bool:
         if one.corpus_fingerprint == other.corpus_fingerprint:
             return True
-        keys = [(own.corpus, source_of(own), selection_of(own)) for own in (one, other)]
-        return keys[0] == keys[1]
+        is_one_file = one.corpus == other.corpus and source_of(one) == source_of(other)
+        return is_one_file and selection_of(one) == selection_of(other)
 
     return a.suite == b.suite and all(map(are_versions, a.results, b.results))
 
