@@ -16,7 +16,7 @@ from ray_eval.pipeline.conclusion import Conclusion
 from ray_eval.report.blocks import Block, Remark, as_markdown, print_blocks
 from ray_eval.report.comparisons import gate_report
 from ray_eval.report.formats import one_line
-from ray_eval.report.headlines import findings_on, last_min_change
+from ray_eval.report.headlines import findings_on
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
 from ray_eval.report.results import brief_report, results_report
@@ -42,7 +42,7 @@ def print_results(results: Sequence[Result], store: Store, whole: bool) -> None:
     blocks: list[Block] = []
     if not whole:
         index = indexed_results(store)
-        blocks += findings_on(results, index, stored_suites(store), last_min_change(store), store)
+        blocks += findings_on(results, index, stored_suites(store), None, store)
     blocks += results_report(results, store.rows, whole)
     blocks += held_out_report(without_overlaps(store, results))
     print_blocks(blocks)

@@ -19,7 +19,7 @@ from ray_eval.report.sweeps import sweep_finding
 from ray_eval.spec.job import Watch
 from ray_eval.store.recipes import IS_OF_TRAINING, RUN, with_recipes
 from ray_eval.store.records import Result
-from ray_eval.store.scanning import scan
+from ray_eval.store.scanning import naming_damage, scan
 from ray_eval.store.store import Store
 from ray_eval.store.suites import ResolvedSuite
 
@@ -35,7 +35,7 @@ def findings_on(
     results: Sequence[Result],
     index: pl.DataFrame,
     suites: Sequence[ResolvedSuite],
-    min_change: float,
+    min_change: float | None,
     store: Store,
 ) -> list[Finding]:
     """Ranks these results. Reports the first board, and others that have several models."""
@@ -58,7 +58,7 @@ def headlines_of(
     boards: Sequence[Board],
     index: pl.DataFrame,
     suites: Sequence[ResolvedSuite],
-    min_change: float,
+    min_change: float | None,
     store: Store,
 ) -> list[Headline]:
     """Takes the boards to report, and all that these rows of the index make."""
@@ -78,9 +78,10 @@ def headlines_of(
     return [*map(Headline, _of_suites(index, suites, ranker, store)), *of_corpora]
 
 
-def last_min_change(store: Store) -> float:
+def _last_min_change(store: Store) -> float:
     """Returns that of the store's last run, for a reader that has no job."""
-    runs = scan(store, "runs").drop_nulls("min_change").sort("started_at").collect()
+    with naming_damage(store):
+        runs = scan(store, "runs").drop_nulls("min_change").sort("started_at").collect()
     return float(runs["min_change"][-1]) if len(runs) else Watch().min_change
 
 
@@ -121,7 +122,13 @@ def _of_suites(
         yield replace(finding, sentences=[*finding.sentences, *unscored])
 
 
-def _of_sweeps(sweeps: Sequence[list[Result]], min_change: float, store: Store) -> list[Finding]:
+def _of_sweeps(
+    sweeps: Sequence[list[Result]], min_change: float | None, store: Store
+) -> list[Finding]:
+    if not sweeps:
+        return []
+    if min_change is None:
+        min_change = _last_min_change(store)
     findings = [sweep_finding(one, min_change, store) for one in sweeps[:MOST_LEADERBOARDS]]
     rest = len(sweeps) - len(findings)
     if rest:

@@ -17,7 +17,7 @@ from ray_eval.report.cells import (
     with_interval,
 )
 from ray_eval.report.formats import listed, noted, number, percent, plural, short
-from ray_eval.report.headlines import headlines_of, last_min_change
+from ray_eval.report.headlines import headlines_of
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Leaderboard, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection
@@ -48,7 +48,7 @@ def leaderboards_section(selection: Selection) -> Section:
         selection.every_board,
         selection.index,
         selection.suites,
-        last_min_change(store),
+        None,
         store,
     )
     return Section("leaderboard", "Leaderboards", lead, [_part(*one, store) for one in found])
