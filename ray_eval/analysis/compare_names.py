@@ -16,6 +16,7 @@ from ray_eval.analysis.recipes import (
     Side,
     Step,
     last_common_step,
+    not_counted,
     recipes_in,
     shared_steps,
 )
@@ -121,7 +122,10 @@ class _Comparer:
                     *_absent(b, recipes[1], candidate),
                 ),
             )
-            found = _noting_copies(found, recipes)
+            notes = [
+                f"Not counted, {why}: {', '.join(names)}." for why, names in not_counted(recipes)
+            ]
+            found = replace(found, notes=(*notes, *found.notes))
             compared.append(found if step is not None else _noting_later_step(found, recipes, at))
         if not compared:
             raise InputError(obstacle)
@@ -207,19 +211,8 @@ def _why_no_step(recipes: Sequence[Recipe], step: Step, text: str) -> str:
 
 def _absent(named: _Named, recipe: Recipe, side: Side) -> list[str]:
     """Returns its runs that have no result on this text, or none at this step."""
-    runs = {one.run for one in named.results if (one.step is None) == (side.step is None)}
-    return sorted(runs.difference(recipe.runs, recipe.copies).union(recipe.runs_without(side.step)))
-
-
-def _noting_copies(compared: Compared, recipes: Sequence[Recipe]) -> Compared:
-    copies = [run for recipe in recipes for run in recipe.copies]
-    if not copies:
-        return compared
-    note = (
-        "These are not counted, since each is a copy of another run or may be the same run, scored "
-        f"live and from its files: {', '.join(copies)}."
-    )
-    return replace(compared, notes=(note, *compared.notes))
+    on_other_text = named.runs.difference(recipe.runs, recipe.copies)
+    return sorted(on_other_text.union(recipe.runs_without(side.step)))
 
 
 def _noting_later_step(compared: Compared, recipes: Sequence[Recipe], step: Step) -> Compared:

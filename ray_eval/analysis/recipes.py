@@ -4,12 +4,14 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Self
 
 from ray_eval.analysis.scores import Score
 from ray_eval.models.live import LIVE_MODULE
 from ray_eval.stats.runs import Variance, seed_variance
 from ray_eval.store.identity import scorer_of
+from ray_eval.store.recipes import seed_in
 from ray_eval.store.records import Result
 
 Step = int | None
@@ -55,11 +57,18 @@ class Recipe:
     def __init__(self, name: str, scores: Sequence[Score], like: Sequence[Score] = ()) -> None:
         """Of a run's scores at one step, it keeps the one made as most of `like` were."""
         self.name = name
-        # Beside numbered checkpoints, one such as checkpoint-final would count its run twice.
-        scores = [score for score in scores if score.first.step is not None] or scores
+        numbered = [score for score in scores if score.first.step is not None]
+        self.unnumbered = sorted(
+            {one.first.model for one in scores if numbered and one.first.step is None}
+        )
+        """Checkpoints such as checkpoint-final, which have no place among the others' steps."""
         uses = Counter(map(_settings, like or scores))
+
+        def preference(score: Score) -> tuple[int, str, datetime]:
+            return uses[_settings(score)], score.first.model, score.first.listed_at
+
         by_run: dict[str, dict[Step, Score]] = {}
-        for score in sorted(scores, key=lambda one: (uses[_settings(one)], one.first.listed_at)):
+        for score in sorted(numbered or scores, key=preference):
             by_run.setdefault(score.first.run, {})[score.first.step] = score
         self._by_run = _without_copies(_live_or_saved(by_run))
         self.runs = sorted(self._by_run)
@@ -94,6 +103,17 @@ def has_seeds(recipes: Iterable[Recipe]) -> bool:
     return any(len(recipe.runs) > 1 for recipe in recipes)
 
 
+def not_counted(recipes: Sequence[Recipe]) -> list[tuple[str, list[str]]]:
+    """Returns each reason for which results of these recipes are left out, with their names."""
+    reasons = {
+        "for having no step": [name for recipe in recipes for name in recipe.unnumbered],
+        "as copies of other runs, or as runs that may be scored both live and from files": [
+            run for recipe in recipes for run in recipe.copies
+        ],
+    }
+    return [(reason, names) for reason, names in reasons.items() if names]
+
+
 def shared_steps(recipes: Sequence[Recipe]) -> list[int]:
     """Returns, in order, the steps at which each recipe that has steps has some run."""
     stepped = [recipe for recipe in recipes if recipe.counts]
@@ -113,17 +133,18 @@ def last_common_step(recipes: Sequence[Recipe]) -> Step:
 
 
 def step_to_rank_at(recipes: Sequence[Recipe]) -> Step:
-    """Returns the last step that most recipes have in at least half of their runs.
+    """Returns the last step that two or more recipes have reached, with most runs between them.
 
-    So neither a recipe nor a run that has only begun takes the ranking back to its start.
+    A recipe has reached a step that half of its runs have. So a run or a small recipe that has only
+    begun does not take the ranking back to its start.
     """
     stepped = [recipe for recipe in recipes if recipe.counts]
-    most = len(stepped) // 2 + 1
+    most = sum(len(recipe.runs) for recipe in stepped) // 2 + 1
 
-    def merit(step: int) -> tuple[int, int]:
+    def merit(step: int) -> tuple[int, int, int]:
         present = sum(step in recipe.counts for recipe in stepped)
-        reached = sum(2 * recipe.counts[step] >= len(recipe.runs) for recipe in stepped)
-        return min(present, most), min(reached, most)
+        reached = [len(one.runs) for one in stepped if 2 * one.counts[step] >= len(one.runs)]
+        return min(present, 2), min(len(reached), 2), min(sum(reached), most)
 
     return max(reversed(_trained_steps(stepped)), key=merit, default=None)
 
@@ -146,30 +167,40 @@ _Runs = dict[str, dict[Step, Score]]
 
 
 def _live_or_saved(runs: _Runs) -> _Runs:
-    """Keeps the more numerous kind, since nothing tells a live run from its own saved files."""
+    """Keeps the kind with more runs or steps, since nothing tells a live run from its own files."""
     live = {
         name: own
         for name, own in runs.items()
         if all(score.first.model_source == LIVE_MODULE for score in own.values())
     }
     saved = {name: own for name, own in runs.items() if name not in live}
-    return max(saved, live, key=len)
+    return max(
+        saved, live, key=lambda kind: (len(kind), max(map(_last_step, kind.values()), default=0))
+    )
 
 
 def _without_copies(runs: _Runs) -> _Runs:
-    """Drops a run whose last weights another run has too, as after its folder was moved."""
+    """Drops a run whose last weights another run has too, as after its folder was moved.
+
+    One with another seed in its name, or at step 0, may just have stopped where they both began.
+    """
+    kept = {}
+    seen: set[object] = set()
 
     def last(name: str) -> Result:
-        return max((score.first for score in runs[name].values()), key=lambda one: one.step or 0)
+        return runs[name][max(runs[name], key=lambda step: step or 0)].first
 
-    kept = {}
-    seen: set[str] = set()
-    newest_last = sorted(runs, key=lambda name: (last(name).step or 0, last(name).listed_at))
+    newest_last = sorted(runs, key=lambda name: (_last_step(runs[name]), last(name).listed_at))
     for name in reversed(newest_last):
-        if last(name).revision not in seen:
+        seed = tuple(seed_in(name))
+        if last(name).step == 0 or (seed, last(name).revision) not in seen:
             kept[name] = runs[name]
-            seen |= {score.first.revision for score in runs[name].values()}
+            seen |= {(seed, score.first.revision) for score in runs[name].values()}
     return kept
+
+
+def _last_step(run: dict[Step, Score]) -> int:
+    return max(step or 0 for step in run)
 
 
 def _trained_steps(recipes: Sequence[Recipe]) -> list[int]:

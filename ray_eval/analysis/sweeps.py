@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ray_eval.analysis.compare import Compared, compare_results
 from ray_eval.store.identity import scorer_of
@@ -45,7 +45,9 @@ def sweeps_in(results: Iterable[Result]) -> list[list[Result]]:
     def place(result: Result) -> object:
         return result.recipe or result.run, result.corpus
 
-    firsts = sorted((own[0] for own in ordered), key=lambda one: (one.step or 0, one.model))
+    firsts = sorted(
+        (own[0] for own in ordered), key=lambda one: (one.step is None, one.step or 0, one.model)
+    )
     last = {place(one): one.model for one in firsts}
     return [own for own in ordered if own[0].model == last[place(own[0])]]
 
@@ -53,9 +55,11 @@ def sweeps_in(results: Iterable[Result]) -> list[list[Result]]:
 def measure_sweep(results: list[Result], min_change: float, store: Store) -> Sweep:
     """Raises `InputError` if the contexts did not score the same text."""
 
+    named = [replace(one, model=f"Context {one.context}") for one in results]  # for an error
+
     @functools.cache
     def compared(shorter: int, longer: int) -> Compared:
-        return compare_results(results[shorter], results[longer], store)
+        return compare_results(named[shorter], named[longer], store)
 
     def is_enough(shorter: int) -> bool:
         """Holds it against every longer context, since small gains add up."""

@@ -86,11 +86,16 @@ def _last_min_change(store: Store) -> float:
 
 
 def _with_other_recipes(index: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFrame:
-    """Returns the wanted rows. Where the store has seeds, training runs get its other runs too."""
+    """Returns the wanted rows and, where the store has seeds, the runs to rank them among.
+
+    Those are of their own recipes, and of the recipes that have the step at which one of them ends.
+    """
     index = index.with_row_index("row")
     own = index.join(wanted, RESULT_NAMES, "semi")
     text = ["corpus", "corpus_fingerprint"]
-    runs = index.filter(IS_OF_TRAINING).join(own.filter(IS_OF_TRAINING), text, "semi")
+    ends = own.filter(IS_OF_TRAINING, pl.col("step").eq_missing(pl.max("step").over(RUN, *text)))
+    at_ends = index.filter(IS_OF_TRAINING).join(ends, [*text, "step"], "semi", nulls_equal=True)
+    runs = index.join(at_ends, [*text, "recipe"], "semi")
     seeded = runs.filter(RUN.n_unique().over("recipe", "step", *text) > 1)
     rows = pl.concat([own, runs.join(seeded, text, "semi")])
     return rows.unique("row").sort("row").drop("row")

@@ -1,11 +1,12 @@
 """Makes the findings that rank recipes, and those that rank models on a suite."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ray_eval.analysis.compare_runs import compare_runs
-from ray_eval.analysis.recipes import Recipe, Side, shared_steps
+from ray_eval.analysis.recipes import Recipe, Side, Step, not_counted
 from ray_eval.analysis.scores import Score
 from ray_eval.analysis.standings import RecipeRanking, Standing, SuiteBoard
 from ray_eval.core.errors import InputError
@@ -52,9 +53,8 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
     left_out = [run for runs in behind.values() for run in runs]
     if left_out:
         sentences.append(f"Left out, for having no result there: {names_of(left_out)}.")
-    last = max(shared_steps([one for one in recipes if one.name in ranked]), default=0)
-    if last > (step or 0):
-        sentences.append(f"Some runs of each reach step {last:,}, but too few to rank there.")
+    sentences += [f"Not counted, {why}: {names_of(names)}." for why, names in not_counted(recipes)]
+    sentences += _later_step(recipes, step)
     note = (
         "Each recipe has the mean of its runs. A tie (=) means that it cannot be told from the "
         "first of its rank, allowing for the runs, the documents and the number of recipes."
@@ -85,6 +85,18 @@ def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Fi
 def no_score(scores: Sequence[Score]) -> str:
     names = list(dict.fromkeys(score.first.model for score in scores))
     return f"No score, for lack of a member: {names_of(names)}."
+
+
+def _later_step(recipes: Sequence[Recipe], step: Step) -> list[str]:
+    """Names the recipes that could be compared at a later step than the ranking's."""
+    present = Counter(later for recipe in recipes for later in recipe.counts)
+    last = max((later for later, count in present.items() if count > 1), default=0)
+    if last <= (step or 0):
+        return []
+    names = names_of([recipe.name for recipe in recipes if last in recipe.counts])
+    return [
+        f"Runs of {names} reach step {last:,}, where `ray-eval compare --step` can compare them."
+    ]
 
 
 def _leader(

@@ -8,7 +8,6 @@ from ray_eval.models.patterns import place_of_series, read_step
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results, with_results
-from ray_eval.store.recipes import RUN
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -111,7 +110,9 @@ def _in_another_recipe(
         for result, evaluation in zip(results, finished, strict=True)
         if evaluation.checkpoint.given.recipe
     }
-    wanted = RUN.replace_strict(given, default=None, return_dtype=pl.String)
+    wanted = pl.coalesce("series", "model").replace_strict(
+        given, default=None, return_dtype=pl.String
+    )
     moved = index.filter(pl.col("recipe") != wanted).with_columns(recipe=wanted)
     return Result.from_frame(moved)
 

@@ -1,11 +1,12 @@
-"""Says which recipe each result's training run belongs to. See docs/recipes.md."""
+"""Says which training run each result is from, and which recipe that has. See docs/recipes.md."""
 
 import re
-from collections import defaultdict
+from collections.abc import Iterable
 
 import polars as pl
 
-RUN = pl.coalesce("series", "model")
+RUN = pl.coalesce("final_of", "series", "model")
+"""Takes the rows that `with_recipes` returns."""
 IS_OF_TRAINING = pl.col("step").is_not_null() | (pl.col("recipe") != RUN)
 """Is false for a model that shows no sign of a run: no step, no seed, and no recipe given."""
 ABANDONED = " (abandoned from step"
@@ -14,7 +15,10 @@ ABANDONED = " (abandoned from step"
 _SEED = r"(?:(?<![A-Za-z])(?i:seeds?)|(?<=[a-z])Seed)[-_=/ ]?\d+(?![A-Za-z\d]|\.\d)"
 # It goes with the sign before it or, at the start of a folder's name, with the one after it.
 _SEED_AND_SIGN = re.compile(rf"[-_., ]{_SEED}|/{_SEED}(?![-_, /])|{_SEED}[-_, /]?")
-_FINAL = re.compile("final|last|latest|best", re.I)
+_KEYWORD = r"(?:global[-_]?)?(?:checkpoint|ckpt|model|step|iter(?:ation)?|update|epoch)s?[-_=.]?"
+_FINAL = rf"(?:final|last|latest|best)(?:[-_]{_KEYWORD})?(?:\.[a-z]+)?"
+# What follows a run's name in that of a series or of a final checkpoint.
+_WHICH_CHECKPOINT = re.compile(rf"[-_./@](?:{_KEYWORD})?(?:\*.*|{_FINAL})$", re.I)
 
 
 def without_seed(run: str) -> str:
@@ -22,28 +26,58 @@ def without_seed(run: str) -> str:
     return _SEED_AND_SIGN.sub("", run) or "seed*"
 
 
+def seed_in(run: str) -> list[str]:
+    return re.findall(_SEED, run)
+
+
 def with_recipes(results: pl.DataFrame) -> pl.DataFrame:
-    """Fills in `recipe` where no job gave one: from the run's other results, or from its name."""
-    run = RUN.replace(_finals(results))
-    runs = results.select(run.unique()).to_series()
-    default = run.replace(runs, pl.Series([without_seed(one) for one in runs], dtype=pl.String))
-    given = pl.col("recipe").drop_nulls().last().over(run)
-    is_abandoned = RUN.str.contains(ABANDONED, literal=True)
-    return results.with_columns(
-        recipe=pl.when(~is_abandoned).then(pl.coalesce("recipe", given, default))
+    """Fills in `recipe` where no job gave one: from the run's other results, or from its name.
+
+    It also adds `final_of`, the run of a checkpoint that is in no series, such as checkpoint-final.
+    """
+    stepped = results.drop_nulls(["series", "step"])["series"].unique()
+    series = {name for name in stepped if ABANDONED not in name}
+    finals = pl.col("model").replace_strict(
+        _runs_of_finals(results, series), default=None, return_dtype=pl.String
     )
+    results = results.with_columns(final_of=pl.when(pl.col("series").is_null()).then(finals))
+
+    # A seed that kept only its final checkpoint has the recipe of the seeds that have a series.
+    of_series = _by_stem(map(without_seed, series))
+    defaults = {}
+    for run in results.select(RUN.unique()).to_series():
+        recipe = without_seed(run)
+        has_only_final = recipe != run and run not in series
+        defaults[run] = of_series.get(recipe, recipe) if has_only_final else recipe
+    default = RUN.replace_strict(defaults, default=None, return_dtype=pl.String)
+    given = pl.col("recipe").sort_by(pl.col("series").is_not_null()).drop_nulls().last().over(RUN)
+    is_abandoned = RUN.str.contains(ABANDONED, literal=True)
+    return results.with_columns(recipe=pl.when(~is_abandoned).then(pl.coalesce(given, default)))
 
 
-def _finals(results: pl.DataFrame) -> dict[str, str]:
-    """Returns the series of each model that a trainer saved beside it, without a step."""
-    in_folder = defaultdict(list)
-    for series in results.drop_nulls(["series", "step"])["series"].unique():
-        folder, _, last = series.rpartition("/")
-        in_folder[folder if "*" in last else series].append(series)
-    finals = {}
-    for name in results.filter(pl.col("series").is_null())["model"].unique():
-        folder, _, last = name.rpartition("/")
-        beside = in_folder.get(name) or (in_folder[folder] if _FINAL.search(last) else [])
-        if len(beside) == 1:
-            finals[name] = beside[0]
-    return finals
+def _runs_of_finals(results: pl.DataFrame, series: Iterable[str]) -> dict[str, str]:
+    """Gives each the series beside it or else, if it has a seed or a recipe, its name's stem."""
+    beside = _by_stem(series)
+    alone = results.filter(pl.col("series").is_null())
+    with_recipe = set(alone.drop_nulls("recipe")["model"])
+    runs = {}
+    for name in alone["model"].unique():
+        stem = _stem(name)
+        if stem in beside:
+            runs[name] = beside[stem]
+        elif stem != name and (name in with_recipe or seed_in(stem)):
+            runs[name] = stem
+    return runs
+
+
+def _stem(name: str) -> str:
+    """Returns runs/a for both runs/a/checkpoint-* and runs/a/checkpoint-final."""
+    return _WHICH_CHECKPOINT.sub("", name)
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, str]:
+    """Leaves out a stem that several names have."""
+    groups: dict[str, set[str]] = {}
+    for name in names:
+        groups.setdefault(_stem(name), set()).add(name)
+    return {stem: own.pop() for stem, own in groups.items() if len(own) == 1}

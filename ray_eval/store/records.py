@@ -229,6 +229,12 @@ class ViewedResult(Result):
     """Adds what the views know of a result from the others in its store."""
 
     is_earlier_text: bool = False
+    final_of: str | None = None
+    """The run that it belongs to, if it is in no series."""
+
+    @property
+    def run(self) -> str:
+        return self.final_of or super().run
 
 
 @dataclass(frozen=True, kw_only=True)

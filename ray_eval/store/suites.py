@@ -1,6 +1,6 @@
 """Keeps the members of each suite, as the last job that named it gave them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import polars as pl
@@ -30,15 +30,7 @@ class ResolvedSuite:
         return self.members[0].measure != "bpb"
 
 
-def write_suites(store: Store, suites: Sequence[ResolvedSuite]) -> None:
-    """A stored suite that has the members of one of these has been renamed, and goes."""
-    if not suites:
-        return
-    names = {suite.name for suite in suites}
-    for stored in stored_suites(store):
-        is_renamed = any(set(stored.members) == set(suite.members) for suite in suites)
-        if is_renamed and stored.name not in names:
-            delete_suite(store, stored.name)
+def write_suites(store: Store, suites: Iterable[ResolvedSuite]) -> None:
     for suite in suites:
         rows = Member.to_frame(suite.members).with_columns(suite=pl.lit(suite.name))
         store.write_table(_TABLE, _key(suite.name), [rows])

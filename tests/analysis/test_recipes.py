@@ -178,7 +178,7 @@ def test_a_run_counts_once(tmp_path):
     add_result(tmp_path, series[:-1] + "200", muon[0] + 1, 2, series=series, dtype="x", **extra)
     row = compared(tmp_path, "adam", "muon")
     assert [run["score"] for run in row["runs"]] == pytest.approx(muon.mean(1) * BITS)
-    assert row["notes"] == []
+    assert row["notes"] == ["Not counted, for having no step: runs/muon-seed1/final."]
 
 
 def test_a_name_means_the_model_before_the_recipe(tmp_path):
@@ -223,15 +223,60 @@ def test_a_run_that_has_just_begun_leaves_the_finding_as_it_was(tmp_path):
     )
 
 
-@pytest.mark.parametrize("final", ["runs/{}/checkpoint-final", "runs/{}"])
+@pytest.mark.parametrize("final", ["runs/{}/checkpoint-final", "runs/{}", "runs/{}-last.pt"])
 def test_a_final_checkpoint_is_no_rival_of_its_own_run(final, tmp_path):
     for name in "adam", "muon":
         for seed, losses in enumerate(add_runs(tmp_path, name, LUCKS), 1):
             add_result(tmp_path, final.format(f"{name}-seed{seed}"), losses - 0.01)
     assert ray_eval.open(tmp_path).latest.collect()["recipe"].n_unique() == 2
-    assert len(compared(tmp_path, "adam", "muon")["runs"]) == 3
-    names = final.format("adam-seed1"), "runs/adam-seed2/step-200"
-    assert compared(tmp_path, *names)["is_one_recipe"]
+    row = compared(tmp_path, "adam", "muon")
+    assert (len(row["runs"]), row["notes"][0][:31]) == (3, "Not counted, for having no step")
+    assert "Not counted, for having no step" in said(tmp_path, "show")
+    own = final.format("adam-seed1")
+    assert compared(tmp_path, own, "runs/adam-seed2/step-200")["is_one_recipe"]
+    assert "is better than" in said(tmp_path, "compare", "runs/adam-seed1/step-200", own)
+
+    add_result(tmp_path, final.format("muon-seed4"), DIFFICULTY)
+    assert len(compared(tmp_path, "adam", "muon")["runs_left_out"]) == 1
+
+
+def test_the_best_and_the_last_checkpoint_are_one_run(tmp_path):
+    for number, name in enumerate(["a/best", "a/last", "b/best", "b/last"]):
+        add_result(tmp_path, name, DIFFICULTY + number, recipe=name[0])
+    row = compared(tmp_path, "a", "b")
+    assert [run["model"] for run in row["reference_runs"] + row["runs"]] == ["a/last", "b/last"]
+    for number, name in enumerate(["c/final-1", "c/final-2", "c/best_seed3.pt"]):
+        add_result(tmp_path, name, DIFFICULTY + number, recipe="c")
+    assert len(compared(tmp_path, "a", "c")["runs"]) == 3
+
+
+def test_a_model_beside_a_run_is_not_its_final_checkpoint(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_result(tmp_path, "runs/adam-seed1/elastic-7b", DIFFICULTY)
+    names = "runs/adam-seed1/elastic-7b", "runs/adam-seed2/step-200"
+    assert not compared(tmp_path, *names)["is_one_recipe"]
+
+
+def test_a_seed_that_got_no_further_than_the_shared_start_is_no_copy(tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_runs(tmp_path, "muon", LUCKS[:2], change=-1)
+    for seed in 1, 2, 3:
+        series = f"runs/muon-seed{seed}/step-*"
+        add_result(tmp_path, f"{series[:-1]}0", DIFFICULTY, 2, series=series, step=0, revision="r")
+    assert "That is no verdict on it" in said(tmp_path, "show")
+    assert compared(tmp_path, "adam", "muon")["runs_left_out"] == ["runs/muon-seed3/step-*"]
+
+
+def test_short_trials_do_not_take_the_ranking_back(tmp_path):
+    for name in "adam", "muon":
+        add_runs(tmp_path, name, LUCKS)
+    for name in "xyz":
+        add_runs(tmp_path, name, [0], (100,))
+    assert said(tmp_path, "show").startswith("On c at step 200")
+    add_runs(tmp_path, "w", [0] * 4, (100,))
+    printed = said(tmp_path, "show")
+    assert printed.startswith("On c at step 100")
+    assert "runs/muon/step-* reach step 200" in printed
 
 
 @pytest.mark.parametrize("is_live", [False, True])
@@ -241,11 +286,11 @@ def test_runs_that_were_moved_or_also_scored_live_count_once(is_live, tmp_path):
     before = compared(tmp_path, "adam", "muon")
     for number, (run, losses) in enumerate(zip(before["runs"], muon, strict=True)):
         copy = {"model_source": "a live module"} if is_live else {"revision": run["evaluation_id"]}
-        labels = {"series": f"z{number}", "step": 200, "recipe": "muon"}
-        add_result(tmp_path, f"z{number}/step-200", losses, 2, **copy, **labels)
+        labels = {"series": f"z-seed{number + 1}", "step": 200, "recipe": "muon"}
+        add_result(tmp_path, f"z-seed{number + 1}/step-200", losses, 2, **copy, **labels)
     after = compared(tmp_path, "adam", "muon")
     assert (len(after["runs"]), after["p_value"]) == (3, pytest.approx(before["p_value"]))
-    assert "not counted" in after["notes"][0]
+    assert "Not counted" in after["notes"][0]
 
 
 def test_equal_contexts_are_preferred_to_each_models_own(tmp_path):

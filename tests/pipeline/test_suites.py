@@ -213,9 +213,10 @@ def test_a_suite_is_watched_and_tracked(tmp_path):
     said(out, "forget", "run/step-0")
     assert "run/step-0" not in ray_eval.open(out).changes.collect()["reference"]
     ray_eval.run(job | {"suites": {"renamed": job["suites"]["prose"]}})
+    assert "prose" in ray_eval.open(out).changes.collect()["suite"]
+    assert said(out, "forget", "prose").startswith("Removed the suite")
     assert set(ray_eval.open(out).suites.collect()["suite"]) == {"renamed"}
-    assert said(out, "forget", "renamed").startswith("Removed the suite")
-    assert ray_eval.open(out).suites.collect().is_empty()
+    assert "prose" not in ray_eval.open(out).changes.collect()["suite"]
 
 
 class Knowing(torch.nn.Module):
@@ -268,8 +269,11 @@ def test_a_suite_whose_baseline_lacks_a_member_is_not_compared(tmp_path, llama, 
 def test_a_job_of_one_run_is_ranked_among_the_stores_recipes(out, tmp_path):
     copy = shutil.copytree(out, tmp_path / "out")
     models = {"source": out.parent / "a-seed1", "name": "a-seed1"}
-    ray_eval.run(HOW | {"out": copy, "models": models, "corpora": corpora_in(out.parent, "long")})
+    job = HOW | {"out": copy, "corpora": corpora_in(out.parent, "long")}
+    ray_eval.run(job | {"models": models})
     assert "over 2 runs" in (copy / "summary.md").read_text()
+    ray_eval.run(job | {"models": models | {"name": "other/step-7"}})
+    assert "` other/step-7 ` has" in (copy / "summary.md").read_text()
 
 
 def test_the_flag_for_corpora_keeps_only_the_suites_that_it_can(tmp_path):

@@ -163,6 +163,7 @@ def _describe(result: Result) -> Row:
         doubts.append(f"this result is outdated: {result.outdated}.")
     return {name: columns.get(name) for name in (*_RECORD, *_SCORES, *_OTHERS)} | {
         "key": _key(result),
+        "run": result.run,
         "cut": result.protocol_label,
         "default_strides": list(default_strides(*(columns[name] for name in STRIDE_COLUMNS))),
         "options": scorer_of(result)[-1],

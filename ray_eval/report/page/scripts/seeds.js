@@ -5,9 +5,8 @@ import { written } from "figures";
 import { sum } from "statistics";
 import { isTask, results } from "store";
 
-const runOf = (result) => result.series ?? result.model;
-const isOfTraining = (result) => result.step !== null || result.recipe !== runOf(result);
-const areTwoRuns = (a, b) => runOf(a) !== runOf(b) && a.revision !== b.revision;
+const isOfTraining = (result) => result.step !== null || result.recipe !== result.run;
+const areTwoRuns = (a, b) => a.run !== b.run && a.revision !== b.revision;
 
 export const areSeeds = (a, b) =>
   areTwoRuns(a, b) &&
