@@ -149,7 +149,10 @@ function optionsOf(chart, colours, hasBand) {
           log: 2,
           range: (_, ...ends) => ends.slice(0, 2),
         }),
-        ...(chart.x_scale === "log" && { ...LOG, range: (_, low, high) => rangeOf(low, high, true) }),
+        ...(chart.x_scale === "log" && {
+          ...LOG,
+          range: (_, low, high) => rangeOf(low, high, true),
+        }),
       },
       y: { range: rangeWithLevels, ...(isLog && LOG) },
     },

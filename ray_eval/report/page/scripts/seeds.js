@@ -17,7 +17,8 @@ export const areSeeds = (a, b) =>
 /** Takes their own recipes if either has several runs at their step, and else all that have. */
 function seedNoise(a, b, column) {
   if (!areTwoRuns(a, b) || a.step !== b.step) return null;
-  const peers = results.filter((one) => one[column] && one.board === b.board && one.step === b.step);
+  const isPeer = (one) => one[column] && one.board === b.board && one.step === b.step;
+  const peers = results.filter(isPeer);
   const own = peers.filter((one) => [a.recipe, b.recipe].includes(one.recipe));
   const used = own.length || ![a, b].every(isOfTraining) ? own : peers;
   const variances = [...new Map(used.map((one) => [one.recipe, one[column]])).values()];

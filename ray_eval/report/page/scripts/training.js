@@ -25,7 +25,8 @@ function curvesOf(steps) {
 
 /** Groups the runs of each recipe. Any other curve is a group of its own. */
 function recipesOf(curves) {
-  const alike = ([one]) => [one.recipe ?? one.series, ...SETTINGS.map((name) => one[name])].join("\n");
+  const alike = ([one]) =>
+    [one.recipe ?? one.series, ...SETTINGS.map((name) => one[name])].join("\n");
   return [...groupBy(curves, alike).values()];
 }
 
