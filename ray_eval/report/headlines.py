@@ -72,8 +72,8 @@ def headlines_of(
         if len(board.results) > 1 or board.best.evaluation_id not in swept
     ]
     # A sweep leads unless it is of only some of the first board's models.
-    recipes = {results[0].recipe for results in sweeps}
-    is_sweep = all(one.recipe in recipes for board in shown[:1] for one in board.results)
+    models = {results[0].model for results in sweeps}
+    is_sweep = all(one.model in models for board in shown[:1] for one in board.results)
     of_corpora = [*of_sweeps, *of_boards] if is_sweep else [*of_boards, *of_sweeps]
     return [*map(Headline, _of_suites(index, suites, ranker, store)), *of_corpora]
 

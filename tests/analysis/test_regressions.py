@@ -4,7 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ray_eval.analysis.regressions import ChangeFinder, changes_in
+from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.reviews import changes_in
 from ray_eval.core.files import Location
 from ray_eval.report.warnings import warnings_about_names
 from ray_eval.stats.changes import change, regressions

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import ray_eval
-from ray_eval.analysis.regressions import ChangeFinder, changes_in
+from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.reviews import changes_in
 from ray_eval.store.index import indexed_results
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result

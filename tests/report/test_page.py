@@ -9,7 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 import ray_eval
-from ray_eval.analysis.regressions import ChangeFinder, changes_in
+from ray_eval.analysis.regressions import ChangeFinder
+from ray_eval.analysis.reviews import changes_in
 from ray_eval.cli.main import app
 from ray_eval.measures.divergence.verdicts import judge
 from ray_eval.report.page.writing import page_of
