@@ -129,7 +129,7 @@ class RunSums:
         weights = self.questions["weight"].to_numpy()
         values = self.questions.select(self._columns(measure)).to_numpy().T
         contrast = self._contrast(values * weights, np.broadcast_to(weights, values.shape))
-        return contrast.of_answers(len(weights))
+        return contrast if measure == "answer_share" else contrast.of_answers(len(weights))
 
     def as_member(self, measure: str) -> Contrast:
         """Returns the scores that count towards a suite's."""

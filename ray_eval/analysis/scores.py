@@ -200,12 +200,15 @@ def _windows_of(score: Score) -> set[object]:
         windows |= {("its own context", stride) for stride in strides}
         if result.full_context_share == 0:
             windows.add("one window a document")
-        # Where tokens are left out, unlike tokenizers leave out different text.
-        is_partial = result.tokens_left_out > result.documents
-        tokenizer = result.tokenizer_fingerprint if is_partial else None
-        return {(result.protocol, result.max_windows, tokenizer, one) for one in windows}
+        return windows
 
-    return set.intersection(*map(keys, score.results))
+    results = score.results
+    # Where tokens are left out, unlike tokenizers leave out different text.
+    is_partial = any(result.tokens_left_out > result.documents for result in results)
+    tokenizer = score.first.tokenizer_fingerprint if is_partial else None
+    # A suite's tasks may have been scored at several contexts.
+    shared = set.intersection(*map(keys, results)) or {tuple(one.context for one in results)}
+    return {(score.first.protocol, score.first.max_windows, tokenizer, one) for one in shared}
 
 
 def _above_chance(part: Interval, result: Result) -> Interval:
@@ -220,9 +223,8 @@ def _mean(parts: Sequence[Interval], sources: Sequence[Hashable]) -> Interval:
 
     def margin(ends: list[float | None]) -> float:
         distances = [abs((end or 0) - value) for end, value in zip(ends, values, strict=True)]
-        return math.hypot(*(sum(distances[n] for n in own) for own in by_source(sources))) / len(
-            parts
-        )
+        of_sources = [sum(distances[n] for n in own) for own in by_source(sources)]
+        return math.hypot(*of_sources) / len(parts)
 
     if any(None in part for part in parts):
         return Interval(mean)

@@ -266,6 +266,14 @@ def test_a_suite_whose_baseline_lacks_a_member_is_not_compared(tmp_path, llama, 
     assert outcomes["verdict"].to_list() == ["not compared"]
 
 
+def test_a_protocol_that_cuts_only_one_member_short_still_gives_a_score(tmp_path, llama):
+    job = HOW | {"out": tmp_path / "out", "models": llama, "corpora": corpora_in(tmp_path, *TEXTS)}
+    job |= {"protocols": {"name": "single-pass", "context": 16}}
+    results = ray_eval.run(job | {"suites": {"prose": ["short.jsonl", "long.jsonl"]}})
+    score = ray_eval.open(tmp_path / "out").suites.collect()["score"].item()
+    assert score == pytest.approx(results["bpb"].mean())
+
+
 def test_a_job_of_one_run_is_ranked_among_the_stores_recipes(out, tmp_path):
     copy = shutil.copytree(out, tmp_path / "out")
     models = {"source": out.parent / "a-seed1", "name": "a-seed1"}
