@@ -148,7 +148,9 @@ class ChangeFinder:
     def _review_suites(
         self, reviews: list[Review], suites: Sequence[ResolvedSuite], earlier: EarlierResults
     ) -> Iterator[Review]:
-        review_of = {review.result: review for review in reviews if suites}
+        if not suites:
+            return
+        review_of = {review.result: review for review in reviews}
         for score in complete_scores(list(review_of), suites):
             members = [review_of[result] for result in score.results]
             review = review_suite(score, members, earlier, self._store)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ray_eval.analysis.recipes import Recipe, Side, Step, recipes_in, step_to_rank_at
+from ray_eval.analysis.recipes import Recipe, Side, Step, step_to_rank_at
 from ray_eval.analysis.scores import Score, comparable_groups, suite_scores
 from ray_eval.stats.intervals import Floats
 from ray_eval.stats.paired import ALPHA
@@ -41,8 +41,7 @@ class Ranker:
         self._rows = {key: row for row, key in enumerate(index["evaluation_id"])}
         self._sums = functools.cache(self._read_sums)
 
-    def recipes(self, scores: Sequence[Score]) -> RecipeRanking:
-        recipes = recipes_in(scores)
+    def recipes(self, recipes: list[Recipe]) -> RecipeRanking:
         step = step_to_rank_at(recipes)
         at_step = list(filter(None, (recipe.at(step) for recipe in recipes)))
         return RecipeRanking(step, self.standings(at_step), recipes)

@@ -1,6 +1,6 @@
 """Checks a new score on a suite against the earlier ones. See docs/recipes.md."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ray_eval.analysis.earlier import EarlierResults
@@ -30,10 +30,11 @@ def review_suite(
         references += [("previous", before[-1]), ("best", _best(before))]
     passed_over = previous - {one.first.model for one in before}
     baseline = next((one.reference for one in changes if one.against == "baseline"), None)
-    if baseline:
-        pinned = list(_baseline(baseline, score, earlier))
-        references += [("baseline", one) for one in pinned]
-        passed_over |= set() if pinned else {baseline}
+    pinned = _baseline(baseline, score, earlier) if baseline else None
+    if pinned:
+        references.append(("baseline", pinned))
+    elif baseline:
+        passed_over.add(baseline)
     if passed_over:
         reason = f"{min(passed_over)} lacks a member of the suite."
         review.remarks.append(Verdict(NOT_COMPARED, reason))
@@ -61,11 +62,11 @@ def _scores_before(score: Score, earlier: EarlierResults) -> list[Score]:
     return [one for one in scores if not one.missing]
 
 
-def _baseline(name: str, score: Score, earlier: EarlierResults) -> Iterator[Score]:
-    """Yields its score, unless it lacks a member."""
+def _baseline(name: str, score: Score, earlier: EarlierResults) -> Score | None:
+    """Returns its score, unless it lacks a member."""
     found = list(filter(None, (earlier.baseline(name, result) for result in score.results)))
-    if len(found) == len(score.results) and len({result.revision for result in found}) == 1:
-        yield _on_its_suite(score, found)
+    is_whole = len(found) == len(score.results) and len({one.revision for one in found}) == 1
+    return _on_its_suite(score, found) if is_whole else None
 
 
 def _best(scores: Sequence[Score]) -> Score:

@@ -60,7 +60,8 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         title = comparison_title(comparison)
         if comparison.suite:
             title = f"the suite {title}"
-        if comparison.is_of_recipes and comparison.step == comparison.reference_step is not None:
+        is_one_step = comparison.step is not None and comparison.step == comparison.reference_step
+        if comparison.is_of_recipes and is_one_step:
             title += f" · step {comparison.step:,}"
         yield Heading(f"{candidate} against {reference} · {title}")
         yield comparison_finding(comparison, reference, label)

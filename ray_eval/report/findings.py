@@ -1,4 +1,4 @@
-"""Makes the findings of leaderboards, regressions, gates and comparisons.
+"""Makes the findings of comparisons, regressions and gates.
 
 Each is worded once. The terminal, Markdown, the webhook and the page all draw what this returns.
 """
@@ -6,18 +6,15 @@ Each is worded once. The terminal, Markdown, the webhook and the page all draw w
 import math
 from collections.abc import Mapping, Sequence
 
-from ray_eval.analysis.boards import Board
-from ray_eval.analysis.compare import Compared, compare_results
+from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
-from ray_eval.core.errors import InputError
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
-from ray_eval.report.formats import MEASURES, listed, noted, number, percent, plural, rise, short
+from ray_eval.report.formats import MEASURES, listed, noted, plural, rise, short
 from ray_eval.report.labels import (
     candidate_settings,
     comparison_title,
-    marked,
     marks_of,
     reference_label,
 )
@@ -25,9 +22,7 @@ from ray_eval.report.seeds import scope_of
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.paired import ALPHA
 from ray_eval.store.columns import Interval
-from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Check, Comparison, Outcome, Result
-from ray_eval.store.store import Store
 
 WORST_FIRST = ("fail", "inconclusive", "pass")
 AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
@@ -35,105 +30,11 @@ AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "bas
 ResultsById = Mapping[str, Result]
 
 
-def place_of(board: Board, boards: Sequence[Board]) -> str:
-    """Names its corpus within a sentence, and its windows if other boards have other ones."""
-    corpus = board.best.corpus
-    has_others = len({other.protocol_label for other in boards if other.best.corpus == corpus}) > 1
-    return noted(quote(corpus), board.protocol_label if has_others else "")
-
-
-def leaderboard_finding(board: Board, boards: Sequence[Board], store: Store) -> Finding:
-    """Says which model is best, by how much, and whether that is beyond chance."""
-    best = board.best
-    opening = f"On {place_of(board, boards)}"
-    ranked = [result for result in board.contenders if result.rank]
-    if not ranked:
-        return Finding([f"{opening}, no model has a score that can be ranked."])
-
-    opening += f", {quote(marked(best))}"
-    if len(ranked) == 1:
-        return Finding([f"{opening} has {_score(best)}{_own_interval(best)}."])
-    second = ranked[1]
-    try:
-        comparison = compare_results(second, best, store, is_text_only=True)
-    except (InputError, StoreError) as error:
-        return Finding([f"{opening} ranks first, with {_score(best)}.", quote(str(error))])
-
-    standing = "is best" if is_significant(comparison) and second.rank != 1 else "ranks first"
-    is_of_series = len(board.series) > 1 and len(board.series[0]) > 1
-    which = ", the best outside its series" if is_of_series else ""
-    lead = lead_over(comparison, marked(second), which)
-    among = plural(sum(result.rank is not None for result in board.results), "model")
-    sentences = [f"{opening} {standing}, with {_score(best)}: {lead}."]
-    sentences.append(chance_of_lead(comparison, second.rank == 1, among))
-    if best.series and second.series and best.series != second.series:
-        sentences += scope_of(comparison)
-    return Finding(sentences + own_contexts(comparison))
-
-
-def own_contexts(comparison: Comparison) -> list[str]:
-    if comparison.context == comparison.reference_context:
-        return []
-    return [
-        f"Each had its own context: {comparison.context:,} tokens for "
-        f"{quote(comparison.candidate)}, and {comparison.reference_context:,} for "
-        f"{quote(comparison.reference)}."
-    ]
-
-
-def _score(result: Result) -> str:
-    if result.is_task:
-        return f"an accuracy of {percent(result.answers.acc.value)}"
-    return f"{number(result.bpb.value, 4)} bits per byte"
-
-
-def _own_interval(result: Result) -> str:
-    if result.is_task:
-        accuracy = result.answers.acc
-        return f" (95% interval {percent(accuracy.low)} to {percent(accuracy.high)})"
-    if result.bpb.low is None:
-        return ""
-    return f" (95% interval {number(result.bpb.low, 4)} to {number(result.bpb.high, 4)})"
-
-
-def lead_over(comparison: Compared, second: str, which: str = "") -> str:
-    """Says how far the candidate, which ranks first, is ahead of the reference."""
-    change = comparison.estimates[comparison.score_measure]
-    if not comparison.is_task:
-        value, high, low = (_scaled(end, -1, 4) for end in change)
-        lead = f"{value} lower"
-    elif comparison.suite:
-        value, low, high = (_scaled(end, 1, 4) for end in change)
-        lead = f"{value} higher"
-    else:
-        value, low, high = (_scaled(end, 100, 2) for end in change)
-        lead = f"{value} points higher"
-    lead += f" than {quote(second)}{which}"
-    return lead if "–" in (low, high) else f"{lead} ({_interval(comparison, low, high)})"
-
-
-def _interval(comparison: Compared, low: str, high: str) -> str:
+def interval_phrase(comparison: Compared, low: str, high: str) -> str:
     if comparison.is_of_recipes:
         documents = "questions" if comparison.is_task else "documents"
         return f"95% interval {low} to {high}, allowing for runs and {documents}"
     return f"95% paired interval {low} to {high}"
-
-
-def _scaled(value: float | None, factor: int, digits: int) -> str:
-    if value is None:
-        return "–"
-    return number(factor * value + 0, digits)  # adding 0 turns -0.0 into 0.0
-
-
-def chance_of_lead(comparison: Comparison, is_tied: bool, among: str) -> str:
-    """`among` counts all that were ranked, such as "5 models"."""
-    if comparison.deciding_p_value is None:
-        return "There is too little text to tell whether that is chance."
-    if not is_significant(comparison):
-        return "That is within chance."
-    if not is_tied:
-        return "That is beyond chance."
-    return f"That is beyond chance for this pair alone, but a tie after correcting for all {among}."
 
 
 def is_significant(comparison: Comparison) -> bool:
@@ -149,7 +50,7 @@ def comparison_finding(comparison: Compared, reference: str, candidate: str) -> 
     title, write = MEASURES[measure]
     change = f"the {title} is {write(value)}"
     if low is not None and high is not None:
-        change += f" ({_interval(comparison, write(low), write(high))})"
+        change += f" ({interval_phrase(comparison, write(low), write(high))})"
     if comparison.is_one_recipe:
         opening = f"{quote(candidate)} and {quote(reference)} are from two runs of one recipe"
         return Finding(

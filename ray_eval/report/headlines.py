@@ -12,9 +12,14 @@ from ray_eval.analysis.scores import Score
 from ray_eval.analysis.standings import Ranker, suite_boards
 from ray_eval.analysis.sweeps import sweeps_in
 from ray_eval.report.blocks import Finding, quote
-from ray_eval.report.findings import leaderboard_finding, place_of
 from ray_eval.report.formats import plural
-from ray_eval.report.standings import no_score, recipes_finding, suite_finding
+from ray_eval.report.standings import (
+    leaderboard_finding,
+    no_score,
+    place_of,
+    recipes_finding,
+    suite_finding,
+)
 from ray_eval.report.sweeps import sweep_finding
 from ray_eval.spec.job import Watch
 from ray_eval.store.recipes import IS_OF_TRAINING, RUN, with_recipes
@@ -102,10 +107,11 @@ def _with_other_recipes(index: pl.DataFrame, wanted: pl.DataFrame) -> pl.DataFra
 
 
 def _of_board(board: Board, boards: Sequence[Board], ranker: Ranker, store: Store) -> Finding:
-    scores = [Score((result,)) for result in board.results if result.rank]
-    if not has_seeds(recipes_in(scores)):
-        return leaderboard_finding(board, boards, store)
-    return recipes_finding(ranker.recipes(scores), place_of(board, boards), board.title, store)
+    place = place_of(board, boards)
+    recipes = recipes_in(Score((result,)) for result in board.results if result.rank)
+    if not has_seeds(recipes):
+        return leaderboard_finding(board, place, store)
+    return recipes_finding(ranker.recipes(recipes), place, board.title, store)
 
 
 def _of_suites(
@@ -119,10 +125,11 @@ def _of_suites(
             windows = f" ({board.scores[0].first.protocol_label})"
         place = f"the suite {quote(name)}{windows}"
         title = f"The suite {name}{windows}"
-        if not has_seeds(recipes_in(board.scores)):
+        recipes = recipes_in(board.scores)
+        if not has_seeds(recipes):
             yield suite_finding(board, place, title, store)
             continue
-        finding = recipes_finding(ranker.recipes(board.scores), place, title, store)
+        finding = recipes_finding(ranker.recipes(recipes), place, title, store)
         unscored = [no_score(board.unscored)] if board.unscored else []
         yield replace(finding, sentences=[*finding.sentences, *unscored])
 

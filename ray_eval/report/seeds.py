@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ray_eval.analysis.compare import Compared, RunScore
 from ray_eval.report.blocks import Table, quote, table
-from ray_eval.report.formats import number, percent, plural, score_text, short, some
+from ray_eval.report.formats import number, plural, score_text, short, some
 from ray_eval.stats.intervals import exp
 from ray_eval.stats.paired import ALPHA
 from ray_eval.stats.runs import MOST_MORE_RUNS
@@ -93,7 +93,7 @@ def _seed_noise(compared: Compared) -> list[str]:
     elif compared.suite:
         noise = number(compared.seed_noise, 4)
     else:
-        noise = percent(compared.seed_noise).replace("%", " points")
+        noise = f"{number(100 * compared.seed_noise, 2)} points"
     side = "within" if compared.is_within_seed_noise else "beyond"
     return [f"The difference is {side} the seed noise, which is up to {noise}."]
 

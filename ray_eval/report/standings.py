@@ -1,10 +1,12 @@
-"""Makes the findings that rank recipes, and those that rank models on a suite."""
+"""Makes the findings that rank models or recipes, on a corpus or on a suite."""
 
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ray_eval.analysis.boards import Board
+from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.compare_runs import compare_runs
 from ray_eval.analysis.recipes import Recipe, Side, Step, not_counted
 from ray_eval.analysis.scores import Score
@@ -12,19 +14,35 @@ from ray_eval.analysis.standings import RecipeRanking, Standing, SuiteBoard
 from ray_eval.core.errors import InputError
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
-from ray_eval.report.findings import chance_of_lead, is_significant, lead_over, own_contexts
-from ray_eval.report.formats import (
-    listed,
-    noted,
-    percent,
-    plural,
-    score_text,
-    short,
-)
+from ray_eval.report.findings import interval_phrase, is_significant
+from ray_eval.report.formats import listed, noted, number, percent, plural, score_text, short
 from ray_eval.report.labels import marks_of
 from ray_eval.report.seeds import names_of, scope_of
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
+
+
+def place_of(board: Board, boards: Sequence[Board]) -> str:
+    """Names its corpus within a sentence, and its windows if other boards have other ones."""
+    corpus = board.best.corpus
+    has_others = len({other.protocol_label for other in boards if other.best.corpus == corpus}) > 1
+    return noted(quote(corpus), board.protocol_label if has_others else "")
+
+
+def leaderboard_finding(board: Board, place: str, store: Store) -> Finding:
+    """Says which model is best, by how much, and whether that is beyond chance."""
+    standings = [
+        Standing(Side.alone(Score((result,))), result.rank, result.is_tied)
+        for result in board.contenders
+        if result.rank
+    ]
+    if not standings:
+        return Finding([f"On {place}, no model has a score that can be ranked."])
+    opening = f"On {place}, {quote(_marked(standings[0].side))}"
+    among = plural(sum(result.rank is not None for result in board.results), "model")
+    is_of_series = len(board.series) > 1 and len(board.series[0]) > 1
+    which = ", the best outside its series" if is_of_series else ""
+    return Finding(_leader(opening, standings, among, (), store, which))
 
 
 def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store) -> Finding:
@@ -100,9 +118,14 @@ def _later_step(recipes: Sequence[Recipe], step: Step) -> list[str]:
 
 
 def _leader(
-    opening: str, standings: Sequence[Standing], among: str, peers: Sequence[Recipe], store: Store
+    opening: str,
+    standings: Sequence[Standing],
+    among: str,
+    peers: Sequence[Recipe],
+    store: Store,
+    which: str = "",
 ) -> list[str]:
-    """`opening` ends in the name of the first, and `among` counts all that were ranked."""
+    """`opening` ends in the first's name, `which` follows the second's, and `among` counts all."""
     best = standings[0].side
     if len(standings) == 1:
         return [f"{opening} has {_score(best)}{_own_spread(best)}."]
@@ -116,12 +139,59 @@ def _leader(
     standing = "is best" if is_significant(compared) and not is_tied else "ranks first"
     if compared.seed_noise and not compared.is_of_recipes:
         among += " and the luck of a run"
-    has_luck = compared.is_of_recipes or (best.is_of_training and second.is_of_training)
+    are_two_runs = best.scores[0].first.run != second.scores[0].first.run
+    are_trained = best.is_of_training and second.is_of_training
+    has_luck = compared.is_of_recipes or (are_two_runs and are_trained)
     return [
-        f"{opening} {standing}, with {_score(best)}: {lead_over(compared, _marked(second))}.",
-        chance_of_lead(compared, is_tied, among),
+        f"{opening} {standing}, with {_score(best)}: {_lead(compared, _marked(second), which)}.",
+        _chance(compared, is_tied, among),
         *(scope_of(compared) if has_luck else ()),
-        *([] if compared.is_task else own_contexts(compared)),
+        *_own_contexts(compared),
+    ]
+
+
+def _lead(comparison: Compared, second: str, which: str) -> str:
+    """Says how far the candidate, which ranks first, is ahead of the reference."""
+    change = comparison.estimates[comparison.score_measure]
+    if not comparison.is_task:
+        value, high, low = (_scaled(end, -1, 4) for end in change)
+        lead = f"{value} lower"
+    elif comparison.suite:
+        value, low, high = (_scaled(end, 1, 4) for end in change)
+        lead = f"{value} higher"
+    else:
+        value, low, high = (_scaled(end, 100, 2) for end in change)
+        lead = f"{value} points higher"
+    lead += f" than {quote(second)}{which}"
+    return lead if "–" in (low, high) else f"{lead} ({interval_phrase(comparison, low, high)})"
+
+
+def _scaled(value: float | None, factor: int, digits: int) -> str:
+    if value is None:
+        return "–"
+    return number(factor * value + 0, digits)  # adding 0 turns -0.0 into 0.0
+
+
+def _chance(comparison: Compared, is_tied: bool, among: str) -> str:
+    """`among` counts all that were ranked, such as "5 models"."""
+    if comparison.deciding_p_value is None:
+        return "There is too little text to tell whether that is chance."
+    if not is_significant(comparison):
+        return "That is within chance."
+    if not is_tied:
+        return "That is beyond chance."
+    return f"That is beyond chance for this pair alone, but a tie after correcting for all {among}."
+
+
+def _own_contexts(comparison: Compared) -> list[str]:
+    """A suite's tasks may each have another context, so it has none to name."""
+    is_of_tasks = comparison.suite and comparison.is_task
+    if is_of_tasks or comparison.context == comparison.reference_context:
+        return []
+    return [
+        f"Each had its own context: {comparison.context:,} tokens for "
+        f"{quote(comparison.candidate)}, and {comparison.reference_context:,} for "
+        f"{quote(comparison.reference)}."
     ]
 
 

@@ -208,3 +208,9 @@ def test_series_that_seem_misread_are_warned_of(tmp_path):
     assert "b has no step" in doubts(("a", "s", 1), ("b", "s", None))[0]
     assert "a and b have the same step" in doubts(("a", "s", 1), ("b", "s", 1))[0]
     assert "not compared" in doubts(*((f"s{n}-{r}", f"s*-{r}", n) for n, r in enumerate("xyz")))[0]
+
+    numbered = [(f"adam/{n}", "adam/*", n) for n in (42, 43)]
+    assert doubts(*numbered) == []
+    stored = replace(stored, recipe="adam")
+    assert "folders adam/* are read as steps" in doubts(*numbered)[0]
+    assert doubts(*((f"adam/s{n}", "adam/s*", n) for n in (42, 43))) == []

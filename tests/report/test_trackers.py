@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from dataclasses import replace
 
+import polars as pl
 import pytest
 
 import ray_eval
@@ -121,6 +122,17 @@ def test_each_result_is_logged_once_at_its_step_in_one_run(tmp_path):
                 steps, values = zip(*sorted(curves[f"{prefix}/{measure}"]), strict=True)
                 assert steps == (3, 20, 100)
                 assert values == pytest.approx(rows[measure].to_list())
+
+
+def test_a_suite_reaches_every_tracker(tmp_path):
+    job = job_in(tmp_path, [3, 20], track=list(READERS), suites={"both": ["val", "more.jsonl"]})
+    job["corpora"] = [job["corpora"], write_jsonl(tmp_path / "more.jsonl", [letters(30)] * 2)]
+    means = ray_eval.run(job).group_by("step").agg(pl.mean("bpb")).sort("step")
+    for read in READERS.values():
+        curve = read(tmp_path)["run"][CURVE.replace("val", "both", 1) + "/score"]
+        steps, values = zip(*sorted(curve), strict=True)
+        assert steps == (3, 20)
+        assert values == pytest.approx(means["bpb"].to_list())
 
 
 def test_a_curve_ends_at_the_weights_that_a_name_has_gone_back_to(tmp_path):
