@@ -57,19 +57,21 @@ class Recipe:
     def __init__(self, name: str, scores: Sequence[Score], like: Sequence[Score] = ()) -> None:
         """Of a run's scores at one step, it keeps the one made as most of `like` were."""
         self.name = name
-        numbered = [score for score in scores if score.first.step is not None]
-        self.unnumbered = sorted(
-            {one.first.model for one in scores if numbered and one.first.step is None}
-        )
+        counted, others = _numbered_or_final(scores)
+        self.unnumbered = sorted({one.first.model for one in others if one.first.step is None})
         """Checkpoints such as checkpoint-final, which have no place among the others' steps."""
         uses = Counter(map(_settings, like or scores))
 
-        def preference(score: Score) -> tuple[int, str, datetime]:
-            return uses[_settings(score)], score.first.model, score.first.listed_at
+        def preference(score: Score) -> tuple[int, int, str, datetime]:
+            name = score.first.model
+            # The word is counted, since the run's own name may have it too.
+            return -name.lower().count("best"), uses[_settings(score)], name, score.first.listed_at
 
         by_run: dict[str, dict[Step, Score]] = {}
-        for score in sorted(numbered or scores, key=preference):
+        for score in sorted(counted, key=preference):
             by_run.setdefault(score.first.run, {})[score.first.step] = score
+        self._unfinished = {one.first.run for one in others if one.first.step is not None}
+        self._unfinished -= by_run.keys()
         self._by_run = _without_copies(_live_or_saved(by_run))
         self.runs = sorted(self._by_run)
         self.copies = sorted(by_run.keys() - self._by_run.keys())
@@ -79,7 +81,10 @@ class Recipe:
         """The number of runs at each step."""
 
     def runs_without(self, step: Step) -> list[str]:
-        return [run for run in self.runs if self.counts and step not in self._by_run[run]]
+        """A recipe that counts by final checkpoints is without the runs that have none."""
+        if not self.counts:
+            return sorted(self._unfinished)
+        return [run for run in self.runs if step not in self._by_run[run]]
 
     def at(self, step: Step) -> Side | None:
         """A recipe without steps has its scores at any."""
@@ -166,6 +171,17 @@ def seed_variances(recipes: Iterable[Recipe], step: Step, per_token: bool) -> di
 _Runs = dict[str, dict[Step, Score]]
 
 
+def _numbered_or_final(scores: Sequence[Score]) -> tuple[list[Score], list[Score]]:
+    """Returns the scores that count, and the others.
+
+    Steps count if most runs have some. So a run that has only begun displaces no finished ones.
+    """
+    numbered = [score for score in scores if score.first.step is not None]
+    finals = [score for score in scores if score.first.step is None]
+    with_steps, runs = ({one.first.run for one in own} for own in (numbered, scores))
+    return (numbered, finals) if 2 * len(with_steps) > len(runs) else (finals, numbered)
+
+
 def _live_or_saved(runs: _Runs) -> _Runs:
     """Keeps the kind with more runs or steps, since nothing tells a live run from its own files."""
     live = {
@@ -185,17 +201,19 @@ def _without_copies(runs: _Runs) -> _Runs:
     One with another seed in its name, or at step 0, may just have stopped where they both began.
     """
     kept = {}
-    seen: set[object] = set()
+    seeds_with: dict[str, list[list[int]]] = {}  # by the weights of the runs that are kept
 
     def last(name: str) -> Result:
         return runs[name][max(runs[name], key=lambda step: step or 0)].first
 
     newest_last = sorted(runs, key=lambda name: (_last_step(runs[name]), last(name).listed_at))
     for name in reversed(newest_last):
-        seed = tuple(seed_in(name))
-        if last(name).step == 0 or (seed, last(name).revision) not in seen:
+        seed = seed_in(name)
+        twins = seeds_with.get(last(name).revision, [])
+        if last(name).step == 0 or all(seed and other and seed != other for other in twins):
             kept[name] = runs[name]
-            seen |= {(seed, score.first.revision) for score in runs[name].values()}
+            for score in runs[name].values():
+                seeds_with.setdefault(score.first.revision, []).append(seed)
     return kept
 
 

@@ -47,9 +47,11 @@ def forget_suite(store: Store, name: str, dry_run: bool) -> bool:
         return False
     if not dry_run:
         with deleting(store):
-            ids = scan(store, "changes").filter(suite=name).select("evaluation_id", "reference_id")
+            changes = scan(store, "changes").filter(suite=name)
+            verdicts = scan(store, "outcomes").filter(outcome="combined", corpus=name)
+            ids = [changes.select(id=column) for column in ("evaluation_id", "reference_id")]
             with naming_damage(store):
-                scores = set(ids.collect().unpivot()["value"])
+                scores = set(pl.concat([*ids, verdicts.select(id="evaluation_id")]).collect()["id"])
             for table in _IDS_IN:
                 _drop_rows(store, table, scores, dry_run)
             delete_suite(store, name)

@@ -16,9 +16,11 @@ _SEED = r"(?:(?<![A-Za-z])(?i:seeds?)|(?<=[a-z])Seed)[-_=/ ]?\d+(?![A-Za-z\d]|\.
 # It goes with the sign before it or, at the start of a folder's name, with the one after it.
 _SEED_AND_SIGN = re.compile(rf"[-_., ]{_SEED}|/{_SEED}(?![-_, /])|{_SEED}[-_, /]?")
 _KEYWORD = r"(?:global[-_]?)?(?:checkpoint|ckpt|model|step|iter(?:ation)?|update|epoch)s?[-_=.]?"
-_FINAL = rf"(?:final|last|latest|best)(?:[-_]{_KEYWORD})?(?:\.[a-z]+)?"
+_FINAL_WORD = "(?:final|last|latest|best)"
+_FINAL = rf"{_FINAL_WORD}(?:[-_]{_KEYWORD})?(?:\.[a-z]+)?"
 # What follows a run's name in that of a series or of a final checkpoint.
 _WHICH_CHECKPOINT = re.compile(rf"[-_./@](?:{_KEYWORD})?(?:\*.*|{_FINAL})$", re.I)
+_HAS_FINAL_WORD = re.compile(rf"(?<![a-z]){_FINAL_WORD}(?![a-z])", re.I)
 
 
 def without_seed(run: str) -> str:
@@ -26,8 +28,8 @@ def without_seed(run: str) -> str:
     return _SEED_AND_SIGN.sub("", run) or "seed*"
 
 
-def seed_in(run: str) -> list[str]:
-    return re.findall(_SEED, run)
+def seed_in(run: str) -> list[int]:
+    return [int(re.sub(r"\D", "", seed)) for seed in re.findall(_SEED, run)]
 
 
 def with_recipes(results: pl.DataFrame) -> pl.DataFrame:
@@ -58,13 +60,17 @@ def with_recipes(results: pl.DataFrame) -> pl.DataFrame:
 def _runs_of_finals(results: pl.DataFrame, series: Iterable[str]) -> dict[str, str]:
     """Gives each the series beside it or else, if it has a seed or a recipe, its name's stem."""
     beside = _by_stem(series)
+    trained = set(map(without_seed, beside))
     alone = results.filter(pl.col("series").is_null())
     with_recipe = set(alone.drop_nulls("recipe")["model"])
     runs = {}
     for name in alone["model"].unique():
         stem = _stem(name)
+        folder, _, own = name.rpartition("/")
         if stem in beside:
             runs[name] = beside[stem]
+        elif seed_in(folder) and without_seed(folder) in trained and _HAS_FINAL_WORD.search(own):
+            runs[name] = beside.get(folder, folder)  # such as final_merged
         elif stem != name and (name in with_recipe or seed_in(stem)):
             runs[name] = stem
     return runs

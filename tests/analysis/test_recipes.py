@@ -223,7 +223,16 @@ def test_a_run_that_has_just_begun_leaves_the_finding_as_it_was(tmp_path):
     )
 
 
-@pytest.mark.parametrize("final", ["runs/{}/checkpoint-final", "runs/{}", "runs/{}-last.pt"])
+@pytest.mark.parametrize(
+    "final",
+    [
+        "runs/{}/checkpoint-final",
+        "runs/{}",
+        "runs/{}-last.pt",
+        "runs/{}/final_merged",
+        "runs/{}/checkpoint-best-loss",
+    ],
+)
 def test_a_final_checkpoint_is_no_rival_of_its_own_run(final, tmp_path):
     for name in "adam", "muon":
         for seed, losses in enumerate(add_runs(tmp_path, name, LUCKS), 1):
@@ -248,6 +257,37 @@ def test_the_best_and_the_last_checkpoint_are_one_run(tmp_path):
     for number, name in enumerate(["c/final-1", "c/final-2", "c/best_seed3.pt"]):
         add_result(tmp_path, name, DIFFICULTY + number, recipe="c")
     assert len(compared(tmp_path, "a", "c")["runs"]) == 3
+
+
+@pytest.mark.parametrize(("last", "best"), [("/checkpoint-last", "/model_best"), ("", "/best")])
+def test_a_runs_best_checkpoint_counts_only_for_lack_of_another(last, best, tmp_path):
+    for seed, luck in enumerate(LUCKS):
+        for name, at_last, at_best in ("a", 0, -0.1), ("b", 0.5, -0.6):
+            add_result(tmp_path, f"{name}-seed{seed}{last}", DIFFICULTY + luck + at_last)
+            add_result(tmp_path, f"{name}-seed{seed}{best}", DIFFICULTY + luck + at_best)
+    assert compared(tmp_path, "a", "b")["bpb_delta"] == pytest.approx(0.5 * BITS)
+
+
+def test_a_seed_that_has_only_begun_displaces_no_finished_runs(tmp_path):
+    for seed, luck in enumerate(LUCKS, 1):
+        for name, change in ("a", 0), ("b", 0.3):
+            add_result(tmp_path, f"runs/{name}-seed{seed}/final", DIFFICULTY + luck + change)
+    add_runs(tmp_path, "a", [1], (100,), first_seed=4)
+    row = compared(tmp_path, "a", "b")
+    assert row["bpb_delta"] == pytest.approx(0.3 * BITS)
+    assert row["runs_left_out"] == ["runs/a-seed4/step-*"]
+    assert "no verdict on it, since it leaves out runs/a-seed4" in said(tmp_path, "show")
+
+
+@pytest.mark.parametrize("old", ["runs/muon_seed_01", "scratch/job17"])
+def test_a_run_that_was_renamed_and_went_on_is_one_run(old, tmp_path):
+    add_runs(tmp_path, "adam", LUCKS)
+    add_runs(tmp_path, "muon", LUCKS, recipe="muon")
+    stored = ray_eval.open(tmp_path).results.filter(model="runs/muon-seed1/step-100").collect()
+    labels = {"series": f"{old}/step-*", "step": 100, "recipe": "muon"}
+    add_result(tmp_path, f"{old}/step-100", DIFFICULTY, 2, revision=stored["revision"][0], **labels)
+    row = compared(tmp_path, "adam", "muon")
+    assert (row["step"], len(row["runs"]), row["runs_left_out"]) == (200, 3, [])
 
 
 def test_a_model_beside_a_run_is_not_its_final_checkpoint(tmp_path):

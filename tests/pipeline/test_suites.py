@@ -256,6 +256,16 @@ def test_a_drop_that_no_task_shows_alone_is_a_regression_of_their_suite(tmp_path
     assert "the suite tasks · task" in written(tmp_path / "out").read_text()
 
 
+def test_a_suite_that_was_never_compared_is_forgotten_with_its_verdict(tmp_path, llama):
+    out = tmp_path / "out"
+    job = HOW | {"out": out, "corpora": corpora_in(tmp_path, *TEXTS)}
+    job["models"] = {"source": llama, "series": "run", "step": 1}
+    ray_eval.run(job | {"suites": {"prose": ["short.jsonl", "long.jsonl"]}})
+    assert "prose" in ray_eval.open(out).outcomes.collect()["corpus"]
+    said(out, "forget", "prose")
+    assert set(ray_eval.open(out).outcomes.collect()["corpus"]) == {"short.jsonl", "long.jsonl"}
+
+
 def test_a_suite_whose_baseline_lacks_a_member_is_not_compared(tmp_path, llama, gpt2):
     job = HOW | {"out": tmp_path / "out", "protocols": {"context": 16}}
     base = {"source": gpt2, "name": "base"}
