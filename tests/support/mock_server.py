@@ -185,7 +185,10 @@ def listening(server):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+    class Listener(ThreadingHTTPServer):
+        request_queue_size = 128  # Beyond the default of 5, a client must try to connect again.
+
+    with Listener(("127.0.0.1", 0), Handler) as http:
         server.url = f"http://127.0.0.1:{http.server_port}/v1"
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
         yield server
