@@ -35,6 +35,7 @@ FILES = {
     "engines/vllm/private.py",
     "engines/torch_private.py",
     "engines/llama_cpp/private.py",
+    "corpus/lm_eval/inside/private.py",
 }
 OF_PYTHON = {"_asdict", "_exit", "_replace", "_xoptions"}
 CURE = "is gone from this version. Fix the package's file of that library's private names"

@@ -14,6 +14,7 @@ from ray_eval.analysis.pairing import (
     as_judged,
     flipped_questions,
     of_part,
+    paired_metrics,
     paired_questions,
     paired_spans,
     why_partly_compared,
@@ -174,6 +175,7 @@ def compare_results(a: Result, b: Result, store: Store, *, is_text_only: bool = 
     return replace(
         with_names_and_settings(a, b, paired),
         answers=answers,
+        metrics=paired_metrics(a, b, documents, store),
         share_scored=share,
         notes=(*notes, left_out) if left_out else notes,
         turn_parts=turn_parts,

@@ -151,7 +151,9 @@ def _on_corpus(sums: RunSums) -> tuple[Compared, Contrast]:
 
 def _on_suite(members: Sequence[RunSums], b: Side) -> tuple[Compared, Contrast]:
     score = b.scores[-1]
-    contrasts = list(map(RunSums.as_member, members, score.measures))
+    contrasts = [
+        sums.as_member(name, score) for sums, name in zip(members, score.measures, strict=True)
+    ]
     flags = holm([contrast.p_value for contrast in contrasts])
     listed = tuple(
         PairedMember(

@@ -9,10 +9,10 @@ from dataclasses import replace
 import polars as pl
 
 from ray_eval.analysis.compare import quantization_notes
-from ray_eval.analysis.pairing import paired_questions, with_own_levels
+from ray_eval.analysis.pairing import paired_metrics, paired_questions, with_own_levels
 from ray_eval.engines import catalog
 from ray_eval.measures.divergence.servers import judge_server, sampled_from
-from ray_eval.measures.divergence.verdicts import judge, worst
+from ray_eval.measures.divergence.verdicts import accuracy_checks, judge, worst
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.kv_cache import cache_size
 from ray_eval.models.sources import size_on_disk
@@ -135,6 +135,10 @@ def _comparison_of(pair: Pair, results: dict[str, Result], store: Store) -> Comp
     if comparison.is_task and comparison.has_results:
         answers = PairedAnswers.from_row(paired_answers(questions_in(comparison, store)))
         comparison = replace(comparison, answers=answers)
+    if comparison.has_results and candidate.corpus.grader:
+        documents = store.read_table("comparison_documents", comparison.comparison_id)
+        metrics = paired_metrics(sides[0], sides[1], documents, store)
+        comparison = replace(comparison, metrics=metrics)
     return comparison
 
 
@@ -153,7 +157,8 @@ def _judged(
         comparison = _judged_as_server(comparison, domains, gate, store)
     else:
         turn_parts = comparison.turn_parts or ()
-        verdict = judge(gate, comparison.paired, domains, comparison.answers.acc_delta, turn_parts)
+        of_accuracy = accuracy_checks(gate, comparison)
+        verdict = judge(gate, comparison.paired, domains, of_accuracy, turn_parts)
         comparison = replace(comparison, **verdict._asdict())
     if comparison.is_sample and comparison.verdict == "pass":
         comparison = replace(comparison, notes=(*comparison.notes, guard_note()))

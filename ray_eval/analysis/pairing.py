@@ -4,16 +4,20 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from ray_eval.analysis.pairable import shared_documents
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.segments import EMITTED_PARTS, TurnPart
 from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
-from ray_eval.stats.answers import questions_of, side_by_side
+from ray_eval.stats.answers import IS_FLIPPED, IS_RIGHT, side_by_side
 from ray_eval.stats.changes import change
+from ray_eval.stats.intervals import named
+from ray_eval.stats.metrics import change_of
 from ray_eval.store.columns import Record, Row, intervals
-from ray_eval.store.records import Paired, Result
+from ray_eval.store.questions import stored_questions, stored_values
+from ray_eval.store.records import Paired, PairedMetric, Result
 from ray_eval.store.store import Store
 
 _MOST_UNSHARED = 1e-3  # of the bytes, where a document's first token goes unscored
@@ -142,19 +146,52 @@ def paired_questions(
     reference_id: str, candidate_id: str, documents: pl.DataFrame, store: Store
 ) -> pl.DataFrame:
     """Returns both sides' answers to the questions that `documents` lists."""
-    reference = questions_of(store.read_table("choices", reference_id))
-    if "reference_document" in documents:  # a gate's sides have one corpus, and so one numbering
-        reference = _renumbered(reference, documents)
-    candidate = questions_of(store.read_table("choices", candidate_id))
-    return side_by_side(reference, candidate, documents)
+    reference = stored_questions(store, reference_id)
+    return _beside(reference, stored_questions(store, candidate_id), documents)
+
+
+def paired_metrics(
+    a: Result, b: Result, documents: pl.DataFrame, store: Store
+) -> tuple[PairedMetric, ...] | None:
+    """Compares the own metrics that both have. One that is no mean needs the same questions."""
+    if a.metrics is None or b.metrics is None:
+        return None
+    of_a = {one.metric: one for one in a.metrics}
+    reference, candidate = (stored_values(store, one.evaluation_id) for one in (a, b))
+    paired = []
+    for own in b.metrics:
+        if own.metric not in of_a:
+            continue
+        row = own.to_row() | {"reference_value": of_a[own.metric].value}
+        is_own = pl.col("metric") == own.metric
+        both = _beside(reference.filter(is_own), candidate.filter(is_own), documents)
+        if own.is_mean and len(both):
+            before, after, weights = (
+                n.to_numpy() for n in both["reference_value", "value", "weight"]
+            )
+            ends, row["p_value"] = change_of(before, after, weights)
+            row |= named("delta", ends)
+            row["reference_value"] = float(np.average(before, weights=weights))
+            row["value"] = float(np.average(after, weights=weights))
+        elif a.corpus_fingerprint == b.corpus_fingerprint:
+            ends = own.value, of_a[own.metric].value
+            row["delta"] = None if ends[0] is None or ends[1] is None else ends[0] - ends[1]
+        paired.append(PairedMetric.from_row(row))
+    return tuple(paired)
+
+
+def _beside(reference: pl.DataFrame, candidate: pl.DataFrame, shared: pl.DataFrame) -> pl.DataFrame:
+    if "reference_document" in shared:  # a gate's sides have one corpus, and so one numbering
+        reference = _renumbered(reference, shared)
+    return side_by_side(reference, candidate, shared)
 
 
 def flipped_questions(questions: pl.DataFrame) -> tuple[FlippedQuestion, ...]:
     """Returns the questions that only one side has right, with those that moved most first."""
     moved = (pl.col("answer_share") - pl.col("reference_answer_share")).abs()
-    flipped = questions.filter(pl.col("acc") != pl.col("reference_acc"))
+    flipped = questions.filter(IS_FLIPPED)
     ordered = flipped.sort(moved, descending=True, maintain_order=True)
-    return tuple(FlippedQuestion.from_frame(ordered.with_columns(is_right=pl.col("acc") > 0)))
+    return tuple(FlippedQuestion.from_frame(ordered.with_columns(is_right=IS_RIGHT)))
 
 
 def with_own_levels(paired: Paired, reference: Result, candidate: Result) -> Paired:

@@ -18,9 +18,9 @@ from ray_eval.analysis.pairing import (
 )
 from ray_eval.analysis.scores import Score
 from ray_eval.core.errors import InputError
-from ray_eval.stats.answers import questions_of
 from ray_eval.stats.intervals import Floats, cluster_sums
 from ray_eval.stats.runs import Contrast, Sums
+from ray_eval.store.questions import stored_questions
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -131,11 +131,11 @@ class RunSums:
         contrast = self._contrast(values * weights, np.broadcast_to(weights, values.shape))
         return contrast if measure == "answer_share" else contrast.of_answers(len(weights))
 
-    def as_member(self, measure: str) -> Contrast:
+    def as_member(self, measure: str, score: Score) -> Contrast:
         """Returns the scores that count towards a suite's."""
         if measure == "bpb":
             return self.bits_per_byte()
-        return self.answers(measure).rescaled(self.last.answers.chance or 0, 1)
+        return self.answers(measure).rescaled(score.floor_of(self.last), 1)
 
     def mean_documents(self) -> pl.DataFrame:
         """Returns each document's loss and bytes, as the mean over each side's runs."""
@@ -192,6 +192,6 @@ def _shared_by_all(results: Sequence[Result], pairs: Sequence[PairedSums]) -> pl
 
 def _answers(result: Result, numbers: pl.DataFrame, run: int, store: Store) -> pl.DataFrame:
     """`numbers` has each shared question's `document`, and its `own` number in this result."""
-    questions = questions_of(store.read_table("choices", result.evaluation_id))
+    questions = stored_questions(store, result.evaluation_id)
     shared = numbers.join(questions, left_on="own", right_on="document")
     return shared.select("document", pl.col(_ANSWERS).name.suffix(f" {run}"))

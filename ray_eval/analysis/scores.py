@@ -17,7 +17,7 @@ from ray_eval.store.identity import (
     selection_of,
     source_of,
 )
-from ray_eval.store.records import UNKNOWN, Answers, Emitted, Result, SuiteResult
+from ray_eval.store.records import UNKNOWN, Answers, Emitted, Metric, Result, SuiteResult
 from ray_eval.store.suites import ResolvedSuite
 
 
@@ -39,7 +39,7 @@ class Score:
         if not self.suite:
             return self.first.evaluation_id
         ids = sorted(zip((one.evaluation_id for one in self.results), self.measures, strict=True))
-        return digest([self.suite.name, ids])[:16]
+        return digest([self.suite.name, ids, *self.suite.members[0].averaged])[:16]
 
     @property
     def name(self) -> str:
@@ -84,7 +84,33 @@ class Score:
             return self.parts[0]
         if self.missing:
             return UNKNOWN
-        return _mean(list(map(_above_chance, self.parts, self.results)), self.sources)
+        floors = map(self.floor_of, self.results)
+        return _mean(list(map(_above, self.parts, floors)), self.sources)
+
+    @property
+    def metrics(self) -> tuple[Metric, ...] | None:
+        """Returns the aggregates of a group of lm-eval, each over the members that have it."""
+        if not (self.suite and self.suite.members[0].averaged) or self.missing:
+            return None
+        means = []
+        for name in self.suite.members[0].averaged:
+            having = [
+                (one, source)
+                for result, source in zip(self.results, self.sources, strict=True)
+                for one in result.metrics or ()
+                if one.metric == name
+            ]
+            if having:
+                own, sources = zip(*having, strict=True)
+                value, low, high = _mean([one.interval for one in own], sources)
+                is_known = all(one.value is not None for one in own)
+                means.append(replace(own[0], value=value if is_known else None, low=low, high=high))
+        return tuple(means)
+
+    def floor_of(self, result: Result) -> float:
+        """Returns the accuracy on one member that counts as a score of 0."""
+        is_above_chance = not self.suite or self.suite.is_above_chance
+        return (result.answers.chance or 0) if is_above_chance else 0
 
     @property
     def value(self) -> float:
@@ -116,6 +142,7 @@ class Score:
             bpb=UNKNOWN,
             answers=Answers(),
             emitted=Emitted(),
+            metrics=self.metrics,
         )
 
 
@@ -211,9 +238,8 @@ def _windows_of(score: Score) -> set[object]:
     return {(score.first.protocol, score.first.max_windows, tokenizer, one) for one in shared}
 
 
-def _above_chance(part: Interval, result: Result) -> Interval:
-    chance = result.answers.chance or 0
-    return Interval(*(None if end is None else (end - chance) / (1 - chance) for end in part))
+def _above(part: Interval, floor: float) -> Interval:
+    return Interval(*(None if end is None else (end - floor) / (1 - floor) for end in part))
 
 
 def _mean(parts: Sequence[Interval], sources: Sequence[Hashable]) -> Interval:

@@ -82,7 +82,7 @@ class Ranker:
             if not result.is_task:
                 members.append(contrast.rescaled(0, np.log(2)))
                 continue
-            mistakes_by_chance = 1 - (result.answers.chance or 0)
+            mistakes_by_chance = 1 - score.floor_of(result)
             members.append(contrast.of_answers(result.documents).rescaled(mistakes_by_chance, 0))
         return Contrast.mean(members, score.sources)
 

@@ -92,7 +92,9 @@ def _change(reference: Score, score: Score, against: str, store: Store) -> Chang
         **named("ppl_ratio", [exp(end) for end in nats.estimate().ends]),
     }
     if score.first.is_task:
-        parts = [sums.as_member(name) for sums, name in zip(members, score.measures, strict=True)]
+        parts = [
+            sums.as_member(name, score) for sums, name in zip(members, score.measures, strict=True)
+        ]
         mean = Contrast.mean(parts, score.sources)
         row |= named("acc_delta", mean.estimate().ends) | {"acc_p_value": mean.p_value}
     return Change.from_row(row)

@@ -14,6 +14,7 @@ from ray_eval.corpus.chats import (
 )
 from ray_eval.corpus.encoded import Encoded
 from ray_eval.corpus.fields import Record
+from ray_eval.corpus.lm_eval.rendered import RenderedCorpus, question_of
 from ray_eval.corpus.pieces import CorpusFile
 from ray_eval.corpus.prompts import RenderedQuestion, render_question
 from ray_eval.corpus.streams import Place
@@ -105,7 +106,10 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
     context: str | Chat
     question = None
     if corpus.task:
-        question = render_question(record, place, corpus)
+        if isinstance(corpus, RenderedCorpus):
+            question = question_of(record, place)
+        else:
+            question = render_question(record, place, corpus)
         context, text = question.pairs[question.answer]
     elif corpus.tokens_field:
         context = ""

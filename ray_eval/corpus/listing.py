@@ -12,23 +12,33 @@ from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import checksums, digest
 from ray_eval.corpus import fields, folders, hub, limits
 from ray_eval.corpus.chats import holds_chat
+from ray_eval.corpus.lm_eval.harness import Grader
+from ray_eval.corpus.lm_eval.rendered import RenderedCorpus
 from ray_eval.corpus.mmlu_files import subject_in_name
 from ray_eval.corpus.pieces import CorpusFile, FileName, Piece
 from ray_eval.corpus.pretokenized import TokenCorpus
 from ray_eval.corpus.readers import read_documents, read_records
 from ray_eval.corpus.task_listing import complete_task
 from ray_eval.corpus.tokenizer import Tokenizer
-from ray_eval.spec.job import Corpus, is_on_hub, spelled_out
+from ray_eval.spec.job import LM_EVAL_SEED, Corpus, is_of_lm_eval, is_on_hub, spelled_out
 from ray_eval.spec.windows import Reading
 
 Files = tuple[CorpusFile, ...]
 
 _KEYS_WITH_COLUMNS = {"text_field", "id_field", "domain_field", "max_documents"}
 _LOCATION_KEYS = {"source", "name", "config", "split", "revision", "shots_from"}
+_UNLISTED_KEYS = {"source", "name", "examples", "grading"}
 _TEXT_FIELDS = ("text_field", "prompt_field", "completion_field", "messages_field")
 _TEXT_KEYS = {"encoding", "document_per", *_TEXT_FIELDS}
 # These enter the text's fingerprint only where they are set, so that stored fingerprints hold.
-_OPTIONAL_TEXT_KEYS = ("input_field", "tokens_field", "token_dtype", "task", "shots")
+_OPTIONAL_TEXT_KEYS = (
+    "input_field",
+    "tokens_field",
+    "token_dtype",
+    "task",
+    "shots",
+    "chat_template",
+)
 _MAX_BROKEN_FIRST_RECORDS = 1000
 
 
@@ -50,6 +60,11 @@ class CorpusFiles:
     def holds_ids(self) -> bool:
         return bool(self.given.tokens_field) or self.files[0].format == "tokens"
 
+    @property
+    def grader(self) -> Grader | None:
+        """Only a task of lm-eval has one."""
+        return self.given.grader if isinstance(self.given, RenderedCorpus) else None
+
     def read_with(self, tokenizer: Tokenizer, reading: Reading) -> "CorpusFiles":
         """Gives a corpus of ids the tokenizer that it needs to have documents and a text."""
         if not self.holds_ids:
@@ -67,12 +82,15 @@ class CorpusFiles:
     def record(self) -> dict[str, Any]:
         """Returns its columns of `results`."""
         options = self.given.model_dump(
-            exclude_defaults=True, exclude=_KEYS_WITH_COLUMNS | {"source", "name", "examples"}
+            exclude_defaults=True, exclude=_KEYS_WITH_COLUMNS | _UNLISTED_KEYS
         )
         excluded = options.get("exclude_ids")
         if excluded:
             options["exclude_ids"] = {"count": len(excluded), "digest": digest(excluded)}
-        return self.given.model_dump(include=_KEYS_WITH_COLUMNS) | {
+        columns = self.given.model_dump(include=_KEYS_WITH_COLUMNS)
+        if isinstance(self.given, RenderedCorpus):
+            columns["max_documents"] = self.given.limit
+        return columns | {
             "text_field": fields.content_field(self.given),
             "shots": self.given.shots if self.given.task else None,
             "corpus_fingerprint": self.fingerprint,
@@ -102,6 +120,9 @@ def find_corpus(
         listing = _list_on_hub(corpus)
     else:
         listing = _list_in_storage(corpus, at)
+    if isinstance(corpus, RenderedCorpus):
+        loaded = corpus.grader.loaded
+        listing = listing._replace(default_name=loaded.name, location=Location(loaded.source))
     files = listing.files
 
     is_streamed = only_text and all(file.format == "text" for file in files)
@@ -118,17 +139,23 @@ def find_corpus(
 
     name = corpus.name or listing.default_name
     if corpus.name in (None, corpus.task):
-        name += shots_in_name(corpus)
+        name += prompting_in_name(corpus)
     fingerprint = _fingerprint(corpus, files, listing.checksums)
     text_fingerprint = _text_fingerprint(corpus, files, listing.checksums)
     return CorpusFiles(name, listing.location, corpus, files, fingerprint, text_fingerprint)
 
 
-def shots_in_name(corpus: Corpus) -> str:
-    if not corpus.shots:
-        return ""
-    seed = f", seed {corpus.seed}" if corpus.seed else ""
-    return f" ({corpus.shots}-shot{seed})"
+def prompting_in_name(corpus: Corpus) -> str:
+    """Returns a text such as " (5-shot, seed 1, chat)"."""
+    marks = []
+    if corpus.shots:
+        marks.append(f"{corpus.shots}-shot")
+    has_their_seed = is_of_lm_eval(corpus) or isinstance(corpus, RenderedCorpus)
+    if corpus.shots and corpus.seed != (LM_EVAL_SEED if has_their_seed else 0):
+        marks.append(f"seed {corpus.seed}")
+    if corpus.chat_template:
+        marks.append("chat")
+    return f" ({', '.join(marks)})" if marks else ""
 
 
 @contextmanager
@@ -289,7 +316,7 @@ def _decide_from_records(corpus: Corpus, files: Files) -> Corpus:
         if completion and holds_chat(first, corpus):
             as_chat = {"messages_field": completion, "completion_field": None}
             corpus = corpus.model_copy(update=as_chat)
-    if corpus.task:
+    if corpus.task and not isinstance(corpus, RenderedCorpus):
         corpus = complete_task(corpus, files, _list_files)
     next(read_documents(Piece.whole(files[0]), corpus), None)
     return corpus
@@ -311,7 +338,7 @@ def _first_record(corpus: Corpus, files: Files) -> fields.Record:
 
 def _without_task_keys(corpus: Corpus) -> Corpus:
     """Resets the keys of tasks, which a flag sets for every corpus of a job."""
-    update = {"answers": None, "shots": 0, "shots_from": None}
+    update = {"answers": None, "shots": 0, "shots_from": None, "chat_template": False}
     if corpus.shots and not (corpus.sample or corpus.sample_per_domain):
         update["seed"] = 0  # It was meant for the examples.
     return corpus.model_copy(update=update)

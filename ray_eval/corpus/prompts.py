@@ -1,5 +1,6 @@
 """Renders a question's prompt, after its examples."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +15,35 @@ from ray_eval.corpus.templates import check_template, meant_to_be_shown
 from ray_eval.spec.job import Corpus, Template
 
 
+class Graded(NamedTuple):
+    """What a question has if its task brings its own metrics."""
+
+    rights: Sequence[int]
+    """All of its right choices, which may be none."""
+    asks_greedy: bool
+    """Whether a metric depends on what greedy decoding would write."""
+    definition: str
+    """A hash of how its own code gives `acc`, if it does."""
+
+
 class RenderedQuestion(NamedTuple):
     """A question as the model gets it."""
 
     pairs: list[tuple[str, str]]
-    """For each choice, the whole prompt and the ending."""
+    """For each choice, the whole prompt and the ending. Any after those only serve a metric.
+
+    For a chat template, a prompt is the JSON of its messages.
+    """
     options: Sequence[str]
     answer: int
     place: object
+    gap: str = " "
+    """What joins a prompt and its ending."""
+    graded: Graded | None = None
+
+    @property
+    def rights(self) -> Sequence[int]:
+        return self.graded.rights if self.graded else [self.answer]
 
 
 class Example(NamedTuple):
@@ -30,6 +52,11 @@ class Example(NamedTuple):
     contexts: tuple[str, ...]
     """Its question, by which it is kept out of its own prompt."""
     text: str
+
+    @property
+    def turns(self) -> list[tuple[str, str]]:
+        context = max((one for one in self.contexts if self.text.startswith(f"{one} ")), key=len)
+        return [("user", context), ("assistant", self.text[len(context) + 1 : -2])]
 
 
 class TaskCorpus(Corpus):
@@ -43,12 +70,18 @@ class TaskCorpus(Corpus):
 
 def render_question(record: Record, place: object, corpus: Corpus) -> RenderedQuestion:
     question = question_in(record, corpus)
-    prefix = question.intro + "".join(_examples_for(question, corpus))
+    examples = _examples_for(question, corpus)
     pairs = []
     for choice in range(len(question.options)):
         context, ending = question.pair(choice)
-        pairs.append((prefix + context, ending))
-    return RenderedQuestion(pairs, question.options, right_choice(question, corpus.answers), place)
+        if corpus.chat_template:
+            pairs.append((_as_chat(question.intro, examples, context), ending))
+        else:
+            pairs.append(("".join([question.intro, *(e.text for e in examples), context]), ending))
+    # LAMBADA's space is part of its target in lm-evaluation-harness.
+    gap = "" if corpus.chat_template and corpus.task != "lambada" else " "
+    answer = right_choice(question, corpus.answers)
+    return RenderedQuestion(pairs, question.options, answer, place, gap)
 
 
 def render_example(question: Question, corpus: Corpus) -> Example:
@@ -76,13 +109,19 @@ def question_in(record: Record, corpus: Corpus) -> Question:
     return question
 
 
-def _examples_for(question: Question, corpus: Corpus) -> list[str]:
-    if not isinstance(corpus, TaskCorpus):
+def _as_chat(intro: str, examples: list[Example], context: str) -> str:
+    turns = [("system", intro)] if intro else []
+    turns += [*(turn for example in examples for turn in example.turns), ("user", context)]
+    return json.dumps([{"role": role, "content": text} for role, text in turns], ensure_ascii=False)
+
+
+def _examples_for(question: Question, corpus: Corpus) -> list[Example]:
+    if not (isinstance(corpus, TaskCorpus) and corpus.shots):
         return []
-    drawn = corpus.examples.get(question.intro, ())
-    others = [example.text for example in drawn if example.contexts != tuple(question.contexts)]
+    drawn = corpus.examples.get(question.intro, [])
+    others = [example for example in drawn if example.contexts != tuple(question.contexts)]
     if len(others) < corpus.shots and corpus.has_set_examples:
-        others = [example.text for example in drawn]
+        others = drawn
     if len(others) < corpus.shots:
         raise InputError(
             f"there are {len(others)} examples for it beside itself, and the job asks for "

@@ -123,6 +123,7 @@ def _draw_examples(
     Those with the lowest hashes are drawn, so a file that grows mostly keeps its examples. MMLU
     takes the first ones.
     """
+    shots = corpus.shots or 0
     lowest: dict[str, list[tuple[bytes, int, Example]]] = defaultdict(list)
     seen_questions = set()
     for number, (place, question) in enumerate(_questions(corpus, files)):
@@ -139,15 +140,15 @@ def _draw_examples(
         seen_questions.add(question_hash)
         rank = b"" if corpus.task == "mmlu" else _hash([corpus.seed, example.text])
         bisect.insort(lowest[question.intro], (rank, number, example))
-        del lowest[question.intro][corpus.shots + 1 :]
+        del lowest[question.intro][shots + 1 :]
 
     if not lowest:
         raise InputError(f"{corpus.source} has no example that can be read. Check the file.")
     drawn = {}
     for intro, ranked in lowest.items():
-        shots = sorted(ranked[: corpus.shots], key=lambda entry: entry[1])
-        spare = ranked[corpus.shots :]
-        drawn[intro] = [example for _, _, example in shots + spare]
+        in_order = sorted(ranked[:shots], key=lambda entry: entry[1])
+        spare = ranked[shots:]
+        drawn[intro] = [example for _, _, example in in_order + spare]
     return drawn
 
 

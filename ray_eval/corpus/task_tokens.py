@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.encoded import Encoded, Narrow, bounds_of, narrowed
 from ray_eval.corpus.prompts import RenderedQuestion
+from ray_eval.corpus.task_chats import in_template
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import Ints
 
@@ -23,7 +25,15 @@ _CHOICE = pa.struct(
         "text": pa.string(),
     }
 )
-_QUESTION = pa.struct({"answer": pa.int32(), "choices": pa.list_(_CHOICE)})
+_QUESTION = pa.struct(
+    {
+        "answer": pa.int32(),
+        "rights": pa.list_(pa.int32()),
+        "count": pa.int32(),  # Any choices after so many only serve a metric.
+        "asks_greedy": pa.bool_(),
+        "choices": pa.list_(_CHOICE),
+    }
+)
 
 
 class Choice(NamedTuple):
@@ -51,9 +61,15 @@ class EncodedQuestions(NamedTuple):
 
 
 def encode_questions(
-    questions: Sequence[RenderedQuestion], tokenizer: Tokenizer
+    questions: Sequence[RenderedQuestion], tokenizer: Tokenizer, is_chat: bool = False
 ) -> EncodedQuestions:
-    right_pairs = [_cut(*question.pairs[question.answer]) for question in questions]
+    right_endings = [one.gap + one.pairs[one.answer][1] for one in questions]
+    if is_chat:
+        assert tokenizer.chat_template
+        questions = [in_template(question, tokenizer.chat_template) for question in questions]
+    right_pairs = [_cut(question)[question.answer] for question in questions]
+    if not is_chat:  # A template's last line end has no bytes, so that any two can be compared.
+        right_endings = [ending for _, ending in right_pairs]
     right_texts = [prompt + ending for prompt, ending in right_pairs]
     # Only the right answers need the slower encoding, which gives each token's bytes.
     encoded = tokenizer.encode(right_texts, parse_special_tokens=True)
@@ -67,7 +83,7 @@ def encode_questions(
     chars = _by_text(encoded.chars, encoded)
     facts = ChoiceFacts(highest_id=0, checksum=0, longest_choice=0, longest_choice_at="")
     for number, question in enumerate(questions):
-        pairs = [_cut(*pair) for pair in question.pairs]
+        pairs = _cut(question)
         prompts = [ids_of[prompt] for prompt, _ in pairs]
         endings = [ids_of[prompt + ending][len(ids_of[prompt]) :] for prompt, ending in pairs]
         if not all(map(len, endings)):  # One token covers the prompt's end and a whole choice.
@@ -83,7 +99,6 @@ def encode_questions(
         right_choices.append(choices[question.answer])
         facts = _with_choices(facts, choices, question.place)
 
-    right_endings = [ending for _, ending in right_pairs]
     right_answers = _scoring_endings(right_choices, right_endings, sizes, chars)
     right_answers = replace(right_answers, fidelity=encoded.fidelity)
     return EncodedQuestions(right_answers, pa.array(entries, _QUESTION), facts)
@@ -117,17 +132,19 @@ def tokens_of_wrong_choices(questions: pa.ChunkedArray, window: int) -> Ints:
     return np.add.reduceat(added, firsts, dtype=np.int64)
 
 
-def _cut(prompt: str, ending: str) -> tuple[str, str]:
+def _cut(question: RenderedQuestion) -> list[tuple[str, str]]:
     """Moves a prompt's last whitespace to the ending, since it goes into the next word's token."""
-    kept = prompt.rstrip()
-    return kept, f"{prompt[len(kept) :]} {ending}"
+    pairs = []
+    for prompt, ending in question.pairs:
+        kept = prompt.rstrip()
+        pairs.append((kept, prompt[len(kept) :] + question.gap + ending))
+    return pairs
 
 
 def _texts_in(questions: Sequence[RenderedQuestion]) -> set[str]:
     texts = set()
     for question in questions:
-        for pair in question.pairs:
-            prompt, ending = _cut(*pair)
+        for prompt, ending in _cut(question):
             texts.add(prompt)
             texts.add(prompt + ending)
     return texts
@@ -154,12 +171,18 @@ def _choice(
 def _column_entry(question: RenderedQuestion, choices: list[Choice]) -> dict[str, Any]:
     right_ids = choices[question.answer].ids
     entries = []
-    for choice, (_, ending), text in zip(choices, question.pairs, question.options, strict=True):
+    for choice, (_, ending), text in zip_longest(choices, question.pairs, question.options):
         length = min(len(choice.ids), len(right_ids))
         differences = np.flatnonzero(choice.ids[:length] != right_ids[:length])
         shared = int(differences[0]) if len(differences) else length
         entries.append((shared, choice.ids[shared:].tolist(), choice.targets, len(ending), text))
-    return {"answer": question.answer, "choices": entries}
+    return {
+        "answer": question.answer,
+        "rights": question.rights,
+        "count": len(question.options),
+        "asks_greedy": bool(question.graded and question.graded.asks_greedy),
+        "choices": entries,
+    }
 
 
 def _with_choices(facts: ChoiceFacts, choices: list[Choice], place: object) -> ChoiceFacts:

@@ -74,7 +74,7 @@ class _PartWriter:
         questions = None
         if self.corpus.task:
             rendered = [document.question for document in documents if document.question]
-            questions = encode_questions(rendered, self.tokenizer)
+            questions = encode_questions(rendered, self.tokenizer, self.corpus.chat_template)
             encoded = questions.right_answers
         elif any(document.tokens for document in documents):
             encoded = self._join_given_ids(documents)
@@ -281,7 +281,11 @@ def _hashes(
             hasher.update(len(text).to_bytes(8))
             for block in range(0, len(text), tokens.PART_CHARS):  # No long text is copied whole.
                 hasher.update(text[block : block + tokens.PART_CHARS].encode())
-        text_hashes.append(hasher.digest())
+        question = document.question
+        of_text = hasher.copy()
+        if question and question.graded:  # Accuracies that are defined otherwise are not paired.
+            of_text.update(question.graded.definition.encode())
+        text_hashes.append(of_text.digest())
 
         hasher.update(special_tokens)
         hasher.update(encoded.ids[start:end].data)
@@ -289,9 +293,10 @@ def _hashes(
             hasher.update(encoded.scored[start:end].data)
         if encoded.turn_parts is not None:
             hasher.update(encoded.turn_parts[start:end].data)
-        question = document.question
         if question:  # Its other choices are scored too.
             hasher.update(ascii((question.pairs, question.options, question.answer)).encode())
+        if question and question.graded:
+            hasher.update(ascii((question.rights, question.graded.asks_greedy)).encode())
         tokens_hashes.append(hasher.digest())
     return _as_integers(text_hashes), _as_integers(tokens_hashes)
 

@@ -8,6 +8,7 @@ import polars as pl
 import pyarrow as pa
 
 from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.lm_eval.harness import Grader
 from ray_eval.corpus.selection import Batch
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.corpus.tokens import TokenizedCorpus
@@ -45,6 +46,7 @@ class Committed:
     """Gives them in order, a group at a time."""
     drawn: Drawn | None = None
     """Unless they hold every document."""
+    grader: Grader | None = None
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from ray_eval.executors.choice import Work, start_executor, text_bytes
 from ray_eval.measures.overlap.search import Search, TrainingBatch, about_training_text
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.pipeline.starting import early_lease
-from ray_eval.spec.job import DEFAULT_OUT, Corpus, Job
+from ray_eval.spec.job import DEFAULT_OUT, Corpus, Job, is_of_lm_eval
 from ray_eval.spec.job_file import make_job
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.in_memory import written_out
+from ray_eval.steps.rendering import rendered
 from ray_eval.store.leases import using
 from ray_eval.store.opening import open_store
 
@@ -54,7 +55,7 @@ def overlap(
 
     with Progress() as progress, early_lease(job):
         progress.status("Finding the corpora")
-        job = written_out(job)
+        job = _on_files(job, progress)
         test, training = _find_corpora(job)
         search = Search(open_store(job.out, job.patience, writes=True), test, ngram)
         batches = [batch for files in training for batch in _batches_of(files)]
@@ -82,6 +83,23 @@ def overlap(
     key = f"{test.text_fingerprint}-{digest(sources)[:8]}"
     search.store.write_table("overlaps", key, [rows])
     return search.store.read_table("overlaps", key)
+
+
+def _on_files(job: Job, progress: Progress) -> Job:
+    """A task of lm-eval is searched for without its examples, as one corpus."""
+    test, *training = written_out(job).corpora
+    if any(map(is_of_lm_eval, training)):
+        raise InputError("A task of lm-eval cannot be the training text. Give files to --train.")
+    if is_of_lm_eval(test):
+        alone = job.model_copy(
+            update={"corpora": (Corpus(source=test.source, name=test.name, shots=0),)}
+        )
+        store = partial(open_store, job.out, job.patience, writes=True)
+        first, *others = rendered(alone, store, progress).corpora
+        if others:
+            raise InputError(f"{test.source} is several corpora. Search for one task at a time.")
+        test = first
+    return job.model_copy(update={"corpora": (test, *training)})
 
 
 def _find_corpora(job: Job) -> tuple[CorpusFiles, list[CorpusFiles]]:

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.report.blocks import Cell
-from ray_eval.report.formats import MEASURES, listed, number, short
+from ray_eval.report.formats import listed, measure_of, number, short
 from ray_eval.report.labels import marks_of
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import Change, Comparison, Result
@@ -42,7 +42,7 @@ def with_interval(estimate: Interval, write: Callable[[float], str], style: str 
 
 def measured(estimate: Interval, measure: str) -> Cell:
     """Writes one of a comparison's `MEASURES`."""
-    return with_interval(estimate, MEASURES[measure].write)
+    return with_interval(estimate, measure_of(measure).write)
 
 
 def key_of(evaluation_id: str, model_name: str, corpus: str) -> str:

@@ -35,6 +35,7 @@ from ray_eval.report.formats import (
     small,
 )
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
+from ray_eval.report.metrics import paired_metrics_table
 from ray_eval.report.rankings import by_context, ranking_report
 from ray_eval.report.seeds import runs_table
 from ray_eval.report.servers import server_tables
@@ -74,6 +75,7 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         if not comparison.is_of_recipes:
             yield _levels(comparison)
         yield measures_table(comparison)
+        yield from filter(None, [paired_metrics_table(comparison)])
         yield from turn_parts_report(comparison)
         if comparison.flipped is not None:
             yield from _flips(comparison, comparison.flipped)
@@ -184,6 +186,7 @@ def _candidate(
 ) -> Iterator[Block]:
     yield gate_finding(comparison, {})
     yield measures_table(comparison)
+    yield from filter(None, [paired_metrics_table(comparison)])
     yield from turn_parts_report(comparison)
     if comparison.is_task and comparison.has_results:
         yield from _flips(comparison, flipped_questions(questions_in(comparison, store)))

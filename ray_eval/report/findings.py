@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from ray_eval.analysis.compare import Compared
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
+from ray_eval.measures.divergence.verdicts import is_better_when_larger
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table
-from ray_eval.report.formats import MEASURES, listed, noted, plural, rise, short
+from ray_eval.report.formats import MEASURES, listed, measure_of, noted, plural, rise, short
 from ray_eval.report.labels import (
     candidate_settings,
     comparison_title,
@@ -245,7 +246,7 @@ def checks_table(checks: Sequence[Check]) -> Table:
         [
             cells.name(check.domain or "overall"),
             cells.name(check.verdict, style=f"strong {check.verdict}"),
-            Cell(MEASURES[check.measure].title, is_name=True),
+            Cell(measure_of(check.measure).title, is_name=True),
             _estimate(check),
             Cell(_limit(check), value=check.limit),
         ]
@@ -268,11 +269,14 @@ def _gate_reason(comparison: Comparison) -> list[str]:
 
     first, *others = comparison.deciding_checks
     where = f"in {quote(short(first.domain))}" if first.domain else "overall"
-    opening = f"The {MEASURES[first.measure].title} {where}, {_estimate(first)},"
+    title = quote(measure_of(first.measure).title)
+    opening = f"The {title} {where}, {_estimate(first)},"
     if first.value is None:
-        sentences = [f"The {MEASURES[first.measure].title} {where} was not measured."]
+        sentences = [f"The {title} {where} was not measured."]
     elif first.measure == "chat_template":
         sentences = ["The server's chat template does not give the reference's tokens."]
+    elif comparison.verdict == "fail" and first.low is None:
+        sentences = [f"{opening} is outside its limit of {_limit(first)}."]
     elif comparison.verdict == "fail":
         sentences = [f"{opening} lies wholly outside its limit of {_limit(first)}."]
     elif first.measure == "sampled_kld" and (first.high or math.inf) <= first.limit:
@@ -295,5 +299,5 @@ def _estimate(check: Check) -> Cell:
 
 
 def _limit(check: Check) -> str:
-    bound = "≥" if check.measure in ("top1_agreement", "acc_delta") else "≤"
-    return f"{bound} {MEASURES[check.measure].write(check.limit)}"
+    bound = "≥" if is_better_when_larger(check) else "≤"
+    return f"{bound} {measure_of(check.measure).write(check.limit)}"

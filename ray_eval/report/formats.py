@@ -98,6 +98,12 @@ MEASURES = {
 }
 
 
+def measure_of(name: str) -> Measure:
+    """Also takes the change in a task's own metric, which a gate may check."""
+    own = Measure(f"{short(name.removesuffix('_delta'))} change", lambda x: number(x, 4, "+"))
+    return MEASURES.get(name, own)
+
+
 def one_line(text: str) -> str:
     return printable(text).replace("\n", r"\n")
 

@@ -20,6 +20,7 @@ from ray_eval.report.formats import (
     size,
 )
 from ray_eval.report.labels import cache_mark, engine_label, marked
+from ray_eval.report.metrics import metrics_table, subgroups
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
@@ -109,9 +110,18 @@ def _scores(group: _Group) -> Iterator[Block]:
         for result in group.results
     ]
     yield table([group.first_header, "id", *_SCORES], rows, names=2)
+    yield from _metrics([one for one in group.results if not one.is_task], group.first_header)
     of_chats = [result for result in group.results if result.emitted.emitted_tokens]
     if of_chats:
         yield from explanations.emitted_report(of_chats, group.first_header)
+
+
+def _metrics(results: Sequence[Result], first_header: str) -> Iterator[Table]:
+    """Leaves out a table that would only repeat the accuracies."""
+    metrics = [one for result in results for one in result.metrics or ()]
+    if not all(one.metric in ("acc", "acc_norm") and one.is_mean for one in metrics):
+        named = [(marked(result), result.metrics) for result in results]
+        yield from filter(None, [metrics_table(first_header, named)])
 
 
 def _score_cells(scored: Result | Domain) -> list[str]:
@@ -192,8 +202,11 @@ def _tasks(results: Sequence[Result], read: Read, whole: bool) -> Iterator[Block
             for result in group
         ]
         yield table(["model", "id", *_TASK_SCORES], rows, names=2)
+        yield from _metrics(group, "model")
         domains = read("task_domains", group[0].evaluation_id) if len(group) == 1 else ()
         if len(domains) > 1:
+            within = subgroups(read("metrics", group[0].evaluation_id), domains)
+            yield from filter(None, [metrics_table("group", within)])
             yield shortened(_task_domains(domains), None if whole else _MOST_DOMAINS)
         yield _questions(group)
         yield from map(Remark, dict.fromkeys(line for one in group for line in _left_out(one)))
@@ -210,7 +223,7 @@ def _task_domains(domains: Sequence[Row]) -> Table:
 def _task_cells(answers: Answers) -> list[str]:
     return [
         percent(answers.acc.value),
-        f"{answers.acc.low:.1%} – {answers.acc.high:.1%}",
+        "–" if answers.acc.low is None else f"{answers.acc.low:.1%} – {answers.acc.high:.1%}",
         percent(answers.acc_norm.value),
         percent(answers.answer_share.value),
         number(answers.answer_bpb.value, 4),

@@ -17,6 +17,7 @@ from ray_eval.report.blocks import Cell, Finding, Table, quote, table
 from ray_eval.report.findings import interval_phrase, is_significant
 from ray_eval.report.formats import listed, noted, number, percent, plural, score_text, short
 from ray_eval.report.labels import marks_of
+from ray_eval.report.metrics import metrics_table
 from ray_eval.report.seeds import names_of, scope_of
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
@@ -95,9 +96,16 @@ def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Fi
     note = "The score is the mean bits per byte. Lower is better."
     if board.suite.is_of_tasks:
         note = "The score is the mean of (accuracy − chance) / (1 − chance). Higher is better."
+    if not board.suite.is_above_chance:
+        note = "The score is the mean accuracy, as lm-eval gives it. Higher is better."
     if len(board.contenders) < len(board.standings):
         note += " Each series is shown by its best checkpoint."
-    return Finding(sentences, figures=[replace(figure, title=short(title), note=note)])
+    first = board.suite.members[0]
+    has_more = first.averaged != (first.measure,)
+    shown = [one.side.scores[0] for one in board.contenders if has_more]
+    aggregates = metrics_table("model", [(one.first.model, one.metrics) for one in shown])
+    figures = [replace(figure, title=short(title), note=note), *filter(None, [aggregates])]
+    return Finding(sentences, figures=figures)
 
 
 def no_score(scores: Sequence[Score]) -> str:

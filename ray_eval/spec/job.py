@@ -50,6 +50,8 @@ USUAL_TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.15, 1.4, 2.0)
 EACH_DOMAIN = "*"
 NO_DOMAIN = "(none)"  # stands for a missing domain, in reports and in a gate's limits
 HUB_SCHEME = "hf://datasets/"
+LM_EVAL = "lm-eval:"
+LM_EVAL_SEED = 1234
 SHORT_NAMES = {
     "wikitext-2": {"source": "Salesforce/wikitext", "config": "wikitext-2-raw-v1", "split": "test"},
     "wikitext-103": {
@@ -87,6 +89,10 @@ _MODEL_RIVALS = (
     ("factory", "convert", "state_key"),
     ("factory", "revision", "revisions"),
     ("convert", "revision", "revisions"),
+)
+_LM_EVAL_KEYS = (
+    *("source", "name", "shots", "chat_template", "seed", "max_documents", "exclude_ids"),
+    *("sample", "sample_per_domain", "precision", "precision_per_domain", "skip_broken"),
 )
 _CORPUS_RIVALS = (
     ("text_field", "completion_field", "messages_field", "tokens_field", "task"),
@@ -313,8 +319,8 @@ class Corpus(_Strict):
     _shorthand = "source"
 
     source: Source
-    """A file, folder or glob, on disk or in a bucket; hf://datasets/OWNER/NAME; or one of
-    wikitext-2, wikitext-103, c4 and pile, or a task's short name."""
+    """A file, folder or glob, on disk or in a bucket; hf://datasets/OWNER/NAME; one of
+    wikitext-2, wikitext-103, c4 and pile; a task's short name; or lm-eval:NAME."""
     name: Text | None = None
     """What the results call it. The default is the last part of the source."""
     config: Text | None = None
@@ -360,10 +366,12 @@ class Corpus(_Strict):
     """Reads its records as questions: by a known task's name, or by a template."""
     answers: Answers | None = None
     """How a task's answers name a choice. The default is the only way that fits them all."""
-    shots: Shots = 0
+    shots: Shots | None = 0
     """The examples, with their answers, that go before each question."""
     shots_from: Text | None = None
     """A file of examples. The default is a known task's training split, or the task itself."""
+    chat_template: bool = False
+    """Puts a task's questions in the model's chat template."""
 
     max_documents: Count | None = None
     """Keeps the first records, empty ones included."""
@@ -382,6 +390,16 @@ class Corpus(_Strict):
     seed: Seed = 0
     """The random seed for sampling, a task's examples, stopping early and a server's prompts."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_lm_evals_defaults(cls, given: Any) -> Any:
+        """There a task may have its own number of shots, which None stands for."""
+        keys = {"source": given} if isinstance(given, str) else given
+        source = keys.get("source") if isinstance(keys, dict) else None
+        if isinstance(source, str) and source.startswith(LM_EVAL):
+            return {"shots": None, "seed": LM_EVAL_SEED} | keys
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
@@ -394,6 +412,12 @@ class Corpus(_Strict):
         if self.input_field and not self.prompt_field:
             raise ValueError("input_field goes with prompt_field and completion_field. Give those.")
         _check_rivals(self, _CORPUS_RIVALS)
+        if is_of_lm_eval(self):
+            for key in _given_keys(self, Corpus.model_fields):
+                if key not in _LM_EVAL_KEYS:
+                    raise ValueError(f"{key} cannot be set for a task of lm-eval. Remove it.")
+        elif self.shots is None:
+            raise ValueError("shots is empty. Give a number.")
         for key in "sample_per_domain", "precision_per_domain":
             if getattr(self, key) and not has_domains(self):
                 raise ValueError(f"{key} needs domains. Set domain_field or domain_from.")
@@ -404,13 +428,28 @@ class Corpus(_Strict):
 def has_domains(corpus: Corpus) -> bool:
     short = SHORT_NAMES.get(corpus.source, {}) if isinstance(corpus.source, str) else {}
     is_named = corpus.domain_field or corpus.domain_from or corpus.task == "mmlu"
-    return bool(is_named or "domain_field" in short)
+    return bool(is_named or "domain_field" in short or is_of_lm_eval(corpus))
+
+
+def is_of_lm_eval(corpus: Corpus) -> bool:
+    return isinstance(corpus.source, str) and corpus.source.startswith(LM_EVAL)
+
+
+def lm_eval_file(corpus: Corpus) -> str | None:
+    """Returns the path in a source such as lm-eval:tasks/own.yaml."""
+    name = str(corpus.source).removeprefix(LM_EVAL)
+    return name if name.endswith((".yaml", ".yml")) or "/" in name else None
+
+
+def needs_chat_template(corpus: Corpus) -> bool:
+    return bool(corpus.messages_field or corpus.chat_template)
 
 
 def goes_by(corpus: Corpus, name: str) -> bool:
     """Says whether a suite may list it so: by its name, its task or the end of its source."""
     source = corpus.source.rstrip("/") if isinstance(corpus.source, str) else ""
-    ending = name.removeprefix("./").rstrip("/")
+    source = source.removeprefix(LM_EVAL)
+    ending = name.removeprefix(LM_EVAL).removeprefix("./").rstrip("/")
     return name in (corpus.name, corpus.task) or f"/{source}".endswith(f"/{ending}")
 
 

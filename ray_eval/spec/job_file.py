@@ -11,7 +11,17 @@ from pydantic import ValidationError
 
 from ray_eval.core.errors import InputError
 from ray_eval.spec.engine_options import is_gguf
-from ray_eval.spec.job import Corpus, Job, Model, is_on_hub, name_of, spelled_out
+from ray_eval.spec.job import (
+    LM_EVAL,
+    Corpus,
+    Job,
+    Model,
+    is_of_lm_eval,
+    is_on_hub,
+    lm_eval_file,
+    name_of,
+    spelled_out,
+)
 
 # Plainer words than pydantic's, by its type of error.
 _MESSAGES = {
@@ -84,6 +94,9 @@ def _anchored_corpus(corpus: Corpus, folder: Path) -> Corpus:
     if is_on_hub(corpus, folder):
         corpus = spelled_out(corpus)
     update = {"source": _path(str(corpus.source), folder)}
+    if is_of_lm_eval(corpus):
+        file = lm_eval_file(corpus)
+        update["source"] = LM_EVAL + _path(file, folder) if file else str(corpus.source)
     if corpus.shots_from:
         update["shots_from"] = _path(corpus.shots_from, folder)
     if isinstance(corpus.exclude_ids, str):

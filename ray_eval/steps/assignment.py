@@ -7,6 +7,7 @@ from datetime import datetime
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.core.versions import Versions
+from ray_eval.corpus.lm_eval.harness import Grader
 from ray_eval.corpus.shards import Plan, Shard
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.measures.base import Measure
@@ -37,6 +38,8 @@ class Assignment:
     """Whether its shards are all of the result. Otherwise it ends with its sums and states."""
     states: StateSet | None = None
     """Where a gate's reference leaves its hidden states."""
+    grader: Grader | None = None
+    """If it has one, only the driver can add its shards up."""
 
     @property
     def store(self) -> Store:

@@ -14,6 +14,7 @@ from ray_eval.engines import catalog
 from ray_eval.engines.base import EngineSpec
 from ray_eval.models.checkpoint import Checkpoint
 from ray_eval.models.sources import FolderSource, Merged, Source, templates_of
+from ray_eval.spec.job import needs_chat_template
 from ray_eval.spec.windows import TASK, Windowing
 from ray_eval.steps.fixes import Fixes, fixes_to_corpus, fixes_to_model
 from ray_eval.stopping.base import Rule
@@ -69,6 +70,8 @@ class Evaluation:
     """The corpus's, with which a server's prompts and tokens are drawn."""
     begun_as: str | None = None
     """The fingerprint that its server had in the job that left it unfinished."""
+    model_number: int = 0
+    """Its model's place in the job. A gate's reference has the first."""
 
     def __str__(self) -> str:
         return f"{self.checkpoint.name} on {self.corpus.name} ({self.windowing.protocol})"
@@ -119,7 +122,7 @@ class Evaluation:
         assert "auto" not in (self.engine, self.dtype)
         if self.sampling:
             return self.sampling.id_within(self.whole.id)
-        has_chats = self.corpus.given.messages_field
+        has_chats = needs_chat_template(self.corpus.given)
         templates = templates_of(self.reader.checkpoint.tokenizer) if has_chats else ()
         more = [*templates, *fixes_to_corpus(self.corpus)]
         return _in_generation(self._hash([self.corpus.fingerprint], more), self.generation)

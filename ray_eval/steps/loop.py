@@ -12,8 +12,8 @@ from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.generating import generate_missing, write_generated
 from ray_eval.steps.outcomes import REFERENCE_FAILED, Failures, Outcomes, outcomes_of
 from ray_eval.steps.plan import Pass, Stage, Wanted, plan, tasks_of
-from ray_eval.steps.rounds import Rates, next_round
-from ray_eval.steps.targets import end_rescoring, enlargements, targets_of
+from ray_eval.steps.rounds import Rates, Round, next_round
+from ray_eval.steps.targets import Target, end_rescoring, enlargements, targets_of
 from ray_eval.store.files import StoreError
 
 Checks = Callable[[list[Evaluation], int], dict[Evaluation, Rates]]
@@ -84,11 +84,14 @@ def _advance(wanted: Wanted, failures: Failures, context: Context) -> Wanted:
     following: Wanted = {}
     for group in candidates, results, noise_floors:
         needed = {target.pair.reference.id for target in following if target.pair}
-        answers = {}
+        answers: dict[Target, Iterator[Round | None]] = {}
         for target in group:
             context.progress.status("Adding up")
             asked = replace(wanted[target], is_needed_further=target.evaluation.id in needed)
-            answers[target] = context.executor.map(next_round, [asked])
+            if asked.assignment.grader:
+                answers[target] = map(next_round, [asked])
+            else:
+                answers[target] = context.executor.map(next_round, [asked])
         for target, answer in answers.items():
             try:
                 further = next(answer)

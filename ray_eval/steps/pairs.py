@@ -8,7 +8,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
-from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Job, Limits, evaluations_per_model
+from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Job, Limits
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.store.columns import Row
 
@@ -53,7 +53,7 @@ class Pair:
 
 def references_among(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
     """Takes all the job's evaluations. Those of a gate's reference come first."""
-    return list(evaluations[: evaluations_per_model(job)]) if job.gate else []
+    return [one for one in evaluations if one.model_number == 0] if job.gate else []
 
 
 def references_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Evaluation | None]:
@@ -84,8 +84,8 @@ def with_shared_tokenizers(job: Job, evaluations: Sequence[Evaluation]) -> list[
 def pairs_of(job: Job, evaluations: Sequence[Evaluation]) -> list[Pair]:
     sides = list(zip(references_of(job, evaluations), evaluations, strict=True))
     pairs = [
-        Pair(reference, candidate, number=n // evaluations_per_model(job))
-        for n, (reference, candidate) in enumerate(sides)
+        Pair(reference, candidate, number=candidate.model_number)
+        for reference, candidate in sides
         if reference
     ]
     if job.gate and job.gate.noise_floor:

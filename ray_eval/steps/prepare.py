@@ -14,7 +14,7 @@ from ray_eval.corpus.pretokenized import MAX_FOREIGN_SHARE
 from ray_eval.corpus.selection import Batch, Counts
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.corpus.tokens import Part, TokenizedCorpus
-from ray_eval.spec.job import Corpus
+from ray_eval.spec.job import Corpus, needs_chat_template
 from ray_eval.spec.windows import Reading
 from ray_eval.steps.context import Context
 from ray_eval.steps.evaluation import Evaluation
@@ -126,8 +126,13 @@ def _corpus_key(evaluation: Evaluation, tokenizer: Tokenizer) -> str:
 
 def _chat_template(evaluation: Evaluation, tokenizer: Tokenizer) -> dict[str, Any] | None:
     """Returns the chat template, if the corpus needs it."""
-    if not evaluation.corpus.given.messages_field:
+    if not needs_chat_template(evaluation.corpus.given):
         return None
+    if evaluation.is_task and not tokenizer.chat_template:
+        raise InputError(
+            f"{evaluation.checkpoint.name} has no chat template for {evaluation.corpus.name}. Name "
+            "a tokenizer that has one with --tokenizer, or remove chat_template."
+        )
     if not tokenizer.chat_template:
         raise InputError(
             f"{evaluation.corpus.name} holds chats, and {evaluation.checkpoint.name} has no chat "

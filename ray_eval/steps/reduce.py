@@ -36,7 +36,9 @@ def reduce(assignment: Assignment, plan: Plan, record: Row) -> list[Shard]:
     folder = assignment.shards
     is_too_lossy = assignment.corpus.is_too_lossy(assignment.windowing)
     read = partial(_read, folder, plan.shards, _shards_per_read(assignment, plan))
-    shards = Committed(assignment.store, assignment.corpus, is_too_lossy, read)
+    shards = Committed(
+        assignment.store, assignment.corpus, is_too_lossy, read, grader=assignment.grader
+    )
     try:
         if not assignment.is_finished():
             for sums in assignment.sums:

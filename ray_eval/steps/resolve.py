@@ -12,7 +12,7 @@ from ray_eval.core.errors import InputError, suggest
 from ray_eval.core.files import Location
 from ray_eval.core.fingerprints import sharing_memory
 from ray_eval.core.progress import Progress
-from ray_eval.corpus.listing import CorpusFiles, find_corpus, refusing_unreadable, shots_in_name
+from ray_eval.corpus.listing import CorpusFiles, find_corpus, prompting_in_name, refusing_unreadable
 from ray_eval.measures.catalog import measures_for
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.models.checkpoint import Checkpoint
@@ -23,6 +23,7 @@ from ray_eval.steps.assignment import why_not_by_document
 from ray_eval.steps.engine_choice import asked_dtype, asked_engine, check_model
 from ray_eval.steps.evaluation import Evaluation, Sampling
 from ray_eval.steps.in_memory import written_out
+from ray_eval.steps.rendering import rendered
 from ray_eval.steps.servers import resumed
 from ray_eval.steps.suites import suites_of
 from ray_eval.stopping.base import rules_for
@@ -48,8 +49,10 @@ def resolve(
     # A rescoring trusts nothing that is remembered, since a command or factory may read any file.
     occasion = uuid.uuid4().hex if rescore else ""
     cache = CheckpointCache(job.checkpoint_cache_gb, job.patience, occasion)
+    unmigrated = partial(open_store, job.out, job.patience, writes=True, migrates=False)
     with sharing_memory(files_index(Location.parse(job.out)), afresh=rescore):
-        evaluations, absent, suites = expand(written_out(job), cache)
+        on_files = rendered(written_out(job), unmigrated, progress, rescore)
+        evaluations, absent, suites = expand(on_files, cache)
         store = open_store(job.out, job.patience, writes=True, migrates=not is_dry)
     _check_baselines(job, evaluations, absent, store)
     if not rescore:
@@ -80,7 +83,7 @@ def expand(
     tightest = min(fleet.checkpoints, key=_tightness, default=None)
     evaluations = []
     absent = list(fleet.absent)
-    for checkpoint in fleet.checkpoints:
+    for number, checkpoint in enumerate(fleet.checkpoints):
         limiting = tightest if job.gate and tightest else checkpoint
         try:
             engine = asked_engine(checkpoint, job)
@@ -97,6 +100,7 @@ def expand(
                     sampling=sampling,
                     seed=given.seed,
                     is_default_context=windowing in default_windowings(job, corpus, checkpoint),
+                    model_number=number,
                 )
                 for given, corpus, sampling in zip(job.corpora, corpora, samplings, strict=True)
                 for windowing in windowings_of(job, corpus, limiting)
@@ -146,12 +150,14 @@ def checked_corpora(job: Job, corpora: list[CorpusFiles]) -> list[CorpusFiles]:
                 f"{corpus.name} holds prompts or chats, and {joining[0]} would concatenate "
                 "them. Use a protocol that keeps documents apart, such as sliding."
             )
-    has_task_keys = any(one.shots or one.shots_from or one.answers for one in job.corpora)
+    has_task_keys = any(
+        one.shots or one.shots_from or one.answers or one.chat_template for one in job.corpora
+    )
     limits_accuracy = job.gate and job.gate.max_acc_drop
     if (has_task_keys or limits_accuracy) and not any(one.given.task for one in corpora):
         raise InputError(
-            "Shots, answers and a limit on accuracy go with a task, and no corpus is one. Give "
-            "records with a context, choices and an answer, or set --task."
+            "Shots, answers, chat_template and a limit on accuracy go with a task, and no corpus "
+            "is one. Give records with a context, choices and an answer, or set --task."
         )
     return _named_apart(corpora)
 
@@ -160,27 +166,31 @@ def windowings_of(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list
     """Returns one for each of the job's settings. A task's are all alike, and so scored once."""
     asked = [(protocol, setting) for protocol in job.protocols for setting in settings_of(protocol)]
     windowings = [_windowing(protocol, setting, checkpoint) for protocol, setting in asked]
-    if not corpus.given.task:
+    if not _has_own_protocol(corpus):
         return windowings
     rule = Windowing(TASK, 0).rule
     named = [setting.context for _, setting in asked if setting.context]
     context = max(named, default=_default_context(rule, checkpoint))
     context = min(context, _longest_context(rule, checkpoint) or context)
-    return [Windowing(TASK, context)] * len(windowings)
+    return [Windowing(TASK if corpus.given.task else "lm-eval", context)] * len(windowings)
 
 
 def default_windowings(job: Job, corpus: CorpusFiles, checkpoint: Checkpoint) -> list[Windowing]:
     """Returns those in which the job leaves the model its own default context."""
     protocols = tuple(protocol for protocol in job.protocols if not protocol.context)
-    if corpus.given.task and protocols != job.protocols:
+    if _has_own_protocol(corpus) and protocols != job.protocols:
         return []
     return windowings_of(job.model_copy(update={"protocols": protocols}), corpus, checkpoint)
+
+
+def _has_own_protocol(corpus: CorpusFiles) -> bool:
+    return bool(corpus.given.task or corpus.grader)
 
 
 def _find_whole(corpus: Corpus, job: Job) -> CorpusFiles:
     whole = whole_of(corpus, job)
     found = find_corpus(whole)
-    if whole.seed == corpus.seed:
+    if whole.seed == corpus.seed or found.grader:
         return found
     # Format 2 hashed a seed that drew nothing, except for a sample. Its results keep their ids.
     seeded = find_corpus(whole.model_copy(update={"seed": corpus.seed}))
@@ -244,6 +254,6 @@ def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
     uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
     named = []
     for corpus in corpora:
-        long_name = corpus.given.name or f"{corpus.location}{shots_in_name(corpus.given)}"
+        long_name = corpus.given.name or f"{corpus.location}{prompting_in_name(corpus.given)}"
         named.append(replace(corpus, name=long_name) if uses[corpus.name] > 1 else corpus)
     return named

@@ -212,7 +212,9 @@ class _DrawnDocuments:
         corpus = self._assignment.corpus
         drawn = None if self._is_drawn.all() else Drawn(self.corpus, self._losses)
         is_too_lossy = corpus.is_too_lossy(self._assignment.windowing)
-        return Committed(self._store, corpus, is_too_lossy, self._read, drawn)
+        return Committed(
+            self._store, corpus, is_too_lossy, self._read, drawn, self._assignment.grader
+        )
 
     @cached_property
     def _controls(self) -> dict[str, Floats]:

@@ -7,6 +7,7 @@ from functools import partial
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.tokenizer import HeldTokenizer, Tokenizer
 from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.spec.job import needs_chat_template
 from ray_eval.steps.context import Context
 from ray_eval.steps.executor import Executor
 from ray_eval.steps.pairs import Pair, have_same_ids
@@ -26,7 +27,7 @@ def check_templates(
     pair: Pair, reference: Tokenizer, candidate: Tokenizer, context: Context
 ) -> None:
     """A turn's few markers would pass for stray tokens, so the templates must agree exactly."""
-    has_chats = pair.reference.corpus.given.messages_field
+    has_chats = needs_chat_template(pair.reference.corpus.given)
     if not has_chats or reference.chat_template == candidate.chat_template:
         return
     held = replace(reference, chat_template=candidate.chat_template)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ray_eval.measures.base import Measure
 from ray_eval.measures.catalog import measures_for
 from ray_eval.measures.choices import Choices
+from ray_eval.measures.metrics import RollingMetrics
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.pairs import Pair, in_gate, pairs_of, references_of, with_shared_tokenizers
@@ -110,8 +111,12 @@ class Stored:
         if not self.is_missing(evaluation):
             return tuple(measure for measure in self._asked if measure.needs_model)
         loss, *others = measures_for(self._job, self.result(evaluation))
+        is_graded = evaluation.corpus.grader is not None
         if evaluation.is_task:
-            others.insert(0, Choices(evaluation.windowing.context, evaluation.corpus.given.shots))
+            shots = evaluation.corpus.given.shots or 0
+            others.insert(0, Choices(evaluation.windowing.context, shots, is_graded))
+        elif is_graded:
+            others.append(RollingMetrics())
         return tuple(measure for measure in (loss, *others) if measure.needs_model)
 
     def missing_of_text(self, evaluation: Evaluation) -> list[Measure]:

@@ -1,10 +1,12 @@
 """Finds the members of a job's suites among its corpora."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus.listing import CorpusFiles
-from ray_eval.spec.job import Job, Suite, goes_by
+from ray_eval.corpus.lm_eval.rendered import RenderedCorpus
+from ray_eval.spec.job import Corpus, Job, Suite, goes_by
 from ray_eval.store.records import Member
 from ray_eval.store.suites import ResolvedSuite
 
@@ -12,10 +14,14 @@ from ray_eval.store.suites import ResolvedSuite
 def suites_of(job: Job, corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
     """Takes the job's corpora in its order. Several tasks are a suite even if it names none."""
     suites = [_resolved(name, suite, job, corpora) for name, suite in job.suites.items()]
-    tasks = tuple(dict.fromkeys(_member(one) for one in corpora if one.given.task))
+    suites += [suite for suite in _of_groups(corpora) if suite.name not in job.suites]
+    # A group with a score of its own may have dozens of members, which would drown the others.
+    averaged = {one.corpus for suite in suites for one in suite.members if one.averaged}
+    counted = [one for one in corpora if one.given.task and one.name not in averaged]
+    tasks = tuple(dict.fromkeys(map(_member, counted)))
     is_named = any(_names(suite.members) == _names(tasks) for suite in suites)
     if len(tasks) > 1 and not is_named:
-        taken = {*job.suites, *(corpus.name for corpus in corpora)}
+        taken = {suite.name for suite in suites} | {corpus.name for corpus in corpora}
         suites.append(ResolvedSuite("all tasks" if "tasks" in taken else "tasks", tasks))
     return suites
 
@@ -23,7 +29,9 @@ def suites_of(job: Job, corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
 def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles]) -> ResolvedSuite:
     def find(member: str) -> CorpusFiles:
         found = [one for one in corpora if one.name == member] or [
-            one for one, given in zip(corpora, job.corpora, strict=True) if goes_by(given, member)
+            one
+            for one, given in zip(corpora, job.corpora, strict=True)
+            if goes_by(_as_asked(one, given), member)
         ]
         if not found:
             cure = suggest(member, {corpus.name for corpus in corpora})
@@ -52,6 +60,22 @@ def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles])
     normalized = suite.corpora if suite.acc_norm is True else suite.acc_norm or ()
     listed = zip(members, suite.corpora, strict=True)
     return ResolvedSuite(name, tuple(_member(one, given in normalized) for one, given in listed))
+
+
+def _of_groups(corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
+    """Returns a suite for each of lm-eval's groups and tags that has several corpora."""
+    members: dict[str, dict[Member, None]] = {}
+    for corpus in corpora:
+        for name, averaged in (
+            corpus.given.suites if isinstance(corpus.given, RenderedCorpus) else ()
+        ):
+            member = _member(corpus, bool(corpus.given.task) and averaged[:1] == ("acc_norm",))
+            members.setdefault(name, {})[replace(member, averaged=averaged)] = None
+    return [ResolvedSuite(name, tuple(own)) for name, own in members.items() if len(own) > 1]
+
+
+def _as_asked(corpus: CorpusFiles, given: Corpus) -> Corpus:
+    return given.model_copy(update={"source": str(corpus.location)}) if corpus.grader else given
 
 
 def _member(corpus: CorpusFiles, is_normalized: bool = False) -> Member:

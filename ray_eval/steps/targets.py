@@ -259,6 +259,7 @@ def _assign(
         shards=ShardFolder.of(context.store, evaluation.id, labels, replaces, way),
         replaces=replaces,
         sums=_kept_sums(evaluation, measures, context.store),
+        grader=evaluation.corpus.grader,
     )
 
 

@@ -16,6 +16,7 @@ from ray_eval.store.store import Store
 
 _CLEANED = {
     "texts": "corpora that were given in Python",
+    "requests": "requests that lm-eval rendered",
     "tokenized": "tokenized corpora",
     "references": "references of gates",
     "sums": "tokens' losses that were kept for reuse",
@@ -55,6 +56,15 @@ def keep_texts(store: Store, key: str, content: bytes) -> Location:
     file = layout.texts(key)
     store.write_once(file, content)
     return store.locate(file)
+
+
+def requests_file(checksum: str) -> StorePath:
+    return layout.cache("requests", f"{checksum}.jsonl")
+
+
+def requests_note(key: str) -> StorePath:
+    """Returns the file that says which requests a task gave, with these data and settings."""
+    return layout.cache("requests", f"{key}.json")
 
 
 def server_note(key: str) -> StorePath:

@@ -16,7 +16,7 @@ from ray_eval.spec.windows import TASK
 from ray_eval.store.columns import Row
 from ray_eval.store.schemas import SCHEMAS
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 class Fix(NamedTuple):

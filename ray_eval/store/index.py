@@ -17,6 +17,7 @@ from ray_eval.store import checksums, layout
 from ray_eval.store.columns import Row
 from ray_eval.store.files import StoreError
 from ray_eval.store.formats import FORMAT_VERSION, Fix, why_outdated
+from ray_eval.store.questions import stored_questions
 from ray_eval.store.records import Result
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store
@@ -106,11 +107,10 @@ def _grouped_sums(store: Store, result: Result) -> Row:
     key = result.evaluation_id
     try:
         if result.is_task:
-            picks = ["is_picked", "is_picked_norm"]
-            choices = store.read_table("choices", key, ["document", "is_answer", *picks])
             weights = store.read_table("samples", key)["weight"] if result.is_sample else 1.0
-            questions = choices.filter("is_answer").with_columns(weight=weights)
-            plain, normalized = (grouped_mistakes(questions.rename({n: "acc"})) for n in picks)
+            questions = stored_questions(store, key).with_columns(weight=weights)
+            plain = grouped_mistakes(questions)
+            normalized = grouped_mistakes(questions.with_columns(acc="acc_norm"))
             sums = [*plain, normalized[0]]
         elif result.is_sample:
             sums = [

@@ -24,6 +24,7 @@ _CHANGED = {
     4: ("results", "comparisons"),
     5: ("comparisons", "runs", "outcomes"),
     6: ("results", "changes", "runs"),
+    7: ("results", "comparisons", "suite_members"),
 }
 
 

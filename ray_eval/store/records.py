@@ -55,6 +55,22 @@ class Answers(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Metric(Record):
+    """Holds one of the metrics that a task of lm-eval defines. Only a mean has an interval."""
+
+    metric: str
+    value: float | None
+    low: float | None
+    high: float | None
+    is_mean: bool
+    higher_is_better: bool
+
+    @property
+    def interval(self) -> Interval:
+        return Interval(self.value, self.low, self.high)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Emitted(Record):
     """Holds the loss, in nats per token, on all that a chat's assistant emits and on each part.
 
@@ -182,6 +198,7 @@ class Result(Record, Scored):
     outdated: str | None = None
     recipe: str | None = None
     parameters: int | None = None
+    metrics: tuple[Metric, ...] | None = None
 
     @property
     def run(self) -> str:
@@ -251,6 +268,8 @@ class Member(Record):
     corpus: str
     corpus_fingerprint: str
     measure: str
+    averaged: tuple[str, ...] = ()
+    """In a group of lm-eval, the metrics whose plain mean over the members is its aggregate."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,6 +350,17 @@ class PairedAnswers(Record):
     acc_norm_delta: Interval = UNKNOWN
     answer_share_delta: Interval = UNKNOWN
     flips: Flips = Flips()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairedMetric(Record):
+    metric: str
+    reference_value: float | None
+    value: float | None
+    delta: Interval
+    p_value: float | None = None
+    is_mean: bool
+    higher_is_better: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -422,6 +452,7 @@ class Comparison(Record, Scored):
     sampled: Sampled = Sampled()
     probe_noise: float | None = None
     template_fault: str | None = None
+    metrics: tuple[PairedMetric, ...] | None = None
 
     @property
     def is_served(self) -> bool:

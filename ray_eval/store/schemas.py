@@ -12,6 +12,7 @@ from ray_eval.store.records import (
     Comparison,
     Emitted,
     Member,
+    Metric,
     Outcome,
     Paired,
     Result,
@@ -62,6 +63,11 @@ TABLES: dict[str, Columns] = {
     | counts("tokens chars")
     | reals("log_prob")
     | flags("is_answer is_picked is_picked_norm is_truncated"),
+    "metrics": text("evaluation_id task")
+    | Metric.columns()
+    | counts("questions")
+    | flags("is_overall"),
+    "question_metrics": _DOCUMENT | text("domain metric") | reals("value"),
     "baselines": text("evaluation_id baseline")
     | reals("ppl bpb")
     | counts("bytes compressed_bytes"),
@@ -82,6 +88,7 @@ OF_CHATS = Emitted.columns() | _EMITTED
 
 OF_EVERY_RESULT = ("domains", "documents", "spans", "positions", "histogram")
 OF_EVERY_TASK = ("tasks", "task_domains", "choices")
+OF_LM_EVAL = ("metrics", "question_metrics")
 OF_EVERY_SAMPLE = ("samples", "sample_groups")
 
 PAIRED = Paired.columns()
@@ -149,7 +156,7 @@ SUITES = (
     | intervals("score")
     | dict.fromkeys(["members", "missing", "member_ids"], pl.List(pl.String()))
     | _of_results("recipe series step tags parameters protocol context stride engine dtype")
-    | _of_results("evaluation_id share_scored")
+    | _of_results("evaluation_id share_scored metrics")
 )
 WITHOUT_OVERLAPS = (
     _of_results("evaluation_id model corpus protocol context stride documents tokens")

@@ -21,6 +21,7 @@ from ray_eval.store.schemas import (
     OF_EVERY_RESULT,
     OF_EVERY_SAMPLE,
     OF_EVERY_TASK,
+    OF_LM_EVAL,
     SCHEMAS,
     TABLES,
 )
@@ -106,6 +107,8 @@ class Store(StoreFiles):
             names += OF_EVERY_SAMPLE
         if result.is_task:
             names += OF_EVERY_TASK
+        if result.metrics is not None:
+            names += OF_LM_EVAL
         return all(self.has_table(name, result.evaluation_id) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:

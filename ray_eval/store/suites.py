@@ -29,6 +29,11 @@ class ResolvedSuite:
     def is_of_tasks(self) -> bool:
         return self.members[0].measure != "bpb"
 
+    @property
+    def is_above_chance(self) -> bool:
+        """Is false for a group of lm-eval, whose score is the plain mean of the accuracies."""
+        return self.members[0].measure not in self.members[0].averaged
+
 
 def write_suites(store: Store, suites: Iterable[ResolvedSuite]) -> None:
     for suite in suites:

@@ -30,6 +30,7 @@ from ray_eval.steps.in_memory import written_to
 from ray_eval.steps.loop import score_missing
 from ray_eval.steps.prepare import prepare
 from ray_eval.steps.reduce import reduce
+from ray_eval.steps.rendering import rendered
 from ray_eval.steps.resolve import (
     checked_corpora,
     default_windowings,
@@ -84,6 +85,7 @@ class LiveJob:
         self._batch_tokens = tokens
         self._files = InMemory()
         store = Store(self._files)
+        job = rendered(job, lambda: store, progress)
         self._context = Context(
             job=job,
             store=store,

@@ -262,7 +262,7 @@ def write_data_set(folder, path, configs):
     for config in sorted({file.parent for file in root.glob("*/*.parquet")}):
         files = sorted(config.glob("*.parquet"))
         entries = [{"split": file.stem, "path": f"{config.name}/{file.name}"} for file in files]
-        # The cache of `datasets` is keyed by this header, and would otherwise serve old rows.
+        # lm-eval's cache of a data set is keyed by this header, and would serve old rows.
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
         listed.append({"config_name": config.name, "description": digest, "data_files": entries})
     (root / "README.md").write_text(f"---\nconfigs: {json.dumps(listed)}\n---\n")

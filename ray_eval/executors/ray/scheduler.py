@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.util.metrics import Counter, Gauge
 
-from ray_eval.core.errors import EvaluationError
+from ray_eval.core.errors import EvaluationError, summarize
 from ray_eval.core.progress import Progress
 from ray_eval.corpus.shards import Shard
 from ray_eval.executors import faults
@@ -23,6 +23,8 @@ from ray_eval.executors.ray.visibility import Landmarks
 from ray_eval.models.cache import CheckpointCache
 from ray_eval.spec.job import Job
 from ray_eval.steps.assignment import Task
+from ray_eval.steps.reduce import reduce
+from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
 
 _TICK_SECONDS = 0.5
@@ -374,7 +376,11 @@ class Scheduler:
     # An evaluation's end.
 
     def _finish_if_scored(self, pool: Pool, task: Task) -> None:
-        if not task.left:
+        if task.left:
+            return
+        if task.assignment.grader:  # Only the driver need have lm-eval.
+            self._finished(pool, task, _reduced_here(task))
+        else:
             reducer = self._reducers.ready_for(task.plan)
             call = reducer.remote(self._shared[task], task.plan, task.record())
             self._calls.when_done(call, partial(self._finished, pool, task))
@@ -387,3 +393,10 @@ class Scheduler:
             self._metrics.retry(pool.workload.name, "damage")
             pool.queue.extend(Work(task, shard) for shard in sorted(task.left))
         self._next_tick = 0
+
+
+def _reduced_here(task: Task) -> list[Shard] | Failure:
+    try:
+        return reduce(task.assignment, task.plan, task.record())
+    except Exception as error:
+        return Failure("job" if isinstance(error, StoreError) else "crash", summarize(error))

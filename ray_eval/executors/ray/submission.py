@@ -22,7 +22,7 @@ from ray_eval.core.errors import EvaluationError, InputError, summarize
 from ray_eval.core.files import Location
 from ray_eval.core.patching import environment
 from ray_eval.executors.ray.session import own_code
-from ray_eval.spec.job import DEFAULT_OUT, Job, is_on_hub, is_served
+from ray_eval.spec.job import DEFAULT_OUT, Job, is_of_lm_eval, is_on_hub, is_served
 from ray_eval.spec.job_file import gate_as_given
 
 MAX_SENT_BYTES = 64 * 2**20  # Ray caps an upload at 100 MiB
@@ -146,7 +146,9 @@ def _pack(job: Job, folder: Path) -> None:
     room = MAX_SENT_BYTES
     for number, (given, corpus) in enumerate(zip(job.corpora, described["corpora"], strict=True)):
         keys = ["exclude_ids", "shots_from"]
-        if not is_on_hub(given):
+        if is_of_lm_eval(given):  # whose defaults are not the usual ones
+            corpus |= {"shots": given.shots, "seed": given.seed}
+        elif not is_on_hub(given):
             keys.append("source")
         for key in keys:
             if not isinstance(corpus.get(key), str):

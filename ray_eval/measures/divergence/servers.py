@@ -8,9 +8,11 @@ import polars as pl
 
 from ray_eval.measures.divergence.verdicts import (
     LIMITS,
+    accuracy_checks,
     check_of,
     growth_to_decide,
     limits_on,
+    measured,
     part_checks,
     verdict_of,
 )
@@ -76,11 +78,10 @@ def judge_server(
             if is_measured or key != "max_ppl_ratio" or key in limits.model_fields_set:
                 checks.append(check)
 
-    if gate.max_acc_drop and comparison.is_task:
-        acc_delta = comparison.answers.acc_delta
-        checks.append(_measured(None, "acc_delta", acc_delta, -gate.max_acc_drop))
-        if acc_delta.value is None:
-            notes.append(_WHY_UNMEASURED["acc_delta"])
+    of_accuracy = accuracy_checks(gate, comparison)
+    checks += of_accuracy
+    if of_accuracy and comparison.answers.acc_delta.value is None:
+        notes.append(_WHY_UNMEASURED["acc_delta"])
     checks += part_checks(gate, comparison.turn_parts or ())
     if templates is not None:
         checks += _template_check(templates)
@@ -113,19 +114,14 @@ def _checks(
             yield key, check_of(domain, measure, paired.ppl_ratio, limit), True
         elif measure != "kld":
             found = paired.estimates[measure]
-            yield key, _measured(domain, measure, found, limit), found.value is not None
+            yield key, measured(domain, measure, found, limit), found.value is not None
         else:
             own = sampled or Sampled()
-            check = _measured(domain, "sampled_kld", own.sampled_kld, limit)
+            check = measured(domain, "sampled_kld", own.sampled_kld, limit)
             is_large = is_enough(own.sampled_tokens or 0, own.sampled_prompts or 0)
             if check.verdict == "pass" and not is_large:
                 check = replace(check, verdict="inconclusive")
             yield key, check, sampled is not None
-
-
-def _measured(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
-    check = check_of(domain, measure, found, limit)
-    return check if found.value is not None else replace(check, value=None, verdict="inconclusive")
 
 
 def _may_hide_a_replica(check: Check, noise: float) -> bool:

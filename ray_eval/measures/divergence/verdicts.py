@@ -12,12 +12,11 @@ from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
 from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Limits
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Interval
-from ray_eval.store.records import UNKNOWN, Check, Paired, PairedDomain, PairedTurnPart
+from ray_eval.store.records import Check, Comparison, Paired, PairedDomain, PairedTurnPart
 
 LIMITS = {"max_ppl_ratio": "ppl_ratio", "max_kld": "kld", "min_top1_agreement": "top1_agreement"}
 """The measure that each key limits."""
 
-_BETTER_WHEN_LARGER = ("top1_agreement", "acc_delta")
 _MOST_GROWTH = 1e6
 
 
@@ -41,18 +40,49 @@ def judge(
     gate: Gate,
     paired: Paired,
     domains: Sequence[PairedDomain],
-    acc_delta: Interval = UNKNOWN,
+    of_accuracy: Sequence[Check] = (),
     turn_parts: Sequence[PairedTurnPart] = (),
 ) -> Verdict:
-    checks = _checks(gate, paired, None)
-    if gate.max_acc_drop and acc_delta.value is not None:
-        checks.append(check_of(None, "acc_delta", acc_delta, -gate.max_acc_drop))
+    checks = [*_checks(gate, paired, None), *of_accuracy]
     for domain in domains:
         name = domain.domain or NO_DOMAIN
         limits = limits_on(name, gate)
         if limits:
             checks += _checks(limits, domain.paired, name)
     return verdict_of(checks + part_checks(gate, turn_parts), paired.tokens)
+
+
+def accuracy_checks(gate: Gate, comparison: Comparison) -> list[Check]:
+    """Holds `max_acc_drop` against accuracy or, in a task of lm-eval without it, the first metric.
+
+    One that is no mean is judged by its value. Accuracy's interval must then pass too.
+    """
+    drop = gate.max_acc_drop
+    if not (drop and comparison.is_task):
+        return []
+    accuracy = measured(None, "acc_delta", comparison.answers.acc_delta, -drop)
+    metrics = comparison.metrics or ()
+    own = next((one for one in metrics if one.metric == "acc"), metrics[0] if metrics else None)
+    if own is None:
+        return [accuracy]
+    limit = -drop if own.higher_is_better else drop
+    check = measured(None, f"{own.metric}_delta", own.delta, limit)
+    if own.is_mean:
+        return [check]
+    if check.value is not None:
+        harm = _as_harm(check)
+        check = replace(check, verdict="pass" if harm.value <= harm.limit else "fail")
+    return [check, accuracy]
+
+
+def is_better_when_larger(check: Check) -> bool:
+    return check.measure == "top1_agreement" or check.limit < 0
+
+
+def measured(domain: str | None, measure: str, found: Interval, limit: float) -> Check:
+    """Does as `check_of`, where no value means that none could be measured."""
+    check = check_of(domain, measure, found, limit)
+    return check if found.value is not None else replace(check, value=None, verdict="inconclusive")
 
 
 def verdict_of(checks: Sequence[Check], tokens: int | None) -> Verdict:
@@ -127,11 +157,13 @@ def check_of(domain: str | None, measure: str, found: Interval, limit: float) ->
 
 def _as_harm(check: Check) -> _Harm:
     assert check.value is not None
-    if check.measure in _BETTER_WHEN_LARGER:
-        low = 0 if check.high is None else 1 - check.high
+    if is_better_when_larger(check):
+        low = -math.inf if check.high is None else 1 - check.high
         high = math.inf if check.low is None else 1 - check.low
         return _Harm(1 - check.value, low, high, 1 - check.limit)
     high = math.inf if check.high is None else check.high
+    if check.measure.endswith("_delta"):
+        return _Harm(1 + check.value, 1 + (check.low or 0), 1 + high, 1 + check.limit)
     return _Harm(check.value, check.low or 0, high, check.limit)
 
 
@@ -140,7 +172,7 @@ def growth_to_decide(undecided: list[Check]) -> float:
     to_fail: list[float] = []
     to_pass: list[float] = []
     for value, _, high, limit in map(_as_harm, undecided):
-        if not value:  # the bound on what was never seen shrinks with the count itself
+        if value <= 0:  # the bound on what was never seen shrinks with the count itself
             to_pass.append(high / limit)
         elif value == limit or math.isinf(value):
             to_pass.append(math.inf)

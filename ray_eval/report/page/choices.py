@@ -16,7 +16,16 @@ from ray_eval.analysis.frontier import (
 from ray_eval.report.blocks import Cell, Finding, Table, table
 from ray_eval.report.cells import measured, name
 from ray_eval.report.findings import candidate_cell
-from ray_eval.report.formats import MEASURES, joined, listed, noted, one_line, short, size
+from ray_eval.report.formats import (
+    MEASURES,
+    joined,
+    listed,
+    measure_of,
+    noted,
+    one_line,
+    short,
+    size,
+)
 from ray_eval.report.labels import (
     SharedParts,
     candidate_label,
@@ -65,7 +74,7 @@ def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:
 def verdict_cell(comparison: Comparison) -> Cell:
     """Names the domains that decided the verdict, or else the measures."""
     checks = [] if comparison.verdict == "pass" else comparison.deciding_checks
-    overall = [MEASURES[check.measure].title for check in checks if check.domain is None]
+    overall = [measure_of(check.measure).title for check in checks if check.domain is None]
     domains = sorted({check.domain for check in checks if check.domain})
     note = f"on {joined(overall)}" if overall else f"in {', '.join(domains)}" if domains else ""
     return name(comparison.verdict or "", note, f"strong verdict {comparison.verdict}")

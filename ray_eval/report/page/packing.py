@@ -23,11 +23,11 @@ from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.selection import Selection, interleaved
 from ray_eval.report.warnings import doubts_about
-from ray_eval.stats.answers import questions_of
 from ray_eval.store.columns import Row, intervals
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, reading_of, scorer_of
-from ray_eval.store.records import Result
+from ray_eval.store.questions import stored_questions
+from ray_eval.store.records import Metric, Result
 from ray_eval.store.store import Store
 
 ROOM = 14_500_000  # for the whole page, in bytes
@@ -188,6 +188,8 @@ def _tables(result: Result, store: Store) -> Parts:
         "domains": _columns(domains.select("domain", *scores)),
         "baselines": {name: [row[name] for row in ngrams] for name in ("baseline", "ppl", "bpb")},
     }
+    if result.metrics:
+        tables["metrics"] = _columns(Metric.to_frame(result.metrics))
     return {f"tables/{key}": _pack(tables)}
 
 
@@ -211,7 +213,7 @@ class _Losses:
         spans = spans.select(sizes)
         questions = None
         if result.is_task:
-            questions = questions_of(self._store.read_table("choices", key))
+            questions = stored_questions(self._store, key)
             documents = spans.select("document").unique(maintain_order=True)
             questions = documents.join(questions, "document", "left", maintain_order="left")
             numbers += [questions[name] for name in _ANSWERS]

@@ -51,9 +51,11 @@ def curve_of(result: Result, owner: str | None = None) -> str:
 
 def values_of(result: Result, curve: str, domains: Sequence[Domain] = ()) -> dict[str, float]:
     """Returns the values by their names, which start with `curve`."""
+    own = {f"metrics/{_safe_name(one.metric)}": one.interval for one in result.metrics or ()}
     if isinstance(result, SuiteResult):
-        return _flatten(curve, {"score": result.score})
+        return _flatten(curve, own | {"score": result.score})
     measures: dict[str, Interval | float | None] = {
+        **own,
         "ppl": result.ppl,
         "bpb": result.bpb,
         "entropy_ppl": result.entropy_ppl.value,

@@ -18,7 +18,7 @@ import { recall, remember } from "link";
 import { Refusal, compare } from "pairing";
 import { controlPassage } from "passages";
 import { areSeeds, scopeOf } from "seeds";
-import { ALPHA, groupBy } from "statistics";
+import { ALPHA, groupBy, isFlipped, isRight } from "statistics";
 import { boards, isTask, resultOf, results } from "store";
 import { table } from "tables";
 
@@ -180,7 +180,7 @@ function moved({ documents }) {
 }
 
 function flipped({ documents, flipped_to_right: gained, flipped_to_wrong: lost }) {
-  const rows = documents.filter((one) => one.acc !== one.reference_acc);
+  const rows = documents.filter(isFlipped);
   const move = (one) => Math.abs(one.answer_share - one.reference_answer_share);
   const columns = [
     textColumn(
@@ -191,8 +191,8 @@ function flipped({ documents, flipped_to_right: gained, flipped_to_wrong: lost }
     ...domainColumn(documents),
     textColumn(
       "B is",
-      (one) => (one.acc ? "right" : "wrong"),
-      (one) => ({ style: one.acc ? "better" : "worse" }),
+      (one) => (isRight(one) ? "right" : "wrong"),
+      (one) => ({ style: isRight(one) ? "better" : "worse" }),
     ),
     column("reference_answer_share", "answer share of A"),
     column("answer_share", "answer share of B"),

@@ -28,6 +28,7 @@ export const MEASURES = {
   answer_share: ["answer share", percent],
   reference_answer_share: ["answer share", percent],
   answer_bpb: ["answer bits/byte", decimals(4)],
+  metric: ["value", decimals(4)],
   chance: ["chance", percent],
   ppl_ratio: ["ppl ratio", decimals(4)],
   ppl_delta: ["ppl change", signed(decimals(3))],

@@ -60,6 +60,22 @@ function domains(result, rows) {
   return rows.length > 1 && table("own-domains", "Domains", columns, rows);
 }
 
+function metrics(rows) {
+  const figure = (title, name) => ({
+    title,
+    value: (row) => row[name],
+    cell: (row) => ({ text: written("metric", row[name]) }),
+  });
+  const direction = (row) => ({ note: row.higher_is_better ? "" : "lower is better" });
+  const columns = [
+    textColumn("metric", (row) => row.metric, direction),
+    figure("value", "value"),
+    figure("95% low", "low"),
+    figure("95% high", "high"),
+  ];
+  return table("own-metrics", "lm-eval's metrics", columns, rows);
+}
+
 function worstDocuments(result, documents) {
   const bpb = (one) => (one.bytes && !result.is_withheld ? one.nll / Math.LN2 / one.bytes : null);
   const rows = documents.map((one) => ({
@@ -112,6 +128,7 @@ export async function modelView() {
       facts.filter(Boolean).join(" · "),
       result.doubts.map((doubt) => h("p", { class: "warning wide" }, `Warning: ${doubt}`)),
       scores(result),
+      tables?.metrics && metrics(tables.metrics),
       links(result),
     ),
     training(result, tables?.baselines),

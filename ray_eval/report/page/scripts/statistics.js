@@ -149,6 +149,9 @@ export function byDomain(spans, hasSameTokens) {
   return domains;
 }
 
+export const isRight = (question) => question.acc > 0.5;
+export const isFlipped = (question) => isRight(question) !== question.reference_acc > 0.5;
+
 export function pairedAnswers(questions) {
   const weights = questions.map((question) => question.weight);
   const mean = (values) => sum(values.map((value, n) => value * weights[n])) / sum(weights);
@@ -167,16 +170,24 @@ export function pairedAnswers(questions) {
     return { value: mean(values), low: up - down - margin, high: up - down + margin };
   };
 
-  const flips = moves("acc");
-  const [gained, lost] = [1, -1].map((way) => sum(flips, (move) => move === way));
+  // A task's own accuracy may give part of a point.
+  const isBinary = (name) =>
+    questions.every((one) => [one[name], one[`reference_${name}`]].every(Number.isInteger));
+  const change = (name) => (isBinary(name) ? differenceOfShares : tested)(moves(name));
+
+  const flipped = questions.filter(isFlipped);
+  const gained = sum(flipped, isRight);
+  const lost = flipped.length - gained;
   const mcNemar = Math.min(2 * atMostHeads(Math.min(gained, lost), gained + lost), 1);
+  const ofMean = pValue(tested(moves("acc")));
   const isWeighted = weights.some((weight) => weight !== weights[0]);
+  const ofFlips = isWeighted ? Math.max(mcNemar, ofMean ?? 0) : mcNemar;
   return {
-    ...named("acc_delta", differenceOfShares(flips), withinOne),
-    ...named("acc_norm_delta", differenceOfShares(moves("acc_norm")), withinOne),
+    ...named("acc_delta", change("acc"), withinOne),
+    ...named("acc_norm_delta", change("acc_norm"), withinOne),
     ...named("answer_share_delta", tested(moves("answer_share")), withinOne),
     flipped_to_right: gained,
     flipped_to_wrong: lost,
-    acc_p_value: isWeighted ? Math.max(mcNemar, pValue(tested(flips)) ?? 0) : mcNemar,
+    acc_p_value: isBinary("acc") ? ofFlips : ofMean,
   };
 }

@@ -31,8 +31,12 @@ export const resultOf = (key) =>
 export async function tablesOf(result) {
   const name = `tables/${result.evaluation_id}`;
   if (!packed[name]) return null;
-  const { domains, baselines } = await unpacked(name).json();
-  return { domains: rowsOf(domains), baselines: rowsOf(baselines) };
+  const { domains, baselines, metrics } = await unpacked(name).json();
+  return {
+    domains: rowsOf(domains),
+    baselines: rowsOf(baselines),
+    metrics: metrics && rowsOf(metrics),
+  };
 }
 
 /** Returns its `spans` and `documents` with their losses, or null if the page had no room. */

@@ -1,0 +1,1 @@
+"""Tasks of lm-evaluation-harness, whose own code writes the prompts and gives the metrics."""

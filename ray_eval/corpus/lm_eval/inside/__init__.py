@@ -1,0 +1,1 @@
+"""What runs in lm-eval's own process. Nothing else imports lm-eval."""
