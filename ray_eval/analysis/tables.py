@@ -86,6 +86,14 @@ class Tables:
         return scan(self._store, "choices")
 
     @property
+    def metrics(self) -> pl.LazyFrame:
+        return scan(self._store, "metrics")
+
+    @property
+    def question_metrics(self) -> pl.LazyFrame:
+        return scan(self._store, "question_metrics")
+
+    @property
     def baselines(self) -> pl.LazyFrame:
         return scan(self._store, "baselines")
 

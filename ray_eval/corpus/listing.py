@@ -118,11 +118,14 @@ def find_corpus(
     if is_on_hub(corpus):
         corpus = spelled_out(corpus)
         listing = _list_on_hub(corpus)
+    elif isinstance(corpus, RenderedCorpus):
+        names = {
+            "default_name": corpus.grader.loaded.name,
+            "location": Location(str(corpus.source)),
+        }
+        listing = _list_in_storage(corpus, corpus.file)._replace(**names)
     else:
         listing = _list_in_storage(corpus, at)
-    if isinstance(corpus, RenderedCorpus):
-        loaded = corpus.grader.loaded
-        listing = listing._replace(default_name=loaded.name, location=Location(loaded.source))
     files = listing.files
 
     is_streamed = only_text and all(file.format == "text" for file in files)
@@ -150,8 +153,7 @@ def prompting_in_name(corpus: Corpus) -> str:
     marks = []
     if corpus.shots:
         marks.append(f"{corpus.shots}-shot")
-    has_their_seed = is_of_lm_eval(corpus) or isinstance(corpus, RenderedCorpus)
-    if corpus.shots and corpus.seed != (LM_EVAL_SEED if has_their_seed else 0):
+    if corpus.shots and corpus.seed != (LM_EVAL_SEED if is_of_lm_eval(corpus) else 0):
         marks.append(f"seed {corpus.seed}")
     if corpus.chat_template:
         marks.append("chat")
@@ -316,7 +318,7 @@ def _decide_from_records(corpus: Corpus, files: Files) -> Corpus:
         if completion and holds_chat(first, corpus):
             as_chat = {"messages_field": completion, "completion_field": None}
             corpus = corpus.model_copy(update=as_chat)
-    if corpus.task and not isinstance(corpus, RenderedCorpus):
+    if corpus.task and not is_of_lm_eval(corpus):
         corpus = complete_task(corpus, files, _list_files)
     next(read_documents(Piece.whole(files[0]), corpus), None)
     return corpus

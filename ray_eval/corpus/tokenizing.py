@@ -17,6 +17,7 @@ from ray_eval.corpus import tokens
 from ray_eval.corpus.chats import Chat
 from ray_eval.corpus.documents import Document
 from ray_eval.corpus.encoded import Encoded, bounds_of
+from ray_eval.corpus.lm_eval.rendered import RenderedCorpus
 from ray_eval.corpus.pretokenized import foreign_share
 from ray_eval.corpus.segments import TEXT_PARTS, Segment, TurnPart
 from ray_eval.corpus.selection import Batch, as_read
@@ -145,6 +146,11 @@ class _PartWriter:
             if bos is not None:
                 return encoded.without_first(bos)  # It comes back as the windows' prefix.
             return encoded
+        if isinstance(self.corpus, RenderedCorpus):  # lm-eval scores even an added BOS.
+            bos, _, adds_bos = astuple(tokenizer.specials)
+            before = (bos,) * adds_bos + tokenizer.adds_before
+            if before or tokenizer.adds_after:
+                return encoded.with_specials(before, tokenizer.adds_after)
         if self.reading.is_one_document and (tokenizer.adds_before or tokenizer.adds_after):
             return encoded.with_specials(tokenizer.adds_before, tokenizer.adds_after)
         return self._with_eos_if_packed(encoded)

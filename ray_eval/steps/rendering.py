@@ -96,7 +96,8 @@ def _as_corpus(
     if suites and given.name:
         suites[0] = suites[0]._replace(name=given.name)
     keys: dict[str, Any] = {
-        "source": file.url,
+        "source": unit.source,
+        "file": file,
         "name": given.name if is_alone else None,
         "suites": tuple(suites),
         "task": None if unit.is_text else Template(),

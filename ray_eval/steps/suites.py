@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus.listing import CorpusFiles
 from ray_eval.corpus.lm_eval.rendered import RenderedCorpus
-from ray_eval.spec.job import Corpus, Job, Suite, goes_by
+from ray_eval.spec.job import Job, Suite, goes_by
 from ray_eval.store.records import Member
 from ray_eval.store.suites import ResolvedSuite
 
@@ -29,9 +29,7 @@ def suites_of(job: Job, corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
 def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles]) -> ResolvedSuite:
     def find(member: str) -> CorpusFiles:
         found = [one for one in corpora if one.name == member] or [
-            one
-            for one, given in zip(corpora, job.corpora, strict=True)
-            if goes_by(_as_asked(one, given), member)
+            one for one, given in zip(corpora, job.corpora, strict=True) if goes_by(given, member)
         ]
         if not found:
             cure = suggest(member, {corpus.name for corpus in corpora})
@@ -72,10 +70,6 @@ def _of_groups(corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
             member = _member(corpus, bool(corpus.given.task) and averaged[:1] == ("acc_norm",))
             members.setdefault(name, {})[replace(member, averaged=averaged)] = None
     return [ResolvedSuite(name, tuple(own)) for name, own in members.items() if len(own) > 1]
-
-
-def _as_asked(corpus: CorpusFiles, given: Corpus) -> Corpus:
-    return given.model_copy(update={"source": str(corpus.location)}) if corpus.grader else given
 
 
 def _member(corpus: CorpusFiles, is_normalized: bool = False) -> Member:

@@ -10,6 +10,8 @@ import ray_eval
 from ray_eval.core.fingerprints import digest
 from ray_eval.report.page import packing
 from tests.conftest import REPOSITORY
+from tests.lm_eval_tasks import conftest as lm_eval
+from tests.lm_eval_tasks.test_metrics import CODE
 from tests.pipeline.test_emitted import chat
 from tests.pipeline.test_turn_parts import costing, step
 from tests.support import chat_templates, pages, sampled, tasks
@@ -219,3 +221,21 @@ def test_a_full_page_keeps_the_leaders_and_says_what_it_lacks(page, tmp_path, mo
     page.open(tmp_path / "report.html", view="compare", a=a, b=b)
     assert page.text(".finding").endswith(f"run ray-eval compare {a} {b}")
     assert (page.rows("#sides")[1][1], page.each("#overall")) == (f"{rows[4]['bpb']:.4f}", [])
+
+
+def test_a_task_of_lm_eval_with_an_accuracy_of_its_own(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    metrics = lm_eval.listing("acc") + lm_eval.listing("<b>", higher_is_better=False)
+    code = f"{CODE}\ndef both(*given):\n    return {{'acc': share(*given), '<b>': 2}}"
+    source = lm_eval.write_task(
+        tmp_path, "own", code=code, process_results="utils.both", metric_list=metrics
+    )
+    models = [lm_eval.save_model(tmp_path / str(seed), seed) for seed in range(2)]
+    a, b = ray_eval.run(lm_eval.job_of(models, source, tmp_path / "out")).to_dicts()
+    file = written(tmp_path / "out")
+    assert check_comparison(page, tmp_path / "out", a, b)["flipped"]
+    page.open(file, view="model", result=a["evaluation_id"])
+    shown = [f"{a[name]:.4f}" for name in ("acc", "acc_low", "acc_high")]
+    own, other = page.rows("#own-metrics")
+    assert own == ["acc", *shown]
+    assert other[0].split() == ["<b>", "lower", "is", "better"]

@@ -57,17 +57,17 @@ def agreements(model, peer, out, engine="torch", **keys):
         corpus = evaluation.corpus
         key = results.filter(corpus=corpus.name)["evaluation_id"].item()
         own = pl.col("evaluation_id") == key
-        choices = tables["choices"].filter(own).collect()
-        documents = dict(tables["documents"].filter(own).select("document", "nll").collect().rows())
+        choices = tables.choices.filter(own).collect()
+        documents = dict(tables.documents.filter(own).select("document", "nll").collect().rows())
         read = read_documents(Piece.whole(corpus.files[0]), corpus.given)
         for number, document in enumerate(read):
             task = document.domain or corpus.grader.loaded.name
             requests.setdefault(task, []).append(_requests(document, corpus.given, template))
             scored = choices.filter(document=number)["log_prob"].to_list()
             log_probs.setdefault(task, []).append(scored or [-documents[number]])
-        rows = tables["metrics"].filter(own).select("task", "metric", "value").collect()
+        rows = tables.metrics.filter(own).select("task", "metric", "value").collect()
         metrics |= {(task, metric): value for task, metric, value in rows.rows()}
-    for suite, listed in tables["suites"].select("suite", "metrics").collect().rows():
+    for suite, listed in tables.suites.select("suite", "metrics").collect().rows():
         metrics |= {(suite.split()[0], one["metric"]): one["value"] for one in listed or ()}
     return {name: _agreement(peer[name], requests, log_probs, metrics) for name in names}
 

@@ -31,6 +31,8 @@ def _sample(sample):
 
 
 def _evaluate(name, **options):
+    if options["task_manager"].include_path:  # lm-eval cannot load a group by its path.
+        name = Path(name).stem
     try:
         found = lm_eval.simple_evaluate(tasks=[name], log_samples=True, **options)
     except Exception as error:

@@ -11,10 +11,12 @@ from ray_eval.spec.job import Corpus
 
 
 class RenderedCorpus(Corpus):
-    """Its source is a file in the store."""
+    """One task or pooled group, with its file in the store."""
 
     grading: str
     """A hash of how its metrics are computed."""
+    file: Any = Field(exclude=True)
+    """Its `Location`, which may be in memory."""
     grader: Any = Field(exclude=True)
     limit: int | None = Field(exclude=True)
     """The job's `max_documents`, which lm-eval has applied to each task of a group."""
