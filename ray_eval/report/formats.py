@@ -44,7 +44,7 @@ def score_text(value: float | None, is_accuracy: bool) -> str:
 
 
 def points(change: float) -> str:
-    return f"{100 * change:+.2f} points"
+    return f"{number(100 * change, 2, '+')} points"
 
 
 def small(value: float | None) -> str:

@@ -11,7 +11,6 @@ from ray_eval.spec.job import Gate
 from ray_eval.store.records import Comparison, Interval, PairedAnswers, PairedMetric
 from tests.lm_eval_tasks.conftest import (
     CONTEXT,
-    QUIZ,
     job_of,
     listing,
     rows,
@@ -22,6 +21,8 @@ from tests.lm_eval_tasks.conftest import (
 from tests.support import tasks
 from tests.support.corpora import write_jsonl
 
+# Its choices are equally long, so that the model decides which one wins.
+QUIZ = [one | {"choices": list("xyz")} for one in tasks.quiz(24)]
 CODE = """
 import numpy as np
 
@@ -68,8 +69,8 @@ def t_interval(values):
 def gated(tmp_path_factory, model, other):
     folder = tmp_path_factory.mktemp("gated")
     as_accuracy = {"process_results": "utils.as_accuracy", "metric_list": listing("acc")}
-    write_task(folder, "shares", code=CODE, **as_accuracy)
-    write_task(folder, "errors", **OF_ERROR)
+    write_task(folder, "shares", QUIZ, CODE, **as_accuracy)
+    write_task(folder, "errors", QUIZ, **OF_ERROR)
     source = write_yaml(folder, "both", {"group": "both", "task": ["shares", "errors"]})
     gate = {"reference": model, "max_acc_drop": 0.01, "max_kld": None, "max_ppl_ratio": None}
     twin = {"source": model, "name": "twin", "dtype": "float32"}
@@ -99,7 +100,7 @@ def test_an_accuracy_with_parts_of_a_point_is_paired_as_a_mean(gated, model, oth
     (row,) = compared.filter(corpus="shares").to_dicts()
     assert ends(row, "acc_delta") == pytest.approx(t_interval(after - before), abs=1e-5)
     assert row["acc_p_value"] == pytest.approx(stats.ttest_rel(after, before).pvalue, rel=1e-3)
-    assert row["flipped_to_right"] == ((after > 0.5) & (before <= 0.5)).sum()
+    assert row["flipped_to_right"] == ((after > 0.5) & (before <= 0.5)).sum() > 0
     error, worst = compared.filter(corpus="errors")["metrics"].item()
     assert ends(error, "delta") == pytest.approx(t_interval(10 * (before - after)), abs=1e-4)
     assert worst["delta"] == pytest.approx(after.min() - before.min(), rel=1e-3)
@@ -156,7 +157,7 @@ def test_a_sample_stops_by_the_tasks_own_accuracy(tmp_path, model):
 
 
 def test_the_evaluator_gives_them_at_every_step(tmp_path, model, other):
-    source = write_task(tmp_path, "own", code=CODE, **OF_ERROR)
+    source = write_task(tmp_path, "own", QUIZ, CODE, **OF_ERROR)
     evaluator = ray_eval.Evaluator(source, str(model), out=tmp_path / "out")
     for step, folder in enumerate([model, other]):
         (result,) = evaluator(AutoModelForCausalLM.from_pretrained(folder), step).to_dicts()

@@ -11,7 +11,7 @@ from ray_eval.core.fingerprints import digest
 from ray_eval.report.page import packing
 from tests.conftest import REPOSITORY
 from tests.lm_eval_tasks import conftest as lm_eval
-from tests.lm_eval_tasks.test_metrics import CODE
+from tests.lm_eval_tasks.test_metrics import CODE, QUIZ
 from tests.pipeline.test_emitted import chat
 from tests.pipeline.test_turn_parts import costing, step
 from tests.support import chat_templates, pages, sampled, tasks
@@ -228,7 +228,7 @@ def test_a_task_of_lm_eval_with_an_accuracy_of_its_own(page, tmp_path, monkeypat
     metrics = lm_eval.listing("acc") + lm_eval.listing("<b>", higher_is_better=False)
     code = f"{CODE}\ndef both(*given):\n    return {{'acc': share(*given), '<b>': 2}}"
     source = lm_eval.write_task(
-        tmp_path, "own", code=code, process_results="utils.both", metric_list=metrics
+        tmp_path, "own", QUIZ, code, process_results="utils.both", metric_list=metrics
     )
     models = [lm_eval.save_model(tmp_path / str(seed), seed) for seed in range(2)]
     a, b = ray_eval.run(lm_eval.job_of(models, source, tmp_path / "out")).to_dicts()
