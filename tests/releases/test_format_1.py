@@ -39,7 +39,7 @@ def test_all_its_results_are_outdated_with_or_without_a_migration(folder):
 def test_none_stands_in_for_a_jobs_result_and_the_old_rows_stay(folder):
     before = ray_eval.open(folder / "out").results.collect()
     new = ray_eval.run(folder / "corpora.yaml")
-    assert set(new.select("format", "outdated").rows()) == {(6, None)}
+    assert set(new.select("format", "outdated").rows()) == {(7, None)}
     assert not set(new["evaluation_id"]) & set(before["evaluation_id"])
     after = results_in(folder)
     assert len(after) == len(before) + len(new)
@@ -93,7 +93,7 @@ def test_a_migration_changes_only_impossible_bounds_and_may_be_cut_off(folder, m
     assert len(ray_eval.open(folder / "out").results.collect()) == len(before)
 
     opening.open_store(str(folder / "out"), writes=True)
-    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 6}
+    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 7}
     assert before["bpb_low"].min() < 0
     floored = before.with_columns(pl.col("ppl_low").clip(1), pl.col("bpb_low").clip(0))
     assert results_in(folder).select(before.columns).equals(floored)

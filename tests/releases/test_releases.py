@@ -68,11 +68,11 @@ def test_nothing_in_a_store_of_format_2_is_scored_again(folder, monkeypatch):
     tables = record.tables_of(folder / "out")
     # The reader of questions has been fixed since, so the task's results are made of their sums.
     results = tables["results"]
-    old, new = (results.filter(protocol="task", format=number) for number in (2, 6))
+    old, new = (results.filter(protocol="task", format=number) for number in (2, 7))
     assert set(results.drop_nulls("outdated")["evaluation_id"]) == set(old["evaluation_id"])
     same = "model", "nll", "tokens", "acc", "acc_norm"
     assert_frame_equal(new.select(same), old.select(same), check_row_order=False)
-    assert len(new) == len(results.filter(format=6)) == 2
+    assert len(new) == len(results.filter(format=7)) == 2
 
     is_old = ~pl.col("evaluation_id").is_in(new["evaluation_id"].implode())
     for name in "results", "comparisons", "documents":
@@ -92,7 +92,7 @@ def test_a_store_of_format_4_answers_its_jobs_and_its_gates_gain_sizes(folder, m
     for job in folder.glob("*.yaml"):
         ray_eval.run(job)
     tables = record.tables_of(folder / "out")
-    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 6}
+    assert json.loads((folder / "out/store.json").read_bytes()) == {"format": 7}
     assert set(tables["results"].select("format", "outdated").rows()) == {(4, None)}
     for name in "comparisons", "documents":
         then = pl.read_parquet(folder / "read" / f"{name}.parquet")

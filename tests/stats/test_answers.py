@@ -9,7 +9,7 @@ from ray_eval.stats.changes import regressions
 
 def questions(right, weight=1.0):
     values = pl.Series(right, dtype=pl.Float64)
-    alike = dict.fromkeys(["acc", "acc_norm", "answer_share", "answer_nll", "chance"], values)
+    alike = dict.fromkeys(["acc", "acc_norm", "answer_share", "nll", "chance"], values)
     return pl.DataFrame(alike).with_columns(weight=weight)
 
 
