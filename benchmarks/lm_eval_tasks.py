@@ -40,7 +40,8 @@ def agreement(_, folder):
     AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(model)
     AutoTokenizer.from_pretrained(MODEL, chat_template=CHAT_TEMPLATE).save_pretrained(model)
     harness_data.write(folder)
-    table = Table("settings", "families", "requests", "their text", "log-probs", "metrics")
+    of_log_probs = "log-probs, relative", "in nats"
+    table = Table("settings", "families", "requests", "their text", *of_log_probs, "metrics")
     for number, (title, (keys, flags)) in enumerate(SETTINGS.items()):
         peer = run_peer(model, harness_data.FAMILIES, *flags)
         found = agreements(model, peer, folder / f"out-{number}", **keys)
@@ -55,6 +56,7 @@ def agreement(_, folder):
             f"{sum(one.requests for one in each):,}",
             table.verdict("equal", all(one.has_same_requests for one in each)),
             table.verdict(f"{worst:.0e}", worst <= TOLERANCE),
+            f"{max(one.log_prob_difference for one in each):.0e}",
             table.verdict(f"{metrics} equal", not any(one.unlike_metrics for one in each)),
         )
     return table

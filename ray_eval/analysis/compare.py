@@ -113,6 +113,7 @@ class Compared(Comparison):
     score: float | None = None
     score_delta: Interval = UNKNOWN
     members: tuple[PairedMember, ...] | None = None
+    is_above_chance: bool | None = None
 
     @property
     def is_of_recipes(self) -> bool:

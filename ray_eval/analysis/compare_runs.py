@@ -180,6 +180,9 @@ def _on_suite(members: Sequence[RunSums], b: Side) -> tuple[Compared, Contrast]:
         score=float(mean.candidate.mean()),
         score_delta=_interval(mean),
         members=listed,
+        is_above_chance=bool(
+            score.suite and score.suite.is_of_tasks and score.suite.is_above_chance
+        ),
         answers=PairedAnswers(
             flips=Flips(acc_p_value=mean.p_value if first.last.is_task else None)
         ),

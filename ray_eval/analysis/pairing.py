@@ -158,14 +158,17 @@ def paired_metrics(
         return None
     of_a = {one.metric: one for one in a.metrics}
     reference, candidate = (stored_values(store, one.evaluation_id) for one in (a, b))
+    is_one_text = a.corpus_fingerprint == b.corpus_fingerprint
     paired = []
     for own in b.metrics:
         if own.metric not in of_a:
             continue
-        row = own.to_row() | {"reference_value": of_a[own.metric].value}
+        theirs = of_a[own.metric]
+        row = own.to_row() | {"reference_value": theirs.value}
         is_own = pl.col("metric") == own.metric
         both = _beside(reference.filter(is_own), candidate.filter(is_own), documents)
-        if own.is_mean and len(both):
+        row["is_mean"] = own.is_mean and theirs.is_mean
+        if row["is_mean"] and len(both):
             before, after, weights = (
                 n.to_numpy() for n in both["reference_value", "value", "weight"]
             )
@@ -173,9 +176,8 @@ def paired_metrics(
             row |= named("delta", ends)
             row["reference_value"] = float(np.average(before, weights=weights))
             row["value"] = float(np.average(after, weights=weights))
-        elif a.corpus_fingerprint == b.corpus_fingerprint:
-            ends = own.value, of_a[own.metric].value
-            row["delta"] = None if ends[0] is None or ends[1] is None else ends[0] - ends[1]
+        elif is_one_text and own.value is not None and theirs.value is not None:
+            row["delta"] = own.value - theirs.value
         paired.append(PairedMetric.from_row(row))
     return tuple(paired)
 

@@ -119,11 +119,9 @@ def find_corpus(
         corpus = spelled_out(corpus)
         listing = _list_on_hub(corpus)
     elif isinstance(corpus, RenderedCorpus):
-        names = {
-            "default_name": corpus.grader.loaded.name,
-            "location": Location(str(corpus.source)),
-        }
-        listing = _list_in_storage(corpus, corpus.file)._replace(**names)
+        listing = _list_in_storage(corpus, corpus.file)._replace(
+            default_name=corpus.grader.loaded.name, location=Location(str(corpus.source))
+        )
     else:
         listing = _list_in_storage(corpus, at)
     files = listing.files

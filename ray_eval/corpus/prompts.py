@@ -15,7 +15,7 @@ from ray_eval.corpus.templates import check_template, meant_to_be_shown
 from ray_eval.spec.job import Corpus, Template
 
 
-class Graded(NamedTuple):
+class Rubric(NamedTuple):
     """What a question has if its task brings its own metrics."""
 
     rights: Sequence[int]
@@ -23,7 +23,7 @@ class Graded(NamedTuple):
     asks_greedy: bool
     """Whether a metric depends on what greedy decoding would write."""
     definition: str
-    """A hash of how its own code gives `acc`, if it does."""
+    """A hash of how its own code gives its metrics, if it does."""
 
 
 class RenderedQuestion(NamedTuple):
@@ -39,11 +39,11 @@ class RenderedQuestion(NamedTuple):
     place: object
     gap: str = " "
     """What joins a prompt and its ending."""
-    graded: Graded | None = None
+    rubric: Rubric | None = None
 
     @property
     def rights(self) -> Sequence[int]:
-        return self.graded.rights if self.graded else [self.answer]
+        return self.rubric.rights if self.rubric else [self.answer]
 
 
 class Example(NamedTuple):
@@ -55,6 +55,7 @@ class Example(NamedTuple):
 
     @property
     def turns(self) -> list[tuple[str, str]]:
+        """They are no fields, since those are hashed into the ids of stored results."""
         context = max((one for one in self.contexts if self.text.startswith(f"{one} ")), key=len)
         return [("user", context), ("assistant", self.text[len(context) + 1 : -2])]
 

@@ -63,12 +63,13 @@ class EncodedQuestions(NamedTuple):
 def encode_questions(
     questions: Sequence[RenderedQuestion], tokenizer: Tokenizer, is_chat: bool = False
 ) -> EncodedQuestions:
-    right_endings = [one.gap + one.pairs[one.answer][1] for one in questions]
     if is_chat:
         assert tokenizer.chat_template
         questions = [in_template(question, tokenizer.chat_template) for question in questions]
     right_pairs = [_cut(question)[question.answer] for question in questions]
-    if not is_chat:  # A template's last line end has no bytes, so that any two can be compared.
+    if is_chat:  # A template's last line end has no bytes, so that any two can be compared.
+        right_endings = [one.gap + one.pairs[one.answer][1] for one in questions]
+    else:
         right_endings = [ending for _, ending in right_pairs]
     right_texts = [prompt + ending for prompt, ending in right_pairs]
     # Only the right answers need the slower encoding, which gives each token's bytes.
@@ -180,7 +181,7 @@ def _column_entry(question: RenderedQuestion, choices: list[Choice]) -> dict[str
         "answer": question.answer,
         "rights": question.rights,
         "count": len(question.options),
-        "asks_greedy": bool(question.graded and question.graded.asks_greedy),
+        "asks_greedy": bool(question.rubric and question.rubric.asks_greedy),
         "choices": entries,
     }
 

@@ -289,8 +289,8 @@ def _hashes(
                 hasher.update(text[block : block + tokens.PART_CHARS].encode())
         question = document.question
         of_text = hasher.copy()
-        if question and question.graded:  # Accuracies that are defined otherwise are not paired.
-            of_text.update(question.graded.definition.encode())
+        if question and question.rubric:  # Metrics that are defined otherwise are not paired.
+            of_text.update(question.rubric.definition.encode())
         text_hashes.append(of_text.digest())
 
         hasher.update(special_tokens)
@@ -301,8 +301,8 @@ def _hashes(
             hasher.update(encoded.turn_parts[start:end].data)
         if question:  # Its other choices are scored too.
             hasher.update(ascii((question.pairs, question.options, question.answer)).encode())
-        if question and question.graded:
-            hasher.update(ascii((question.rights, question.graded.asks_greedy)).encode())
+        if question and question.rubric:
+            hasher.update(ascii((question.rights, question.rubric.asks_greedy)).encode())
         tokens_hashes.append(hasher.digest())
     return _as_integers(text_hashes), _as_integers(tokens_hashes)
 

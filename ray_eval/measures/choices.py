@@ -106,7 +106,7 @@ class Choices(Measure):
         can_pick = np.array(is_greedy[: len(choices)]) | _has_rivals(question)
         contending = np.where(can_pick, log_probs[: len(choices)], -np.inf)
         picked = contending.argmax()
-        picked_by_char = (contending / [choice["chars"] for choice in choices]).argmax()
+        picked_by_char = (contending / [choice["chars"] or 1 for choice in choices]).argmax()
         entries = [
             {
                 "choice": number,

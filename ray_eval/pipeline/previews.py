@@ -69,7 +69,7 @@ def _preview(store: Store, reading: _Reading) -> Row | None:
     if windowing.protocol == TASK:
         question = tokens.questions[row].as_py()
         answer = question["answer"]
-        choices = choices_of(question, tokens.ids[start:end])
+        choices = choices_of(question, tokens.ids[start:end])[: question["count"]]
         windows = [window_of(choice, windowing.context) for choice in choices]
     return {
         "document_id": tokens.documents["document_id"][row].as_py(),

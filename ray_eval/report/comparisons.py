@@ -176,7 +176,7 @@ def _members(comparison: Compared, members: Sequence[PairedMember]) -> Iterator[
     headers = "member", f"{title} of A", "of B", "change (95% interval)"
     yield table(headers, [*rows, row("mean", comparison)])
     remark = "A * marks a member that changed significantly, after Holm's correction."
-    if comparison.is_task:
+    if comparison.is_above_chance:
         remark = f"A score is (accuracy − chance) / (1 − chance). {remark}"
     yield Remark(remark)
 

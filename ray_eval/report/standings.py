@@ -17,7 +17,6 @@ from ray_eval.report.blocks import Cell, Finding, Table, quote, table
 from ray_eval.report.findings import interval_phrase, is_significant
 from ray_eval.report.formats import listed, noted, number, percent, plural, score_text, short
 from ray_eval.report.labels import marks_of
-from ray_eval.report.metrics import metrics_table
 from ray_eval.report.seeds import names_of, scope_of
 from ray_eval.store.files import StoreError
 from ray_eval.store.store import Store
@@ -100,12 +99,7 @@ def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Fi
         note = "The score is the mean accuracy, as lm-eval gives it. Higher is better."
     if len(board.contenders) < len(board.standings):
         note += " Each series is shown by its best checkpoint."
-    first = board.suite.members[0]
-    has_more = first.averaged != (first.measure,)
-    shown = [one.side.scores[0] for one in board.contenders if has_more]
-    aggregates = metrics_table("model", [(one.first.model, one.metrics) for one in shown])
-    figures = [replace(figure, title=short(title), note=note), *filter(None, [aggregates])]
-    return Finding(sentences, figures=figures)
+    return Finding(sentences, figures=[replace(figure, title=short(title), note=note)])
 
 
 def no_score(scores: Sequence[Score]) -> str:
@@ -245,6 +239,15 @@ def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) 
     example = ranked[0][0].scores[0]
     members = example.suite.members if example.suite else ()
 
+    averaged = (
+        [name for name in members[0].averaged if name != members[0].measure] if members else []
+    )
+
+    def of_aggregate(side: Side, name: str) -> Cell:
+        own = (one for score in side.scores for one in score.metrics or () if one.metric == name)
+        values = [one.value for one in own if one.value is not None]
+        return cells.figure(statistics.fmean(values) if values else None, 4)
+
     def figure(value: float | None, style: str = "") -> Cell:
         return Cell(_write(value, example), style=style, value=value)
 
@@ -267,6 +270,7 @@ def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) 
         else:
             interval = side.scores[0].interval
             row.append(cells.with_interval(interval, lambda end: _write(end, example), "strong"))
+        row += [of_aggregate(side, name) for name in averaged]
         rows.append([*row, *(of_member(side, member.corpus) for member in members)])
 
     measure = "score" if example.suite else "accuracy"
@@ -274,6 +278,7 @@ def _table(standings: Sequence[Standing], unscored: Sequence[Score], kind: str) 
     headers.append(measure if example.first.is_task else "bits/byte")
     if kind == "recipe":
         headers += ["runs", "SD of runs"]
+    headers += [Cell(f"mean {quote(short(name))}") for name in averaged]
     for member in members:
         marks = ["norm"] if member.measure == "acc_norm" else []
         marks += {

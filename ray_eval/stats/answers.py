@@ -33,11 +33,12 @@ def questions_of(choices: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_own_accuracy(questions: pl.DataFrame, values: pl.DataFrame) -> pl.DataFrame:
-    """Takes `acc` and `acc_norm` from a task's own metrics, if each question has one as a share."""
+    """Takes `acc` and `acc_norm` from a task's own metrics, where they lie between 0 and 1."""
     for name in _RIGHT:
-        own = values.filter(metric=name)["value"]
-        if len(own) == len(questions) and are_shares(own.to_numpy()):
-            questions = questions.with_columns(own.alias(name))
+        own = values.filter(metric=name).select("document", own="value")
+        if len(own) and are_shares(own["own"].to_numpy()):
+            both = questions.join(own, "document", "left", maintain_order="left")
+            questions = both.with_columns(pl.coalesce("own", name).alias(name)).drop("own")
     return questions
 
 

@@ -12,6 +12,7 @@ Ends = Sequence[float | None]
 """An estimate, and the ends of its 95% interval."""
 
 _Z = 1.959964
+_FEW_LEVELS = 10
 
 
 def mean_of(values: Floats, weights: Floats) -> Ends:
@@ -26,9 +27,15 @@ def change_of(reference: Floats, values: Floats, weights: Floats) -> tuple[Ends,
     moves = values - reference
     if _are_binary(reference) and _are_binary(values):
         return _difference_of_shares(moves, weights), _p_of_flips(moves, weights)
+    value = float(np.average(moves, weights=weights))
+    levels = np.union1d(reference, values)
+    if len(levels) <= _FEW_LEVELS:  # One more move each way, or none would pass for certainty.
+        span = np.ptp(levels) or 1
+        moves = np.append(moves, [span, -span])
+        weights = np.append(weights, [weights.mean()] * 2)
     estimate = jackknife(np.divide, moves * weights, weights, freedom=len(moves) - 1)
-    is_bounded = are_shares(reference) and are_shares(values)
-    return mean_within(moves, weights, -1) if is_bounded else estimate.ends, p_value(estimate)
+    _, low, high = mean_within(moves, weights, -1) if are_shares(levels) else estimate.ends
+    return (value, low, high), p_value(estimate)
 
 
 def are_shares(values: Floats) -> bool:

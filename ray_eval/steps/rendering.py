@@ -83,7 +83,7 @@ def _remark_on(unit: Loaded, rendering: Rendering, corpus: Corpus, progress: Pro
             once=True,
         )
     if corpus.shots and not (unit.shots or unit.is_text):
-        name = unit.groups[0].name if unit.groups else unit.name
+        name = unit.suites[0].name if unit.suites else unit.name
         progress.note(f"{name} sets num_fewshot to 0, which lm-eval never overrides.", once=True)
 
 
@@ -92,11 +92,12 @@ def _as_corpus(
 ) -> Corpus:
     """The job's `name` goes to a corpus that `is_alone`, and otherwise to their suite."""
     unit = grader.loaded
-    suites = [group._replace(name=group.name + prompting_in_name(given)) for group in unit.groups]
+    suites = [group._replace(name=group.name + prompting_in_name(given)) for group in unit.suites]
     if suites and given.name:
         suites[0] = suites[0]._replace(name=given.name)
     keys: dict[str, Any] = {
         "source": unit.source,
+        "asked": given,
         "file": file,
         "name": given.name if is_alone else None,
         "suites": tuple(suites),

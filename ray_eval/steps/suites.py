@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ray_eval.core.errors import InputError, suggest
 from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.lm_eval.exchange import Group
 from ray_eval.corpus.lm_eval.rendered import RenderedCorpus
 from ray_eval.spec.job import Job, Suite, goes_by
 from ray_eval.store.records import Member
@@ -27,23 +28,12 @@ def suites_of(job: Job, corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
 
 
 def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles]) -> ResolvedSuite:
-    def find(member: str) -> CorpusFiles:
-        found = [one for one in corpora if one.name == member] or [
-            one for one, given in zip(corpora, job.corpora, strict=True) if goes_by(given, member)
-        ]
-        if not found:
-            cure = suggest(member, {corpus.name for corpus in corpora})
-            raise InputError(f"The suite {name!r} has {member!r}, which the job lacks. {cure}")
-        if len(set(map(_member, found))) > 1:
-            raise InputError(
-                f"The suite {name!r} has {member!r}, which could be several of the job's corpora. "
-                "Give each its own 'name', and list that."
-            )
-        return found[0]
-
     if any(corpus.name == name for corpus in corpora):
         raise InputError(f"{name!r} is both a suite and a corpus. Give the suite another name.")
-    members = [find(member) for member in suite.corpora]
+    listed = [
+        (one, member) for member in suite.corpora for one in _find(member, name, job, corpora)
+    ]
+    members = [one for one, _ in listed]
     tasks = [one for one in members if one.given.task]
     texts = [one for one in members if not one.given.task]
     if tasks and texts:
@@ -56,20 +46,55 @@ def _resolved(name: str, suite: Suite, job: Job, corpora: Sequence[CorpusFiles])
     if len({one.fingerprint for one in members}) < len(members):
         raise InputError(f"The suite {name!r} has one corpus twice. List each once.")
     normalized = suite.corpora if suite.acc_norm is True else suite.acc_norm or ()
-    listed = zip(members, suite.corpora, strict=True)
     return ResolvedSuite(name, tuple(_member(one, given in normalized) for one, given in listed))
+
+
+def _find(member: str, suite: str, job: Job, corpora: Sequence[CorpusFiles]) -> list[CorpusFiles]:
+    """Returns the corpus that a suite lists so, or all of a group of lm-eval."""
+    found = [one for one in corpora if one.name == member] or [
+        one
+        for one, given in zip(corpora, job.corpora, strict=True)
+        if goes_by(given, member) or (one.grader and one.grader.loaded.name == member)
+    ]
+    group = [
+        one
+        for one in corpora
+        if isinstance(one.given, RenderedCorpus)
+        and (goes_by(one.given.asked, member) or member in dict(one.given.grader.loaded.suites))
+    ]
+    if not (found or group):
+        cure = suggest(member, {corpus.name for corpus in corpora})
+        raise InputError(f"The suite {suite!r} has {member!r}, which the job lacks. {cure}")
+    if len(set(map(_member, found))) > 1 or (not found and _are_of_several_entries(group)):
+        raise InputError(
+            f"The suite {suite!r} has {member!r}, which could be several of the job's corpora. "
+            "Give each its own 'name', and list that."
+        )
+    return found[:1] or group
 
 
 def _of_groups(corpora: Sequence[CorpusFiles]) -> list[ResolvedSuite]:
     """Returns a suite for each of lm-eval's groups and tags that has several corpora."""
-    members: dict[str, dict[Member, None]] = {}
+    groups: dict[Group, list[CorpusFiles]] = {}
     for corpus in corpora:
-        for name, averaged in (
-            corpus.given.suites if isinstance(corpus.given, RenderedCorpus) else ()
-        ):
-            member = _member(corpus, bool(corpus.given.task) and averaged[:1] == ("acc_norm",))
-            members.setdefault(name, {})[replace(member, averaged=averaged)] = None
-    return [ResolvedSuite(name, tuple(own)) for name, own in members.items() if len(own) > 1]
+        if isinstance(corpus.given, RenderedCorpus):
+            for group in corpus.given.suites:
+                groups.setdefault(group, []).append(corpus)
+    suites = []
+    for (name, averaged), own in groups.items():
+        is_normalized = bool(own[0].given.task) and averaged[:1] == ("acc_norm",)
+        members = dict.fromkeys(_member(one, is_normalized) for one in own)
+        if len(_names(list(members))) < len(members):
+            raise InputError(f"The job has the group {name} twice. Give each its own 'name'.")
+        if len(members) > 1:
+            suites.append(
+                ResolvedSuite(name, tuple(replace(one, averaged=averaged) for one in members))
+            )
+    return suites
+
+
+def _are_of_several_entries(corpora: Sequence[CorpusFiles]) -> bool:
+    return len({one.given.asked for one in corpora if isinstance(one.given, RenderedCorpus)}) > 1
 
 
 def _member(corpus: CorpusFiles, is_normalized: bool = False) -> Member:

@@ -9,7 +9,7 @@ import pytest
 import ray_eval
 from tests.conftest import needs_vllm
 from tests.lm_eval_tasks.conftest import QUIZ, job_of, listing, rows, write_task, write_yaml
-from tests.support import harness_data
+from tests.support import harness_data, tiny
 from tests.support.harness_agreement import agreements, run_peer
 
 FAMILIES = (
@@ -18,12 +18,40 @@ FAMILIES = (
 )
 
 
+CODE = """
+import random
+import numpy as np
+
+def prompt(doc):
+    return random.choice("abcdef") + doc["context"]
+
+def some(doc, results):
+    right = float(np.argmax([log_prob for log_prob, _ in results]) == doc["answer"])
+    counts = doc["id"][-1] in "0123"
+    return dict(acc=right if counts else -1, rest=right if counts else None, trimmed=results[0][0])
+
+def counted(items):
+    return np.mean([item for item in items if item is not None and item >= 0])
+
+def trimmed(items):
+    return np.mean(sorted(items)[len(items) // 4 :])
+"""
+
+
 def own_tasks(folder):
+    filtering = listing("acc", "rest", aggregation="utils.counted")
+    filtering += listing("trimmed", aggregation="utils.trimmed")
+    with_empty = [QUIZ[0], *(one | {"choices": [*one["choices"], ""]} for one in QUIZ[1:])]
     brier = listing("brier_score", aggregation="brier_score", higher_is_better=False)
     metrics = listing("acc_mutual_info", "acc_bytes") + brier
     sources = [
         write_task(folder, "informed", metric_list=metrics),
         write_task(folder, "begun", gen_prefix="It is", description="On {{id}}.\n"),
+        write_task(
+            folder, "filtered", code=CODE, process_results="utils.some", metric_list=filtering
+        ),
+        write_task(folder, "random", doc_to_text="utils.prompt"),
+        write_task(folder, "empty", with_empty),
     ]
     write_task(folder, "few", QUIZ[:5])
     write_task(folder, "many", QUIZ[5:])
@@ -34,7 +62,8 @@ def own_tasks(folder):
 
     inner = {"group": "inner", "task": ["few", "many"], "aggregate_metric_list": averaging(False)}
     write_yaml(folder, "inner", inner)
-    outer = {"group": "outer", "task": ["inner", "more"], "aggregate_metric_list": averaging(True)}
+    mixed = [averaging(True)[0], averaging(False)[1]]
+    outer = {"group": "outer", "task": ["inner", "more"], "aggregate_metric_list": mixed}
     sources.append(write_yaml(folder, "outer", outer))
     return [source.removeprefix("lm-eval:") for source in sources]
 
@@ -81,6 +110,16 @@ def test_a_users_own_files(tmp_path, model, keys, flags):
     names = own_tasks(tmp_path / "own")
     peer = run_peer(model, names, f"--include-path={tmp_path / 'own'}", *flags)
     check(agreements(model, peer, tmp_path / "out", **keys), names)
+
+
+def test_a_rolling_task_counts_the_words_of_its_empty_documents(tmp_path):
+    model = tiny.save(tmp_path / "model", "gpt2", tiny.byte_tokenizer("eos"))
+    records = [QUIZ[0] | {"context": text} for text in ("a b c", "", "d e " * 20, "")]
+    keys = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "context"}
+    source = write_task(tmp_path, "own", records, doc_to_choice=None, metric_list=None, **keys)
+    names = [source.removeprefix("lm-eval:")]
+    peer = run_peer(model, names)
+    check(agreements(model, peer, tmp_path / "out"), names)
 
 
 def test_our_own_tasks_in_a_chat_template_are_scored_as_lm_evals_are(tmp_path, model):

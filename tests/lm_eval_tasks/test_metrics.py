@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ray_eval
 from ray_eval.measures.divergence.verdicts import accuracy_checks
 from ray_eval.spec.job import Gate
+from ray_eval.stats.metrics import change_of
 from ray_eval.store.records import Comparison, Interval, PairedAnswers, PairedMetric
 from tests.lm_eval_tasks.conftest import (
     CONTEXT,
@@ -20,6 +21,7 @@ from tests.lm_eval_tasks.conftest import (
 )
 from tests.support import tasks
 from tests.support.corpora import write_jsonl
+from tests.support.pages import written
 
 # Its choices are equally long, so that the model decides which one wins.
 QUIZ = [one | {"choices": list("xyz")} for one in tasks.quiz(24)]
@@ -142,16 +144,58 @@ def test_the_verdict_on_a_first_metric(delta, is_mean, higher_is_better, verdict
     assert [check.verdict for check in checks] == verdicts
 
 
+def test_a_metric_with_few_levels_has_an_interval_though_nothing_moved():
+    values = np.tile([0, 50.0, 100], 8)
+    (value, low, high), _ = change_of(values, values, np.ones(24))
+    assert [value, low, high] == pytest.approx(t_interval(np.array([0] * 24 + [100, -100])))
+
+
+def test_an_accuracy_in_percent_is_gated_in_points(tmp_path, model, other):
+    code = f"{CODE}\ndef percent(*given):\n    return dict(acc=100.0 * (share(*given) > 0.5))"
+    source = write_task(tmp_path, "own", QUIZ, code, process_results="utils.percent")
+    gate = {"reference": model, "max_acc_drop": 0.01}
+    (row,) = ray_eval.gate(job_of(other, source, tmp_path / "out", gate=gate)).to_dicts()
+    before, after = (tasks.are_right(log_probs_of(one), QUIZ).mean() for one in (model, other))
+    (check,) = (one for one in row["checks"] if one["measure"] == "acc_delta")
+    assert check["value"] == pytest.approx(after - before)
+    assert after != before
+
+
+def test_a_group_in_suites_and_reports(tmp_path, model, other):
+    for name, records in {"a": QUIZ[:5], "b": QUIZ[5:], "c": QUIZ[3:]}.items():
+        last = write_task(tmp_path, name, records)
+    averaged = [{"metric": name, "weight_by_size": False} for name in ("acc", "acc_norm")]
+    group = {"group": "two", "task": ["a", "b"], "aggregate_metric_list": averaged}
+    sources = write_yaml(tmp_path, "two", group), last
+    corpora = [{"source": source, "shots": 1} for source in sources]
+    out = tmp_path / "out"
+    ray_eval.run(job_of([model, other], corpora, out, suites={"mine": ["two", "c"]}))
+    members = rows(out, "suite_members", suite="mine")["corpus"]
+    assert members.to_list() == ["a (1-shot)", "b (1-shot)", "c (1-shot)"]
+    assert "mean acc_norm" in written(out).read_text()
+    compared = ray_eval.compare(str(model), str(other), out=out).drop_nulls("suite")
+    assert dict(compared.select("suite", "is_above_chance").rows()) == {
+        "mine": True,
+        "two (1-shot)": False,
+    }
+
+    twice = [sources[0], {"source": sources[0], "max_documents": 2}]
+    with pytest.raises(ray_eval.InputError, match="has the group two twice"):
+        ray_eval.run(job_of(model, twice, out))
+
+
 def test_a_sample_stops_by_the_tasks_own_accuracy(tmp_path, model):
     records = tasks.quiz(1200)
     metrics = listing("acc") + listing("worst", aggregation="utils.least")
-    code = f"{CODE}\ndef both(*given):\n    return dict(acc=share(*given), worst=share(*given))"
+    code = (
+        f"{CODE}\ndef both(*given):\n    return dict(acc=share(*given) / 10, worst=share(*given))"
+    )
     keys = {"process_results": "utils.both", "metric_list": metrics}
-    corpus = {"source": write_task(tmp_path, "own", records, code, **keys), "precision": 0.05}
+    corpus = {"source": write_task(tmp_path, "own", records, code, **keys), "precision": 0.02}
     (result,) = ray_eval.run(job_of(model, corpus, tmp_path / "out")).to_dicts()
     drawn = rows(tmp_path / "out", "samples")
-    assert len(drawn) < len(records) / 2
-    shares = shares_of(model, [records[number] for number in drawn["document"]])
+    assert len(drawn) < 600  # Whole points, a third of them won, would take 770.
+    shares = shares_of(model, [records[number] for number in drawn["document"]]) / 10
     assert result["acc"] == pytest.approx(np.average(shares, weights=drawn["weight"]), rel=1e-4)
     assert [one["value"] for one in result["metrics"]] == [pytest.approx(result["acc"]), None]
 

@@ -88,6 +88,31 @@ def test_requests_are_rendered_again_only_after_a_change(tmp_path, model, other)
     assert result["metrics"][0]["value"] < lenient["metrics"][0]["value"] == 1
     assert rows(out, "runs").sort("started_at")["tokens"][-1] == 0
     assert len(rows(out, "latest", model=str(model))) == 1
+    with pytest.raises(InputError, match="share no document"):
+        ray_eval.compare(result["evaluation_id"], lenient["evaluation_id"], out=out)
+
+
+def test_an_edit_to_an_included_file_or_to_an_aggregations_helper_gives_a_new_result(
+    tmp_path, model
+):
+    code = "import helper\ndef total(items):\n    return helper.FACTOR * sum(items)"
+    folder = tmp_path / "task"
+    write_task(folder, "base", code=code, metric_list=listing("acc", aggregation="utils.total"))
+    template = (folder / "base.yaml").rename(folder / "_template")
+    (folder / "en").mkdir()
+    source = write_yaml(folder / "en", "own", {"include": "../_template", "task": "own"})
+    (tmp_path / "helper.py").write_text("FACTOR = 1")
+
+    def run():
+        return ray_eval.run(job_of(model, source, tmp_path / "out")).row(0, named=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        first = run()
+        (tmp_path / "helper.py").write_text("FACTOR = 100")
+        assert run()["metrics"][0]["value"] == 100 * first["metrics"][0]["value"] > 0
+        template.write_text(template.read_text().replace('"context"', '"Q {{context}}"'))
+        assert run()["nll"] != first["nll"]
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +160,7 @@ RAISING = (
         ({"doc_to_text": "{{absent}}"}, "own.*'absent' is undefined"),
         ({"dataset_kwargs": {"data_files": "absent.jsonl"}}, "own.*cannot load its data set"),
         ({"output_type": "generate_until"}, "own generates text"),
+        ({"group": ["labs"]}, "own.yaml is neither a task nor a group"),
         ({"unsafe_code": True}, "own is marked with unsafe_code"),
         ({"filter_list": [{"name": "a", "filter": []}]}, "own has a filter_list"),
     ],

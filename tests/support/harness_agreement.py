@@ -30,6 +30,8 @@ class Agreement(NamedTuple):
     has_same_requests: bool
     log_prob_error: float
     """The largest, over the log-prob itself where that is beyond 1."""
+    log_prob_difference: float
+    """The largest, in nats."""
     metrics: int
     unlike_metrics: list
 
@@ -64,7 +66,7 @@ def agreements(model, peer, out, engine="torch", **keys):
             task = document.domain or corpus.grader.loaded.name
             requests.setdefault(task, []).append(_requests(document, corpus.given, template))
             scored = choices.filter(document=number)["log_prob"].to_list()
-            log_probs.setdefault(task, []).append(scored or [-documents[number]])
+            log_probs.setdefault(task, []).append(scored or [-documents.get(number, 0)])
         rows = tables.metrics.filter(own).select("task", "metric", "value").collect()
         metrics |= {(task, metric): value for task, metric, value in rows.rows()}
     for suite, listed in tables.suites.select("suite", "metrics").collect().rows():
@@ -83,8 +85,8 @@ def _requests(document, corpus, template):
 
 def _agreement(theirs, requests, log_probs, metrics):
     expected = {task: [one["requests"] for one in own] for task, own in theirs["samples"].items()}
-    errors = [
-        abs(found - known) / max(abs(known), 1)
+    differences = [
+        (abs(found - known), known)
         for task, samples in theirs["samples"].items()
         for sample, own in zip(samples, log_probs[task], strict=True)
         # The unconditional requests of acc_mutual_info are not stored.
@@ -98,7 +100,8 @@ def _agreement(theirs, requests, log_probs, metrics):
     return Agreement(
         requests=sum(len(one) for own in expected.values() for one in own),
         has_same_requests=all(requests[task] == own for task, own in expected.items()),
-        log_prob_error=max(errors),
+        log_prob_error=max(gap / max(abs(known), 1) for gap, known in differences),
+        log_prob_difference=max(gap for gap, _ in differences),
         metrics=len(values),
         unlike_metrics=[key for key, value in values.items() if not _alike(metrics[key], value)],
     )

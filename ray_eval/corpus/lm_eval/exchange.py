@@ -44,7 +44,7 @@ class Loaded(NamedTuple):
     is_text: bool
     is_pooled: bool
     shots: int
-    groups: tuple[Group, ...]
+    suites: tuple[Group, ...]
     key: str
     """A hash of lm-eval's version, the data and the settings."""
 
@@ -65,4 +65,4 @@ class Grades(NamedTuple):
     values: dict[str, list[float | None]]
     """Each question's value, for the metrics that are means."""
     aggregates: dict[Aggregate, float | None]
-    """All metrics, with the value of those that are no means."""
+    """All metrics, with their values unless the questions are a sample."""

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from ray_eval.corpus.fields import Record
 from ray_eval.corpus.lm_eval.exchange import Group
-from ray_eval.corpus.prompts import Graded, RenderedQuestion
+from ray_eval.corpus.prompts import RenderedQuestion, Rubric
 from ray_eval.spec.job import Corpus
 
 
@@ -15,6 +15,8 @@ class RenderedCorpus(Corpus):
 
     grading: str
     """A hash of how its metrics are computed."""
+    asked: Corpus = Field(exclude=True)
+    """The job's entry, which may be a group's."""
     file: Any = Field(exclude=True)
     """Its `Location`, which may be in memory."""
     grader: Any = Field(exclude=True)
@@ -30,6 +32,6 @@ def question_of(record: Record, place: object) -> RenderedQuestion:
     has_gap = all(ending.startswith(" ") and ending != " " for _, ending in pairs)
     if has_gap:
         pairs = [(context, ending[1:]) for context, ending in pairs]
-    graded = Graded(record["rights"], record["asks_greedy"], record["definition"])
+    rubric = Rubric(record["rights"], record["asks_greedy"], record["definition"])
     gap = " " if has_gap else ""
-    return RenderedQuestion(pairs, record["options"], record["answer"], place, gap, graded)
+    return RenderedQuestion(pairs, record["options"], record["answer"], place, gap, rubric)

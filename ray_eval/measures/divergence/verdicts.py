@@ -12,7 +12,14 @@ from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
 from ray_eval.spec.job import EACH_DOMAIN, NO_DOMAIN, Gate, Limits
 from ray_eval.stats.paired import by_domain, paired_measures
 from ray_eval.store.columns import Interval
-from ray_eval.store.records import Check, Comparison, Paired, PairedDomain, PairedTurnPart
+from ray_eval.store.records import (
+    Check,
+    Comparison,
+    Paired,
+    PairedDomain,
+    PairedMetric,
+    PairedTurnPart,
+)
 
 LIMITS = {"max_ppl_ratio": "ppl_ratio", "max_kld": "kld", "min_top1_agreement": "top1_agreement"}
 """The measure that each key limits."""
@@ -28,7 +35,7 @@ class Verdict(NamedTuple):
 
 
 class _Harm(NamedTuple):
-    """A check in terms of something that is positive, and worse when larger."""
+    """A check in terms of something that is worse when larger, and whose limit is positive."""
 
     value: float
     low: float
@@ -63,16 +70,20 @@ def accuracy_checks(gate: Gate, comparison: Comparison) -> list[Check]:
     accuracy = measured(None, "acc_delta", comparison.answers.acc_delta, -drop)
     metrics = comparison.metrics or ()
     own = next((one for one in metrics if one.metric == "acc"), metrics[0] if metrics else None)
-    if own is None:
+    if own is None or (own.metric == "acc" and own.is_mean and _is_percentage(own)):
         return [accuracy]
-    limit = -drop if own.higher_is_better else drop
-    check = measured(None, f"{own.metric}_delta", own.delta, limit)
+    name = "own acc" if own.metric == "acc" and not own.is_mean else own.metric
+    check = measured(None, f"{name}_delta", own.delta, -drop if own.higher_is_better else drop)
     if own.is_mean:
         return [check]
     if check.value is not None:
         harm = _as_harm(check)
         check = replace(check, verdict="pass" if harm.value <= harm.limit else "fail")
     return [check, accuracy]
+
+
+def _is_percentage(metric: PairedMetric) -> bool:
+    return max(metric.reference_value or 0, metric.value or 0) > 1
 
 
 def is_better_when_larger(check: Check) -> bool:
@@ -112,10 +123,10 @@ def limits_on(domain: str, gate: Gate) -> Limits | None:
 def part_checks(gate: Gate, turn_parts: Sequence[PairedTurnPart]) -> list[Check]:
     """Checks only the parts that look broken, since a few tokens seldom show that one is not."""
     checks = []
-    for measured in turn_parts:
-        part = TurnPart[measured.turn_part.upper()]
+    for paired in turn_parts:
+        part = TurnPart[paired.turn_part.upper()]
         limit = GROSS_RATIOS[part] * (gate.max_ppl_ratio or 1)
-        checks.append(check_of(PART_DOMAINS[part], "ppl_ratio", measured.ppl_ratio, limit))
+        checks.append(check_of(PART_DOMAINS[part], "ppl_ratio", paired.ppl_ratio, limit))
     return [check for check in checks if (check.value or 0) > check.limit]
 
 

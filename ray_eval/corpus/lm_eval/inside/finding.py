@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lm_eval.tasks
 from lm_eval.tasks.manager import Entry, Kind, TaskIndex, TaskManager, load_yaml
@@ -21,8 +21,16 @@ GENERATES = "generates text. Run it with lm-eval: only log-likelihoods are score
 _MOST_NAMED = 5
 
 
-def find(name: str) -> tuple[TaskManager, str]:
-    """Returns a manager that knows it and its members, and the name to load it by."""
+class Found(NamedTuple):
+    manager: TaskManager
+    """It knows the task or the group, and all its members."""
+    key: str
+    """The name to load it by."""
+    folders: set[Path]
+    """Those of its YAML files, and of the files that they include."""
+
+
+def find(name: str) -> Found:
     manager = TaskManager(include_defaults=False)
     index = manager.task_index
     key = name
@@ -33,14 +41,16 @@ def find(name: str) -> tuple[TaskManager, str]:
         if name not in index:
             raise InputError(f"lm-eval has no task, group or tag {name!r}. {_nearest(name)}")
 
-    tasks = dict(_tasks_of(key, {}, index))
+    configs = dict(_entries_of(key, {}, index))
+    tasks = {one: config for one, config in configs.items() if not _is_group(config)}
     refused = {task: why for task, config in tasks.items() if (why := _why_refused(task, config))}
     if refused:
         task, why = next(iter(refused.items()))
         others = [f"{LM_EVAL}{other}" for other in tasks if other not in refused]
         cure = f" Give its other members by name: {', '.join(others[:_MOST_NAMED])}."
         raise InputError(f"{LM_EVAL}{name}: {task} {why}{cure if others else ''}")
-    return manager, key
+    files = [index[one].yaml_path for one in configs if one in index]
+    return Found(manager, key, {one.parent for file in files for one in _with_includes(file)})
 
 
 def _add_file(file: Path, index: dict[str, Entry]) -> str:
@@ -49,8 +59,13 @@ def _add_file(file: Path, index: dict[str, Entry]) -> str:
         raise InputError(f"{file}: no such file. Give the YAML file of a task or a group.")
     config = load_yaml(file, resolve_func=False)
     name = config.get("group") or config.get("task")
-    if not isinstance(name, str):
-        raise InputError(f"{file} names no task. Give it the key 'task', or 'group'.")
+    if not isinstance(name, str) or (
+        _is_group(config) and not isinstance(config.get("task"), list)
+    ):
+        raise InputError(
+            f"{file} is neither a task nor a group. A task has its name under 'task', and any "
+            "labels under 'tag'. A group has its name under 'group', and a list under 'task'."
+        )
     if "group" in config:
         index.update(TaskIndex.build([file.parent]))
     own: dict[str, Entry] = {}
@@ -59,23 +74,37 @@ def _add_file(file: Path, index: dict[str, Entry]) -> str:
     return name
 
 
-def _tasks_of(name: str, overrides: Config, index: dict[str, Entry]) -> Iterator[tuple[str, Any]]:
-    """Yields each task's name and keys, as lm-eval will put them together."""
+def _entries_of(name: str, overrides: Config, index: dict[str, Entry]) -> Iterator[tuple[str, Any]]:
+    """Yields each group's and task's name and keys, as lm-eval will put them together."""
     if name not in index:
         index.update(_own_index() | index)
     entry = index.get(name)
     if entry and entry.kind is Kind.TAG:
         for member in sorted(entry.tags):
-            yield from _tasks_of(member, overrides, index)
+            yield from _entries_of(member, overrides, index)
         return
     config = load_yaml(entry.yaml_path, resolve_func=False) if entry else overrides
-    if "group" not in config or "class" in config:
+    if not _is_group(config):
         yield name, config | overrides
         return
+    yield name, config
     inherited = {key: value for key, value in (config | overrides).items() if key != "group"}
     for member in config.get("task") or ():
         own = member if isinstance(member, dict) else {}
-        yield from _tasks_of(own.get("group") or own.get("task") or member, inherited | own, index)
+        yield from _entries_of(
+            own.get("group") or own.get("task") or member, inherited | own, index
+        )
+
+
+def _is_group(config: Config) -> bool:
+    return "group" in config and "class" not in config
+
+
+def _with_includes(file: Path) -> Iterator[Path]:
+    yield file.resolve()
+    included = load_yaml(file, resolve_func=False, recursive=False).get("include") or []
+    for name in included if isinstance(included, list) else [included]:
+        yield from _with_includes(file.resolve().parent / name)
 
 
 def _why_refused(task: str, config: Config) -> str | None:

@@ -7,6 +7,7 @@ import json
 import math
 import pickle
 from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -61,7 +62,7 @@ class Member:
     def aggregate(self, metric: str, items: list[Any]) -> float | None:
         return _as_number(self._aggregation(metric)(items))
 
-    def is_mean(self, metric: str) -> bool:
+    def looks_like_mean(self, metric: str) -> bool:
         """Tries its aggregation on three numbers, since a task may bring a mean of its own."""
         if metric not in self._are_means:
             try:
@@ -71,9 +72,27 @@ class Member:
             self._are_means[metric] = is_mean
         return self._are_means[metric]
 
+    def values_of_mean(self, metric: str, items: list[Any]) -> list[float | None] | None:
+        """Returns each item's value, if their mean is what its aggregation gives.
+
+        One that looks like a mean may yet leave some items out, or trim them.
+        """
+        if not self.looks_like_mean(metric):
+            return None
+        values = [self.value(metric, item) for item in items]
+        known = [value for value in values if value is not None]
+        aggregate = self.aggregate(metric, items) if known else None
+        if aggregate is None or not math.isclose(aggregate, np.mean(known), abs_tol=1e-6):
+            return None
+        return values
+
     def value(self, metric: str, item: Any) -> float | None:
         """Returns what a question adds to a mean."""
-        return _as_number(item) if isinstance(item, Real) else self.aggregate(metric, [item])
+        is_brier = self._aggregation(metric) is brier_score
+        return self.aggregate(metric, [item]) if is_brier else _as_number(item)
+
+    def has_own_aggregation(self, metric: str) -> bool:
+        return not _is_of_core(self._aggregation(metric))
 
     def grading_code(self) -> list[object]:
         """Describes its metrics, with the code of each module that is not lm-eval's core."""
@@ -88,14 +107,19 @@ class Member:
 
 
 def _as_number(value: Any) -> float | None:
-    return float(value) if math.isfinite(value) else None
+    return float(value) if isinstance(value, Real | np.bool_) and math.isfinite(value) else None
+
+
+def _is_of_core(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", "").startswith(("lm_eval.api", "lm_eval.utils"))
 
 
 def _code_of(function: Callable[..., Any]) -> str:
     """Returns its module's source, without comments."""
+    function = function.func if isinstance(function, partial) else function
     module = inspect.getmodule(function)
-    is_core = not module or module.__name__.startswith(("lm_eval.api", "lm_eval.utils"))
-    if not module or is_core or not (inspect.isfunction(function) or inspect.isclass(function)):
+    is_python = inspect.isfunction(function) or inspect.isclass(function)
+    if not (module and is_python) or _is_of_core(function):
         return ""
     return ast.unparse(ast.parse(inspect.getsource(module)))
 

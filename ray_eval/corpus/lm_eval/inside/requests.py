@@ -7,7 +7,7 @@ from typing import Any
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.lm_eval.inside.finding import GENERATES
 from ray_eval.corpus.lm_eval.inside.members import Member
-from ray_eval.corpus.lm_eval.inside.trials import Trial, try_metrics
+from ray_eval.corpus.lm_eval.inside.trials import Trial, outcome_of, try_metrics
 
 Record = dict[str, Any]
 
@@ -18,8 +18,8 @@ class _Chat(str):
     messages: str
 
 
-def records_of(member: Member) -> tuple[list[Record], list[str]]:
-    """Returns each question's record, and a hash of the metrics that it got on trial."""
+def records_of(member: Member) -> tuple[list[Record], str]:
+    """Returns each question's record, and a hash of the metrics that they got on trial."""
     task = member.task
     is_chat = member.settings.is_chat
     task.build_all_requests(
@@ -40,7 +40,7 @@ def records_of(member: Member) -> tuple[list[Record], list[str]]:
     task.instances.clear()
     if any(trial.asks_greedy for trial in trials):  # A trial may not reach it in every question.
         records = [record | {"asks_greedy": True} for record in records]
-    return records, [trial.results for trial in trials]
+    return records, outcome_of(member, trials)
 
 
 def _record(member: Member, number: int, requests: list[tuple[str, ...]]) -> tuple[Record, Trial]:
@@ -49,8 +49,6 @@ def _record(member: Member, number: int, requests: list[tuple[str, ...]]) -> tup
         raise InputError(f"{place}: its prompt or target is not text. Fix the task's doc_to_*.")
     if member.is_text:
         return {"text": requests[0][0]}, try_metrics(member, number, 1, 1)
-    if not all(ending for _, ending in requests):
-        raise InputError(f"{place}: a choice is empty, and has no token to score. Fix its data.")
 
     task = member.task
     options = [ending.removeprefix(" ") for _, ending in requests]
@@ -60,6 +58,17 @@ def _record(member: Member, number: int, requests: list[tuple[str, ...]]) -> tup
         targets = _targets(task, member.doc(number), options)
     trial = try_metrics(member, number, len(requests), len(options))
     rights = trial.rewarded or targets
+    # The whitespace that ends a prompt is scored, so an empty choice may have a token. It has no
+    # bytes, and so cannot be the answer whose loss is taken.
+    preferred = [one for one in targets if one in rights] + (rights or list(range(len(options))))
+    answer = next((one for one in preferred if requests[one][1]), None)
+    have_tokens = all(
+        ending or isinstance(context, _Chat) or context[-1:].isspace()
+        for context, ending in requests
+    )
+    if answer is None or not have_tokens:
+        raise InputError(f"{place}: a choice is empty, and has nothing to score. Fix its data.")
+
     numbers: dict[str, int] = {}
     listed = [
         [numbers.setdefault(_prompt(member, context), len(numbers)), ending]
@@ -69,7 +78,7 @@ def _record(member: Member, number: int, requests: list[tuple[str, ...]]) -> tup
         "contexts": list(numbers),
         "requests": listed,
         "options": options,
-        "answer": next((one for one in [*targets, *rights] if one in rights), 0),
+        "answer": answer,
         "rights": rights,
         "asks_greedy": False,
         "definition": trial.definition,

@@ -26,10 +26,9 @@ class Sources:
         yield
         self._opened = before
 
-    def checksums(self) -> dict[str, str]:
-        """Covers what was read in the folders of YAML files, and modules that are no library's."""
+    def checksums(self, folders: set[Path]) -> dict[str, str]:
+        """Covers what was read in these folders, and modules that are no library's."""
         opened = set(map(Path, self._opened))
-        folders = {file.parent for file in opened if file.suffix in (".yaml", ".yml")}
         names = (getattr(module, "__dict__", {}).get("__file__") for module in sys.modules.values())
         modules = {Path(name) for name in list(names) if isinstance(name, str)}
         files = {file for file in opened | modules if _lies_in(file, folders)}

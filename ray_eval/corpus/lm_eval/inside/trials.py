@@ -1,5 +1,6 @@
 """Tries a task's metrics on made-up log-probs, which also shows a fault before any model loads."""
 
+import contextlib
 import json
 import random
 from typing import Any, NamedTuple
@@ -12,13 +13,13 @@ _LOSES = -20.0
 
 
 class Trial(NamedTuple):
-    results: str
-    """A hash of its metrics."""
+    results: list[dict[str, Any]]
+    """Its metrics' items, for random log-probs and then perhaps with each choice as the winner."""
     asks_greedy: bool = False
     rewarded: list[int] | None = None
     """The choices that its metrics reward, if they are its own and tell choices apart."""
     definition: str = ""
-    """A hash of how its own code gives `acc`."""
+    """A hash of those items, if its own code gives them."""
 
 
 class _Untouchable:
@@ -35,7 +36,7 @@ def try_metrics(member: Member, number: int, requests: int, choices: int) -> Tri
     chance = random.Random(number)
     made_up = [-(10 ** chance.uniform(-1, 1.5)) for _ in range(requests)]
     if member.is_text:
-        return Trial(_hash(member.results(number, made_up)))
+        return Trial([member.results(number, made_up)])
 
     cases = [made_up]
     if member.has_own_grading:
@@ -47,12 +48,21 @@ def try_metrics(member: Member, number: int, requests: int, choices: int) -> Tri
         _depends_on_greedy(member, number, case, own)
         for case, own in zip(cases, results, strict=True)
     )
-    trial = Trial(_hash(results), asks_greedy)
     if not member.has_own_grading:
-        return trial
+        return Trial(results, asks_greedy)
     by_winner = results[1:]
-    definition = _hash([own.get("acc") for own in by_winner])
-    return trial._replace(rewarded=_rewarded(member, by_winner), definition=definition)
+    return Trial(results, asks_greedy, _rewarded(member, by_winner), _hash(by_winner))
+
+
+def outcome_of(member: Member, trials: list[Trial]) -> str:
+    """Returns a hash of all the items, and of what its own aggregations make of them."""
+    firsts = [trial.results[0] for trial in trials]
+    aggregates = []
+    for metric in filter(member.has_own_aggregation, member.task.aggregation()):
+        with contextlib.suppress(Exception):  # It need not work on answers that are made up.
+            items = [own[metric] for own in firsts if metric in own]
+            aggregates.append(member.aggregate(metric, items))
+    return _hash([[trial.results for trial in trials], aggregates])
 
 
 def _depends_on_greedy(member: Member, number: int, log_probs: list[float], plain: object) -> bool:
@@ -69,7 +79,7 @@ def _depends_on_greedy(member: Member, number: int, log_probs: list[float], plai
 def _rewarded(member: Member, by_winner: list[dict[str, Any]]) -> list[int] | None:
     """Returns the winners that do best on `acc`, or on the first mean that tells them apart."""
     for metric in sorted(by_winner[0], key=lambda name: name != "acc"):
-        if not member.is_mean(metric) or any(metric not in own for own in by_winner):
+        if not member.looks_like_mean(metric) or any(metric not in own for own in by_winner):
             continue
         sign = 1 if member.higher_is_better(metric) else -1
         gains = [round(sign * (member.value(metric, own[metric]) or 0), 6) for own in by_winner]

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,8 @@ class Unit:
         grading: list[object] = [self._group_metrics()]
         unanswerable = 0
         for member in self.members:
-            records, trials = records_of(member)
-            grading += [member.grading_code(), trials]
+            records, outcome = records_of(member)
+            grading += [member.grading_code(), outcome]
             for number, record in enumerate(records):
                 names = {"id": f"{member.name}/{number}", "task": member.name}
                 lines.append(json.dumps(record | (names if self.pooled else {"id": number})))
@@ -44,21 +44,24 @@ class Unit:
         sizes = {}
         first = 0
         for member in self.members:
-            numbers = [n for n in range(len(member)) if first + n in responses]
-            sizes[member.name] = len(numbers)
-            items: dict[str, dict[int, Any]] = defaultdict(dict)
-            for number in numbers:
-                for metric, item in member.results(number, responses[first + number]).items():
-                    items[metric][first + number] = item
-            for metric, own in items.items():
-                is_mean = member.is_mean(metric)
-                value = None
-                if is_mean:
-                    values[metric] |= {n: member.value(metric, item) for n, item in own.items()}
-                elif not is_sample:
-                    value = member.aggregate(metric, list(own.values()))
-                facts = True, is_mean, member.higher_is_better(metric)
-                aggregates[Aggregate(member.name, metric, (member.name,), *facts)] = value
+            own = {n: responses[first + n] for n in range(len(member)) if first + n in responses}
+            if member.is_text and not is_sample:
+                own |= _of_empty_texts(member, own)
+            sizes[member.name] = len(own)
+            for metric, items in _items_of(member, own).items():
+                of_mean = member.values_of_mean(metric, list(items.values()))
+                if of_mean:
+                    values[metric] |= {first + n: v for n, v in zip(items, of_mean, strict=True)}
+                value = None if is_sample else member.aggregate(metric, list(items.values()))
+                aggregate = Aggregate(
+                    task=member.name,
+                    metric=metric,
+                    members=(member.name,),
+                    is_by_size=True,
+                    is_mean=bool(of_mean),
+                    higher_is_better=member.higher_is_better(metric),
+                )
+                aggregates[aggregate] = value
             first += len(member)
         by_question = {metric: list(map(own.get, responses)) for metric, own in values.items()}
         return Grades(by_question, dict(self._of_groups(aggregates, sizes)) | aggregates)
@@ -84,9 +87,29 @@ class Unit:
             value = None
             if len(known) == len(parts):
                 value = sum(v * w for v, w in zip(known, weights, strict=True)) / sum(weights)
-            names = tuple(part.task for part in parts)
-            facts = is_by_size, all(part.is_mean for part in parts), parts[0].higher_is_better
-            yield Aggregate(group, metric, names, *facts), value
+            aggregate = parts[0]._replace(
+                task=group,
+                members=tuple(part.task for part in parts),
+                is_by_size=is_by_size,
+                is_mean=all(part.is_mean for part in parts),
+            )
+            yield aggregate, value
+
+
+def _items_of(member: Member, responses: dict[int, Responses]) -> dict[str, dict[int, Any]]:
+    """Returns each metric's items, by their questions' numbers."""
+    items: dict[str, dict[int, Any]] = defaultdict(dict)
+    for number in sorted(responses):
+        for metric, item in member.results(number, responses[number]).items():
+            items[metric][number] = item
+    return items
+
+
+def _of_empty_texts(member: Member, scored: Container[int]) -> dict[int, Responses]:
+    """They are not scored, but lm-eval counts their words, unless a selection has left some out."""
+    missing = [number for number in range(len(member)) if number not in scored]
+    are_empty = not any(member.task.doc_to_target(member.doc(number)) for number in missing)
+    return {number: [0.0] for number in missing} if are_empty else {}
 
 
 def units_of(
@@ -98,9 +121,10 @@ def units_of(
         return
     own = [members[name] for name in _tasks_in(loaded)]
     aggregates = loaded.aggregate_metric_list or ()
+    is_pooled = any(one.weight_by_size for one in aggregates)
     averaged = tuple(one.metric for one in aggregates if not one.weight_by_size)
     are_alike = len({member.is_text for member in own}) == 1
-    if aggregates and not averaged and are_alike and may_pool:
+    if is_pooled and are_alike and may_pool:
         yield Unit(loaded.name, own, suites, loaded)
         return
     if are_alike and (averaged or not suites):

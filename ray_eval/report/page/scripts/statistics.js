@@ -8,6 +8,8 @@ const MAX_BLOCKS = 20;
 const ODD = 8;
 const Z = 1.959964;
 
+const FEW_LEVELS = 10;
+
 export const sum = (rows, of = (value) => value) => rows.reduce((all, row) => all + of(row), 0);
 const divide = (a, b) => a / b;
 const finite = (value) => (Number.isFinite(value) ? value : null);
@@ -156,8 +158,8 @@ export function pairedAnswers(questions) {
   const weights = questions.map((question) => question.weight);
   const mean = (values) => sum(values.map((value, n) => value * weights[n])) / sum(weights);
   const moves = (name) => questions.map((one) => one[name] - one[`reference_${name}`]);
-  const tested = (values) =>
-    jackknife(divide, [values.map((value, n) => value * weights[n]), weights], values.length - 1);
+  const tested = (values, by = weights) =>
+    jackknife(divide, [values.map((value, n) => value * by[n]), by], values.length - 1);
   const withinOne = (end) => Math.min(Math.max(end, -1), 1);
 
   // Bonett and Price's interval, which has a width even where no answer has flipped.
@@ -170,24 +172,35 @@ export function pairedAnswers(questions) {
     return { value: mean(values), low: up - down - margin, high: up - down + margin };
   };
 
-  // A task's own accuracy may give part of a point.
-  const isBinary = (name) =>
-    questions.every((one) => [one[name], one[`reference_${name}`]].every(Number.isInteger));
-  const change = (name) => (isBinary(name) ? differenceOfShares : tested)(moves(name));
+  // A task's own accuracy may give part of a point. With few levels, it gets a move each way too.
+  const levelsOf = (name) => [
+    ...new Set(questions.flatMap((one) => [one[name], one[`reference_${name}`]])),
+  ];
+  const isBinary = (name) => levelsOf(name).every(Number.isInteger);
+  const ofParts = (name) => {
+    const levels = levelsOf(name);
+    if (levels.length > FEW_LEVELS) return tested(moves(name));
+    const span = Math.max(...levels) - Math.min(...levels) || 1;
+    const usual = sum(weights) / weights.length;
+    return tested([...moves(name), span, -span], [...weights, usual, usual]);
+  };
+  const change = (name) =>
+    isBinary(name)
+      ? differenceOfShares(moves(name))
+      : { ...ofParts(name), value: mean(moves(name)) };
 
   const flipped = questions.filter(isFlipped);
   const gained = sum(flipped, isRight);
   const lost = flipped.length - gained;
   const mcNemar = Math.min(2 * atMostHeads(Math.min(gained, lost), gained + lost), 1);
-  const ofMean = pValue(tested(moves("acc")));
   const isWeighted = weights.some((weight) => weight !== weights[0]);
-  const ofFlips = isWeighted ? Math.max(mcNemar, ofMean ?? 0) : mcNemar;
+  const ofFlips = isWeighted ? Math.max(mcNemar, pValue(tested(moves("acc"))) ?? 0) : mcNemar;
   return {
     ...named("acc_delta", change("acc"), withinOne),
     ...named("acc_norm_delta", change("acc_norm"), withinOne),
     ...named("answer_share_delta", tested(moves("answer_share")), withinOne),
     flipped_to_right: gained,
     flipped_to_wrong: lost,
-    acc_p_value: isBinary("acc") ? ofFlips : ofMean,
+    acc_p_value: isBinary("acc") ? ofFlips : pValue(ofParts("acc")),
   };
 }

@@ -1,4 +1,4 @@
-"""Only the driver has lm-eval and the task's files."""
+"""The task's files are gone once it is rendered. `make lint` checks who imports lm-eval."""
 
 import shutil
 
@@ -12,7 +12,7 @@ from tests.support import tasks
 
 
 @pytest.mark.parametrize("keys", [{}, pytest.param({"precision": 0.1}, marks=pytest.mark.long)])
-def test_workers_need_neither_lm_eval_nor_the_data(job, tmp_path, monkeypatch, keys):
+def test_workers_need_only_the_requests(job, tmp_path, monkeypatch, keys):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
     own = {"process_results": "utils.as_accuracy", "metric_list": listing("acc")}
     source = write_task(tmp_path / "task", "own", tasks.quiz(400 if keys else 20), CODE, **own)
