@@ -114,7 +114,9 @@ def test_a_users_own_files(tmp_path, model, keys, flags):
 
 def test_a_rolling_task_counts_the_words_of_its_empty_documents(tmp_path):
     model = tiny.save(tmp_path / "model", "gpt2", tiny.byte_tokenizer("eos"))
-    records = [QUIZ[0] | {"context": text} for text in ("a b c", "", "d e " * 20, "")]
+    records = [
+        QUIZ[0] | {"context": text} for text in ("a b c", "", " ".join(map(str, range(30))), "")
+    ]
     keys = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "context"}
     source = write_task(tmp_path, "own", records, doc_to_choice=None, metric_list=None, **keys)
     names = [source.removeprefix("lm-eval:")]
