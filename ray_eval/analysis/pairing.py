@@ -168,7 +168,10 @@ def paired_metrics(
         is_own = pl.col("metric") == own.metric
         both = _beside(reference.filter(is_own), candidate.filter(is_own), documents)
         row["is_mean"] = own.is_mean and theirs.is_mean
+        if not own.is_by_size:
+            both = both.with_columns(pl.col("weight") / pl.sum("weight").over("domain"))
         if row["is_mean"] and len(both):
+            row["questions"] = len(both)
             before, after, weights = (
                 n.to_numpy() for n in both["reference_value", "value", "weight"]
             )

@@ -104,7 +104,8 @@ class Score:
                 own, sources = zip(*having, strict=True)
                 value, low, high = _mean([one.interval for one in own], sources)
                 is_known = all(one.value is not None for one in own)
-                means.append(replace(own[0], value=value if is_known else None, low=low, high=high))
+                value = value if is_known else None
+                means.append(replace(own[0], value=value, low=low, high=high, is_by_size=False))
         return tuple(means)
 
     def floor_of(self, result: Result) -> float:

@@ -96,7 +96,7 @@ def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Fi
     if board.suite.is_of_tasks:
         note = "The score is the mean of (accuracy − chance) / (1 − chance). Higher is better."
     if not board.suite.is_above_chance:
-        note = "The score is the mean accuracy, as lm-eval gives it. Higher is better."
+        note = "The score is the mean accuracy. Higher is better."
     if len(board.contenders) < len(board.standings):
         note += " Each series is shown by its best checkpoint."
     return Finding(sentences, figures=[replace(figure, title=short(title), note=note)])

@@ -251,7 +251,10 @@ def _windowing(protocol: Protocol, setting: Setting, checkpoint: Checkpoint) -> 
 
 def _named_apart(corpora: list[CorpusFiles]) -> list[CorpusFiles]:
     """Two files that are both called test.jsonl go by their whole paths."""
-    uses = Counter(name for name, _ in {(corpus.name, corpus.location) for corpus in corpora})
+    # A task of lm-eval is the same one in any group that leaves it as it is.
+    of_tasks = {corpus.fingerprint: corpus.location for corpus in corpora if corpus.grader}
+    places = {(one.name, of_tasks.get(one.fingerprint, one.location)) for one in corpora}
+    uses = Counter(name for name, _ in places)
     named = []
     for corpus in corpora:
         long_name = corpus.given.name or f"{corpus.location}{prompting_in_name(corpus.given)}"

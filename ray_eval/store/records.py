@@ -64,6 +64,8 @@ class Metric(Record):
     high: float | None
     is_mean: bool
     higher_is_better: bool
+    is_by_size: bool = True
+    """Is false if each task of a group counts once, whatever its number of questions."""
 
     @property
     def interval(self) -> Interval:
@@ -359,6 +361,8 @@ class PairedMetric(Record):
     value: float | None
     delta: Interval
     p_value: float | None = None
+    questions: int | None = None
+    """For a mean, the number that have it on both sides."""
     is_mean: bool
     higher_is_better: bool
 

@@ -133,12 +133,12 @@ def test_a_gate_limits_the_first_metric_where_there_is_no_accuracy(gated, model,
     ],
 )
 def test_the_verdict_on_a_first_metric(delta, is_mean, higher_is_better, verdicts):
-    facts = {"is_mean": is_mean, "higher_is_better": higher_is_better}
+    facts = {"is_mean": is_mean, "higher_is_better": higher_is_better, "questions": 9}
     metric = PairedMetric(metric="m", reference_value=0, value=0, delta=Interval(*delta), **facts)
     comparison = Comparison.from_row(
         dict.fromkeys(Comparison.columns())
         | PairedAnswers(acc_delta=Interval(0, -0.1, 0.1)).to_row()
-        | {"protocol": "task", "metrics": [metric.to_row()]}
+        | {"protocol": "task", "documents": 9, "metrics": [metric.to_row()]}
     )
     checks = accuracy_checks(Gate(reference="r", max_acc_drop=0.01), comparison)
     assert [check.verdict for check in checks] == verdicts
@@ -161,6 +161,31 @@ def test_an_accuracy_in_percent_is_gated_in_points(tmp_path, model, other):
     assert after != before
 
 
+def test_a_gate_on_a_group_weighs_as_lm_eval_does_and_misses_no_member(tmp_path, model, other):
+    """The reference gets all of the third member right, and that member has no `acc`."""
+    picks = log_probs_of(model).argmax(1).tolist()
+    easy = [one | {"answer": pick} for one, pick in zip(QUIZ, picks, strict=True)] * 3
+    write_task(tmp_path, "a", QUIZ[:5])
+    write_task(tmp_path, "b", easy[:20])
+    write_task(tmp_path, "c", easy, metric_list=listing("acc_norm"))
+    mixed = [{"metric": "acc", "weight_by_size": False}, {"metric": "acc_norm"}]
+    group = {"group": "g", "task": ["a", "b", "c"], "aggregate_metric_list": mixed}
+    gate = {"reference": model, "max_acc_drop": 0.05}
+    job = job_of(other, write_yaml(tmp_path, "g", group), tmp_path / "out", gate=gate)
+    (row,) = ray_eval.gate(job).to_dicts()
+
+    def accuracy(folder, records):
+        return tasks.are_right(log_probs_of(folder, records), records).mean()
+
+    a, b = (accuracy(other, own) - accuracy(model, own) for own in (QUIZ[:5], easy[:20]))
+    checks = {check["measure"]: check for check in row["checks"]}
+    assert a != b
+    assert checks["own acc_delta"]["value"] == pytest.approx((a + b) / 2)
+    c = accuracy(other, easy) - 1
+    assert checks["acc_delta"]["value"] == pytest.approx((5 * a + 20 * b + 72 * c) / 97)
+    assert checks["acc_delta"]["verdict"] == "fail"
+
+
 def test_a_group_in_suites_and_reports(tmp_path, model, other):
     for name, records in {"a": QUIZ[:5], "b": QUIZ[5:], "c": QUIZ[3:]}.items():
         last = write_task(tmp_path, name, records)
@@ -178,6 +203,10 @@ def test_a_group_in_suites_and_reports(tmp_path, model, other):
         "mine": True,
         "two (1-shot)": False,
     }
+
+    member = f"lm-eval:{tmp_path}/a.yaml"
+    again = ray_eval.run(job_of(model, [corpora[0], {"source": member, "shots": 1}], out))
+    assert sorted(again["corpus"]) == ["a (1-shot)", "b (1-shot)"]
 
     twice = [sources[0], {"source": sources[0], "max_documents": 2}]
     with pytest.raises(ray_eval.InputError, match="has the group two twice"):

@@ -46,7 +46,7 @@ class Loaded(NamedTuple):
     shots: int
     suites: tuple[Group, ...]
     key: str
-    """A hash of lm-eval's version, the data and the settings."""
+    """A hash of lm-eval's version, the data, the settings and the paths of its YAML files."""
 
 
 class Rendering(NamedTuple):

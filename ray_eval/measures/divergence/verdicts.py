@@ -62,7 +62,8 @@ def judge(
 def accuracy_checks(gate: Gate, comparison: Comparison) -> list[Check]:
     """Holds `max_acc_drop` against accuracy or, in a task of lm-eval without it, the first metric.
 
-    One that is no mean is judged by its value. Accuracy's interval must then pass too.
+    One that is no mean is judged by its value. Accuracy must then pass too, as it must where some
+    questions lack the metric.
     """
     drop = gate.max_acc_drop
     if not (drop and comparison.is_task):
@@ -72,14 +73,13 @@ def accuracy_checks(gate: Gate, comparison: Comparison) -> list[Check]:
     own = next((one for one in metrics if one.metric == "acc"), metrics[0] if metrics else None)
     if own is None or (own.metric == "acc" and own.is_mean and _is_percentage(own)):
         return [accuracy]
-    name = "own acc" if own.metric == "acc" and not own.is_mean else own.metric
+    is_enough = own.is_mean and own.questions == comparison.paired.documents
+    name = "own acc" if own.metric == "acc" and not is_enough else own.metric
     check = measured(None, f"{name}_delta", own.delta, -drop if own.higher_is_better else drop)
-    if own.is_mean:
-        return [check]
-    if check.value is not None:
+    if not own.is_mean and check.value is not None:
         harm = _as_harm(check)
         check = replace(check, verdict="pass" if harm.value <= harm.limit else "fail")
-    return [check, accuracy]
+    return [check] if is_enough else [check, accuracy]
 
 
 def _is_percentage(metric: PairedMetric) -> bool:

@@ -26,8 +26,8 @@ class Found(NamedTuple):
     """It knows the task or the group, and all its members."""
     key: str
     """The name to load it by."""
-    folders: set[Path]
-    """Those of its YAML files, and of the files that they include."""
+    files: set[Path]
+    """Its YAML files, and those that they include."""
 
 
 def find(name: str) -> Found:
@@ -50,7 +50,7 @@ def find(name: str) -> Found:
         cure = f" Give its other members by name: {', '.join(others[:_MOST_NAMED])}."
         raise InputError(f"{LM_EVAL}{name}: {task} {why}{cure if others else ''}")
     files = [index[one].yaml_path for one in configs if one in index]
-    return Found(manager, key, {one.parent for file in files for one in _with_includes(file)})
+    return Found(manager, key, {one for file in files for one in _with_includes(file)})
 
 
 def _add_file(file: Path, index: dict[str, Entry]) -> str:
@@ -90,10 +90,9 @@ def _entries_of(name: str, overrides: Config, index: dict[str, Entry]) -> Iterat
     yield name, config
     inherited = {key: value for key, value in (config | overrides).items() if key != "group"}
     for member in config.get("task") or ():
-        own = member if isinstance(member, dict) else {}
-        yield from _entries_of(
-            own.get("group") or own.get("task") or member, inherited | own, index
-        )
+        own = member if isinstance(member, dict) else {"task": member}
+        if own_name := own.get("group") or own.get("task"):  # lm-eval refuses any other.
+            yield from _entries_of(own_name, inherited | own, index)
 
 
 def _is_group(config: Config) -> bool:

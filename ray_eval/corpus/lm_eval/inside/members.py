@@ -60,7 +60,10 @@ class Member:
         return self.task.higher_is_better().get(metric) is not False
 
     def aggregate(self, metric: str, items: list[Any]) -> float | None:
-        return _as_number(self._aggregation(metric)(items))
+        try:
+            return _as_number(self._aggregation(metric)(items))
+        except OverflowError:  # as a word's perplexity may, in text without spaces
+            return None
 
     def looks_like_mean(self, metric: str) -> bool:
         """Tries its aggregation on three numbers, since a task may bring a mean of its own."""

@@ -45,7 +45,7 @@ class Session:
     def load(self, name: str, settings: Settings) -> list[Loaded]:
         with _naming_errors(LM_EVAL + name, InputError):
             with self._sources.ignoring():
-                manager, key, folders = find(name)
+                manager, key, files = find(name)
             random.seed(defaults.DEFAULT_RANDOM_SEED)
             np.random.seed(defaults.DEFAULT_OTHER_SEED)
             found = manager.load([key])
@@ -63,8 +63,8 @@ class Session:
         for unit in units:
             # A group may change its members' keys, so they are not the tasks of those names.
             source = unit.name if is_tag else name if unit.name == key else f"{name}#{unit.name}"
-            loaded.append(_as_loaded(unit, len(self._held), LM_EVAL + source, settings))
-            self._held.append(_Held(unit, folders, states))
+            loaded.append(_as_loaded(unit, len(self._held), LM_EVAL + source, settings, files))
+            self._held.append(_Held(unit, {file.parent for file in files}, states))
         return loaded
 
     def render(self, number: int) -> tuple[bytes, Rendering]:
@@ -82,7 +82,9 @@ class Session:
             return unit.grade(responses, is_sample)
 
 
-def _as_loaded(unit: Unit, number: int, source: str, settings: Settings) -> Loaded:
+def _as_loaded(
+    unit: Unit, number: int, source: str, settings: Settings, files: set[Path]
+) -> Loaded:
     is_text = unit.members[0].is_text
     shots = 0 if is_text else max(member.shots for member in unit.members)
     settings = settings._replace(shots=shots, seed=settings.seed if shots else 0)
@@ -95,7 +97,9 @@ def _as_loaded(unit: Unit, number: int, source: str, settings: Settings) -> Load
         is_pooled=unit.pooled is not None,
         shots=shots,
         suites=unit.suites,
-        key=digest([lm_eval.__version__, release(), source, settings, data]),
+        key=digest(
+            [lm_eval.__version__, release(), source, settings, data, sorted(map(str, files))]
+        ),
     )
 
 
@@ -125,7 +129,7 @@ def _worded(source: str, error: BaseException) -> str:
             place = f" at {Path(frame.f_code.co_filename)}, line {line}"
     name = getattr(getattr(task, "config", None), "task", None)
     opening = f"{source}, in {name}" if name and not source.endswith(f":{name}") else source
-    if is_of_data and task and not place:
+    if is_of_data and task and (not place or isinstance(error, OSError)):
         if isinstance(error, DatasetGenerationError):  # Its own words say nothing.
             error = error.__cause__ or error
         return (

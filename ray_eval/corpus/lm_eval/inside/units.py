@@ -80,7 +80,7 @@ class Unit:
     ) -> Iterator[tuple[Aggregate, float | None]]:
         for group, metric, tasks, is_by_size in self._group_metrics():
             parts = [one for one in of_members if one.metric == metric and one.task in tasks]
-            if not parts:
+            if not parts or not (is_by_size or all(sizes[task] for task in tasks)):
                 continue
             weights = [sizes[part.task] if is_by_size else 1 for part in parts]
             known = [value for part in parts if (value := of_members[part]) is not None]
