@@ -10,7 +10,13 @@ import ray_eval
 from ray_eval.corpus import pieces, shards
 from ray_eval.executors.ray import session
 from ray_eval.steps import workloads
-from ray_eval.store.schemas import OF_EVERY_COMPARISON, OF_EVERY_SAMPLE, OF_EVERY_TASK, TABLES
+from ray_eval.store.schemas import (
+    OF_EVERY_COMPARISON,
+    OF_EVERY_SAMPLE,
+    OF_EVERY_TASK,
+    OF_LM_EVAL,
+    TABLES,
+)
 from tests.executors.conftest import TEXTS
 from tests.support import tasks, tiny, token_files
 from tests.support.corpora import write_jsonl
@@ -60,7 +66,9 @@ def test_every_table_of_a_run(job, gpt2, tmp_path, monkeypatch):
     ray_eval.run(job | {"executor": "local", "out": tmp_path / "local"})
     ray_eval.run(job | {"executor": "ray", "workers": 2, "out": tmp_path / "ray"})
     check_alike(
-        tmp_path / "local", tmp_path / "ray", TABLES.keys() - {*OF_EVERY_SAMPLE, *OF_EVERY_TASK}
+        tmp_path / "local",
+        tmp_path / "ray",
+        TABLES.keys() - {*OF_EVERY_SAMPLE, *OF_EVERY_TASK, *OF_LM_EVAL},
     )
 
 
