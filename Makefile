@@ -41,6 +41,7 @@ test: .venv-test/installed
 	$(PYTEST) -m 'not long' $(ARGS)
 
 test-long: .venv-test/installed $(QUANTIZER)/installed $(LLAMA_CPP)
+	@$(INSTALL) --python .venv-test scikit-learn
 	$(PYTEST) -m long $(ARGS)
 
 test-install: $(UV)
@@ -139,6 +140,8 @@ $(PEER)/installed: .venv-bench/installed
 	@echo "Installing ray-eval, vLLM, llama.cpp and the test tools into .venv-test"
 	@$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-test
 	@$(INSTALL) --python .venv-test $(TESTED) $(WITH_LLAMA_CPP) $(QUICKLY) --group dev
+	@# Only the long tests of lm-eval need it, and Transformers would import it in every process.
+	@$(UV) pip uninstall --quiet --python .venv-test scikit-learn
 	@# vLLM's multimodal models import it. Aside, since it fails to import beside a CPU's torch.
 	@$(INSTALL) --python .venv-test --no-deps --target .venv-test/vision torchvision==0.28.0
 	@# Only for the real chat templates that it holds.

@@ -77,6 +77,7 @@ def check(found, names):
         assert not one.unlike_metrics, name
 
 
+@pytest.mark.long
 def test_its_own_tasks_groups_and_tags(tmp_path, model):
     harness_data.write(tmp_path, FAMILIES)
     peer = run_peer(model, FAMILIES)
@@ -100,7 +101,7 @@ def test_its_own_tasks_groups_and_tags(tmp_path, model):
 @pytest.mark.parametrize(
     ("keys", "flags"),
     [
-        ({"shots": 2}, ["--shots=2"]),
+        pytest.param({"shots": 2}, ["--shots=2"], marks=pytest.mark.long),
         ({"shots": 2, "seed": 0, "chat_template": True}, ["--shots=2", "--seed=0", "--chat"]),
         pytest.param({"max_documents": 4}, ["--limit=4"], marks=pytest.mark.long),
         pytest.param({"engine": "vllm"}, [], marks=[pytest.mark.long, needs_vllm]),
@@ -112,6 +113,7 @@ def test_a_users_own_files(tmp_path, model, keys, flags):
     check(agreements(model, peer, tmp_path / "out", **keys), names)
 
 
+@pytest.mark.long
 def test_a_rolling_task_counts_the_words_of_its_empty_documents(tmp_path):
     model = tiny.save(tmp_path / "model", "gpt2", tiny.byte_tokenizer("eos"))
     records = [
