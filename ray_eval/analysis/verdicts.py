@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ray_eval.spec.job import NO_DOMAIN
+from ray_eval.stats.changes import measures_moved
 from ray_eval.store.records import Change
 
 REGRESSED = "regressed"
@@ -47,6 +48,11 @@ def verdict_on(change: Change, min_change: float) -> Verdict:
     if is_thin(change.clusters, change.share_scored):
         return Verdict(UNDECIDED, f"The sample has only {change.clusters:,} documents {check}.")
     return Verdict(NO_WORSE)
+
+
+def what_moved(regression: Change) -> list[str]:
+    """Returns `ppl_ratio`, `acc_delta` or both: the measures in which it got worse."""
+    return measures_moved(regression.to_row(), regression.min_change or 0) or ["ppl_ratio"]
 
 
 def is_thin(documents: int, share: float) -> bool:

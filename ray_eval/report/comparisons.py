@@ -2,14 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import polars as pl
-
 from ray_eval.analysis.compare import Compared, MovedDocument, PairedMember
 from ray_eval.analysis.frontier import groups_of
 from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
-from ray_eval.analysis.pairing import FlippedQuestion, flipped_questions
-from ray_eval.analysis.passages import Passage, gains
-from ray_eval.core.errors import visible
+from ray_eval.analysis.pairing import flipped_questions
 from ray_eval.report import cells
 from ray_eval.report.blocks import (
     Block,
@@ -29,27 +25,22 @@ from ray_eval.report.formats import (
     count,
     noted,
     number,
-    percent,
     score_text,
     short_id,
     small,
 )
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
 from ray_eval.report.metrics import paired_metrics_table
+from ray_eval.report.questions import flips_report
 from ray_eval.report.rankings import by_context, ranking_report
 from ray_eval.report.seeds import runs_table
 from ray_eval.report.servers import server_tables
+from ray_eval.report.tokens import gains_report, worst_tokens_table
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import UNKNOWN, Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
-_WORST_TOKENS = 5
-_FLIPS_EACH_WAY = 5
-_LONGEST_CHOICE = 60
-_CHARACTERS_BEFORE = 32
-_PASSAGES_EACH_WAY = 3
-_PASSAGE_BYTES = 48
 _GATE_MEASURES = ("ppl_ratio", "kld", "top1_agreement")
 
 
@@ -78,14 +69,14 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         yield from filter(None, [paired_metrics_table(comparison)])
         yield from turn_parts_report(comparison)
         if comparison.flipped is not None:
-            yield from _flips(comparison, comparison.flipped)
+            yield from flips_report(comparison, comparison.flipped)
         has_domains = len(comparison.domains) > 1
         if has_domains:
             measures = ["ppl_ratio", "bpb_delta"] if comparison.paired.tokens else ["bpb_delta"]
             yield _domains(comparison.domains, measures)
         if comparison.moved_most and not comparison.is_task:
             yield _moved(comparison.moved_most)
-            yield from _gains(comparison, store)
+            yield from gains_report(comparison, store)
         yield from _remarks([comparison], has_domains, comparison.is_of_recipes)
         for note in comparison.notes:
             yield Remark(quote(note))
@@ -125,22 +116,6 @@ def measures_table(comparison: Comparison) -> Table:
         if estimates.get(name, UNKNOWN).value is not None
     ]
     return table(["measure", "estimate (95% interval)"], rows)
-
-
-def worst_tokens_table(tokens: pl.DataFrame) -> Table:
-    """Shows the first rows of `worst_tokens`."""
-    rows = []
-    for token in tokens.filter(pl.col("kld") > 0).head(_WORST_TOKENS).to_dicts():
-        texts = [
-            f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧",
-            f"⟦{visible(token['reference_top_token'])}⟧ {token['reference_confidence']:.0%}",
-            f"⟦{visible(token['top_token'])}⟧",
-        ]
-        kld = Cell(small(token["kld"]), value=token["kld"])
-        code = [cells.name(text, style="code") for text in texts]
-        rows.append([cells.name(token["document_id"]), *code, kld])
-    headers = "document", "worst tokens, in ⟦⟧", "reference expects", "candidate", "KLD"
-    return table(headers, rows, names=4, folding=(0, 1, 2, 3))
 
 
 def _levels(comparison: Compared) -> Table:
@@ -189,7 +164,7 @@ def _candidate(
     yield from filter(None, [paired_metrics_table(comparison)])
     yield from turn_parts_report(comparison)
     if comparison.is_task and comparison.has_results:
-        yield from _flips(comparison, flipped_questions(questions_in(comparison, store)))
+        yield from flips_report(comparison, flipped_questions(questions_in(comparison, store)))
     if comparison.is_served:
         yield from server_tables(comparison, store)
         return
@@ -223,34 +198,6 @@ def _breakdown(header: str, parts: list[tuple[str, Paired]], measures: Sequence[
     return table(headers, rows, folding=tuple(range(len(headers))))
 
 
-def _flips(comparison: Comparison, flipped: Sequence[FlippedQuestion]) -> Iterator[Block]:
-    answers = comparison.answers
-    yield Remark(
-        f"Accuracy goes from {percent(answers.reference_acc)} to {percent(answers.acc)}: "
-        f"{count(answers.flips.flipped_to_right)} answers became right, and "
-        f"{count(answers.flips.flipped_to_wrong)} wrong."
-    )
-    lost = [question for question in flipped if not question.is_right]
-    gained = [question for question in flipped if question.is_right]
-    rows = [
-        [one.document_id, "wrong", _choice(one.answer), _choice(one.picked)]
-        for one in lost[:_FLIPS_EACH_WAY]
-    ]
-    rows += [
-        [one.document_id, "right", _choice(one.answer), _choice(one.reference_picked)]
-        for one in gained[:_FLIPS_EACH_WAY]
-    ]
-    if rows:
-        headers = "question", "now", "the answer", "the wrong choice"
-        yield table(headers, rows, names=4, folding=(0, 2, 3))
-
-
-def _choice(text: str | None) -> str:
-    if not text:
-        return "–"
-    return text if len(text) <= _LONGEST_CHOICE else f"…{text[-_LONGEST_CHOICE:]}"
-
-
 def _moved(documents: Sequence[MovedDocument]) -> Table:
     rows = [
         [
@@ -265,25 +212,6 @@ def _moved(documents: Sequence[MovedDocument]) -> Table:
     ]
     headers = "documents that moved most", "domain", "bytes", "bits/byte", "now", "bits"
     return table(headers, rows, names=2, folding=(0, 1))
-
-
-def _gains(comparison: Comparison, store: Store) -> Iterator[Block]:
-    reference = store.result(comparison.reference_id)
-    candidate = store.result(comparison.evaluation_id)
-    if not reference or not candidate:
-        return
-    passages = gains(reference, candidate, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)
-    if passages:
-        headers = "document", "passage that moved most, its main piece in ⟦⟧", "bits", "now"
-        yield table(headers, map(_gain, passages), names=2, folding=(0, 1))
-
-
-def _gain(passage: Passage) -> list[str]:
-    before, now = passage.bits
-    # The main piece is the one that moves furthest in the direction of the whole passage.
-    main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (now - before))
-    texts = [f"⟦{visible(one.text)}⟧" if one is main else one.text for one in passage.pieces]
-    return [passage.document_id, "".join(texts), number(before, 1), number(now, 1)]
 
 
 def _remarks(

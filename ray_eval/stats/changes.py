@@ -44,12 +44,35 @@ def regressions(
     changes: Sequence[Mapping[str, Any]], min_change: float, alpha: float = ALPHA
 ) -> list[bool]:
     """Says which are both large and sure, after Holm's correction for all of them."""
-    # A ratio too large for a float is null.
-    large = [one["ppl_ratio"] is None or one["ppl_ratio"] > 1 + min_change for one in changes]
-    large += [(one.get("acc_delta") or 0) < -min_change for one in changes]
+    large = [_has_risen(one, min_change) for one in changes]
+    large += [_has_fallen(one, min_change) for one in changes]
     sure = holm([*(one["p_value"] for one in changes), *map(_p_of_a_drop, changes)], alpha)
     flags = [is_sure and is_large for is_sure, is_large in zip(sure, large, strict=True)]
     return [flags[n] or flags[len(changes) + n] for n in range(len(changes))]
+
+
+def measures_moved(change: Mapping[str, Any], min_change: float) -> list[str]:
+    """Says which of a regression's `ppl_ratio` and `acc_delta` got worse, the surest first.
+
+    The first is the one that made it a regression, since Holm's method goes by the order of p.
+    """
+    tests = {"ppl_ratio": change["p_value"], "acc_delta": _p_of_a_drop(change)}
+    large = _has_risen(change, min_change), _has_fallen(change, min_change)
+    moved = [
+        (p, name)
+        for (name, p), is_large in zip(tests.items(), large, strict=True)
+        if is_large and p is not None and p < ALPHA
+    ]
+    return [name for _, name in sorted(moved)]
+
+
+def _has_risen(change: Mapping[str, Any], min_change: float) -> bool:
+    # A ratio too large for a float is null.
+    return bool(change["ppl_ratio"] is None or change["ppl_ratio"] > 1 + min_change)
+
+
+def _has_fallen(change: Mapping[str, Any], min_change: float) -> bool:
+    return bool((change.get("acc_delta") or 0) < -min_change)
 
 
 def _p_of_signs(rises: Floats, tokens: Floats, min_change: float) -> float:

@@ -9,7 +9,7 @@ import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.gate import questions_in
-from ray_eval.analysis.pairing import as_judged, flipped_questions, paired_questions, paired_spans
+from ray_eval.analysis.pairing import as_judged, paired_questions, paired_spans
 from ray_eval.analysis.regressions import by_result, worst_regressions
 from ray_eval.analysis.scores import complete_scores
 from ray_eval.analysis.verdicts import NOT_COMPARED, REGRESSED, UNDECIDED
@@ -17,7 +17,7 @@ from ray_eval.core.errors import InputError
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, measured, name
-from ray_eval.report.comparisons import measures_table, worst_tokens_table
+from ray_eval.report.comparisons import measures_table
 from ray_eval.report.findings import (
     WORST_FIRST,
     candidate_cell,
@@ -30,8 +30,10 @@ from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
 from ray_eval.report.page.gate_runs import GateRun
 from ray_eval.report.page.parts import Case, Choice, Part, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.report.questions import lost_answers_table
 from ray_eval.report.rankings import known_measures
 from ray_eval.report.servers import server_tables
+from ray_eval.report.tokens import worst_tokens_table
 from ray_eval.spec.engine_options import SERVER
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
@@ -166,18 +168,8 @@ def _regression_evidence(changes: list[Change], selection: Selection) -> list[Ta
     evidence = [table(["document", "domain", "bytes", "bits added"], rows, names=2, title=title)]
     if result.is_task:
         ids = first.reference_id, first.evaluation_id
-        evidence.append(_lost_answers(paired_questions(*ids, documents, selection.store)))
+        evidence.append(lost_answers_table(paired_questions(*ids, documents, selection.store)))
     return [one for one in evidence if one.rows]
-
-
-def _lost_answers(questions: pl.DataFrame) -> Table:
-    lost = [question for question in flipped_questions(questions) if not question.is_right]
-    rows = [
-        [name(one.document_id), name(one.answer or "–"), name(one.picked or "–")]
-        for one in lost[:_MOST_DOCUMENTS]
-    ]
-    title = "Questions that it now gets wrong"
-    return table(["question", "the answer", "picked now"], rows, names=3, title=title)
 
 
 def last_verdicts(selection: Selection) -> list[Comparison]:
@@ -240,7 +232,7 @@ def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
     else:
         evidence = _behind_verdict(comparison, store)
     if comparison.is_task and comparison.has_results:
-        evidence.append(_lost_answers(questions_in(comparison, store)))
+        evidence.append(lost_answers_table(questions_in(comparison, store)))
     passed = [one for one in comparison.checks or () if one.domain and one.verdict == "pass"]
     evidence.append(replace(checks_table(passed[:MOST_ROWS]), title="Domains that passed"))
     evidence.append(replace(measures_table(comparison), title="Every measure, on all the text"))
