@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from ray_eval.analysis.pairable import shared_documents
+from ray_eval.analysis.question_texts import question_texts
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.segments import EMITTED_PARTS, TurnPart
 from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS
@@ -39,6 +40,7 @@ class PairedSums(NamedTuple):
 class FlippedQuestion(Record):
     document_id: str
     domain: str | None
+    question: str | None
     answer: str
     reference_picked: str | None
     picked: str | None
@@ -142,12 +144,22 @@ def why_partly_compared(spans: pl.DataFrame, a: Result, b: Result) -> str | None
     )
 
 
-def paired_questions(
+def answers_side_by_side(
     reference_id: str, candidate_id: str, documents: pl.DataFrame, store: Store
 ) -> pl.DataFrame:
     """Returns both sides' answers to the questions that `documents` lists."""
     reference = stored_questions(store, reference_id)
     return _beside(reference, stored_questions(store, candidate_id), documents)
+
+
+def paired_questions(
+    reference_id: str, candidate_id: str, documents: pl.DataFrame, store: Store
+) -> pl.DataFrame:
+    """Adds to the answers the text of each `question` that flipped, where the store has it."""
+    both = answers_side_by_side(reference_id, candidate_id, documents, store)
+    result = store.result(candidate_id)
+    texts = question_texts(result, both.filter(IS_FLIPPED)["document"], store) if result else {}
+    return both.with_columns(question=pl.Series(map(texts.get, both["document"]), dtype=pl.String))
 
 
 def paired_metrics(

@@ -45,6 +45,11 @@ def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
     return TokenizedCorpus(key, saved["tokenizer_fingerprint"], specials, parts)
 
 
+def stored_corpora(store: Store) -> list[TokenizedCorpus]:
+    keys = store.entries(layout.cache(_KIND))
+    return list(filter(None, store.each(lambda key: load_corpus(store, key), keys)))
+
+
 def save_corpus(store: Store, corpus: TokenizedCorpus) -> None:
     described = asdict(corpus) | {"checksum": digest(asdict(corpus))}
     store.write(layout.cache(_KIND, corpus.key, _DESCRIPTION), json.dumps(described).encode())
