@@ -70,8 +70,8 @@ def check(
 ) -> None:
     """Compare each engine and dtype on this machine with Transformers. Exits with 1 on an error."""
     from ray_eval.check.run import check
-    from ray_eval.report.blocks import print_blocks
     from ray_eval.report.checks import check_report, has_passed
+    from ray_eval.report.drawing import print_blocks
 
     rows = check(
         model, trust_remote_code, verbose, lambda s: print(f"Running {s}", file=sys.stderr)

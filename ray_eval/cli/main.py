@@ -100,10 +100,8 @@ def run(
             printing.print_json(ended.results)
         elif job.gate:
             printing.print_gate(ended, job.out)
-        elif ended.results:
-            printing.print_run(ended, job.out)
-            if not follow:
-                printing.print_how_to_read(job.out)
+        elif ended.results or ended.findings.opening:
+            printing.print_run(ended, job.out, follow)
 
     if follow:
         _follow(job, rescore, verbose, print_run, launch_id)
@@ -157,8 +155,8 @@ def compare(
     """Compare two stored models, or two recipes over their runs. Nothing is scored."""
     from ray_eval.analysis.compare_names import compare_names
     from ray_eval.cli.printing import print_json
-    from ray_eval.report.blocks import print_blocks
     from ray_eval.report.comparisons import compare_report
+    from ray_eval.report.drawing import print_blocks
 
     with _reading(out) as store:
         comparisons = compare_names(a, b, store, step)
@@ -174,8 +172,8 @@ def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
     """Print what would be scored and stored, and its cost, without loading weights."""
     from ray_eval.cli.printing import print_json
     from ray_eval.pipeline.dry_run import dry_run
-    from ray_eval.report.blocks import print_blocks
     from ray_eval.report.costs import plan_report
+    from ray_eval.report.drawing import print_blocks
 
     with contextlib.redirect_stdout(sys.stderr):
         rows = dry_run(job, verbose=verbose)
@@ -189,14 +187,18 @@ def plan(job: "Job", as_json: Json = False, verbose: Verbose = False) -> None:
 def show(
     which: Annotated[
         str | None,
-        typer.Argument(metavar="[ID_OR_MODEL]", help="Show only these, with all their columns."),
+        typer.Argument(
+            metavar="[ID_OR_MODEL]", help="Show only these, with all their columns and verdicts."
+        ),
     ] = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Print stored results."""
+    """Print what the last run found, and the stored results."""
     from ray_eval.cli import printing
     from ray_eval.core.errors import suggest
+    from ray_eval.report.page.last_runs import verdicts_on
+    from ray_eval.report.page.selection import Selection
     from ray_eval.store.records import ViewedResult
     from ray_eval.store.scanning import scan
     from ray_eval.store.views import with_earlier_text
@@ -204,18 +206,20 @@ def show(
     order = "corpus", "protocol", "context", "stride", "model", "created_at"
     with _reading(out) as store:
         rows = with_earlier_text(scan(store, "results").sort(order).collect())
-    if which:
-        models = set(rows["model"])
-        rows = rows.filter((rows["model"] == which) | rows["evaluation_id"].str.starts_with(which))
-        if rows.is_empty():
-            cure = suggest(which, models) if models else "It is empty."
-            raise InputError(f"{_or_default(out)} has no evaluation or model {which!r}. {cure}")
-    if as_json:
-        printing.print_json(rows.to_dicts())
-    elif rows.is_empty():
-        print(f"{_or_default(out)} has no finished evaluation yet.")
-    else:
-        printing.print_results(ViewedResult.from_frame(rows), store, whole=bool(which))
+        verdicts = verdicts_on(which, Selection(store)) if which else []
+        if which:
+            models = set(rows["model"])
+            is_named = (rows["model"] == which) | rows["evaluation_id"].str.starts_with(which)
+            rows = rows.filter(is_named)
+            if rows.is_empty() and not verdicts:
+                cure = suggest(which, models) if models else "It is empty."
+                raise InputError(f"{_or_default(out)} has no evaluation or model {which!r}. {cure}")
+        if as_json:
+            printing.print_json(rows.to_dicts())
+        elif which:
+            printing.print_model(ViewedResult.from_frame(rows), verdicts, store)
+        else:
+            printing.print_store(ViewedResult.from_frame(rows), store, _or_default(out))
 
 
 @_command
@@ -323,7 +327,7 @@ def forget(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove results and everything derived from them."""
-    from ray_eval.report.blocks import print_blocks
+    from ray_eval.report.drawing import print_blocks
     from ray_eval.report.results import forgotten_report
     from ray_eval.store.forgetting import forget, forget_suite
 

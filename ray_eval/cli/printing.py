@@ -1,6 +1,7 @@
 """Writes the commands' output: tables or JSON on standard output, and a gate's files."""
 
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,22 +14,30 @@ from ray_eval.analysis.held_out import without_overlaps
 from ray_eval.core.errors import InputError
 from ray_eval.core.files import Location
 from ray_eval.pipeline.conclusion import Conclusion
-from ray_eval.report.blocks import Block, Remark, as_markdown, print_blocks
-from ray_eval.report.comparisons import gate_report
+from ray_eval.report.blocks import Block, Heading, Remark, quote
+from ray_eval.report.drawing import as_markdown, print_blocks
 from ray_eval.report.formats import one_line
+from ray_eval.report.gates import (
+    KLD_MEANS,
+    RMS_MEANS,
+    candidate_report,
+    gate_report,
+    rankings_report,
+)
 from ray_eval.report.headlines import findings_on
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
-from ray_eval.report.results import brief_report, results_report
-from ray_eval.report.summary import first_findings, verdicts_report
+from ray_eval.report.page.last_runs import last_gate, last_opening
+from ray_eval.report.page.selection import Selection
+from ray_eval.report.results import results_report
+from ray_eval.report.runs import fits_in_tables, large_run_report, small_run_report
+from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.columns import Record, Row
 from ray_eval.store.index import indexed_results
-from ray_eval.store.records import Result, ViewedResult
+from ray_eval.store.records import Comparison, Result, ViewedResult
 from ray_eval.store.store import Store
-from ray_eval.store.suites import stored_suites
 
-_NEWEST_STEPS = 10
 _EXIT_STATUSES = {"pass": 0, "fail": 3, "inconclusive": 4}
 
 
@@ -38,40 +47,49 @@ def print_json(rows: Iterable[Row | Record]) -> None:
     print(text.decode())
 
 
-def print_results(results: Sequence[Result], store: Store, whole: bool) -> None:
-    blocks: list[Block] = []
-    if not whole:
-        index = indexed_results(store)
-        blocks += findings_on(results, index, stored_suites(store), None, store)
-    blocks += results_report(results, store.rows, whole)
-    blocks += held_out_report(without_overlaps(store, results))
-    print_blocks(blocks)
-
-
-def print_run(ended: Conclusion, out: str) -> None:
-    """Prints the findings, and the results of each series' newest steps."""
-    shown = _newest_steps(ended.results)
-    more = "`ray-eval show` has more measures"
-    if len(shown) < len(ended.results):
-        more += f", and {len(ended.results) - len(shown):,} results of earlier steps"
+def print_store(results: Sequence[Result], store: Store, out: str) -> None:
+    """Opens as the page does, and then prints every result."""
+    selection = Selection(store)
+    opening = last_opening(selection)
+    if not (opening or results):
+        print(f"{out} has no finished evaluation yet.")
     print_blocks(
         [
-            *ended.findings.leaderboards,
-            *brief_report(shown),
-            *held_out_report(without_overlaps(Store(Location.parse(out)), shown)),
-            Remark(f"{more}."),
-            *verdicts_report(ended.outcomes),
-            *first_findings(ended.findings.regressions, "regression"),
+            *filter(None, [opening]),
+            *rankings_report(last_gate(selection), store),
+            *findings_on(results, selection.index, selection.suites, None, store),
+            *results_report(results, store.rows),
+            *held_out_report(without_overlaps(store, results)),
         ]
     )
 
 
-def _newest_steps(results: Sequence[Result]) -> list[Result]:
-    steps: dict[str | None, set[int]] = {}
-    for result in results:
-        steps.setdefault(result.series, set()).add(result.step or 0)
-    newest = {series: sorted(known)[-_NEWEST_STEPS:] for series, known in steps.items()}
-    return [one for one in results if not one.series or (one.step or 0) in newest[one.series]]
+def print_model(results: Sequence[Result], verdicts: Sequence[Comparison], store: Store) -> None:
+    blocks: list[Block] = []
+    for comparison in verdicts:
+        blocks += candidate_report(comparison, store)
+    if verdicts:
+        blocks.append(Remark(f"{KLD_MEANS} {RMS_MEANS}"))
+    blocks += results_report(results, store.rows, whole=True)
+    blocks += held_out_report(without_overlaps(store, results))
+    print_blocks(blocks)
+
+
+def print_run(ended: Conclusion, out: str, is_following: bool) -> None:
+    findings, results, outcomes = ended.findings, ended.results, ended.outcomes
+    if not fits_in_tables(findings, results, outcomes):
+        print_blocks([*large_run_report(findings, results, outcomes), _more("every result", out)])
+        return
+    held_out = held_out_report(without_overlaps(Store(Location.parse(out)), results))
+    print_blocks([*small_run_report(findings, results), *held_out, _more("more measures", out)])
+    if not is_following:
+        files = json.dumps(f"{out.rstrip('/')}/results/**/*.parquet", ensure_ascii=False)
+        print(f"\nRead it back with polars:\n  pl.scan_parquet({files}).collect()")
+
+
+def _more(what: str, out: str, name: str = "") -> Remark:
+    store = "" if out == DEFAULT_OUT else f" --out {quote(shlex.quote(out))}"
+    return Remark(f"`ray-eval show{name}{store}` has {what}, and `ray-eval report` draws them.")
 
 
 def print_overlaps(overlaps: pl.DataFrame, out: str) -> None:
@@ -102,26 +120,25 @@ def _cell(value: object) -> str:
 
 
 def print_gate(ended: Conclusion, out: str) -> None:
-    regressions = first_findings(ended.findings.regressions, "regression")
-    print_blocks([*regressions, *_gate_report(ended, out, verdict_first=False)])
-
-
-def print_how_to_read(out: str) -> None:
-    files = json.dumps(f"{out.rstrip('/')}/results/**/*.parquet", ensure_ascii=False)
-    print(f"\nRead it back with polars:\n  pl.scan_parquet({files}).collect()")
+    more = _more("a candidate's domains and worst tokens", out, " NAME")
+    print_blocks([*_answer(ended), more])
 
 
 def write_verdicts(ended: Conclusion, out: str, markdown: Path | None, junit: Path | None) -> None:
-    if markdown:
-        write_file(markdown, as_markdown(_gate_report(ended, out, verdict_first=True)))
-    if junit:
-        write_file(junit, as_junit(ended.comparisons, ended.failures.splitlines()))
-
-
-def _gate_report(ended: Conclusion, out: str, verdict_first: bool) -> list[Block]:
     store = Store(Location.parse(out))
-    has_failures = bool(ended.failures)
-    return gate_report(ended.comparisons, store, has_failures, verdict_first, ended.findings.choice)
+    if markdown:
+        write_file(markdown, as_markdown([*_answer(ended), *gate_report(ended.comparisons, store)]))
+    if junit:
+        write_file(junit, as_junit(ended.comparisons, ended.failures.splitlines(), store))
+
+
+def _answer(ended: Conclusion) -> list[Block]:
+    verdict = overall_verdict(ended.comparisons)
+    if ended.failures:
+        verdict = "none, since not all was scored"
+    elif len({one.verdict for one in ended.comparisons if one.verdict}) > 1:
+        verdict += ", which is the worst of these"
+    return [*filter(None, [ended.findings.opening]), Heading(f"Verdict: {verdict}")]
 
 
 def write_file(path: Path, text: str) -> None:

@@ -12,13 +12,21 @@ from ray_eval.analysis.reviews import changes_in
 from ray_eval.analysis.scores import complete_scores
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
-from ray_eval.report.blocks import as_markdown, as_text
-from ray_eval.report.findings import gate_finding, regression_finding
+from ray_eval.report.drawing import as_markdown, as_text
 from ray_eval.report.formats import noted
+from ray_eval.report.gates import gate_opening
 from ray_eval.report.headlines import findings_on
+from ray_eval.report.openings import opening_of
+from ray_eval.report.regressions import regression_finding
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, post, summary_report
-from ray_eval.report.warnings import doubts_about, warnings_about, warnings_about_names
+from ray_eval.report.verdicts import gate_finding
+from ray_eval.report.warnings import (
+    contexts_asked,
+    doubts_about,
+    warnings_about,
+    warnings_about_names,
+)
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes
@@ -67,17 +75,18 @@ def conclude(
     results, index = publish(finished, store, known)
     write_suites(store, suites if results else ())
     record.count_reused(results)
-    for warning in warnings_about(results):
+    for warning in warnings_about(results, contexts_asked(job)):
         progress.note(warning)
     comparisons: list[Comparison] = []
-    choice = None
+    gate = None
     if job.gate:
         comparisons = judge_pairs(job.gate, outcomes.compared, store, record.id, not failures)
         judged = sum(not one.is_noise_floor for one in comparisons)
         groups = {(one.corpus.name, one.corpus.fingerprint, one.windowing) for one in evaluations}
         unscored = _unscored(outcomes)
         record.run = replace(record.run, judged=judged, gate_groups=len(groups), unscored=unscored)
-        choice = choice_finding(comparisons, unscored, len(groups))
+        choice = choice_finding(comparisons, unscored, len(groups), contexts_asked(job))
+        gate = gate_opening(comparisons, record.run, choice, store)
 
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
@@ -104,11 +113,12 @@ def conclude(
     record.run = replace(record.run, compared=len(changes), regressions=len(regressions))
 
     references = _references(regressions, index)
+    regressed = by_result(regressions)
     findings = Findings(
-        [regression_finding(group, len(changes), references) for group in by_result(regressions)],
-        [gate_finding(one, {}) for one in comparisons if not one.is_noise_floor],
+        opening_of(record.run, record.outcomes, regressed, gate),
+        [regression_finding(group, len(changes), references) for group in regressed],
+        [gate_finding(one, {}, store) for one in comparisons if not one.is_noise_floor],
         [] if job.gate else findings_on(results, index, suites, min_change, store),
-        choice,
     )
     blocks = list(summary_report(record.run, findings, record.outcomes, results, warnings))
     summary = as_markdown(blocks)

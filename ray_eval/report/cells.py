@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.report.blocks import Cell
-from ray_eval.report.formats import listed, measure_of, number, short
+from ray_eval.report.formats import listed, measure_of, number, percent, short
 from ray_eval.report.labels import marks_of
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import Change, Comparison, Result
@@ -37,6 +37,8 @@ def with_interval(estimate: Interval, write: Callable[[float], str], style: str 
     cell = Cell(write(value), style=style, value=value)
     if low is None or high is None:
         return cell
+    if write is percent and high - low > 0.01:  # more digits would say nothing of so wide a one
+        return replace(cell, ends=(f"{low:.2%}", f"{high:.2%}"))
     return replace(cell, ends=(write(low), write(high)))
 
 
@@ -54,8 +56,8 @@ def link(**choices: object) -> str:
     return f"#{urlencode(choices)}"
 
 
-def link_to_result(key: str) -> str:
-    return link(view="model", result=key)
+def link_to_result(key: str, **choices: object) -> str:
+    return link(view="model", result=key, **choices)
 
 
 def link_to_pair(pair: Change | Comparison) -> str:

@@ -1,16 +1,12 @@
-"""Reports what `compare` and `gate` found."""
+"""Reports what `compare` found."""
 
 from collections.abc import Iterator, Sequence
 
 from ray_eval.analysis.compare import Compared, MovedDocument, PairedMember
-from ray_eval.analysis.frontier import groups_of
-from ray_eval.analysis.gate import domains_of, overall_verdict, questions_in
-from ray_eval.analysis.pairing import flipped_questions
 from ray_eval.report import cells
 from ray_eval.report.blocks import (
     Block,
     Cell,
-    Finding,
     Heading,
     Remark,
     Table,
@@ -19,7 +15,7 @@ from ray_eval.report.blocks import (
     table,
 )
 from ray_eval.report.explanations import turn_parts_report
-from ray_eval.report.findings import comparison_finding, gate_finding
+from ray_eval.report.findings import comparison_finding
 from ray_eval.report.formats import (
     MEASURES,
     count,
@@ -27,21 +23,17 @@ from ray_eval.report.formats import (
     number,
     score_text,
     short_id,
-    small,
 )
 from ray_eval.report.labels import candidate_label, comparison_title, marks_of, reference_label
 from ray_eval.report.metrics import paired_metrics_table
 from ray_eval.report.questions import flips_report
-from ray_eval.report.rankings import by_context, ranking_report
 from ray_eval.report.seeds import runs_table
-from ray_eval.report.servers import server_tables
-from ray_eval.report.tokens import gains_report, worst_tokens_table
+from ray_eval.report.tokens import gains_report
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import UNKNOWN, Comparison, Paired, PairedDomain
 from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
-_GATE_MEASURES = ("ppl_ratio", "kld", "top1_agreement")
 
 
 def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Block]:
@@ -70,42 +62,16 @@ def compare_report(comparisons: Sequence[Compared], store: Store) -> Iterator[Bl
         yield from turn_parts_report(comparison)
         if comparison.flipped is not None:
             yield from flips_report(comparison, comparison.flipped)
-        has_domains = len(comparison.domains) > 1
-        if has_domains:
-            measures = ["ppl_ratio", "bpb_delta"] if comparison.paired.tokens else ["bpb_delta"]
-            yield _domains(comparison.domains, measures)
+        measures = ["ppl_ratio", "bpb_delta"] if comparison.paired.tokens else ["bpb_delta"]
+        yield from domains_report(comparison.domains, measures)
         if comparison.moved_most and not comparison.is_task:
             yield _moved(comparison.moved_most)
             yield from gains_report(comparison, store)
-        yield from _remarks([comparison], has_domains, comparison.is_of_recipes)
+        yield from interval_remarks([comparison])
+        if comparison.is_of_recipes:
+            yield Remark("They also allow for the luck of the runs.")
         for note in comparison.notes:
             yield Remark(quote(note))
-
-
-def gate_report(
-    comparisons: Sequence[Comparison],
-    store: Store,
-    has_failures: bool,
-    verdict_first: bool,
-    choice: Finding | None = None,
-) -> list[Block]:
-    """Puts the answer last for a terminal, which shows the end, and first for a document."""
-    details: list[Block] = []
-    rankings: list[Block] = []
-    for group in groups_of(comparisons):
-        has_domains = False
-        for comparison in group:
-            domains = domains_of(comparison.comparison_id, store)
-            has_domains |= len(domains) > 1 and not comparison.is_served
-            if not comparison.is_noise_floor:
-                details += _candidate(comparison, domains, store)
-        rankings += ranking_report(group, store)
-        on_corpus = [one for one in group if one.has_results]
-        if on_corpus:
-            rankings += _remarks(on_corpus, has_domains)
-    verdict = "none, since not all was scored" if has_failures else overall_verdict(comparisons)
-    answer: list[Block] = [Heading(f"Verdict: {verdict}"), *filter(None, [choice])]
-    return [*answer, *rankings, *details] if verdict_first else [*details, *rankings, *answer]
 
 
 def measures_table(comparison: Comparison) -> Table:
@@ -156,40 +122,19 @@ def _members(comparison: Compared, members: Sequence[PairedMember]) -> Iterator[
     yield Remark(remark)
 
 
-def _candidate(
-    comparison: Comparison, domains: Sequence[PairedDomain], store: Store
-) -> Iterator[Block]:
-    yield gate_finding(comparison, {})
-    yield measures_table(comparison)
-    yield from filter(None, [paired_metrics_table(comparison)])
-    yield from turn_parts_report(comparison)
-    if comparison.is_task and comparison.has_results:
-        yield from flips_report(comparison, flipped_questions(questions_in(comparison, store)))
-    if comparison.is_served:
-        yield from server_tables(comparison, store)
-        return
-    tail = comparison.kld_median, comparison.kld_p99, comparison.kld_p999, comparison.kld_max
-    yield table(["", "median", "99%", "99.9%", "maximum"], [["KLD of a token", *map(small, tail)]])
-    if len(domains) > 1:
-        yield _domains(domains, _GATE_MEASURES)
-
-    positions = by_context(comparison, store)
-    yield _breakdown("context", list(positions.items()), _GATE_MEASURES)
-    tokens = worst_tokens_table(store.read_table("worst_tokens", comparison.comparison_id))
-    if tokens.rows:
-        yield tokens
-
-
-def _domains(domains: Sequence[PairedDomain], measures: Sequence[str]) -> Table:
+def domains_report(domains: Sequence[PairedDomain], measures: Sequence[str]) -> Iterator[Block]:
     """Lists the domains that changed significantly first, and then the largest."""
+    if len(domains) < 2:
+        return
     parts = []
     for domain in sorted(domains, key=lambda one: (not one.is_flagged, -one.paired.bytes)):
         name = domain.domain or NO_DOMAIN
         parts.append((f"{name} *" if domain.is_flagged else name, domain.paired))
-    return shortened(_breakdown("domain", parts, measures), _MOST_DOMAINS)
+    yield shortened(breakdown_table("domain", parts, measures), _MOST_DOMAINS)
+    yield Remark("A * marks a domain whose loss changed significantly, after Holm's correction.")
 
 
-def _breakdown(header: str, parts: list[tuple[str, Paired]], measures: Sequence[str]) -> Table:
+def breakdown_table(header: str, parts: list[tuple[str, Paired]], measures: Sequence[str]) -> Table:
     rows: list[list[str | Cell]] = [
         [name, *(cells.measured(paired.estimates[measure], measure) for measure in measures)]
         for name, paired in parts
@@ -214,9 +159,7 @@ def _moved(documents: Sequence[MovedDocument]) -> Table:
     return table(headers, rows, names=2, folding=(0, 1))
 
 
-def _remarks(
-    comparisons: Sequence[Comparison], has_domains: bool, are_recipes: bool = False
-) -> Iterator[Remark]:
+def interval_remarks(comparisons: Sequence[Comparison]) -> Iterator[Remark]:
     paired = comparisons[0].paired
     if paired.p_value is None and paired.ppl_ratio.low is None:
         yield Remark("There is too little text for an interval.")
@@ -229,9 +172,3 @@ def _remarks(
         yield Remark(f"Intervals are paired by document ({paired.clusters:,}).")
     else:
         yield Remark(f"Intervals are paired over {paired.clusters} blocks of this text alone.")
-    if are_recipes:
-        yield Remark("They also allow for the luck of the runs.")
-    if has_domains:
-        yield Remark(
-            "A * marks a domain whose loss changed significantly, after Holm's correction."
-        )

@@ -32,8 +32,10 @@ def percent(share: float | None) -> str:
     """Writes as many digits as it takes to tell the share from none and from all."""
     if share is None:
         return "–"
+    if 0.999999 < share < 1:
+        return "> 99.9999%"
     if 0.99995 <= share < 1:
-        digits = min(math.ceil(-math.log10(1 - share)) - 2, 8)
+        digits = min(math.ceil(-math.log10(1 - share)) - 2, 4)
         return f"{share:.{digits}%}"
     return f"{number(100 * share, 2)}%"
 

@@ -3,11 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ray_eval.engines import catalog
 from ray_eval.report.formats import listed, noted, sample_mark
 from ray_eval.store.records import Comparison, Result, Scored, ViewedResult, protocol_label
+
+ResultsById = Mapping[str, Result]
 
 _SHORT_NAME = 20
 _GGUF = ".gguf"
@@ -48,6 +50,10 @@ def marks_of(record: Scored, result: Result | None = None) -> str:
     if result and result.outdated:
         marks.append("outdated")
     return listed(*marks)
+
+
+def outdated_mark(evaluation_id: str, stored: ResultsById) -> str:
+    return "outdated" if evaluation_id in stored and stored[evaluation_id].outdated else ""
 
 
 def marked(result: Result) -> str:

@@ -27,7 +27,7 @@ _MEASURES = {
 _MOST_CONTEXTS = 5
 
 
-class _Labels:
+class Labels:
     """Leaves out of the candidates' names and settings what they all share, to save width."""
 
     def __init__(self, candidates: Sequence[Comparison]) -> None:
@@ -43,21 +43,21 @@ class _Labels:
         settings = "" if self.settings else candidate_settings(comparison)
         return noted(short(name), listed(marks_of(comparison), settings))
 
-    def remarks(self) -> Iterator[Remark]:
+    def remarks(self) -> Iterator[str]:
         left_out = [quote(short(part)) for part in (self.shared.start, self.shared.ending) if part]
         if left_out:
-            yield Remark(f"These tables leave {joined(left_out)} out of the names.")
+            yield f"The names leave out {joined(left_out)}."
         if self.settings:
-            yield Remark(f"All candidates differ from the reference in: {quote(self.settings)}.")
+            yield f"All candidates differ from the reference in: {quote(self.settings)}."
 
 
 def ranking_report(group: Sequence[Comparison], store: Store) -> Iterator[Block]:
     """Takes the comparisons with one reference on one corpus, in the order of their ranks."""
     candidates = [one for one in group if not one.is_noise_floor]
-    labels = _Labels(candidates)
+    labels = Labels(candidates)
     largest = max(group, key=lambda comparison: comparison.paired.tokens or 0)
     yield Heading(f"Against {reference_label(largest)} · {comparison_title(largest)}")
-    yield from labels.remarks()
+    yield from map(Remark, labels.remarks())
     has_choice = len(candidates) > 1
     loaded = [one for one in candidates if not one.is_served]
     yield from _by_kld(group, labels, with_size=bool(loaded) and not has_choice)
@@ -88,7 +88,7 @@ def known_measures(measures: Iterable[str], group: Sequence[Comparison]) -> list
     ]
 
 
-def _by_kld(group: Sequence[Comparison], labels: _Labels, with_size: bool) -> Iterator[Block]:
+def _by_kld(group: Sequence[Comparison], labels: Labels, with_size: bool) -> Iterator[Block]:
     measures = known_measures(_MEASURES, group)
     rows = [
         [
@@ -130,9 +130,7 @@ def _about_reference(largest: Comparison) -> Remark:
     return Remark(f"The reference has a perplexity of {ppl} on {text}, and {takes}.")
 
 
-def _by_contexts(
-    candidates: Sequence[Comparison], labels: _Labels, store: Store
-) -> Iterator[Block]:
+def _by_contexts(candidates: Sequence[Comparison], labels: Labels, store: Store) -> Iterator[Block]:
     """Shows the longest contexts. In the order of their names, one file's caches are together."""
     ordered = sorted(candidates, key=lambda one: one.candidate)
     measured = [by_context(one, store) for one in ordered]
@@ -148,7 +146,7 @@ def _by_contexts(
     yield table(["candidate", *contexts], rows)
 
 
-def _by_size(candidates: Sequence[Comparison], labels: _Labels) -> Iterator[Block]:
+def _by_size(candidates: Sequence[Comparison], labels: Labels) -> Iterator[Block]:
     points = frontier(candidates)
     with_cache = counts_cache(candidates)
     unit, write = _in_one_unit(max(point.size or 0 for point in points))

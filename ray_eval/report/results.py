@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ray_eval.core.groups import grouped
 from ray_eval.report import explanations
 from ray_eval.report.blocks import Block, Heading, Remark, Table, quote, shortened, table
 from ray_eval.report.formats import (
@@ -25,6 +26,7 @@ from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.forgetting import Forgotten
+from ray_eval.store.identity import are_at_default_contexts
 from ray_eval.store.records import Answers, Domain, Result
 
 Read = Callable[[str, str], Sequence[Row]]
@@ -93,14 +95,29 @@ def _groups(results: Sequence[Result], whole: bool) -> list[_Group]:
     ways = Counter((result.model, result.corpus) for result in results)
     is_sweep = not whole and len(models) < len(protocols) and max(ways.values()) > 1
     groups: dict[tuple[str, str], _Group] = {}
+    at_own_contexts = _at_own_contexts(results)
     for result in results:
         if is_sweep:
             group = _Group(f"{result.corpus} · {result.model}", "protocol", [])
             result = replace(result, model=result.protocol_label)
+        elif (result.corpus_fingerprint, result.protocol) in at_own_contexts:
+            group = _Group(
+                f"{result.corpus} · {result.protocol}, each model's own context", "model", []
+            )
         else:
             group = _Group(f"{result.corpus} · {result.protocol_label}", "model", [])
         groups.setdefault((group.title, result.corpus_fingerprint), group).results.append(result)
     return list(groups.values())
+
+
+def _at_own_contexts(results: Sequence[Result]) -> set[tuple[str, str]]:
+    """Returns the texts and protocols whose models differ only in their default contexts."""
+    found = set()
+    for first, *others in grouped(results, lambda one: (one.corpus_fingerprint, one.protocol)):
+        are_alike = all(are_at_default_contexts(first, other) for other in others)
+        if are_alike and any(other.context != first.context for other in others):
+            found.add((first.corpus_fingerprint, first.protocol))
+    return found
 
 
 def _scores(group: _Group) -> Iterator[Block]:

@@ -1,6 +1,6 @@
 """Says which of a gate's candidates to ship."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ray_eval.analysis.compare import is_dequantized
 from ray_eval.analysis.frontier import (
@@ -20,12 +20,15 @@ from ray_eval.store.records import Comparison, UnscoredCandidate
 
 
 def choice_finding(
-    comparisons: Sequence[Comparison], unscored: Sequence[UnscoredCandidate] = (), groups: int = 0
+    comparisons: Sequence[Comparison],
+    unscored: Sequence[UnscoredCandidate] = (),
+    groups: int = 0,
+    asked: Collection[int] = (),
 ) -> Finding | None:
     """Names the smallest candidate that passes on all of one gate's corpora and protocols.
 
-    The `unscored` have no comparison at all. `groups` is as in `candidates_of`. There is no
-    finding where there is no choice.
+    The `unscored` have no comparison at all. `groups` is as in `candidates_of`, and `asked`
+    has the contexts that the job gave. There is no finding where there is no choice.
     """
     candidates = candidates_of(comparisons, groups)
     are_servers = all(one.is_served for one in comparisons)  # which have no size to choose by
@@ -56,7 +59,7 @@ def choice_finding(
         [
             f"The smallest candidate that passes{everywhere} is {_name(best)}.",
             _size_of(best, with_cache),
-            *_caveats(best.comparison),
+            *_caveats(best.comparison, asked),
             *_about(passing, "passes too, at an unknown size", "pass too, at unknown sizes"),
             *_about(
                 inconclusive,
@@ -84,9 +87,10 @@ def _by_verdict(
     return names("pass"), names("inconclusive"), missing
 
 
-def _caveats(best: Comparison) -> Iterator[str]:
+def _caveats(best: Comparison, asked: Collection[int]) -> Iterator[str]:
     share = best.full_context_share
-    if share is not None and share < FEW_DOCUMENTS and not best.is_task:
+    is_untried = share is not None and share < FEW_DOCUMENTS and not best.is_task
+    if is_untried and best.context in asked:
         yield f"Few documents ({share:.0%}) fill the context, so it may do worse at that length."
     if is_dequantized(best.engine, best.quantization):
         yield "It was dequantized on torch, and may be further off on llama.cpp."

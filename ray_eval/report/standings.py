@@ -38,7 +38,7 @@ def leaderboard_finding(board: Board, place: str, store: Store) -> Finding:
     ]
     if not standings:
         return Finding([f"On {place}, no model has a score that can be ranked."])
-    opening = f"On {place}, {quote(_marked(standings[0].side))}"
+    opening = f"On {place}, ", quote(_marked(standings[0].side))
     among = plural(sum(result.rank is not None for result in board.results), "model")
     is_of_series = len(board.series) > 1 and len(board.series[0]) > 1
     which = ", the best outside its series" if is_of_series else ""
@@ -51,14 +51,15 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
     at = "" if step is None else f" at step {step:,}"
     best = standings[0].side
     opening = (
-        f"On {place}{at}, {'the recipe ' if best.is_of_training else ''}{quote(_marked(best))}"
+        f"On {place}{at}, ",
+        f"{'the recipe ' if best.is_of_training else ''}{quote(_marked(best))}",
     )
     ranked = {one.side.name for one in standings}
     behind = {one.name: one.runs_without(step) for one in recipes if one.name in ranked}
     lacking = behind.pop(best.name)
     if lacking:
         sentences = [
-            f"{opening} ranks first, with {_score(best)}.",
+            f"{''.join(opening)} ranks first, with {_score(best)}.",
             f"That is no verdict on it, since it leaves out {names_of(lacking)}, which may have "
             "diverged or may still be training.",
         ]
@@ -84,7 +85,7 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
 def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Finding:
     """Says which model is best on a suite, above a table of the models by its members."""
     if board.standings:
-        opening = f"On {place}, {quote(_marked(board.standings[0].side))}"
+        opening = f"On {place}, ", quote(_marked(board.standings[0].side))
         among = plural(len(board.standings), "model")
         sentences = _leader(opening, board.contenders, among, (), store)
     else:
@@ -120,39 +121,51 @@ def _later_step(recipes: Sequence[Recipe], step: Step) -> list[str]:
 
 
 def _leader(
-    opening: str,
+    opening: tuple[str, str],
     standings: Sequence[Standing],
     among: str,
     peers: Sequence[Recipe],
     store: Store,
     which: str = "",
 ) -> list[str]:
-    """`opening` ends in the first's name, `which` follows the second's, and `among` counts all."""
+    """`opening` has the place and the first's name, and `which` follows the second's name.
+
+    `among` counts all that were ranked.
+    """
+    place, first = opening
     best = standings[0].side
     if len(standings) == 1:
-        return [f"{opening} has {_score(best)}{_own_spread(best)}."]
+        return [f"{place}{first} has {_score(best)}{_own_spread(best)}."]
     second = standings[1].side
     try:
         compared = compare_runs(second, best, peers, store, is_text_only=True)
     except (InputError, StoreError) as error:
-        return [f"{opening} ranks first, with {_score(best)}.", quote(str(error))]
+        return [f"{place}{first} ranks first, with {_score(best)}.", quote(str(error))]
 
+    other = quote(_marked(second))
+    change = compared.estimates[compared.score_measure].value
+    if change is not None and round(change, 12) == 0:
+        return [f"{place}{first} and {other} tie, with {_score(best)}."]
     is_tied = standings[1].rank == 1
-    standing = "is best" if is_significant(compared) and not is_tied else "ranks first"
+    lead = f"{_score(best)}: {_lead(compared, other + which)}."
+    if is_significant(compared) and not is_tied:
+        verdict = [f"{place}{first} is best, with {lead}"]
+    else:
+        verdict = [f"{place}none is clearly best.", f"The first is {first}, with {lead}"]
     if compared.seed_noise and not compared.is_of_recipes:
         among += " and the luck of a run"
     are_two_runs = best.scores[0].first.run != second.scores[0].first.run
     are_trained = best.is_of_training and second.is_of_training
     has_luck = compared.is_of_recipes or (are_two_runs and are_trained)
     return [
-        f"{opening} {standing}, with {_score(best)}: {_lead(compared, _marked(second), which)}.",
+        *verdict,
         _chance(compared, is_tied, among),
         *(scope_of(compared) if has_luck else ()),
-        *_own_contexts(compared),
+        *(_own_contexts(compared) if _fills_a_context(best, second) else ()),
     ]
 
 
-def _lead(comparison: Compared, second: str, which: str) -> str:
+def _lead(comparison: Compared, second: str) -> str:
     """Says how far the candidate, which ranks first, is ahead of the reference."""
     change = comparison.estimates[comparison.score_measure]
     if not comparison.is_task:
@@ -164,7 +177,7 @@ def _lead(comparison: Compared, second: str, which: str) -> str:
     else:
         value, low, high = (_scaled(end, 100, 2) for end in change)
         lead = f"{value} points higher"
-    lead += f" than {quote(second)}{which}"
+    lead += f" than {second}"
     return lead if "–" in (low, high) else f"{lead} ({interval_phrase(comparison, low, high)})"
 
 
@@ -183,6 +196,11 @@ def _chance(comparison: Compared, is_tied: bool, among: str) -> str:
     if not is_tied:
         return "That is beyond chance."
     return f"That is beyond chance for this pair alone, but a tie after correcting for all {among}."
+
+
+def _fills_a_context(*sides: Side) -> bool:
+    scores = (score for side in sides for score in side.scores)
+    return any(result.full_context_share for score in scores for result in score.results)
 
 
 def _own_contexts(comparison: Compared) -> list[str]:

@@ -7,16 +7,28 @@ import os
 import time
 import urllib.error
 import urllib.request
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ray_eval.analysis.verdicts import FAILED, FIRST, NO_WORSE, WORST_FIRST
-from ray_eval.report.blocks import Block, Finding, Heading, Remark, Table, shortened, table
+from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
+from ray_eval.report.blocks import (
+    Block,
+    Finding,
+    Heading,
+    Opening,
+    Remark,
+    Table,
+    quote,
+    shortened,
+    table,
+    without_empty_columns,
+)
 from ray_eval.report.formats import interval, percent, plural
 from ray_eval.report.labels import marked
 from ray_eval.store.records import Outcome, Result, Run
+
+NOTHING_NEW = "Nothing new was scored."
 
 _MOST_FINDINGS = 10  # of each kind
 _TRIES = 3
@@ -25,10 +37,10 @@ _MOST_CHARACTERS = 3500
 
 
 class Findings(NamedTuple):
+    opening: Opening | None = None
     regressions: Sequence[Finding] = ()
     gates: Sequence[Finding] = ()
     leaderboards: Sequence[Finding] = ()
-    choice: Finding | None = None
 
 
 def summary_report(
@@ -38,51 +50,45 @@ def summary_report(
     results: Sequence[Result],
     warnings: Sequence[str],
 ) -> Iterator[Block]:
-    """Says what regressed, what failed, what waits and what is new."""
-    yield Heading(f"{run.job or 'ray-eval'}, {run.started_at:%Y-%m-%d %H:%M} UTC")
-    yield Remark(f"{_headline(run, findings)} {counts(run)}")
-    if findings.choice:
-        yield findings.choice
-    # Beside a gate's verdicts, "first of its series" would be taken for one of them.
-    if findings.gates:
-        outcomes = [replace(one, verdict=None) if one.verdict == FIRST else one for one in outcomes]
-    yield from verdicts_report(outcomes)
-    yield from first_findings(findings.regressions, "regression")
-    yield from first_findings(findings.gates, "verdict")
+    """Gives the answer, and then what regressed, what failed, what waits and what is new."""
+    leaderboards = list(findings.leaderboards)
+    opening = findings.opening
+    if not opening and run.scored and leaderboards:
+        first = leaderboards.pop(0)
+        opening = Opening(first.sentences, figure=next(map(shortened, first.figures), None))
+    opening = opening or Opening([NOTHING_NEW])
+    if run.job:  # one channel may hear from several jobs
+        answer, *rest = opening.sentences
+        opening = replace(opening, sentences=[f"{quote(run.job)}: {answer}", *rest])
+    yield opening
+    yield Remark(f"{run.started_at:%Y-%m-%d %H:%M} UTC. {counts(run)}")
     if warnings:
         yield shortened(table(["warning"], [[warning] for warning in warnings]))
-    for state, title in ("failed", "Failed"), ("waiting", "Left for the next run"):
-        rows = [(one.model, one.reason or "") for one in outcomes if one.outcome == state]
-        if rows:
-            yield Heading(title)
-            yield shortened(table(["model", "why"], dict.fromkeys(rows), names=2, folding=(0, 1)))
-    if findings.leaderboards:
-        yield Heading("Leaderboards")
-        yield from findings.leaderboards
+    yield from first_findings(findings.regressions, "regression")
+    yield from first_findings(findings.gates, "verdict")
+    yield from _reasons(
+        "Not decided", [one for one in outcomes if one.verdict in (NOT_COMPARED, UNDECIDED)]
+    )
+    yield from _reasons("Failed", [one for one in outcomes if one.outcome == "failed"])
+    yield from _reasons(
+        "Left for the next run", [one for one in outcomes if one.outcome == "waiting"]
+    )
     scored = {(one.evaluation_id, one.model) for one in outcomes if one.outcome == "scored"}
     new = [result for result in results if (result.evaluation_id, result.model) in scored]
     if new:
         yield Heading("New results")
         yield shortened(_scores(new, outcomes))
+    if leaderboards:
+        yield Heading("Leaderboards")
+        yield from leaderboards
 
 
-def verdicts_report(outcomes: Sequence[Outcome]) -> Iterator[Block]:
-    """Counts the new results by verdict, and gives the reason for each that is not fine."""
-    tally = Counter(one.verdict for one in outcomes if one.verdict)
-    if not tally:
-        return
-    parts = [f"{tally[verdict]:,} {verdict}" for verdict in WORST_FIRST if tally[verdict]]
-    yield Remark(f"Against earlier results: {', '.join(parts)}.")
-    rows = [
-        (one.model, one.corpus or "", verdict, one.reason or "")
-        for verdict in WORST_FIRST
-        if verdict not in (FAILED, NO_WORSE, FIRST)  # failures have a table of their own
-        for one in outcomes
-        if one.verdict == verdict
-    ]
+def _reasons(title: str, outcomes: Sequence[Outcome]) -> Iterator[Block]:
+    rows = dict.fromkeys((one.model, one.corpus or "", one.reason or "") for one in outcomes)
     if rows:
-        headers = "model", "corpus", "verdict", "why"
-        yield shortened(table(headers, dict.fromkeys(rows), names=4, folding=(0, 1, 3)))
+        yield Heading(title)
+        reasons = table(["model", "corpus", "why"], rows, names=3, folding=(0, 1, 2))
+        yield shortened(without_empty_columns(reasons))
 
 
 def first_findings(findings: Sequence[Finding], noun: str) -> Iterator[Block]:
@@ -95,9 +101,11 @@ def first_findings(findings: Sequence[Finding], noun: str) -> Iterator[Block]:
 def counts(run: Run) -> str:
     """Says how much the run did."""
     sentences = [
-        f"{run.scored or 0:,} scored, {run.reused or 0:,} reused, {run.failed or 0:,} failed, "
-        f"{run.waiting or 0:,} waiting."
+        f"Results: {run.scored or 0:,} scored, {run.reused or 0:,} reused, "
+        f"{run.failed or 0:,} failed, {run.waiting or 0:,} waiting."
     ]
+    if run.compared:
+        sentences.append(f"{plural(run.compared, 'comparison')} with earlier results.")
     if run.tokens_per_second:
         sentences.append(
             f"{run.tokens:,} tokens at {run.tokens_per_second:,.0f} a second, in "
@@ -134,20 +142,6 @@ def post(variable: str, text: str) -> str | None:
             cause = getattr(error, "reason", error)
             fault = f"it did not answer ({type(cause).__name__})"
     return fault
-
-
-def _headline(run: Run, findings: Findings) -> str:
-    headline = "" if findings.gates else "Nothing to compare."
-    regressions = plural(len(findings.regressions), "regression")
-    if findings.regressions and not run.compared:
-        headline = f"{regressions} from an earlier attempt."
-    elif run.compared:
-        headline = f"{regressions} in {plural(run.compared, 'comparison')}."
-    if findings.gates and run.status in ("gated", "failed"):
-        headline += " A candidate did not pass its gate."
-    elif findings.gates:
-        headline += " Every candidate passed its gate."
-    return headline.strip()
 
 
 def _scores(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Table:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from ray_eval.analysis.pairable import unlike_settings
+from ray_eval.spec.job import Job, settings_of
 from ray_eval.store.identity import slot_of
 from ray_eval.store.records import Result
 
@@ -12,14 +13,19 @@ FEW_DOCUMENTS = 0.25
 FAR_WORSE = 10  # times the perplexity of a uniform guess
 
 
-def warnings_about(results: Iterable[Result]) -> list[str]:
-    """Returns each warning once, however many models it is true of."""
+def warnings_about(results: Iterable[Result], asked: set[int]) -> list[str]:
+    """Returns each warning once. `asked` has the contexts that the job gave."""
     warnings = [
         f"Warning: {result.corpus} ({result.protocol}): {warning}"
         for result in results
-        for warning in _warnings(result)
+        for warning in _warnings(result, asked)
     ]
     return list(dict.fromkeys(warnings))
+
+
+def contexts_asked(job: Job) -> set[int]:
+    settings = (one for protocol in job.protocols for one in settings_of(protocol))
+    return {one.context for one in settings if one.context}
 
 
 def doubts_about(result: Result) -> Iterator[str]:
@@ -112,13 +118,13 @@ def warnings_about_names(results: Sequence[Result]) -> Iterator[str]:
             )
 
 
-def _warnings(result: Result) -> Iterator[str]:
+def _warnings(result: Result, asked: set[int]) -> Iterator[str]:
     if result.answers.questions_truncated:
         yield (
             f"{result.answers.questions_truncated:,} question(s) are cut at the front, to a "
             f"context of {result.context}."
         )
-    if result.full_context_share < FEW_DOCUMENTS and not result.is_task:
+    if result.full_context_share < FEW_DOCUMENTS and not result.is_task and result.context in asked:
         yield (
             f"few documents ({result.full_context_share:.0%}) are long enough to fill the context "
             f"of {result.context} tokens, so the result says little about that context."

@@ -18,7 +18,7 @@ from ray_eval.engines.isolation import keeping_random_state
 from ray_eval.engines.live.borrowing import borrowed
 from ray_eval.engines.live.ranks import Ranks, is_first_process
 from ray_eval.models.live import Series, given_tokenizer
-from ray_eval.report.warnings import warnings_about
+from ray_eval.report.warnings import contexts_asked, warnings_about
 from ray_eval.spec.job import Watch
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
@@ -78,6 +78,7 @@ class Evaluator:
         stored = {} if out is None else {"out": out, "watch": watch or {}, "patience": _PATIENCE}
         job = make_job(keys | more | stored)
         self._progress = QuietProgress()
+        self._contexts = contexts_asked(job)
         self._fails_on_regression = job.watch.fail_on_regression
         with keeping_random_state(()):
             named = Series(job.models[0], given_tokenizer(tokenizer))
@@ -167,7 +168,7 @@ class Evaluator:
         results = [live.result() for live in call]
         if not writes:
             return results, []
-        for warning in warnings_about(results):
+        for warning in warnings_about(results, self._contexts):
             self._progress.note(warning)
         if not self._writer:
             return results, []

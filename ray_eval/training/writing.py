@@ -14,7 +14,7 @@ from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.models.live import live_model
 from ray_eval.pipeline.conclusion import Conclusion, conclude
-from ray_eval.report.findings import regression_notes, verdict_notes
+from ray_eval.report.regressions import regression_notes, verdict_notes
 from ray_eval.report.trackers.tracking import Tracking
 from ray_eval.spec.job import Job, name_of
 from ray_eval.steps.evaluation import Evaluation

@@ -6,8 +6,8 @@ from transformers import AutoModelForCausalLM
 import ray_eval
 from ray_eval.engines.hardware import describe_hardware
 from ray_eval.pipeline.dry_run import dry_run
-from ray_eval.report.blocks import as_text
 from ray_eval.report.costs import plan_report
+from ray_eval.report.drawing import as_text
 from ray_eval.spec.job_file import make_job
 from tests.support import reference, runs, tiny
 from tests.support.corpora import letters

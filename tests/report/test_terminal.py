@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from ray_eval.core import progress
-from ray_eval.report.blocks import print_blocks
+from ray_eval.report.drawing import print_blocks
 from ray_eval.report.formats import number, percent
 from ray_eval.report.results import results_report
 from ray_eval.report.warnings import warnings_about

@@ -178,17 +178,27 @@ def _as_harm(check: Check) -> _Harm:
     return _Harm(check.value, check.low or 0, high, check.limit)
 
 
-def growth_to_decide(undecided: list[Check]) -> float:
+def growth_to_decide(undecided: Sequence[Check]) -> float:
     """Returns how many times the text would decide the verdict, if the estimates stayed."""
-    to_fail: list[float] = []
-    to_pass: list[float] = []
-    for value, _, high, limit in map(_as_harm, undecided):
+    return max((growth for _, growth in checks_to_decide(undecided)), default=math.inf)
+
+
+def checks_to_decide(undecided: Sequence[Check]) -> list[tuple[Check, float]]:
+    """Returns those on which the verdict waits, with how many times its text each needs.
+
+    One limit is enough to fail, and it takes all of them to pass. The neediest comes first.
+    """
+    to_fail: list[tuple[Check, float]] = []
+    to_pass: list[tuple[Check, float]] = []
+    for check in undecided:
+        value, _, high, limit = _as_harm(check)
         if value <= 0:  # the bound on what was never seen shrinks with the count itself
-            to_pass.append(high / limit)
+            to_pass.append((check, high / limit))
         elif value == limit or math.isinf(value):
-            to_pass.append(math.inf)
+            to_pass.append((check, math.inf))
         else:
             growth = (math.log(high / value) / math.log(limit / value)) ** 2
-            (to_pass if value < limit else to_fail).append(growth)
-    # One limit is enough to fail, and it takes all of them to pass.
-    return min(to_fail) if to_fail else max(to_pass, default=math.inf)
+            (to_pass if value < limit else to_fail).append((check, growth))
+    if to_fail:
+        return [min(to_fail, key=lambda pair: pair[1])]
+    return sorted(to_pass, key=lambda pair: -pair[1])

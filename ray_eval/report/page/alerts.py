@@ -10,41 +10,41 @@ import polars as pl
 from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.gate import questions_in
 from ray_eval.analysis.pairing import as_judged, paired_questions, paired_spans
-from ray_eval.analysis.regressions import by_result, worst_regressions
-from ray_eval.analysis.scores import complete_scores
-from ray_eval.analysis.verdicts import NOT_COMPARED, REGRESSED, UNDECIDED
+from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
 from ray_eval.core.errors import InputError
+from ray_eval.core.groups import grouped
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, measured, name
 from ray_eval.report.comparisons import measures_table
-from ray_eval.report.findings import (
+from ray_eval.report.formats import MEASURES, listed, number, one_line, short
+from ray_eval.report.gates import KLD_MEANS, RMS_MEANS
+from ray_eval.report.openings import has_stopped
+from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
+from ray_eval.report.page.gate_runs import GateRun
+from ray_eval.report.page.last_runs import outcomes_of, when_found
+from ray_eval.report.page.parts import Case, Choice, Part, Section
+from ray_eval.report.page.selection import MOST_ROWS, Selection
+from ray_eval.report.questions import lost_answers_table
+from ray_eval.report.rankings import known_measures
+from ray_eval.report.regressions import regression_finding, worst_domain
+from ray_eval.report.servers import server_tables
+from ray_eval.report.tokens import worst_tokens_table
+from ray_eval.report.verdicts import (
     WORST_FIRST,
     candidate_cell,
     checks_table,
+    deciding_checks,
     gate_finding,
-    regression_finding,
 )
-from ray_eval.report.formats import MEASURES, listed, number, one_line, short
-from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
-from ray_eval.report.page.gate_runs import GateRun
-from ray_eval.report.page.parts import Case, Choice, Part, Section
-from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
-from ray_eval.report.questions import lost_answers_table
-from ray_eval.report.rankings import known_measures
-from ray_eval.report.servers import server_tables
-from ray_eval.report.tokens import worst_tokens_table
-from ray_eval.spec.engine_options import SERVER
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError
-from ray_eval.store.records import Change, Comparison, Outcome, Result, Run
+from ray_eval.store.records import Change, Comparison, Outcome, Run
 from ray_eval.store.store import Store
-from ray_eval.store.views import CUT
 
 MOST_CASES = 30
 _MOST_DOCUMENTS = 5
-_SUITE_NAMES = {"evaluation_id": pl.String, "model": pl.String}
 _RANKED_MEASURES = "acc_delta", "ppl_ratio", "kld", "sampled_kld", "top1_agreement", "rms_dp"
 # What each document adds to the harm that a check measures.
 _HARM = {
@@ -58,51 +58,6 @@ class Unscored(NamedTuple):
     name: str
     state: str
     reason: str
-
-
-def last_runs(selection: Selection) -> list[Run]:
-    """Returns the last run of each job, the newest first."""
-    runs = selection.tables.runs.sort("started_at", descending=True)
-    return Run.from_frame(runs.unique("job", keep="first", maintain_order=True).collect())
-
-
-def standing_regressions(selection: Selection) -> list[list[Change]]:
-    """Returns what each job's last comparing run found, and what each series' last step has."""
-    jobs = selection.tables.runs.select("run_id", "job").collect()
-    changes = selection.changes.join(jobs, "run_id", "left", maintain_order="left")
-    of_last_runs = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
-    last_listing = pl.col("listed_at").max().over("evaluation_id", "model")
-    current = changes.filter(pl.col("listed_at") == last_listing)
-    of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
-    of_earlier_text = current.join(_reported_before(selection), RESULT_NAMES, "semi")
-    flagged = pl.concat([of_last_runs, of_newest, of_earlier_text, _of_suites(changes, selection)])
-    flagged = flagged.filter("is_regression")
-    return by_result(worst_regressions(Change.from_frame(flagged)))
-
-
-def _of_suites(changes: pl.DataFrame, selection: Selection) -> pl.DataFrame:
-    """Returns the changes in the suites' scores of each series' last step."""
-    scores = complete_scores(Result.from_frame(selection.newest), selection.suites)
-    names = pl.DataFrame([(one.id, one.first.model) for one in scores], _SUITE_NAMES, orient="row")
-    return changes.join(names, list(_SUITE_NAMES), "semi")
-
-
-def _reported_before(selection: Selection) -> pl.DataFrame:
-    """Returns the results that hold a last step's regression, which was not reported again.
-
-    They have its weights on an earlier text, or are a server's last night that reported one.
-    """
-    regressed = selection.tables.outcomes.filter(verdict=REGRESSED).collect()
-    flagged = selection.changes.filter("is_regression")
-    newest = selection.newest.join(regressed, RESULT_NAMES, "semi")
-    without_rows = newest.join(flagged, RESULT_NAMES, "anti")
-    same_weights = selection.index.join(without_rows, ["model", "corpus", "revision"], "semi")
-    place = ["model", "corpus", *CUT]
-    nights = selection.index.join(
-        without_rows.filter(engine=SERVER), place, "semi", nulls_equal=True
-    )
-    last = nights.join(flagged, RESULT_NAMES, "semi").sort("listed_at").unique(place, keep="last")
-    return pl.concat([same_weights, last])
 
 
 def undecided_section(selection: Selection) -> Section:
@@ -126,15 +81,38 @@ def undecided_section(selection: Selection) -> Section:
 
 
 def regressions_section(regressions: list[list[Change]], selection: Selection) -> Section:
-    lead = "Checkpoints that are worse than an earlier one or than the baseline."
-    if len(regressions) > MOST_CASES:
-        lead += f" The table changes has {len(regressions) - MOST_CASES:,} more."
+    lead = "The last run found these worse than an earlier checkpoint or than the baseline."
+    cases = _cases(regressions, selection)
+    return Section("regressions", "Regressions", _with_rest(lead, regressions), cases)
+
+
+def earlier_section(regressions: list[list[Change]], selection: Selection) -> Section:
+    lead = "The last run did not find these. No later checkpoint or comparison has replaced them."
+    cases = []
+    for case, (first, *_) in zip(_cases(regressions, selection), regressions, strict=False):
+        sentences = [when_found(first.run_id, selection), *case.finding.sentences]
+        cases.append(replace(case, finding=replace(case.finding, sentences=sentences)))
+    return Section("earlier", "Earlier regressions", _with_rest(lead, regressions), cases)
+
+
+def _with_rest(lead: str, regressions: list[list[Change]]) -> str:
+    rest = len(regressions) - MOST_CASES
+    return f"{lead} The table changes has {rest:,} more." if rest > 0 else lead
+
+
+def _cases(regressions: list[list[Change]], selection: Selection) -> list[Case]:
     compared = dict(selection.changes.group_by("run_id").len().rows())
     cases = []
     for changes in regressions[:MOST_CASES]:
-        finding = regression_finding(changes, compared[changes[0].run_id], selection.by_id)
-        cases.append(Case(finding, _regression_evidence(changes, selection)))
-    return Section("regressions", "Regressions", lead, cases)
+        first = changes[0]
+        finding = regression_finding(changes, compared[first.run_id], selection.by_id)
+        curve = None
+        if first.step is not None and finding.subject and finding.subject.link:
+            domain = worst_domain(changes)
+            text = f"See its curve in {short(domain)}" if domain else "See its curve"
+            curve = Cell(text, link=finding.subject.link)
+        cases.append(Case(finding, _regression_evidence(changes, selection), curve))
+    return cases
 
 
 def _regression_evidence(changes: list[Change], selection: Selection) -> list[Table]:
@@ -191,13 +169,15 @@ def gates_section(
             of_lone_candidates += own
     charted = {one for gate in gates if has_sizes(gate) for one in gate.comparisons}
     for one in ordered[:MOST_CASES]:
-        finding = replace(gate_finding(one, selection.by_id), subject=_subject(one, selection))
+        finding = gate_finding(one, selection.by_id, selection.store)
+        finding = replace(finding, subject=_subject(one, selection))
         parts.append(Case(finding, _gate_evidence(one, selection.store)))
     parts += of_lone_candidates
     for group in grouped(verdicts, lambda one: (one.reference, one.corpus, one.protocol_label)):
         if (len(group) > 1 or len(verdicts) > MOST_CASES) and not charted.issuperset(group):
             parts.append(_ranking(group, selection))
     lead = "A candidate passes when each whole 95% interval lies within its limit."
+    lead += f" {KLD_MEANS} {RMS_MEANS}"
     return Section("gates", "Gates", lead, parts)
 
 
@@ -233,7 +213,9 @@ def _gate_evidence(comparison: Comparison, store: Store) -> list[Table]:
         evidence = _behind_verdict(comparison, store)
     if comparison.is_task and comparison.has_results:
         evidence.append(lost_answers_table(questions_in(comparison, store)))
-    passed = [one for one in comparison.checks or () if one.domain and one.verdict == "pass"]
+    checks = comparison.checks or ()
+    unmet = {one.domain for one in checks if one.verdict != "pass"}
+    passed = [one for one in checks if one.domain and one.domain not in unmet]
     evidence.append(replace(checks_table(passed[:MOST_ROWS]), title="Domains that passed"))
     evidence.append(replace(measures_table(comparison), title="Every measure, on all the text"))
     return [one for one in evidence if one.rows]
@@ -244,7 +226,7 @@ def _behind_verdict(comparison: Comparison, store: Store) -> list[Table]:
     domain = None
     measure = "kld"
     if comparison.verdict != "pass" and comparison.deciding_checks:
-        check = comparison.deciding_checks[0]
+        check = deciding_checks(comparison)[0]
         domain = None if is_part(check.domain) else check.domain
         measure = check.measure if check.measure in _HARM else "ppl_ratio"
     documents = store.read_table("comparison_documents", comparison.comparison_id)
@@ -282,13 +264,17 @@ def unscored_in(runs: Sequence[Run], selection: Selection) -> list[Unscored]:
     unscored = [
         Unscored(f"the run {run.run_id}", run.status, run.error or "It has no summary.")
         for run in runs
-        if run.status not in ("ok", "regressed", "gated") and run.regressions is None
+        if has_stopped(run)
     ]
     for run in runs:
-        for row in selection.rows("outcomes", run.run_id):
-            outcome = Outcome.from_row(row)
-            if outcome.outcome in ("failed", "waiting"):
-                unscored.append(Unscored(outcome.model, outcome.outcome, outcome.reason or ""))
+        outcomes = [
+            one for one in outcomes_of(run, selection) if one.outcome in ("failed", "waiting")
+        ]
+        for own in grouped(outcomes, lambda one: (one.model, one.outcome)):
+            reasons = dict.fromkeys(one.reason or "" for one in own)
+            if len(reasons) > 1:
+                reasons = dict.fromkeys(f"On {one.corpus}: {one.reason}" for one in own)
+            unscored.append(Unscored(own[0].model, own[0].outcome, " ".join(reasons)))
     return sorted(dict.fromkeys(unscored), key=lambda one: one.state == "waiting")
 
 

@@ -13,9 +13,9 @@ from ray_eval.analysis.frontier import (
     groups_of,
     smallest_passing,
 )
-from ray_eval.report.blocks import Cell, Finding, Table, table
+from ray_eval.core.groups import grouped
+from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import measured, name
-from ray_eval.report.findings import candidate_cell
 from ray_eval.report.formats import (
     MEASURES,
     joined,
@@ -33,21 +33,17 @@ from ray_eval.report.labels import (
     marks_of,
     reference_label,
 )
-from ray_eval.report.page.gate_runs import GateRun
+from ray_eval.report.page.gate_runs import GateRun, choice_of
 from ray_eval.report.page.parts import Chart, Choice, Frontier, Level, Line, Mark, Part
-from ray_eval.report.page.selection import Selection, grouped
+from ray_eval.report.page.selection import Selection
 from ray_eval.report.rankings import known_measures
 from ray_eval.report.servers import sampled_by_context
-from ray_eval.report.sizes import choice_finding
+from ray_eval.report.verdicts import candidate_cell
 from ray_eval.store.records import Comparison, Paired
 
 _MOST_LINES = 12
 _COLOURS = 8
 _LONGEST_LABEL = 30
-
-
-def finding_of(gate: GateRun) -> Finding | None:
-    return choice_finding(gate.comparisons, gate.run.unscored or (), gate.run.gate_groups or 0)
 
 
 def has_sizes(gate: GateRun) -> bool:
@@ -59,7 +55,7 @@ def choice_parts(gate: GateRun, selection: Selection) -> Iterator[Part]:
     groups = groups_of(gate.comparisons)
     best = smallest_passing(candidates_of(gate.comparisons, gate.run.gate_groups or 0))
     chosen = best.comparison if best and best.size is not None else None
-    finding = finding_of(gate)
+    finding = choice_of(gate, selection)
     for group in groups:
         points = frontier(group)
         labels = _labels([point.comparison for point in points])

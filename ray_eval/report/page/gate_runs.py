@@ -6,8 +6,10 @@ Only those are weighed against each other. Others may have met other limits, or 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ray_eval.report.blocks import Finding
 from ray_eval.report.page.selection import Selection
 from ray_eval.report.page.weights import sides_of
+from ray_eval.report.sizes import choice_finding
 from ray_eval.store.records import Comparison, Run
 
 
@@ -26,6 +28,17 @@ def gate_runs(selection: Selection) -> Iterator[GateRun]:
         # candidate, or the corpus on which one failed.
         if len(comparisons) == run.judged and _is_current(comparisons, selection):
             yield GateRun(run, comparisons)
+
+
+def choice_of(gate: GateRun, selection: Selection) -> Finding | None:
+    results = [
+        selection.by_id[key] for key, _ in sides_of(gate.comparisons) if key in selection.by_id
+    ]
+    defaults = {one.context for one in results if one.is_default_context}
+    asked = {one.context for one in results} - defaults
+    return choice_finding(
+        gate.comparisons, gate.run.unscored or (), gate.run.gate_groups or 0, asked
+    )
 
 
 def _is_current(comparisons: Sequence[Comparison], selection: Selection) -> bool:

@@ -16,9 +16,11 @@ from ray_eval.report.cells import (
     model,
     with_interval,
 )
-from ray_eval.report.formats import listed, noted, number, percent, plural, short
+from ray_eval.report.formats import joined, listed, noted, number, percent, plural, short
 from ray_eval.report.headlines import headlines_of
 from ray_eval.report.labels import marks_of
+from ray_eval.report.page.failures import standing_failures
+from ray_eval.report.page.last_runs import split_regressions
 from ray_eval.report.page.parts import Leaderboard, Section
 from ray_eval.report.page.selection import MOST_ROWS, Selection
 from ray_eval.report.warnings import doubts_about, outdated_notes
@@ -33,6 +35,34 @@ _MOST_DOUBTS = 5
 _Columns = dict[str, list[Cell]]
 
 
+class _Troubles:
+    """Knows what a rank would hide: that a run has since regressed or broken."""
+
+    def __init__(self, selection: Selection) -> None:
+        new, earlier = split_regressions(selection)
+        self._regressed = {(own[0].evaluation_id, own[0].model) for own in (*new, *earlier)}
+        self._failures = standing_failures(selection)
+
+    def has_regressed(self, result: Result) -> bool:
+        return (result.evaluation_id, result.model) in self._regressed
+
+    def of(self, series: Sequence[Result]) -> list[str]:
+        newest = max(series, key=lambda checkpoint: checkpoint.step or 0)
+        regressed = list(filter(self.has_regressed, series))
+        if newest.step is None:
+            return ["it regressed"] if regressed else []
+        failed = [
+            one.step
+            for one in self._failures
+            if one.series == newest.series and one.corpus in (None, newest.corpus)
+            if (one.step or 0) > newest.step
+        ]
+        steps = {"regressed": [one.step for one in regressed], "could not be scored": failed}
+        return [
+            f"step {max(step or 0 for step in own)} {what}" for what, own in steps.items() if own
+        ]
+
+
 def leaderboards_section(selection: Selection) -> Section:
     lead = (
         "Differences are paired with the first model, document by document, with 95% intervals. "
@@ -43,6 +73,7 @@ def leaderboards_section(selection: Selection) -> Section:
     if hidden:
         lead += f" Models has {plural(hidden, 'more leaderboard')}."
     store = selection.store
+    troubles = _Troubles(selection)
     found = headlines_of(
         selection.boards,
         selection.every_board,
@@ -51,13 +82,19 @@ def leaderboards_section(selection: Selection) -> Section:
         None,
         store,
     )
-    return Section("leaderboard", "Leaderboards", lead, [_part(*one, store) for one in found])
+    return Section(
+        "leaderboard", "Leaderboards", lead, [_part(*one, troubles, store) for one in found]
+    )
 
 
-def _part(finding: Finding, board: Board | None, store: Store) -> Leaderboard:
+def _part(finding: Finding, board: Board | None, troubles: _Troubles, store: Store) -> Leaderboard:
     """Shows the finding's own table if it has one, and else the board's models."""
     if board and not finding.figures:
-        return Leaderboard(finding, _table(board, store))
+        of_first = troubles.of(board.series[0]) if board.best.step is not None else []
+        if of_first:
+            warning = f"In the first's run, {joined(of_first)}."
+            finding = replace(finding, sentences=[*finding.sentences, warning])
+        return Leaderboard(finding, _table(board, troubles, store))
     (own,) = finding.figures
     own = replace(own, rows=own.rows[:MOST_ROWS], link=_link_to_all(board) if board else None)
     if len(own.rows) < len(finding.figures[0].rows):
@@ -70,11 +107,11 @@ def _link_to_all(board: Board) -> Cell:
     return Cell(f"All {len(board.results):,} models", link=target)
 
 
-def _table(board: Board, store: Store) -> Table:
+def _table(board: Board, troubles: _Troubles, store: Store) -> Table:
     shown = board.contenders[:_MOST_MODELS]
     columns = {
         "rank": [_rank(result) for result in shown],
-        "model": [model(result, _labels(result, board)) for result in shown],
+        "model": [model(result, _labels(result, board, troubles)) for result in shown],
     }
     if board.has_mixed_contexts:
         columns["context"] = [counted(result.context) for result in shown]
@@ -95,20 +132,22 @@ def _rank(result: RankedResult) -> Cell:
     return Cell(text, style="rank", value=result.rank)
 
 
-def _labels(result: RankedResult, board: Board) -> str:
-    """Lists its tags and, if it stands for its series, how the newest checkpoint does."""
+def _labels(result: RankedResult, board: Board, troubles: _Troubles) -> str:
+    """Lists its tags and, if it stands for its series, how the later checkpoints do."""
     tags = result.tags or ()
     series = next((series for series in board.series if series[0] is result), [result])
-    if len(series) == 1 or len(board.series) == 1:
-        return listed(*tags)
+    if len(board.series) == 1:
+        return listed("regressed" if troubles.has_regressed(result) else "", *tags)
+    if len(series) == 1:
+        return listed(*troubles.of(series), *tags)
     label = f"best of {len(series):,} checkpoints"
-    newest = max(series, key=lambda checkpoint: checkpoint.step or 0)
-    if newest is result:
-        label += ", and the newest"
+    last = max(series, key=lambda checkpoint: checkpoint.step or 0)
+    if last is result:
+        label += ", and the last scored"
     else:
-        score = percent(newest.answers.acc.value) if newest.is_task else number(newest.bpb.value, 4)
-        label += f"; the newest, step {newest.step}, has {noted(score, marks_of(newest))}"
-    return listed(label, *tags)
+        score = percent(last.answers.acc.value) if last.is_task else number(last.bpb.value, 4)
+        label += f"; the last scored, step {last.step}, has {noted(score, marks_of(last))}"
+    return listed("; ".join([label, *troubles.of(series)]), *tags)
 
 
 def _has_several_tokenizers(results: Sequence[Result]) -> bool:

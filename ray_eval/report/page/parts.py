@@ -98,6 +98,7 @@ class Case:
 
     finding: Finding
     evidence: Sequence[Table]
+    curve: Cell | None = None  # a link to it
 
 
 @dataclass(frozen=True)

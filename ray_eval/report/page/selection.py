@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TypeVar
 
 import polars as pl
 
 from ray_eval.analysis.boards import Board, boards_of
 from ray_eval.analysis.tables import Tables
+from ray_eval.core.groups import grouped
 from ray_eval.report.headlines import MOST_LEADERBOARDS
 from ray_eval.report.page.weights import NewestWeights
 from ray_eval.store import views
@@ -31,9 +32,12 @@ class Selection:
         self.index = with_recipes(indexed_results(store))
         self.results = ViewedResult.from_frame(self.index.drop("^group_.*$"))
         self.by_id = {result.evaluation_id: result for result in self.results}
-        self.every_board = boards_of(self.index)
         self.suites = stored_suites(store)
         self.changes = self.tables.changes.collect()
+
+    @functools.cached_property
+    def every_board(self) -> list[Board]:
+        return boards_of(self.index)
 
     @functools.cached_property
     def newest(self) -> pl.DataFrame:
@@ -74,12 +78,24 @@ class Selection:
                 boards.append(board)
         return boards[:MOST_LEADERBOARDS]
 
+    @functools.cached_property
+    def colours(self) -> dict[str, int]:
+        """Gives each run and model, by name, the number of its colour in every chart.
 
-def grouped(items: Iterable[_T], key: Callable[[_T], object]) -> list[list[_T]]:
-    groups: dict[object, list[_T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return list(groups.values())
+        Colours repeat, so the first go to one run of each recipe, and to the best models.
+        """
+        ranked = [result for board in self.every_board for result in board.results]
+        results = [*ranked, *self.results]
+        steps = [result for result in results if result.series and result.step is not None]
+        recipes = grouped(steps, lambda result: result.recipe or result.run)
+        names = interleaved(dict.fromkeys(result.run for result in own) for own in recipes)
+        names += [result.run for result in results]
+        names += [result.model for result in results]
+        return {name: number for number, name in enumerate(dict.fromkeys(names))}
+
+    def colour_on(self, board: Board, result: ViewedResult) -> int:
+        """A contender stands for its run, unless the board has no other run."""
+        return self.colours[result.run if len(board.series) > 1 else result.model]
 
 
 def interleaved(lists: Iterable[Iterable[_T]]) -> list[_T]:

@@ -15,8 +15,10 @@ from ray_eval.core.versions import VERSION
 from ray_eval.report import summary
 from ray_eval.report.blocks import Cell, unquoted
 from ray_eval.report.cells import link
-from ray_eval.report.page import alerts, choices, details, packing, passages
+from ray_eval.report.openings import Regressions
+from ray_eval.report.page import alerts, details, packing, passages
 from ray_eval.report.page.gate_runs import gate_runs
+from ray_eval.report.page.last_runs import last_gate, last_opening, last_runs, split_regressions
 from ray_eval.report.page.leaderboards import leaderboards_section
 from ray_eval.report.page.scaling import sizes_section
 from ray_eval.report.page.selection import Selection
@@ -30,16 +32,18 @@ _PACKED = "<!-- packed -->"  # no user's text can equal this, since its < is esc
 
 def page_of(store: Store) -> str:
     selection = Selection(store)
-    runs = alerts.last_runs(selection)
-    regressions = alerts.standing_regressions(selection)
+    runs = last_runs(selection)
+    regressions, earlier = split_regressions(selection)
     verdicts = alerts.last_verdicts(selection)
     gates = list(itertools.islice(gate_runs(selection), _MOST_GATES))
     unscored = alerts.unscored_in(runs, selection)
+    opening = last_opening(selection)
     leaderboards = leaderboards_section(selection)
     summary_sections = [
+        alerts.failures_section(unscored),
         alerts.regressions_section(regressions, selection),
         alerts.gates_section(verdicts, gates, selection),
-        alerts.failures_section(unscored),
+        alerts.earlier_section(earlier, selection),
         alerts.undecided_section(selection),
         leaderboards,
         sizes_section(selection),
@@ -54,13 +58,16 @@ def page_of(store: Store) -> str:
         details.overlaps(selection),
         passages.worst_documents(selection),
     ]
-    cases: list[Change | Comparison] = [changes[0] for changes in regressions[: alerts.MOST_CASES]]
+    cases: list[Change | Comparison] = [
+        own[0] for own in [*regressions, *earlier][: alerts.MOST_CASES]
+    ]
     cases += verdicts[-alerts.MOST_CASES :]
     page = _template().render(
         last_run=runs[0] if runs else None,
-        choice=choices.finding_of(gates[0]) if gates and gates[0].run == runs[0] else None,
+        opening=opening,
+        is_of_gate=bool(last_gate(selection)),
         first_board=leaderboards.parts[0] if leaderboards.parts else None,
-        tallies=_tallies(selection, len(regressions), verdicts, unscored),
+        tallies=_tallies(selection, regressions, earlier, verdicts, unscored),
         summary=[section for section in summary_sections if section.parts],
         details=[section for section in detail_sections if section.parts],
         gains=passages.gains_by_pair(selection, cases),
@@ -75,32 +82,28 @@ def page_of(store: Store) -> str:
 
 def _tallies(
     selection: Selection,
-    regressions: int,
+    regressions: Regressions,
+    earlier: Regressions,
     verdicts: Sequence[Comparison],
     unscored: Sequence[alerts.Unscored],
 ) -> list[Cell]:
-    tallies = []
-    if not selection.changes.is_empty():
-        tallies.append(_alarm(regressions, "regression", "regressions", "#regressions"))
-    if verdicts:
-        unmet = sum(comparison.verdict != "pass" for comparison in verdicts)
-        tallies.append(_alarm(unmet, "unmet gate", "unmet gates", "#gates"))
+    """Leaves out alarms that count none, since a green one would speak for the whole page."""
+    unmet = sum(comparison.verdict != "pass" for comparison in verdicts)
     failed = sum(one.state != "waiting" for one in unscored)
-    return [
-        *tallies,
-        _alarm(failed, "failure", "failures", "#failures"),
-        _tally(selection.index["model"].n_unique(), "model", "models", link(view="models")),
-        _tally(selection.index["corpus"].n_unique(), "corpus", "corpora", "#leaderboard"),
+    models, corpora = (selection.index[column].n_unique() for column in ("model", "corpus"))
+    tallies = [
+        (len(regressions), "regression", "regressions", "#regressions", "fail"),
+        (unmet, "unmet gate", "unmet gates", "#gates", "fail"),
+        (failed, "not scored", "not scored", "#failures", "fail"),
+        (len(earlier), "earlier regression", "earlier regressions", "#earlier", "inconclusive"),
+        (models, "model", "models", link(view="models"), ""),
+        (corpora, "corpus", "corpora", "#leaderboard", ""),
     ]
-
-
-def _tally(count: int, one: str, several: str, target: str, style: str = "") -> Cell:
-    noun = one if count == 1 else several
-    return Cell(f"{count:,}", noun, style=style, link=target if count else "")
-
-
-def _alarm(count: int, one: str, several: str, target: str) -> Cell:
-    return _tally(count, one, several, target, "fail" if count else "pass")
+    return [
+        Cell(f"{count:,}", one if count == 1 else several, style=style, link=target)
+        for count, one, several, target, style in tallies
+        if count
+    ]
 
 
 def _template() -> jinja2.Template:

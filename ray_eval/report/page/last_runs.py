@@ -1,0 +1,132 @@
+"""Reads from a store what its last run found, and what still stands of earlier ones."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ray_eval.analysis.boards import RESULT_NAMES
+from ray_eval.analysis.regressions import by_result, worst_regressions
+from ray_eval.analysis.scores import complete_scores
+from ray_eval.analysis.verdicts import REGRESSED
+from ray_eval.core.groups import grouped
+from ray_eval.report.blocks import Opening, Point, quote
+from ray_eval.report.formats import short
+from ray_eval.report.gates import gate_opening
+from ray_eval.report.openings import EARLIER, failure_points, opening_of, regression_points
+from ray_eval.report.page.gate_runs import choice_of, gate_runs
+from ray_eval.report.page.selection import Selection
+from ray_eval.spec.engine_options import SERVER
+from ray_eval.store.records import Change, Comparison, Outcome, Result, Run
+from ray_eval.store.views import CUT
+
+_SUITE_NAMES = {"evaluation_id": pl.String, "model": pl.String}
+
+
+def last_opening(selection: Selection) -> Opening | None:
+    """Returns what the last run printed first, with the alerts that earlier runs left."""
+    runs = last_runs(selection)
+    if not runs:
+        return None
+    run = runs[0]
+    new, old = split_regressions(selection)
+    earlier = [*_earlier_regressions(old, selection), *_earlier_failures(runs[1:], selection)]
+    gate = None
+    comparisons = last_gate(selection)
+    if comparisons:
+        standing = next((one for one in gate_runs(selection) if one.run == run), None)
+        choice = choice_of(standing, selection) if standing else None
+        gate = gate_opening(comparisons, run, choice, selection.store)
+    return opening_of(run, outcomes_of(run, selection), new, gate, earlier)
+
+
+def last_gate(selection: Selection) -> list[Comparison]:
+    """Returns the comparisons of the last run, by corpus and rank."""
+    ids = [run.run_id for run in last_runs(selection)[:1]]
+    rows = selection.tables.comparisons.filter(pl.col("run_id").is_in(ids))
+    order = "corpus", "reference_id", "is_noise_floor", "rank"
+    return Comparison.from_frame(rows.sort(order).collect())
+
+
+def verdicts_on(which: str, selection: Selection) -> list[Comparison]:
+    """Takes a candidate's name, or the start of its id."""
+    is_named = (pl.col("candidate") == which) | pl.col("evaluation_id").str.starts_with(which)
+    return Comparison.from_frame(selection.last_judged.filter(is_named))
+
+
+def outcomes_of(run: Run, selection: Selection) -> list[Outcome]:
+    return [Outcome.from_row(row) for row in selection.rows("outcomes", run.run_id)]
+
+
+def split_regressions(selection: Selection) -> tuple[list[list[Change]], list[list[Change]]]:
+    """Returns those of the last run, and those of earlier runs that still stand."""
+    last = [run.run_id for run in last_runs(selection)[:1]]
+    standing = _standing_regressions(selection)
+    is_new = pl.col("run_id").is_in(last)
+    new, old = (Change.from_frame(standing.filter(own)) for own in (is_new, ~is_new))
+    return by_result(worst_regressions(new)), by_result(worst_regressions(old))
+
+
+def when_found(run_id: str | None, selection: Selection) -> str:
+    runs = Run.from_frame(selection.tables.runs.filter(run_id=run_id).collect())
+    if not runs:
+        return "An earlier run found this."
+    job = f"{quote(short(runs[0].job))}, " if runs[0].job else ""
+    return f"This is from an earlier run: {job}{runs[0].started_at:%Y-%m-%d %H:%M} UTC."
+
+
+def _earlier_regressions(regressions: list[list[Change]], selection: Selection) -> Iterator[Point]:
+    of_models = grouped(regressions, lambda changes: changes[0].model)
+    for own, point in zip(of_models, regression_points(regressions), strict=True):
+        when = when_found(own[0][0].run_id, selection)
+        yield Point(EARLIER, f"{point.text} {when}", "#earlier")
+
+
+def _earlier_failures(runs: list[Run], selection: Selection) -> Iterator[Point]:
+    for run in runs:
+        when = when_found(run.run_id, selection)
+        for point in failure_points(outcomes_of(run, selection)):
+            yield Point("failed earlier", f"{point.text} {when}", point.link)
+
+
+def last_runs(selection: Selection) -> list[Run]:
+    """Returns the last run of each job, the newest first."""
+    runs = selection.tables.runs.sort("started_at", descending=True)
+    return Run.from_frame(runs.unique("job", keep="first", maintain_order=True).collect())
+
+
+def _standing_regressions(selection: Selection) -> pl.DataFrame:
+    """Returns what each job's last comparing run found, and what each series' last step has."""
+    jobs = selection.tables.runs.select("run_id", "job").collect()
+    changes = selection.changes.join(jobs, "run_id", "left", maintain_order="left")
+    of_last_runs = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
+    last_listing = pl.col("listed_at").max().over("evaluation_id", "model")
+    current = changes.filter(pl.col("listed_at") == last_listing)
+    of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
+    of_earlier_text = current.join(_reported_before(selection), RESULT_NAMES, "semi")
+    flagged = pl.concat([of_last_runs, of_newest, of_earlier_text, _of_suites(changes, selection)])
+    return flagged.filter("is_regression")
+
+
+def _of_suites(changes: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    """Returns the changes in the suites' scores of each series' last step."""
+    scores = complete_scores(Result.from_frame(selection.newest), selection.suites)
+    names = pl.DataFrame([(one.id, one.first.model) for one in scores], _SUITE_NAMES, orient="row")
+    return changes.join(names, list(_SUITE_NAMES), "semi")
+
+
+def _reported_before(selection: Selection) -> pl.DataFrame:
+    """Returns the results that hold a last step's regression, which was not reported again.
+
+    They have its weights on an earlier text, or are a server's last night that reported one.
+    """
+    regressed = selection.tables.outcomes.filter(verdict=REGRESSED).collect()
+    flagged = selection.changes.filter("is_regression")
+    newest = selection.newest.join(regressed, RESULT_NAMES, "semi")
+    without_rows = newest.join(flagged, RESULT_NAMES, "anti")
+    same_weights = selection.index.join(without_rows, ["model", "corpus", "revision"], "semi")
+    place = ["model", "corpus", *CUT]
+    nights = selection.index.join(
+        without_rows.filter(engine=SERVER), place, "semi", nulls_equal=True
+    )
+    last = nights.join(flagged, RESULT_NAMES, "semi").sort("listed_at").unique(place, keep="last")
+    return pl.concat([same_weights, last])
