@@ -2,6 +2,8 @@
 
 import functools
 import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,9 +18,15 @@ from ray_eval.store.records import Result
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Store
 
+_VIRAMA = 9  # the combining class of the signs that bind two Indic consonants
+# A zero-width joiner, a skin tone, a Hangul vowel or final, and Arabic lam with alef.
+_LIGATURE = re.compile(
+    r"\u200d|.[\U0001f3fb-\U0001f3ff\u1160-\u11ff]|\u0644[\u0622\u0623\u0625\u0627]"
+)
+
 
 class Piece(NamedTuple):
-    """Holds the shortest stretch that is whole characters, and whole tokens for every model."""
+    """Holds the shortest stretch that is whole letters, and whole tokens for every model."""
 
     text: str
     bits: tuple[float, ...]  # for each model
@@ -103,7 +111,28 @@ def _passage(sides: list[pl.DataFrame], tokenizers: list[Tokenizer], width: int)
         Piece(text, tuple(bits[:, number].tolist()))
         for number, text in zip(chosen, texts, strict=True)
     ]
-    return Passage(sides[-1]["document_id"][0], pieces, len(pieces) == len(piece_ends))
+    return Passage(sides[-1]["document_id"][0], _with_marks(pieces), len(pieces) == len(piece_ends))
+
+
+def _with_marks(pieces: list[Piece]) -> list[Piece]:
+    """Joins the pieces that are drawn as one letter, since only the first would take up room."""
+    joined = pieces[:1]
+    for piece in pieces[1:]:
+        last = joined[-1]
+        if last.text and piece.text and _are_one_letter(last.text[-1], piece.text[0]):
+            bits = tuple(map(sum, zip(last.bits, piece.bits, strict=True)))
+            joined[-1] = Piece(last.text + piece.text, bits)
+        else:
+            joined.append(piece)
+    return joined
+
+
+def _are_one_letter(first: str, second: str) -> bool:
+    if first.isspace() or second.isspace():
+        return False
+    is_mark = unicodedata.category(second).startswith("M")
+    is_conjunct = unicodedata.combining(first) == _VIRAMA and second.isalpha()
+    return is_mark or is_conjunct or bool(_LIGATURE.search(first + second))
 
 
 def _heaviest(values: Floats, starts: Ints, ends: Ints, width: int) -> tuple[int, int]:

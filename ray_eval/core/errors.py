@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import TYPE_CHECKING
@@ -27,6 +28,10 @@ class InputError(ValueError):
 
 class BrokenModel(InputError):
     """A model is where the job says, and its files are at fault."""
+
+
+class NothingToScore(InputError):
+    """The text leaves no token to predict."""
 
 
 class HubUnavailable(InputError):
@@ -80,6 +85,11 @@ def printable(text: str) -> str:
 
 
 def visible(token: str) -> str:
-    """Marks spaces, tabs and line ends, and escapes every other character that prints nothing."""
+    """Marks spaces, tabs and line ends, and escapes every other character that prints nothing.
+
+    A combining mark with no letter before it is put on a dotted circle.
+    """
     marked = token.translate(_WHITESPACE)
+    if token and unicodedata.category(token[0]).startswith("M"):
+        marked = f"◌{marked}"
     return "".join(one if one.isprintable() else repr(one)[1:-1] for one in marked)

@@ -14,7 +14,7 @@ from ray_eval.corpus.long_texts import Pass
 from ray_eval.spec.windows import Ints
 
 PROBE_TEXT = "a cat sat"
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class Backend(ABC):
@@ -73,6 +73,6 @@ class Backend(ABC):
         """By id, how many of such a token's first bytes continue a character."""
         rests = np.zeros_like(self.raw_sizes)
         rests[list(self.raw_bytes)] = [
-            len(raw.lstrip(_CONTINUATION_BYTES)) for raw in self.raw_bytes.values()
+            len(raw.lstrip(CONTINUATION_BYTES)) for raw in self.raw_bytes.values()
         ]
         return self.raw_sizes - rests

@@ -13,7 +13,7 @@ import tokenizers
 
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import long_texts
-from ray_eval.corpus.backend import Backend
+from ray_eval.corpus.backend import CONTINUATION_BYTES, Backend
 from ray_eval.corpus.chat_templates import ChatTemplate
 from ray_eval.corpus.encoded import Encoded, Narrow, bounds_of, bytes_and_chars, narrowed
 from ray_eval.corpus.llama_cpp.backend import LlamaCppBackend
@@ -89,10 +89,15 @@ class Tokenizer:
     def decode_next(self, before: Sequence[int], *tokens: int) -> tuple[str, str]:
         """Returns the text of `before`, and the text that the tokens add to it.
 
-        Decoded alone, they might lose a leading space.
+        Decoded alone, they might lose a leading space. Part of a character is given as the
+        escapes of its bytes, except where `before` was cut from a text in mid-character.
         """
+        shorter = self.decode(before)
         longer = self.decode([*before, *tokens])
-        shared = os.path.commonprefix([self.decode(before), longer])  # noqa: RUF071 (not paths)
+        if "\N{REPLACEMENT CHARACTER}" in shorter + longer and self.backend.raw_bytes:
+            earlier = self._bytes_of(before).lstrip(CONTINUATION_BYTES)
+            return _escaped(earlier), _escaped(self._bytes_of(tokens))
+        shared = os.path.commonprefix([shorter, longer])  # noqa: RUF071 (not paths)
         return shared, longer[len(shared) :] or self.decode(tokens)
 
     def continues(self, ids: Ints) -> Mask:
@@ -135,6 +140,10 @@ class Tokenizer:
             alphabet=saved["alphabet"],
             library=saved.get("library", "tokenizers"),
         )
+
+    def _bytes_of(self, ids: Sequence[int]) -> bytes:
+        backend = self.backend  # A model's head may be wider than its vocabulary.
+        return b"".join(backend.bytes_of(token) for token in ids if token in backend.tokens)
 
     def _encode_whole(self, texts: list[str], parse_special_tokens: bool) -> Encoded:
         lengths, tokens = self.backend.tokenize(texts, parse_special_tokens)
@@ -224,6 +233,11 @@ class CharacterTable:
             chat_template=None,
             alphabet="".join(entry for entry in self.ids if len(entry) == 1),
         )
+
+
+def _escaped(raw: bytes) -> str:
+    """Decodes the bytes, and writes those that are no whole character as escapes."""
+    return raw.decode(errors="backslashreplace")
 
 
 @functools.lru_cache(maxsize=2)

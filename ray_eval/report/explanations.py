@@ -8,11 +8,11 @@ from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.blocks import Block, Remark, Table, table
 from ray_eval.report.formats import count, interval, number, percent, size, small
 from ray_eval.report.labels import marked
+from ray_eval.report.tokens import bracketed, in_context
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Comparison, Result
 
 _COSTLIEST = 5
-_CHARACTERS_BEFORE = 44
 
 
 class ReferencePoint(NamedTuple):
@@ -136,12 +136,11 @@ def costliest_table(tokens: Sequence[Row]) -> Table:
     rows = [
         [
             token["document_id"],
-            repr(token["text_before"][-_CHARACTERS_BEFORE:]),
-            repr(token["token"]),
-            repr(token["top_token"]),
+            in_context(token),
+            bracketed(token["top_token"]),
             number(token["nll"] / math.log(2), 1),
         ]
         for token in tokens[:_COSTLIEST]
     ]
-    headers = "document", "after", "costly token", "expected", "bits"
-    return table(headers, rows, names=4, folding=(0, 1))
+    headers = "document", "costliest tokens, in ⟦⟧", "expected", "bits"
+    return table(headers, rows, names=3, folding=(0, 1))

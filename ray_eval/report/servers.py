@@ -7,18 +7,17 @@ from typing import Any
 import polars as pl
 
 from ray_eval.analysis.gate import domains_of, generated_in
-from ray_eval.core.errors import visible
 from ray_eval.measures.divergence.servers import sampled_from
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Table, shortened, table
 from ray_eval.report.formats import MEASURES, percent, span
+from ray_eval.report.tokens import in_context
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.records import UNKNOWN, Comparison, Paired, Sampled
 from ray_eval.store.store import Store
 
 _MOST_DOMAINS = 12
 _WORST_TOKENS = 5
-_CHARACTERS_BEFORE = 40
 _OF_CORPUS = ("ppl_ratio", "top1_agreement")
 
 
@@ -94,7 +93,7 @@ def _breakdown(
 def _worst_tokens(kind: str, tokens: pl.DataFrame) -> Table:
     rows = []
     for token in tokens.head(_WORST_TOKENS).to_dicts():
-        text = f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧"
+        text = in_context(token)
         chances = [math.exp(-token[name]) for name in ("reference_nll", "nll")]
         figures = [Cell(percent(chance), value=chance) for chance in chances]
         rows.append([cells.name(token["document_id"]), cells.name(text, style="code"), *figures])

@@ -1,5 +1,7 @@
 """Shows the tokens and passages in which two models differ most."""
 
+import re
+import unicodedata
 from collections.abc import Iterator
 
 import polars as pl
@@ -17,13 +19,31 @@ from ray_eval.report.formats import (
     number,
     small,
 )
+from ray_eval.store.columns import Row
 from ray_eval.store.records import Comparison
 from ray_eval.store.store import Store
 
 _WORST_TOKENS = 5
 _CHARACTERS_BEFORE = 32
+_CHARACTER = re.compile(r"\\x[0-9a-f]{2}|.", re.DOTALL)  # or a byte's escape, which is not cut
 _PASSAGES_EACH_WAY = 3
 _PASSAGE_BYTES = 48
+
+
+def bracketed(token: str | None) -> str:
+    return f"⟦{kept_apart(visible(token or ''))}⟧"
+
+
+def in_context(token: Row) -> str:
+    """Writes a token after the end of its `text_before`."""
+    characters = _CHARACTER.findall(token["text_before"])
+    return kept_apart("".join(characters[-_CHARACTERS_BEFORE:])) + bracketed(token["token"])
+
+
+def kept_apart(text: str) -> str:
+    """Ends right-to-left text with a mark, or it would draw in the brackets and digits after it."""
+    is_right_to_left = any(unicodedata.bidirectional(one) in ("R", "AL", "AN") for one in text)
+    return f"{text}\N{LEFT-TO-RIGHT MARK}" if is_right_to_left else text
 
 
 def worst_tokens_table(tokens: pl.DataFrame) -> Table:
@@ -31,9 +51,9 @@ def worst_tokens_table(tokens: pl.DataFrame) -> Table:
     rows = []
     for token in tokens.filter(pl.col("kld") > 0).head(_WORST_TOKENS).to_dicts():
         texts = [
-            f"{token['text_before'][-_CHARACTERS_BEFORE:]}⟦{visible(token['token'])}⟧",
-            f"⟦{visible(token['reference_top_token'])}⟧ {token['reference_confidence']:.0%}",
-            f"⟦{visible(token['top_token'])}⟧",
+            in_context(token),
+            f"{bracketed(token['reference_top_token'])} {token['reference_confidence']:.0%}",
+            bracketed(token["top_token"]),
         ]
         kld = Cell(small(token["kld"]), value=token["kld"])
         code = [cells.name(text, style="code") for text in texts]
@@ -57,5 +77,8 @@ def _gain(passage: Passage) -> list[str]:
     before, now = passage.bits
     # The main piece is the one that moves furthest in the direction of the whole passage.
     main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (now - before))
-    texts = [f"⟦{visible(one.text)}⟧" if one is main else one.text for one in passage.pieces]
-    return [passage.document_id, "".join(texts), number(before, 1), number(now, 1)]
+    place = passage.pieces.index(main)
+    sides = passage.pieces[:place], passage.pieces[place + 1 :]
+    left, right = (kept_apart("".join(one.text for one in side)) for side in sides)
+    text = left + bracketed(main.text) + right
+    return [passage.document_id, text, number(before, 1), number(now, 1)]

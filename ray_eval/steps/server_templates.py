@@ -118,10 +118,13 @@ def _message(message: Message) -> Message:
 def _first_difference(ids: list[int], expected: list[int], tokenizer: Tokenizer) -> str:
     place = len(os.path.commonprefix([ids, expected]))  # noqa: RUF071 (they are ids)
 
-    def text(tokens: list[int]) -> str:
-        return f"{tokenizer.decode(tokens)!r} (id {tokens[0]})" if tokens else "nothing more"
+    shared = expected[max(place - _TOKENS_SHOWN, 0) : place]
 
-    before = tokenizer.decode(expected[max(place - _TOKENS_SHOWN, 0) : place])
+    def text(tokens: list[int]) -> str:
+        added = tokenizer.decode_next(shared, *tokens)[1]
+        return f"{added!r} (id {tokens[0]})" if tokens else "nothing more"
+
+    before = tokenizer.decode_next(shared)[0]
     where = f"At token {place:,}, after {before!r}," if place else "At the start,"
     following = slice(place, place + _TOKENS_SHOWN)
     own, other = text(ids[following]), text(expected[following])

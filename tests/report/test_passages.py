@@ -151,6 +151,6 @@ def test_a_store_in_a_bucket_gets_the_same_page(page, models, tmp_path):
         texts = []
         for one in file, tmp_path / "report.html":
             page.open(one, view=view, a=a["evaluation_id"], b=b["evaluation_id"])
-            texts.append(page.text("main"))
+            texts.append(page.text("main").replace(str(file.parent), "s3://bucket"))
         assert texts[0] == texts[1]
     assert RARE in texts[1]

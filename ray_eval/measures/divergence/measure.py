@@ -217,21 +217,24 @@ def _with_texts(worst: pl.DataFrame, shards: Committed, tokenizer: Tokenizer) ->
         lambda part: read_part(shards.store, corpus, part, ["record", "ids"])
     )
 
-    def text_before(document: int, position: int) -> str:
+    def ids_before(document: int, position: int) -> list[int]:
         part = int(np.searchsorted(corpus.record_starts, document, side="right")) - 1
         table = read(part)
         row = np.searchsorted(table["record"].to_numpy(), document - corpus.record_starts[part])
         ids = table["ids"][int(row)].values.to_numpy()
-        return tokenizer.decode(ids[max(position - TOKENS_BEFORE, 0) : position])
+        return list(ids[max(position - TOKENS_BEFORE, 0) : position].tolist())
+
+    befores = [ids_before(*place) for place in worst.select("document", "position").rows()]
 
     def texts(column: str) -> pl.Series:
-        return pl.Series(
-            [tokenizer.decode([n]) if n >= 0 else None for n in worst[column]], dtype=pl.String
-        )
+        found = [
+            tokenizer.decode_next(before, token)[1] if token >= 0 else None
+            for before, token in zip(befores, worst[column], strict=True)
+        ]
+        return pl.Series(found, dtype=pl.String)
 
-    places = worst.select("document", "position").rows()
     return worst.with_columns(
-        text_before=pl.Series([text_before(*place) for place in places]),
+        text_before=pl.Series([tokenizer.decode_next(before)[0] for before in befores]),
         token=texts("token_id"),
         top_token=texts("top"),
         reference_top_token=texts("reference_top"),

@@ -2,18 +2,21 @@
 
 import itertools
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 import polars as pl
 
 from ray_eval.analysis.passages import Passage, costliest, gains
 from ray_eval.core.errors import InputError, printable, visible
+from ray_eval.core.groups import grouped
 from ray_eval.report.blocks import Cell, table
 from ray_eval.report.cells import counted, figure, name
 from ray_eval.report.formats import noted, short, short_id
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Part, Section, Shaded
-from ray_eval.report.page.selection import Selection, grouped, interleaved
+from ray_eval.report.page.selection import Selection, interleaved
+from ray_eval.report.tokens import kept_apart
 from ray_eval.store.records import Change, Comparison, Result
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Store
@@ -119,7 +122,8 @@ def _gain(passage: Passage, a: Result, b: Result) -> Shaded:
 
 
 def _piece(text: str, figures: str, heat: float) -> Cell:
-    """Marks spaces only in a piece that has nothing else. A line still breaks after its mark."""
-    shown = visible(text) if text.isspace() else printable(text).replace("\n", "↵")
-    note = f"{visible(text)}: {figures}"
+    """Marks what prints nothing only in a piece that has nothing else. A line still breaks."""
+    is_blank = not any(unicodedata.category(one)[0] in "LNPS" for one in text)
+    shown = visible(text) if is_blank else printable(text).replace("\n", "↵")
+    note = f"{kept_apart(visible(text))}: {figures}"
     return Cell(shown.replace("↵", "↵\n"), note, heat=max(min(heat, 1), -1))
