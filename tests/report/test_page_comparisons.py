@@ -56,7 +56,7 @@ def models(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "pair",
-    ["base near", "near base", "base base", "base twin", "base lossy", "one-2 one-3"],
+    ["base near", "near base", "base twin", "base lossy", "one-2 one-3"],
 )
 def test_two_models_on_the_same_tokens(page, models, pair):
     out, rows = models

@@ -10,6 +10,7 @@ from ray_eval.report.findings import comparison_finding
 from ray_eval.report.formats import MEASURES
 from ray_eval.report.labels import marked
 from ray_eval.store.records import ViewedResult
+from tests.support.processes import wait_until
 
 _MEASURES = {title: name for name, (title, _) in MEASURES.items()}
 
@@ -86,3 +87,21 @@ def _cell(row, measure):
     if value is None:
         return "–"
     return form(value) + ("" if low is None else f"\n{form(low)} to {form(high)}")
+
+
+def choose(page, name, words):
+    """Picks, in the list of that name, the first option that begins with these words."""
+    page.evaluate(
+        f"""(() => {{
+            const list = document.querySelector("select[name={name}]");
+            list.value = [...list.options].find((one) => one.text.startsWith({words!r})).value;
+            list.dispatchEvent(new Event("change", {{ bubbles: true }}));
+        }})()"""
+    )
+    settle(page)
+
+
+def settle(page):
+    """Until the parts that are unpacked later are drawn too."""
+    wait_until(lambda: page.complaints or not page.each("main [aria-busy=true]"))
+    page.settle()

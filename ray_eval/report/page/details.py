@@ -9,6 +9,7 @@ import numpy as np
 
 from ray_eval.analysis.boards import Board
 from ray_eval.analysis.held_out import without_overlaps
+from ray_eval.core.groups import grouped
 from ray_eval.measures.baselines import COMPRESSORS
 from ray_eval.measures.loss import LOSS_BIN_NATS
 from ray_eval.report.blocks import Cell, Table, table
@@ -17,7 +18,7 @@ from ray_eval.report.explanations import reference_point
 from ray_eval.report.formats import noted, number, percent, short, size
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Chart, Line, Part, Section
-from ray_eval.report.page.selection import MOST_ROWS, Selection, grouped
+from ray_eval.report.page.selection import MOST_ROWS, Selection
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Result, ViewedResult
@@ -138,7 +139,8 @@ def _charts_of_leaders(
         groups = grouped(with_table, lambda result: result.tokenizer_fingerprint)
         for results in groups[: _MOST_CHARTS - len(charts)]:
             lines = []
-            for colour, result in enumerate(results[:_MOST_LINES]):
+            for result in results[:_MOST_LINES]:
+                colour = selection.colour_on(board, result)
                 label = noted(short(result.model), marks_of(result))
                 lines += lines_of(selection.rows(source, result.evaluation_id), label, colour)
             note = ""
@@ -152,12 +154,14 @@ def sweeps(selection: Selection) -> Section:
     of_text = [result for result in ViewedResult.from_frame(selection.newest) if not result.is_task]
     groups = grouped(of_text, lambda result: (result.model, result.corpus))
     swept = [group for group in groups if len({result.protocol_label for result in group}) > 1]
-    parts = [part for group in swept[:_MOST_CHARTS] for part in _sweep(group)]
+    parts: list[Part] = []
+    for group in swept[:_MOST_CHARTS]:
+        parts += _sweep(group, selection.colours[group[0].run])
     lead = "One model on one corpus, cut in several ways. Compare tells two of these apart."
     return Section("sweeps", "Protocols and contexts", lead, parts)
 
 
-def _sweep(results: Sequence[Result]) -> Iterator[Part]:
+def _sweep(results: Sequence[Result], colour: int) -> Iterator[Part]:
     title = f"{short(results[0].model)} · {short(results[0].corpus)}"
     ordered = sorted(results, key=lambda one: (one.protocol, one.context, one.stride or 0))
     shown = ordered[:_MOST_PROTOCOLS]
@@ -174,7 +178,7 @@ def _sweep(results: Sequence[Result]) -> Iterator[Part]:
 
     curves = [curve for curve in grouped(shown, _curve_label) if len(curve) > 1]
     lines = []
-    for colour, curve in enumerate(curves[:_MOST_LINES]):
+    for curve in curves[:_MOST_LINES]:
         contexts = [result.context for result in curve]
         scores = [result.bpb.value for result in curve]
         lines.append(Line(_curve_label(curve[0]), contexts, scores, colour))

@@ -1,12 +1,15 @@
 """Compresses the data that the page's scripts work on. scripts/store.js unpacks it.
 
-Every result has its row. Its tables and its documents' losses follow while there is room.
+Every result has its row. Its tables, its documents' losses and the text of a task's questions
+follow while there is room.
 """
 
 import base64
 import gzip
 import hashlib
+import shlex
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,20 +17,25 @@ import numpy as np
 import polars as pl
 from pydantic_core import to_json
 
-from ray_eval.analysis.boards import RankedResult
+from ray_eval.analysis.boards import Board, RankedResult
+from ray_eval.analysis.question_texts import question_texts
 from ray_eval.analysis.recipes import has_seeds, recipes_in, seed_variances
 from ray_eval.analysis.scores import Score
+from ray_eval.analysis.verdicts import what_moved
+from ray_eval.core.groups import grouped
 from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
+from ray_eval.report.page.failures import standing_failures
 from ray_eval.report.page.selection import Selection, interleaved
 from ray_eval.report.warnings import doubts_about
+from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Row, intervals
 from ray_eval.store.files import StoreError
 from ray_eval.store.identity import STRIDE_COLUMNS, default_strides, reading_of, scorer_of
 from ray_eval.store.questions import stored_questions
-from ray_eval.store.records import Metric, Result
+from ray_eval.store.records import Change, Metric, Result, ViewedResult
 from ray_eval.store.store import Store
 
 ROOM = 14_500_000  # for the whole page, in bytes
@@ -35,6 +43,7 @@ _SHARE_FOR_TABLES = 0.4
 _BATCH = 32
 _FIRST_WITH_HASHES = 3  # of the store's formats
 _LONGEST_ANSWER = 120
+_LONGEST_QUESTION = 240
 
 # The settings that a result's own view lists.
 _RECORD = """evaluation_id model_source revision tokenizer tokenizer_revision corpus_source
@@ -65,7 +74,13 @@ def packed(selection: Selection, first: Iterable[str], room: int) -> Parts:
     spans = sum(result.documents + result.bytes // 4096 for result in results)
     floats = np.dtype("<f8" if 20 * spans < room else "<f4")
     losses = _Losses(store, floats, _pairing_columns(results))
-    parts |= _fill(results, losses.parts_of, room, store)
+    of_losses = _fill(results, losses.parts_of, room, store)
+    room -= _size(of_losses)
+    parts |= of_losses
+    tasks = [one for one in results if one.is_task and f"losses/{one.evaluation_id}" in parts]
+    texts = grouped(tasks, lambda result: result.corpus_fingerprint)
+    fullest = [max(own, key=lambda result: result.documents) for own in texts]
+    parts |= _fill(fullest, lambda one: _questions(one, store), room, store)
     index["results"]["outline"] = [
         losses.outline_of[key] if f"losses/{key}" in parts else None
         for key in index["results"]["evaluation_id"]
@@ -117,30 +132,58 @@ def _fill(
 def _index(selection: Selection) -> dict[str, Any]:
     """Lists the ranked results in their order, and then those that newer ones have replaced."""
     ranked = [result for board in selection.every_board for result in board.results]
-    results: dict[str, Result] = {}
+    results: dict[str, ViewedResult] = {}
     for result in *ranked, *reversed(selection.results):
         results.setdefault(_key(result), result)
-    regressed = set(selection.changes.filter("is_regression")["evaluation_id", "model"].rows())
+    regressions = _regressions(selection)
     of_scores, per_token = (_seed_variances(selection, per_token) for per_token in (False, True))
     rows = [
         _describe(result)
-        | {"has_regressed": (result.evaluation_id, result.model) in regressed}
+        | {"regressions": regressions.get((result.evaluation_id, result.model), [])}
+        | {"colour": selection.colours[result.run]}
         | {"seed_variance": of_scores.get(_key(result))}
         | {"seed_variance_per_token": per_token.get(_key(result))}
         for result in results.values()
     ]
     names = rows[0] if rows else ["evaluation_id"]
-    boards = {
-        board.best.board: {"title": short(board.title), "runner_up": _key(board.contenders[:2][-1])}
-        for board in selection.every_board
-    }
+    failures = [
+        one.to_row() | {"key": key_of("failed", one.model, one.corpus or "")}
+        for one in standing_failures(selection)
+    ]
     return {
         "results": {name: [_plain(row[name]) for row in rows] for name in names},
-        "boards": boards,
+        "failures": _plain(failures),
+        "boards": {one.best.board: _board(one, selection) for one in selection.every_board},
+        "out": _plain(shlex.quote(str(selection.store.root))),  # `Location` admits no credentials
         "record": _RECORD,
         "answers": _ANSWERS,
         "other_parts": _OTHER_PARTS,
     }
+
+
+def _board(board: Board, selection: Selection) -> Row:
+    domains = []
+    if any(result.step is not None for result in board.results):  # only curves need them
+        rows = selection.rows("domains", board.best.evaluation_id)
+        domains = [one_line(row["domain"] or NO_DOMAIN) for row in rows]
+    return {
+        "title": short(board.title),
+        "corpus": one_line(board.best.corpus),
+        "runner_up": _key(board.contenders[:2][-1]),
+        "domains": domains,
+    }
+
+
+def _regressions(selection: Selection) -> dict[tuple[str, str], list[Row]]:
+    """Returns, by id and model, each measure that got worse, with its domain or None for all."""
+    flagged = selection.changes.filter("is_regression", pl.col("suite").is_null())
+    found: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for change in Change.from_frame(flagged):
+        own = found[change.evaluation_id, change.model]
+        domain = None if change.is_overall else change.domain or NO_DOMAIN
+        rows = [{"moved": measure, "domain": domain} for measure in what_moved(change)]
+        own += [row for row in rows if row not in own]
+    return found
 
 
 def _seed_variances(selection: Selection, per_token: bool) -> dict[str, list[float]]:
@@ -191,6 +234,17 @@ def _tables(result: Result, store: Store) -> Parts:
     if result.metrics:
         tables["metrics"] = _columns(Metric.to_frame(result.metrics))
     return {f"tables/{key}": _pack(tables)}
+
+
+def _questions(result: Result, store: Store) -> Parts:
+    """Packs the end of each question, which is where a prompt asks, by its document's number."""
+    documents = store.read_table("documents", result.evaluation_id, ["document"])["document"]
+    ends = {}
+    for document, text in question_texts(result, documents, store).items():
+        line = one_line(" ".join(text.split()))
+        is_long = len(line) > _LONGEST_QUESTION
+        ends[str(document)] = f"…{line[-_LONGEST_QUESTION:]}" if is_long else line
+    return {f"questions/{result.corpus_fingerprint}": _pack(ends)}
 
 
 class _Losses:
@@ -254,6 +308,8 @@ def _plain(value: Any) -> Any:
     """Spells out control characters, so that no name can steer the text around it."""
     if isinstance(value, list):
         return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {name: _plain(own) for name, own in value.items()}
     return one_line(value) if isinstance(value, str) else value
 
 

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 
 from ray_eval.analysis.boards import Board
+from ray_eval.core.groups import grouped
 from ray_eval.report.formats import noted, short
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Chart, Line, Section
-from ray_eval.report.page.selection import Selection, grouped
+from ray_eval.report.page.selection import Selection
 from ray_eval.store.records import Result
 
 _MOST_CHARTS = 6
@@ -16,18 +17,19 @@ _SIZE = re.compile(r"(?<![a-z\d])\d+(\.\d+)?[kmb](?![a-z\d])", re.I)
 
 
 def sizes_section(selection: Selection) -> Section:
-    charts = list(filter(None, map(_chart, selection.boards)))[:_MOST_CHARTS]
+    every = (_chart(board, selection) for board in selection.boards)
+    charts = list(filter(None, every))[:_MOST_CHARTS]
     lead = "A line joins models whose names differ only in their size. Nothing is fitted."
     return Section("sizes", "Loss against size", lead, charts)
 
 
-def _chart(board: Board) -> Chart | None:
+def _chart(board: Board, selection: Selection) -> Chart | None:
     sized = [one for one in board.contenders if one.parameters and one.rank and one.bpb.value]
     if len({result.parameters for result in sized}) < 2:
         return None
     families = grouped(sized, lambda result: _SIZE.sub("*", result.run))
     families.sort(key=len, reverse=True)
-    lines = [_line(family, colour) for colour, family in enumerate(families[:_MOST_LINES])]
+    lines = [_line(own, selection.colour_on(board, own[0])) for own in families[:_MOST_LINES]]
     notes = []
     if len(board.contenders) < len(board.results):
         notes.append("Each series is shown by its best checkpoint.")

@@ -3,7 +3,8 @@
 import { h, note, svg } from "elements";
 import { recall, remember } from "link";
 
-const DASHES = [[], [5, 4], [1.5, 3], [10, 3, 2, 3], [12, 6]];
+const DASHES = [[], [5, 4], [1.5, 3], [10, 3, 2, 3], [12, 6], [2, 7]];
+const COLOURS = 8; // in page.css
 const MOST_DOTS = 30;
 const MARGIN = 0.08; // of the curves' range, above and below
 // uPlot's own log scale has no ticks between one whole number and the next.
@@ -50,6 +51,44 @@ function mark(plot, { levels, alarms }) {
     ctx.fillText(level.label, bbox.left + bbox.width, y(level.y) - 2);
   }
   ctx.restore();
+}
+
+/** Marks each step that failed with a cross, which a dotted line ties to its run. */
+function drawCrosses(plot, lines, colours) {
+  const { ctx, scales, series } = plot;
+  const arm = 5 * devicePixelRatio;
+  const place = (step) =>
+    plot.valToPos(Math.min(Math.max(step, scales.x.min), scales.x.max), "x", true);
+  ctx.save();
+  ctx.lineWidth = 2 * devicePixelRatio;
+  for (const [n, { crosses = [] }] of lines.entries()) {
+    for (const cross of series[n + 1].show ? crosses : []) {
+      if (cross.x < scales.x.min || cross.x > scales.x.max) continue;
+      const level = Math.min(Math.max(cross.y, scales.y.min), scales.y.max);
+      const [x, y] = [place(cross.x), plot.valToPos(level, "y", true)];
+      ctx.strokeStyle = colours[n];
+      ctx.setLineDash([devicePixelRatio, 4 * devicePixelRatio]);
+      ctx.stroke(new Path2D(`M${place(cross.from)} ${y}H${x}`));
+      ctx.strokeStyle = styled("bad");
+      ctx.setLineDash([]);
+      for (const way of [arm, -arm]) {
+        ctx.stroke(new Path2D(`M${x - arm} ${y - way}L${x + arm} ${y + way}`));
+      }
+    }
+  }
+  ctx.restore();
+}
+
+/** Colours repeat, so a line that would look like an earlier one takes the next dash. */
+function toldApart(lines) {
+  const taken = new Set();
+  return lines.map((line) => {
+    const colour = line.colour % COLOURS;
+    let dash = line.dash ?? 0;
+    while (taken.has(`${colour} ${dash}`)) dash++;
+    taken.add(`${colour} ${dash}`);
+    return { ...line, colour, dash };
+  });
 }
 
 /** Draws each line's intervals as bars, a little apart so that none hides another. */
@@ -217,9 +256,11 @@ function logSplits(low, high) {
 }
 
 export function chart(id, given) {
-  const chart = { levels: [], alarms: [], ...given };
+  const chart = { levels: [], alarms: [], ...given, lines: toldApart(given.lines) };
   const { lines } = chart;
-  const xs = [...new Set(lines.flatMap((line) => line.x))].sort((a, b) => a - b);
+  const failed = lines.map((line) => line.crosses?.map((cross) => cross.x) ?? []);
+  const xs = [...new Set(lines.flatMap((line, n) => [...line.x, ...failed[n]]))];
+  xs.sort((a, b) => a - b);
   const along = (line, name) => {
     const values = new Map(line.x.map((x, n) => [x, line[name]?.[n]]));
     return xs.map((x) => values.get(x) ?? null);
@@ -229,7 +270,7 @@ export function chart(id, given) {
   );
   // Bands that overlap would read as a tie, which only a paired comparison can tell.
   const hasBand = lines.length === 1 && Boolean(lines[0].low) && !lines[0].runs && !chart.has_bars;
-  const colours = lines.map((line, n) => styled(`series-${line.colour ?? n}`));
+  const colours = lines.map((line) => styled(`series-${line.colour}`));
   const figure = chart.format ?? precise;
   const hidden = new Set(recall(`${id}.hide`)?.split(",").map(Number));
   let plot;
@@ -243,6 +284,7 @@ export function chart(id, given) {
       const [y, low, high] = [ys, lows, highs].map((all) => all[n][index]);
       const ends = low == null || high == null ? "" : ` (${figure(low)} to ${figure(high)})`;
       reading.textContent = y == null ? "" : [names[n][index], figure(y) + ends].join(" ").trim();
+      if (failed[n].includes(xs[index])) reading.append(y == null ? "failed" : ", failed");
     }
   }
   function toggle({ currentTarget: button }, n) {
@@ -311,7 +353,11 @@ export function chart(id, given) {
     if (min < max) Object.assign(options.scales.x, { min, max });
     const hooks = {
       drawAxes: [(drawn) => drawRuns(drawn, lines, colours)],
-      draw: [() => mark(plot, chart), () => chart.has_bars && drawBars(plot, lows, highs, colours)],
+      draw: [
+        () => mark(plot, chart),
+        () => drawCrosses(plot, lines, colours),
+        () => chart.has_bars && drawBars(plot, lows, highs, colours),
+      ],
       setScale: [noteScales],
       setCursor: [() => read(plot.cursor.idx)],
     };

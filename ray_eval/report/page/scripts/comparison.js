@@ -11,15 +11,16 @@ import {
   linkToResult,
   marked,
   pValue,
+  questionColumn,
   textColumn,
   written,
 } from "figures";
 import { recall, remember } from "link";
-import { Refusal, compare } from "pairing";
+import { Refusal, areAlike, compare } from "pairing";
 import { controlPassage } from "passages";
 import { areSeeds, scopeOf } from "seeds";
 import { ALPHA, groupBy, isFlipped, isRight } from "statistics";
-import { boards, isTask, resultOf, results } from "store";
+import { boards, commandOf, isTask, resultOf, results } from "store";
 import { table } from "tables";
 
 const OVERALL = [
@@ -97,7 +98,10 @@ function sides(a, b) {
   const measures = isTask(b)
     ? ["acc", "acc_norm", "answer_share", "answer_bpb"]
     : ["bpb", "ppl", "bytes_per_token"];
-  const model = textColumn("model", marked, (one) => ({ href: linkToResult(one), note: one.cut }));
+  const model = textColumn("model", marked, (one) => ({
+    href: linkToResult(one),
+    note: `${one === a ? "A" : "B"} · ${one.cut}`,
+  }));
   // Without their own intervals, whose overlap says nothing about the difference.
   const plain = (name) => ({
     ...column(name),
@@ -128,7 +132,7 @@ function overall(found) {
     found.isOnAllParts ? "Perplexity is over all that the assistant emits." : "",
     `Lower is better for perplexity and bits per byte${isOfTask ? " of the right answers" : ""}.`,
   ].join(" ");
-  return table("overall", "B against A", columns, rows, { note, isHalf: true });
+  return table("overall", "B against A", columns, rows, { note, isHalf: !isOfTask });
 }
 
 function domains({ domains: rows, hasSameTokens, isOnAllParts }, title, [lower, higher]) {
@@ -183,11 +187,7 @@ function flipped({ documents, flipped_to_right: gained, flipped_to_wrong: lost }
   const rows = documents.filter(isFlipped);
   const move = (one) => Math.abs(one.answer_share - one.reference_answer_share);
   const columns = [
-    textColumn(
-      "question",
-      (one) => one.document_id,
-      (one) => ({ note: one.answer }),
-    ),
+    questionColumn,
     ...domainColumn(documents),
     textColumn(
       "B is",
@@ -210,19 +210,44 @@ function flipped({ documents, flipped_to_right: gained, flipped_to_wrong: lost }
   );
 }
 
-function gains(a, b, command) {
+/** The page has each pair once, in the order of their ids. Here A is always cool, and B warm. */
+function gains(a, b) {
   const ids = [a, b].map((one) => one.evaluation_id).sort();
   const kept = document.getElementById(`gains-${ids.join("-")}`)?.content.cloneNode(true);
-  kept?.querySelectorAll(".passage").forEach(controlPassage);
-  if (kept || a.evaluation_id === b.evaluation_id || isTask(b)) return kept;
-  return a.has_tokens && b.has_tokens
-    ? note(command.cloneNode(true), " shows where in a document each model gains.")
-    : note("Score both with --keep-tokens to see where in a document each model gains.");
+  for (const passage of kept?.querySelectorAll(".passage") ?? []) {
+    const ends = passage.querySelectorAll(".scale span");
+    const labels = [...ends].map((end) => end.textContent);
+    if (ids[0] !== a.evaluation_id) {
+      labels.reverse();
+      for (const piece of passage.querySelectorAll(".heat")) piece.classList.toggle("cool");
+    }
+    for (const [n, end] of ends.entries()) end.textContent = `${labels[n]} (${"AB"[n]})`;
+    controlPassage(passage);
+  }
+  return kept;
 }
 
+const howToGetPassages = (a, b, command) =>
+  a.has_tokens && b.has_tokens
+    ? note(command.cloneNode(true), " shows the passages in which each model gains.")
+    : note(
+        "To see the passages in which each model gains, score both again with ",
+        h("code", {}, "--keep-tokens"),
+        ".",
+      );
+
 async function partsOf(a, b) {
-  const command = h("code", {}, `ray-eval compare ${a.evaluation_id} ${b.evaluation_id}`);
+  const command = h("code", {}, commandOf("compare", a.evaluation_id, b.evaluation_id));
   const headline = (...text) => h("p", { class: "finding wide", role: "status" }, text);
+  if (a === b) {
+    const hasOthers = results.some((one) => one !== a && one.corpus === a.corpus);
+    const hint = hasOthers ? "Choose another for one of them." : `${a.corpus} has no other result.`;
+    return [headline(`A and B are both ${marked(a)}. ${hint}`)];
+  }
+  if (a.evaluation_id === b.evaluation_id) {
+    const told = `${marked(a)} and ${marked(b)} are two names for one result, so nothing differs.`;
+    return [headline(told), sides(a, b)];
+  }
   let found;
   try {
     found = await compare(a, b);
@@ -236,20 +261,45 @@ async function partsOf(a, b) {
       "The page had no room for these two results' documents. For the paired comparison, run ";
     return [headline(told, command), warnings, sides(a, b)];
   }
+  const passages = gains(a, b);
   return [
     headline(finding(a, b, found)),
     warnings,
     sides(a, b),
     overall(found),
+    passages,
     domains(
       found,
       isTask(b) ? "The loss on the right answers, by domain" : "By domain",
       areSeeds(a, b) ? ["lower", "higher"] : ["better", "worse"],
     ),
     isTask(b) ? flipped(found) : moved(found),
-    gains(a, b, command),
+    !passages && !isTask(b) && howToGetPassages(a, b, command),
     note("The same in the terminal: ", command),
   ];
+}
+
+const bestFirst = (p, q) => (isTask(p) ? q.acc - p.acc : p.bpb && q.bpb && p.bpb - q.bpb);
+
+/** Returns the next best, or else another model, or else another result, if there is one. */
+function rivalOf(result, candidates) {
+  const next = resultOf(boards[result.board]?.runner_up);
+  const others = [next, ...candidates].filter(
+    (one) => one && one.evaluation_id !== result.evaluation_id,
+  );
+  const models = others.filter((one) => one.model !== result.model);
+  const isAlike = (one) => areAlike(one, result);
+  return models.find(isAlike) ?? others.find(isAlike) ?? models[0] ?? others[0] ?? result;
+}
+
+/** Finds a result's model among those of a corpus, scored as much alike as can be. */
+function counterpartOf(result, candidates) {
+  if (!result || candidates.includes(result)) return result;
+  const likeness = (one) =>
+    ["cut", "engine", "dtype", "options"].filter((name) => one[name] === result[name]).length;
+  const own = candidates.filter((one) => one.model === result.model);
+  const current = own.filter((one) => one.board && !one.is_earlier_text);
+  return (current.length ? current : own).sort((p, q) => likeness(q) - likeness(p))[0];
 }
 
 export async function comparisonView() {
@@ -265,40 +315,63 @@ export async function comparisonView() {
   }
 
   const texts = [...byText].map(([name, own]) => [name, `${name} · ${count(own.length)} results`]);
-  const text = chooser("Corpus", "text", [], () => offer());
+  const text = chooser("Corpus", "text", [], changeCorpus);
   const [sideA, sideB] = [
     ["A, the reference", "a"],
     ["B", "b"],
-  ].map(([label, name]) => chooser(label, name, [], draw));
+  ].map(([label, name]) =>
+    chooser(label, name, [], () => {
+      wanted = chosen();
+      draw();
+    }),
+  );
+  const chosen = () => [sideA, sideB].map((side) => resultOf(side.chosen()));
+  let wanted; // the reader's pair, which outlasts a corpus that lacks one of them
 
-  /** Starts with the best against the next. */
+  /** Where a side is not given, it takes the best against the next. */
   function offer(a, b) {
     const own = byText.get(text.chosen());
+    if (!a && !b) [b, a] = [own[0], rivalOf(own[0], own)].sort(bestFirst);
+    a ??= rivalOf(b, own);
+    b ??= rivalOf(a, own);
     const hasCuts = new Set(own.map((one) => `${one.cut} ${one.dtype} ${one.engine}`)).size > 1;
     const label = (one) =>
       marked(one) + (hasCuts ? ` · ${one.cut} · ${one.engine} ${one.dtype}` : "");
-    const options = [...new Set([...own, a, b])]
-      .filter(Boolean)
-      .map((one) => [one.key, label(one)]);
-    sideA.offer(options, (a ?? resultOf(boards[own[0].board]?.runner_up) ?? own[1] ?? own[0]).key);
-    sideB.offer(options, (b ?? own[0]).key);
-    return draw();
+    const options = [...new Set([...own, a, b])].map((one) => [one.key, label(one)]);
+    sideA.offer(options, a.key);
+    sideB.offer(options, b.key);
+  }
+  function changeCorpus() {
+    const [a, b] = wanted.map((one) => counterpartOf(one, byText.get(text.chosen())));
+    offer(a === b ? undefined : a, b);
+    draw();
   }
   async function draw() {
-    const chosen = () => [sideA, sideB].map((side) => resultOf(side.chosen()));
     const [a, b] = chosen();
     remember("a", a.key);
     remember("b", b.key);
+    made.ariaBusy = true;
     const parts = await partsOf(a, b);
     const [nowA, nowB] = chosen(); // the reader may have moved on meanwhile
-    if (nowA === a && nowB === b) {
-      made.querySelector(".parts").replaceChildren(...parts.flat().filter(Boolean));
-    }
+    if (nowA !== a || nowB !== b) return;
+    const absent = wanted.filter((one) => ![a.model, b.model].includes(one.model));
+    const warnings = absent.map((one) =>
+      h("p", { class: "warning wide" }, `${one.model} has no result on ${text.chosen()}.`),
+    );
+    made.querySelector(".parts").replaceChildren(...warnings, ...parts.flat().filter(Boolean));
+    made.ariaBusy = false;
   }
-  const onclick = () => offer(resultOf(sideB.chosen()), resultOf(sideA.chosen()));
+  function onclick() {
+    wanted = chosen().reverse();
+    offer(...wanted);
+    draw();
+  }
   const swap = h("button", { class: "button", onclick }, "Swap");
   made.querySelector(".parts").before(h("div", { class: "fields" }, text, sideA, sideB, swap));
-  text.offer(texts, (askedA ?? askedB)?.corpus);
-  await offer(askedA, askedB);
+  const [firstWithPair] = [...byText].find(([, own]) => rivalOf(own[0], own) !== own[0]) ?? [];
+  text.offer(texts, (askedA ?? askedB)?.corpus ?? recall("text") ?? firstWithPair);
+  offer(askedA, askedB);
+  wanted = chosen();
+  await draw();
   return [made];
 }

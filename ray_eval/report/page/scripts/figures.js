@@ -10,7 +10,11 @@ const decimals = (digits) => (value) => {
   return fits ? value.toFixed(digits) : scientific(value);
 };
 const signed = (form) => (value) => (value < 0 ? "" : "+") + form(value);
-const percent = (value) => `${decimals(2)(100 * value)}%`;
+function percent(share) {
+  if (share < 0.99995 || share >= 1) return `${decimals(2)(100 * share)}%`;
+  if (share > 0.999999) return "> 99.9999%";
+  return `${(100 * share).toFixed(Math.min(Math.ceil(-Math.log10(1 - share)) - 2, 4))}%`;
+}
 const points = (value) => `${signed(decimals(2))(100 * value)} points`;
 
 export const count = (value) => value.toLocaleString("en");
@@ -64,6 +68,17 @@ export const textColumn = (title, text, more = () => ({})) => ({
   value: text,
   cell: (row) => ({ text: text(row), ...more(row) }),
 });
+
+/** Gives a question's text where the page has it, with its id and its answer underneath. */
+export const questionColumn = textColumn(
+  "question",
+  (one) => one.question ?? one.document_id,
+  (one) => ({
+    note: [one.question && one.document_id, one.answer && `answer: ${one.answer.trim()}`]
+      .filter(Boolean)
+      .join(" · "),
+  }),
+);
 
 export const domainOf = (row) => row.domain ?? "(none)";
 export const domainColumn = (rows) =>

@@ -9,13 +9,14 @@ import {
   intervalOf,
   linkToComparison,
   marked,
+  questionColumn,
   textColumn,
   written,
 } from "figures";
 import { recall } from "link";
-import { RECORD, isTask, lossesOf, resultOf, results, tablesOf } from "store";
+import { RECORD, commandOf, failures, isTask, lossesOf, resultOf, results, tablesOf } from "store";
 import { table } from "tables";
-import { training } from "training";
+import { trainingOf } from "training";
 
 const OF_TEXT = ["bpb", "ppl", "bytes_per_token", "word_ppl", "tokens", "documents"];
 const OF_TASK = ["acc", "acc_norm", "answer_share", "answer_bpb", "chance", "questions"];
@@ -90,11 +91,7 @@ function worstDocuments(result, documents) {
     ? ["question", ["answer_share"]]
     : ["document", ["tokens", "bpb", "ppl"]];
   const columns = [
-    textColumn(
-      kind,
-      (one) => one.document_id,
-      (one) => ({ note: one.answer }),
-    ),
+    isTask(result) ? questionColumn : textColumn(kind, (one) => one.document_id),
     ...domainColumn(documents),
     ...measures.map((name) => column(name)),
   ];
@@ -107,7 +104,25 @@ function record(result) {
   return h("div", { class: "card wide" }, h("dl", {}, fields));
 }
 
+/** Shows a model that has no result, with the curves of its run. */
+async function failureView(failure) {
+  const own = failures.filter((one) => one.model === failure.model);
+  const reasons = own.map(({ corpus, reason }) =>
+    h("p", { class: "warning wide" }, `It failed${corpus ? ` on ${corpus}` : ""}: ${reason ?? ""}`),
+  );
+  const lead = "The next run of its job tries it again.";
+  const curves = await trainingOf((one) => one.series === failure.series);
+  return [section("model", failure.model, lead, reasons), curves];
+}
+
+/** Scrolls once the view is in the page, unless the reader has a place in it by then. */
+function bringIntoSight(element) {
+  requestAnimationFrame(() => scrollY || element?.scrollIntoView({ block: "nearest" }));
+}
+
 export async function modelView() {
+  const failure = failures.find((one) => one.key === recall("result"));
+  if (failure) return failureView(failure);
   const result = resultOf(recall("result"));
   if (!result)
     return [section("model", "Not in this report", "The link names a result that it lacks.")];
@@ -120,7 +135,14 @@ export async function modelView() {
     ![null, result.series, result.model].includes(result.recipe) && `recipe ${result.recipe}`,
     ...result.tags,
   ];
-  const command = h("code", {}, `ray-eval show ${result.evaluation_id}`);
+  const command = h("code", {}, commandOf("show", result.evaluation_id));
+  const isOfRun = (one) => one.board === result.board && one.series === result.series;
+  const curves = await trainingOf(isOfRun, tables?.baselines);
+  const byDomain = tables && domains(result, tables.domains);
+  if (recall("domain")) {
+    const ringed = curves?.querySelector(".has-rings");
+    bringIntoSight(ringed ?? curves?.querySelector("figure") ?? (byDomain || null));
+  }
   return [
     section(
       "model",
@@ -131,12 +153,12 @@ export async function modelView() {
       tables?.metrics && metrics(tables.metrics),
       links(result),
     ),
-    training(result, tables?.baselines),
+    curves,
     section(
       "breakdown",
       "Where the loss is",
       "",
-      tables && domains(result, tables.domains),
+      byDomain,
       losses && worstDocuments(result, losses.documents),
       !(tables && losses) && note("The page had no room for all of this. ", command, " has more."),
     ),

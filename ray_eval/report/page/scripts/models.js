@@ -1,20 +1,36 @@
-// Lists every stored result. Two can be picked to compare.
+// Lists every stored result, and the models that failed. Two results can be picked to compare.
 
 import { chooser, h, section } from "elements";
 import { column, linkToComparison, linkToResult, textColumn } from "figures";
 import { recall, remember } from "link";
-import { boards, isTask, resultOf, results } from "store";
+import { boards, failures, isTask, resultOf, results } from "store";
 import { table } from "tables";
 
-const SHORTEST_ID = 6; // a shorter word would be found in ids by accident
+const SHORTEST_ID = 6; // a shorter word would begin some id by accident
 
-function searched({ model, series, recipe, tags, corpus, marks, evaluation_id: id }, word) {
-  const names = [model, series, recipe, ...tags, corpus, marks];
-  return [...names, word.length < SHORTEST_ID ? "" : id].join(" ");
+const isFailure = (row) => !row.evaluation_id;
+const corpusOf = (row) => row.corpus ?? "every corpus";
+const canPair = (a, b) =>
+  isTask(a) === isTask(b) &&
+  (a.corpus === b.corpus || a.corpus_fingerprint === b.corpus_fingerprint);
+
+/** Gives a series or a recipe only where the model's name does not. */
+function noteOn(row) {
+  const isNews = (name) => row[name]?.split("*").some((part) => !row.model.includes(part));
+  const groups = ["series", row.recipe !== row.series && "recipe"].filter(isNews);
+  const remarks = isFailure(row) ? [`failed: ${row.reason ?? ""}`] : [row.marks, ...row.tags];
+  return [...remarks, ...groups.map((name) => `${name} ${row[name]}`)].filter(Boolean).join(", ");
+}
+
+function searched(row, word) {
+  const isId = word.length >= SHORTEST_ID && row.evaluation_id?.startsWith(word);
+  const patterns = word.includes("*") ? [row.series, row.recipe] : [];
+  return isId ? word : [row.model, noteOn(row), corpusOf(row), ...patterns].join(" ");
 }
 
 export function modelsView() {
   let picked = ["a", "b"].map((side) => resultOf(recall(side))).filter(Boolean);
+  picked = picked.filter((one) => canPair(picked[0], one));
   const tray = h("p", { class: "tray", role: "status" });
   function showPicked() {
     const [a, b] = picked;
@@ -23,7 +39,7 @@ export function modelsView() {
     const link = b && h("a", { class: "button", href: linkToComparison(a, b) }, "Compare");
     const told = b
       ? `${b.model} against ${a.model}`
-      : a && `Pick another to compare with ${a.model}.`;
+      : a && `Pick another on ${a.corpus} to compare with ${a.model}.`;
     tray.replaceChildren(...[told && h("span", {}, told), link].filter(Boolean));
     for (const box of made.querySelectorAll("td input")) {
       box.checked = picked.some((one) => one.key === box.value);
@@ -32,7 +48,7 @@ export function modelsView() {
   function box(result) {
     const onchange = ({ target }) => {
       picked = target.checked
-        ? [...picked.slice(0, 1), result]
+        ? [...picked.slice(0, 1).filter((one) => canPair(one, result)), result]
         : picked.filter((one) => one !== result);
       showPicked();
     };
@@ -45,29 +61,29 @@ export function modelsView() {
   const lead = "Every stored result. Open one to see its scores, or tick two to compare them.";
   const made = section("models", "Models", lead);
   function draw() {
-    const rows = results.filter((one) => !board.chosen() || `${one.board}` === board.chosen());
+    const only = boards[board.chosen()];
+    const rows = [
+      ...results.filter((one) => !only || boards[one.board] === only),
+      ...failures.filter((one) => !only || [null, only.corpus].includes(one.corpus)),
+    ];
     const columns = [
-      { title: "", style: "rank", cell: (one) => ({ text: box(one) }) },
+      { title: "", style: "rank", cell: (one) => ({ text: !isFailure(one) && box(one) }) },
       textColumn(
         "model",
         (one) => one.model,
         (one) => ({
           href: linkToResult(one),
-          note: [one.marks, ...one.tags].filter(Boolean).join(", "),
+          note: isFailure(one) ? h("span", { class: "fail" }, noteOn(one)) : noteOn(one),
         }),
       ),
-      textColumn(
-        "corpus",
-        (one) => one.corpus,
-        (one) => ({ note: one.cut }),
-      ),
+      textColumn("corpus", corpusOf, (one) => ({ note: one.cut })),
       {
         title: "rank",
         value: (one) => one.rank,
         cell: (one) => ({ text: `${one.rank ?? "–"}${one.is_tied ? "=" : ""}` }),
       },
       rows.some((one) => one.step !== null) && column("step"),
-      rows.some(isTask) && column("acc", undefined, "strong"),
+      rows.some((one) => isTask(one) && !isFailure(one)) && column("acc", undefined, "strong"),
       column("bpb", undefined, "strong"),
       column("ppl"),
       column("bytes_per_token"),

@@ -31,6 +31,17 @@ function checkAlike(a, b) {
   }
 }
 
+/** Says whether their settings let them be compared. Their documents may still not. */
+export function areAlike(a, b) {
+  try {
+    checkAlike(a, b);
+    return true;
+  } catch (error) {
+    if (error instanceof Refusal) return false;
+    throw error;
+  }
+}
+
 /** A's sums begin with `reference_`. A missing sum is 0. */
 function sideBySide(reference, candidate) {
   const keyOf = (row) => `${row.document} ${row.span}`;

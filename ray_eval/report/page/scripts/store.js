@@ -19,8 +19,11 @@ function rowsOf(columns) {
 
 const index = await unpacked("index").json();
 export const results = rowsOf(index.results);
-export const { boards, record: RECORD, other_parts: OTHER_PARTS } = index;
+export const { boards, failures, record: RECORD, other_parts: OTHER_PARTS } = index;
 export const isTask = (result) => result.protocol === "task";
+
+/** Returns a command line that reads this store. */
+export const commandOf = (...words) => `ray-eval ${words.join(" ")} --out ${index.out}`;
 
 /** Finds a result by its key, or by its id alone if it has since got another name. */
 export const resultOf = (key) =>
@@ -53,6 +56,9 @@ export async function lossesOf(result) {
   for (const name of isTask(result) ? index.answers : []) {
     for (const question of documents) question[name] = numbers.next().value;
   }
+  const asked = `questions/${result.corpus_fingerprint}`;
+  const texts = packed[asked] ? await unpacked(asked).json() : {};
+  for (const one of documents) one.question = texts[one.document];
   const byNumber = new Map(
     documents.map((one) => [one.document, Object.assign(one, { tokens: 0, bytes: 0, nll: 0 })]),
   );

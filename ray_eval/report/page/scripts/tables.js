@@ -17,10 +17,22 @@ function ordered(rows, column, way) {
   return keyed.map(([, row]) => row);
 }
 
+/** A sort goes by its column's title, since columns come and go. A repeated one is numbered. */
+function namesOf(headers) {
+  const titles = headers.map((header) => header.textContent);
+  return titles.map((title, n) => (titles.indexOf(title) === n ? title : `${title} ${n + 1}`));
+}
+
+/** Keeps its texts apart, so that the end of one and the start of the next make no word. */
+const textIn = (node) => node.data ?? [...node.childNodes].map(textIn).join(" ");
+
 /** Each row gives the `text` to look for a word in, its `value` in a column and its `element`. */
 function control(card, rows, { shown = SHOWN, search = "Filter", isSearched = rows.length > FEW }) {
-  const [sort, find, most] = ["sort", "find", "rows"].map((name) => `${card.id}.${name}`);
+  const [sort, order, find, most] = ["sort", "order", "find", "rows"].map(
+    (name) => `${card.id}.${name}`,
+  );
   const headers = [...card.querySelectorAll("th")];
+  const names = namesOf(headers);
   const choose = (name, value) => {
     remember(name, value);
     draw();
@@ -30,22 +42,26 @@ function control(card, rows, { shown = SHOWN, search = "Filter", isSearched = ro
   const more = h("button", { onclick: () => choose(most, limit() + 100) }, "Show more");
 
   function draw() {
-    const words = (recall(find) ?? "").toLowerCase().split(" ").filter(Boolean);
+    // The address may hold a filter from when this table had more rows, and so a box.
+    const words = ((isSearched && recall(find)) || "").toLowerCase().split(" ").filter(Boolean);
     const has = (row) => words.every((word) => row.text(word).toLowerCase().includes(word));
-    const by = Number(recall(sort)); // counts columns from 1, and is negative for descending
-    const column = Math.abs(by) - 1;
-    const found = headers[column] ? ordered(rows.filter(has), column, by) : rows.filter(has);
+    const column = names.indexOf(recall(sort));
+    const way = recall(order) ? -1 : 1;
+    const found = headers[column] ? ordered(rows.filter(has), column, way) : rows.filter(has);
     const some = found.slice(0, limit());
     card.querySelector("tbody").replaceChildren(...some.map((row) => row.element()));
     for (const header of headers) header.removeAttribute("aria-sort");
-    headers[column]?.setAttribute("aria-sort", by > 0 ? "ascending" : "descending");
+    headers[column]?.setAttribute("aria-sort", way > 0 ? "ascending" : "descending");
     const tally = `${some.length} of ${found.length.toLocaleString("en")}${words.length ? " that match" : ""}`;
     told.textContent = some.length === rows.length ? "" : found.length ? tally : "Nothing matches.";
     more.hidden = some.length === found.length;
   }
 
   for (const [n, header] of rows.length > 1 ? headers.entries() : []) {
-    const onclick = () => choose(sort, Number(recall(sort)) === n + 1 ? -(n + 1) : n + 1);
+    const onclick = () => {
+      remember(order, recall(sort) === names[n] && !recall(order) && "descending");
+      choose(sort, names[n]);
+    };
     if (header.textContent) header.replaceChildren(h("button", { onclick }, ...header.childNodes));
   }
   const table = card.querySelector(".scroll");
@@ -60,7 +76,7 @@ function control(card, rows, { shown = SHOWN, search = "Filter", isSearched = ro
 
 export function controlTable(card) {
   const rows = [...card.querySelectorAll("tbody tr")].map((tr) => ({
-    text: () => tr.textContent,
+    text: () => textIn(tr),
     value: (column) => {
       const { dataset, textContent, classList } = tr.cells[column];
       return dataset.value
@@ -104,7 +120,15 @@ export function table(id, title, columns, rows, options = {}) {
     h("div", { class: "scroll" }, drawn),
     options.note && note(options.note),
   );
-  const { text = (row) => columns.map((column) => column.value?.(row)).join(" ") } = options;
+  const texts = new Map();
+  function shownText(row) {
+    if (!texts.has(row)) {
+      const cells = columns.map((column) => column.cell(row));
+      texts.set(row, cells.flatMap(({ text, note }) => [text, note || ""]).join(" "));
+    }
+    return texts.get(row);
+  }
+  const { text = shownText } = options;
   const described = rows.map((row) => ({
     text: (word) => text(row, word),
     value: (column) => columns[column].value?.(row),

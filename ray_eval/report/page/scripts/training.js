@@ -2,24 +2,42 @@
 
 import { chart } from "charts";
 import { chooser, h, section } from "elements";
-import { MEASURES, written } from "figures";
+import { MEASURES, domainOf, written } from "figures";
 import { groupBy, sum } from "statistics";
-import { boards, isTask, results } from "store";
+import { boards, failures, isTask, results, tablesOf } from "store";
 
 const MOST_LINES = 8;
 const MOST_BOARDS = 12;
+const MOST_DOMAINS = 4; // that get a chart unasked, on each board
+const MOST_NAMED = 3;
 const SETTINGS = ["cut", "dtype", "engine", "options", "tokenizer_fingerprint"];
 // The first two move long before accuracy does.
 const OF_TASKS = ["answer_bpb", "answer_share", "acc"];
+// What a regression must have moved for a ring on each measure's chart.
+const MOVED = { bpb: "ppl_ratio", ppl: "ppl_ratio", answer_bpb: "ppl_ratio", acc: "acc_delta" };
 
 const isStep = (result) => result.board && result.series && result.step !== null;
 
-/** A line joins only results that were scored alike. Those with a regression come first. */
+function failuresOf([first]) {
+  const isHere = (one) =>
+    one.corpus === null ||
+    (one.corpus === first.corpus &&
+      one.protocol === first.protocol &&
+      (one.context === first.context || isTask(first)));
+  return failures.filter(
+    (one) => one.series === first.series && !first.is_earlier_text && isHere(one),
+  );
+}
+
+/** A line joins only results that were scored alike. Those that need action come first. */
 function curvesOf(steps) {
   const alike = (one) => ["series", ...SETTINGS].map((name) => one[name]).join("\n");
-  const curves = [...groupBy(steps, alike).values()].filter((curve) => curve.length > 1);
-  const hasRegressed = (curve) => curve.some((one) => one.has_regressed);
-  curves.sort((a, b) => hasRegressed(b) - hasRegressed(a));
+  const curves = [...groupBy(steps, alike).values()].filter(
+    (curve) => curve.length + failuresOf(curve).length > 1,
+  );
+  const needsAction = (curve) =>
+    failuresOf(curve).length > 0 || curve.some((one) => one.regressions.length);
+  curves.sort((a, b) => needsAction(b) - needsAction(a));
   return curves.map((curve) => curve.sort((a, b) => a.step - b.step));
 }
 
@@ -50,6 +68,39 @@ function lineOf(runs, measure) {
     high: each((values) => Math.max(...values)),
     runs: runs.map((curve) => ({ x: of(curve, "step"), y: of(curve, measure) })),
   };
+}
+
+/** A failed step has no value, so its cross is level with the nearest step that has one. */
+function crossesOf(runs, measure) {
+  return runs.flatMap((curve) => {
+    const known = curve.filter((one) => one[measure] !== null);
+    return failuresOf(curve).flatMap(({ step }) => {
+      const near = known.findLast((one) => one.step <= step) ?? known[0];
+      return near ? [{ x: step, y: near[measure], from: near.step }] : [];
+    });
+  });
+}
+
+function listed(texts) {
+  const more = texts.length > MOST_NAMED ? [`${texts.length - MOST_NAMED} more`] : [];
+  return [...texts.slice(0, MOST_NAMED), ...more].join(", ");
+}
+
+const domainsIn = (regressions) => [...new Set(regressions.map((one) => one.domain))];
+const regressionsOf = (step, measure) =>
+  step.regressions.filter((one) => one.moved === MOVED[measure]);
+
+/** Tells of what has no ring here: failures, and regressions that lie only in some domains. */
+function alarmNotes(drawn, measure, domain) {
+  const failed = [...new Set(drawn.flatMap(failuresOf).map((one) => one.model))];
+  const partial = drawn.flat().flatMap((one) => {
+    const domains = domainsIn(regressionsOf(one, measure));
+    return domains.length && !domains.includes(null) ? [`${one.model} (${listed(domains)})`] : [];
+  });
+  return [
+    failed.length > 0 && `Failed, and marked with a cross: ${listed(failed)}.`,
+    !domain && partial.length > 0 && `Regressed in part of the text: ${listed(partial)}.`,
+  ];
 }
 
 function notesOn(recipes, shown, measure) {
@@ -83,8 +134,7 @@ function notesOn(recipes, shown, measure) {
   ];
 }
 
-function chartOf(curves, measure, levels = []) {
-  const recipes = recipesOf(curves);
+function chartOf(recipes, measure, domain, levels) {
   const shown = recipes.slice(0, MOST_LINES);
   const drawn = shown.flat();
   const [[first]] = drawn;
@@ -94,13 +144,19 @@ function chartOf(curves, measure, levels = []) {
     const [[{ dtype, engine }]] = runs;
     const isShared = shown.some((other) => other !== runs && nameOf(other) === nameOf(runs));
     const label = nameOf(runs) + (isShared ? ` (${engine} ${dtype})` : "");
-    return { label, ...lineOf(runs, measure) };
+    const colour = Math.min(...runs.map(([one]) => one.colour));
+    return { label, colour, crosses: crossesOf(runs, measure), ...lineOf(runs, measure) };
   });
   const isShare = ["acc", "answer_share"].includes(measure);
   const chance = { label: "chance", y: first.chance, is_kept: true };
-  const flagged = drawn.flat().filter((one) => one.has_regressed && one[measure] !== null);
-  return chart(`training-${first.board}-${measure}`, {
-    title: boards[first.board].title,
+  const flagged = drawn
+    .flat()
+    .filter((one) => one[measure] !== null)
+    .filter((one) => regressionsOf(one, measure).some((own) => own.domain === domain));
+  const notes = [...alarmNotes(drawn, measure, domain), ...notesOn(recipes, shown, measure)];
+  const id = `training-${first.board}-${measure}${domain ? `-${domainsOf(recipes).indexOf(domain)}` : ""}`;
+  const made = chart(id, {
+    title: (domain ? `${domain} · ` : "") + boards[first.board].title,
     x_title: "step",
     x_scale: "whole",
     y_title: `${MEASURES[measure][0]}, ${isShare ? "higher" : "lower"} is better`,
@@ -110,37 +166,124 @@ function chartOf(curves, measure, levels = []) {
     lines,
     levels: measure === "acc" && first.chance ? [chance] : levels,
     alarms: flagged.map((one) => [one.step, one[measure]]),
-    note: notesOn(recipes, shown, measure).filter(Boolean).join(" "),
+    note: notes.filter(Boolean).join(" "),
   });
+  made.classList.toggle("has-rings", flagged.length > 0);
+  return made;
 }
 
-/** Draws all series, or one result's with the `baselines` that it has. */
-export function training(result, baselines = []) {
-  const isWanted = (one) => !result || (one.board === result.board && one.series === result.series);
+/** Gives the steps that are drawn their scores in one domain. */
+function inDomain(recipes, domain) {
+  async function stepOf(result) {
+    const own = (await tablesOf(result))?.domains.find((row) => domainOf(row) === domain);
+    const scores = ["bpb", "ppl", ...OF_TASKS]
+      .flatMap((name) => [name, `${name}_low`, `${name}_high`])
+      .map((name) => [name, own?.[name] ?? null]);
+    return { ...result, ...Object.fromEntries(scores), chance: own?.chance };
+  }
+  const curveOf = (curve) => Promise.all(curve.map(stepOf));
+  return Promise.all(
+    recipes.map((runs, n) => (n < MOST_LINES ? Promise.all(runs.map(curveOf)) : runs)),
+  );
+}
+
+const domainsOf = (recipes) => boards[recipes[0][0][0].board].domains;
+
+/** Returns the domains that the overall curve may hide or leave unexplained, the latest first. */
+function domainsToShow(recipes, measure) {
+  const steps = recipes.slice(0, MOST_LINES).flat(2);
+  const domains = steps
+    .sort((a, b) => b.step - a.step)
+    .map((one) => domainsIn(regressionsOf(one, measure)))
+    .flatMap((own) => (own.includes(null) && own.length > 2 ? [] : own));
+  const own = domainsOf(recipes);
+  return own.length > 1 ? [...new Set(domains)].filter((one) => own.includes(one)) : [];
+}
+
+/** Lists a board's charts: those of one domain, or of all the text and then of what regressed. */
+function chartsWanted(recipes, ofText, domain) {
+  const measures = isTask(recipes[0][0][0]) ? OF_TASKS : [ofText];
+  const each = (own) => measures.map((measure) => ({ recipes, measure, domain: own }));
+  if (domain) return domainsOf(recipes).includes(domain) ? each(domain) : [];
+  const regressed = measures.flatMap((measure) =>
+    domainsToShow(recipes, measure).map((own) => ({ recipes, measure, domain: own })),
+  );
+  return [...each(null), ...regressed.slice(0, MOST_DOMAINS)];
+}
+
+/** Offers the domains that regressed first. */
+function domainOptions(shown) {
+  const regressed = domainsIn(shown.flat(3).flatMap((one) => one.regressions));
+  const names = [
+    ...new Set(
+      shown
+        .map(domainsOf)
+        .filter((own) => own.length > 1)
+        .flat(),
+    ),
+  ].sort();
+  return [
+    ...names.filter((one) => regressed.includes(one)).map((one) => [one, `${one} (regressed)`]),
+    ...names.filter((one) => !regressed.includes(one)).map((one) => [one, one]),
+  ];
+}
+
+/** Returns the section, and a promise that its charts are in it. */
+function sectionOf(isWanted, baselines) {
   const steps = results.filter((one) => isStep(one) && isWanted(one));
   const every = [...groupBy(steps, (one) => one.board).values()].map(curvesOf);
-  const shown = every.filter((curves) => curves.length).slice(0, MOST_BOARDS);
-  if (!shown.length) return null;
+  const hasRegressed = (curves) =>
+    curves.flat().some((one) => one.regressions.length && !one.is_earlier_text);
+  every.sort((a, b) => hasRegressed(b) - hasRegressed(a));
+  const shown = every
+    .filter((curves) => curves.length)
+    .slice(0, MOST_BOARDS)
+    .map(recipesOf);
+  if (!shown.length) return [null];
 
   const lead = "Point at a curve to read it, and drag to zoom. A red ring marks a regression.";
   const made = section("training", "Training", lead);
-  const options = ["bpb", "ppl"].map((name) => [name, MEASURES[name][0]]);
-  const measure = chooser("Show", "training", options, draw);
-  function draw() {
+  const measures = ["bpb", "ppl"].map((name) => [name, MEASURES[name][0]]);
+  const measure = chooser("Show", "training", measures, draw);
+  const domains = domainOptions(shown);
+  const domain = chooser("Domain", "domain", [["", "All"], ...domains], draw);
+  let drawings = 0;
+  async function draw() {
     const name = measure.chosen();
+    const own = ++drawings;
+    const wanted = shown.flatMap((recipes) => chartsWanted(recipes, name, domain.chosen()));
+    made.ariaBusy = true;
+    for (const one of wanted) if (one.domain) one.recipes = await inDomain(one.recipes, one.domain);
+    if (own !== drawings) return; // the reader has chosen again meanwhile
     const levels = baselines
       .filter((one) => one[name])
       .map((one) => ({ label: one.baseline, y: one[name] }));
-    const charts = shown.map((curves) =>
-      isTask(curves[0][0])
-        ? OF_TASKS.map((own) => chartOf(curves, own))
-        : chartOf(curves, name, levels),
+    const charts = wanted.map((one) =>
+      chartOf(
+        one.recipes,
+        one.measure,
+        one.domain,
+        one.domain || one.measure !== name ? [] : levels,
+      ),
     );
-    made.querySelector(".parts").replaceChildren(...charts.flat());
+    made.querySelector(".parts").replaceChildren(...charts);
+    made.ariaBusy = false;
   }
-  if (shown.some(([[first]]) => !isTask(first))) {
-    made.querySelector(".parts").before(h("div", { class: "fields" }, measure));
-  }
-  draw();
+  const fields = [
+    shown.some(([[[first]]]) => !isTask(first)) && measure,
+    domains.length > 0 && domain,
+  ];
+  if (fields.some(Boolean))
+    made.querySelector(".parts").before(h("div", { class: "fields" }, fields));
+  return [made, draw()];
+}
+
+/** Draws the wanted results' curves, with the `baselines` that they have. */
+export async function trainingOf(isWanted, baselines = []) {
+  const [made, drawn] = sectionOf(isWanted, baselines);
+  await drawn;
   return made;
 }
+
+/** Draws all series. If some domain is wanted, the charts follow once it is unpacked. */
+export const training = () => sectionOf(() => true, [])[0];
