@@ -14,6 +14,7 @@ from ray_eval.store.opening import open_store
 from ray_eval.store.records import Result
 from tests.support import pages, runs, s3, tiny
 from tests.support.engines import Formula
+from tests.support.legibility import least_contrast
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 RARE = "鬱"
@@ -68,6 +69,31 @@ def test_controls_and_whitespace_are_made_visible(page, tmp_path):
     assert "\u202e" not in page.text("main")
 
 
+def test_marks_show_their_cost_and_a_right_to_left_piece_leaves_its_readout_in_order(
+    page, tmp_path
+):
+    letters = ["कि", "स्ते", "e\u0301", "لا", "ש"]
+    text = "".join(letters) + "\n\u0301\u200b"
+    scored(tmp_path, "m", tiny.byte_tokenizer("eos"), dict.fromkeys(range(256), 4), {"d": text})
+    page.open(pages.written(tmp_path / "out"), view="details")
+    titles = [title.replace("\u200e", "") for title in page.each(".text .heat", "one.title")]
+    assert titles[:5] == [f"{one}: {4 * len(one.encode())}.0 bits" for one in letters]
+    assert titles[5:] == ["↵: 4.0 bits", "◌\u0301: 8.0 bits", "\\u200b: 12.0 bits"]
+    assert min(page.each(".text .heat", "one.getBoundingClientRect().width")) > 3
+    assert least_contrast(page)[0] >= 4.5
+
+    page.tab_to(".text")
+    page.press(*["ArrowRight"] * 5)
+    lefts = """[0, one.innerText.indexOf("8"), one.innerText.indexOf("b")].map((at) => {
+        const range = new Range();
+        range.setStart(one.firstChild, at);
+        range.setEnd(one.firstChild, at + 1);
+        return range.getBoundingClientRect().left;
+    })"""
+    ((piece, figure, unit),) = page.each(".passage .readout", lefts)
+    assert piece < figure < unit
+
+
 def test_a_gain_is_shown_on_the_same_bytes_for_both_tokenizers(page, models):
     file, a, b = models
     late, plain = gains(
@@ -87,6 +113,7 @@ def test_a_gain_is_shown_on_the_same_bytes_for_both_tokenizers(page, models):
     # Its colour is that of the end of the scale which names the model that gains.
     is_cool = page.each(".passage .heat", "one.matches('.cool')")[titles.index(title)]
     assert page.each(".scale span")[0 if is_cool else 1].startswith("smol saves")
+    assert least_contrast(page)[0] >= 4.5
 
 
 def test_texts_line_up_where_each_tokenizer_leaves_a_different_first_token_unscored(tmp_path):

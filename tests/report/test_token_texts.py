@@ -55,3 +55,7 @@ def test_a_gates_worst_tokens_are_shown_as_bytes(tmp_path):
 def test_the_text_before_a_token_is_not_cut_inside_an_escape():
     token = {"text_before": r"\xe0" + "a" * 30, "token": "\N{COMBINING ACUTE ACCENT}"}
     assert in_context(token) == token["text_before"] + "⟦◌\N{COMBINING ACUTE ACCENT}⟧"
+
+
+def test_right_to_left_text_does_not_draw_in_the_brackets():
+    assert in_context({"text_before": "של", "token": "ום"}) == "של\u200e⟦ום\u200e⟧"

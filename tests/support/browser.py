@@ -124,6 +124,20 @@ class _Chromium(Page):
         self.point(end)
         self.page.mouse.up()
 
+    def touch(self, start, end=None):
+        """A tap, or a finger's drag."""
+        session = self.page.context.new_cdp_session(self.page)
+        steps = [("touchStart", [start]), *[("touchMove", [end])] * bool(end), ("touchEnd", [])]
+        for kind, places in steps:
+            points = [{"x": x, "y": y} for x, y in places]
+            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+            self.settle()
+        session.detach()
+
+    def switch_to(self, scheme):
+        self.page.emulate_media(color_scheme=scheme)
+        self.settle()
+
 
 class _Firefox(Page):
     """By WebDriver BiDi, since Playwright drives only its own build of Firefox."""
@@ -178,7 +192,7 @@ class _Firefox(Page):
 
 
 @contextlib.contextmanager
-def chromium(is_dark=False, has_scripts=True):
+def chromium(is_dark=False, has_scripts=True, has_touch=False):
     from playwright.sync_api import sync_playwright
 
     assert CHROMIUM, "Chromium is not installed"
@@ -187,9 +201,8 @@ def chromium(is_dark=False, has_scripts=True):
         flags.append("--host-resolver-rules=MAP * ~NOTFOUND")
         with playwright.chromium.launch(executable_path=CHROMIUM, args=flags) as browser:
             scheme = "dark" if is_dark else "light"
-            yield _Chromium(
-                browser.new_page(offline=True, color_scheme=scheme, java_script_enabled=has_scripts)
-            )
+            abilities = {"java_script_enabled": has_scripts, "has_touch": has_touch}
+            yield _Chromium(browser.new_page(offline=True, color_scheme=scheme, **abilities))
 
 
 @contextlib.contextmanager

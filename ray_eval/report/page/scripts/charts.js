@@ -6,6 +6,8 @@ import { recall, remember } from "link";
 const DASHES = [[], [5, 4], [1.5, 3], [10, 3, 2, 3], [12, 6], [2, 7]];
 const COLOURS = 8; // in page.css
 const MOST_DOTS = 30;
+const DIGIT = 7.7; // pixels, in the widest font
+const LEAST_DRAG = 12; // pixels. A shorter one is a tap.
 const MARGIN = 0.08; // of the curves' range, above and below
 // uPlot's own log scale has no ticks between one whole number and the next.
 const LOG = { distr: 100, fwd: Math.log, bwd: Math.exp };
@@ -167,6 +169,7 @@ function optionsOf(chart, colours, hasBand) {
   const steps = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11].flatMap((n) =>
     [1, 2, 5].map((m) => m * 10 ** n),
   );
+  const gap = chart.has_bars ? 14 : 5;
   const edge = { stroke: "transparent", auto: false, spanGaps: true, points: { show: false } };
   const rangeWithLevels = (plot, low, high) => {
     const ys = [low, high, ...edgesInView(plot, chart.lines)].filter((y) => y != null);
@@ -176,7 +179,7 @@ function optionsOf(chart, colours, hasBand) {
     return rangeOf(least, most, isLog);
   };
   return {
-    padding: [12, 16, 0, 0],
+    padding: [12, 27, 0, 0], // for half of the widest step, such as 143.25K
     legend: { show: false },
     focus: { alpha: 0.15 },
     cursor: { y: false, points: { size: 8 } },
@@ -201,6 +204,7 @@ function optionsOf(chart, colours, hasBand) {
         label: chart.x_title,
         labelSize: 18,
         size: 26,
+        space: 58,
         grid: { show: false },
         values: values(brief),
         ...(chart.has_bars && { splits: ownSplits, filter: (_, all) => all }),
@@ -209,8 +213,8 @@ function optionsOf(chart, colours, hasBand) {
       },
       {
         ...axis,
-        size: chart.has_bars ? 66 : 52,
-        gap: chart.has_bars ? 14 : 5,
+        size: (_, labels) => gap + DIGIT * Math.max(6, ...(labels ?? []).map((one) => one.length)),
+        gap,
         grid: { stroke: styled("line"), width: 1 },
         values: values((at) => (chart.is_share ? `${brief(100 * at)}%` : brief(at))),
         ...(isLog && LOG_TICKS),
@@ -255,6 +259,11 @@ function logSplits(low, high) {
   return [...new Set(even.map(rounded))];
 }
 
+// A canvas does not follow the style sheet.
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  for (const area of document.querySelectorAll(".plot")) area.dispatchEvent(new Event("recolour"));
+});
+
 export function chart(id, given) {
   const chart = { levels: [], alarms: [], ...given, lines: toldApart(given.lines) };
   const { lines } = chart;
@@ -270,10 +279,10 @@ export function chart(id, given) {
   );
   // Bands that overlap would read as a tie, which only a paired comparison can tell.
   const hasBand = lines.length === 1 && Boolean(lines[0].low) && !lines[0].runs && !chart.has_bars;
-  const colours = lines.map((line) => styled(`series-${line.colour}`));
   const figure = chart.format ?? precise;
   const hidden = new Set(recall(`${id}.hide`)?.split(",").map(Number));
   let plot;
+  let touched; // The point stays chosen while the finger goes to a button.
 
   const at = h("p", { class: "readout", "aria-live": "polite" });
   const beyond = note();
@@ -297,7 +306,8 @@ export function chart(id, given) {
     const state = { "aria-pressed": `${!hidden.has(n)}`, onclick: (event) => toggle(event, n) };
     const [on, off] = [n + 1, null].map((own) => () => plot.setSeries(own, { focus: true }));
     const picking = { onpointerenter: on, onfocus: on, onpointerleave: off, onblur: off };
-    const looks = { stroke: colours[n], "stroke-dasharray": dashOf(line).join() || false };
+    const style = `stroke: var(--series-${line.colour})`;
+    const looks = { style, "stroke-dasharray": dashOf(line).join() || false };
     const sample = svg("svg", {}, svg("path", { d: "M0 5H24", ...looks }));
     return h("li", {}, h("button", { ...state, ...picking }, sample, line.label), readings[n]);
   });
@@ -306,7 +316,7 @@ export function chart(id, given) {
   function zoom(factor) {
     const [first, last] = plot.series[0].idxs;
     const width = Math.min(Math.max(Math.round((last - first) * factor), 1), xs.length - 1);
-    showPoints((plot.cursor.idx ?? (first + last) >> 1) - (width >> 1), width);
+    showPoints((plot.cursor.idx ?? touched ?? (first + last) >> 1) - (width >> 1), width);
   }
   function showPoints(first, width) {
     const from = Math.max(Math.min(first, xs.length - 1 - width), 0);
@@ -317,6 +327,31 @@ export function chart(id, given) {
     const index = Math.min(Math.max((plot.cursor.idx ?? first - way) + way, 0), xs.length - 1);
     if (index < first || index > last) plot.batch(() => showPoints(first + way, last - first));
     plot.setCursor({ left: plot.valToPos(xs[index], "x"), top: plot.height / 3 });
+  }
+  /** uPlot knows only the mouse. A tap reads a point, and a drag zooms to the points it spans. */
+  function onpointerdown(down) {
+    touched = null;
+    if (down.pointerType === "mouse") return;
+    const box = plot.over.getBoundingClientRect();
+    const ends = (event) =>
+      [down, event]
+        .map(({ clientX }) => Math.min(Math.max(clientX - box.left, 0), box.width))
+        .sort((a, b) => a - b);
+    const select = (left, right) =>
+      plot.setSelect({ left, width: right - left, top: 0, height: box.height }, false);
+    area.onpointermove = (event) => select(...ends(event));
+    area.onpointercancel = () => {
+      area.onpointermove = area.onpointerup = null;
+      select(0, 0);
+    };
+    area.onpointerup = (event) => {
+      area.onpointercancel();
+      const [left, right] = ends(event);
+      const [first, last] = [left, right].map((end) => plot.posToIdx(end));
+      if (right - left >= LEAST_DRAG) return showPoints(first, Math.max(last - first, 1));
+      touched = last;
+      plot.setCursor({ left: plot.valToPos(xs[last], "x"), top: plot.height / 3 });
+    };
   }
   const keys = {
     ArrowLeft: () => step(-1),
@@ -347,6 +382,7 @@ export function chart(id, given) {
     beyond.textContent = listed && `Off the scale: ${listed}.`;
   }
   function create(size) {
+    const colours = lines.map((line) => styled(`series-${line.colour}`));
     const options = optionsOf(chart, colours, hasBand);
     for (const n of hidden) if (lines[n]) options.series[n + 1].show = false;
     const [min, max] = recall(`${id}.zoom`)?.split("~").map(Number) ?? [];
@@ -372,6 +408,7 @@ export function chart(id, given) {
     role: "application",
     "aria-label": label,
     onkeydown,
+    onpointerdown,
   });
   const watcher = new ResizeObserver(([{ contentRect }]) => {
     const { width, height } = contentRect;
@@ -380,6 +417,11 @@ export function chart(id, given) {
     else create({ width, height });
   });
   watcher.observe(area);
+  area.addEventListener("recolour", () => {
+    if (!plot) return;
+    plot.destroy();
+    create({ width: area.clientWidth, height: area.clientHeight });
+  });
   return h(
     "figure",
     { id, class: chart.has_bars ? "card chart wide tall" : "card chart" },

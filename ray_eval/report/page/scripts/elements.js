@@ -29,7 +29,10 @@ export const section = (id, title, lead, ...parts) =>
 /** Makes a labelled list of [value, text] options, whose choice goes into the link. */
 export function chooser(label, name, options, onChange) {
   const select = h("select", { name });
+  // The style sheet draws this over the list, which would cut a long name before its step.
+  const showChosen = () => (field.dataset.chosen = select.selectedOptions[0]?.text ?? "");
   const onchange = () => {
+    showChosen();
     remember(name, select.value);
     onChange();
   };
@@ -40,6 +43,7 @@ export function chooser(label, name, options, onChange) {
       offered.findIndex(([one]) => one === value),
       0,
     );
+    showChosen();
   };
   field.chosen = () => select.value;
   field.offer(options);

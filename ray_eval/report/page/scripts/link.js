@@ -1,6 +1,7 @@
 // All that the reader has chosen is kept after the address's #, so the address is a link to it.
 
-const chosen = () => new URLSearchParams(location.hash.slice(1));
+/** An address such as #failures names only a place. */
+const chosen = () => new URLSearchParams(location.hash.slice(1).replace(/^[^=]+$/, "at=$&"));
 
 export const recall = (name) => chosen().get(name);
 export const linkTo = (choices) => `#${new URLSearchParams(choices)}`;

@@ -2,11 +2,14 @@
 
 import { chart } from "charts";
 import { comparisonView } from "comparison";
+import { fit } from "fitting";
 import { drawFrontier } from "frontier";
-import { linkTo, recall, remember } from "link";
+import { linkTo, recall } from "link";
 import { modelView } from "model";
 import { modelsView } from "models";
 import { controlPassage } from "passages";
+import { restoreFolds, restorePlace } from "place";
+import { results } from "store";
 import { controlTable } from "tables";
 import { training } from "training";
 
@@ -23,10 +26,6 @@ function fromPage(name) {
     for (const place of view.querySelectorAll("[data-chart]")) {
       place.replaceWith(chart(place.id, JSON.parse(place.dataset.chart)));
     }
-    for (const folded of view.querySelectorAll("details")) {
-      folded.open = Boolean(recall(`${folded.id}.open`));
-      folded.ontoggle = () => remember(`${folded.id}.open`, folded.open && "yes");
-    }
     return view;
   };
 }
@@ -36,14 +35,14 @@ const VIEWS = {
   summary: () => [summary(), training()],
   models: modelsView,
   model: modelView,
-  compare: comparisonView,
+  ...(results.length && { compare: comparisonView }),
   details: () => [details()],
 };
 let showings = 0;
 
 async function show() {
   const name = Object.hasOwn(VIEWS, recall("view")) ? recall("view") : "summary";
-  const [own, anchor] = [++showings, location.hash.slice(1)];
+  const own = ++showings;
   main.setAttribute("aria-busy", true);
   const parts = await VIEWS[name]();
   if (own !== showings) return;
@@ -52,15 +51,18 @@ async function show() {
     const isCurrent = tab.hash === linkTo({ view: name === "model" ? "models" : name });
     tab.setAttribute("aria-current", isCurrent && "page");
   }
-  if (own > 1) {
-    main.focus({ preventScroll: true });
-    scrollTo(0, 0);
-  }
-  document.getElementById(anchor)?.scrollIntoView();
+  if (own > 1) main.focus({ preventScroll: true });
+  restoreFolds();
+  fit();
+  scrollTo(0, 0);
+  restorePlace();
+  // Charts are drawn in the next frame, and their notes then take up room.
+  await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  if (own !== showings) return;
+  restorePlace();
   main.setAttribute("aria-busy", false);
 }
 
 document.documentElement.classList.add("live");
 addEventListener("hashchange", show);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show); // for the charts
 await show();

@@ -53,7 +53,12 @@ export function modelsView() {
       showPicked();
     };
     const state = { value: result.key, checked: picked.includes(result), onchange };
-    return h("input", { type: "checkbox", "aria-label": `Compare ${result.model}`, ...state });
+    // The tray is many Tabs away, so its link comes next after a ticked box too.
+    const onclick = () => tray.querySelector("a").click();
+    return [
+      h("input", { type: "checkbox", "aria-label": `Compare ${result.model}`, ...state }),
+      h("button", { class: "button shortcut", "aria-label": "Compare the two", onclick }),
+    ];
   }
 
   const titles = Object.entries(boards).map(([number, { title }]) => [number, title]);

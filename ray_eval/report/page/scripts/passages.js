@@ -12,9 +12,9 @@ export function controlPassage(card) {
   text.tabIndex = 0;
   text.onpointerover = ({ target }) => select(target);
   text.onkeydown = (event) => {
-    const way = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" }[
-      event.key
-    ];
+    const ways = ["previousElementSibling", "nextElementSibling"];
+    if (text.matches(":dir(rtl)")) ways.reverse();
+    const way = { ArrowLeft: ways[0], ArrowRight: ways[1] }[event.key];
     if (way) select(current ? current[way] : text.firstElementChild);
   };
 }

@@ -23,8 +23,9 @@ function namesOf(headers) {
   return titles.map((title, n) => (titles.indexOf(title) === n ? title : `${title} ${n + 1}`));
 }
 
-/** Keeps its texts apart, so that the end of one and the start of the next make no word. */
-const textIn = (node) => node.data ?? [...node.childNodes].map(textIn).join(" ");
+/** Keeps its elements' texts apart, so that the end of one and the start of the next is no word. */
+const textIn = (node) =>
+  node.firstChild ? ` ${[...node.childNodes].map(textIn).join("")} ` : node.textContent;
 
 /** Each row gives the `text` to look for a word in, its `value` in a column and its `element`. */
 function control(card, rows, { shown = SHOWN, search = "Filter", isSearched = rows.length > FEW }) {
