@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ray_eval.pipeline.run import gate, run
     from ray_eval.spec.job import Corpus, Gate, Job, Limits, Model, Protocol, Watch
     from ray_eval.training.evaluator import Evaluator
+    from ray_eval.training.texts import score
 
 __version__ = VERSION
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "open",
     "overlap",
     "run",
+    "score",
 ]
 
 # Imported on first use, so that reading results or asking for help loads neither Ray nor torch.
@@ -53,6 +55,7 @@ _HOMES = {
     "open": "analysis.tables",
     "overlap": "pipeline.overlap",
     "run": "pipeline.run",
+    "score": "training.texts",
 }
 
 
@@ -60,3 +63,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'ray_eval' has no attribute {name!r}")
     return getattr(import_module(f"ray_eval.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

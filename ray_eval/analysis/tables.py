@@ -4,6 +4,7 @@ import os
 
 import polars as pl
 
+from ray_eval.analysis.document_scores import document_scores
 from ray_eval.analysis.held_out import without_overlaps
 from ray_eval.analysis.standings import suite_boards, suites_view
 from ray_eval.core.errors import visible
@@ -19,7 +20,15 @@ from ray_eval.store.schemas import RESULTS_VIEW, SCHEMAS, WITHOUT_OVERLAPS
 from ray_eval.store.store import Store
 from ray_eval.store.suites import stored_suites
 
-VIEWS = ("leaderboard", "latest", "history", "suites", "without_overlaps", "token_texts")
+VIEWS = (
+    "leaderboard",
+    "latest",
+    "history",
+    "suites",
+    "without_overlaps",
+    "token_texts",
+    "document_scores",
+)
 
 
 class Tables:
@@ -158,6 +167,14 @@ class Tables:
         return scan(self._store, "overlaps")
 
     @property
+    def records(self) -> pl.LazyFrame:
+        return scan(self._store, "records")
+
+    @property
+    def corpus_files(self) -> pl.LazyFrame:
+        return scan(self._store, "corpus_files")
+
+    @property
     def leaderboard(self) -> pl.LazyFrame:
         """Ranks the latest results by bits per byte. Those that are tied share a rank."""
         return views.leaderboard(self._index()).lazy()
@@ -191,14 +208,17 @@ class Tables:
         results = indexed_results(self._store).filter("has_tokens")
         results = results.unique("evaluation_id", keep="last")
         names = results.select("evaluation_id", "model", "corpus", "tokenizer_fingerprint")
-        vocabularies = _vocabularies(set(results["tokenizer_fingerprint"]), self._store)
+        texts = vocabularies(set(results["tokenizer_fingerprint"]), self._store)
         return (
             self.tokens.join(names.lazy(), "evaluation_id", maintain_order="left")
-            .join(
-                vocabularies, ["tokenizer_fingerprint", "token_id"], "left", maintain_order="left"
-            )
+            .join(texts, ["tokenizer_fingerprint", "token_id"], "left", maintain_order="left")
             .drop("tokenizer_fingerprint")
         )
+
+    @property
+    def document_scores(self) -> pl.LazyFrame:
+        """Returns each record of each result in `latest`, with its file and row, scored or not."""
+        return document_scores(self._store, views.latest(self._index()))
 
     def _index(self) -> pl.DataFrame:
         return with_recipes(indexed_results(self._store))
@@ -213,7 +233,7 @@ def open(out: str | os.PathLike[str] = DEFAULT_OUT) -> Tables:
     return Tables(open_store(os.fspath(out)))
 
 
-def _vocabularies(fingerprints: set[str], store: Store) -> pl.LazyFrame:
+def vocabularies(fingerprints: set[str], store: Store) -> pl.LazyFrame:
     """Lists each token's text. Bytes that are only part of a character are written as escapes."""
     rows = []
     for fingerprint in fingerprints:

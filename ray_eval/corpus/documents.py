@@ -1,5 +1,6 @@
 """Makes a document of a record: a text, a prompt with its completion, a chat or a question."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -20,7 +21,7 @@ from ray_eval.corpus.prompts import RenderedQuestion, render_question
 from ray_eval.corpus.streams import Place
 from ray_eval.spec.job import Corpus
 
-Skip = Literal["broken", "excluded", "unselected"]
+Skip = Literal["broken", "excluded", "empty", "too short", "unselected"]
 
 
 class Document(NamedTuple):
@@ -36,6 +37,13 @@ class Document(NamedTuple):
     """The ids, if the corpus gives them. `text` is then what they decode to."""
     question: RenderedQuestion | None = None
     """The question, in a task. `text` is then its right answer."""
+    file_number: int = 0
+    starts_row: bool = True
+    """It is False for the later documents of a packed row."""
+
+    def skipped(self, why: Skip) -> "Document":
+        """Returns only what says which record it was."""
+        return self._replace(text="", context="", skip=why, tokens=None, question=None)
 
     @property
     def texts(self) -> list[str]:
@@ -76,7 +84,8 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     elif fields.are_named(corpus):
         raise InputError("this is a bare text, which has no fields. Name none, or give records.")
     else:
-        document = Document(record or "", file.document_id, _domain_name(file.domain))
+        domain = _domain_name(file.domain)
+        document = Document(record or "", file.document_id, domain, file_number=file.number)
 
     texts = [
         *document.texts,
@@ -93,6 +102,17 @@ def make_document(record: Any, place: Place, corpus: Corpus) -> Document:
     if size > limits.RECORD_BYTES:
         raise InputError(limits.TOO_LONG)
     return document
+
+
+def broken_document(record: Any, file: CorpusFile, corpus: Corpus) -> Document:
+    """Stands for a broken record, and has its id if that can still be read."""
+    identifier = file.document_id
+    if isinstance(record, dict):
+        with contextlib.suppress(InputError):
+            identifier = _read_id(record, corpus)
+    if identifier:  # It may hold half a character.
+        identifier = identifier.encode(errors="backslashreplace").decode()
+    return Document("", identifier, skip="broken", file_number=file.number)
 
 
 def _domain_name(name: object) -> str | None:
@@ -121,8 +141,9 @@ def _from_fields(record: Record, place: Place, corpus: Corpus) -> Document:
         context = _read_prompt(record, corpus)
         text = _read_text(record, fields.content_field(corpus))
     identifier = _read_id(record, corpus)
-    domain = _read_domain(record, place.piece.file, corpus)
-    return Document(text, identifier, domain, context, question=question)
+    file = place.piece.file
+    domain = _read_domain(record, file, corpus)
+    return Document(text, identifier, domain, context, question=question, file_number=file.number)
 
 
 def _read_prompt(record: Record, corpus: Corpus) -> str:

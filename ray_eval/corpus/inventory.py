@@ -72,6 +72,7 @@ def part_of(
         name=name,
         file_size=file_size,
         records=0,
+        records_name="",
         documents=len(table),
         tokens=int(table["length"].to_numpy().sum()),
         targets=int(table["targets"].to_numpy().sum()),

@@ -124,7 +124,7 @@ def find_corpus(
         )
     else:
         listing = _list_in_storage(corpus, at)
-    files = listing.files
+    files = tuple(replace(file, number=number) for number, file in enumerate(listing.files))
 
     is_streamed = only_text and all(file.format == "text" for file in files)
     if is_streamed:

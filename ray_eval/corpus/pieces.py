@@ -76,6 +76,8 @@ class CorpusFile:
     """The domain that `domain_from` gives it."""
     index: "CorpusFile | None" = None
     """The .idx beside Megatron's .bin."""
+    number: int = 0
+    """Its place among the corpus's files."""
 
     @classmethod
     def at(cls, location: Location, size: int, path: str | None, corpus: Corpus) -> "CorpusFile":

@@ -151,7 +151,9 @@ def make_token_documents(record: Any, place: Place, corpus: Corpus) -> list[Docu
         name = document.id
         if name is not None and len(parts) > 1:
             name += f"/{number}"
-        documents.append(document._replace(text=text, tokens=tokens, id=name))
+        documents.append(
+            document._replace(text=text, tokens=tokens, id=name, starts_row=not number)
+        )
     return documents
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ray_eval.core.errors import InputError
 from ray_eval.corpus import table_files, text_files, token_files
-from ray_eval.corpus.documents import Document, make_document
+from ray_eval.corpus.documents import Document, broken_document, make_document
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.pretokenized import make_token_documents
 from ray_eval.corpus.streams import Place, Records, Unreadable
@@ -37,7 +37,7 @@ def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
         except InputError as error:
             if not corpus.skip_broken:
                 raise InputError(f"{place}: {error}") from None
-            documents = [Document("", skip="broken")]
+            documents = [broken_document(record, piece.file, corpus)]
         yield from documents
 
 

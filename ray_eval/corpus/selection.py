@@ -20,9 +20,6 @@ from ray_eval.spec.windows import Reading
 Group = str | None
 """What a sample is drawn from: a domain, or None for the whole corpus."""
 
-_EXCLUDED = Document("", skip="excluded")
-_UNSELECTED = Document("", skip="unselected")
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -56,14 +53,15 @@ def selected(batch: Batch, corpus: Corpus) -> Iterator[Document]:
         if document.skip:
             yield document
         elif excluded and _id_of(document, number) in excluded:
-            yield _EXCLUDED
+            yield document.skipped("excluded")
         elif min_chars and document.scored_chars < min_chars:
-            yield _UNSELECTED
+            yield document.skipped("too short" if document.scored_chars else "empty")
         elif batch.drawn is None:
             yield document
         else:
             group = _group_of(document, corpus)
-            yield document if ranks[group] in batch.drawn.get(group, ()) else _UNSELECTED
+            is_drawn = ranks[group] in batch.drawn.get(group, ())
+            yield document if is_drawn else document.skipped("unselected")
             ranks[group] += 1
 
 
@@ -127,7 +125,7 @@ def _joined(documents: Iterable[Document], reading: Reading, corpus: Corpus) -> 
     size = 0
     for document in documents:
         if document.skip:
-            skipped[document] += 1
+            skipped[Document("", skip=document.skip)] += 1
             continue
         texts.append(document.text)
         if document.tokens:

@@ -119,10 +119,11 @@ class _PartWriter:
             if not match:
                 continue
             character = match[0]
+            name = self.corpus.name or self.corpus.source
             where = f", document {document.id!r}" if document.id else ""
             around = text[max(match.start() - 20, 0) : match.end() + 20]
             message = (
-                f"{self.corpus.source}{where}: {character!r} (U+{ord(character):04X}) in "
+                f"{name}{where}: {character!r} (U+{ord(character):04X}) in "
                 f"{around!r} is not in the model's table of characters. Remove it from the text, "
                 "or add it to the model."
             )
@@ -217,6 +218,9 @@ class _PartWriter:
             tool_chats = sum(bool(chat.tools) for chat in chats)
         skips = Counter(record.skip for record in records)
         name, file_size = self.write(table)
+        records_name = ""
+        if not self.reading.is_one_document:
+            records_name, _ = self.write(_list_records(records, table["record"].to_pylist()))
         return Part(
             name=name,
             file_size=file_size,
@@ -228,14 +232,32 @@ class _PartWriter:
             checksum=checksum,
             broken=skips["broken"],
             excluded=skips["excluded"],
-            unselected=skips["unselected"],
+            unselected=skips["unselected"] + skips["too short"] + skips["empty"],
             bytes=int(flat_column(table, "bytes").sum()),
             bytes_read=encoded.fidelity.read,
             bytes_lost=encoded.fidelity.lost,
             bytes_changed=encoded.fidelity.changed,
             tool_chats=tool_chats,
             ids_unlike=foreign_share(records, self.tokenizer),
+            records_name=records_name,
         )
+
+
+def _list_records(records: list[Document], with_tokens: list[int]) -> pa.Table:
+    """Says where each record is from, and why it is skipped, if it is."""
+    reasons: list[str | None] = [
+        one.skip or ("no tokens" if one.scored_chars else "empty") for one in records
+    ]
+    for number in with_tokens:
+        reasons[number] = None
+    columns = {
+        "document_id": pa.array([one.id for one in records], pa.string()),
+        "domain": pa.array([one.domain for one in records], pa.string()),
+        "file_number": pa.array([one.file_number for one in records], pa.int64()),
+        "starts_row": pa.array([one.starts_row for one in records], pa.bool_()),
+        "skipped": pa.array(reasons, pa.string()),
+    }
+    return pa.table(columns)
 
 
 def _in_parts(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -7,7 +7,7 @@ from functools import partial
 
 import polars as pl
 
-from ray_eval.core.errors import InputError
+from ray_eval.core.errors import NothingToScore
 from ray_eval.corpus.tokens import TokenizedCorpus
 from ray_eval.spec.windows import Windowing
 from ray_eval.steps.assignment import Assignment, Task, why_not_by_document
@@ -102,7 +102,7 @@ def tasks_of(passes: Sequence[Pass], context: Context) -> dict[Pass, Task]:
     for pass_, assignment, cut in zip(passes, assignments, plans, strict=True):
         evaluation = pass_.evaluation
         if not cut.shards:
-            raise InputError(
+            raise NothingToScore(
                 f"{evaluation}: {assignment.corpus.tokens:,} token(s) leave nothing to score at a "
                 f"context of {evaluation.windowing.context}. Give more text, or use a shorter "
                 "context or another protocol."

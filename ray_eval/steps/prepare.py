@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
-from ray_eval.core.errors import BrokenModel, InputError
+from ray_eval.core.errors import BrokenModel, InputError, NothingToScore
 from ray_eval.core.fingerprints import digest
 from ray_eval.corpus import pieces, selection, tokenizing, tokens
 from ray_eval.corpus.listing import CorpusFiles
@@ -225,7 +225,7 @@ def _check_text(evaluation: Evaluation, corpus: TokenizedCorpus) -> None:
             if count:
                 reasons.append(f"{count:,} {reason}")
         records = ", ".join(reasons) or "0"
-        raise InputError(
+        raise NothingToScore(
             f"{evaluation.corpus.location} has no text to score (records: {records}). "
             "Check the file, its text field and the selection."
         )

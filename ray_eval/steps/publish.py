@@ -8,6 +8,7 @@ from ray_eval.models.patterns import place_of_series, read_step
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results, with_results
+from ray_eval.store.origins import write_corpus_files
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -22,6 +23,8 @@ def publish(
     The views take the last listing for the current one. So a name that has gone back to earlier
     weights, or to an earlier text, is listed again.
     """
+    corpora = {(one.corpus.fingerprint, one.corpus.name): one.corpus for one in finished}
+    store.each(lambda corpus: write_corpus_files(store, corpus), corpora.values())
     results = store.each(lambda one: _list(one, store), finished)
     if known is not None:
         return results, with_results(known, results, store)

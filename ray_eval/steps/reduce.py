@@ -17,6 +17,7 @@ from ray_eval.spec.windows import TASK
 from ray_eval.stats.withholding import withheld, withheld_in
 from ray_eval.steps.assignment import Assignment
 from ray_eval.store.columns import Columns, Row, text
+from ray_eval.store.origins import write_records
 from ray_eval.store.replacing import replacing
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.shards import ShardFolder
@@ -80,6 +81,7 @@ def _write_result(assignment: Assignment, record: Row, shards: Committed) -> Non
     row = corpus.skipped() | corpus.unread() | record
     row["prefix_token"] = assignment.windowing.prefix(corpus.specials)
     row["tokenizer_fingerprint"] = corpus.tokenizer_fingerprint
+    row["records_id"] = write_records(assignment.store, corpus)
     row["versions"] = json.dumps(assignment.versions)
 
     tables: dict[str, Iterable[pl.DataFrame]] = {}

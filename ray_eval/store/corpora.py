@@ -41,6 +41,8 @@ def load_corpus(store: Store, key: str) -> TokenizedCorpus | None:
     sizes = store.sizes(layout.cache(_KIND, key))
     if any(sizes.get(part.name) != part.file_size for part in parts):
         return None
+    if any(part.records_name and part.records_name not in sizes for part in parts):
+        return None
     specials = Specials(**saved["specials"])
     return TokenizedCorpus(key, saved["tokenizer_fingerprint"], specials, parts)
 
@@ -128,7 +130,13 @@ def read_outline(store: Store, corpus: TokenizedCorpus, part: int) -> Outline:
 def read_part(
     store: Store, corpus: TokenizedCorpus, part: int, columns: list[str] | None = None
 ) -> pa.Table:
-    file = layout.cache(_KIND, corpus.key, corpus.parts[part].name)
+    return read_file(store, corpus, corpus.parts[part].name, columns)
+
+
+def read_file(
+    store: Store, corpus: TokenizedCorpus, name: str, columns: list[str] | None = None
+) -> pa.Table:
+    file = layout.cache(_KIND, corpus.key, name)
     table = store.read_arrow(file, columns)
     if table is None:
         store.delete(file)

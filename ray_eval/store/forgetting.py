@@ -11,6 +11,7 @@ from ray_eval.store import layout
 from ray_eval.store.index import indexed_results, note_change
 from ray_eval.store.layout import StorePath
 from ray_eval.store.leases import deleting
+from ray_eval.store.origins import list_of_files
 from ray_eval.store.records import Result
 from ray_eval.store.references import StoredHead
 from ray_eval.store.scanning import naming_damage, scan
@@ -84,6 +85,7 @@ def _forget(store: Store, which: str, dry_run: bool) -> Forgotten:
     paths += released(store, layout.sums(by_token=False), ids)
     paths += released(store, layout.sums(by_token=True), ids)
     paths += _texts_of(store, results, set(others["corpus_source"]))
+    paths += _origins_of(results, others)
     paths.append(layout.REPORT)  # it quotes their text
     paths += [layout.table(name, key) for name in store.result_tables() for key in ids]
     paths += [
@@ -157,6 +159,15 @@ def _texts_of(store: Store, results: list[Result], still_used: set[str]) -> list
 
     unused = names(result.corpus_source for result in results) - names(still_used)
     return [layout.inside(folder, name) for name in store.entries(folder) if name in unused]
+
+
+def _origins_of(results: list[Result], others: pl.DataFrame) -> list[StorePath]:
+    """Returns the records and the lists of files that no other result needs."""
+    records = {one.records_id for one in results} - set(others["records_id"])
+    corpora = {(one.corpus_fingerprint, one.corpus) for one in results}
+    corpora -= set(others.select("corpus_fingerprint", "corpus").rows())
+    folders = [layout.table("records", key) for key in records if key]
+    return folders + [list_of_files(*corpus) for corpus in corpora]
 
 
 def _named_after(store: Store, folder: StorePath, ids: set[str]) -> list[StorePath]:

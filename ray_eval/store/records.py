@@ -201,6 +201,7 @@ class Result(Record, Scored):
     recipe: str | None = None
     parameters: int | None = None
     metrics: tuple[Metric, ...] | None = None
+    records_id: str | None = None
 
     @property
     def run(self) -> str:

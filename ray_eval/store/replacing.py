@@ -14,6 +14,7 @@ import polars as pl
 
 from ray_eval.store import layout
 from ray_eval.store.layout import StorePath
+from ray_eval.store.origins import copy_records
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -50,6 +51,8 @@ def copy_result(source: Store, source_id: str, target: Store, result: Result) ->
         target.write(tokenizer, source.read(tokenizer) or b"")
     for name, columns in source.declared_tables().items():
         target.declare_table(name, columns)
+    if result.records_id:
+        copy_records(source, target, result.records_id)
     tables = source.result_tables()
     with replacing(target, "results", result.evaluation_id, tables) as store:
         for name, columns in tables.items():

@@ -134,7 +134,17 @@ RUN_TABLES: dict[str, Columns] = {
     | flags("is_flagged"),
 }
 
-SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES
+# All results on a corpus share these.
+CORPUS_TABLES: dict[str, Columns] = {
+    "records": text("records_id")
+    | counts("document")
+    | text("document_id domain")
+    | counts("file_number row")
+    | text("skipped"),
+    "corpus_files": text("corpus_fingerprint corpus") | counts("file_number") | text("file"),
+}
+
+SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES | CORPUS_TABLES
 
 # Views, which are not stored.
 EARLIER = flags("is_earlier_text")
@@ -164,5 +174,15 @@ WITHOUT_OVERLAPS = (
     | counts("clean_documents clean_tokens")
     | intervals("clean_ppl clean_bpb")
     | _of_results("share_scored")
+    | EARLIER
+)
+DOCUMENT_SCORES = (
+    text("model corpus file")
+    | counts("row")
+    | text("document_id domain skipped")
+    | counts("tokens bytes")
+    | reals("nll ppl bpb")
+    | counts("tokens_left_out document")
+    | _of_results("evaluation_id protocol context outdated")
     | EARLIER
 )

@@ -109,6 +109,8 @@ class Store(StoreFiles):
             names += OF_EVERY_TASK
         if result.metrics is not None:
             names += OF_LM_EVAL
+        if result.records_id and not self.has_table("records", result.records_id):
+            return False
         return all(self.has_table(name, result.evaluation_id) for name in names)
 
     def table_folder(self, name: str, key: str) -> Location:

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -16,7 +16,7 @@ from ray_eval.corpus import shards
 from ray_eval.corpus.listing import find_corpus, refusing_unreadable
 from ray_eval.engines import catalog
 from ray_eval.engines.live.engine import LiveEngine
-from ray_eval.engines.live.forward import config_of
+from ray_eval.engines.live.forward import config_of, is_of_transformers
 from ray_eval.engines.live.ranks import Ranks
 from ray_eval.executors.in_process import map_here
 from ray_eval.models.cache import CheckpointCache
@@ -42,6 +42,7 @@ from ray_eval.steps.scorer import Scorer
 from ray_eval.steps.stored import Stored
 from ray_eval.steps.suites import suites_of
 from ray_eval.steps.workloads import Workload
+from ray_eval.store.origins import write_records
 from ray_eval.store.records import Result
 from ray_eval.store.store import Store
 
@@ -104,11 +105,14 @@ class LiveJob:
         prepared = prepare(self._evaluations(series.at(None, {})), self._context)
         if prepared.failures:
             raise InputError(f"{series.tokenizer}: {min(prepared.failures.values())}")
+        for corpus in prepared.corpora.values():
+            write_records(store, corpus)  # so that no call has to
         parts = [part for corpus in prepared.corpora.values() for part in corpus.parts]
         self._highest_id = max(part.highest_id for part in parts)
 
     def score(self, module: nn.Module, step: int | None, ranks: Ranks) -> list[LiveResult]:
         """Every rank runs the same loop on the same scores, and so takes the same decisions."""
+        _check_head(module)
         config = config_of(module)
         asked = self._evaluations(self._series.at(step, config))
         _check(asked, ranks)
@@ -210,6 +214,13 @@ def _fingerprint(evaluation: Evaluation, store: Store) -> str:
         predictions.append(store.read_table("choices", evaluation.id, ["log_prob"]))
     content = b"".join(column.to_numpy().tobytes() for column in predictions)
     return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _check_head(module: Any) -> None:
+    if is_of_transformers(module) and module.get_output_embeddings() is None:
+        raise InputError(
+            f"A {type(module).__name__} predicts no tokens. Load it with AutoModelForCausalLM."
+        )
 
 
 def _check(evaluations: list[Evaluation], ranks: Ranks) -> None:

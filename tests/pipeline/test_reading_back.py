@@ -71,9 +71,8 @@ def folder(tmp_path_factory):
 
 def test_each_recipe_finds_rows(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    (recipes,) = re.findall(
-        "```python\n(.*?)```", (REPOSITORY / "docs/querying.md").read_text(), re.S
-    )
+    section = (REPOSITORY / "docs/querying.md").read_text().partition("## Ten queries")[2]
+    recipes = re.search("```python\n(.*?)```", section, re.S)[1]
     printed = []
     exec(recipes, {"print": printed.append})
     assert [len(frame) > 0 for frame in printed] == [True] * 10

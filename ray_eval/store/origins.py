@@ -1,0 +1,64 @@
+"""Where a corpus's documents come from: the tables `records` and `corpus_files`."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ray_eval.corpus.listing import CorpusFiles
+from ray_eval.corpus.tokens import TokenizedCorpus
+from ray_eval.store import layout
+from ray_eval.store.corpora import read_file
+from ray_eval.store.layout import StorePath
+from ray_eval.store.schemas import SCHEMAS
+from ray_eval.store.store import Store, as_parquet
+
+_PARTS_PER_FILE = 16
+
+
+def write_records(store: Store, corpus: TokenizedCorpus) -> str | None:
+    """Writes them unless they are there, and returns their id. Joined documents have none."""
+    if not corpus.parts[0].records_name:
+        return None
+    if not store.has_table("records", corpus.key):
+        contents = (as_parquet(frame, SCHEMAS["records"]) for frame in _numbered(store, corpus))
+        first = next(contents)
+        for number, content in enumerate(contents, 1):
+            store.write(layout.table_file("records", corpus.key, number), content)
+        store.write(layout.table_file("records", corpus.key), first)  # It marks them as whole.
+    return corpus.key
+
+
+def copy_records(source: Store, target: Store, records_id: str) -> None:
+    if not target.has_table("records", records_id):
+        for file in reversed(source.files_of("records", records_id)):
+            target.write(file, source.read(file) or b"")
+
+
+def write_corpus_files(store: Store, corpus: CorpusFiles) -> None:
+    """Every job does this, since a corpus keeps its results when its files move or are renamed."""
+    urls = pl.DataFrame({"file": [file.location.url for file in corpus.files]})
+    rows = urls.with_row_index("file_number").with_columns(
+        corpus_fingerprint=pl.lit(corpus.fingerprint), corpus=pl.lit(corpus.name)
+    )
+    content = as_parquet(rows, SCHEMAS["corpus_files"])
+    store.write_once(list_of_files(corpus.fingerprint, corpus.name), content)
+
+
+def list_of_files(fingerprint: str, name: str) -> StorePath:
+    return layout.row_file("corpus_files", fingerprint, [name])
+
+
+def _numbered(store: Store, corpus: TokenizedCorpus) -> Iterator[pl.DataFrame]:
+    """Counts the documents and each file's rows, which the tasks that read them could not."""
+    last_file = last_row = -1
+    for start in range(0, len(corpus.parts), _PARTS_PER_FILE):
+        names = [part.records_name for part in corpus.parts[start : start + _PARTS_PER_FILE]]
+        listed = store.each(lambda name: pl.DataFrame(read_file(store, corpus, name)), names)
+        row_before = pl.when(file_number=last_file).then(last_row).otherwise(-1)
+        records = pl.concat(listed).with_columns(
+            records_id=pl.lit(corpus.key),
+            document=pl.int_range(pl.len()) + int(corpus.record_starts[start]),
+            row=pl.col("starts_row").cast(pl.Int64).cum_sum().over("file_number") + row_before,
+        )
+        last_file, last_row = records.select("file_number", "row").row(-1)
+        yield records
