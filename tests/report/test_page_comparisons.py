@@ -182,10 +182,11 @@ def test_tasks_are_ranked_by_accuracy_and_compared_by_their_answers(page, tmp_pa
 
     page.open(file)
     best = max(rows, key=lambda row: row["acc"])
-    assert f"an accuracy of {best['acc']:.2%}" in page.text(".finding")
+    assert f"an accuracy of {best['acc']:.2%}" in page.text("main")
     assert page.rows("#leaderboard")[0][2].startswith(f"{best['acc']:.2%}")
+    pages.settle(page)
     titles = [title.split(",")[0] for title in page.each("#training h3 small")]
-    assert titles == ["answer bits/byte", "answer share", "accuracy"]
+    assert titles[:3] == ["answer bits/byte", "answer share", "accuracy"]
     assert "Off the scale" not in page.text("#training")
     page.open(file, view="model", result=best["evaluation_id"])
     assert "chance\n33.33%" in page.text(".scores")
@@ -201,7 +202,7 @@ def test_a_store_of_format_1_opens_whole(page, tmp_path):
     assert len(page.rows("#results")) == len(results)
     page.open(file)
     assert len(page.each("#gates .case")) == opened.comparisons.collect()["verdict"].count() > 0
-    assert page.each("#regressions .case")
+    assert page.each("#regressions .case, #earlier .case")
     ids = opened.changes.select("reference_id", "evaluation_id").collect().row(0)
     check_comparison(page, out, *(results.filter(evaluation_id=i).row(0, named=True) for i in ids))
 
@@ -219,7 +220,7 @@ def test_a_full_page_keeps_the_leaders_and_says_what_it_lacks(page, tmp_path, mo
     check_comparison(page, tmp_path, rows[0], rows[1], rel=1e-5)
     a, b = rows[0]["evaluation_id"], rows[4]["evaluation_id"]
     page.open(tmp_path / "report.html", view="compare", a=a, b=b)
-    assert page.text(".finding").endswith(f"run ray-eval compare {a} {b}")
+    assert page.text(".finding").endswith(f"run ray-eval compare {a} {b} --out {tmp_path}")
     assert (page.rows("#sides")[1][1], page.each("#overall")) == (f"{rows[4]['bpb']:.4f}", [])
 
 

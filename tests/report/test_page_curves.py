@@ -82,7 +82,7 @@ def night(tmp_path_factory):
 
 def looks(page):
     """Each way in which each run is drawn."""
-    stroke = "one.querySelector('path').getAttribute('stroke')"
+    stroke = "getComputedStyle(one.querySelector('path')).stroke"
     return set(map(tuple, page.each(".legend button", f"[one.innerText[0], {stroke}]")))
 
 
@@ -99,8 +99,10 @@ def test_a_run_has_one_colour_in_every_chart(page, night):
 
 
 def test_a_regression_in_one_domain_has_its_own_chart_and_ring(page, night):
-    page.open(night[0], 320)
+    page.open(night[0], 320, at="training-1-bpb-1~0")
     assert marks(page) == [("news", [1]), ("d1", [1 / 3, 1]), ("wiki", [])]
+    (top,) = page.each(".has-rings", "one.getBoundingClientRect().top")
+    assert abs(top) < 2
     assert "Regressed in part of the text: b/step-200 (d1)." in page.each("#training figure")[0]
     assert cut_off(page) == []
     assert page.each("select[name=domain] option") == ["All", "d1 (regressed)", "d0", "d2"]

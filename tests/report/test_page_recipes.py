@@ -43,6 +43,12 @@ def test_it_ranks_recipes_and_draws_their_bands(page, out):
     assert faint > 5000
 
 
+def test_compare_opens_on_two_recipes_and_not_on_two_seeds(page, out):
+    page.open(out / "report.html", view="compare")
+    expected = "runs/muon-seed2/step-200 is better than runs/adam-seed1/step-200"
+    assert page.text(".finding").startswith(expected)
+
+
 @pytest.mark.parametrize(
     ("a", "b", "words"),
     [

@@ -78,9 +78,9 @@ def test_the_printed_command_runs_as_it_stands(page, store):
 
 def test_a_gains_in_the_cool_colour_and_b_in_the_warm(page, tmp_path):
     rows = {}
-    for model, other in "xy", "yx":  # each finds its own letter easy
+    for model, other, bits in ("x", "y", 4), ("y", "x", 5):  # each finds its own letter easy
         tokenizer = tiny.byte_tokenizer("eos", [(model, model)])
-        rows[model] = scored(tmp_path, model, tokenizer, {ord(other): 4}, {"d": "xy"})
+        rows[model] = scored(tmp_path, model, tokenizer, {ord(other): bits}, {"d": "xy"})
     file = written(tmp_path / "out")
     for a, b in "xy", "yx":
         page.open(file, view="compare", a=rows[a]["evaluation_id"], b=rows[b]["evaluation_id"])

@@ -281,7 +281,7 @@ async function partsOf(a, b) {
 
 const bestFirst = (p, q) => (isTask(p) ? q.acc - p.acc : p.bpb && q.bpb && p.bpb - q.bpb);
 
-/** Returns the next best, or else another model, or else another result, if there is one. */
+/** Returns the best of another recipe, or else another model or result, if there is one. */
 function rivalOf(result, candidates) {
   const next = resultOf(boards[result.board]?.runner_up);
   const others = [next, ...candidates].filter(
@@ -289,7 +289,8 @@ function rivalOf(result, candidates) {
   );
   const models = others.filter((one) => one.model !== result.model);
   const isAlike = (one) => areAlike(one, result);
-  return models.find(isAlike) ?? others.find(isAlike) ?? models[0] ?? others[0] ?? result;
+  const recipes = models.filter((one) => one.recipe !== result.recipe);
+  return [...recipes, ...models, ...others].find(isAlike) ?? models[0] ?? others[0] ?? result;
 }
 
 /** Finds a result's model among those of a corpus, scored as much alike as can be. */

@@ -13,7 +13,7 @@ import {
   textColumn,
   written,
 } from "figures";
-import { recall } from "link";
+import { recall, remember } from "link";
 import { RECORD, commandOf, failures, isTask, lossesOf, resultOf, results, tablesOf } from "store";
 import { table } from "tables";
 import { trainingOf } from "training";
@@ -115,9 +115,11 @@ async function failureView(failure) {
   return [section("model", failure.model, lead, reasons), curves];
 }
 
-/** Scrolls once the view is in the page, unless the reader has a place in it by then. */
-function bringIntoSight(element) {
-  requestAnimationFrame(() => scrollY || element?.scrollIntoView({ block: "nearest" }));
+/** A link to a domain leads to its ring, or to its row where there is no curve. */
+function placeOfDomain(curves) {
+  const ringed = curves?.querySelector(".has-rings");
+  if (ringed?.previousElementSibling) return ringed.id;
+  return curves ? curves.id : "own-domains";
 }
 
 export async function modelView() {
@@ -138,11 +140,7 @@ export async function modelView() {
   const command = h("code", {}, commandOf("show", result.evaluation_id));
   const isOfRun = (one) => one.board === result.board && one.series === result.series;
   const curves = await trainingOf(isOfRun, tables?.baselines);
-  const byDomain = tables && domains(result, tables.domains);
-  if (recall("domain")) {
-    const ringed = curves?.querySelector(".has-rings");
-    bringIntoSight(ringed ?? curves?.querySelector("figure") ?? (byDomain || null));
-  }
+  if (recall("domain") && !recall("at")) remember("at", placeOfDomain(curves));
   return [
     section(
       "model",
@@ -158,7 +156,7 @@ export async function modelView() {
       "breakdown",
       "Where the loss is",
       "",
-      byDomain,
+      tables && domains(result, tables.domains),
       losses && worstDocuments(result, losses.documents),
       !(tables && losses) && note("The page had no room for all of this. ", command, " has more."),
     ),

@@ -30,11 +30,13 @@ export const resultOf = (key) =>
   results.find((one) => one.key === key) ??
   results.find((one) => one.evaluation_id === key?.split("-")[0]);
 
+const tables = {}; // each domain's curve asks for them again
+
 /** Returns its `domains` and `baselines`, or null if the page had no room for them. */
 export async function tablesOf(result) {
   const name = `tables/${result.evaluation_id}`;
   if (!packed[name]) return null;
-  const { domains, baselines, metrics } = await unpacked(name).json();
+  const { domains, baselines, metrics } = await (tables[name] ??= unpacked(name).json());
   return {
     domains: rowsOf(domains),
     baselines: rowsOf(baselines),

@@ -3,6 +3,7 @@
 import { chart } from "charts";
 import { chooser, h, section } from "elements";
 import { MEASURES, domainOf, written } from "figures";
+import { restorePlace } from "place";
 import { groupBy, sum } from "statistics";
 import { boards, failures, isTask, results, tablesOf } from "store";
 
@@ -285,5 +286,9 @@ export async function trainingOf(isWanted, baselines = []) {
   return made;
 }
 
-/** Draws all series. If some domain is wanted, the charts follow once it is unpacked. */
-export const training = () => sectionOf(() => true, [])[0];
+/** Draws all series. With a domain's chart they come after the view, and may hold the place. */
+export function training() {
+  const [made, drawn] = sectionOf(() => true, []);
+  drawn?.then(() => made.isConnected && restorePlace());
+  return made;
+}
