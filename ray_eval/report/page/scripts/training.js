@@ -289,6 +289,7 @@ export async function trainingOf(isWanted, baselines = []) {
 /** Draws all series. With a domain's chart they come after the view, and may hold the place. */
 export function training() {
   const [made, drawn] = sectionOf(() => true, []);
-  drawn?.then(() => made.isConnected && restorePlace());
+  const restore = () => setTimeout(() => made.isConnected && restorePlace());
+  if (made?.ariaBusy === "true") drawn.then(() => requestAnimationFrame(restore));
   return made;
 }
