@@ -134,6 +134,7 @@ def test_no_number_is_cut_and_all_text_has_contrast(page, file, view):
         assert least_contrast(page)[0] >= 4.5
 
 
+@pytest.mark.long
 def test_a_list_shows_the_whole_name_that_is_chosen(page, file):
     page.open(file, 320, view="compare")
     page.page.select_option("select[name=a]", index=3)

@@ -304,7 +304,7 @@ export function chart(id, given) {
   }
   const legend = lines.map((line, n) => {
     const state = { "aria-pressed": `${!hidden.has(n)}`, onclick: (event) => toggle(event, n) };
-    const [on, off] = [n + 1, null].map((own) => () => plot.setSeries(own, { focus: true }));
+    const [on, off] = [n + 1, null].map((own) => () => plot?.setSeries(own, { focus: true }));
     const picking = { onpointerenter: on, onfocus: on, onpointerleave: off, onblur: off };
     const style = `stroke: var(--series-${line.colour})`;
     const looks = { style, "stroke-dasharray": dashOf(line).join() || false };
