@@ -22,7 +22,7 @@ def question_texts(result: Result, documents: Iterable[int], store: Store) -> di
     )
     if wanted.is_empty():
         return {}
-    by_hash = {}
+    by_hash: dict[int, str] = {}
     with contextlib.suppress(StoreError):  # The figures stand without the text.
         tokenizer = store.tokenizer(result.tokenizer_fingerprint)
         for part in _parts_of_tasks(result.tokenizer_fingerprint, store):
