@@ -56,7 +56,8 @@ def opening_of(
     if gate:  # beside its verdicts, a doubt about an earlier result would be taken for one
         return replace(gate, sentences=[*gate.sentences, *alarms], points=points)
 
-    points += _first([*earlier, *doubts], max(MOST_POINTS - len(points), 2))
+    waiting = _points_of("waiting", [one for one in outcomes if one.outcome == "waiting"])
+    points += _first([*earlier, *doubts, *waiting], max(MOST_POINTS - len(points), 2))
     if earlier:
         verb = "stands" if len(earlier) == 1 else "stand"
         alarms.append(f"{plural(len(earlier), 'alert')} from an earlier run still {verb}.")
@@ -66,7 +67,7 @@ def opening_of(
     if doubts:
         sentence = f"No regression was found, but {plural(len(doubts), 'model')} may be worse."
         return Opening([sentence, *tally], "inconclusive", points=points)
-    return Opening(["No new regression.", *tally], "pass") if tally else None
+    return Opening(["No new regression.", *tally], "pass", points=points) if tally else None
 
 
 def regression_points(regressions: Regressions) -> Iterator[Point]:
@@ -122,7 +123,7 @@ def _stop(run: Run) -> list[Point]:
 
 def _alarms(run: Run, regressed: int, failed: int) -> list[str]:
     if has_stopped(run):
-        return ["The last run did not finish."]
+        return ["The last run has not finished."]
     clauses = [f"{plural(regressed, 'model')} regressed"] if regressed else []
     if failed:
         clauses.append(f"{plural(failed, 'model')} could not be scored")

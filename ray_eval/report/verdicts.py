@@ -136,15 +136,17 @@ def _awaited(comparison: Comparison) -> list[tuple[Check, float]]:
 
 def _tokens_needed(comparison: Comparison, store: Store) -> str:
     """Counts them for each domain that is awaited, since the rest of the text need not grow."""
-    if comparison.tokens_needed is None:
+    awaited = _awaited(comparison)
+    if comparison.tokens_needed is None or not awaited:
         return ""
     tokens: dict[str | None, int | None] = {None: comparison.paired.tokens}
-    for one in domains_of(comparison.comparison_id, store):
-        tokens[one.domain or NO_DOMAIN] = one.paired.tokens
+    if any(check.domain for check, _ in awaited):
+        for one in domains_of(comparison.comparison_id, store):
+            tokens[one.domain or NO_DOMAIN] = one.paired.tokens
     for part in comparison.turn_parts or ():
         tokens[PART_DOMAINS[TurnPart[part.turn_part.upper()]]] = part.tokens
     needed: dict[str | None, int] = {}
-    for check, growth in _awaited(comparison):
+    for check, growth in awaited:
         needed.setdefault(check.domain, math.ceil((tokens[check.domain] or 0) * (growth - 1)))
     (domain, most), *others = sorted(needed.items(), key=lambda pair: -pair[1])
     words = [f"{plural(most, 'more token')} {_place(domain)}"]

@@ -17,8 +17,7 @@ from ray_eval.cli.main import app
 from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.report.page.alerts import gates_section, last_verdicts
-from ray_eval.report.page.choices import finding_of
-from ray_eval.report.page.gate_runs import gate_runs
+from ray_eval.report.page.gate_runs import choice_of, gate_runs
 from ray_eval.report.page.parts import Case
 from ray_eval.report.page.selection import Selection
 from ray_eval.spec.job_file import make_job
@@ -132,7 +131,7 @@ def on_the_page(out):
     """Its verdicts, and the candidates that its charts name as the smallest to pass."""
     selection = Selection(open_store(str(out)))
     verdicts = {Path(one.candidate).name: one.verdict for one in last_verdicts(selection)}
-    findings = filter(None, map(finding_of, gate_runs(selection)))
+    findings = filter(None, (choice_of(gate, selection) for gate in gate_runs(selection)))
     return verdicts, [one.statement for one in findings]
 
 

@@ -36,6 +36,8 @@ def last_opening(selection: Selection) -> Opening | None:
         standing = next((one for one in gate_runs(selection) if one.run == run), None)
         choice = choice_of(standing, selection) if standing else None
         gate = gate_opening(comparisons, run, choice, selection.store)
+    elif run.status == "gated":  # its verdicts are forgotten, or from before they named their run
+        gate = Opening(["A candidate did not pass its gate."], "fail")
     return opening_of(run, outcomes_of(run, selection), new, gate, earlier)
 
 
