@@ -43,7 +43,9 @@ class Document(NamedTuple):
 
     def skipped(self, why: Skip) -> "Document":
         """Returns only what says which record it was."""
-        return self._replace(text="", context="", skip=why, tokens=None, question=None)
+        return Document(
+            "", self.id, self.domain, "", why, None, None, self.file_number, self.starts_row
+        )
 
     @property
     def texts(self) -> list[str]:

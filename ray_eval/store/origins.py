@@ -1,7 +1,9 @@
 """Where a corpus's documents come from: the tables `records` and `corpus_files`."""
 
+import itertools
 from collections.abc import Iterator
 
+import numpy as np
 import polars as pl
 
 from ray_eval.corpus.listing import CorpusFiles
@@ -12,7 +14,7 @@ from ray_eval.store.layout import StorePath
 from ray_eval.store.schemas import SCHEMAS
 from ray_eval.store.store import Store, as_parquet
 
-_PARTS_PER_FILE = 16
+_RECORDS_PER_FILE = 2**16  # or a part more, which bounds the memory
 
 
 def write_records(store: Store, corpus: TokenizedCorpus) -> str | None:
@@ -51,8 +53,9 @@ def list_of_files(fingerprint: str, name: str) -> StorePath:
 def _numbered(store: Store, corpus: TokenizedCorpus) -> Iterator[pl.DataFrame]:
     """Counts the documents and each file's rows, which the tasks that read them could not."""
     last_file = last_row = -1
-    for start in range(0, len(corpus.parts), _PARTS_PER_FILE):
-        names = [part.records_name for part in corpus.parts[start : start + _PARTS_PER_FILE]]
+    starts = np.unique(corpus.record_starts[:-1] // _RECORDS_PER_FILE, return_index=True)[1]
+    for start, stop in itertools.pairwise([*starts, len(corpus.parts)]):
+        names = [part.records_name for part in corpus.parts[start:stop]]
         listed = store.each(lambda name: pl.DataFrame(read_file(store, corpus, name)), names)
         row_before = pl.when(file_number=last_file).then(last_row).otherwise(-1)
         records = pl.concat(listed).with_columns(

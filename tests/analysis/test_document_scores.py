@@ -59,7 +59,7 @@ def test_each_record_of_each_format_has_its_file_its_row_and_a_score_or_a_reason
     # Files are cut into pieces, pieces into parts, and the table into files.
     monkeypatch.setattr(pieces, "PIECE_BYTES", 40)
     monkeypatch.setattr(tokens, "PART_CHARS", 50)
-    monkeypatch.setattr(origins, "_PARTS_PER_FILE", 2)
+    monkeypatch.setattr(origins, "_RECORDS_PER_FILE", 4)
     lines = [
         *['{"id": 9, "text": "abc"}', "", "{not json", '{"id": 8, "text": ""}', "  "],
         *['{"id": 7, "text": 5}', '{"id": 66, "text": "out"}', '{"id": 5, "text": "a"}'],
@@ -112,6 +112,7 @@ def test_plain_text_counts_its_documents(run, tmp_path):
     assert places(view, "bytes") == [("a.txt", 0, 3), ("a.txt", 1, 1), ("b.txt", 0, 1)]
 
 
+@pytest.mark.long
 def test_the_documents_of_a_packed_row_share_it(run, tmp_path):
     packed = {"input_ids": [97, 98, 99, 100, 101], "position_ids": [0, 1, 0, 1, 2]}
     plain = {"input_ids": [97], "position_ids": [0]}
@@ -150,7 +151,7 @@ def test_it_follows_a_corpus_that_grows_and_moves_and_nothing_is_scored_twice(ru
     ("keys", "why"),
     [
         ({"sample": 5}, "unselected"),
-        ({"precision": 0.2}, "unselected"),
+        pytest.param({"precision": 0.2}, "unselected", marks=pytest.mark.long),
         ({"protocol": {"max_windows": 5}}, "left out"),
     ],
 )

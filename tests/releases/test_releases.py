@@ -55,6 +55,9 @@ def test_its_store_opens_whole(folder):
         then = without_bounds(pl.read_parquet(file))
         assert len(then)
         assert_frame_equal(tables[file.stem].select(then.columns), then)
+    opened = ray_eval.open(folder / "out")
+    scores = opened.document_scores.collect()
+    assert scores["row"].null_count() == len(scores) == opened.latest.collect()["documents"].sum()
     for command in "show", "report":
         assert CliRunner().invoke(app, [command, "--out", str(folder / "out")]).exit_code == 0
 
