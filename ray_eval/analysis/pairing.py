@@ -40,11 +40,11 @@ class PairedSums(NamedTuple):
 class FlippedQuestion(Record):
     document_id: str
     domain: str | None
-    question: str | None
     answer: str
     reference_picked: str | None
     picked: str | None
     is_right: bool
+    question: str | None
 
 
 def paired_spans(a: Result, b: Result, store: Store) -> PairedSums:

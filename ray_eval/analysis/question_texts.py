@@ -39,7 +39,9 @@ def question_texts(result: Result, documents: Iterable[int], store: Store) -> di
 def _parts_of_tasks(tokenizer_fingerprint: str, store: Store) -> Iterator[pl.DataFrame]:
     for corpus in stored_corpora(store):
         for number, part in enumerate(corpus.parts):
-            if corpus.tokenizer_fingerprint == tokenizer_fingerprint and part.longest_choice:
+            # A part that lists no records is in an earlier release's form.
+            is_of_task = part.longest_choice and part.records_name
+            if corpus.tokenizer_fingerprint == tokenizer_fingerprint and is_of_task:
                 table = read_part(store, corpus, number, ["text_hash", "ids", "question"])
                 yield pl.DataFrame(table)
 

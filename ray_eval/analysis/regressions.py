@@ -12,9 +12,9 @@ import polars as pl
 
 from ray_eval.analysis.earlier import EarlierResults, why_outdated_apart
 from ray_eval.analysis.pairing import (
+    answers_side_by_side,
     as_judged,
     broken_parts,
-    paired_questions,
     paired_spans,
     why_partly_compared,
 )
@@ -328,7 +328,7 @@ class ChangeFinder:
             figures[Scope(False, part)] = own | {"share_scored": share}
         if result.is_task:
             ids = reference.evaluation_id, result.evaluation_id
-            for scope, rows in by_scope(paired_questions(*ids, documents, self._store)).items():
+            for scope, rows in by_scope(answers_side_by_side(*ids, documents, self._store)).items():
                 figures[scope] |= paired_answers(rows)
         shared = result.to_row() | {
             "against": "previous",

@@ -147,7 +147,7 @@ def _least_widths(source: Table, width: int) -> list[int]:
         texts = [one_line(unquoted(str(cell))) for cell in cells]
         if column in source.folding:
             words = (word for text in texts for word in text.split())
-            widths.append(min(max(map(cell_len, words), default=0), width * 3 // 4))
+            widths.append(min(max(map(cell_len, words), default=0), width * 2 // 3))
         else:
             widths.append(max(map(cell_len, texts)))
     return widths
@@ -211,12 +211,16 @@ def _rich_table(source: Table, width: int) -> rich.table.Table:
             overflow="fold",
         )
     for row in source.rows:
-        drawn.add_row(*map(_rich_text, row))
+        drawn.add_row(*map(_rich_text, row, widths))
     return drawn
 
 
-def _rich_text(cell: Cell) -> rich.text.Text:
-    text = rich.text.Text(one_line(str(cell)))
+def _rich_text(cell: Cell, width: int) -> rich.text.Text:
+    def at_slashes(word: re.Match[str]) -> str:
+        return "\n".join(re.findall(f".{{1,{width}}}$|.{{1,{width - 1}}}/|.{{{width}}}", word[0]))
+
+    # A path that is longer than its column breaks after a folder.
+    text = rich.text.Text(re.sub(rf"\S{{{max(width, 2) + 1},}}", at_slashes, one_line(str(cell))))
     if cell.highlight:
         text.highlight_regex(cell.highlight, "bold green")
     return text

@@ -130,7 +130,7 @@ def _alarms(run: Run, regressed: int, failed: int) -> list[str]:
     if not clauses:
         return []
     sentences = [f"{joined(clauses)}."]
-    if regressed and not run.compared:
+    if regressed and run.compared == 0:
         sentences.append("An earlier attempt at this run found the regression.")
     return sentences
 

@@ -1,5 +1,6 @@
 """Words regressions, for the terminal, Markdown, the webhook, the page and a training loop."""
 
+import math
 from collections.abc import Sequence
 
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED, what_moved
@@ -92,6 +93,9 @@ def _link(changes: Sequence[Change]) -> str:
 def _movement(change: Change, measure: str) -> str:
     if measure == "ppl_ratio":
         subject = "the perplexity of the right answers" if change.is_task else "perplexity"
+        if (change.ppl_ratio.value or math.inf) >= 10:
+            value, low, high = (f"{end or math.inf:.3g}" for end in change.ppl_ratio)
+            return f"{subject} rose by a factor of {value} ({low} to {high})"
         value, low, high = (rise(end).removeprefix("+") for end in change.ppl_ratio)
         return f"{subject} rose by {value} ({low} to {high})"
     if change.suite:

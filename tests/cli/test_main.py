@@ -52,7 +52,7 @@ def test_a_run_prints_its_result_and_no_chatter(finished):
         f"On sample.jsonl, {MODEL} has {row['bpb']:.4f} bits per byte"
     )
     assert max(map(len, finished.stdout.splitlines())) <= 100
-    assert "few documents (0%) are long enough to fill the context of 1024" in finished.stderr
+    assert "context" not in finished.stderr  # none was asked for
     assert not any(sign in finished.stderr for sign in ("INFO", "WARNING", "pid=", "\x1b", "\r"))
 
 

@@ -81,11 +81,14 @@ def test_it_names_the_smallest_file_and_cache_that_pass(folder, tmp_path):
     ended = gate(folder, *flags, *limits, *files)
     assert ended.exit_code == 3
     answer = "".join(f"The smallest candidate that passes is {best['candidate']}.".split())
-    assert "".join(ended.stdout.split()).partition("Verdict:fail")[2].startswith(answer)
+    assert "".join(ended.stdout.split()).startswith(answer)
+    assert "Verdict: fail" in ended.stdout
+    assert len(ended.stdout.splitlines()) <= 24
     for file in tmp_path / "gate.md", folder / "out/summary.md":
         assert answer in "".join(file.read_text().replace("`", "").split())
+    shown = CliRunner().invoke(app, ["show", "--out", str(folder / "out")]).stdout
     for heading in "KLD by the tokens of context", "Size in KB against KLD":
-        table = ended.stdout.partition(heading)[2].partition("\n\n")[0]
+        table = shown.partition(heading)[2].partition("\n\n")[0]
         assert all(name.replace(".gguf", "") in table for name in rows)
     cases = ElementTree.parse(tmp_path / "gate.xml").iter("testcase")
     assert {case.get("name") for case in cases} == {row["candidate"] for row in rows.values()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 
 import numpy as np
 import polars as pl
@@ -268,9 +269,8 @@ def test_every_command_takes_chats_that_are_only_tool_calls(tmp_path, models):
     job += ["--device", "cpu", "--executor", "local"]
     with contextlib.chdir(tmp_path):
         assert "tool call" in printed("run", "--model", stops, "--confidence", "--baselines", *job)
-        assert "end of turn" in printed(
-            "gate", "--reference", stops, *job, "--max-kld", "1e-9", status=3
-        )
+        printed("gate", "--reference", stops, *job, "--max-kld", "1e-9", status=3)
+        assert re.search("part of a turn.*KLD.*end of turn", printed("show", rambles), re.S)
         first, second = ray_eval.open("out").results.collect()["evaluation_id"]
         assert "no perplexity" in printed("show", first)
         printed("compare", first, second)

@@ -110,7 +110,7 @@ def test_other_limits_give_other_verdicts_without_scoring(gated):
     assert gated.command("gate", ["close"], "--min-top1-agreement", 0.9999).exit_code == 3
     unsure = gated.command("gate", ["close"], "--max-kld", kld * 1.01)
     assert unsure.exit_code == 4
-    assert re.search(r"About [\d,]+ more tokens", unsure.stdout)
+    assert re.search(r"about [\d,]+ more tokens overall", " ".join(unsure.stdout.split()))
     assert max(map(len, unsure.stdout.splitlines())) <= 100
 
 
@@ -119,7 +119,8 @@ def test_markdown_and_junit_keep_text_as_text(gated, tmp_path):
     files = "--markdown", tmp_path / "new/s.md", "--junit", tmp_path / "j.xml"
     assert gated.command("gate", ["close", "far"], "--each-domain", *files).exit_code == 3
     summary = (tmp_path / "new/s.md").read_text()
-    assert "fail" in summary.splitlines()[0]
+    assert re.match(r"\*\*The smallest candidate that passes is ` \S+close `", summary)
+    assert "Verdict: fail" in summary
     page = MarkdownIt().enable("table").render(summary)
     assert "<code>&lt;img src=x&gt; | @all [a](b) `c` \\x1b[2J\\n# h</code></td>" in page
     assert not re.search("<(img|a|h1)", page)

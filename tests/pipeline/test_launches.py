@@ -49,7 +49,7 @@ def test_every_retry_fails_on_a_regression_and_the_next_launch_does_not(bench):
     for _ in range(3):
         ended = attempt(bench, "monday")
         assert ended.exit_code == 3
-        assert ": regression" in ended.stdout
+        assert ended.stdout.startswith("1 model regressed.")
         assert (bench.last_run()["status"], bench.last_run()["regressions"] > 0) == (
             "regressed",
             True,

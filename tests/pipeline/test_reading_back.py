@@ -85,7 +85,7 @@ def test_the_report_in_a_dark_browser(folder):
     rows = ray_eval.open(out).results.filter(context=8).sort("step").collect().to_dicts()
     with browser.chromium(is_dark=True) as page:
         page.open(file)
-        sections = ["regressions", "gates", "failures", "leaderboard", "training"]
+        sections = ["failures", "regressions", "gates", "earlier", "leaderboard", "training"]
         assert page.each("section", "one.id") == sections
         assert "step-3.pt" in page.text("#regressions")
         assert "step-4.pt" in page.text("#failures")
@@ -114,7 +114,8 @@ def test_the_report_in_a_dark_browser(folder):
 def test_the_summary_is_read_without_scripts(folder):
     with browser.chromium(has_scripts=False) as page:
         page.goto(written(folder / "ray-eval-out").as_uri())
-        assert "step-2.pt is best" in page.text(".finding")
+        assert page.text(".finding").startswith("1 model regressed and 1 model could not be")
+        assert "step-2.pt is best" in page.text("#leaderboard")
         for section in "regressions", "gates", "failures", "leaderboard", "domains":
             assert MARKUP[:-17] in page.text(f"#{section}")
         assert page.each("nav", "one.checkVisibility()") == [False]

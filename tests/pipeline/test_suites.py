@@ -132,7 +132,7 @@ def test_two_models_are_compared_on_the_suites_that_both_have(out):
 
 def test_the_findings_begin_with_the_suites(out):
     printed = said(out, "show")
-    assert printed.startswith("On the suite norm, the recipe")
+    assert printed.startswith("On the suite norm, none is clearly best. The first is the recipe")
     assert "rank recipe score runs SD of runs two.jsonl four.jsonl" in printed
     assert "No score, for lack of a member: partial." in printed
 
@@ -245,9 +245,7 @@ def test_a_drop_that_no_task_shows_alone_is_a_regression_of_their_suite(tmp_path
     corpora = [quiz(name) for name in "1234"]
     evaluator = ray_eval.Evaluator(corpora, TOKENIZER, protocol, out=tmp_path / "out", watch=watch)
     evaluator(Knowing("k"), 0)
-    with pytest.raises(
-        ray_eval.EvaluationError, match=r"the suite tasks.* score changed by -0.8000"
-    ):
+    with pytest.raises(ray_eval.EvaluationError, match=r"the suite tasks.* score fell by 0.8000"):
         evaluator(Knowing("g"), 1)
     regressions = ray_eval.open(tmp_path / "out").changes.filter("is_regression").collect()
     assert set(regressions["suite", "against"].rows()) == {

@@ -137,7 +137,7 @@ def test_recipes_are_ranked_by_their_text_and_compared_on_all_parts(tmp_path):
             ray_eval.run(job | {"models": {"source": model, "name": name}})
     out = job["out"]
     finding = said(out, "show").partition(" rank recipe")[0]
-    assert "the recipe b ranks first" in finding
+    assert "The first is the recipe b" in finding
     assert "That is within chance." in finding
     assert "b is worse than a: the ppl ratio" in said(out, "compare", "a", "b")
     assert "beyond the seed noise, which is up to a ratio of" in said(

@@ -258,7 +258,7 @@ def test_a_change_to_the_corpus_raises_no_regression_again(nights, keeps_first):
         assert (nights.last["status"], nights.last["regressions"]) == ("ok", 0)
         assert "reported before" in nights.reasons["s2"]
     assert nights.run(PROSE + prose(2, 1))["s2"] is None
-    assert 'id="regressions"' in written(nights.out).read_text()
+    assert 'id="earlier"' in written(nights.out).read_text()
 
 
 def test_harm_that_only_new_documents_show_is_raised(nights):

@@ -42,8 +42,15 @@ def without_bounds(rows):
 def test_every_flag_key_name_and_column_is_still_there(release, folder):
     promised = json.loads((release / "interface.json").read_bytes())
     offered = record.interface(folder / "out")
+
+    def is_offered(name, heading):
+        """A struct may gain fields at its end, as a table may gain columns."""
+        longer = name.removesuffix("}))") + ", '" if name.endswith("}))") else None
+        own = offered.get(heading, ())
+        return name in own or (longer and any(one.startswith(longer) for one in own))
+
     gone = {
-        heading: [name for name in names if name not in offered.get(heading, ())]
+        heading: [name for name in names if not is_offered(name, heading)]
         for heading, names in promised.items()
     }
     assert {heading: names for heading, names in gone.items() if names} == {}

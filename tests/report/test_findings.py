@@ -58,17 +58,18 @@ def test_all_four_give_the_same_leaderboard_and_regression(run, tmp_path):
     steps = [("good", GOOD, 1), ("bad", BAD, 2)]
     media = run(models=[{"source": s, "name": n, "series": "s", "step": k} for s, n, k in steps])
     (paired,) = ray_eval.compare(GOOD, BAD, tmp_path / "out").to_dicts()
+    rises = [f"{paired[f'ppl_ratio{end}'] - 1:.1%}" for end in ("", "_low", "_high")]
+    regression = "Perplexity rose by {} ({} to {}) overall".format(*rises)
+    opening = f"{BAD} on c.jsonl. {regression}, against {GOOD} (the one before)."
+    assert silent_on(media, "1 model regressed.", opening) == []
+
+    media = run(models=[{"source": source, "name": name} for source, name, _ in steps])
     leaderboard = (
         f"On c.jsonl, {GOOD} is best, with {paired['reference_bpb']:.4f} bits per byte: "
         f"{paired['bpb_delta']:.4f} lower than {BAD} (95% paired interval "
         f"{paired['bpb_delta_low']:.4f} to {paired['bpb_delta_high']:.4f}). That is beyond chance."
     )
-    regression = (
-        "Perplexity rose by more than 1% overall. That is significant after correcting for the "
-        "run's 2 comparisons."
-    )
-    rises = [f"{paired[f'ppl_ratio{end}'] - 1:+.1%}" for end in ("", "_low", "_high")]
-    assert silent_on(media, leaderboard, regression, "the one before", *rises) == []
+    assert silent_on(media, leaderboard) == []
 
 
 def test_all_four_give_the_same_verdict(run, tmp_path):
@@ -79,4 +80,7 @@ def test_all_four_give_the_same_verdict(run, tmp_path):
         f"The ppl ratio overall, {row['ppl_ratio']:.4f} ({row['ppl_ratio_low']:.4f} – "
         f"{row['ppl_ratio_high']:.4f}), lies wholly outside its limit of ≤ 1.0200."
     )
-    assert silent_on(media, verdict, f"against {GOOD} · c.jsonl", f"{row['kld']:.4g}") == []
+    assert (
+        silent_on(media, verdict, f"{BAD} fails against {GOOD} on c.jsonl.", f"{row['kld']:.4g}")
+        == []
+    )

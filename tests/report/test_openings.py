@@ -85,7 +85,9 @@ def fleet(tmp_path_factory):
 def first_screen(page):
     """The texts that can be read without scrolling."""
     is_seen = "one.getBoundingClientRect().bottom < innerHeight && one.innerText"
-    return " ".join(filter(None, page.each(".opening :is(.finding, .points span, td, li)", is_seen)))
+    return " ".join(
+        filter(None, page.each(".opening :is(.finding, .points span, td, li)", is_seen))
+    )
 
 
 def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
@@ -119,7 +121,10 @@ def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
     assert page.each("#earlier h3 a") == [EARLIER]
     assert page.text("#earlier .reason").startswith("This is from an earlier run: nightly, 20")
     board = page.text("#leaderboard-1")
-    assert ("step 9000 regressed" in board, "step 9000 could not be scored" in board) == (True, True)
+    assert ("step 9000 regressed" in board, "step 9000 could not be scored" in board) == (
+        True,
+        True,
+    )
     assert "newest" not in board
     page.click("#regressions .to-curve a")
     assert "code (regressed)" in page.each("#training select", "one.selectedOptions[0].text")
@@ -132,7 +137,11 @@ def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
 
 
 def test_a_gate_that_nobody_passes_opens_with_every_verdict(page, tmp_path):
-    candidates = {"small": candidate(1, 0.3), "middle": candidate(2, 0.051), "big": candidate(3, 0.1)}
+    candidates = {
+        "small": candidate(1, 0.3),
+        "middle": candidate(2, 0.051),
+        "big": candidate(3, 0.1),
+    }
     add_gate(tmp_path, {"c": candidates})
     verdicts = [["small", "fail"], ["middle", "inconclusive"], ["big", "fail"]]
     for width in 1280, 320:
@@ -149,7 +158,9 @@ def test_a_gate_that_nobody_passes_opens_with_every_verdict(page, tmp_path):
 def test_a_candidate_is_judged_by_its_worst_corpus(tmp_path):
     first = {"a": candidate(1, 0.01), "b": candidate(2, 0.01)}
     add_gate(tmp_path, {"easy": first, "hard": first | {"a": candidate(1, 0.2)}})
-    assert "a fail 11 MB 0.2 hard: KLD is 0.2, not ≤ 0.05 b pass 12 MB 0.01" in said(tmp_path, "show")
+    assert "a fail 11 MB 0.2 hard: KLD is 0.2, not ≤ 0.05 b pass 12 MB 0.01" in said(
+        tmp_path, "show"
+    )
 
 
 def test_equal_scores_are_a_tie(tmp_path):
@@ -167,7 +178,8 @@ def test_equal_scores_are_a_tie(tmp_path):
             1e-6,
             (0.02, -0.01, 0.05),
             "The perplexity of the right answers rose by 5.0% (3.0% to 7.0%) overall, against r "
-            "(the one before). Accuracy did not regress: +2.00 points (-1.00 points – +5.00 points).",
+            "(the one before). Accuracy did not regress: +2.00 points (-1.00 points – "
+            "+5.00 points).",
         ),
         (
             (0.99, 0.97, 1.01),

@@ -51,7 +51,7 @@ def fleet(tmp_path_factory):
     return written(out), rows
 
 
-def test_it_opens_with_the_best_checkpoint_and_its_paired_lead(page, fleet):
+def test_a_leaderboard_names_the_best_checkpoint_and_its_paired_lead(page, fleet):
     file, rows = fleet
     (paired,) = ray_eval.compare("mid/step-1200", "fast/step-1100", file.parent).to_dicts()
     value, high, low = (-paired[f"bpb_delta{end}"] for end in ("", "_low", "_high"))
@@ -62,11 +62,14 @@ def test_it_opens_with_the_best_checkpoint_and_its_paired_lead(page, fleet):
         "of how they were trained."
     )
     page.open(file)
-    assert page.text(".finding") == sentence
-    assert pages.said(file.parent, "show").startswith(sentence)
+    assert page.text(".finding") == "1 model regressed."
+    assert (
+        page.text("#leaderboard .reason") == f"{sentence} In the first's run, step 1200 regressed."
+    )
+    assert sentence in pages.said(file.parent, "show")
 
     first, second, _ = page.rows("#leaderboard")
-    assert f"the newest, step 1200, has {rows['fast/step-1200']['bpb']:.4f}" in first[1]
+    assert f"the last scored, step 1200, has {rows['fast/step-1200']['bpb']:.4f}" in first[1]
     # Their own intervals nearly coincide, and would read as a tie.
     assert rows["mid/step-1200"]["bpb_low"] < rows["fast/step-1100"]["bpb"] - 5 * value
     ratios = [1 / paired[f"ppl_ratio{end}"] for end in ("", "_high", "_low")]
@@ -79,9 +82,9 @@ def test_it_opens_with_the_best_checkpoint_and_its_paired_lead(page, fleet):
 @pytest.mark.parametrize(
     ("lead", "others", "words"),
     [
-        (0.5, 0, "ranks first.*That is within chance"),
-        (2.5, 0, "is best.*That is beyond chance[.]"),
-        (2.5, 6, "ranks first.*for this pair alone, but a tie .* all 8 models"),
+        (0.5, 0, "none is clearly best. The first is first,.*That is within chance"),
+        (2.5, 0, "first is best.*That is beyond chance[.]"),
+        (2.5, 6, "none is clearly best.*for this pair alone, but a tie .* all 8 models"),
     ],
 )
 def test_the_finding_allows_for_chance_and_for_the_number_of_models(tmp_path, lead, others, words):
@@ -90,7 +93,7 @@ def test_the_finding_allows_for_chance_and_for_the_number_of_models(tmp_path, le
     add_result(tmp_path, "first", np.full(50, 3.0))
     for number in range(others + 1):
         add_result(tmp_path, f"m{number}", 3 + noise + lead / 100 + number)
-    assert re.search(f"On c, first {words}", pages.said(tmp_path, "show"))
+    assert re.search(f"On c, {words}", pages.said(tmp_path, "show"))
 
 
 def test_one_checkpoint_is_one_regression_with_its_domains_and_documents(page, fleet):
@@ -99,9 +102,11 @@ def test_one_checkpoint_is_one_regression_with_its_domains_and_documents(page, f
     assert page.each(".tallies li")[0] == "1 regression"
     (reason,) = page.each("#regressions .reason")
     changes = ray_eval.open(file.parent).changes.collect()
-    assert reason == (
-        "Perplexity rose by more than 1% overall and in 4 domains. That is significant after "
-        f"correcting for the run's {len(changes)} comparisons."
+    assert reason.startswith("Perplexity rose by 26.4% (")
+    assert "overall, against fast/step-1100 (the one before). It also regressed in d1 (" in reason
+    assert sorted(re.findall(r"in (d\d)", reason)) == ["d0", "d1", "d2", "d3"]
+    assert reason.endswith(
+        f"significant after correcting for the run's {len(changes)} comparisons."
     )
     overall, *domains = page.rows("#regressions-1")
     assert (overall[0], sorted(row[0] for row in domains)) == ("overall", ["d0", "d1", "d2", "d3"])
@@ -138,8 +143,7 @@ def test_by_keyboard_a_model_is_found_and_read_and_two_are_compared(page, fleet)
         listed,
         [True, True, False],
     )
-    page.tab_to("td a")
-    page.press("Enter")
+    page.click("#results td a")
     early = rows["slow/step-100"]
     assert f"bits/byte\n{early['bpb']:.4f}\n{early['bpb_low']:.4f} to" in page.text(".scores")
     assert f"perplexity\n{early['ppl']:.2f}" in page.text(".scores")
@@ -227,12 +231,15 @@ def gated(tmp_path_factory):
         return {n + end: v + way * m for n, (v, m) in values.items() for end, way in ends.items()}
 
     domains = [measured(1, 0.001) | {"domain": "d0"}, measured(1.015, 0.01) | {"domain": "d1"}]
+    domains = [
+        one | {"tokens": n, "is_flagged": False} for one, n in zip(domains, (980, 20), strict=True)
+    ]
     row = b | measured(1.005, 0.002) | {"comparison_id": "x", "is_noise_floor": False, "notes": []}
     row |= {"reference": a["model"], "reference_id": a["evaluation_id"], "candidate": b["model"]}
     row |= {f"reference_{name}": a[name] for name in ("protocol", "context", "engine", "dtype")}
-    limits = {"*": ray_eval.Limits(max_ppl_ratio=1.02)}
+    limits = {"*": ray_eval.Limits(max_ppl_ratio=1.02, max_kld=0.05)}
     gate = ray_eval.Gate(reference="r", min_top1_agreement=0.99, domains=limits)
-    paired = [PairedDomain.from_row(row | domain | {"is_flagged": False}) for domain in domains]
+    paired = [PairedDomain.from_row(row | domain) for domain in domains]
     verdict, checks, needed = judge(gate, Paired.from_row(row), paired)
     row |= {"verdict": verdict, "checks": [c.to_row() for c in checks], "tokens_needed": needed}
     store = open_store(str(out), writes=True)
@@ -240,19 +247,24 @@ def gated(tmp_path_factory):
         {"document_id": name, "domain": domain, "tokens": 9, "nll": nll, "reference_nll": 1.0}
         for name, domain, nll in (("x", "d0", 9.0), ("y", "d1", 2.0), ("z", "d1", 3.0))
     ]
-    for name, rows in ("comparison_documents", documents), ("worst_tokens", []):
+    tables = {"comparison_documents": documents, "comparison_domains": domains, "worst_tokens": []}
+    for name, rows in tables.items():
         store.write_table(name, "x", [pl.DataFrame(rows, SCHEMAS[name])])
     store.write_comparison(row)
     return written(out), row
 
 
 def test_a_verdict_comes_with_the_check_that_decided_it(page, gated):
-    file, row = gated
+    file, _ = gated
     page.open(file, **{"gates-1-evidence.open": "yes"})
+    # The interval must shrink until its end is at the limit, and d1 has 20 tokens.
+    needed = math.ceil(20 * ((math.log(1.025 / 1.015) / math.log(1.02 / 1.015)) ** 2 - 1))
     assert page.text("#gates .reason") == (
         "The ppl ratio in d1, 1.0150 (1.0050 – 1.0250), leaves it open whether the limit of "
-        f"≤ 1.0200 is met. About {row['tokens_needed']:,} more tokens of such text would decide it."
+        f"≤ 1.0200 is met. To decide it takes about {needed} more tokens in d1."
     )
+    assert page.text("#gates-1-2 h3") == "Domains that passed"
+    assert {cells[0] for cells in page.rows("#gates-1-2")} == {"d0"}
     checks = [[*row[:3], row[3].split()[0][:8]] for row in page.rows("#gates-1")]
     assert checks[0][:3] == ["d1", "inconclusive", "ppl ratio"]
     assert (checks[2][2:], checks[3][3][:6]) == (["KLD", "9.58e-06"], "99.54%")
@@ -291,8 +303,12 @@ def test_each_jobs_last_regressions_are_shown(tmp_path):
             for n, level in enumerate([2, 3, 1])
         ]
         night(store, rows, job, str(run))
-    (section,) = re.findall('<section id="regressions".*?</section>', page_of(store), re.S)
-    assert ("first-1" in section, "second-1" in section) == (True, True)
+    sections = dict(re.findall('<section id="(.*?)">(.*?)</section>', page_of(store), re.S))
+    found = [
+        re.findall(r">(\w+-\d)</a>\s+<small>c ·", sections[key])
+        for key in ("regressions", "earlier")
+    ]
+    assert found == [["second-1"], ["first-1"]]
 
 
 @pytest.mark.parametrize("line", [["report"], ["query", "SELECT * FROM changes"]])

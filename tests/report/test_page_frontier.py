@@ -68,6 +68,7 @@ def add_gate(out, corpora, limit=LIMIT, failed=(), is_old=False):
             results.append(result := add_result(out, name, [3, 3.2], **text, **own_result))
             row = result | own | {"candidate": name, "is_noise_floor": False, "notes": []}
             row |= {"comparison_id": result["evaluation_id"], "verdict": "inconclusive"}
+            row["tokens_needed"] = None
             row["candidate_number"] = zlib.crc32(name.encode())
             row["run_id"] = None if is_old else next_run_id(out)
             row |= {"reference": "base", "reference_id": reference["evaluation_id"]}

@@ -38,4 +38,4 @@ def test_a_server_that_stays_regressed_stays_on_the_page(page, server, bigram, j
         server.table = noisy(bigram.table, noise)
         ray_eval.run(job)
     page.open(written(job["out"]))
-    assert page.text("#regressions").count("Perplexity rose") == 1
+    assert page.text("#earlier").count("Perplexity rose") == 1

@@ -31,7 +31,7 @@ def cached_as(kind):
 
 
 def said(*comparisons, **more):
-    return choice_finding(comparisons, **more).statement
+    return choice_finding(comparisons, **{"asked": {8}} | more).statement
 
 
 def test_the_cache_can_make_the_larger_file_the_smaller_candidate():
@@ -97,6 +97,8 @@ def test_it_says_when_the_context_was_hardly_tried():
         return said(compared("a", 1, 1, full_context_share=share), compared("b", 2, 1))
 
     assert about(0.1).endswith("(10%) fill the context, so it may do worse at that length.")
+    unasked = [compared(name, 1, 1, full_context_share=0.1) for name in "ab"]
+    assert said(*unasked, asked=()).endswith("at a context of 8.")
     assert about(0.5).endswith("at a context of 8.")
     short = [compared(name, 1, 1, kld=0.02, full_context_share=0) for name in "ab"]
     long = [compared(name, 1, 1, corpus="long", full_context_share=1) for name in "ab"]

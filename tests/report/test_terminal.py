@@ -51,6 +51,7 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
     print_blocks(results_report([result], lambda *_: []))
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 100
+    assert not re.search("runs/a-long-name(?!/)|(?<!runs/)(?<!\n)a-long-name", printed)
     assert "123,456,789,012" in printed
     assert "87654.32 – 1.00e+40" in printed
     assert "[bold]\\x1b[2J" in printed
@@ -59,7 +60,9 @@ def test_long_names_and_huge_numbers_fit_100_columns_and_stay_text(evaluate, cap
 @pytest.mark.parametrize(("long_ones", "warnings"), [(1, 1), (2, 0)])
 def test_few_documents_that_fill_the_context_are_warned_of(evaluate, long_ones, warnings):
     texts = [letters(15)] * long_ones + [letters(14)] * (8 - long_ones)
-    assert len(warnings_about([Result.from_row(evaluate(texts))])) == warnings
+    results = [Result.from_row(evaluate(texts))]
+    assert len(warnings_about(results, asked={16})) == warnings
+    assert warnings_about(results, asked=set()) == []
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])

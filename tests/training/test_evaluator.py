@@ -309,7 +309,7 @@ def test_stored_steps_are_a_series_that_is_compared_and_reported(tmp_path, capsy
     assert ratio == pytest.approx(rows[1]["ppl"][0] / rows[0]["ppl"][0])
     found = tables.changes.filter("is_regression").select("model", "reference").unique().collect()
     assert found.rows() == [("run/step-20", "run/step-10")]
-    assert capsys.readouterr().err.count("Regression: the perplexity of run/step-20 on val") == 1
+    assert capsys.readouterr().err.count("Regression: run/step-20 on val. Perplexity rose") == 1
     assert CliRunner().invoke(app, ["report", "--out", str(out)]).exit_code == 0
     assert "run/step-30" in (out / "report.html").read_text()
 

@@ -212,7 +212,7 @@ def test_a_restart_that_reaches_the_same_regression_raises_again(tmp_path, start
         evaluator = evaluator_in(tmp_path, watch={"fail_on_regression": True})
         evaluator.start_from(first)
         train(evaluator, {} if first else {0: 9, 20: 3})
-        with pytest.raises(EvaluationError, match=r"step-40 on val .* against training.*/step-20"):
+        with pytest.raises(EvaluationError, match=r"step-40 on val.* against training.*/step-20"):
             train(evaluator, {40: 8})
 
 
