@@ -265,7 +265,8 @@ def notes_on(a: Result, b: Result, has_same_tokens: bool, shared: int | None) ->
             f"They are compared on the {shared:,} documents that they share. {a.model} scored "
             f"{a.documents:,}, and {b.model} {b.documents:,}."
         )
-    if a.context != b.context and a.model != b.model:
+    is_filled = a.full_context_share or b.full_context_share  # or else it made no difference
+    if a.context != b.context and a.model != b.model and is_filled:
         notes.append(
             f"{a.model} had a context of {a.context:,} tokens, and {b.model} of {b.context:,}. "
             f"To give both the same, score them with --context {min(a.context, b.context)}."

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ray_eval.analysis.pairable import shared_documents
-from ray_eval.analysis.question_texts import question_texts
+from ray_eval.analysis.texts import question_texts
 from ray_eval.core.errors import InputError
 from ray_eval.corpus.segments import EMITTED_PARTS, TurnPart
 from ray_eval.measures.turn_parts import GROSS_RATIOS, PART_DOMAINS

@@ -1,4 +1,4 @@
-"""Finds where in a document a model's loss lies, or its gain on another, from kept tokens."""
+"""Finds where in a document a model's loss lies, or its gain on another."""
 
 import functools
 import math
@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from ray_eval.analysis.pairing import paired_spans
+from ray_eval.analysis.texts import document_texts
 from ray_eval.corpus.tokenizer import Tokenizer
 from ray_eval.spec.windows import Ints
 from ray_eval.stats.intervals import Floats
@@ -36,6 +37,8 @@ class Passage(NamedTuple):
     document_id: str
     pieces: list[Piece]
     is_whole: bool
+    """Whether the bits are those of the whole document."""
+    is_by_token: bool = True
 
     @property
     def bits(self) -> list[float]:
@@ -50,8 +53,12 @@ def costliest(result: Result, documents: Sequence[int], width: int, store: Store
 
 
 def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Passage]:
-    """Returns the stretches in which each model gains, from its `count` best documents."""
-    if not (a.has_tokens and b.has_tokens):
+    """Returns the stretches in which each model gains, from its `count` best documents.
+
+    Without kept tokens, it returns how those documents begin.
+    """
+    have_tokens = a.has_tokens and b.has_tokens
+    if not (have_tokens or b.records_id):
         return []
     documents = paired_spans(a, b, store).documents
     moved = documents.with_columns(change=pl.col("nll") - pl.col("reference_nll"))
@@ -59,8 +66,22 @@ def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Pa
     gained = moved.filter(pl.col("change") < 0).top_k(count, by=size)
     lost = moved.filter(pl.col("change") > 0).top_k(count, by=size)
     chosen = pl.concat([gained, lost]).sort(size, descending=True)
+    if not have_tokens:
+        return _beginnings(b, chosen, width, store)
     numbers = [chosen[name].to_list() for name in ("reference_document", "document")]
     return _passages([a, b], numbers, width, store)
+
+
+def _beginnings(result: Result, documents: pl.DataFrame, width: int, store: Store) -> list[Passage]:
+    """Each is one piece, with the bits of its whole document."""
+    texts = document_texts(result, documents["document"].to_list(), width + 1, store)
+    passages = []
+    for row in documents.filter(pl.col("document").is_in(list(texts))).to_dicts():
+        text = texts[row["document"]]
+        bits = row["reference_nll"] / math.log(2), row["nll"] / math.log(2)
+        piece = Piece(text if len(text) <= width else f"{text[:width]}…", bits)
+        passages.append(Passage(row["document_id"], [piece], is_whole=True, is_by_token=False))
+    return passages
 
 
 def _passages(

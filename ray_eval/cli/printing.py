@@ -18,8 +18,7 @@ from ray_eval.report.blocks import Block, Heading, Remark, quote
 from ray_eval.report.drawing import as_markdown, print_blocks
 from ray_eval.report.formats import one_line
 from ray_eval.report.gates import (
-    KLD_MEANS,
-    RMS_MEANS,
+    MEASURES_MEAN,
     candidate_report,
     gate_report,
     rankings_report,
@@ -69,7 +68,7 @@ def print_model(results: Sequence[Result], verdicts: Sequence[Comparison], store
     for comparison in verdicts:
         blocks += candidate_report(comparison, store)
     if verdicts:
-        blocks.append(Remark(f"{KLD_MEANS} {RMS_MEANS}"))
+        blocks.append(Remark(MEASURES_MEAN))
     blocks += results_report(results, store.rows, whole=True)
     blocks += held_out_report(without_overlaps(store, results))
     print_blocks(blocks)

@@ -19,7 +19,7 @@ from ray_eval.report.headlines import findings_on
 from ray_eval.report.openings import opening_of
 from ray_eval.report.regressions import regression_finding
 from ray_eval.report.sizes import choice_finding
-from ray_eval.report.summary import Findings, post, summary_report
+from ray_eval.report.summary import Findings, summary_report
 from ray_eval.report.verdicts import gate_finding
 from ray_eval.report.warnings import (
     contexts_asked,
@@ -27,6 +27,7 @@ from ray_eval.report.warnings import (
     warnings_about,
     warnings_about_names,
 )
+from ray_eval.report.webhook import post
 from ray_eval.spec.job import Job
 from ray_eval.steps.evaluation import Evaluation
 from ray_eval.steps.outcomes import Outcomes

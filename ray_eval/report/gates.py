@@ -6,7 +6,7 @@ from dataclasses import replace
 from ray_eval.analysis.frontier import UNSCORED, Candidate, candidates_of, counts_cache, groups_of
 from ray_eval.analysis.gate import domains_of, questions_in
 from ray_eval.analysis.pairing import flipped_questions
-from ray_eval.measures.divergence.verdicts import worst
+from ray_eval.measures.divergence.verdicts import GATE_VERDICTS, worst
 from ray_eval.report import cells
 from ray_eval.report.blocks import (
     Block,
@@ -34,7 +34,6 @@ from ray_eval.report.rankings import Labels, by_context, ranking_report
 from ray_eval.report.servers import server_tables
 from ray_eval.report.tokens import worst_tokens_table
 from ray_eval.report.verdicts import (
-    WORST_FIRST,
     brief_reason,
     candidate_cell,
     checks_table,
@@ -49,7 +48,9 @@ KLD_MEANS = (
     "KLD is how far a candidate's next-token probabilities are from the reference's, in nats a "
     "token: 0 means the same."
 )
-RMS_MEANS = "RMS Δp is the typical change in the probability of the token that came next."
+MEASURES_MEAN = (
+    f"{KLD_MEANS} RMS Δp is the typical change in the probability of the token that came next."
+)
 
 _MEASURES = ("ppl_ratio", "kld", "top1_agreement")
 _VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "is inconclusive"}
@@ -98,7 +99,7 @@ def rankings_report(comparisons: Sequence[Comparison], store: Store) -> Iterator
         if on_corpus:
             yield from interval_remarks(on_corpus)
     if comparisons:
-        yield Remark(f"{KLD_MEANS} {RMS_MEANS}")
+        yield Remark(MEASURES_MEAN)
 
 
 def candidate_report(comparison: Comparison, store: Store) -> Iterator[Block]:
@@ -149,12 +150,12 @@ def _verdicts_table(
     rows = []
     for shown, total, verdict in candidates:
         own = [one for one in judged if one.candidate_number == shown.candidate_number]
-        deciding = min(own, key=lambda one: WORST_FIRST.index(one.verdict or "inconclusive"))
+        deciding = min(own, key=lambda one: GATE_VERDICTS.index(one.verdict or "inconclusive"))
         why = brief_reason(deciding, store)
         if verdict == UNSCORED:
             why = "it could not be scored everywhere"
         elif why and has_several:
-            why = f"{short(_place(deciding, judged))}: {why}"
+            why = f"{short(_corpus_of(deciding, judged))}: {why}"
         link = candidate_cell(deciding, {}).link
         name = Cell(labels.of(deciding), is_name=True, link=link)
         rows.append(_row(name, verdict, total, own, why))
@@ -175,7 +176,7 @@ def _verdicts_table(
     return without_empty_columns(figure)
 
 
-def _place(comparison: Comparison, judged: Sequence[Comparison]) -> str:
+def _corpus_of(comparison: Comparison, judged: Sequence[Comparison]) -> str:
     """Names its corpus, and its protocol if the gate has several on that corpus."""
     titles = {comparison_title(one) for one in judged if one.corpus == comparison.corpus}
     return comparison_title(comparison) if len(titles) > 1 else comparison.corpus

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from ray_eval.analysis.verdicts import (
     FAILED,
@@ -20,7 +19,7 @@ from ray_eval.report.regressions import corpus_of, what_regressed
 from ray_eval.steps.outcomes import NO_CANDIDATE, REFERENCE_FAILED
 from ray_eval.store.records import Change, Outcome, Run
 
-EARLIER = "regressed earlier"
+REGRESSED_EARLIER = "regressed earlier"
 MOST_POINTS = 6
 
 Regressions = Sequence[Sequence[Change]]
@@ -34,7 +33,7 @@ def opening_of(
     gate: Opening | None,
     earlier: Sequence[Point] = (),
 ) -> Opening | None:
-    """Returns none for a run that judged nothing, whose answer is a leaderboard's.
+    """Returns the run's answer, or None if it judged nothing, so that a leaderboard leads.
 
     `earlier` has what other runs found and nobody has mended.
     """
@@ -42,7 +41,8 @@ def opening_of(
     failed = list(failure_points(outcomes))
     new = {changes[0].model for changes in regressions}
     earlier = earlier or _points_of(
-        EARLIER, [one for one in outcomes if one.verdict == REGRESSED and one.model not in new]
+        REGRESSED_EARLIER,
+        [one for one in outcomes if one.verdict == REGRESSED and one.model not in new],
     )
     doubted = [one for one in outcomes if one.model not in new]
     doubts = [
@@ -52,15 +52,18 @@ def opening_of(
     ]
 
     alarms = _alarms(run, len(regressed), len(failed))
-    points = [*_stop(run), *_first(regressed), *_first(failed)]
-    if gate:  # beside its verdicts, a doubt about an earlier result would be taken for one
-        return replace(gate, sentences=[*gate.sentences, *alarms], points=points)
-
-    waiting = _points_of("waiting", [one for one in outcomes if one.outcome == "waiting"])
-    points += _first([*earlier, *doubts, *waiting], max(MOST_POINTS - len(points), 2))
+    tone = "fail" if alarms else ""
     if earlier:
         verb = "stands" if len(earlier) == 1 else "stand"
         alarms.append(f"{plural(len(earlier), 'alert')} from an earlier run still {verb}.")
+    points = [*_stop(run), *_first(regressed), *_first(failed)]
+    room = max(MOST_POINTS - len(points), 2)
+    if gate:  # beside its verdicts, a doubt about an earlier result would be taken for one
+        points += _first(list(earlier), room)
+        return Opening([*gate.sentences, *alarms], tone or gate.tone, gate.figure, points)
+
+    waiting = _points_of("waiting", [one for one in outcomes if one.outcome == "waiting"])
+    points += _first([*earlier, *doubts, *waiting], room)
     tally = _tally(outcomes)
     if alarms:
         return Opening([*alarms, *tally], "fail", points=points)
@@ -71,7 +74,7 @@ def opening_of(
 
 
 def regression_points(regressions: Regressions) -> Iterator[Point]:
-    """Gives each model one, however many corpora show it."""
+    """Yields one point for each model, however many corpora show its regression."""
     for groups in grouped(regressions, lambda changes: changes[0].model):
         changes, *others = groups
         first = changes[0]
@@ -84,14 +87,14 @@ def regression_points(regressions: Regressions) -> Iterator[Point]:
 
 
 def failure_points(outcomes: Sequence[Outcome]) -> list[Point]:
-    """Leaves out those that only follow from another model's failure."""
+    """Returns a point for each model that failed, unless only because another did."""
     failed = [one for one in outcomes if one.outcome == FAILED]
     own = [one for one in failed if one.reason not in (REFERENCE_FAILED, NO_CANDIDATE)]
     return _points_of(FAILED, own or failed, "#failures")
 
 
 def _points_of(verdict: str, outcomes: Sequence[Outcome], link: str = "") -> list[Point]:
-    """Gives each model one, with its first reason."""
+    """Returns one point for each model, with the reason of its first outcome."""
     points = []
     for own in grouped(outcomes, lambda one: one.model):
         first, *others = dict.fromkeys(quote(short(one.corpus or "")) for one in own)
@@ -108,7 +111,9 @@ def _first(points: list[Point], most: int = MOST_POINTS) -> list[Point]:
     if len(points) <= most:
         return points
     shown, rest = points[: most - 1], points[most - 1 :]
-    return [*shown, rest[0]._replace(text=f"and {len(rest):,} more, which the page lists.")]
+    counts = Counter(point.verdict for point in rest)
+    text = joined([f"{count:,} {verdict}" for verdict, count in counts.items()])
+    return [*shown, Point("more", f"{text}. The page lists them.", rest[0].link)]
 
 
 def has_stopped(run: Run) -> bool:

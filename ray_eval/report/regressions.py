@@ -1,6 +1,5 @@
 """Words regressions, for the terminal, Markdown, the webhook, the page and a training loop."""
 
-import math
 from collections.abc import Sequence
 
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED, what_moved
@@ -10,6 +9,7 @@ from ray_eval.report.blocks import Cell, Finding, Table, quote, table, unquoted
 from ray_eval.report.formats import listed, noted, number, plural, points, rise, short, some
 from ray_eval.report.labels import ResultsById, marks_of, outdated_mark
 from ray_eval.spec.job import NO_DOMAIN
+from ray_eval.store.columns import Interval
 from ray_eval.store.records import Change, Outcome
 
 AGAINST = {"previous": "the one before", "best": "best so far", "baseline": "baseline"}
@@ -23,7 +23,7 @@ def regression_finding(changes: Sequence[Change], compared: int, stored: Results
         figures.append(_accuracy_table(changes, stored))
     # A retry reports what an earlier attempt found, among comparisons that it does not repeat.
     comparisons = plural(compared, "comparison") if compared else "comparisons"
-    sure = f"That is significant after correcting for the run's {comparisons}."
+    sure = f"The regression is significant after correcting for the run's {comparisons}."
     return Finding(
         [*what_regressed(changes), sure],
         verdict="regression",
@@ -40,11 +40,11 @@ def what_regressed(changes: Sequence[Change]) -> list[str]:
     """Says which measure of one result got worse, by how much and where."""
     first, *others = changes
     moved = " and ".join(_movement(first, measure) for measure in what_moved(first))
-    where = "on average over the suite" if first.suite else _place(first)
+    where = "on average over the suite" if first.suite else _scope(first)
     against = f"{quote(short(first.reference))} ({AGAINST[first.against]})"
     sentences = [f"{moved[0].upper()}{moved[1:]} {where}, against {against}."]
     if others:
-        places = [f"{_place(one)} ({_brief(one)})" for one in others]
+        places = [f"{_scope(one)} ({_brief(one, first.reference)})" for one in others]
         sentences.append(f"It also regressed {some(places)}.")
     if first.is_task and not any("acc_delta" in what_moved(one) for one in changes):
         title = "The score" if first.suite else "Accuracy"
@@ -55,7 +55,7 @@ def what_regressed(changes: Sequence[Change]) -> list[str]:
 def worst_domain(changes: Sequence[Change]) -> str:
     """Names the first domain that regressed, if any did."""
     domains = (one for one in changes if not one.is_overall and not is_part(one.domain))
-    return next(map(_where, domains), "")
+    return next(map(_domain_name, domains), "")
 
 
 def regression_notes(regressions: Sequence[Change]) -> list[str]:
@@ -91,40 +91,54 @@ def _link(changes: Sequence[Change]) -> str:
 
 
 def _movement(change: Change, measure: str) -> str:
-    if measure == "ppl_ratio":
-        subject = "the perplexity of the right answers" if change.is_task else "perplexity"
-        if (change.ppl_ratio.value or math.inf) >= 10:
-            value, low, high = (f"{end or math.inf:.3g}" for end in change.ppl_ratio)
-            return f"{subject} rose by a factor of {value} ({low} to {high})"
-        value, low, high = (rise(end).removeprefix("+") for end in change.ppl_ratio)
-        return f"{subject} rose by {value} ({low} to {high})"
+    if measure == "acc_delta":
+        return _fall(change)
+    subject = "the perplexity of the right answers" if change.is_task else "perplexity"
+    if change.ppl_ratio.value is None:
+        return f"{subject} rose by more than a number can hold"
+    if change.ppl_ratio.value >= 10:
+        factor = cells.with_interval(change.ppl_ratio, lambda ratio: f"{ratio:.3g}")
+        return f"{subject} rose by a factor of {_in_words(factor)}"
+    share = cells.with_interval(change.ppl_ratio, lambda ratio: f"{ratio - 1:.1%}")
+    return f"{subject} rose by {_in_words(share)}"
+
+
+def _fall(change: Change) -> str:
+    value, low, high = change.acc_delta
+    mirrored = Interval(value, high, low)  # the lowest change is the largest fall
     if change.suite:
-        subject, unit, factor, digits = "the score", "", -1, 4
-    else:
-        subject, unit, factor, digits = "accuracy", " points", -100, 2
-    value, high, low = (number(end and factor * end, digits) for end in change.acc_delta)
-    return f"{subject} fell by {value}{unit} ({low} to {high})"
+        fall = cells.with_interval(mirrored, lambda delta: number(-delta, 4))
+        return f"the score fell by {_in_words(fall)}"
+    fall = cells.with_interval(mirrored, lambda delta: number(-100 * delta, 2))
+    return f"accuracy fell by {_in_words(fall, ' points')}"
 
 
-def _brief(change: Change) -> str:
+def _in_words(figure: Cell, unit: str = "") -> str:
+    return noted(figure.text + unit, " to ".join(figure.ends or ()))
+
+
+def _brief(change: Change, named: str) -> str:
+    """Returns its size, and its reference unless that is the one already `named`."""
     if what_moved(change)[0] == "ppl_ratio":
-        return f"perplexity {rise(change.ppl_ratio.value)}"
-    return f"accuracy {points(change.acc_delta.value or 0)}"
+        size = f"perplexity {rise(change.ppl_ratio.value)}"
+    else:
+        size = f"accuracy {points(change.acc_delta.value or 0)}"
+    return size if change.reference == named else f"{size} against {quote(short(change.reference))}"
 
 
 def _accuracy_change(change: Change) -> Cell:
     return cells.measured(change.acc_delta, "score_delta" if change.suite else "acc_delta")
 
 
-def _place(change: Change) -> str:
+def _scope(change: Change) -> str:
     if change.is_overall:
         return "overall"
     if is_part(change.domain):
         return f"in the turns' part {change.domain}"
-    return f"in {quote(short(_where(change)))}"
+    return f"in {quote(short(_domain_name(change)))}"
 
 
-def _where(change: Change) -> str:
+def _domain_name(change: Change) -> str:
     if change.is_overall:
         return "overall"
     return change.domain or NO_DOMAIN
@@ -169,7 +183,7 @@ def _accuracy_table(changes: Sequence[Change], stored: ResultsById) -> Table:
 def _sides(change: Change, stored: ResultsById) -> list[Cell]:
     against = listed(AGAINST[change.against], outdated_mark(change.reference_id, stored))
     return [
-        cells.name(_where(change), style="strong" if change.is_overall else ""),
+        cells.name(_domain_name(change), style="strong" if change.is_overall else ""),
         cells.name(change.reference, against, link=cells.link_to_pair(change)),
     ]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ray_eval.analysis.verdicts import FIRST, WORST_FIRST
+from ray_eval.analysis.verdicts import FIRST, REGRESSED, WORST_FIRST
 from ray_eval.core.groups import grouped
 from ray_eval.report.blocks import (
     Block,
@@ -18,7 +18,7 @@ from ray_eval.report.blocks import (
 from ray_eval.report.formats import listed, noted, plural, score_text, short
 from ray_eval.report.labels import marks_of
 from ray_eval.report.results import brief_report
-from ray_eval.report.summary import NOTHING_NEW, Findings
+from ray_eval.report.summary import NOTHING_NEW, Findings, names_of_result, new_results
 from ray_eval.report.warnings import outdated_notes
 from ray_eval.store.identity import scorer_of
 from ray_eval.store.records import Outcome, Result
@@ -32,10 +32,12 @@ _MOST_FINDINGS = 3
 def fits_in_tables(
     findings: Findings, results: Sequence[Result], outcomes: Sequence[Outcome]
 ) -> bool:
-    """Says whether a job is small, and has no earlier checkpoints for its news to drown in."""
-    new = _new(results, outcomes)
+    """Says whether a job is so small that all its results can be shown beside its news."""
+    if len(results) > _MOST_RESULTS:
+        return False
+    new = new_results(results, outcomes)
     has_old_steps = any(one.step is not None and one not in new for one in results)
-    return len(results) <= _MOST_RESULTS and not (has_old_steps and (new or findings.opening))
+    return not (has_old_steps and (new or findings.opening))
 
 
 def small_run_report(findings: Findings, results: Sequence[Result]) -> Iterator[Block]:
@@ -47,35 +49,26 @@ def small_run_report(findings: Findings, results: Sequence[Result]) -> Iterator[
 def large_run_report(
     findings: Findings, results: Sequence[Result], outcomes: Sequence[Outcome]
 ) -> Iterator[Block]:
-    new = _new(results, outcomes)
+    new = new_results(results, outcomes)
     if findings.opening or not new:
         yield findings.opening or Opening([NOTHING_NEW])
     for finding in _leaders(findings)[: 1 if findings.opening else _MOST_FINDINGS]:
         narrow = [one for one in finding.figures if len(one.headers) <= 2 * _MOST_CORPORA]
         yield replace(finding, figures=narrow)
     if new:
-        yield from _new_results(new, outcomes)
+        yield from _table_of_models(new, outcomes)
     yield from map(Remark, outdated_notes(results))
 
 
 def _leaders(findings: Findings) -> Sequence[Finding]:
-    """Beside an alarm, who ranks first is not the news."""
+    """Returns none beside an alarm, where they would be taken for the answer."""
     is_alarm = findings.opening and findings.opening.tone == "fail"
     return () if is_alarm else findings.leaderboards
 
 
-def _new(results: Sequence[Result], outcomes: Sequence[Outcome]) -> list[Result]:
-    keys = {_key(one) for one in outcomes if one.outcome == "scored" or one.verdict}
-    return [result for result in results if _key(result) in keys]
-
-
-def _key(one: Result | Outcome) -> tuple[str | None, ...]:
-    return one.evaluation_id, one.model, one.corpus
-
-
-def _new_results(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Iterator[Block]:
-    """Gives each model one row, the worst verdicts and the newest steps first."""
-    verdicts = {_key(one): one.verdict or FIRST for one in outcomes}
+def _table_of_models(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Iterator[Block]:
+    """Gives each model one row, those that regressed and the newest steps first."""
+    verdicts = {names_of_result(one): one.verdict or FIRST for one in outcomes}
     models = grouped(results, lambda one: (one.model, scorer_of(one)))
     swept = {
         own[0].corpus
@@ -87,16 +80,16 @@ def _new_results(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Iter
     def column_of(result: Result) -> str:
         return noted(result.corpus, result.protocol_label if result.corpus in swept else "")
 
-    def worst(own: Sequence[Result]) -> int:
-        return min(WORST_FIRST.index(verdicts[_key(result)]) for result in own)
+    def worst(own: Sequence[Result]) -> str:
+        return min((verdicts[names_of_result(result)] for result in own), key=WORST_FIRST.index)
 
     columns = list(dict.fromkeys(map(column_of, results)))
     shown = columns[:_MOST_CORPORA]
-    has_verdicts = any(verdicts[_key(result)] != FIRST for result in results)
+    has_verdicts = any(verdicts[names_of_result(result)] != FIRST for result in results)
     rows = []
-    for own in sorted(models, key=lambda own: (min(worst(own), 1), -(own[0].step or 0))):
+    for own in sorted(models, key=lambda own: (worst(own) != REGRESSED, -(own[0].step or 0))):
         scores = {column_of(result): _score(result) for result in own}
-        verdict = [WORST_FIRST[worst(own)]] if has_verdicts else []
+        verdict = [worst(own)] if has_verdicts else []
         rows.append([own[0].model, *verdict, *(scores.get(column, "–") for column in shown)])
     names = ["model", "verdict"] if has_verdicts else ["model"]
     headers = [*names, *(quote(short(column)) for column in shown)]

@@ -38,11 +38,11 @@ def leaderboard_finding(board: Board, place: str, store: Store) -> Finding:
     ]
     if not standings:
         return Finding([f"On {place}, no model has a score that can be ranked."])
-    opening = f"On {place}, ", quote(_marked(standings[0].side))
+    first = quote(_marked(standings[0].side))
     among = plural(sum(result.rank is not None for result in board.results), "model")
     is_of_series = len(board.series) > 1 and len(board.series[0]) > 1
     which = ", the best outside its series" if is_of_series else ""
-    return Finding(_leader(opening, standings, among, (), store, which))
+    return Finding(_leader(place, first, standings, among, (), store, which))
 
 
 def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store) -> Finding:
@@ -50,21 +50,20 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
     step, standings, recipes = ranking
     at = "" if step is None else f" at step {step:,}"
     best = standings[0].side
-    opening = (
-        f"On {place}{at}, ",
-        f"{'the recipe ' if best.is_of_training else ''}{quote(_marked(best))}",
-    )
+    first = f"{'the recipe ' if best.is_of_training else ''}{quote(_marked(best))}"
     ranked = {one.side.name for one in standings}
     behind = {one.name: one.runs_without(step) for one in recipes if one.name in ranked}
     lacking = behind.pop(best.name)
     if lacking:
         sentences = [
-            f"{''.join(opening)} ranks first, with {_score(best)}.",
+            f"On {place}{at}, {first} ranks first, with {_score(best)}.",
             f"That is no verdict on it, since it leaves out {names_of(lacking)}, which may have "
             "diverged or may still be training.",
         ]
     else:
-        sentences = _leader(opening, standings, plural(len(standings), "recipe"), recipes, store)
+        sentences = _leader(
+            place + at, first, standings, plural(len(standings), "recipe"), recipes, store
+        )
 
     absent = [recipe.name for recipe in recipes if recipe.name not in ranked]
     if absent:
@@ -85,9 +84,9 @@ def recipes_finding(ranking: RecipeRanking, place: str, title: str, store: Store
 def suite_finding(board: SuiteBoard, place: str, title: str, store: Store) -> Finding:
     """Says which model is best on a suite, above a table of the models by its members."""
     if board.standings:
-        opening = f"On {place}, ", quote(_marked(board.standings[0].side))
+        first = quote(_marked(board.standings[0].side))
         among = plural(len(board.standings), "model")
-        sentences = _leader(opening, board.contenders, among, (), store)
+        sentences = _leader(place, first, board.contenders, among, (), store)
     else:
         sentences = [f"On {place}, no model has every member."]
     if board.unscored:
@@ -121,37 +120,34 @@ def _later_step(recipes: Sequence[Recipe], step: Step) -> list[str]:
 
 
 def _leader(
-    opening: tuple[str, str],
+    place: str,
+    first: str,
     standings: Sequence[Standing],
     among: str,
     peers: Sequence[Recipe],
     store: Store,
     which: str = "",
 ) -> list[str]:
-    """`opening` has the place and the first's name, and `which` follows the second's name.
-
-    `among` counts all that were ranked.
-    """
-    place, first = opening
+    """`first` names the first, `which` follows the second's name, and `among` counts all."""
     best = standings[0].side
     if len(standings) == 1:
-        return [f"{place}{first} has {_score(best)}{_own_spread(best)}."]
+        return [f"On {place}, {first} has {_score(best)}{_own_spread(best)}."]
     second = standings[1].side
     try:
         compared = compare_runs(second, best, peers, store, is_text_only=True)
     except (InputError, StoreError) as error:
-        return [f"{place}{first} ranks first, with {_score(best)}.", quote(str(error))]
+        return [f"On {place}, {first} ranks first, with {_score(best)}.", quote(str(error))]
 
     other = quote(_marked(second))
     change = compared.estimates[compared.score_measure].value
     if change is not None and round(change, 12) == 0:
-        return [f"{place}{first} and {other} tie, with {_score(best)}."]
+        return [f"On {place}, {first} and {other} tie, with {_score(best)}."]
     is_tied = standings[1].rank == 1
     lead = f"{_score(best)}: {_lead(compared, other + which)}."
     if is_significant(compared) and not is_tied:
-        verdict = [f"{place}{first} is best, with {lead}"]
+        verdict = [f"On {place}, {first} is best, with {lead}"]
     else:
-        verdict = [f"{place}none is clearly best.", f"The first is {first}, with {lead}"]
+        verdict = [f"On {place}, none is clearly best.", f"The first is {first}, with {lead}"]
     if compared.seed_noise and not compared.is_of_recipes:
         among += " and the luck of a run"
     are_two_runs = best.scores[0].first.run != second.scores[0].first.run

@@ -1,12 +1,5 @@
-"""Writes a run's summary, and posts it to a webhook."""
+"""Writes a run's summary, for Markdown and the webhook."""
 
-import html
-import http.client
-import json
-import os
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,9 +24,6 @@ from ray_eval.store.records import Outcome, Result, Run
 NOTHING_NEW = "Nothing new was scored."
 
 _MOST_FINDINGS = 10  # of each kind
-_TRIES = 3
-_TIMEOUT_SECONDS = 10
-_MOST_CHARACTERS = 3500
 
 
 class Findings(NamedTuple):
@@ -73,14 +63,23 @@ def summary_report(
     yield from _reasons(
         "Left for the next run", [one for one in outcomes if one.outcome == "waiting"]
     )
-    scored = {(one.evaluation_id, one.model) for one in outcomes if one.outcome == "scored"}
-    new = [result for result in results if (result.evaluation_id, result.model) in scored]
+    new = new_results(results, outcomes)
     if new:
         yield Heading("New results")
         yield shortened(_scores(new, outcomes))
     if leaderboards:
         yield Heading("Leaderboards")
         yield from leaderboards
+
+
+def new_results(results: Sequence[Result], outcomes: Sequence[Outcome]) -> list[Result]:
+    """Returns those that the run scored, or compared for the first time."""
+    new = {names_of_result(one) for one in outcomes if one.outcome == "scored" or one.verdict}
+    return [result for result in results if names_of_result(result) in new]
+
+
+def names_of_result(one: Result | Outcome) -> tuple[str | None, ...]:
+    return one.evaluation_id, one.model, one.corpus
 
 
 def _reasons(title: str, outcomes: Sequence[Outcome]) -> Iterator[Block]:
@@ -116,43 +115,15 @@ def counts(run: Run) -> str:
     return " ".join(sentences)
 
 
-def post(variable: str, text: str) -> str | None:
-    """Posts in Slack's format to the URL in that environment variable.
-
-    Returns what went wrong, if anything did. The URL is a secret, so no message repeats it.
-    """
-    url = os.environ.get(variable, "").strip()
-    if not url.startswith(("http://", "https://")):
-        return f"{variable} holds no http or https URL"
-    # Escaped and unformatted, a model's name can neither link nor mention.
-    escaped = html.escape(text[:_MOST_CHARACTERS], quote=False)
-    body = json.dumps({"text": escaped, "mrkdwn": False, "unfurl_links": False}).encode()
-    for attempt in range(_TRIES):
-        time.sleep(attempt)
-        try:
-            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as reply:
-                # A redirect is followed without the body.
-                return None if reply.url == request.full_url else "it redirects elsewhere"
-        except urllib.error.HTTPError as error:
-            fault = f"it answered with status {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            fault = f"it did not answer ({type(cause).__name__})"
-    return fault
-
-
 def _scores(results: Sequence[Result], outcomes: Sequence[Outcome]) -> Table:
-    verdicts = {(one.evaluation_id, one.model, one.corpus): one.verdict for one in outcomes}
+    verdicts = {names_of_result(one): one.verdict for one in outcomes}
     headers = ["model", "corpus", "protocol", "against earlier", "bits/byte", "95% interval"]
     has_tasks = any(result.is_task for result in results)
     if has_tasks:
         headers.append("accuracy")
     rows = []
     for result in results:
-        verdict = verdicts.get((result.evaluation_id, result.model, result.corpus)) or "–"
+        verdict = verdicts.get(names_of_result(result)) or "–"
         row = [marked(result), result.corpus, result.protocol_label, verdict]
         row += interval(result.bpb, 4)
         if has_tasks:

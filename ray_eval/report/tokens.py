@@ -9,16 +9,8 @@ import polars as pl
 from ray_eval.analysis.passages import Passage, gains
 from ray_eval.core.errors import visible
 from ray_eval.report import cells
-from ray_eval.report.blocks import (
-    Block,
-    Cell,
-    Table,
-    table,
-)
-from ray_eval.report.formats import (
-    number,
-    small,
-)
+from ray_eval.report.blocks import Block, Cell, Table, table
+from ray_eval.report.formats import number, small
 from ray_eval.store.columns import Row
 from ray_eval.store.records import Comparison
 from ray_eval.store.store import Store
@@ -69,16 +61,22 @@ def gains_report(comparison: Comparison, store: Store) -> Iterator[Block]:
         return
     passages = gains(reference, candidate, _PASSAGES_EACH_WAY, _PASSAGE_BYTES, store)
     if passages:
-        headers = "document", "passage that moved most, its main piece in ⟦⟧", "bits", "now"
+        text = "passage that moved most, its main piece in ⟦⟧"
+        headers = "document", text if passages[0].is_by_token else "it begins", "bits", "now"
         yield table(headers, map(_gain, passages), names=2, folding=(0, 1))
 
 
 def _gain(passage: Passage) -> list[str]:
     before, now = passage.bits
-    # The main piece is the one that moves furthest in the direction of the whole passage.
+    text = _around_main(passage) if passage.is_by_token else kept_apart(passage.pieces[0].text)
+    return [passage.document_id, text, number(before, 1), number(now, 1)]
+
+
+def _around_main(passage: Passage) -> str:
+    """The main piece is the one that moves furthest in the direction of the whole passage."""
+    before, now = passage.bits
     main = max(passage.pieces, key=lambda one: (one.bits[1] - one.bits[0]) * (now - before))
     place = passage.pieces.index(main)
     sides = passage.pieces[:place], passage.pieces[place + 1 :]
     left, right = (kept_apart("".join(one.text for one in side)) for side in sides)
-    text = left + bracketed(main.text) + right
-    return [passage.document_id, text, number(before, 1), number(now, 1)]
+    return left + bracketed(main.text) + right

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 from ray_eval.analysis.gate import domains_of
 from ray_eval.corpus.segments import TurnPart
-from ray_eval.measures.divergence.verdicts import checks_to_decide, is_better_when_larger
+from ray_eval.measures.divergence.verdicts import (
+    GATE_VERDICTS,
+    checks_to_decide,
+    is_better_when_larger,
+)
 from ray_eval.measures.turn_parts import PART_DOMAINS
 from ray_eval.report import cells
 from ray_eval.report.blocks import Cell, Finding, Table, quote, table, unquoted
@@ -23,12 +27,10 @@ from ray_eval.store.columns import Interval
 from ray_eval.store.records import Check, Comparison
 from ray_eval.store.store import Store
 
-WORST_FIRST = ("fail", "inconclusive", "pass")
-
 
 def gate_finding(comparison: Comparison, stored: ResultsById, store: Store) -> Finding:
     """Gives a candidate's verdict, with the check that decided it."""
-    checks = sorted(comparison.checks or (), key=lambda check: WORST_FIRST.index(check.verdict))
+    checks = sorted(comparison.checks or (), key=lambda check: GATE_VERDICTS.index(check.verdict))
     shown = [check for check in checks if check.domain is None or check.verdict != "pass"]
     reference = short(reference_label(comparison))
     reference = noted(reference, outdated_mark(comparison.reference_id, stored))
@@ -76,7 +78,7 @@ def reason_for(comparison: Comparison, store: Store) -> list[str]:
         return ["Every interval lies within its limit."]
 
     first, *others = deciding_checks(comparison)
-    subject = f"The {quote(measure_of(first.measure).title)} {_place(first.domain)}"
+    subject = f"The {quote(measure_of(first.measure).title)} {_scope(first.domain)}"
     opening = f"{subject}, {_estimate(first)},"
     if first.value is None:
         sentences = [f"{subject} was not measured."]
@@ -102,7 +104,7 @@ def reason_for(comparison: Comparison, store: Store) -> list[str]:
 
 
 def brief_reason(comparison: Comparison, store: Store) -> str:
-    """Gives the same within a table's cell. A pass needs none."""
+    """Returns the reason in a few words, for a table's cell. A pass needs none."""
     if not comparison.checks:
         return "no limit could be checked"
     if comparison.verdict == "pass":
@@ -113,6 +115,8 @@ def brief_reason(comparison: Comparison, store: Store) -> str:
         subject += f" in {short(first.domain)}"
     if first.value is None:
         reason = f"{subject} was not measured"
+    elif first.measure == "chat_template":
+        reason = "its chat template gives other tokens"
     elif comparison.verdict == "fail":
         reason = f"{subject} is {_estimate(first).text}, not {_limit(first)}"
     else:
@@ -149,11 +153,11 @@ def _tokens_needed(comparison: Comparison, store: Store) -> str:
     for check, growth in awaited:
         needed.setdefault(check.domain, math.ceil((tokens[check.domain] or 0) * (growth - 1)))
     (domain, most), *others = sorted(needed.items(), key=lambda pair: -pair[1])
-    words = [f"{plural(most, 'more token')} {_place(domain)}"]
-    return some(words + [f"{count:,} {_place(domain)}" for domain, count in others])
+    words = [f"{plural(most, 'more token')} {_scope(domain)}"]
+    return some(words + [f"{count:,} {_scope(domain)}" for domain, count in others])
 
 
-def _place(domain: str | None) -> str:
+def _scope(domain: str | None) -> str:
     return f"in {quote(short(domain))}" if domain else "overall"
 
 

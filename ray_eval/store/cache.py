@@ -54,7 +54,7 @@ def clear(store: Store, kind: str) -> None:
 
 def keep_texts(store: Store, key: str, content: bytes) -> Location:
     file = layout.texts(key)
-    store.write_once(file, content)
+    store.write_if_changed(file, content)
     return store.locate(file)
 
 

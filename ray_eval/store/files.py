@@ -72,8 +72,8 @@ class StoreFiles:
     def write(self, file: StorePath, content: bytes) -> None:
         self._patiently(lambda: self.locate(file).write(content))
 
-    def write_once(self, file: StorePath, content: bytes) -> None:
-        """Writes a file whose name says what it holds, unless it is there and undamaged."""
+    def write_if_changed(self, file: StorePath, content: bytes) -> None:
+        """Writes the file, unless it already holds this."""
         if self.read(file) != content:
             self.write(file, content)
 

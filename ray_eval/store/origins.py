@@ -43,7 +43,7 @@ def write_corpus_files(store: Store, corpus: CorpusFiles) -> None:
         corpus_fingerprint=pl.lit(corpus.fingerprint), corpus=pl.lit(corpus.name)
     )
     content = as_parquet(rows, SCHEMAS["corpus_files"])
-    store.write_once(list_of_files(corpus.fingerprint, corpus.name), content)
+    store.write_if_changed(list_of_files(corpus.fingerprint, corpus.name), content)
 
 
 def list_of_files(fingerprint: str, name: str) -> StorePath:
@@ -53,8 +53,8 @@ def list_of_files(fingerprint: str, name: str) -> StorePath:
 def _numbered(store: Store, corpus: TokenizedCorpus) -> Iterator[pl.DataFrame]:
     """Counts the documents and each file's rows, which the tasks that read them could not."""
     last_file = last_row = -1
-    starts = np.unique(corpus.record_starts[:-1] // _RECORDS_PER_FILE, return_index=True)[1]
-    for start, stop in itertools.pairwise([*starts, len(corpus.parts)]):
+    _, first_parts = np.unique(corpus.record_starts[:-1] // _RECORDS_PER_FILE, return_index=True)
+    for start, stop in itertools.pairwise([*first_parts, len(corpus.parts)]):
         names = [part.records_name for part in corpus.parts[start:stop]]
         listed = store.each(lambda name: pl.DataFrame(read_file(store, corpus, name)), names)
         row_before = pl.when(file_number=last_file).then(last_row).otherwise(-1)

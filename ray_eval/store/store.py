@@ -200,7 +200,7 @@ class Store(StoreFiles):
     # What goes with the tables: the tokenizers that decode their ids, and what people read.
 
     def keep_tokenizer(self, tokenizer: Tokenizer) -> None:
-        self.write_once(layout.tokenizer(tokenizer.fingerprint), tokenizer.to_json().encode())
+        self.write_if_changed(layout.tokenizer(tokenizer.fingerprint), tokenizer.to_json().encode())
 
     def tokenizer(self, fingerprint: str) -> Tokenizer:
         file = layout.tokenizer(fingerprint)

@@ -91,9 +91,9 @@ def score(
 
     every = pl.select(document=pl.int_range(len(listed)))
     rows = every.join(scored, "document", "left", maintain_order="left").select(*columns)
-    return rows.with_columns(
-        pl.col("tokens", "bytes").fill_null(0), pl.col(_BY_TOKEN.keys() & columns).fill_null([])
-    )
+    if keep_tokens:
+        rows = rows.with_columns(pl.col(*_BY_TOKEN).fill_null([]))
+    return rows.with_columns(pl.col("tokens", "bytes").fill_null(0))
 
 
 def _listed(texts: Any) -> list[str]:
@@ -158,7 +158,7 @@ def _score_named(tokenizer: Any, job: Job, progress: Progress) -> tuple[Store, R
     cache = CheckpointCache(job.checkpoint_cache_gb, job.patience)
     with refusing_unreadable(), keeping_random_state(()):
         corpus = find_corpus(*written_to(store, job.corpora[0]))
-        checkpoint = find_checkpoint(model, cache, store.root.__truediv__)
+        checkpoint = find_checkpoint(model, cache, lambda name: store.root / name)
         if tokenizer is not None and not model.tokenizer:
             checkpoint = replace(checkpoint, tokenizer=given_tokenizer(tokenizer))
     (windowing,) = windowings_of(job, corpus, checkpoint)

@@ -172,7 +172,7 @@ def test_the_page_opens_with_the_file_to_ship_and_the_keyboard_reads_it(page, tw
     assert page.text(".finding").startswith(f"The smallest candidate that passes is {name}.")
     assert page.each(".label.chosen", "one.textContent") == ["Q4_K_M + q8_0 cache"]
     assert [row[0] for row in page.rows("#gates-1") if "smallest" in row[2]] == [name]
-    assert page.text("#leaderboard .reason").startswith("On c, base")
+    assert page.text("#leaderboard .reason").startswith("On c, none is clearly best.")
     page.tab_to(".scatter")
     page.press(*["ArrowRight"] * 4)
     assert page.text(".choice .readout") == (
@@ -194,7 +194,9 @@ def test_kld_by_position_is_read_with_its_intervals(page, twelve):
     assert legend["Q8_0 + q4_0 cache"][0] == "0.088 (0.08 to 0.0968)"
     assert legend["Q8_0 + f16 cache"][0].startswith("0.002 (")
     assert len({sample for _, sample in legend.values()}) == 12
-    colours = {(name.split()[0], re.search("#\\w+", path)[0]) for name, (_, path) in legend.items()}
+    colours = {
+        (name.split()[0], re.search(r"--series-\d", path)[0]) for name, (_, path) in legend.items()
+    }
     assert len(colours) == 4
 
 

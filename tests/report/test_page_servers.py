@@ -24,7 +24,10 @@ def test_it_shows_where_they_part_and_marks_a_pass_that_no_longer_stands(
     assert f"{row['sampled_kld']:.4g}" in text
     assert all(title in text for title in ("By domain", "By context", "worst generated tokens"))
     assert "not its last check" not in text
-    assert not cut_off(page)
+    for width in 1280, 320:
+        page.open(job["out"] / "report.html", width)
+        assert page.text(".finding").startswith(f"{row['candidate']} (server) passes against")
+        assert not cut_off(page)
 
     server.before = lambda request: Reply(400) if request.get("seed") else before(request)
     with pytest.raises(ray_eval.EvaluationError):

@@ -1,15 +1,18 @@
 """What the views Compare and Models offer, and what they keep of the reader's choices."""
 
+import math
 import shlex
 
 import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+import ray_eval
 from ray_eval.cli.main import app
 from tests.report.test_passages import scored
-from tests.support import tiny
-from tests.support.pages import choose, cut_off, written
+from tests.support import runs, tiny
+from tests.support.engines import Formula
+from tests.support.pages import choose, cut_off, said, written
 from tests.support.stored import add_result
 
 DRAW = np.random.default_rng(0)
@@ -46,6 +49,23 @@ def test_compare_opens_on_two_models_that_share_no_leaderboard(page, tmp_path):
     assert "That is beyond chance." in finding
     assert len(page.rows("#moved")) == 10
     assert "score both again with --keep-tokens" in page.text("#comparison .note")
+    assert "had a context" not in page.text("main")  # no document fills either
+
+
+def test_without_kept_tokens_compare_shows_the_documents_in_which_each_gains(page, tmp_path):
+    records = [{"id": "first", "text": ""}, *({"id": c, "text": c * 5} for c in "wxyz")]
+    for model, hard, bits in ("a", "y", 4), ("b", "x", 5):
+        folder = runs.without_weights(tmp_path / model, tiny.byte_tokenizer("eos"), own=model)
+        engine = Formula(lambda ids, h=hard, b=bits: (ids[1:] == ord(h)) * b * math.log(2))
+        with runs.using(engine, 2000):
+            job = runs.job_in(tmp_path, records) | {"keep_tokens": False}
+            ray_eval.run(job | {"models": {"source": folder, "name": model}})
+    page.open(written(tmp_path / "out"), view="compare")
+    assert page.text(".finding").startswith("a cannot be told from b")
+    assert page.each(".passage .text") == ["xxxxx", "yyyyy"]
+    assert page.each(".passage .heat.cool", "one.textContent") == ["yyyyy"]  # b is A
+    assert "25.0 bits for b" in page.each(".passage h3")[0]
+    assert "x xxxxx 0.0 25.0 y yyyyy 20.0 0.0" in said(tmp_path / "out", "compare", "a", "b")
 
 
 def test_a_result_against_itself_gets_no_verdict(page, store):

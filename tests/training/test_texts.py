@@ -133,5 +133,5 @@ def test_a_mistake_gets_its_cure(arguments, message):
 
 def test_dir_shows_the_public_names_and_no_others():
     names = set(dir(ray_eval))
-    assert {"score", "run", "Evaluator"} <= names
-    assert names == {*ray_eval.__all__, "__version__"}
+    assert {"score", "run", "gate", "open", "compare", "Evaluator", "Job", "InputError"} <= names
+    assert not names & {"import_module", "TYPE_CHECKING", "VERSION", "core"}

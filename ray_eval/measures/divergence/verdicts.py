@@ -24,6 +24,8 @@ from ray_eval.store.records import (
 LIMITS = {"max_ppl_ratio": "ppl_ratio", "max_kld": "kld", "min_top1_agreement": "top1_agreement"}
 """The measure that each key limits."""
 
+GATE_VERDICTS = ("fail", "inconclusive", "pass")  # the worst first
+
 _MOST_GROWTH = 1e6
 
 
@@ -132,7 +134,7 @@ def part_checks(gate: Gate, turn_parts: Sequence[PairedTurnPart]) -> list[Check]
 
 def worst(verdicts: Sequence[str | None]) -> str:
     """With nothing checked, nothing has passed."""
-    for verdict in "fail", "inconclusive", "pass":
+    for verdict in GATE_VERDICTS:
         if verdict in verdicts:
             return verdict
     return "inconclusive"

@@ -13,12 +13,13 @@ from ray_eval.analysis.pairing import as_judged, paired_questions, paired_spans
 from ray_eval.analysis.verdicts import NOT_COMPARED, UNDECIDED
 from ray_eval.core.errors import InputError
 from ray_eval.core.groups import grouped
+from ray_eval.measures.divergence.verdicts import GATE_VERDICTS
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.report.blocks import Cell, Table, table
 from ray_eval.report.cells import counted, measured, name
 from ray_eval.report.comparisons import measures_table
 from ray_eval.report.formats import MEASURES, listed, number, one_line, short
-from ray_eval.report.gates import KLD_MEANS, RMS_MEANS
+from ray_eval.report.gates import MEASURES_MEAN
 from ray_eval.report.openings import has_stopped
 from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
 from ray_eval.report.page.gate_runs import GateRun
@@ -31,7 +32,6 @@ from ray_eval.report.regressions import regression_finding, worst_domain
 from ray_eval.report.servers import server_tables
 from ray_eval.report.tokens import worst_tokens_table
 from ray_eval.report.verdicts import (
-    WORST_FIRST,
     candidate_cell,
     checks_table,
     deciding_checks,
@@ -158,7 +158,7 @@ def gates_section(
     verdicts: list[Comparison], gates: list[GateRun], selection: Selection
 ) -> Section:
     newest_first = verdicts[::-1]
-    ordered = sorted(newest_first, key=lambda one: WORST_FIRST.index(one.verdict or ""))
+    ordered = sorted(newest_first, key=lambda one: GATE_VERDICTS.index(one.verdict or ""))
     parts: list[Part] = []
     of_lone_candidates: list[Part] = []  # their verdict is the answer, and so comes first
     for gate in gates:
@@ -177,7 +177,7 @@ def gates_section(
         if (len(group) > 1 or len(verdicts) > MOST_CASES) and not charted.issuperset(group):
             parts.append(_ranking(group, selection))
     lead = "A candidate passes when each whole 95% interval lies within its limit."
-    lead += f" {KLD_MEANS} {RMS_MEANS}"
+    lead += f" {MEASURES_MEAN}"
     return Section("gates", "Gates", lead, parts)
 
 

@@ -12,7 +12,12 @@ from ray_eval.core.groups import grouped
 from ray_eval.report.blocks import Opening, Point, quote
 from ray_eval.report.formats import short
 from ray_eval.report.gates import gate_opening
-from ray_eval.report.openings import EARLIER, failure_points, opening_of, regression_points
+from ray_eval.report.openings import (
+    REGRESSED_EARLIER,
+    failure_points,
+    opening_of,
+    regression_points,
+)
 from ray_eval.report.page.gate_runs import choice_of, gate_runs
 from ray_eval.report.page.selection import Selection
 from ray_eval.spec.engine_options import SERVER
@@ -80,7 +85,7 @@ def _earlier_regressions(regressions: list[list[Change]], selection: Selection) 
     of_models = grouped(regressions, lambda changes: changes[0].model)
     for own, point in zip(of_models, regression_points(regressions), strict=True):
         when = when_found(own[0][0].run_id, selection)
-        yield Point(EARLIER, f"{point.text} {when}", "#earlier")
+        yield Point(REGRESSED_EARLIER, f"{point.text} {when}", "#earlier")
 
 
 def _earlier_failures(runs: list[Run], selection: Selection) -> Iterator[Point]:

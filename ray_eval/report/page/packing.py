@@ -18,9 +18,9 @@ import polars as pl
 from pydantic_core import to_json
 
 from ray_eval.analysis.boards import Board, RankedResult
-from ray_eval.analysis.question_texts import question_texts
 from ray_eval.analysis.recipes import has_seeds, recipes_in, seed_variances
 from ray_eval.analysis.scores import Score
+from ray_eval.analysis.texts import question_texts
 from ray_eval.analysis.verdicts import what_moved
 from ray_eval.core.groups import grouped
 from ray_eval.corpus.segments import EMITTED_PARTS

@@ -4,6 +4,7 @@ import itertools
 import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import polars as pl
 
@@ -17,6 +18,7 @@ from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Part, Section, Shaded
 from ray_eval.report.page.selection import Selection, interleaved
 from ray_eval.report.tokens import kept_apart
+from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Comparison, Result
 from ray_eval.store.scanning import scan
 from ray_eval.store.store import Store
@@ -29,6 +31,7 @@ _MOST_PAIRS = 24
 _LEADERS = 5
 _HOTTEST_BITS = 24
 _HOTTEST_GAIN_BITS = 8
+_TINT = 0.3  # of a document whose tokens have no figures
 
 
 def worst_documents(selection: Selection) -> Section:
@@ -81,12 +84,10 @@ def gains_by_pair(
     """Returns passages by their pair's sorted ids: for these cases, and then for the leaders."""
     of_boards = []
     for board in selection.boards:
-        leaders = [result.evaluation_id for result in board.contenders if result.has_tokens]
-        of_boards.append(list(itertools.combinations(leaders[:_LEADERS], 2)))
+        leaders = sorted(board.contenders, key=lambda result: not result.has_tokens)[:_LEADERS]
+        of_boards.append(list(itertools.combinations([one.evaluation_id for one in leaders], 2)))
     wanted = [(case.reference_id, case.evaluation_id) for case in cases] + interleaved(of_boards)
-    with_text = {
-        one.evaluation_id for one in selection.results if one.has_tokens and not one.is_task
-    }
+    with_text = {one.evaluation_id for one in selection.results if not one.is_task}
     pairs = dict.fromkeys(tuple(sorted(pair)) for pair in wanted if with_text.issuperset(pair))
 
     shaded = {}
@@ -95,7 +96,7 @@ def gains_by_pair(
         b = selection.by_id[second]
         try:
             passages = gains(a, b, _PASSAGES, _PASSAGE_BYTES, selection.store)
-        except InputError:  # the view of the two says why
+        except (InputError, StoreError):  # the view of the two says why
             continue
         shaded[f"{first}-{second}"] = [_gain(passage, a, b) for passage in passages]
     return shaded
@@ -110,6 +111,15 @@ def _gain(passage: Passage, a: Result, b: Result) -> Shaded:
 
     def figures(bits: Sequence[float]) -> str:
         return f"{bits[0]:,.1f} bits for {first}, {bits[1]:,.1f} bits for {second}"
+
+    if not passage.is_by_token:
+        ((text, bits),) = passage.pieces
+        piece = _piece(text, figures(bits), math.copysign(_TINT, bits[0] - bits[1]))
+        scale = f"better for {first}", f"better for {second}"
+        note = f"The whole document: {figures(bits)}"
+        return Shaded(
+            short(passage.document_id), note, [replace(piece, note=note)], scale, is_diverging=True
+        )
 
     pieces = [
         _piece(text, figures(bits), (bits[0] - bits[1]) / _HOTTEST_GAIN_BITS)

@@ -77,6 +77,7 @@ function warningsOn(a, b, found) {
         `${count(a.documents)}, and ${b.model} ${count(b.documents)}.`,
     a.context !== b.context &&
       a.model !== b.model &&
+      a.full_context_share + b.full_context_share > 0 &&
       `${a.model} had a context of ${count(a.context)} tokens, and ${b.model} of ` +
         `${count(b.context)}.`,
     !hasSameTokens && "They scored different tokens, so their perplexities are in different units.",
@@ -231,7 +232,7 @@ const howToGetPassages = (a, b, command) =>
   a.has_tokens && b.has_tokens
     ? note(command.cloneNode(true), " shows the passages in which each model gains.")
     : note(
-        "To see the passages in which each model gains, score both again with ",
+        "To see what each word costs the two, score both again with ",
         h("code", {}, "--keep-tokens"),
         ".",
       );
@@ -274,7 +275,7 @@ async function partsOf(a, b) {
       areSeeds(a, b) ? ["lower", "higher"] : ["better", "worse"],
     ),
     isTask(b) ? flipped(found) : moved(found),
-    !passages && !isTask(b) && howToGetPassages(a, b, command),
+    !(passages && a.has_tokens && b.has_tokens) && !isTask(b) && howToGetPassages(a, b, command),
     note("The same in the terminal: ", command),
   ];
 }
