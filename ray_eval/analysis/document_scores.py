@@ -17,6 +17,7 @@ _SUMS = ("tokens", "bytes", "nll", "tokens_left_out")
 
 def document_scores(store: Store, results: pl.DataFrame) -> pl.LazyFrame:
     """Reads one result at a time, and only those that a filter on their names can match."""
+    results = _with_changed_files(results, store)
 
     def frames(
         columns: list[str] | None, predicate: pl.Expr | None, rows: int | None, _: int | None
@@ -41,9 +42,19 @@ def with_measures(documents: pl.DataFrame, has_bpb: bool) -> pl.DataFrame:
     """Adds `ppl` and `bpb`. A result has no `bpb` if its tokenizer lost too much of the text."""
     nll, tokens, size = pl.col("nll"), pl.col("tokens"), pl.col("bytes")
     return documents.with_columns(
+        nll=pl.when(tokens > 0).then(nll),
         ppl=pl.when(tokens > 0).then((nll / tokens).exp()),
         bpb=pl.when(size > 0, pl.lit(has_bpb)).then(nll / size / math.log(2)),
     )
+
+
+def _with_changed_files(results: pl.DataFrame, store: Store) -> pl.DataFrame:
+    """Also marks as on earlier text those whose files moved, and then changed at the new place."""
+    last_seen = pl.col("checksum").sort_by("found_at").last().over("file")
+    changed = scan(store, "corpus_files").filter(pl.col("checksum") != last_seen)
+    corpora = changed.select("corpus_fingerprint", "corpus", has_changed=True).unique().collect()
+    marked = results.join(corpora, ["corpus_fingerprint", "corpus"], "left", maintain_order="left")
+    return marked.with_columns(pl.col("is_earlier_text") | pl.col("has_changed").is_not_null())
 
 
 def _is_on_results(predicate: pl.Expr) -> bool:
@@ -57,7 +68,9 @@ def _scores_of(result: dict[str, Any], store: Store) -> pl.DataFrame:
             documents.select("document", *_SUMS), "document", "left", maintain_order="left"
         )
         why = "unselected" if result["share_scored"] < 1 else "left out"
-        unscored = pl.when(pl.col("nll").is_null()).then(pl.lit(why))
+        unscored = (
+            pl.when(pl.col("nll").is_null()).then(pl.lit(why)).when(tokens=0).then(pl.lit("empty"))
+        )
         rows = rows.with_columns(skipped=pl.coalesce("skipped", unscored))
     else:
         rows = documents.with_columns(file=None, row=None, skipped=None)

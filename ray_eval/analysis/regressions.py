@@ -32,6 +32,7 @@ from ray_eval.analysis.verdicts import (
     worst,
 )
 from ray_eval.core.errors import InputError
+from ray_eval.core.groups import grouped
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats import changes as stats
@@ -236,6 +237,16 @@ class ChangeFinder:
                     reason = f"It shares no document in {domain} with {reference.model}."
                     review.remarks.append(Verdict(UNDECIDED, reason))
 
+    def standing(self, results: Iterable[Result]) -> list[Change]:
+        """Returns what earlier runs found of each series' last step, and of models in none."""
+        found = []
+        for own in grouped(results, _curve_key):
+            last = max(own, key=lambda result: result.step or 0)
+            changes = [one for one in self._stored_changes(last) if one.model == last.model]
+            listed_at = max((one.listed_at for one in changes), default=None)
+            found += [one for one in changes if one.listed_at == listed_at]
+        return worst_regressions(found)
+
     def _reported(self, result: Result, earlier: EarlierResults) -> list[Change]:
         """Returns the regressions of its weights on much the same text."""
         # Under another name, the same weights are a new step.
@@ -379,6 +390,11 @@ def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
 
 def _share_sampled(spans: pl.DataFrame) -> float:
     return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
+
+
+def _curve_key(result: Result) -> tuple[object, ...]:
+    is_step = result.series and result.step is not None
+    return result.series if is_step else result.model, result.corpus, *result.windowing
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ray_eval.analysis.verdicts import REGRESSED, Verdict
+from ray_eval.analysis.verdicts import REGRESSED, REPORTED_BEFORE, Verdict
 from ray_eval.store.records import Change, Result
 
 
@@ -27,7 +27,7 @@ class Review:
             if not any(_repeats(change, old, self.min_change) for old in reported)
         ]
         if len(kept) < len(self.changes):
-            self.remarks.append(Verdict(REGRESSED, "That was reported before."))
+            self.remarks.append(Verdict(REGRESSED, REPORTED_BEFORE))
             self.changes = kept
 
 

@@ -57,20 +57,20 @@ def _tokenized(
 
 
 def _prompt(question: dict[str, Any], ids: list[int], tokenizer: Tokenizer) -> str:
-    """Where the choices are contexts with one ending, a blank stands for where they differ."""
+    """Returns it with a blank where the choices differ, if they are contexts with one ending."""
 
     def text(some: list[int]) -> str:
         return tokenizer.decode(one for one in some if one not in tokenizer.backend.special_ids)
 
     end = len(ids) - question["choices"][question["answer"]]["targets"]
-    shared = min(choice["shared"] for choice in question["choices"][: question["count"]])
-    if shared < end:
-        return f"{text(ids[:shared]).rstrip()} _ {text(ids[end:]).lstrip()}"
+    choices = question["choices"][: question["count"]]
+    shared = min(choice["shared"] for choice in choices)
+    prompt_ends = {one["shared"] + len(one["rest"]) - one["targets"] for one in choices}
+    if shared < end or prompt_ends != {end}:
+        return f"{text(ids[: min(shared, end)]).rstrip()} _ {text(ids[end:]).lstrip()}"
     return text(ids[:end])
 
 
 def _without_examples(prompt: str, shots: int) -> str:
-    """A question has about as many paragraphs as each example."""
-    paragraphs = prompt.split(_GAP)
-    own = max(len(paragraphs) // (shots + 1), 1)
-    return _GAP.join(paragraphs[-own:]).strip()
+    """Returns the last paragraph if there are examples, since nothing marks where they end."""
+    return f"… {prompt.strip().rpartition(_GAP)[2]}" if shots else prompt.strip()

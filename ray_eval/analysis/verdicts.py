@@ -15,6 +15,8 @@ NO_WORSE = "no worse"
 FIRST = "first of its series"
 WORST_FIRST = (REGRESSED, FAILED, NOT_COMPARED, UNDECIDED, NO_WORSE, FIRST)
 
+REPORTED_BEFORE = "That was reported before."
+
 ENOUGH_DOCUMENTS = 300
 """A sample of so many meets any given 1% of the documents 95 times in 100."""
 

@@ -197,8 +197,8 @@ def show(
     """Print what the last run found, and the stored results."""
     from ray_eval.cli import printing
     from ray_eval.core.errors import suggest
-    from ray_eval.report.page.last_runs import verdicts_on
-    from ray_eval.report.page.selection import Selection
+    from ray_eval.report.stored.last_runs import verdicts_on
+    from ray_eval.report.stored.selection import Selection
     from ray_eval.store.records import ViewedResult
     from ray_eval.store.scanning import scan
     from ray_eval.store.views import with_earlier_text

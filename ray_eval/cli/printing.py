@@ -26,10 +26,10 @@ from ray_eval.report.gates import (
 from ray_eval.report.headlines import findings_on
 from ray_eval.report.junit import as_junit
 from ray_eval.report.overlaps import held_out_report, other_checks_report, overlap_report
-from ray_eval.report.page.last_runs import last_gate, last_opening
-from ray_eval.report.page.selection import Selection
 from ray_eval.report.results import results_report
 from ray_eval.report.runs import fits_in_tables, large_run_report, small_run_report
+from ray_eval.report.stored.last_runs import last_gate, last_opening
+from ray_eval.report.stored.selection import Selection
 from ray_eval.spec.job import DEFAULT_OUT
 from ray_eval.store import views
 from ray_eval.store.columns import Record, Row

@@ -38,14 +38,12 @@ class Document(NamedTuple):
     question: RenderedQuestion | None = None
     """The question, in a task. `text` is then its right answer."""
     file_number: int = 0
-    starts_row: bool = True
-    """It is False for the later documents of a packed row."""
+    rows: int = 1
+    """How many rows of its file it lies after the document before: 0 within a packed row."""
 
     def skipped(self, why: Skip) -> "Document":
         """Returns only what says which record it was."""
-        return Document(
-            "", self.id, self.domain, "", why, None, None, self.file_number, self.starts_row
-        )
+        return Document("", self.id, self.domain, "", why, None, None, self.file_number, self.rows)
 
     @property
     def texts(self) -> list[str]:

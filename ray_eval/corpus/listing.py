@@ -124,7 +124,12 @@ def find_corpus(
         )
     else:
         listing = _list_in_storage(corpus, at)
-    files = tuple(replace(file, number=number) for number, file in enumerate(listing.files))
+    files = tuple(
+        replace(file, number=number, checksum=checksum)
+        for number, (file, checksum) in enumerate(
+            zip(listing.files, listing.checksums, strict=True)
+        )
+    )
 
     is_streamed = only_text and all(file.format == "text" for file in files)
     if is_streamed:

@@ -78,6 +78,7 @@ class CorpusFile:
     """The .idx beside Megatron's .bin."""
     number: int = 0
     """Its place among the corpus's files."""
+    checksum: str = ""
 
     @classmethod
     def at(cls, location: Location, size: int, path: str | None, corpus: Corpus) -> "CorpusFile":

@@ -152,7 +152,7 @@ def make_token_documents(record: Any, place: Place, corpus: Corpus) -> list[Docu
         if name is not None and len(parts) > 1:
             name += f"/{number}"
         documents.append(
-            document._replace(text=text, tokens=tokens, id=name, starts_row=not number)
+            document._replace(text=text, tokens=tokens, id=name, rows=0 if number else 1)
         )
     return documents
 

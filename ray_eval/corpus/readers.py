@@ -7,7 +7,7 @@ from ray_eval.corpus import table_files, text_files, token_files
 from ray_eval.corpus.documents import Document, broken_document, make_document
 from ray_eval.corpus.pieces import Piece
 from ray_eval.corpus.pretokenized import make_token_documents
-from ray_eval.corpus.streams import Place, Records, Unreadable
+from ray_eval.corpus.streams import BLANK_ROW, Place, Records, Unreadable
 from ray_eval.spec.job import Corpus, Format
 
 _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
@@ -25,7 +25,11 @@ _READERS: dict[Format, Callable[[Piece, Corpus], Records]] = {
 def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
     """Yields a document for each record, or several for a packed row. A null text is empty."""
     holds_ids = corpus.tokens_field or piece.file.format == "tokens"
-    for number, record in read_records(piece, corpus):
+    blank_rows = 0
+    for number, record in _read_rows(piece, corpus):
+        if record is BLANK_ROW:
+            blank_rows += 1
+            continue
         place = Place(piece, number)
         try:
             if isinstance(record, InputError):
@@ -38,10 +42,17 @@ def read_documents(piece: Piece, corpus: Corpus) -> Iterator[Document]:
             if not corpus.skip_broken:
                 raise InputError(f"{place}: {error}") from None
             documents = [broken_document(record, piece.file, corpus)]
+        if blank_rows:
+            documents[0] = documents[0]._replace(rows=1 + blank_rows)
+            blank_rows = 0
         yield from documents
 
 
 def read_records(piece: Piece, corpus: Corpus) -> Records:
+    return (pair for pair in _read_rows(piece, corpus) if pair[1] is not BLANK_ROW)
+
+
+def _read_rows(piece: Piece, corpus: Corpus) -> Records:
     try:
         yield from _READERS[piece.file.format](piece, corpus)
     except Unreadable as fault:

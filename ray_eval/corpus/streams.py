@@ -36,6 +36,8 @@ _BYTE_ORDER_MARKS = {
 Lines = Iterator[tuple[int, str]]
 Records = Iterator[tuple[int, Any]]
 """Each record with the number of its line or row. A broken one comes as an InputError."""
+BLANK_ROW = object()
+"""Stands for a row of a table that is no record, but that other readers count."""
 
 
 @dataclass

@@ -252,8 +252,9 @@ def read_csv(piece: Piece, corpus: Corpus) -> Records:
         subject = mmlu_files.subject_in_name(piece.file, corpus)
 
         for number, row in rows:
-            if len(row) > 1 and not any(row):
-                continue  # This is a spreadsheet's blank line.
+            if len(row) != 1 and not any(row):  # This is a spreadsheet's blank line.
+                yield number, streams.BLANK_ROW
+                continue
             fault = _fault_in_row(row, header, piece.file.format, corpus)
             if fault:
                 yield number, InputError(fault)
@@ -297,6 +298,7 @@ def _csv_rows(lines: Lines, dialect: str, corpus: Corpus) -> Iterator[tuple[int,
         return
     row_start = 0
     row_lines: list[str] = []  # the first and the last line of the row that is being read
+    blanks: list[int] = []  # the blank lines before it
 
     def feed() -> Iterator[str]:
         nonlocal row_start
@@ -304,6 +306,7 @@ def _csv_rows(lines: Lines, dialect: str, corpus: Corpus) -> Iterator[tuple[int,
         for number, line in itertools.chain([header], lines):
             if not row_lines:
                 if not line.strip(" \r\n"):
+                    blanks.append(number)
                     continue
                 row_start = number
                 size = 0
@@ -325,7 +328,10 @@ def _csv_rows(lines: Lines, dialect: str, corpus: Corpus) -> Iterator[tuple[int,
                 raise csv.Error(
                     "they run over lines that look like records, unless --format is tsv"
                 )
+            if len(row) == 1:  # A table of one column writes a null as a blank line.
+                yield from ((number, []) for number in blanks)
             yield row_start, row
+            blanks.clear()
             row_lines.clear()
     except csv.Error as error:  # Nothing says where the next record begins.
         fault = f"the quoting is ambiguous ({error}). {_CSV_CURES[dialect]}"

@@ -254,7 +254,7 @@ def _list_records(records: list[Document], with_tokens: list[int]) -> pa.Table:
         "document_id": pa.array([one.id for one in records], pa.string()),
         "domain": pa.array([one.domain for one in records], pa.string()),
         "file_number": pa.array([one.file_number for one in records], pa.int64()),
-        "starts_row": pa.array([one.starts_row for one in records], pa.bool_()),
+        "rows": pa.array([one.rows for one in records], pa.int32()),
         "skipped": pa.array(reasons, pa.string()),
     }
     return pa.table(columns)

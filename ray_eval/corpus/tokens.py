@@ -11,7 +11,7 @@ from ray_eval.corpus.encoded import Narrow, bounds_of, narrowest
 from ray_eval.corpus.segments import TEXT_PARTS
 from ray_eval.spec.windows import Ints, Mask, Specials, Windowing
 
-CACHE_VERSION = 12  # Raise it when text is read otherwise, or is stored in another form.
+CACHE_VERSION = 13  # Raise it when text is read otherwise, or is stored in another form.
 PART_CHARS = 2**21
 MAX_LOST_SHARE = 0.001
 

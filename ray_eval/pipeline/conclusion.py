@@ -9,14 +9,14 @@ import polars as pl
 from ray_eval.analysis.gate import judge_pairs, weight_size
 from ray_eval.analysis.regressions import ChangeFinder, by_result, worst_regressions
 from ray_eval.analysis.reviews import changes_in
-from ray_eval.analysis.scores import complete_scores
+from ray_eval.analysis.scores import complete_scores, with_suites
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.drawing import as_markdown, as_text
 from ray_eval.report.formats import noted
 from ray_eval.report.gates import gate_opening
 from ray_eval.report.headlines import findings_on
-from ray_eval.report.openings import opening_of
+from ray_eval.report.openings import REGRESSED_EARLIER, opening_of, regression_points
 from ray_eval.report.regressions import regression_finding
 from ray_eval.report.sizes import choice_finding
 from ray_eval.report.summary import Findings, summary_report
@@ -115,8 +115,11 @@ def conclude(
 
     references = _references(regressions, index)
     regressed = by_result(regressions)
+    # The training loop's evaluator has only its newest step, which this run has just judged.
+    standing = [] if known is not None else finder.standing(with_suites(results, suites))
+    earlier = regression_points(by_result(standing), REGRESSED_EARLIER)
     findings = Findings(
-        opening_of(record.run, record.outcomes, regressed, gate),
+        opening_of(record.run, record.outcomes, regressed, gate, earlier),
         [regression_finding(group, len(changes), references) for group in regressed],
         [gate_finding(one, {}, store) for one in comparisons if not one.is_noise_floor],
         [] if job.gate else findings_on(results, index, suites, min_change, store),

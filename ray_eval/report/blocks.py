@@ -82,6 +82,7 @@ class Point(NamedTuple):
     verdict: str
     text: str  # any user's text in it is marked by `quote`
     link: str = ""  # to where the page has more
+    subject: str = ""  # the name of its model or run
 
 
 @dataclass(frozen=True)

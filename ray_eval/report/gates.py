@@ -16,6 +16,7 @@ from ray_eval.report.blocks import (
     Remark,
     Table,
     quote,
+    shortened,
     table,
     without_empty_columns,
 )
@@ -37,6 +38,7 @@ from ray_eval.report.verdicts import (
     brief_reason,
     candidate_cell,
     checks_table,
+    checks_to_show,
     gate_finding,
     notes_on,
     reason_for,
@@ -53,6 +55,7 @@ MEASURES_MEAN = (
 )
 
 _MEASURES = ("ppl_ratio", "kld", "top1_agreement")
+_MOST_CHECKS = 10
 _VERBS = {"pass": "passes", "fail": "fails", "inconclusive": "is inconclusive"}
 
 
@@ -70,16 +73,18 @@ def gate_opening(
         (only,) = judged
         name = quote(noted(candidate_label(only), marks_of(only)))
         verdict = f"{name} {_VERBS[verdicts[0]]} {_against(judged)}."
-        overall = [check for check in only.checks or () if not check.domain]
-        figure = replace(checks_table(overall), note=KLD_MEANS) if overall else None
-        return Opening([verdict, *reason_for(only, store), *notes], verdicts[0], figure)
+        checks = checks_to_show(only)
+        figure = replace(shortened(checks_table(checks), _MOST_CHECKS), note=KLD_MEANS)
+        return Opening(
+            [verdict, *reason_for(only, store), *notes], verdicts[0], figure if checks else None
+        )
 
     tone = worst(verdicts)
     if choice and "pass" in verdicts:
         tone = "pass"
     elif UNSCORED in verdicts:
         tone = "fail"
-    sentences = choice.sentences if choice else [_tally(verdicts)]
+    sentences = choice.sentences if choice else [_tally(verdicts, judged[0])]
     figure = _verdicts_table(candidates, comparisons, run, store)
     return Opening([*sentences, *notes], tone, figure)
 
@@ -121,10 +126,10 @@ def candidate_report(comparison: Comparison, store: Store) -> Iterator[Block]:
         yield tokens
 
 
-def _tally(verdicts: Sequence[str]) -> str:
+def _tally(verdicts: Sequence[str], first: Comparison) -> str:
     if len(verdicts) == 1:
         verb = _VERBS.get(verdicts[0], "has no verdict, since not all was scored")
-        return f"The candidate {verb}."
+        return f"{quote(candidate_label(first))} {verb}."
     passing = verdicts.count("pass")
     if passing == len(verdicts):
         return "Every candidate passes."
@@ -150,7 +155,7 @@ def _verdicts_table(
     rows = []
     for shown, total, verdict in candidates:
         own = [one for one in judged if one.candidate_number == shown.candidate_number]
-        deciding = min(own, key=lambda one: GATE_VERDICTS.index(one.verdict or "inconclusive"))
+        deciding = min(own, key=_worst_first)
         why = brief_reason(deciding, store)
         if verdict == UNSCORED:
             why = "it could not be scored everywhere"
@@ -174,6 +179,12 @@ def _verdicts_table(
         notes.append("A server's is estimated from what it generated.")
     figure = table(headers, rows, names=2, folding=(0, 4), note=" ".join(notes))
     return without_empty_columns(figure)
+
+
+def _worst_first(comparison: Comparison) -> tuple[int, float]:
+    return GATE_VERDICTS.index(comparison.verdict or "inconclusive"), -(
+        comparison.either_kld.value or 0
+    )
 
 
 def _corpus_of(comparison: Comparison, judged: Sequence[Comparison]) -> str:

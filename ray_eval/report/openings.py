@@ -1,13 +1,14 @@
 """Says what a run asks of its reader: what regressed, what failed, and what may ship."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ray_eval.analysis.verdicts import (
     FAILED,
     FIRST,
     NOT_COMPARED,
     REGRESSED,
+    REPORTED_BEFORE,
     UNDECIDED,
     WORST_FIRST,
 )
@@ -20,7 +21,7 @@ from ray_eval.steps.outcomes import NO_CANDIDATE, REFERENCE_FAILED
 from ray_eval.store.records import Change, Outcome, Run
 
 REGRESSED_EARLIER = "regressed earlier"
-MOST_POINTS = 6
+_MOST_POINTS = 4  # of each kind
 
 Regressions = Sequence[Sequence[Change]]
 """Has a group for each result that regressed."""
@@ -31,59 +32,66 @@ def opening_of(
     outcomes: Sequence[Outcome],
     regressions: Regressions,
     gate: Opening | None,
-    earlier: Sequence[Point] = (),
+    earlier: Sequence[Point],
 ) -> Opening | None:
     """Returns the run's answer, or None if it judged nothing, so that a leaderboard leads.
 
-    `earlier` has what other runs found and nobody has mended.
+    `earlier` has what other runs found, and nothing has replaced since.
     """
-    regressed = list(regression_points(regressions))
-    failed = list(failure_points(outcomes))
-    new = {changes[0].model for changes in regressions}
-    earlier = earlier or _points_of(
-        REGRESSED_EARLIER,
-        [one for one in outcomes if one.verdict == REGRESSED and one.model not in new],
-    )
-    doubted = [one for one in outcomes if one.model not in new]
-    doubts = [
-        point
-        for verdict in (NOT_COMPARED, UNDECIDED)
-        for point in _points_of(verdict, [one for one in doubted if one.verdict == verdict])
-    ]
+    # An outcome has no change if that was reported before, or its reference was forgotten.
+    flagged = [one for one in outcomes if one.verdict == REGRESSED]
+    unreported = [one for one in flagged if one.reason != REPORTED_BEFORE]
+    regressed = _once([*regression_points(regressions), *_points_of(REGRESSED, unreported)])
+    failed = failure_points(outcomes)
+    own = {point.subject for point in (*regressed, *failed)}
+    earlier = _once([*earlier, *_points_of(REGRESSED_EARLIER, flagged)], without=own)
 
-    alarms = _alarms(run, len(regressed), len(failed))
-    tone = "fail" if alarms else ""
-    if earlier:
-        verb = "stands" if len(earlier) == 1 else "stand"
-        alarms.append(f"{plural(len(earlier), 'alert')} from an earlier run still {verb}.")
-    points = [*_stop(run), *_first(regressed), *_first(failed)]
-    room = max(MOST_POINTS - len(points), 2)
+    alarms = _alarms(run, outcomes, len(regressed), len(failed))
+    standing = [_count_earlier(len(earlier))] if earlier else []
+    points = [*stop_points(run), *_first(regressed), *_first(failed)]
     if gate:  # beside its verdicts, a doubt about an earlier result would be taken for one
-        points += _first(list(earlier), room)
-        return Opening([*gate.sentences, *alarms], tone or gate.tone, gate.figure, points)
+        sentences = [*gate.sentences, *alarms, *standing]
+        tone = "fail" if alarms else gate.tone
+        return Opening(sentences, tone, gate.figure, points + _first(earlier))
 
-    waiting = _points_of("waiting", [one for one in outcomes if one.outcome == "waiting"])
-    points += _first([*earlier, *doubts, *waiting], room)
+    unsure = (one for one in outcomes if one.verdict == NOT_COMPARED)
+    undecided = (one for one in outcomes if one.verdict == UNDECIDED)
+    doubts = [*_points_of(NOT_COMPARED, unsure), *_points_of(UNDECIDED, undecided)]
+    doubts = _once(doubts, without=own)
+    waiting = _points_of("waiting", (one for one in outcomes if one.outcome == "waiting"))
+    points += _first([*earlier, *doubts, *waiting], max(_MOST_POINTS - len(points), 2))
     tally = _tally(outcomes)
     if alarms:
-        return Opening([*alarms, *tally], "fail", points=points)
+        return Opening([*alarms, *standing, *tally], "fail", points=points)
+
+    sentences = []
     if doubts:
-        sentence = f"No regression was found, but {plural(len(doubts), 'model')} may be worse."
-        return Opening([sentence, *tally], "inconclusive", points=points)
-    return Opening(["No new regression.", *tally], "pass", points=points) if tally else None
+        sentences.append(f"No new regression, but {plural(len(doubts), 'model')} may be worse.")
+    elif tally:
+        sentences.append("No new regression.")
+    sentences += standing
+    if waiting:
+        sentences.append(f"{plural(len(waiting), 'model')} must wait for the next run.")
+    tone = "inconclusive" if doubts or earlier or not tally else "pass"
+    return Opening([*sentences, *tally], tone, points=points) if sentences else None
 
 
-def regression_points(regressions: Regressions) -> Iterator[Point]:
-    """Yields one point for each model, however many corpora show its regression."""
-    for groups in grouped(regressions, lambda changes: changes[0].model):
-        changes, *others = groups
+def regression_points(regressions: Regressions, verdict: str = REGRESSED) -> list[Point]:
+    """Returns one point for each model, however many corpora show its regression."""
+    points = []
+    for changes, *others in grouped(regressions, lambda changes: changes[0].model):
         first = changes[0]
         name = quote(noted(short(first.model), marks_of(first)))
         sentences = [f"{name} on {quote(short(corpus_of(first)))}.", *what_regressed(changes)]
-        corpora = dict.fromkeys(quote(short(corpus_of(other[0]))) for other in others)
+        corpora = dict.fromkeys(corpus_of(other[0]) for other in others)
+        corpora.pop(corpus_of(first), None)
         if corpora:
-            sentences.append(f"So did its results on {some(list(corpora))}.")
-        yield Point(REGRESSED, " ".join(sentences), "#regressions")
+            sentences.append(
+                f"So did its results on {some([quote(short(one)) for one in corpora])}."
+            )
+        link = "#regressions" if verdict == REGRESSED else "#earlier"
+        points.append(Point(verdict, " ".join(sentences), link, first.model))
+    return points
 
 
 def failure_points(outcomes: Sequence[Outcome]) -> list[Point]:
@@ -93,7 +101,7 @@ def failure_points(outcomes: Sequence[Outcome]) -> list[Point]:
     return _points_of(FAILED, own or failed, "#failures")
 
 
-def _points_of(verdict: str, outcomes: Sequence[Outcome], link: str = "") -> list[Point]:
+def _points_of(verdict: str, outcomes: Iterable[Outcome], link: str = "") -> list[Point]:
     """Returns one point for each model, with the reason of its first outcome."""
     points = []
     for own in grouped(outcomes, lambda one: one.model):
@@ -103,11 +111,23 @@ def _points_of(verdict: str, outcomes: Sequence[Outcome], link: str = "") -> lis
         text = f"{quote(short(own[0].model))}{where}: {quote(reason.rstrip('.'))}."
         if others:
             text += f" Also on {some(others)}."
-        points.append(Point(verdict, text, link))
+        points.append(Point(verdict, text, link, own[0].model))
     return points
 
 
-def _first(points: list[Point], most: int = MOST_POINTS) -> list[Point]:
+def _once(points: Iterable[Point], without: Collection[str] = ()) -> list[Point]:
+    """Keeps the first point about each subject."""
+    groups = grouped(points, lambda point: point.subject)
+    return [first for first, *_ in groups if first.subject not in without]
+
+
+def _count_earlier(count: int) -> str:
+    return (
+        f"{plural(count, 'alert')} from an earlier run still {'stands' if count == 1 else 'stand'}."
+    )
+
+
+def _first(points: list[Point], most: int = _MOST_POINTS) -> list[Point]:
     if len(points) <= most:
         return points
     shown, rest = points[: most - 1], points[most - 1 :]
@@ -120,13 +140,13 @@ def has_stopped(run: Run) -> bool:
     return run.status not in ("ok", "regressed", "gated") and run.regressions is None
 
 
-def _stop(run: Run) -> list[Point]:
+def stop_points(run: Run) -> list[Point]:
     if not has_stopped(run):
         return []
     return [Point(run.status, quote(run.error or "It was stopped, or is still running."))]
 
 
-def _alarms(run: Run, regressed: int, failed: int) -> list[str]:
+def _alarms(run: Run, outcomes: Sequence[Outcome], regressed: int, failed: int) -> list[str]:
     if has_stopped(run):
         return ["The last run has not finished."]
     clauses = [f"{plural(regressed, 'model')} regressed"] if regressed else []
@@ -135,6 +155,8 @@ def _alarms(run: Run, regressed: int, failed: int) -> list[str]:
     if not clauses:
         return []
     sentences = [f"{joined(clauses)}."]
+    if any(one.reason == REFERENCE_FAILED for one in outcomes):
+        sentences.append("The reference is among them." if failed > 1 else "It is the reference.")
     if regressed and run.compared == 0:
         sentences.append("An earlier attempt at this run found the regression.")
     return sentences
@@ -146,4 +168,4 @@ def _tally(outcomes: Sequence[Outcome]) -> list[str]:
     if counts.keys() <= {FIRST}:
         return []
     parts = [f"{counts[verdict]:,} {verdict}" for verdict in WORST_FIRST if counts[verdict]]
-    return [f"Against earlier results: {', '.join(parts)}."]
+    return [f"New results: {', '.join(parts)}."]

@@ -43,7 +43,8 @@ def summary_report(
     """Gives the answer, and then what regressed, what failed, what waits and what is new."""
     leaderboards = list(findings.leaderboards)
     opening = findings.opening
-    if not opening and run.scored and leaderboards:
+    is_quiet_night = not run.scored and any(result.step is not None for result in results)
+    if not opening and leaderboards and not is_quiet_night:
         first = leaderboards.pop(0)
         opening = Opening(first.sentences, figure=next(map(shortened, first.figures), None))
     opening = opening or Opening([NOTHING_NEW])

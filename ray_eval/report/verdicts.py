@@ -24,14 +24,13 @@ from ray_eval.report.labels import (
 )
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval
-from ray_eval.store.records import Check, Comparison
+from ray_eval.store.records import Check, Comparison, Paired
 from ray_eval.store.store import Store
 
 
 def gate_finding(comparison: Comparison, stored: ResultsById, store: Store) -> Finding:
     """Gives a candidate's verdict, with the check that decided it."""
-    checks = sorted(comparison.checks or (), key=lambda check: GATE_VERDICTS.index(check.verdict))
-    shown = [check for check in checks if check.domain is None or check.verdict != "pass"]
+    shown = checks_to_show(comparison)
     reference = short(reference_label(comparison))
     reference = noted(reference, outdated_mark(comparison.reference_id, stored))
     sentences = [*reason_for(comparison, store), *notes_on(comparison)]
@@ -51,6 +50,12 @@ def candidate_cell(comparison: Comparison, stored: ResultsById) -> Cell:
     note = listed(marks, candidate_settings(comparison))
     link = cells.link_to_result(key) if comparison.has_results else ""
     return cells.name(comparison.candidate, note, link=link)
+
+
+def checks_to_show(comparison: Comparison) -> list[Check]:
+    """Returns those on all the text, and those of domains that did not pass, the worst first."""
+    checks = sorted(comparison.checks or (), key=lambda check: GATE_VERDICTS.index(check.verdict))
+    return [check for check in checks if check.domain is None or check.verdict != "pass"]
 
 
 def checks_table(checks: Sequence[Check]) -> Table:
@@ -95,7 +100,7 @@ def reason_for(comparison: Comparison, store: Store) -> list[str]:
     if others:
         sentences.append(f"It also does not pass {plural(len(others), 'more check')}.")
     if any(check.needs_more_text for check in comparison.deciding_checks):
-        needed = _tokens_needed(comparison, store)
+        needed = _text_needed(comparison, store)
         if needed:
             sentences.append(f"To decide it takes about {needed}.")
         else:
@@ -124,7 +129,7 @@ def brief_reason(comparison: Comparison, store: Store) -> str:
         reason = f"{subject} is {ends}, for a limit of {_limit(first)}"
     if others:
         reason += f" (and {plural(len(others), 'more check')})"
-    needed = _tokens_needed(comparison, store)
+    needed = _text_needed(comparison, store)
     return f"{reason}; needs about {unquoted(needed)}" if needed else reason
 
 
@@ -138,22 +143,26 @@ def _awaited(comparison: Comparison) -> list[tuple[Check, float]]:
     return checks_to_decide([one for one in comparison.deciding_checks if one.needs_more_text])
 
 
-def _tokens_needed(comparison: Comparison, store: Store) -> str:
-    """Counts them for each domain that is awaited, since the rest of the text need not grow."""
+def _text_needed(comparison: Comparison, store: Store) -> str:
+    """Counts tokens, or a task's questions, for each awaited domain. The rest need not grow."""
     awaited = _awaited(comparison)
     if comparison.tokens_needed is None or not awaited:
         return ""
-    tokens: dict[str | None, int | None] = {None: comparison.paired.tokens}
+    paired: dict[str | None, Paired] = {None: comparison.paired}
     if any(check.domain for check, _ in awaited):
         for one in domains_of(comparison.comparison_id, store):
-            tokens[one.domain or NO_DOMAIN] = one.paired.tokens
+            paired[one.domain or NO_DOMAIN] = one.paired
+    sizes = {
+        name: one.documents if comparison.is_task else one.tokens for name, one in paired.items()
+    }
     for part in comparison.turn_parts or ():
-        tokens[PART_DOMAINS[TurnPart[part.turn_part.upper()]]] = part.tokens
+        sizes[PART_DOMAINS[TurnPart[part.turn_part.upper()]]] = part.tokens
     needed: dict[str | None, int] = {}
     for check, growth in awaited:
-        needed.setdefault(check.domain, math.ceil((tokens[check.domain] or 0) * (growth - 1)))
+        needed.setdefault(check.domain, math.ceil((sizes[check.domain] or 0) * (growth - 1)))
     (domain, most), *others = sorted(needed.items(), key=lambda pair: -pair[1])
-    words = [f"{plural(most, 'more token')} {_scope(domain)}"]
+    unit = "more question" if comparison.is_task else "more token"
+    words = [f"{plural(most, unit)} {_scope(domain)}"]
     return some(words + [f"{count:,} {_scope(domain)}" for domain, count in others])
 
 

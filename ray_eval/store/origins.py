@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
@@ -37,13 +38,15 @@ def copy_records(source: Store, target: Store, records_id: str) -> None:
 
 
 def write_corpus_files(store: Store, corpus: CorpusFiles) -> None:
-    """Every job does this, since a corpus keeps its results when its files move or are renamed."""
-    urls = pl.DataFrame({"file": [file.location.url for file in corpus.files]})
-    rows = urls.with_row_index("file_number").with_columns(
-        corpus_fingerprint=pl.lit(corpus.fingerprint), corpus=pl.lit(corpus.name)
+    """Notes where its files are now, since a corpus keeps its results when they move."""
+    found = [(file.number, file.location.url, file.checksum) for file in corpus.files]
+    rows = pl.DataFrame(found, ["file_number", "file", "checksum"], orient="row").with_columns(
+        corpus_fingerprint=pl.lit(corpus.fingerprint),
+        corpus=pl.lit(corpus.name),
+        found_at=datetime.now(UTC),
     )
     content = as_parquet(rows, SCHEMAS["corpus_files"])
-    store.write_if_changed(list_of_files(corpus.fingerprint, corpus.name), content)
+    store.write(list_of_files(corpus.fingerprint, corpus.name), content)
 
 
 def list_of_files(fingerprint: str, name: str) -> StorePath:
@@ -61,7 +64,7 @@ def _numbered(store: Store, corpus: TokenizedCorpus) -> Iterator[pl.DataFrame]:
         records = pl.concat(listed).with_columns(
             records_id=pl.lit(corpus.key),
             document=pl.int_range(pl.len()) + int(corpus.record_starts[start]),
-            row=pl.col("starts_row").cast(pl.Int64).cum_sum().over("file_number") + row_before,
+            row=pl.col("rows").cast(pl.Int64).cum_sum().over("file_number") + row_before,
         )
         last_file, last_row = records.select("file_number", "row").row(-1)
         yield records

@@ -141,7 +141,10 @@ CORPUS_TABLES: dict[str, Columns] = {
     | text("document_id domain")
     | counts("file_number row")
     | text("skipped"),
-    "corpus_files": text("corpus_fingerprint corpus") | counts("file_number") | text("file"),
+    "corpus_files": text("corpus_fingerprint corpus")
+    | counts("file_number")
+    | text("file checksum")
+    | {"found_at": pl.Datetime("us", "UTC")},
 }
 
 SCHEMAS = TABLES | COMPARISON_TABLES | RUN_TABLES | CORPUS_TABLES

@@ -85,6 +85,8 @@ def score(
     except NothingToScore:
         scored = pl.DataFrame(schema=columns | {"document": int})
     else:
+        if result.tokens_left_out > result.documents:  # a first token may have nothing before it
+            progress.note(f"Warning: {protocol} leaves {result.tokens_left_out:,} tokens unscored.")
         for doubt in doubts_about(result):
             progress.note(f"Warning: {job.models[0].source}: {doubt}")
         scored = _documents(store, result)

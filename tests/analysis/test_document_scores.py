@@ -208,3 +208,22 @@ def test_the_manuals_join_on_integer_ids(model, tmp_path, monkeypatch):
     sql = re.search('ray-eval query "(.*?)"', section, re.S)[1]
     counts = query(sql, open_store("ray-eval-out")).to_dicts()
     assert counts == [{"skipped": "empty", "records": 1}]
+
+
+@pytest.mark.parametrize("others", [{}, {"source": ["w", None, "w", None, "w"]}])
+def test_a_csv_file_has_the_rows_that_polars_reads(run, tmp_path, others):
+    texts = ["aa", None, "cccc", None, "eeeeee"]
+    pl.DataFrame({"text": texts} | others).write_csv(tmp_path / "e.csv")
+    assert pl.read_csv(tmp_path / "e.csv")["text"].to_list() == texts
+    assert run(tmp_path / "e.csv").select("row", "bytes").rows() == [(0, 2), (2, 4), (4, 6)]
+
+
+def test_a_file_that_moves_and_then_changes_has_its_old_scores_marked(run, tmp_path):
+    def current(folder, texts):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        view = run(write_jsonl(tmp_path / folder / "val.jsonl", texts))
+        return view.filter(is_earlier_text=False).select("row", "bytes").rows()
+
+    assert current("here", ["a", "bb"]) == current("there", ["a", "bb"]) == [(0, 1), (1, 2)]
+    assert current("there", ["ccc", "a", "bb"]) == [(0, 3), (1, 1), (2, 2)]
+    assert current("there", ["a", "bb"]) == [(0, 1), (1, 2)]

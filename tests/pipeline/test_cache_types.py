@@ -17,9 +17,9 @@ from ray_eval.cli.main import app
 from ray_eval.core.errors import EvaluationError
 from ray_eval.pipeline.dry_run import dry_run
 from ray_eval.report.page.alerts import gates_section, last_verdicts
-from ray_eval.report.page.gate_runs import choice_of, gate_runs
 from ray_eval.report.page.parts import Case
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.gate_runs import choice_of, gate_runs
+from ray_eval.report.stored.selection import Selection
 from ray_eval.spec.job_file import make_job
 from ray_eval.store.opening import open_store
 from tests.support import gguf_models

@@ -3,6 +3,7 @@
 import html
 import json
 import math
+import re
 from datetime import UTC, datetime
 
 import numpy as np
@@ -18,7 +19,7 @@ from ray_eval.report.regressions import what_regressed
 from ray_eval.steps import workloads
 from ray_eval.store.columns import Interval
 from ray_eval.store.records import Change, Flips
-from tests.report.test_page_frontier import add_gate, candidate
+from tests.report.test_page_frontier import add_gate, add_run, candidate
 from tests.support import runs, tiny
 from tests.support.corpora import write_jsonl
 from tests.support.engines import Formula
@@ -90,50 +91,83 @@ def first_screen(page):
     )
 
 
+def squeezed(text):
+    """Without what the media differ in: spaces, line breaks and Markdown's marks."""
+    return re.sub(r"[\s`]|\*\*", "", text)
+
+
 def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
     ended = fleet.night()
-    rise = f"{math.expm1(HARM):.1%}"
-    answer = "1 model regressed and 1 model could not be scored."
-    regressed = f"{REGRESSED} on mixed.jsonl. Perplexity rose by {rise} ("
-    in_code = f"in code, against runs/{RUNS[1]}/checkpoint-8000 (the one before)."
+    media = [ended.stdout, (fleet.out / "summary.md").read_text()]
+    media.append(html.unescape(webhook.posts[-1]["text"]))
     file = written(fleet.out)
-    markdown = (fleet.out / "summary.md").read_text().replace("` ", "").replace(" `", "")
-    media = [ended.stdout, markdown.replace("**", ""), html.unescape(webhook.posts[-1]["text"])]
     for width in 1280, 320:
         page.open(file, width)
         media.append(first_screen(page))
         assert cut_off(page) == []
+    phrases = [
+        "1 alert from an earlier run still stands.",
+        f"{REGRESSED} on mixed.jsonl. Perplexity rose by {math.expm1(HARM):.1%} (",
+        f"in code, against runs/{RUNS[1]}/checkpoint-8000 (the one before).",
+        f"{BROKEN} on mixed.jsonl",
+    ]
     for medium in media:
-        text = "".join(medium.split())
-        top = text.removeprefix("nightly:")[:700]
-        assert top.startswith("".join(answer.split()))
-        for phrase in regressed, in_code, f"{BROKEN} on mixed.jsonl":
-            assert "".join(phrase.split()) in top
-        assert ("isbest" in top, "ranksfirst" in top) == (False, False)
+        top = squeezed(medium).removeprefix("nightly:")[:800]
+        assert top.startswith(squeezed("1 model regressed and 1 model could not be scored."))
+        assert [phrase for phrase in phrases if squeezed(phrase) not in top] == []
+        assert not re.search("isbest|ranksfirst", top)
 
     assert len(ended.stdout.splitlines()) <= SCREEN
-    named = {word for word in ended.stdout.split() if "checkpoint" in word}
-    assert named == {REGRESSED, BROKEN, f"runs/{RUNS[1]}/checkpoint-8000"}
+    rows = ended.stdout.partition("─\n")[2].partition("\n\n")[0].splitlines()
+    assert [row.split()[:2] for row in rows] == [[REGRESSED, "regressed"]]
     assert "context of" not in ended.stderr
 
     assert page.each(".tallies li")[:3] == ["1 regression", "1 not scored", "1 earlier regression"]
     assert page.each("#regressions h3 a") == [REGRESSED]
     assert page.each("#earlier h3 a") == [EARLIER]
     assert page.text("#earlier .reason").startswith("This is from an earlier run: nightly, 20")
-    board = page.text("#leaderboard-1")
-    assert ("step 9000 regressed" in board, "step 9000 could not be scored" in board) == (
-        True,
-        True,
-    )
-    assert "newest" not in board
+    assert "step 9000 regressed" in page.text("#leaderboard-1")
+    assert "the last scored; step 9000 could not be scored" in page.text("#leaderboard-1")
     page.click("#regressions .to-curve a")
     assert "code (regressed)" in page.each("#training select", "one.selectedOptions[0].text")
 
-    # The next night has nothing new but the broken checkpoint, and does not call all well.
+
+def test_a_quiet_night_keeps_a_standing_regression_in_sight(tmp_path):
+    fleet = Fleet(tmp_path)
+    fleet.save(EARLIER.replace("8000", "7000"), EARLIER, BROKEN.replace("9000", "7000"))
     fleet.night()
-    page.open(written(fleet.out))
-    assert page.text(".finding").startswith("1 model could not be scored.")
-    assert (page.each("#regressions"), len(page.each("#earlier article"))) == ([], 2)
+    fleet.save(BROKEN.replace("9000", "8000"))
+    opening = (
+        "No new regression. 1 alert from an earlier run still stands. New results: 2 no worse. "
+        f"• regressed earlier: {EARLIER} on mixed.jsonl."
+    )
+    assert " ".join(fleet.night().stdout.split()).startswith(opening)
+    assert said(fleet.out, "show").startswith(opening)
+
+
+def add_job(out, job, status, outcome=None):
+    add_run(
+        out,
+        [outcome] if outcome else [],
+        status,
+        job=job,
+        failed=int(status == "failed"),
+        regressions=0 if outcome else None,
+    )
+
+
+def test_what_other_jobs_left_is_named_until_it_is_mended(tmp_path):
+    add_gate(tmp_path, {"c": {"small": candidate(1, 0.3)}})
+    add_job(tmp_path, "first", "failed", {"model": "m", "outcome": "failed", "reason": "NaN"})
+    add_job(tmp_path, "second", "interrupted")
+    add_job(tmp_path, "third", "ok", {"model": "other"})
+    printed = said(tmp_path, "show")
+    assert printed.startswith("3 alerts from an earlier run still stand.")
+    labels = re.findall("• (.*?) earlier:", printed)
+    assert labels == ["interrupted", "failed", "gate unmet"]
+
+    add_job(tmp_path, "third", "ok", {"model": "m"})
+    assert "failed earlier" not in said(tmp_path, "show")
 
 
 def test_a_gate_that_nobody_passes_opens_with_every_verdict(page, tmp_path):

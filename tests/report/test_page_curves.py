@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from ray_eval.report.page.failures import standing_failures
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.failures import standing_failures
+from ray_eval.report.stored.selection import Selection
 from ray_eval.store.opening import open_store
 from ray_eval.store.records import Change, Outcome, Run
 from tests.support.pages import choose, cut_off, settle, written

@@ -22,14 +22,14 @@ from ray_eval.report.formats import MEASURES, listed, number, one_line, short
 from ray_eval.report.gates import MEASURES_MEAN
 from ray_eval.report.openings import has_stopped
 from ray_eval.report.page.choices import choice_parts, has_sizes, verdict_cell
-from ray_eval.report.page.gate_runs import GateRun
-from ray_eval.report.page.last_runs import outcomes_of, when_found
 from ray_eval.report.page.parts import Case, Choice, Part, Section
-from ray_eval.report.page.selection import MOST_ROWS, Selection
 from ray_eval.report.questions import lost_answers_table
 from ray_eval.report.rankings import known_measures
 from ray_eval.report.regressions import regression_finding, worst_domain
 from ray_eval.report.servers import server_tables
+from ray_eval.report.stored.gate_runs import GateRun
+from ray_eval.report.stored.last_runs import outcomes_of, when_found
+from ray_eval.report.stored.selection import MOST_ROWS, Selection
 from ray_eval.report.tokens import worst_tokens_table
 from ray_eval.report.verdicts import (
     candidate_cell,

@@ -33,11 +33,11 @@ from ray_eval.report.labels import (
     marks_of,
     reference_label,
 )
-from ray_eval.report.page.gate_runs import GateRun, choice_of
 from ray_eval.report.page.parts import Chart, Choice, Frontier, Level, Line, Mark, Part
-from ray_eval.report.page.selection import Selection
 from ray_eval.report.rankings import known_measures
 from ray_eval.report.servers import sampled_by_context
+from ray_eval.report.stored.gate_runs import GateRun, choice_of
+from ray_eval.report.stored.selection import Selection
 from ray_eval.report.verdicts import candidate_cell
 from ray_eval.store.records import Comparison, Paired
 

@@ -18,7 +18,7 @@ from ray_eval.report.explanations import reference_point
 from ray_eval.report.formats import noted, number, percent, short, size
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Chart, Line, Part, Section
-from ray_eval.report.page.selection import MOST_ROWS, Selection
+from ray_eval.report.stored.selection import MOST_ROWS, Selection
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Interval, Row
 from ray_eval.store.records import Result, ViewedResult

@@ -19,10 +19,10 @@ from ray_eval.report.cells import (
 from ray_eval.report.formats import joined, listed, noted, number, percent, plural, short
 from ray_eval.report.headlines import headlines_of
 from ray_eval.report.labels import marks_of
-from ray_eval.report.page.failures import standing_failures
-from ray_eval.report.page.last_runs import split_regressions
 from ray_eval.report.page.parts import Leaderboard, Section
-from ray_eval.report.page.selection import MOST_ROWS, Selection
+from ray_eval.report.stored.failures import standing_failures
+from ray_eval.report.stored.last_runs import split_regressions
+from ray_eval.report.stored.selection import MOST_ROWS, Selection
 from ray_eval.report.warnings import doubts_about, outdated_notes
 from ray_eval.store.columns import Interval
 from ray_eval.store.files import StoreError

@@ -27,8 +27,8 @@ from ray_eval.corpus.segments import EMITTED_PARTS
 from ray_eval.report.cells import key_of
 from ray_eval.report.formats import listed, one_line, short
 from ray_eval.report.labels import marks_of
-from ray_eval.report.page.failures import standing_failures
-from ray_eval.report.page.selection import Selection, interleaved
+from ray_eval.report.stored.failures import standing_failures
+from ray_eval.report.stored.selection import Selection, interleaved
 from ray_eval.report.warnings import doubts_about
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.store.columns import Row, intervals

@@ -16,7 +16,7 @@ from ray_eval.report.cells import counted, figure, name
 from ray_eval.report.formats import noted, short, short_id
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Part, Section, Shaded
-from ray_eval.report.page.selection import Selection, interleaved
+from ray_eval.report.stored.selection import Selection, interleaved
 from ray_eval.report.tokens import kept_apart
 from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Comparison, Result

@@ -8,7 +8,7 @@ from ray_eval.core.groups import grouped
 from ray_eval.report.formats import noted, short
 from ray_eval.report.labels import marks_of
 from ray_eval.report.page.parts import Chart, Line, Section
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.selection import Selection
 from ray_eval.store.records import Result
 
 _MOST_CHARTS = 6

@@ -17,11 +17,11 @@ from ray_eval.report.blocks import Cell, unquoted
 from ray_eval.report.cells import link
 from ray_eval.report.openings import Regressions
 from ray_eval.report.page import alerts, details, packing, passages
-from ray_eval.report.page.gate_runs import gate_runs
-from ray_eval.report.page.last_runs import last_gate, last_opening, last_runs, split_regressions
 from ray_eval.report.page.leaderboards import leaderboards_section
 from ray_eval.report.page.scaling import sizes_section
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.gate_runs import gate_runs
+from ray_eval.report.stored.last_runs import last_gate, last_opening, last_runs, split_regressions
+from ray_eval.report.stored.selection import Selection
 from ray_eval.store.records import Change, Comparison
 from ray_eval.store.store import Store
 
@@ -65,7 +65,7 @@ def page_of(store: Store) -> str:
     page = _template().render(
         last_run=runs[0] if runs else None,
         opening=opening,
-        is_of_gate=bool(last_gate(selection)),
+        is_of_gate=bool(last_gate(selection) or (runs and runs[0].gate_groups)),
         first_board=leaderboards.parts[0] if leaderboards.parts else None,
         tallies=_tallies(selection, regressions, earlier, verdicts, unscored),
         summary=[section for section in summary_sections if section.parts],

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ray_eval.report.blocks import Finding
-from ray_eval.report.page.selection import Selection
-from ray_eval.report.page.weights import sides_of
 from ray_eval.report.sizes import choice_finding
+from ray_eval.report.stored.selection import Selection
+from ray_eval.report.stored.weights import sides_of
 from ray_eval.store.records import Comparison, Run
 
 

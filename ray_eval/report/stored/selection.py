@@ -11,7 +11,7 @@ from ray_eval.analysis.boards import Board, boards_of
 from ray_eval.analysis.tables import Tables
 from ray_eval.core.groups import grouped
 from ray_eval.report.headlines import MOST_LEADERBOARDS
-from ray_eval.report.page.weights import NewestWeights
+from ray_eval.report.stored.weights import NewestWeights
 from ray_eval.store import views
 from ray_eval.store.index import indexed_results
 from ray_eval.store.recipes import with_recipes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from ray_eval.models.patterns import read_step
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.selection import Selection
 from ray_eval.store.columns import Record
 from ray_eval.store.recipes import ABANDONED
 

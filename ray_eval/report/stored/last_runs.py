@@ -1,14 +1,12 @@
 """Reads from a store what its last run found, and what still stands of earlier ones."""
 
-from collections.abc import Iterator
-
 import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES
+from ray_eval.analysis.frontier import candidates_of
 from ray_eval.analysis.regressions import by_result, worst_regressions
 from ray_eval.analysis.scores import complete_scores
-from ray_eval.analysis.verdicts import REGRESSED
-from ray_eval.core.groups import grouped
+from ray_eval.analysis.verdicts import REGRESSED, REPORTED_BEFORE
 from ray_eval.report.blocks import Opening, Point, quote
 from ray_eval.report.formats import short
 from ray_eval.report.gates import gate_opening
@@ -17,9 +15,11 @@ from ray_eval.report.openings import (
     failure_points,
     opening_of,
     regression_points,
+    stop_points,
 )
-from ray_eval.report.page.gate_runs import choice_of, gate_runs
-from ray_eval.report.page.selection import Selection
+from ray_eval.report.stored.failures import standing_failures
+from ray_eval.report.stored.gate_runs import choice_of, gate_runs
+from ray_eval.report.stored.selection import Selection
 from ray_eval.spec.engine_options import SERVER
 from ray_eval.store.records import Change, Comparison, Outcome, Result, Run
 from ray_eval.store.views import CUT
@@ -34,22 +34,27 @@ def last_opening(selection: Selection) -> Opening | None:
         return None
     run = runs[0]
     new, old = split_regressions(selection)
-    earlier = [*_earlier_regressions(old, selection), *_earlier_failures(runs[1:], selection)]
+    earlier = _earlier_regressions(old, selection)
+    for other in runs[1:]:
+        earlier += _left_by(other, selection)
     gate = None
-    comparisons = last_gate(selection)
-    if comparisons:
+    comparisons = _comparisons_of(run, selection)
+    if run.gate_groups or comparisons:
         standing = next((one for one in gate_runs(selection) if one.run == run), None)
         choice = choice_of(standing, selection) if standing else None
         gate = gate_opening(comparisons, run, choice, selection.store)
-    elif run.status == "gated":  # its verdicts are forgotten, or from before they named their run
+    elif run.status == "gated":  # before format 5, a verdict did not name its run
         gate = Opening(["A candidate did not pass its gate."], "fail")
     return opening_of(run, outcomes_of(run, selection), new, gate, earlier)
 
 
 def last_gate(selection: Selection) -> list[Comparison]:
     """Returns the comparisons of the last run, by corpus and rank."""
-    ids = [run.run_id for run in last_runs(selection)[:1]]
-    rows = selection.tables.comparisons.filter(pl.col("run_id").is_in(ids))
+    return [one for run in last_runs(selection)[:1] for one in _comparisons_of(run, selection)]
+
+
+def _comparisons_of(run: Run, selection: Selection) -> list[Comparison]:
+    rows = selection.tables.comparisons.filter(run_id=run.run_id)
     order = "corpus", "reference_id", "is_noise_floor", "rank"
     return Comparison.from_frame(rows.sort(order).collect())
 
@@ -61,14 +66,27 @@ def verdicts_on(which: str, selection: Selection) -> list[Comparison]:
 
 
 def outcomes_of(run: Run, selection: Selection) -> list[Outcome]:
-    return [Outcome.from_row(row) for row in selection.rows("outcomes", run.run_id)]
+    """Leaves out the failures of models that a later run has scored."""
+    outcomes = [Outcome.from_row(row) for row in selection.rows("outcomes", run.run_id)]
+    if not run.failed:
+        return outcomes
+    broken = {failure.model for failure in standing_failures(selection)}
+    return [one for one in outcomes if one.outcome != "failed" or one.model in broken]
 
 
 def split_regressions(selection: Selection) -> tuple[list[list[Change]], list[list[Change]]]:
     """Returns those of the last run, and those of earlier runs that still stand."""
-    last = [run.run_id for run in last_runs(selection)[:1]]
+    last = last_runs(selection)[:1]
     standing = _standing_regressions(selection)
-    is_new = pl.col("run_id").is_in(last)
+    # A retry reports again what the attempt before it found.
+    retried = [
+        one.evaluation_id
+        for run in last
+        for one in outcomes_of(run, selection)
+        if run.regressions and one.verdict == REGRESSED and one.reason != REPORTED_BEFORE
+    ]
+    is_new = pl.col("run_id").is_in([run.run_id for run in last])
+    is_new |= pl.col("evaluation_id").is_in(retried)
     new, old = (Change.from_frame(standing.filter(own)) for own in (is_new, ~is_new))
     return by_result(worst_regressions(new)), by_result(worst_regressions(old))
 
@@ -81,18 +99,30 @@ def when_found(run_id: str | None, selection: Selection) -> str:
     return f"This is from an earlier run: {job}{runs[0].started_at:%Y-%m-%d %H:%M} UTC."
 
 
-def _earlier_regressions(regressions: list[list[Change]], selection: Selection) -> Iterator[Point]:
-    of_models = grouped(regressions, lambda changes: changes[0].model)
-    for own, point in zip(of_models, regression_points(regressions), strict=True):
-        when = when_found(own[0][0].run_id, selection)
-        yield Point(REGRESSED_EARLIER, f"{point.text} {when}", "#earlier")
+def _earlier_regressions(regressions: list[list[Change]], selection: Selection) -> list[Point]:
+    run_ids = {changes[0].model: changes[0].run_id for changes in reversed(regressions)}
+    return [
+        point._replace(text=f"{point.text} {when_found(run_ids[point.subject], selection)}")
+        for point in regression_points(regressions, REGRESSED_EARLIER)
+    ]
 
 
-def _earlier_failures(runs: list[Run], selection: Selection) -> Iterator[Point]:
-    for run in runs:
-        when = when_found(run.run_id, selection)
-        for point in failure_points(outcomes_of(run, selection)):
-            yield Point("failed earlier", f"{point.text} {when}", point.link)
+def _left_by(run: Run, selection: Selection) -> list[Point]:
+    """Returns the alerts of another job's last run, other than its regressions."""
+    points = [*stop_points(run), *failure_points(outcomes_of(run, selection))]
+    if run.status == "gated":
+        candidates = candidates_of(_comparisons_of(run, selection), run.gate_groups or 0)
+        if candidates and all(one.verdict != "pass" for one in candidates):
+            points.append(Point("gate unmet", "No candidate passed.", "#gates"))
+    return [
+        Point(
+            f"{point.verdict} earlier",
+            f"{point.text} {when_found(run.run_id, selection)}",
+            point.link,
+            point.subject or run.run_id,
+        )
+        for point in points
+    ]
 
 
 def last_runs(selection: Selection) -> list[Run]:
