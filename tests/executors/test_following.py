@@ -119,7 +119,7 @@ def test_the_command_outlasts_an_empty_glob_and_a_broken_checkpoint(tmp_path, ll
     assert ended.exit_code == 3, ended.output
     assert "Waiting for one" in ended.stderr
     assert "step-1.pt on val.json (sliding) failed" in ended.stderr
-    assert ": regression" in ended.stdout
+    assert "• regressed: " in ended.stdout
     stored = ray_eval.open(tmp_path / "out").results.sort("step").collect()
     expected = [expected_nll(model, TOKENIZER, texts) for model in models]
     assert stored["nll"].to_list() == pytest.approx(expected, rel=1e-6)

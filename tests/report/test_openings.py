@@ -127,7 +127,7 @@ def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
     assert page.each("#earlier h3 a") == [EARLIER]
     assert page.text("#earlier .reason").startswith("This is from an earlier run: nightly, 20")
     assert "step 9000 regressed" in page.text("#leaderboard-1")
-    assert "the last scored; step 9000 could not be scored" in page.text("#leaderboard-1")
+    assert "; step 9000 could not be scored" in page.text("#leaderboard-1")
     page.click("#regressions .to-curve a")
     assert "code (regressed)" in page.each("#training select", "one.selectedOptions[0].text")
 

@@ -34,7 +34,7 @@ def models(tmp_path_factory):
     grown = [*(BASE + harm)[:4:-1], 9, 9]
 
     def default(revision):
-        return {"is_default_context": True, "revision": revision}
+        return {"is_default_context": True, "revision": revision, "full_context_share": 0.5}
 
     rows = [
         add_result(out, "base", BASE, 3),

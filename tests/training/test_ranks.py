@@ -121,7 +121,7 @@ def test_every_rank_stops_at_the_same_sample(seen):
 
 def test_a_regression_raises_on_every_rank_once_it_is_stored(seen, folder):
     for told in *seen["regression"], *seen["regression by group"]:
-        assert told.startswith("EvaluationError: Regression: the perplexity of training/step-")
+        assert told.startswith("EvaluationError: Regression: training/step-")
     assert sorted(ray_eval.open(folder / "watched").results.collect()["step"]) == [1, 2, 3]
 
 
