@@ -29,8 +29,8 @@ def commands_under(heading):
 def reads_as(printed, quoted, tolerance):
     numbers = [[float(n) for n in NUMBER.findall(line)] for line in (printed, quoted)]
     words = [NUMBER.sub("#", line).split() for line in (printed, quoted)]
-    # llama.cpp's KLD, in four decimals, depends on the processor's kernels.
-    klds = {float(n) for n in re.findall(r"\b0\.\d{4}\b", quoted)} if "cache" in quoted else ()
+    # llama.cpp's KLD depends on the processor's kernels.
+    klds = {float(n) for n in re.findall(r"\b0\.\d{4,}\b", quoted)} if "cache" in quoted else ()
     expected = [pytest.approx(n, rel=0.1 if n in klds else tolerance) for n in numbers[1]]
     return words[0] == words[1] and numbers[0] == expected
 

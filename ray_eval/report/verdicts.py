@@ -128,7 +128,7 @@ def brief_reason(comparison: Comparison, store: Store) -> str:
         ends = " to ".join(_estimate(first).ends or ()) or _estimate(first).text
         reason = f"{subject} is {ends}, for a limit of {_limit(first)}"
     if others:
-        reason += f" (and {plural(len(others), 'more check')})"
+        reason += f" (and {len(others):,} more)"
     needed = _text_needed(comparison, store)
     return f"{reason}; needs about {unquoted(needed)}" if needed else reason
 

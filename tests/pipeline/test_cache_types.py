@@ -113,9 +113,10 @@ def test_a_candidate_that_fails_to_load_leaves_the_others_their_verdicts(folder,
     flags = "--candidate", tmp_path / "Q*.gguf", "--cache-type", "f16", "--max-ppl-ratio", 9
     ended = gate(folder, *flags)
     assert ended.exit_code == 1
-    answer = "".join(ended.stdout.partition("Verdict: none")[2].split())
+    assert "Verdict: none" in ended.stdout
+    answer = "".join(ended.stdout.partition("─")[0].split())
     assert f"passesis{tmp_path}/Q8_0.gguf+f16cache." in answer
-    assert answer.endswith("Q4_0.gguf+f16cachemaybeasmallerchoice,butcouldnotbescored.")
+    assert "Q4_0.gguf+f16cachemaybeasmallerchoice,butcouldnotbescored." in answer
 
 
 @pytest.mark.long
