@@ -74,7 +74,8 @@ def gains(a: Result, b: Result, count: int, width: int, store: Store) -> list[Pa
 
 def _beginnings(result: Result, documents: pl.DataFrame, width: int, store: Store) -> list[Passage]:
     """Each is one piece, with the bits of its whole document."""
-    texts = document_texts(result, documents["document"].to_list(), width + 1, store)
+    tokens = 4 * (width + 1)  # a character may take four
+    texts = document_texts(result, documents["document"].to_list(), tokens, store)
     passages = []
     for row in documents.filter(pl.col("document").is_in(list(texts))).to_dicts():
         text = texts[row["document"]]

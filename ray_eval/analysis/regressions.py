@@ -28,11 +28,11 @@ from ray_eval.analysis.verdicts import (
     NOT_COMPARED,
     UNDECIDED,
     Verdict,
+    as_repeated,
     verdict_on,
     worst,
 )
 from ray_eval.core.errors import InputError
-from ray_eval.core.groups import grouped
 from ray_eval.measures.turn_parts import is_part
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats import changes as stats
@@ -101,8 +101,11 @@ class ChangeFinder:
             ]
         return reviews
 
-    def verdict(self, review: Review, was_scored: bool) -> Verdict | None:
-        """Returns None for a reused result of which there is nothing new to say."""
+    def verdict(self, review: Review, was_scored: bool, is_retry: bool = False) -> Verdict | None:
+        """Returns None for a reused result of which there is nothing new to say.
+
+        `is_retry` says that its stored regressions count as this run's.
+        """
         result = review.result
         changes = review.changes
         if not review.is_in_job:
@@ -116,6 +119,7 @@ class ChangeFinder:
         if not changes:  # it was scored again
             stored = self._stored_changes(result)
             verdicts = [verdict_on(change, review.min_change) for change in stored]
+            verdicts = verdicts if is_retry else list(map(as_repeated, verdicts))
         return worst([*verdicts, *review.remarks, Verdict(FIRST)])
 
     def save(self, changes: Sequence[Change], run_id: str) -> None:
@@ -236,16 +240,6 @@ class ChangeFinder:
                     domain = scope.domain or NO_DOMAIN
                     reason = f"It shares no document in {domain} with {reference.model}."
                     review.remarks.append(Verdict(UNDECIDED, reason))
-
-    def standing(self, results: Iterable[Result]) -> list[Change]:
-        """Returns what earlier runs found of each series' last step, and of models in none."""
-        found = []
-        for own in grouped(results, _curve_key):
-            last = max(own, key=lambda result: result.step or 0)
-            changes = [one for one in self._stored_changes(last) if one.model == last.model]
-            listed_at = max((one.listed_at for one in changes), default=None)
-            found += [one for one in changes if one.listed_at == listed_at]
-        return worst_regressions(found)
 
     def _reported(self, result: Result, earlier: EarlierResults) -> list[Change]:
         """Returns the regressions of its weights on much the same text."""
@@ -390,11 +384,6 @@ def by_result(regressions: Iterable[Change]) -> list[list[Change]]:
 
 def _share_sampled(spans: pl.DataFrame) -> float:
     return float(spans["tokens"].sum()) / (float(spans["tokens"].dot(spans["weight"]) or 0) or 1)
-
-
-def _curve_key(result: Result) -> tuple[object, ...]:
-    is_step = result.series and result.step is not None
-    return result.series if is_step else result.model, result.corpus, *result.windowing
 
 
 def _result_key(change: Change) -> tuple[str, str, str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ray_eval.spec.job import NO_DOMAIN
 from ray_eval.stats.changes import measures_moved
-from ray_eval.store.records import Change
+from ray_eval.store.records import Change, Outcome
 
 REGRESSED = "regressed"
 FAILED = "failed"
@@ -50,6 +50,16 @@ def verdict_on(change: Change, min_change: float) -> Verdict:
     if is_thin(change.clusters, change.share_scored):
         return Verdict(UNDECIDED, f"The sample has only {change.clusters:,} documents {check}.")
     return Verdict(NO_WORSE)
+
+
+def as_repeated(verdict: Verdict) -> Verdict:
+    if verdict.name != REGRESSED:
+        return verdict
+    return Verdict(REGRESSED, f"{verdict.reason} {REPORTED_BEFORE}")
+
+
+def is_new_regression(outcome: Outcome) -> bool:
+    return outcome.verdict == REGRESSED and REPORTED_BEFORE not in (outcome.reason or "")
 
 
 def what_moved(regression: Change) -> list[str]:

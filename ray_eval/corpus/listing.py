@@ -4,7 +4,8 @@ import itertools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from ray_eval.core.errors import InputError, summarize
@@ -55,6 +56,7 @@ class CorpusFiles:
     """A hash of the files' contents, the way of reading them and the selection."""
     text_fingerprint: str
     """A hash of only what decides the records' texts and their numbers."""
+    found_at: datetime = field(default_factory=lambda: datetime.now(UTC), compare=False)
 
     @property
     def holds_ids(self) -> bool:

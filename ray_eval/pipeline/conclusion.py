@@ -9,16 +9,17 @@ import polars as pl
 from ray_eval.analysis.gate import judge_pairs, weight_size
 from ray_eval.analysis.regressions import ChangeFinder, by_result, worst_regressions
 from ray_eval.analysis.reviews import changes_in
-from ray_eval.analysis.scores import complete_scores, with_suites
+from ray_eval.analysis.scores import complete_scores
 from ray_eval.core.progress import Progress
 from ray_eval.models.fleet import Absent
 from ray_eval.report.drawing import as_markdown, as_text
 from ray_eval.report.formats import noted
 from ray_eval.report.gates import gate_opening
 from ray_eval.report.headlines import findings_on
-from ray_eval.report.openings import REGRESSED_EARLIER, opening_of, regression_points
+from ray_eval.report.openings import opening_of
 from ray_eval.report.regressions import regression_finding
 from ray_eval.report.sizes import choice_finding
+from ray_eval.report.stored.last_runs import earlier_regressions
 from ray_eval.report.summary import Findings, summary_report
 from ray_eval.report.verdicts import gate_finding
 from ray_eval.report.warnings import (
@@ -92,15 +93,18 @@ def conclude(
     progress.status("Comparing with earlier results")
     finder = ChangeFinder(store, index, run_ids=None if known is None else [])
     min_change = job.watch.min_change
-    reviews = finder.review(results, baselines_of(finished, job), min_change, suites=suites)
-    new = outcomes.scored | {change.evaluation_id for change in carried}
+    baselines = baselines_of(finished, job)
+    reviews = finder.review(results, baselines, min_change, suites=suites)
+    retried = {change.evaluation_id for change in carried}
+    new = outcomes.scored | retried
     new |= {
         score.id
         for score in complete_scores(results, suites)
         if any(result.evaluation_id in new for result in score.results)
     }
     for review in reviews:
-        verdict = finder.verdict(review, review.result.evaluation_id in new)
+        key = review.result.evaluation_id
+        verdict = finder.verdict(review, key in new, key in retried)
         if verdict:
             record.judge(review.result, verdict.name, verdict.reason)
     changes = changes_in(reviews)
@@ -116,8 +120,8 @@ def conclude(
     references = _references(regressions, index)
     regressed = by_result(regressions)
     # The training loop's evaluator has only its newest step, which this run has just judged.
-    standing = [] if known is not None else finder.standing(with_suites(results, suites))
-    earlier = regression_points(by_result(standing), REGRESSED_EARLIER)
+    models = {result.model for result in results} - set(baselines)
+    earlier = [] if known is not None else earlier_regressions(models, store)
     findings = Findings(
         opening_of(record.run, record.outcomes, regressed, gate, earlier),
         [regression_finding(group, len(changes), references) for group in regressed],

@@ -216,11 +216,13 @@ def _rich_table(source: Table, width: int) -> rich.table.Table:
 
 
 def _rich_text(cell: Cell, width: int) -> rich.text.Text:
+    width = max(width, 2)
+
     def at_slashes(word: re.Match[str]) -> str:
         return "\n".join(re.findall(f".{{1,{width}}}$|.{{1,{width - 1}}}/|.{{{width}}}", word[0]))
 
     # A path that is longer than its column breaks after a folder.
-    text = rich.text.Text(re.sub(rf"\S{{{max(width, 2) + 1},}}", at_slashes, one_line(str(cell))))
+    text = rich.text.Text(re.sub(rf"\S{{{width + 1},}}", at_slashes, one_line(str(cell))))
     if cell.highlight:
         text.highlight_regex(cell.highlight, "bold green")
     return text

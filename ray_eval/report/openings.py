@@ -8,9 +8,9 @@ from ray_eval.analysis.verdicts import (
     FIRST,
     NOT_COMPARED,
     REGRESSED,
-    REPORTED_BEFORE,
     UNDECIDED,
     WORST_FIRST,
+    is_new_regression,
 )
 from ray_eval.core.groups import grouped
 from ray_eval.report.blocks import Opening, Point, quote
@@ -40,7 +40,7 @@ def opening_of(
     """
     # An outcome has no change if that was reported before, or its reference was forgotten.
     flagged = [one for one in outcomes if one.verdict == REGRESSED]
-    unreported = [one for one in flagged if one.reason != REPORTED_BEFORE]
+    unreported = [one for one in flagged if run.regressions and is_new_regression(one)]
     regressed = _once([*regression_points(regressions), *_points_of(REGRESSED, unreported)])
     failed = failure_points(outcomes)
     own = {point.subject for point in (*regressed, *failed)}

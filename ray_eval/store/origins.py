@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 import numpy as np
 import polars as pl
@@ -43,7 +42,7 @@ def write_corpus_files(store: Store, corpus: CorpusFiles) -> None:
     rows = pl.DataFrame(found, ["file_number", "file", "checksum"], orient="row").with_columns(
         corpus_fingerprint=pl.lit(corpus.fingerprint),
         corpus=pl.lit(corpus.name),
-        found_at=datetime.now(UTC),
+        found_at=corpus.found_at,
     )
     content = as_parquet(rows, SCHEMAS["corpus_files"])
     store.write(list_of_files(corpus.fingerprint, corpus.name), content)

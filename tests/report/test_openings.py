@@ -57,10 +57,10 @@ class Fleet:
             path = runs.without_weights(self.folder / name, tiny.byte_tokenizer("eos"), own=name)
             save_file({"weight": np.zeros(1)}, path / "model.safetensors")
 
-    def night(self):
+    def night(self, *flags):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(workloads, "load_engine", self._engine)
-            words = ["run", str(self.folder / "job.yaml"), "--out", str(self.out)]
+            words = ["run", str(self.folder / "job.yaml"), "--out", str(self.out), *flags]
             return CliRunner().invoke(app, words, catch_exceptions=False)
 
     def _engine(self, spec):
@@ -132,17 +132,28 @@ def test_a_night_opens_with_what_regressed_and_what_broke(page, fleet, webhook):
     assert "code (regressed)" in page.each("#training select", "one.selectedOptions[0].text")
 
 
-def test_a_quiet_night_keeps_a_standing_regression_in_sight(tmp_path):
+def test_a_regression_stays_in_sight_until_its_run_has_a_later_step(tmp_path):
+    def openings(*flags):
+        printed = " ".join(fleet.night(*flags).stdout.split())
+        return printed, said(fleet.out, "show")
+
     fleet = Fleet(tmp_path)
     fleet.save(EARLIER.replace("8000", "7000"), EARLIER, BROKEN.replace("9000", "7000"))
     fleet.night()
+    with (tmp_path / "mixed.jsonl").open("a") as corpus:
+        corpus.write('\n{"text": "more", "kind": "prose"}\n')
+    assert [text[:7] for text in openings()] == ["No new "] * 2
+
     fleet.save(BROKEN.replace("9000", "8000"))
     opening = (
         "No new regression. 1 alert from an earlier run still stands. New results: 2 no worse. "
         f"• regressed earlier: {EARLIER} on mixed.jsonl."
     )
-    assert " ".join(fleet.night().stdout.split()).startswith(opening)
-    assert said(fleet.out, "show").startswith(opening)
+    assert [text[: len(opening)] for text in openings()] == [opening] * 2
+    assert [text[:7] for text in openings("--rescore")] == ["No new "] * 2
+
+    fleet.save(EARLIER.replace("8000", "9500"))
+    assert [text.count("regressed") for text in openings()] == [0, 0]
 
 
 def add_job(out, job, status, outcome=None):

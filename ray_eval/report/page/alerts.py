@@ -87,7 +87,7 @@ def regressions_section(regressions: list[list[Change]], selection: Selection) -
 
 
 def earlier_section(regressions: list[list[Change]], selection: Selection) -> Section:
-    lead = "The last run did not find these. No later checkpoint or comparison has replaced them."
+    lead = "Earlier runs found these: in a series' last step, or in another job's last run."
     cases = []
     for case, (first, *_) in zip(_cases(regressions, selection), regressions, strict=False):
         sentences = [when_found(first.run_id, selection), *case.finding.sentences]

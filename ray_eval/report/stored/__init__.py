@@ -1,1 +1,1 @@
-"""Reads what a store holds of its runs, for the page and for `show`."""
+"""Reads what a store holds of its runs, for the page, `show` and later runs."""

@@ -1,12 +1,15 @@
 """Reads from a store what its last run found, and what still stands of earlier ones."""
 
+import contextlib
+from collections.abc import Collection
+
 import polars as pl
 
 from ray_eval.analysis.boards import RESULT_NAMES
 from ray_eval.analysis.frontier import candidates_of
 from ray_eval.analysis.regressions import by_result, worst_regressions
 from ray_eval.analysis.scores import complete_scores
-from ray_eval.analysis.verdicts import REGRESSED, REPORTED_BEFORE
+from ray_eval.analysis.verdicts import REGRESSED, is_new_regression
 from ray_eval.report.blocks import Opening, Point, quote
 from ray_eval.report.formats import short
 from ray_eval.report.gates import gate_opening
@@ -21,7 +24,10 @@ from ray_eval.report.stored.failures import standing_failures
 from ray_eval.report.stored.gate_runs import choice_of, gate_runs
 from ray_eval.report.stored.selection import Selection
 from ray_eval.spec.engine_options import SERVER
+from ray_eval.store.files import StoreError
 from ray_eval.store.records import Change, Comparison, Outcome, Result, Run
+from ray_eval.store.scanning import naming_damage, scan
+from ray_eval.store.store import Store
 from ray_eval.store.views import CUT
 
 _SUITE_NAMES = {"evaluation_id": pl.String, "model": pl.String}
@@ -34,7 +40,7 @@ def last_opening(selection: Selection) -> Opening | None:
         return None
     run = runs[0]
     new, old = split_regressions(selection)
-    earlier = _earlier_regressions(old, selection)
+    earlier = _earlier_points(old, selection)
     for other in runs[1:]:
         earlier += _left_by(other, selection)
     gate = None
@@ -77,29 +83,44 @@ def outcomes_of(run: Run, selection: Selection) -> list[Outcome]:
 def split_regressions(selection: Selection) -> tuple[list[list[Change]], list[list[Change]]]:
     """Returns those of the last run, and those of earlier runs that still stand."""
     last = last_runs(selection)[:1]
-    standing = _standing_regressions(selection)
     # A retry reports again what the attempt before it found.
     retried = [
         one.evaluation_id
         for run in last
         for one in outcomes_of(run, selection)
-        if run.regressions and one.verdict == REGRESSED and one.reason != REPORTED_BEFORE
+        if run.regressions and is_new_regression(one)
     ]
     is_new = pl.col("run_id").is_in([run.run_id for run in last])
     is_new |= pl.col("evaluation_id").is_in(retried)
-    new, old = (Change.from_frame(standing.filter(own)) for own in (is_new, ~is_new))
-    return by_result(worst_regressions(new)), by_result(worst_regressions(old))
+    new = selection.changes.filter("is_regression", is_new)
+    old = _standing_regressions(selection).filter(~is_new)
+    return _by_result(new), _by_result(old)
+
+
+def earlier_regressions(models: Collection[str], store: Store) -> list[Point]:
+    """Returns what still stands against these models, for a run that has not yet ended."""
+    # A damaged record of an earlier run is no reason to lose this one's summary.
+    with contextlib.suppress(StoreError), naming_damage(store):
+        if scan(store, "runs").select(pl.sum("regressions")).collect().item():
+            selection = Selection(store)
+            standing = _standing_regressions(selection).filter(pl.col("model").is_in(list(models)))
+            return _earlier_points(_by_result(standing), selection)
+    return []
+
+
+def _by_result(regressions: pl.DataFrame) -> list[list[Change]]:
+    return by_result(worst_regressions(Change.from_frame(regressions)))
 
 
 def when_found(run_id: str | None, selection: Selection) -> str:
-    runs = Run.from_frame(selection.tables.runs.filter(run_id=run_id).collect())
+    runs = Run.from_frame(selection.runs.filter(run_id=run_id))
     if not runs:
         return "An earlier run found this."
     job = f"{quote(short(runs[0].job))}, " if runs[0].job else ""
     return f"This is from an earlier run: {job}{runs[0].started_at:%Y-%m-%d %H:%M} UTC."
 
 
-def _earlier_regressions(regressions: list[list[Change]], selection: Selection) -> list[Point]:
+def _earlier_points(regressions: list[list[Change]], selection: Selection) -> list[Point]:
     run_ids = {changes[0].model: changes[0].run_id for changes in reversed(regressions)}
     return [
         point._replace(text=f"{point.text} {when_found(run_ids[point.subject], selection)}")
@@ -127,21 +148,31 @@ def _left_by(run: Run, selection: Selection) -> list[Point]:
 
 def last_runs(selection: Selection) -> list[Run]:
     """Returns the last run of each job, the newest first."""
-    runs = selection.tables.runs.sort("started_at", descending=True)
-    return Run.from_frame(runs.unique("job", keep="first", maintain_order=True).collect())
+    runs = selection.runs.sort("started_at", descending=True)
+    return Run.from_frame(runs.unique("job", keep="first", maintain_order=True))
 
 
 def _standing_regressions(selection: Selection) -> pl.DataFrame:
-    """Returns what each job's last comparing run found, and what each series' last step has."""
-    jobs = selection.tables.runs.select("run_id", "job").collect()
-    changes = selection.changes.join(jobs, "run_id", "left", maintain_order="left")
-    of_last_runs = changes.filter(pl.col("run_id") == pl.col("run_id").max().over("job"))
+    """Returns what each job's last run found, and what each series' last step has."""
+    changes = selection.changes
+    of_last_runs = changes.filter(
+        pl.col("run_id").is_in([one.run_id for one in last_runs(selection)])
+    )
     last_listing = pl.col("listed_at").max().over("evaluation_id", "model")
     current = changes.filter(pl.col("listed_at") == last_listing)
     of_newest = current.join(selection.newest, RESULT_NAMES, "semi", maintain_order="left")
     of_earlier_text = current.join(_reported_before(selection), RESULT_NAMES, "semi")
     flagged = pl.concat([of_last_runs, of_newest, of_earlier_text, _of_suites(changes, selection)])
-    return flagged.filter("is_regression")
+    # To make a model the baseline is to accept it.
+    is_against_baseline = pl.col("against") == "baseline"
+    baselines = (
+        changes.filter(is_against_baseline).group_by("reference").agg(since=pl.max("run_id"))
+    )
+    flagged = flagged.join(
+        baselines, left_on="model", right_on="reference", how="left", maintain_order="left"
+    )
+    is_accepted = (pl.col("since") > pl.col("run_id")).fill_null(False)
+    return flagged.filter("is_regression", ~is_accepted).drop("since")
 
 
 def _of_suites(changes: pl.DataFrame, selection: Selection) -> pl.DataFrame:

@@ -36,6 +36,10 @@ class Selection:
         self.changes = self.tables.changes.collect()
 
     @functools.cached_property
+    def runs(self) -> pl.DataFrame:
+        return self.tables.runs.collect()
+
+    @functools.cached_property
     def every_board(self) -> list[Board]:
         return boards_of(self.index)
 
