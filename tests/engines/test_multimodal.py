@@ -31,6 +31,7 @@ def two_saved(folder, architecture):
 
 
 @pytest.mark.parametrize("architecture", sorted(multimodal.WRAPPERS))
+@pytest.mark.long
 def test_gates_on_both_engines_match_a_plain_loop(apart, tmp_path, architecture):
     expected = two_saved(tmp_path, architecture)
     for engine in ["torch"] + ["vllm"] * (architecture != "qwen3_5"):

@@ -197,6 +197,7 @@ def test_windows_that_vllm_interleaves_take_prompt_logprobs(apart, tmp_path):
     assert losses == pytest.approx(reference.losses(model, windows), abs=1e-3)
 
 
+@pytest.mark.long
 def test_weights_that_go_unused_are_refused_fresh_or_swapped(apart, tmp_path, llama):
     bias = {"model.layers.0.mlp.down_proj.bias": torch.ones(64)}
     for folder, message in (

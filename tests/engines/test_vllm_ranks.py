@@ -47,6 +47,7 @@ def on_two_ranks(folder, windows):
     return *scored, rows
 
 
+@pytest.mark.long
 def test_two_ranks_score_temper_and_gate_as_one_rank_and_a_plain_loop_do(apart, tmp_path):
     tokenizer, windows = tiny.byte_tokenizer("eos"), random_windows()
     p, q = tiny.model("phi"), two_models.nudged(tiny.model("phi"))

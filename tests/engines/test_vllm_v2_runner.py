@@ -43,6 +43,7 @@ def fresh_and_swapped(specs, windows):
 
 
 @needs_vllm
+@pytest.mark.long
 def test_the_tap_holds_through_chunked_prefill_and_swaps(on_v2, tmp_path):
     models, windows = [tiny.model("llama", seed) for seed in (0, 1)], random_windows()
     for number, model in enumerate(models):

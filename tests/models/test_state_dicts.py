@@ -167,6 +167,7 @@ def test_verls_config_is_found_in_its_subfolder(tmp_path):
     assert results["nll"][0] == pytest.approx(expected_nll(model, TOKENIZER), rel=1e-6)
 
 
+@pytest.mark.long
 def test_a_checkpoints_own_config_goes_with_its_bases_code(tmp_path):
     base = base_in(tmp_path)
     (base / "modeling_own.py").write_text(

@@ -69,6 +69,7 @@ def test_out_of_memory_halves_the_batch_and_uses_no_try(job, script):
     assert script.lost_only_what_was_in_flight(faults.MAX_TRIES)
 
 
+@pytest.mark.long
 def test_nodes_that_leave_use_no_try_and_those_that_join_are_put_to_work(
     job, script, add_node, monkeypatch
 ):

@@ -102,6 +102,7 @@ def test_a_fresh_engine_starts_where_a_swap_will_not_do(job, script, tmp_path, m
     assert len({load["pid"] for load in script.events("load")}) == 2
 
 
+@pytest.mark.long
 def test_a_slow_worker_does_not_hold_up_the_end(job, script):
     script.cues = {0: "hold"}  # and it is never released
     check_sums(job["out"], start(job | {"workers": 2}).result(300))
