@@ -182,9 +182,8 @@ def _verdicts_table(
 
 
 def _worst_first(comparison: Comparison) -> tuple[int, float]:
-    return GATE_VERDICTS.index(comparison.verdict or "inconclusive"), -(
-        comparison.either_kld.value or 0
-    )
+    kld = comparison.either_kld.value or 0
+    return GATE_VERDICTS.index(comparison.verdict or "inconclusive"), -kld
 
 
 def _corpus_of(comparison: Comparison, judged: Sequence[Comparison]) -> str:

@@ -122,9 +122,8 @@ def _once(points: Iterable[Point], without: Collection[str] = ()) -> list[Point]
 
 
 def _count_earlier(count: int) -> str:
-    return (
-        f"{plural(count, 'alert')} from an earlier run still {'stands' if count == 1 else 'stand'}."
-    )
+    verb = "stands" if count == 1 else "stand"
+    return f"{plural(count, 'alert')} from an earlier run still {verb}."
 
 
 def _first(points: list[Point], most: int = _MOST_POINTS) -> list[Point]:
